@@ -1,0 +1,85 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+# More flags for `shardline`, for pytest or for the benchmark, depending on the target.
+ARGS ?=
+PYTHON ?= python3
+# `cpu` takes torch's small CPU build, in place of the CUDA one.
+TORCH ?= cuda
+# `cpu` rehearses `make gpu-check` on a host without a GPU.
+DEVICE ?= cuda
+
+BIN := .venv/bin
+UV := $(or $(shell command -v uv),.tools/uv/bin/uv)
+# Some hosts forbid writing bytecode later, and without it a start takes several times as long.
+UV_INSTALL := $(UV) pip install --python .venv --compile-bytecode --constraint requirements.lock \
+	$(if $(filter cpu,$(TORCH)),--torch-backend cpu)
+# Folders are listed too, so that deleting a file rebuilds the wheel.
+SOURCES := Cargo.toml Cargo.lock pyproject.toml \
+	$(shell find launcher kernels proto python_shard/shardline -name __pycache__ -prune -o -print)
+GENERATED := python_shard/shardline/proto
+
+.PHONY: run install lint test test-full bench gpu-bundle gpu-check proto lock toolchain
+
+run: install
+	exec $(BIN)/shardline --model-id '$(MODEL)' $(ARGS)
+
+install: .venv/.shardline
+
+lint: .venv/.test-$(TORCH)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	scripts/lint-rust
+	@sha256sum --check --quiet $(GENERATED)/sources.sha256 || { echo 'proto/ has changed: run `make proto`'; exit 1; }
+
+test: PYTEST_ARGS = -m 'not slow'
+test test-full: install lint
+	cargo test --locked
+	UV='$(UV)' $(BIN)/pytest $(PYTEST_ARGS) $(ARGS)
+
+bench: install .venv/.test-$(TORCH)
+	$(BIN)/python benchmarks/speed.py $(ARGS)
+	$(BIN)/python benchmarks/promises.py
+
+gpu-bundle: install .venv/.test-$(TORCH)
+	rm -rf gpu-bundle
+	$(BIN)/pip download --quiet --no-deps --only-binary :all: --dest gpu-bundle --requirement scripts/gpu-bundle.txt
+	cp dist/shardline-*.whl gpu-bundle
+
+gpu-check:
+	$(PYTHON) scripts/gpu_check.py $(DEVICE) $(ARGS)
+
+# Generated code refuses a runtime older than its generator, so the generator is an old one.
+PROTOC := $(UV) tool run --python $(PYTHON) --from grpcio-tools==1.62.3 --with 'setuptools<80' python -W ignore \
+	-m grpc_tools.protoc -Ishardline/proto=proto --python_out=python_shard --pyi_out=python_shard
+proto: | $(UV)
+	$(PROTOC) shardline/proto/control.proto
+	$(PROTOC) --grpc_python_out=python_shard shardline/proto/shard.proto
+	sha256sum proto/*.proto > $(GENERATED)/sources.sha256
+
+lock: | $(UV)
+	$(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		pyproject.toml --group build --group test --output-file requirements.lock
+
+toolchain:
+	@scripts/check-toolchain '$(PYTHON)'
+
+.tools/uv/bin/uv: | toolchain
+	$(PYTHON) -m venv .tools/uv
+	.tools/uv/bin/pip install --quiet uv
+
+.venv/.runtime-$(TORCH): pyproject.toml requirements.lock | toolchain $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
+	$(UV_INSTALL) --requirement pyproject.toml --group build
+	touch $@
+
+.venv/.test-$(TORCH): .venv/.runtime-$(TORCH)
+	$(UV_INSTALL) --group test
+	touch $@
+
+# Tests run against the installed wheel, as users do.
+.venv/.shardline: .venv/.runtime-$(TORCH) $(SOURCES)
+	rm -rf dist
+	$(BIN)/maturin build --release --out dist
+	$(UV) pip install --python .venv --no-deps --reinstall dist/shardline-*.whl
+	$(BIN)/python -m compileall -q .venv/lib/python3*/site-packages/shardline
+	touch $@

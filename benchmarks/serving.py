@@ -1,0 +1,60 @@
+"""Starts the installed binary on a free loopback port."""
+
+import json
+import re
+import subprocess
+import sys
+import threading
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+BINARY = str(Path(sys.executable).with_name("shardline"))
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    pid: int
+
+    def status(self) -> Any:
+        with urllib.request.urlopen(f"{self.url}/status") as response:
+            return json.load(response)
+
+
+@contextmanager
+def serving(model: str, *flags: str) -> Iterator[Server]:
+    command = [
+        BINARY,
+        "--model-id",
+        model,
+        "--device",
+        "cpu",
+        "--hostname",
+        "127.0.0.1",
+        "--port",
+        "0",
+        *flags,
+    ]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stderr
+            line = ""
+            for line in process.stderr:
+                if ready := re.search(r"Ready at (\S+)", line):
+                    threading.Thread(target=process.stderr.read, daemon=True).start()
+                    yield Server(ready[1], process.pid)
+                    return
+            sys.exit(line)
+        finally:
+            process.terminate()
+
+
+def cpu_name() -> str:
+    fields = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    return f"{fields.get('model name', 'an unnamed CPU')} (family {fields.get('cpu family', 'unknown')})"

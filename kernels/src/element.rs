@@ -1,0 +1,147 @@
+//! The number types that arrays hold.
+
+use crate::simd::Simd;
+
+/// Codes shared with `shardline.ops.native.library`.
+pub trait Scalar: Copy + Send + Sync + 'static {
+    const CODE: u32;
+}
+
+/// A type that weights and caches are stored in. Arithmetic is always in `f32`.
+pub trait Element: Scalar {
+    /// Whether packed matrices keep two neighbouring inputs in each 32-bit lane.
+    const PAIRED: bool = false;
+    fn narrow(value: f32) -> Self;
+    fn widen(self) -> f32;
+    /// # Safety
+    /// `from` must point to `S::LANES` readable elements.
+    unsafe fn load<S: Simd>(simd: S, from: *const Self) -> S::Vector;
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(transparent)]
+pub struct Bf16(pub u16);
+
+#[derive(Clone, Copy, Default)]
+#[repr(transparent)]
+pub struct F16(pub u16);
+
+impl Scalar for f32 {
+    const CODE: u32 = 0;
+}
+impl Scalar for Bf16 {
+    const CODE: u32 = 1;
+}
+impl Scalar for F16 {
+    const CODE: u32 = 2;
+}
+impl Scalar for i32 {
+    const CODE: u32 = 3;
+}
+impl Scalar for f64 {
+    const CODE: u32 = 4;
+}
+
+impl Element for f32 {
+    #[inline(always)]
+    fn narrow(value: f32) -> Self {
+        value
+    }
+
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        self
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(simd: S, from: *const Self) -> S::Vector {
+        // SAFETY: the caller's promise is the one `load` asks for.
+        unsafe { simd.load(from) }
+    }
+}
+
+impl Element for Bf16 {
+    const PAIRED: bool = true;
+
+    #[inline(always)]
+    fn narrow(value: f32) -> Self {
+        let bits = value.to_bits();
+        let nearest_even = bits.wrapping_add(0x7fff + ((bits >> 16) & 1)) >> 16;
+        Self(if value.is_nan() { 0x7fc0 } else { nearest_even as u16 })
+    }
+
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        f32::from_bits(u32::from(self.0) << 16)
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(simd: S, from: *const Self) -> S::Vector {
+        // SAFETY: the caller's promise is the one `load_bf16` asks for.
+        unsafe { simd.load_bf16(from) }
+    }
+}
+
+/// The ratio of the two formats' exponent biases, 2^(127 - 15).
+const F16_REBIAS: f32 = f32::from_bits((127 + 112) << 23);
+
+impl Element for F16 {
+    #[inline(always)]
+    fn narrow(value: f32) -> Self {
+        let size = value.abs();
+        let magnitude = if value.is_nan() {
+            0x7e00
+        } else if size >= 65520.0 {
+            0x7c00
+        } else if size < 1.0 / 16384.0 {
+            // Floats near 0.5 are spaced like float16's subnormals, so the addition does the rounding.
+            (size + 0.5).to_bits() - 0.5f32.to_bits()
+        } else {
+            let bits = size.to_bits() - (112 << 23);
+            (bits + 0xfff + ((bits >> 13) & 1)) >> 13
+        };
+        Self((value.to_bits() >> 16) as u16 & 0x8000 | magnitude as u16)
+    }
+
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        let shifted = u32::from(self.0 & 0x7fff) << 13;
+        let finite = (f32::from_bits(shifted) * F16_REBIAS).to_bits();
+        let magnitude = if self.0 & 0x7c00 == 0x7c00 { shifted | 0x7f80_0000 } else { finite };
+        f32::from_bits(u32::from(self.0 & 0x8000) << 16 | magnitude)
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(simd: S, from: *const Self) -> S::Vector {
+        // SAFETY: the caller's promise is the one `load_f16` asks for.
+        unsafe { simd.load_f16(from) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_half_survives_a_round_trip() {
+        for bits in 0..=u16::MAX {
+            let (half, brain) = (F16(bits).widen(), Bf16(bits).widen());
+            assert!(F16::narrow(half).0 == bits || half.is_nan() && F16::narrow(half).widen().is_nan());
+            assert!(Bf16::narrow(brain).0 == bits || brain.is_nan() && Bf16::narrow(brain).widen().is_nan());
+        }
+    }
+
+    #[test]
+    fn halfway_values_round_to_even() {
+        for bits in 0..0x7bff {
+            let halfway = (F16(bits).widen() + F16(bits + 1).widen()) / 2.0;
+            assert_eq!(F16::narrow(halfway).0, bits + bits % 2);
+            assert_eq!(F16::narrow(halfway.next_down()).0, bits);
+            assert_eq!(F16::narrow(halfway.next_up()).0, bits + 1);
+        }
+        assert_eq!(F16(0x3c00).widen(), 1.0);
+        assert_eq!(F16::narrow(65520.0).widen(), f32::INFINITY);
+        assert_eq!(Bf16::narrow(f32::from_bits(0x3f80_8000)).0, 0x3f80);
+        assert_eq!(Bf16::narrow(f32::from_bits(0x3f81_8000)).0, 0x3f82);
+    }
+}

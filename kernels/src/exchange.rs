@@ -1,0 +1,122 @@
+//! Collectives between the shards of one host, through memory that they all map.
+//!
+//! In each round every rank writes its part, all meet, and every rank reads the whole. Rounds use two
+//! areas in turn: a rank can be one round ahead of another, but never two.
+
+use crate::{
+    Result,
+    array::View,
+    machine::WAITING,
+    wait::{Counter, poll_briefly},
+};
+use std::{slice, sync::atomic::Ordering::Relaxed};
+
+const HEADER_BYTES: usize = 4096;
+const FLOATS_PER_RANK: usize = 1 << 18;
+
+pub struct Exchange {
+    memory: *mut u8,
+    rank: usize,
+    ranks: usize,
+    /// Shards outnumber cores, so waiting awake would only delay the rank we wait for.
+    crowded: bool,
+    rounds: u32,
+}
+
+impl Exchange {
+    pub fn bytes(ranks: usize) -> usize {
+        HEADER_BYTES + 2 * ranks * FLOATS_PER_RANK * size_of::<f32>()
+    }
+
+    /// # Safety
+    /// `memory` must be `bytes` long, start out as zeros, outlive the result, and be used only by one
+    /// exchange for each rank, all of which run the same collectives in the same order.
+    pub unsafe fn new(
+        memory: *mut u8,
+        bytes: usize,
+        rank: usize,
+        ranks: usize,
+        crowded: bool,
+    ) -> Result<Self> {
+        require!(rank < ranks, "rank {rank} is not one of {ranks}");
+        require!(bytes >= Self::bytes(ranks), "{bytes} bytes of shared memory are too few for {ranks} ranks");
+        require!(!memory.is_null() && memory.cast::<Counter>().is_aligned(), "shared memory is misaligned");
+        Ok(Self { memory, rank, ranks, crowded, rounds: 0 })
+    }
+
+    /// Adds up the ranks' `part`s in rank order, so that every rank gets the same bits.
+    pub fn sum(&mut self, total: View<f32>, part: View<f32>, rows: usize) -> Result<()> {
+        let width = part.width;
+        require!(width <= FLOATS_PER_RANK, "rows of {width} are too wide to sum");
+        let rows_per_round = FLOATS_PER_RANK / width;
+        for first in (0..rows).step_by(rows_per_round) {
+            let batch = first..rows.min(first + rows_per_round);
+            let area = self.area();
+            let place =
+                |rank: usize, row: usize| area.wrapping_add(rank * FLOATS_PER_RANK + (row - first) * width);
+            for row in batch.clone() {
+                // SAFETY: the place lies in this rank's share of the area, which nobody reads before we meet.
+                unsafe { slice::from_raw_parts_mut(place(self.rank, row), width) }
+                    .copy_from_slice(part.row(row));
+            }
+            self.meet();
+            for row in batch {
+                // SAFETY: all ranks have written this area, and none writes it until we have met again.
+                let part_of = |rank| unsafe { slice::from_raw_parts(place(rank, row), width) };
+                // SAFETY: this thread alone writes `total`, which overlaps no input.
+                let total = unsafe { total.row_mut(row) };
+                total.copy_from_slice(part_of(0));
+                for rank in 1..self.ranks {
+                    total.iter_mut().zip(part_of(rank)).for_each(|(total, part)| *total += part);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Lays the ranks' `part`s side by side; ours starts at column `start`.
+    pub fn gather(&mut self, whole: View<f32>, part: View<f32>, start: usize, rows: usize) -> Result<()> {
+        let width = whole.width;
+        require!(start + part.width <= width, "a part lies outside the whole");
+        require!(width <= self.ranks * FLOATS_PER_RANK, "rows of {width} are too wide to gather");
+        let rows_per_round = self.ranks * FLOATS_PER_RANK / width;
+        for first in (0..rows).step_by(rows_per_round) {
+            let batch = first..rows.min(first + rows_per_round);
+            let area = self.area();
+            let place = |row: usize| area.wrapping_add((row - first) * width);
+            for row in batch.clone() {
+                // SAFETY: these are this rank's columns of the area, which nobody reads before we meet.
+                unsafe { slice::from_raw_parts_mut(place(row).add(start), part.width) }
+                    .copy_from_slice(part.row(row));
+            }
+            self.meet();
+            for row in batch {
+                // SAFETY: as in `sum`.
+                unsafe { whole.row_mut(row).copy_from_slice(slice::from_raw_parts(place(row), width)) };
+            }
+        }
+        Ok(())
+    }
+
+    /// The coming round's `ranks * FLOATS_PER_RANK` floats.
+    fn area(&self) -> *mut f32 {
+        let first = self.memory.wrapping_add(HEADER_BYTES).cast::<f32>();
+        first.wrapping_add(self.rounds as usize % 2 * self.ranks * FLOATS_PER_RANK)
+    }
+
+    fn meet(&mut self) {
+        // SAFETY: the memory starts with room for an aligned counter, and zeros are a valid one.
+        let arrivals = unsafe { &*self.memory.cast::<Counter>() };
+        self.rounds = self.rounds.wrapping_add(1);
+        let goal = self.rounds.wrapping_mul(self.ranks as u32);
+        let reached = |count: u32| count.wrapping_sub(goal) as i32 >= 0;
+        if reached(arrivals.advance()) {
+            return arrivals.wake_sleepers();
+        }
+        WAITING.store(true, Relaxed);
+        if self.crowded || !poll_briefly(|| reached(arrivals.get())) {
+            arrivals.sleep_until(reached);
+        }
+        WAITING.store(false, Relaxed);
+    }
+}

@@ -1,0 +1,56 @@
+//! Loops that do nothing but read or multiply, for measuring a machine's limits.
+
+use crate::{Result, array::Arguments, ops::Op, pool::Pool, simd::Simd};
+use std::hint::black_box;
+
+/// Reads `memory`, in four streams a thread, which is faster than one.
+pub fn read<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
+    const STREAMS: usize = 4;
+    let memory = arguments.input::<f32>(None)?;
+    require!(memory.width.is_multiple_of(STREAMS * 16), "rows must be whole cache lines for each stream");
+    Ok(Box::new(move |machine, rows| {
+        machine.pool.run(rows, &|row, _| {
+            simd.enter(
+                #[inline(always)]
+                || {
+                    let (row, length) = (memory.row(row), memory.width / STREAMS);
+                    let mut sums = [simd.splat(0.0); STREAMS];
+                    for line in (0..length).step_by(16) {
+                        for (stream, sum) in sums.iter_mut().enumerate() {
+                            let at = &row[stream * length + line..][..16];
+                            simd.prefetch(at.as_ptr().wrapping_add(256).cast());
+                            // SAFETY: `at` holds 16 floats, and no vector is wider.
+                            *sum = simd.mul_add(unsafe { simd.load(at.as_ptr()) }, simd.splat(0.5), *sum);
+                        }
+                    }
+                    black_box(sums);
+                },
+            )
+        });
+        Ok(())
+    }))
+}
+
+/// Runs the instruction that bf16 products are made of, and returns the operations done.
+pub fn spend_flops<S: Simd>(simd: S, pool: &mut Pool) -> u64 {
+    const CHAINS: usize = 12;
+    const ROUNDS: usize = 200_000;
+    let tasks = 64 * pool.threads();
+    pool.run(tasks, &|_, _| {
+        simd.enter(
+            #[inline(always)]
+            || {
+                let (a, b) = black_box((simd.splat(1e-3), simd.splat(1e-3)));
+                let mut sums = black_box([simd.splat(1.0); CHAINS]);
+                for _ in 0..ROUNDS {
+                    for sum in &mut sums {
+                        *sum =
+                            if S::PAIR_DOT { simd.dot_pairs(a, *sum, b) } else { simd.mul_add(a, *sum, b) };
+                    }
+                }
+                black_box(sums);
+            },
+        )
+    });
+    (tasks * ROUNDS * CHAINS * S::LANES * if S::PAIR_DOT { 4 } else { 2 }) as u64
+}

@@ -1,0 +1,311 @@
+//! `out = x · Wᵀ + bias` over a packed matrix, for one row or many.
+//!
+//! Every tile shape adds an output's products in input order, and a sum that is put down between two
+//! stretches of inputs is picked up unchanged. So blocking and threads never change a bit.
+
+use super::{
+    Op,
+    matrix::{GROUP, Packed},
+};
+use crate::{
+    Result,
+    array::{Arguments, View},
+    element::{Bf16, Element},
+    machine::Machine,
+    simd::Simd,
+};
+use std::ops::Range;
+
+const TILE_ROWS: usize = 6;
+/// Weights that all tiles of a block use before moving on: half a first-level cache.
+const STRETCH_BYTES: usize = 16 << 10;
+/// Activations that meet every panel before moving on: well inside a second-level cache.
+const BLOCK_BYTES: usize = 192 << 10;
+/// How far a lone tile prefetches ahead of itself in each panel.
+const STREAM_AHEAD_BYTES: usize = 1024;
+const LINE_BYTES: usize = 64;
+
+/// Arrays: packed, out, x, and optionally a bias.
+pub fn linear<S: Simd, E: Element>(simd: S, arguments: &mut Arguments) -> Result<Op> {
+    let matrix = Packed::<E>::new(arguments.table(None)?)?;
+    let (out, x) = (arguments.output::<f32>()?, arguments.input::<f32>(None)?);
+    let bias = arguments.optional_vector(out.width)?;
+    matrix.check_shape(out.width, x.width)?;
+    let product = Product { simd, matrix, out, x, bias };
+    Ok(Box::new(move |machine, rows| {
+        product.run(machine, rows);
+        Ok(())
+    }))
+}
+
+struct Product<S, E> {
+    simd: S,
+    matrix: Packed<E>,
+    out: View<f32>,
+    x: View<f32>,
+    bias: Option<View<f32>>,
+}
+
+/// Rows dealt evenly to as few tiles as possible: 16 rows make tiles of 5, 5 and 6.
+#[derive(Clone, Copy)]
+struct Tiling {
+    rows: usize,
+    tiles: usize,
+}
+
+impl Tiling {
+    fn rows_of(self, tiles: Range<usize>) -> Range<usize> {
+        tiles.start * self.rows / self.tiles..tiles.end * self.rows / self.tiles
+    }
+}
+
+/// Packed activations: for each tile, for each pair of inputs, for each row, that pair.
+#[derive(Clone, Copy)]
+struct Activations(*mut f32);
+
+// SAFETY: tasks write disjoint tiles, and read only once all writing has ended.
+unsafe impl Sync for Activations {}
+
+impl Activations {
+    fn at(self, offset: usize) -> *mut f32 {
+        self.0.wrapping_add(offset)
+    }
+}
+
+impl<S: Simd, E: Element> Product<S, E> {
+    const PAIR_DOT: bool = S::PAIR_DOT && E::PAIRED;
+    /// Floats that a packed pair of activations takes.
+    const PAIR_FLOATS: usize = if Self::PAIR_DOT { 1 } else { 2 };
+    /// Bytes of one panel for one pair of inputs.
+    const PAIR_BYTES: usize = 2 * S::PANEL * size_of::<E>();
+
+    fn run(&self, machine: &mut Machine, rows: usize) {
+        let row_floats = self.matrix.pairs * Self::PAIR_FLOATS;
+        let tiling = Tiling { rows, tiles: rows.div_ceil(TILE_ROWS) };
+        let activations = Activations(machine.packed_rows.floats(rows * row_floats).as_mut_ptr());
+        machine.pool.run(tiling.tiles, &|tile, _| {
+            let rows = tiling.rows_of(tile..tile + 1);
+            // SAFETY: the scratch holds `row_floats` for each row, and this task alone has these rows.
+            let packed = unsafe {
+                std::slice::from_raw_parts_mut(
+                    activations.at(rows.start * row_floats),
+                    rows.len() * row_floats,
+                )
+            };
+            self.simd.enter(
+                #[inline(always)]
+                || self.pack_tile(rows, packed),
+            );
+        });
+
+        let most_tiles = (BLOCK_BYTES / (TILE_ROWS * row_floats * size_of::<f32>())).clamp(8, 16);
+        let (blocks, groups) = (tiling.tiles.div_ceil(most_tiles), self.out.width.div_ceil(GROUP));
+        machine.pool.run(blocks * groups, &|task, scratch| {
+            let (block, group) = (task / groups, task % groups);
+            let tiles = block * tiling.tiles / blocks..(block + 1) * tiling.tiles / blocks;
+            let rows = tiling.rows_of(tiles.clone());
+            let sums = scratch.floats(rows.len() * GROUP);
+            self.multiply(activations, tiling, tiles, group, sums);
+            self.simd.enter(
+                #[inline(always)]
+                || self.deliver(sums, rows, group),
+            );
+        });
+    }
+
+    #[inline(always)]
+    fn pack_tile(&self, rows: Range<usize>, packed: &mut [f32]) {
+        let height = rows.len();
+        for (place, row) in rows.enumerate() {
+            let (pairs, odd) = self.x.row(row).as_chunks::<2>();
+            let mut put = |pair: usize, [first, second]: [f32; 2]| {
+                if Self::PAIR_DOT {
+                    let bits = u32::from(Bf16::narrow(first).0) | u32::from(Bf16::narrow(second).0) << 16;
+                    packed[pair * height + place] = f32::from_bits(bits);
+                } else {
+                    packed.as_chunks_mut().0[pair * height + place] = [first, second];
+                }
+            };
+            for (index, &pair) in pairs.iter().enumerate() {
+                put(index, pair);
+            }
+            if let [last] = *odd {
+                put(pairs.len(), [last, 0.0]);
+            }
+        }
+    }
+
+    /// Fills `sums`, `[rows, GROUP]`, with the products of these tiles and one group of outputs.
+    fn multiply(
+        &self,
+        activations: Activations,
+        tiling: Tiling,
+        tiles: Range<usize>,
+        group: usize,
+        sums: &mut [f32],
+    ) {
+        let pairs = self.matrix.pairs;
+        let first_row = tiling.rows_of(tiles.clone()).start;
+        // One or two rows are too few chains to hide the latency of an addition, so they take
+        // several panels at once.
+        let panels = match tiling.rows {
+            1 => 8 / S::TILE_VECTORS,
+            2 => 4 / S::TILE_VECTORS,
+            _ => 1,
+        }
+        .min(GROUP / S::PANEL);
+        let stretch = if tiles.len() == 1 { pairs } else { STRETCH_BYTES / Self::PAIR_BYTES };
+        // Together, the tiles of a stretch prefetch the next one at an even pace.
+        let prefetch_step = LINE_BYTES.div_ceil(tiles.len());
+        for column in (0..GROUP).step_by(panels * S::PANEL) {
+            let panel = self.matrix.panel::<S>(group * GROUP + column);
+            for first_pair in (0..pairs).step_by(stretch) {
+                let count = stretch.min(pairs - first_pair);
+                let weights = panel.wrapping_add(first_pair * 2 * S::PANEL).cast_const();
+                for (turn, tile) in tiles.clone().enumerate() {
+                    let rows = tiling.rows_of(tile..tile + 1);
+                    let ahead = match tiles.len() {
+                        1 => STREAM_AHEAD_BYTES,
+                        turns => count * Self::PAIR_BYTES * (turns + turn) / turns,
+                    };
+                    let tile = Tile {
+                        activations: activations
+                            .at((rows.start * pairs + first_pair * rows.len()) * Self::PAIR_FLOATS),
+                        weights,
+                        panel_stride: pairs * 2 * S::PANEL,
+                        pairs: count,
+                        sums: sums[(rows.start - first_row) * GROUP..][..rows.len() * GROUP][column..]
+                            .as_mut_ptr(),
+                        resume: first_pair > 0,
+                        prefetch: weights.cast::<u8>().wrapping_add(ahead),
+                        prefetch_step,
+                    };
+                    // SAFETY: the pointers were just derived for `rows.len()` rows, `count` pairs and
+                    // `panels` panels, all inside this group and the packed activations.
+                    unsafe {
+                        match (rows.len(), panels) {
+                            (1, 4) => self.tile::<1, 4>(&tile),
+                            (1, _) => self.tile::<1, 1>(&tile),
+                            (2, 2) => self.tile::<2, 2>(&tile),
+                            (2, _) => self.tile::<2, 1>(&tile),
+                            (3, _) => self.tile::<3, 1>(&tile),
+                            (4, _) => self.tile::<4, 1>(&tile),
+                            (5, _) => self.tile::<5, 1>(&tile),
+                            _ => self.tile::<6, 1>(&tile),
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    /// The inner loop, with `ROWS × PANELS` panels of sums in registers.
+    ///
+    /// # Safety
+    /// The tile's pointers must cover `ROWS` rows, `PANELS` panels and `tile.pairs` pairs.
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "constant bounds are what keeps the sums in registers")]
+    unsafe fn tile<const ROWS: usize, const PANELS: usize>(&self, tile: &Tile<E>) {
+        const MOST_VECTORS: usize = 8;
+        let simd = self.simd;
+        simd.enter(
+            #[inline(always)]
+            // SAFETY: every access below stays within the rows, panels and pairs that the caller promises.
+            move || unsafe {
+                let vectors = MOST_VECTORS.min(PANELS * S::TILE_VECTORS);
+                let mut sums = [[simd.splat(0.0); MOST_VECTORS]; ROWS];
+                let sum_at = |row: usize, vector: usize| tile.sums.add(row * GROUP + vector * S::LANES);
+                if tile.resume {
+                    for row in 0..ROWS {
+                        for vector in 0..vectors {
+                            sums[row][vector] = simd.load(sum_at(row, vector));
+                        }
+                    }
+                }
+                let (mut activations, mut weights, mut prefetch) =
+                    (tile.activations, tile.weights, tile.prefetch);
+                for _ in 0..tile.pairs {
+                    for _ in 0..Self::PAIR_BYTES.div_ceil(LINE_BYTES) {
+                        for panel in 0..PANELS {
+                            simd.prefetch(prefetch.wrapping_add(panel * tile.panel_stride * size_of::<E>()));
+                        }
+                        prefetch = prefetch.wrapping_add(tile.prefetch_step);
+                    }
+                    for half in 0..Self::PAIR_FLOATS {
+                        let mut loaded = [simd.splat(0.0); MOST_VECTORS];
+                        for vector in 0..vectors {
+                            let panel = weights.add(vector / S::TILE_VECTORS * tile.panel_stride);
+                            loaded[vector] =
+                                Self::weights(simd, panel, vector % S::TILE_VECTORS * S::LANES, half);
+                        }
+                        for row in 0..ROWS {
+                            let x = simd.splat(*activations.add(row * Self::PAIR_FLOATS + half));
+                            for vector in 0..vectors {
+                                sums[row][vector] = match Self::PAIR_DOT {
+                                    true => simd.dot_pairs(loaded[vector], x, sums[row][vector]),
+                                    false => simd.mul_add(loaded[vector], x, sums[row][vector]),
+                                };
+                            }
+                        }
+                    }
+                    activations = activations.add(ROWS * Self::PAIR_FLOATS);
+                    weights = weights.add(2 * S::PANEL);
+                }
+                for row in 0..ROWS {
+                    for vector in 0..vectors {
+                        simd.store(sum_at(row, vector), sums[row][vector]);
+                    }
+                }
+            },
+        )
+    }
+
+    /// One vector of weights from `lane` on: for one input of the pair, or for both under `PAIR_DOT`.
+    ///
+    /// # Safety
+    /// `pair` must point to one panel's weights for a pair of inputs.
+    #[inline(always)]
+    unsafe fn weights(simd: S, pair: *const E, lane: usize, half: usize) -> S::Vector {
+        if !E::PAIRED {
+            // SAFETY: the pair is two runs of `S::PANEL` weights.
+            return unsafe { E::load(simd, pair.add(half * S::PANEL + lane)) };
+        }
+        // SAFETY: the pair is `S::PANEL` lanes of 32 bits.
+        let both = unsafe { simd.load(pair.add(2 * lane).cast()) };
+        match (Self::PAIR_DOT, half) {
+            (true, _) => both,
+            (false, 0) => simd.first_of_pairs(both),
+            (false, _) => simd.second_of_pairs(both),
+        }
+    }
+
+    #[inline(always)]
+    fn deliver(&self, sums: &[f32], rows: Range<usize>, group: usize) {
+        let columns = group * GROUP..self.out.width.min((group + 1) * GROUP);
+        for (row, sums) in rows.zip(sums.chunks_exact(GROUP)) {
+            // SAFETY: this task alone has these rows and columns.
+            let out = unsafe { self.out.part_mut(row, columns.clone()) };
+            match &self.bias {
+                Some(bias) => {
+                    for ((out, sum), bias) in out.iter_mut().zip(sums).zip(&bias.row(0)[columns.clone()]) {
+                        *out = sum + bias;
+                    }
+                }
+                None => out.copy_from_slice(&sums[..out.len()]),
+            }
+        }
+    }
+}
+
+struct Tile<E> {
+    activations: *const f32,
+    weights: *const E,
+    panel_stride: usize,
+    pairs: usize,
+    /// Rows are `GROUP` apart.
+    sums: *mut f32,
+    /// Whether `sums` holds the products of earlier inputs.
+    resume: bool,
+    prefetch: *const u8,
+    prefetch_step: usize,
+}

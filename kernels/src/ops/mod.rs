@@ -1,0 +1,79 @@
+//! The ops. Each builder checks its arguments once and returns a closure that runs on any number of
+//! rows; what depends on the arrays' contents (ids, positions, blocks) is checked on every run.
+
+mod attention;
+mod draw;
+mod linear;
+mod matrix;
+mod rowwise;
+
+use crate::{
+    Result,
+    array::Arguments,
+    element::{Bf16, F16, Scalar},
+    limits,
+    machine::Machine,
+    math,
+    simd::Simd,
+};
+
+pub type Op = Box<dyn Fn(&mut Machine, usize) -> Result<()>>;
+
+/// Calls a builder for the element type of the next array.
+macro_rules! for_element {
+    ($($builder:ident)::+, $simd:expr, $arguments:expr) => {
+        match $arguments.next_dtype() {
+            Some(Bf16::CODE) => $($builder)::+::<S, Bf16>($simd, $arguments),
+            Some(F16::CODE) => $($builder)::+::<S, F16>($simd, $arguments),
+            _ => $($builder)::+::<S, f32>($simd, $arguments),
+        }
+    };
+}
+
+pub fn build<S: Simd>(simd: S, name: &str, arguments: &mut Arguments) -> Result<Op> {
+    match name {
+        "pack" => for_element!(matrix::pack, simd, arguments),
+        "embed" => for_element!(matrix::embed, simd, arguments),
+        "linear" => for_element!(linear::linear, simd, arguments),
+        "attend" => for_element!(attention::attend, simd, arguments),
+        "add" => rowwise::add(simd, arguments),
+        "rms_norm" => rowwise::rms_norm(simd, arguments),
+        "layer_norm" => rowwise::layer_norm(simd, arguments),
+        "rotate" => rowwise::rotate(simd, arguments),
+        "pick" => rowwise::pick(simd, arguments),
+        "silu" => rowwise::activate(simd, arguments, math::silu),
+        "gelu" => rowwise::activate(simd, arguments, math::gelu),
+        "gelu_tanh" => rowwise::activate(simd, arguments, math::gelu_tanh),
+        "relu" => rowwise::activate(simd, arguments, math::relu),
+        "draw" => draw::draw(simd, arguments),
+        "sum_shards" => sum_shards(arguments),
+        "gather_shards" => gather_shards(arguments),
+        "read" => limits::read(simd, arguments),
+        _ => Err("there is no such op".into()),
+    }
+}
+
+const NOT_JOINED: &str = "this machine has not joined a group";
+
+/// Arrays: total, part.
+fn sum_shards(arguments: &mut Arguments) -> Result<Op> {
+    let total = arguments.output()?;
+    let part = arguments.input(Some(total.width))?;
+    Ok(Box::new(move |machine, rows| machine.exchange.as_mut().ok_or(NOT_JOINED)?.sum(total, part, rows)))
+}
+
+/// Arrays: whole, part. Numbers: the part's first column.
+fn gather_shards(arguments: &mut Arguments) -> Result<Op> {
+    let (whole, part, start) = (arguments.output()?, arguments.input(None)?, arguments.count()?);
+    Ok(Box::new(move |machine, rows| {
+        machine.exchange.as_mut().ok_or(NOT_JOINED)?.gather(whole, part, start, rows)
+    }))
+}
+
+/// Checks that every value is an index below `end`.
+fn check_indexes(what: &str, values: impl IntoIterator<Item = i32>, end: usize) -> Result<()> {
+    match values.into_iter().find(|&value| value < 0 || value as usize >= end) {
+        Some(value) => Err(format!("{what} {value} is not below {end}")),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,157 @@
+//! Ops that treat each row by itself: norms, activations, rotary embedding, sums and copies.
+
+use super::{Op, check_indexes};
+use crate::{
+    Result,
+    array::{Arguments, View},
+    machine::Machine,
+    math::sum_of,
+    simd::Simd,
+};
+
+/// Less work than this is not worth handing to another thread.
+const FLOATS_PER_TASK: usize = 4096;
+
+/// Calls `fill` for each of the first `rows` rows of `out`, which must be an op's own output.
+#[inline(always)]
+pub fn each_row<S: Simd>(
+    simd: S,
+    machine: &mut Machine,
+    out: View<f32>,
+    rows: usize,
+    fill: impl Fn(usize, &mut [f32]) + Sync,
+) {
+    let rows_per_task = FLOATS_PER_TASK.div_ceil(out.width);
+    machine.pool.run(rows.div_ceil(rows_per_task), &|task, _| {
+        simd.enter(
+            #[inline(always)]
+            || {
+                for row in task * rows_per_task..rows.min((task + 1) * rows_per_task) {
+                    // SAFETY: this task alone has this row, and an output overlaps no input.
+                    fill(row, unsafe { out.row_mut(row) });
+                }
+            },
+        )
+    });
+}
+
+/// An op that fills each row of `$out` with `$body`, compiled for the instruction set.
+macro_rules! row_op {
+    ($simd:ident, |$row:ident, $out:ident| $body:expr) => {
+        row_op!($simd, |_rows| Ok::<(), String>(()), |$row, $out| $body)
+    };
+    ($simd:ident, |$rows:ident| $check:expr, |$row:ident, $out:ident| $body:expr) => {
+        Ok(Box::new(move |machine, $rows| {
+            $check?;
+            each_row(
+                $simd,
+                machine,
+                $out,
+                $rows,
+                #[inline(always)]
+                |$row, $out| $body,
+            );
+            Ok(())
+        }))
+    };
+}
+
+/// Arrays: out, a, b.
+pub fn add<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
+    let out = arguments.output()?;
+    let (a, b) = (arguments.input::<f32>(Some(out.width))?, arguments.input::<f32>(Some(out.width))?);
+    row_op!(simd, |row, out| for ((out, a), b) in out.iter_mut().zip(a.row(row)).zip(b.row(row)) {
+        *out = a + b;
+    })
+}
+
+/// Arrays: out, x, weight. Numbers: epsilon.
+pub fn rms_norm<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
+    let out = arguments.output()?;
+    let (x, weight) = (arguments.input::<f32>(Some(out.width))?, arguments.table::<f32>(Some(out.width))?);
+    let epsilon = arguments.number()? as f32;
+    row_op!(simd, |row, out| {
+        let x = x.row(row);
+        let scale = 1.0 / (sum_of(x, |x| x * x) / x.len() as f32 + epsilon).sqrt();
+        for ((out, x), weight) in out.iter_mut().zip(x).zip(weight.row(0)) {
+            *out = x * scale * weight;
+        }
+    })
+}
+
+/// Arrays: out, x, weight, bias. Numbers: epsilon.
+pub fn layer_norm<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
+    let out = arguments.output()?;
+    let x = arguments.input::<f32>(Some(out.width))?;
+    let (weight, bias) = (arguments.table::<f32>(Some(out.width))?, arguments.table::<f32>(Some(out.width))?);
+    let epsilon = arguments.number()? as f32;
+    row_op!(simd, |row, out| {
+        let x = x.row(row);
+        let mean = sum_of(x, |x| x) / x.len() as f32;
+        let scale = 1.0 / (sum_of(x, |x| (x - mean) * (x - mean)) / x.len() as f32 + epsilon).sqrt();
+        for (((out, x), weight), bias) in out.iter_mut().zip(x).zip(weight.row(0)).zip(bias.row(0)) {
+            *out = (x - mean) * scale * weight + bias;
+        }
+    })
+}
+
+/// `function(x)`, times a factor if one is given. Arrays: out, x, and optionally the factor.
+pub fn activate<S: Simd>(
+    simd: S,
+    arguments: &mut Arguments,
+    function: impl Fn(f32) -> f32 + Sync + 'static,
+) -> Result<Op> {
+    let out = arguments.output()?;
+    let x = arguments.input::<f32>(Some(out.width))?;
+    let factor = arguments.next_dtype().map(|_| arguments.input::<f32>(Some(out.width))).transpose()?;
+    row_op!(simd, |row, out| match &factor {
+        Some(factor) => {
+            for ((out, &x), factor) in out.iter_mut().zip(x.row(row)).zip(factor.row(row)) {
+                *out = function(x) * factor;
+            }
+        }
+        None => {
+            for (out, &x) in out.iter_mut().zip(x.row(row)) {
+                *out = function(x);
+            }
+        }
+    })
+}
+
+/// Turns each head's two halves against each other. A row of the table is one position's cosines,
+/// then its sines, and is as wide as a head.
+///
+/// Arrays: out, x, positions, table.
+pub fn rotate<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
+    let out = arguments.output()?;
+    let (x, positions) = (arguments.input::<f32>(Some(out.width))?, arguments.input::<i32>(Some(1))?);
+    let table = arguments.table::<f32>(None)?;
+    let half = table.width / 2;
+    require!(
+        table.width == 2 * half && out.width.is_multiple_of(table.width),
+        "the table does not fit the heads"
+    );
+    row_op!(
+        simd,
+        |rows| check_indexes("position", (0..rows).map(|row| positions.row(row)[0]), table.rows),
+        |row, out| {
+            let (cos, sin) = table.row(positions.row(row)[0] as usize).split_at(half);
+            for (out, x) in out.chunks_exact_mut(2 * half).zip(x.row(row).chunks_exact(2 * half)) {
+                let ((low_out, high_out), (low, high)) = (out.split_at_mut(half), x.split_at(half));
+                for i in 0..half {
+                    low_out[i] = low[i] * cos[i] - high[i] * sin[i];
+                    high_out[i] = high[i] * cos[i] + low[i] * sin[i];
+                }
+            }
+        }
+    )
+}
+
+/// Copies chosen rows. Arrays: out, x, the rows' indexes.
+pub fn pick<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
+    let out = arguments.output()?;
+    let (x, chosen) = (arguments.table::<f32>(Some(out.width))?, arguments.input::<i32>(Some(1))?);
+    row_op!(simd, |rows| check_indexes("row", (0..rows).map(|row| chosen.row(row)[0]), x.rows), |row, out| {
+        out.copy_from_slice(x.row(chosen.row(row)[0] as usize))
+    })
+}

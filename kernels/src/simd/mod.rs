@@ -1,0 +1,104 @@
+//! The thin vector type that the products are written over, once for all instruction sets.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+use crate::element::{Bf16, F16};
+pub use portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub use {avx2::Avx2, avx512::Avx512};
+
+/// An instruction set. Holding a value proves that the CPU has it.
+pub trait Simd: Copy + Send + Sync + 'static {
+    type Vector: Copy;
+    const LANES: usize;
+    /// Vectors across a register tile of six rows: 2 with 16 registers, 4 with 32.
+    const TILE_VECTORS: usize;
+    /// Whether bf16 weights meet bf16-rounded activations in [`Self::dot_pairs`].
+    const PAIR_DOT: bool = false;
+    /// Columns in one panel of a packed matrix.
+    const PANEL: usize = Self::LANES * Self::TILE_VECTORS;
+
+    /// Runs `body` in a function of its own, compiled for this instruction set. Mark the closure
+    /// `#[inline(always)]`: plain loops in it are then vectorised too.
+    fn enter<R>(self, body: impl FnOnce() -> R) -> R;
+    fn splat(self, value: f32) -> Self::Vector;
+    /// `a * b + sum`
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
+    /// Each lane holds two bf16 values; widens the first (or second) of each.
+    fn first_of_pairs(self, pairs: Self::Vector) -> Self::Vector;
+    fn second_of_pairs(self, pairs: Self::Vector) -> Self::Vector;
+
+    /// Adds both products of each lane's bf16 pairs to `sum`.
+    #[inline(always)]
+    fn dot_pairs(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector {
+        let sum = self.mul_add(self.second_of_pairs(a), self.second_of_pairs(b), sum);
+        self.mul_add(self.first_of_pairs(a), self.first_of_pairs(b), sum)
+    }
+
+    /// A hint: any address will do.
+    #[inline(always)]
+    fn prefetch(self, _address: *const u8) {}
+
+    /// # Safety
+    /// `from` must point to `LANES` readable elements, here and in the other loads.
+    unsafe fn load(self, from: *const f32) -> Self::Vector;
+    /// # Safety
+    /// See [`Self::load`].
+    unsafe fn load_bf16(self, from: *const Bf16) -> Self::Vector;
+    /// # Safety
+    /// See [`Self::load`].
+    unsafe fn load_f16(self, from: *const F16) -> Self::Vector;
+    /// # Safety
+    /// `to` must point to `LANES` writable elements.
+    unsafe fn store(self, to: *mut f32, vector: Self::Vector);
+}
+
+/// The instruction set chosen at run time.
+#[derive(Clone, Copy)]
+pub enum Isa {
+    #[cfg(target_arch = "x86_64")]
+    Avx512Bf16(Avx512<true>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512<false>),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Avx2),
+    Portable(Portable<4, 2, false>),
+    /// AVX-512's tiles, layout and bf16 rounding in portable code, so that any CPU can test them.
+    Avx512Model(Portable<16, 4, true>),
+}
+
+impl Isa {
+    /// `None` if the name is unknown or this CPU cannot run it.
+    pub fn named(name: &str) -> Option<Self> {
+        match name {
+            #[cfg(target_arch = "x86_64")]
+            "avx512" => Avx512::detect().map(Self::Avx512Bf16).or(Avx512::detect().map(Self::Avx512)),
+            #[cfg(target_arch = "x86_64")]
+            "avx2" => Avx2::detect().map(Self::Avx2),
+            "portable" => Some(Self::Portable(Portable)),
+            "avx512-model" => Some(Self::Avx512Model(Portable)),
+            _ => None,
+        }
+    }
+}
+
+/// Evaluates `$body` with `$simd` bound to the chosen instruction set's own type.
+macro_rules! with_simd {
+    ($isa:expr, $simd:ident => $body:expr) => {
+        match $isa {
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Isa::Avx512Bf16($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Isa::Avx512($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Isa::Avx2($simd) => $body,
+            $crate::simd::Isa::Portable($simd) => $body,
+            $crate::simd::Isa::Avx512Model($simd) => $body,
+        }
+    };
+}
+pub(crate) use with_simd;

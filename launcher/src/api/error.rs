@@ -1,0 +1,108 @@
+//! Errors as clients see them. Statuses and `error_type`s are TGI's.
+
+use crate::{
+    driver::{Closed, Rejection},
+    scheduler::Refusal,
+};
+use axum::{
+    Json,
+    http::{StatusCode, header::RETRY_AFTER},
+    response::{IntoResponse, Response},
+};
+use serde_json::{Value, json};
+use std::fmt::Display;
+
+pub type Result<T, E = ApiError> = std::result::Result<T, E>;
+
+const RETRY_AFTER_SECONDS: &str = "5";
+
+#[derive(Debug)]
+pub struct ApiError {
+    pub status: StatusCode,
+    pub kind: &'static str,
+    pub message: String,
+    pub field: Option<String>,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, kind: &'static str, message: impl Into<String>) -> Self {
+        Self { status, kind, message: message.into(), field: None }
+    }
+
+    /// `complaint` goes on from the field's name: "must be ...".
+    pub fn invalid(field: &str, complaint: impl Display) -> Self {
+        let message = format!("Input validation error: `{field}` {complaint}");
+        Self {
+            field: Some(field.into()),
+            ..Self::new(StatusCode::UNPROCESSABLE_ENTITY, "validation", message)
+        }
+    }
+
+    pub fn unavailable(reason: impl Into<String>) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", reason)
+    }
+
+    pub fn generation(cause: &str) -> Self {
+        Self::new(
+            StatusCode::FAILED_DEPENDENCY,
+            "generation",
+            format!("Request failed during generation: {cause}"),
+        )
+    }
+
+    /// Counts the error in the metrics, on its way to the client.
+    pub fn counted(self) -> Self {
+        let label = match self.kind {
+            "template_error" => "template",
+            "incomplete_generation" => "incomplete",
+            kind => kind,
+        };
+        metrics::counter!("tgi_request_failure", "err" => label).increment(1);
+        self
+    }
+
+    pub fn tgi_body(&self) -> Value {
+        json!({"error": self.message, "error_type": self.kind})
+    }
+
+    /// OpenAI's shape, with the `error_type` that TGI's clients choose their exception by.
+    pub fn openai_body(&self) -> Value {
+        let error = json!({"message": self.message, "type": self.kind, "param": self.field, "code": self.status.as_u16()});
+        json!({"error": error, "error_type": self.kind})
+    }
+
+    fn respond(&self, body: Value) -> Response {
+        let retry =
+            (self.status == StatusCode::SERVICE_UNAVAILABLE).then_some([(RETRY_AFTER, RETRY_AFTER_SECONDS)]);
+        (self.status, retry, Json(body)).into_response()
+    }
+
+    pub fn into_openai_response(self) -> Response {
+        self.respond(self.openai_body())
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        self.respond(self.tgi_body())
+    }
+}
+
+impl From<Closed> for ApiError {
+    fn from(Closed(reason): Closed) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "incomplete_generation", reason)
+    }
+}
+
+impl From<Rejection> for ApiError {
+    fn from(rejection: Rejection) -> Self {
+        match rejection {
+            Rejection::Closed(Closed(reason)) => Self::unavailable(reason),
+            Rejection::Refused(Refusal::Impossible) => Self::invalid("prompt", "does not fit the KV cache"),
+            Rejection::Refused(Refusal::Overloaded) => {
+                let message = "Model is overloaded: `--max-concurrent-requests` generations are open";
+                Self::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", message)
+            }
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! The rules that all generation routes share. Nothing reaches the scheduler without passing them.
+
+use super::{
+    Service,
+    error::{ApiError, Result},
+};
+use crate::proto::shard::Sampling;
+use serde::Deserialize;
+use serde_json::Value;
+use std::{collections::HashMap, fmt::Display, ops::RangeInclusive};
+
+/// Beyond these, a temperature or penalty would round to zero or infinity in the shard.
+const FACTORS: RangeInclusive<f64> = 1e-30..=1e30;
+const LONGEST_STOP_BYTES: usize = 1024;
+/// TGI accepts any `max_new_tokens` as long as this many would fit, and callers depend on that.
+const ASSURED_TOKENS: usize = 1024;
+
+pub fn within<T: PartialOrd + Display + Copy>(
+    field: &str,
+    value: Option<T>,
+    range: RangeInclusive<T>,
+) -> Result<Option<T>> {
+    match value {
+        Some(value) if !range.contains(&value) => {
+            Err(ApiError::invalid(field, format!("must be from {} to {}", range.start(), range.end())))
+        }
+        _ => Ok(value),
+    }
+}
+
+pub fn factor(field: &str, value: Option<f64>) -> Result<Option<f32>> {
+    match value {
+        Some(value) if !FACTORS.contains(&value) => {
+            Err(ApiError::invalid(field, "must be positive, from 1e-30 to 1e30"))
+        }
+        _ => Ok(value.map(|value| value as f32)),
+    }
+}
+
+fn share(field: &str, value: Option<f64>) -> Result<Option<f32>> {
+    match value {
+        Some(value) if value <= 0.0 || value > 1.0 => {
+            Err(ApiError::invalid(field, "must be above 0 and at most 1"))
+        }
+        _ => Ok(value.map(|value| value as f32)),
+    }
+}
+
+/// The fields that mean the same on every route.
+#[derive(Deserialize)]
+pub struct SamplingFields {
+    pub temperature: Option<f64>,
+    pub top_k: Option<i64>,
+    pub top_p: Option<f64>,
+    pub typical_p: Option<f64>,
+    repetition_penalty: Option<f64>,
+    frequency_penalty: Option<f64>,
+    presence_penalty: Option<f64>,
+    logit_bias: Option<Value>,
+    seed: Option<serde_json::Number>,
+    stop: Option<Value>,
+}
+
+impl SamplingFields {
+    /// Everything but the temperature and the log-probabilities, which the routes treat differently.
+    pub fn sampling(&self, service: &Service) -> Result<Sampling> {
+        let penalty =
+            |field, value| within(field, value, -2.0..=2.0).map(|value| value.unwrap_or(0.0) as f32);
+        let seed = self
+            .seed
+            .as_ref()
+            .map_or(Some(fastrand::u64(..)), |seed| seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned)));
+        Ok(Sampling {
+            top_k: within("top_k", self.top_k, 1..=i32::MAX.into())?.unwrap_or(0) as u32,
+            top_p: share("top_p", self.top_p)?,
+            typical_p: share("typical_p", self.typical_p)?,
+            repetition_penalty: factor("repetition_penalty", self.repetition_penalty)?,
+            frequency_penalty: penalty("frequency_penalty", self.frequency_penalty)?,
+            presence_penalty: penalty("presence_penalty", self.presence_penalty)?,
+            logit_bias: self.logit_bias(service.model_vocabulary)?,
+            seed: seed.ok_or_else(|| ApiError::invalid("seed", "must be a 64-bit integer"))?,
+            ..Sampling::default()
+        })
+    }
+
+    pub fn stops(&self, service: &Service) -> Result<Vec<String>> {
+        let given = match &self.stop {
+            None => &[],
+            Some(Value::Array(given)) => &given[..],
+            Some(one) => std::slice::from_ref(one),
+        };
+        let most = service.options.max_stop_sequences;
+        if given.len() > most {
+            return Err(ApiError::invalid(
+                "stop",
+                format!("may hold {most} strings, and holds {}", given.len()),
+            ));
+        }
+        let text = |stop: &Value| {
+            stop.as_str().filter(|stop| (1..=LONGEST_STOP_BYTES).contains(&stop.len())).map(String::from)
+        };
+        let stops: Option<_> = given.iter().map(text).collect();
+        stops.ok_or_else(|| {
+            ApiError::invalid("stop", format!("must be strings of 1 to {LONGEST_STOP_BYTES} bytes"))
+        })
+    }
+
+    fn logit_bias(&self, vocabulary: u32) -> Result<HashMap<u32, f32>> {
+        let wrong = || {
+            ApiError::invalid(
+                "logit_bias",
+                format!("must map token ids below {vocabulary} to numbers from -100 to 100"),
+            )
+        };
+        let entry = |(id, bias): (&String, &Value)| {
+            let id = id.parse().ok().filter(|&id| id < vocabulary)?;
+            Some((id, bias.as_f64().filter(|bias| bias.abs() <= 100.0)? as f32))
+        };
+        match &self.logit_bias {
+            None => Ok(HashMap::new()),
+            Some(Value::Array(list)) if list.is_empty() => Ok(HashMap::new()),
+            Some(Value::Object(biases)) => biases.iter().map(entry).collect::<Option<_>>().ok_or_else(wrong),
+            Some(_) => Err(wrong()),
+        }
+    }
+}
+
+pub fn top_n(service: &Service, field: &str, count: Option<i64>) -> Result<u32> {
+    Ok(within(field, count, 0..=service.options.max_top_n_tokens.into())?.unwrap_or(0) as u32)
+}
+
+pub fn prompt(service: &Service, field: &str, ids: &[u32]) -> Result<()> {
+    let (most, vocabulary) = (service.max_input_tokens, service.model_vocabulary);
+    if ids.is_empty() {
+        Err(ApiError::invalid(field, "must not be empty"))
+    } else if ids.len() > most {
+        Err(ApiError::invalid(field, format!("has {} tokens, and may have at most {most}", ids.len())))
+    } else if let Some(id) = ids.iter().find(|&&id| id >= vocabulary) {
+        Err(ApiError::invalid(
+            field,
+            format!("holds the token {id}, and the model's ids are below {vocabulary}"),
+        ))
+    } else {
+        Ok(())
+    }
+}
+
+/// How many tokens to generate after a valid prompt: by default, as many as fit.
+pub fn new_tokens(
+    service: &Service,
+    field: &str,
+    asked: Option<i64>,
+    least: i64,
+    prompt_len: usize,
+) -> Result<usize> {
+    let (total, room) = (service.max_total_tokens, service.max_total_tokens - prompt_len);
+    match asked {
+        None => Ok(room),
+        Some(asked) if asked < least => Err(ApiError::invalid(field, format!("must be at least {least}"))),
+        Some(asked) if ASSURED_TOKENS.min(asked as usize) > room => {
+            let complaint = format!(
+                "is {asked}, but a prompt of {prompt_len} leaves room for {room} of the {total} tokens allowed"
+            );
+            Err(ApiError::invalid(field, complaint))
+        }
+        Some(asked) => Ok(room.min(asked as usize)),
+    }
+}

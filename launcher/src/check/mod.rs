@@ -1,0 +1,133 @@
+//! `shardline check`, which `serve` also runs first: the probe's findings, and the launcher's own.
+
+mod summary;
+
+use crate::{
+    cli::Settings,
+    failure::Failure,
+    logging::size,
+    proto::control::{Deployment, Findings, MemoryPlan, Problem},
+    supervisor::{Processes, Sockets},
+    text::Text,
+};
+use serde_json::json;
+use std::{io::Write, net::SocketAddr};
+pub use summary::failure;
+use tokio::net::{TcpListener, TcpSocket};
+
+/// Room for a burst of connections while the launcher is busy.
+const BACKLOG: u32 = 4096;
+
+pub struct Inspection {
+    /// Holds every problem, the launcher's too.
+    pub findings: Findings,
+    /// Present if there is no problem.
+    pub ready: Option<(Text, Sockets)>,
+}
+
+pub async fn inspect(processes: &mut Processes, settings: &Settings) -> Result<Inspection, Failure> {
+    let mut findings = processes.probe(settings.probe.clone()).await?;
+    let (files, vocabulary) = (findings.text.take().unwrap_or_default(), findings.vocabulary);
+    let text = tokio::task::spawn_blocking(move || Text::load(&files, vocabulary))
+        .await
+        .expect("loading does not panic");
+    let text = text.map_err(|problems| findings.problems.extend(problems));
+    let shards = findings.deployment.as_ref().map_or(1, |deployment| deployment.shards.max(1));
+    let sockets = Sockets::claim(settings.socket_prefix.as_deref(), shards)
+        .map_err(|problem| findings.problems.push(problem));
+    let ready = text.ok().zip(sockets.ok()).filter(|_| findings.problems.is_empty());
+    Ok(Inspection { findings, ready })
+}
+
+pub fn bind(address: SocketAddr) -> Result<TcpListener, Problem> {
+    let listen = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        // Accepted connections inherit this, so that each token leaves at once.
+        socket.set_nodelay(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    };
+    listen().map_err(|error| Problem {
+        kind: "port".into(),
+        subject: "--port".into(),
+        message: format!("port {} on {} cannot be opened: {error}", address.port(), address.ip()),
+        hint: "Choose another `--port` or `--hostname`, or stop the program that holds it".into(),
+    })
+}
+
+pub async fn check(mut settings: Settings, as_json: bool) -> Result<(), Failure> {
+    settings.probe.plan_only = true;
+    let mut processes = Processes::default();
+    let inspection = inspect(&mut processes, &settings).await;
+    processes.stop().await;
+    let Findings { mut problems, deployment, plan, .. } = inspection?.findings;
+    problems.extend(bind(settings.address).err());
+    let planned = deployment.as_ref().zip(plan.as_ref());
+
+    let report = if as_json {
+        let plan = planned.map(|(deployment, plan)| {
+            let mut described = json!(plan);
+            described["total_bytes"] = total_bytes(deployment, plan).into();
+            described
+        });
+        let chosen = planned.map(|(chosen, _)| {
+            json!({
+                "device": chosen.device, "dtype": chosen.dtype, "kernels": chosen.kernels, "collective": chosen.collective,
+                "num_shard": chosen.shards, "max_total_tokens": chosen.max_total_tokens,
+                "max_batch_prefill_tokens": chosen.max_step_tokens, "max_batch_size": chosen.max_sequences,
+            })
+        });
+        vec![format!(
+            "{:#}",
+            json!({"ok": problems.is_empty(), "problems": problems, "settings": chosen, "plan": plan})
+        )]
+    } else {
+        let mut lines = planned.map(|(deployment, plan)| describe(deployment, plan)).unwrap_or_default();
+        lines.extend(
+            problems.is_empty().then(|| format!("`{}` would start.", settings.model_id.escape_debug())),
+        );
+        lines
+    };
+    for line in report {
+        // A reader that has seen enough may close the pipe; the exit status still tells.
+        let _ = writeln!(std::io::stdout(), "{line}");
+    }
+    if problems.is_empty() { Ok(()) } else { Err(failure(&problems)) }
+}
+
+/// What counts against the budget when the cache is full: everything on a CPU, or the fullest GPU.
+fn total_bytes(deployment: &Deployment, plan: &MemoryPlan) -> u64 {
+    let ranks = plan
+        .ranks
+        .iter()
+        .map(|rank| rank.weight_bytes + rank.cache_bytes + rank.workspace_bytes + rank.runtime_bytes);
+    if deployment.device == "cpu" { plan.shared_bytes + ranks.sum::<u64>() } else { ranks.max().unwrap_or(0) }
+}
+
+pub fn describe(deployment: &Deployment, plan: &MemoryPlan) -> Vec<String> {
+    let Deployment { device, dtype, kernels, collective, shards, max_total_tokens, .. } = deployment;
+    let group = if *shards == 1 { "1 shard".into() } else { format!("{shards} shards over {collective}") };
+    let mut lines = vec![format!("{group} on {device}, in {dtype}, with {kernels} kernels")];
+    for (rank, planned) in plan.ranks.iter().enumerate() {
+        let [weights, cache, workspace, runtime] =
+            [planned.weight_bytes, planned.cache_bytes, planned.workspace_bytes, planned.runtime_bytes]
+                .map(size);
+        lines.push(format!(
+            "rank {rank}: weights {weights}, KV cache {cache}, workspace {workspace}, runtime {runtime}"
+        ));
+    }
+    let (total, budget) = (size(total_bytes(deployment, plan)), size(plan.budget_bytes));
+    lines.push(match device.as_str() {
+        "cpu" => format!(
+            "with {} for launcher and interpreter: at most {total}, of a budget of {budget}",
+            size(plan.shared_bytes)
+        ),
+        _ => format!("at most {total} per GPU, of a budget of {budget}"),
+    });
+    lines.push(format!(
+        "the KV cache holds {} tokens, and one request may have {max_total_tokens}",
+        plan.cache_tokens
+    ));
+    lines
+}

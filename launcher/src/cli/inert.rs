@@ -1,0 +1,119 @@
+//! Flags that are recognised but not acted on. One that would change output or exposure is refused by
+//! name; any other is ignored with a warning, so that a TGI command line still starts.
+
+use crate::failure::{Failure, Name};
+use clap::{Arg, ArgAction, ArgMatches, builder::BoolishValueParser};
+use tracing::warn;
+
+enum Verdict {
+    Refused,
+    Ignored(&'static str),
+}
+use Verdict::{Ignored, Refused};
+
+struct Flag {
+    name: &'static str,
+    /// TGI's flags are also read from their variables.
+    from_tgi: bool,
+    takes_value: bool,
+    /// The value that asks for what we do anyway.
+    neutral: Option<&'static str>,
+    verdict: Verdict,
+}
+
+const fn value(name: &'static str, verdict: Verdict) -> Flag {
+    Flag { name, from_tgi: true, takes_value: true, neutral: None, verdict }
+}
+
+const fn switch(name: &'static str, verdict: Verdict) -> Flag {
+    Flag { takes_value: false, ..value(name, verdict) }
+}
+
+const CHUNKED: Verdict = Ignored("prompts are cut into chunks that ride along with running requests");
+const ONE_HOST: Verdict = Ignored("the shards of one host meet through a private file");
+const NO_WATERMARK: Verdict = Ignored("watermarks are not supported");
+const NO_TUNNEL: Verdict = Ignored("no tunnel is opened");
+
+const FLAGS: &[Flag] = &[
+    value("quantize", Refused),
+    Flag { neutral: Some("0"), ..value("speculate", Refused) },
+    value("kv-cache-dtype", Refused),
+    Flag { neutral: Some("0"), ..value("cuda-graphs", Refused) },
+    value("rope-scaling", Refused),
+    value("rope-factor", Refused),
+    value("otlp-endpoint", Refused),
+    value("cors-allow-origin", Refused),
+    value("api-key", Refused),
+    value("lora-adapters", Refused),
+    Flag { neutral: Some("1"), ..value("max-best-of", Refused) },
+    switch("ngrok", Refused),
+    Flag { from_tgi: false, ..switch("env", Refused) },
+    Flag { from_tgi: false, ..value("grpc-port", Refused) },
+    Flag { from_tgi: false, ..switch("shards-only", Refused) },
+    Flag { from_tgi: false, ..switch("offload", Refused) },
+    Flag { from_tgi: false, ..value("offload-dir", Refused) },
+    Flag { from_tgi: false, neutral: Some("1"), ..value("nnodes", Refused) },
+    Flag { from_tgi: false, neutral: Some("0"), ..value("node-rank", Refused) },
+    switch("trust-remote-code", Ignored("no code from a model's repository is run")),
+    switch("disable-grammar-support", Ignored("requests with a grammar are refused in any case")),
+    switch("disable-custom-kernels", Ignored("`--kernels` chooses the kernels")),
+    value("waiting-served-ratio", CHUNKED),
+    value("max-waiting-tokens", CHUNKED),
+    value("master-addr", ONE_HOST),
+    value("master-port", ONE_HOST),
+    value("prometheus-port", Ignored("/metrics is on the main port")),
+    value("otlp-service-name", Ignored("no traces are sent")),
+    value("watermark-gamma", NO_WATERMARK),
+    value("watermark-delta", NO_WATERMARK),
+    value("ngrok-authtoken", NO_TUNNEL),
+    value("ngrok-edge", NO_TUNNEL),
+    Flag { neutral: Some("off"), ..value("usage-stats", Ignored("no usage statistics are ever sent")) },
+];
+
+impl Flag {
+    fn variable(&self) -> String {
+        self.name.to_uppercase().replace('-', "_")
+    }
+
+    fn is_set(&self, matches: &ArgMatches) -> bool {
+        if !self.takes_value {
+            return matches.get_flag(self.name);
+        }
+        let mut values = matches.get_many::<String>(self.name).into_iter().flatten();
+        values.any(|value| Some(value.as_str()) != self.neutral)
+    }
+}
+
+pub fn arguments() -> impl Iterator<Item = Arg> {
+    FLAGS.iter().map(|flag| {
+        let argument =
+            Arg::new(flag.name).long(flag.name).hide(true).short((flag.name == "env").then_some('e'));
+        let argument = if flag.from_tgi { argument.env(flag.variable()) } else { argument };
+        match flag.takes_value {
+            true => argument.action(ArgAction::Append),
+            false => argument.action(ArgAction::SetTrue).value_parser(BoolishValueParser::new()),
+        }
+    })
+}
+
+/// Never repeats a value, since some are secrets.
+pub fn judge(matches: &ArgMatches) -> Result<(), Failure> {
+    let mut refused = Vec::new();
+    for flag in FLAGS.iter().filter(|flag| flag.is_set(matches)) {
+        let mut name = format!("`--{}`", flag.name);
+        if matches.value_source(flag.name) == Some(clap::parser::ValueSource::EnvVariable) {
+            name += &format!(" (from the variable `{}`)", flag.variable());
+        }
+        match flag.verdict {
+            Refused => refused.push(name),
+            Ignored(reason) => warn!("{name} is ignored: {reason}"),
+        }
+    }
+    if refused.is_empty() {
+        return Ok(());
+    }
+    let verb = if refused.len() == 1 { "is" } else { "are" };
+    let cause = format!("{} {verb} not supported", refused.join(" and "));
+    Err(Failure::new(Name::ArgumentValidation, cause)
+        .with_hint("Start without; `--help` lists what is supported"))
+}

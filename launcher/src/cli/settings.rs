@@ -1,0 +1,165 @@
+//! The flags, checked against each other and sorted by who needs them.
+
+use super::flags::{HubFlags, ServeFlags};
+use crate::{
+    api,
+    failure::{Failure, Name},
+    proto::control,
+    supervisor::Policy,
+};
+use std::{
+    net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs},
+    path::PathBuf,
+    time::Duration,
+};
+
+/// Far above any real use, and low enough that no size computed from a limit overflows.
+const MOST_TOKENS: u32 = 1 << 30;
+const MOST_SHARDS: u32 = 1024;
+
+pub struct Settings {
+    pub model_id: String,
+    pub address: SocketAddr,
+    pub probe: control::Settings,
+    pub options: api::Options,
+    pub policy: Policy,
+    pub socket_prefix: Option<PathBuf>,
+    pub drain_timeout: Duration,
+}
+
+fn invalid(cause: impl AsRef<str>) -> Failure {
+    Failure::new(Name::ArgumentValidation, cause)
+}
+
+pub fn model_source(model_id: &str, hub: &HubFlags) -> control::ModelSource {
+    let (revision, hub_cache) = (hub.revision.clone(), hub.huggingface_hub_cache.clone());
+    control::ModelSource { model_id: model_id.into(), revision, hub_cache }
+}
+
+impl TryFrom<ServeFlags> for Settings {
+    type Error = Failure;
+
+    fn try_from(flags: ServeFlags) -> Result<Self, Failure> {
+        check_ranges(&flags)?;
+        let max_input_tokens = flags.max_input_tokens.or(flags.max_input_length);
+        check_combinations(&flags, max_input_tokens)?;
+        let chosen = |choice: &String| Some(choice.clone()).filter(|choice| choice != "auto");
+        let probe = control::Settings {
+            model: Some(model_source(&flags.model_id, &flags.hub)),
+            device: chosen(&flags.device),
+            kernels: chosen(&flags.kernels),
+            collective: chosen(&flags.collective),
+            weights_folder: flags.weights_cache_override,
+            tokenizer: flags.tokenizer,
+            tokenizer_config: flags.tokenizer_config_path,
+            chat_template: flags.chat_template,
+            dtype: flags.dtype,
+            shards: flags.num_shard.or((flags.sharded == Some(false)).then_some(1)),
+            must_shard: flags.sharded == Some(true),
+            // This honours the affinity mask and a cgroup's quota.
+            cores: std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32),
+            max_input_tokens,
+            max_total_tokens: flags.max_total_tokens,
+            max_step_tokens: flags.max_batch_prefill_tokens,
+            max_cache_tokens: flags.max_batch_total_tokens,
+            max_sequences: flags.max_concurrent_requests.min(flags.max_batch_size.unwrap_or(u32::MAX)),
+            max_cpu_memory: flags.max_cpu_memory.map(|size| size.0),
+            max_gpu_memory: flags.max_gpu_memory.map(|size| size.0),
+            cuda_memory_fraction: flags.cuda_memory_fraction,
+            plan_only: false,
+        };
+        let options = api::Options {
+            max_concurrent_requests: flags.max_concurrent_requests as usize,
+            max_input_tokens: max_input_tokens.map(|tokens| tokens as usize),
+            max_stop_sequences: flags.max_stop_sequences,
+            max_top_n_tokens: flags.max_top_n_tokens,
+            max_client_batch_size: flags.max_client_batch_size as usize,
+            payload_limit: flags.payload_limit,
+            validation_workers: flags.validation_workers as usize,
+            prefill_logprobs: flags.enable_prefill_logprobs,
+            recovery_timeout: flags.recovery_timeout,
+        };
+        Ok(Self {
+            address: address(flags.hostname.as_deref(), flags.port)?,
+            model_id: flags.model_id,
+            probe,
+            options,
+            policy: Policy { max_restarts: flags.max_restarts, step_timeout: flags.step_timeout },
+            socket_prefix: flags.shard_uds_path,
+            drain_timeout: flags.graceful_termination_timeout,
+        })
+    }
+}
+
+fn check_ranges(flags: &ServeFlags) -> Result<(), Failure> {
+    let counts = [
+        ("num-shard", flags.num_shard, 1..=MOST_SHARDS),
+        ("max-concurrent-requests", Some(flags.max_concurrent_requests), 1..=MOST_TOKENS),
+        ("max-input-tokens", flags.max_input_tokens, 1..=MOST_TOKENS),
+        ("max-input-length", flags.max_input_length, 1..=MOST_TOKENS),
+        ("max-total-tokens", flags.max_total_tokens, 2..=MOST_TOKENS),
+        ("max-batch-prefill-tokens", flags.max_batch_prefill_tokens, 1..=MOST_TOKENS),
+        ("max-batch-total-tokens", flags.max_batch_total_tokens, 2..=MOST_TOKENS),
+        ("max-batch-size", flags.max_batch_size, 1..=MOST_TOKENS),
+        ("max-client-batch-size", Some(flags.max_client_batch_size), 1..=MOST_TOKENS),
+        ("validation-workers", Some(flags.validation_workers), 1..=256),
+    ];
+    for (name, value, range) in counts {
+        if let Some(value) = value.filter(|value| !range.contains(value)) {
+            return Err(invalid(format!(
+                "`--{name}` is {value}, but must be from {} to {}",
+                range.start(),
+                range.end()
+            )));
+        }
+    }
+    for (name, size) in [("max-cpu-memory", flags.max_cpu_memory), ("max-gpu-memory", flags.max_gpu_memory)] {
+        if let Some(size) = size.filter(|size| size.0 < 1_000_000) {
+            let cause = format!("`--{name}` is only {} bytes", size.0);
+            return Err(invalid(cause).with_hint("Sizes have a unit, as in 900MiB or 4GB"));
+        }
+    }
+    let fraction = flags.cuda_memory_fraction;
+    if !(fraction > 0.0 && fraction <= 1.0) {
+        return Err(invalid(format!(
+            "`--cuda-memory-fraction` is {fraction}, but must be above 0 and at most 1"
+        )));
+    }
+    if flags.step_timeout < Duration::from_millis(100) {
+        return Err(invalid("`--step-timeout` must be at least 0.1 seconds"));
+    }
+    Ok(())
+}
+
+fn check_combinations(flags: &ServeFlags, input: Option<u32>) -> Result<(), Failure> {
+    let (total, cache) = (flags.max_total_tokens, flags.max_batch_total_tokens);
+    let cause = if flags.model_id.is_empty() {
+        "`--model-id` is empty".into()
+    } else if flags.kernels == "triton" {
+        "`--kernels triton` is not supported: no op, `linear` included, has a Triton kernel".into()
+    } else if flags.max_input_tokens.is_some() && flags.max_input_length.is_some() {
+        "`--max-input-tokens` and `--max-input-length` are one setting: give only one".into()
+    } else if flags.sharded == Some(true) && flags.num_shard == Some(1) {
+        "`--sharded true` contradicts `--num-shard 1`".into()
+    } else if let Some((input, total)) = input.zip(total).filter(|(input, total)| input >= total) {
+        format!("`--max-input-tokens` ({input}) must be less than `--max-total-tokens` ({total})")
+    } else if let Some((total, cache)) = total.zip(cache).filter(|(total, cache)| total > cache) {
+        format!("`--max-total-tokens` ({total}) must be at most `--max-batch-total-tokens` ({cache})")
+    } else if let Some((input, cache)) = input.zip(cache).filter(|(input, cache)| input >= cache) {
+        format!("`--max-input-tokens` ({input}) must be less than `--max-batch-total-tokens` ({cache})")
+    } else {
+        return Ok(());
+    };
+    Err(invalid(cause))
+}
+
+fn address(hostname: Option<&str>, port: u16) -> Result<SocketAddr, Failure> {
+    let Some(hostname) = hostname else {
+        // Docker and Kubernetes set this variable to the container's name.
+        let variable = std::env::var("HOSTNAME").ok().and_then(|name| name.parse::<IpAddr>().ok());
+        return Ok((variable.unwrap_or(Ipv4Addr::LOCALHOST.into()), port).into());
+    };
+    let found =
+        (hostname, port).to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
+    found.ok_or_else(|| invalid(format!("`--hostname {hostname}` is neither an IP address nor a known name")))
+}

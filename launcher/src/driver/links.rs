@@ -1,0 +1,128 @@
+//! The open `Prefill` and `Decode` streams to one generation of shards.
+
+use super::wire;
+use crate::{
+    proto::shard::{self, shard_client::ShardClient},
+    scheduler::{Outcome, Step},
+};
+use std::{collections::VecDeque, time::Instant};
+use tokio::{sync::mpsc, task::JoinSet};
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::transport::Channel;
+
+/// A rank's stream ended, or its answer made no sense.
+pub struct BrokenLink {
+    pub rank: u32,
+    pub cause: String,
+}
+
+type Reply = (u32, Result<shard::StepResult, String>);
+
+struct InFlight {
+    step: Step,
+    sent: Instant,
+    answer: Option<shard::StepResult>,
+    ranks_left: usize,
+}
+
+/// Dropping this closes the streams, so nothing from an old generation can arrive.
+pub struct Links {
+    generation: u32,
+    prefills: Vec<mpsc::UnboundedSender<shard::Step>>,
+    decodes: Vec<mpsc::UnboundedSender<shard::Step>>,
+    replies: mpsc::UnboundedReceiver<Reply>,
+    in_flight: VecDeque<InFlight>,
+    _streams: JoinSet<()>,
+}
+
+impl Links {
+    pub fn open(generation: u32, clients: Vec<ShardClient<Channel>>) -> Self {
+        let (reply_sender, replies) = mpsc::unbounded_channel();
+        let mut streams = JoinSet::new();
+        let mut open_all = |is_prefill| {
+            let open = |(rank, client): (u32, &ShardClient<Channel>)| {
+                let (sender, steps) = mpsc::unbounded_channel();
+                streams.spawn(stream(rank, client.clone(), is_prefill, steps, reply_sender.clone()));
+                sender
+            };
+            (0..).zip(&clients).map(open).collect()
+        };
+        let (prefills, decodes) = (open_all(true), open_all(false));
+        Self { generation, prefills, decodes, replies, in_flight: VecDeque::new(), _streams: streams }
+    }
+
+    pub fn send(&mut self, step: Step, entries: Vec<shard::Entry>) {
+        let message = shard::Step { generation: self.generation, number: step.number, entries };
+        let streams = if step.is_prefill() { &self.prefills } else { &self.decodes };
+        for stream in streams {
+            // A stream that has ended has already said why.
+            let _ = stream.send(message.clone());
+        }
+        self.in_flight.push_back(InFlight {
+            step,
+            sent: Instant::now(),
+            answer: None,
+            ranks_left: streams.len(),
+        });
+    }
+
+    /// The oldest step in flight and when it was sent, once every rank has answered it. Safe to cancel.
+    pub async fn answered(&mut self) -> Result<(Step, Instant, Vec<Outcome>), BrokenLink> {
+        loop {
+            if let Some(done) = self.in_flight.pop_front_if(|oldest| oldest.ranks_left == 0) {
+                let outcomes = done.answer.into_iter().flat_map(|answer| answer.outcomes).map(wire::outcome);
+                return Ok((done.step, done.sent, outcomes.collect()));
+            }
+            let (rank, reply) =
+                self.replies.recv().await.unwrap_or((0, Err("its streams are closed".into())));
+            reply.and_then(|answer| self.note(answer)).map_err(|cause| BrokenLink { rank, cause })?;
+        }
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !self.in_flight.is_empty()
+    }
+
+    pub fn into_lost_steps(self) -> Vec<Step> {
+        self.in_flight.into_iter().map(|lost| lost.step).collect()
+    }
+
+    fn note(&mut self, answer: shard::StepResult) -> Result<(), String> {
+        let awaited = |flight: &&mut InFlight| {
+            (flight.step.number, flight.step.entries.len()) == (answer.number, answer.outcomes.len())
+        };
+        let flight = self.in_flight.iter_mut().find(awaited).ok_or("it answered a step that was not sent")?;
+        // Each rank feeds its own sample to the next step, so a disagreement would corrupt the answer.
+        if flight.answer.as_ref().is_some_and(|first| !sampled(first).eq(sampled(&answer))) {
+            return Err("it sampled other tokens than another rank did".into());
+        }
+        flight.answer.get_or_insert(answer);
+        flight.ranks_left -= 1;
+        Ok(())
+    }
+}
+
+fn sampled(answer: &shard::StepResult) -> impl Iterator<Item = u32> {
+    answer.outcomes.iter().flat_map(|outcome| &outcome.tokens).map(|token| token.id)
+}
+
+async fn stream(
+    rank: u32,
+    mut client: ShardClient<Channel>,
+    is_prefill: bool,
+    steps: mpsc::UnboundedReceiver<shard::Step>,
+    replies: mpsc::UnboundedSender<Reply>,
+) {
+    let steps = UnboundedReceiverStream::new(steps);
+    let forward = async {
+        let call = if is_prefill { client.prefill(steps).await } else { client.decode(steps).await };
+        let mut answers = call?.into_inner();
+        while let Some(answer) = answers.message().await? {
+            let _ = replies.send((rank, Ok(answer)));
+        }
+        Ok::<_, tonic::Status>(())
+    };
+    let cause =
+        forward.await.map_or_else(|status| status.message().into(), |()| "it closed its stream".into());
+    let _ = replies.send((rank, Err(cause)));
+}

@@ -1,0 +1,51 @@
+//! Between the scheduler's types and the shard protocol's.
+
+use crate::{
+    proto::shard,
+    scheduler::{Entry, Growth, Outcome, PoolSpec, Produced, Token},
+};
+
+pub fn entry(entry: &Entry, sampling: &shard::Sampling) -> shard::Entry {
+    let admission = entry.admission.as_ref().map(|admission| shard::Admission {
+        tokens: admission.tokens.clone(),
+        sampling: Some(sampling.clone()),
+        score_from: admission.scored.start as u32,
+        score_until: admission.scored.end as u32,
+    });
+    shard::Entry {
+        slot: entry.slot,
+        admission,
+        new_blocks: entry.new_blocks.iter().map(|ids| shard::Blocks { ids: ids.clone() }).collect(),
+        start: entry.positions.start as u32,
+        count: entry.positions.len() as u32,
+        sample: entry.sample,
+    }
+}
+
+pub fn outcome(outcome: shard::Outcome) -> Outcome {
+    let tokens = |tokens: Vec<shard::Token>| tokens.into_iter().map(token).collect();
+    match outcome.error.is_empty() {
+        true => Ok(Produced { scored: tokens(outcome.scored), sampled: tokens(outcome.tokens) }),
+        false => Err(outcome.error),
+    }
+}
+
+fn token(token: shard::Token) -> Token {
+    Token {
+        id: token.id,
+        logprob: token.logprob,
+        top: token.top_ids.into_iter().zip(token.top_logprobs).collect(),
+    }
+}
+
+/// Each pool is as large as the rank with the least room allows.
+pub fn pools(ranks: &[shard::InfoResponse]) -> Vec<PoolSpec> {
+    let pool = |(index, cache): (usize, &shard::CacheGroup)| PoolSpec {
+        growth: match cache.kind() {
+            shard::cache_group::Kind::Recurrent => Growth::Fixed,
+            _ => Growth::Paged(ranks[0].block_tokens as usize),
+        },
+        blocks: ranks.iter().map(|rank| rank.caches[index].blocks).min().unwrap_or(0) as usize,
+    };
+    ranks[0].caches.iter().enumerate().map(pool).collect()
+}

@@ -1,0 +1,100 @@
+//! Why the launcher ends, and how it says so.
+
+use crate::logging;
+use serde::Serialize;
+use std::{io::Write, ops::Deref, process::ExitCode};
+
+/// TGI's names, which people search their logs for.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub enum Name {
+    ArgumentValidation,
+    #[serde(rename = "NotEnoughCUDADevices")]
+    NotEnoughGpus,
+    DownloadError,
+    ShardCannotStart,
+    ShardFailed,
+    WebserverCannotStart,
+    WebserverFailed,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Facts {
+    pub name: Name,
+    /// Often the only line that is seen, so it stands by itself.
+    pub cause: String,
+    pub details: Vec<String>,
+    pub hint: Option<String>,
+    pub rank: Option<u32>,
+    pub phase: Option<String>,
+    pub signal: Option<String>,
+    #[serde(skip)]
+    pub status: u8,
+    /// Starting the shards again cannot help.
+    #[serde(skip)]
+    pub permanent: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Failure(pub Box<Facts>);
+
+impl Deref for Failure {
+    type Target = Facts;
+
+    fn deref(&self) -> &Facts {
+        &self.0
+    }
+}
+
+impl Failure {
+    pub fn new(name: Name, cause: impl AsRef<str>) -> Self {
+        Self(Box::new(Facts {
+            name,
+            cause: logging::one_line(cause.as_ref()),
+            details: Vec::new(),
+            hint: None,
+            rank: None,
+            phase: None,
+            signal: None,
+            status: 1,
+            permanent: false,
+        }))
+    }
+
+    pub fn with(mut self, change: impl FnOnce(&mut Facts)) -> Self {
+        change(&mut self.0);
+        self
+    }
+
+    pub fn with_hint(self, hint: impl Into<String>) -> Self {
+        self.with(|facts| facts.hint = Some(hint.into()).filter(|hint| !hint.is_empty()))
+    }
+
+    pub fn report(&self) -> ExitCode {
+        let name = serde_json::json!(self.name);
+        let last_line = format!("Error: {}: {}", name.as_str().unwrap_or_default(), self.cause);
+        let mut lines: Vec<_> = self.details.iter().map(|line| logging::printable(line)).collect();
+        lines.extend(self.hint.iter().map(|hint| format!("hint: {}", logging::one_line(hint))));
+        let text = if logging::is_json() {
+            let now = jiff::Timestamp::now().to_string();
+            serde_json::json!({"timestamp": now, "level": "ERROR", "message": last_line, "error": self.0})
+                .to_string()
+        } else if lines.is_empty() {
+            last_line.clone()
+        } else {
+            format!("{}\n\n{last_line}", lines.join("\n"))
+        };
+        // With stderr closed there is nobody left to tell.
+        let _ = writeln!(std::io::stderr(), "{text}");
+        self.write_termination_log(&last_line);
+        ExitCode::from(self.status)
+    }
+
+    /// Kubernetes provides this file, and shows it in the pod's status.
+    fn write_termination_log(&self, last_line: &str) {
+        let path = std::env::var_os("SHARDLINE_TERMINATION_LOG").unwrap_or("/dev/termination-log".into());
+        if let Ok(mut log) = std::fs::OpenOptions::new().write(true).truncate(true).open(path) {
+            let hint = self.hint.iter().map(|hint| format!("hint: {hint}\n")).collect::<String>();
+            let _ = writeln!(log, "{hint}{last_line}");
+        }
+    }
+}

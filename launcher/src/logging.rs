@@ -1,0 +1,109 @@
+//! Logs and progress bars, all on stderr.
+
+use bytesize::ByteSize;
+use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use std::{
+    io::{self, IsTerminal, Write},
+    sync::{LazyLock, OnceLock},
+    time::{Duration, Instant},
+};
+use tracing::{info, level_filters::LevelFilter};
+use tracing_subscriber::EnvFilter;
+
+static JSON: OnceLock<bool> = OnceLock::new();
+static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+
+pub fn start(json: bool) {
+    JSON.get_or_init(|| json);
+    let wanted = std::env::var("LOG_LEVEL").unwrap_or_default().to_lowercase();
+    let directives = match wanted.as_str() {
+        // A bare level means ours, not that of every library.
+        "debug" | "trace" => format!("info,shardline={wanted}"),
+        "warning" => "warn".into(),
+        _ => wanted,
+    };
+    let filter =
+        EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).parse_lossy(directives);
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(|| AboveBars).with_target(false);
+    let logs = logs.log_internal_errors(false);
+    if json {
+        logs.json().flatten_event(true).init();
+    } else {
+        logs.with_ansi(io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none()).init();
+    }
+}
+
+pub fn is_json() -> bool {
+    JSON.get() == Some(&true)
+}
+
+/// Logs a Python process's record. `level` is on Python's scale.
+pub fn forward(rank: Option<u32>, level: u32, message: &str) {
+    let (rank, message) = match rank {
+        _ if is_json() => (rank, message.to_owned()),
+        Some(rank) => (None, format!("[rank {rank}] {}", printable(message))),
+        None => (None, printable(message)),
+    };
+    match level {
+        ..10 => tracing::trace!(rank, "{message}"),
+        10..20 => tracing::debug!(rank, "{message}"),
+        20..30 => tracing::info!(rank, "{message}"),
+        30..40 => tracing::warn!(rank, "{message}"),
+        40.. => tracing::error!(rank, "{message}"),
+    }
+}
+
+/// Escapes control characters, so that a file's or tensor's name cannot drive a terminal or forge a line.
+pub fn printable(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() { c.escape_default().collect() } else { c.to_string() }).collect()
+}
+
+pub fn one_line(text: &str) -> String {
+    printable(&text.lines().map(str::trim).filter(|line| !line.is_empty()).collect::<Vec<_>>().join(" "))
+}
+
+struct AboveBars;
+
+impl Write for AboveBars {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        BARS.suspend(|| io::stderr().write_all(line)).map(|()| line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// A bar on a terminal; elsewhere, a log line every few seconds.
+#[derive(Default)]
+pub struct Progress {
+    bar: Option<ProgressBar>,
+    logged: Option<(Instant, u64)>,
+}
+
+impl Progress {
+    const LOG_EVERY: Duration = Duration::from_secs(5);
+
+    pub fn show(&mut self, label: &str, done: u64, total: u64) {
+        if io::stderr().is_terminal() && !is_json() {
+            let bar = self.bar.get_or_insert_with(|| {
+                let layout = "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes}, {decimal_bytes_per_sec}, {eta} left";
+                let style = ProgressStyle::with_template(layout).expect("the layout is valid");
+                let bar = ProgressBar::new(total).with_style(style).with_finish(ProgressFinish::AndClear);
+                BARS.add(bar.with_message(printable(label)))
+            });
+            bar.set_length(total);
+            return bar.set_position(done);
+        }
+        let due =
+            |(at, shown): (Instant, u64)| at.elapsed() > Self::LOG_EVERY || (done == total && shown != done);
+        if self.logged.is_none_or(due) {
+            self.logged = Some((Instant::now(), done));
+            info!("{}: {}% of {}", printable(label), 100 * done / total.max(1), size(total));
+        }
+    }
+}
+
+pub fn size(bytes: u64) -> String {
+    ByteSize(bytes).display().si().to_string()
+}

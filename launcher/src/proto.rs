@@ -1,0 +1,10 @@
+//! The messages of `proto/`.
+
+pub mod shard {
+    tonic::include_proto!("shardline.shard.v1");
+}
+
+#[expect(clippy::large_enum_variant, reason = "generated")]
+pub mod control {
+    tonic::include_proto!("shardline.control");
+}

@@ -1,0 +1,249 @@
+//! Decides who runs in each step, with how many tokens and in which blocks.
+//!
+//! A synchronous state machine with no I/O and no clock. It owns every sequence's state, so whatever the
+//! shards hold can be thrown away and computed again.
+
+mod blocks;
+mod sequence;
+mod step;
+#[cfg(test)]
+mod tests;
+
+use blocks::Pools;
+pub use blocks::{Growth, PoolSpec};
+use sequence::{Running, Sequence};
+use std::collections::VecDeque;
+pub use step::*;
+
+/// With a second step waiting on the shards, they never idle through a round trip.
+const MOST_IN_FLIGHT: u64 = 2;
+
+#[derive(Clone, Debug)]
+pub struct Limits {
+    /// Waiting and running together.
+    pub requests: usize,
+    pub sequences: usize,
+    pub step_tokens: usize,
+    pub pools: Vec<PoolSpec>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Counts {
+    pub waiting: usize,
+    pub running: usize,
+    pub blocks: usize,
+    pub blocks_in_use: usize,
+    pub chunks: u64,
+    pub preemptions: u64,
+}
+
+pub struct Scheduler {
+    limits: Limits,
+    pools: Pools,
+    free_slots: Vec<u32>,
+    waiting: VecDeque<Sequence>,
+    /// Oldest first.
+    running: Vec<Running>,
+    /// Ended, but named by a step in flight.
+    retired: Vec<Running>,
+    planned_steps: u64,
+    recorded_steps: u64,
+    chunks: u64,
+    preemptions: u64,
+}
+
+impl Scheduler {
+    pub fn new(limits: Limits) -> Self {
+        Self {
+            pools: Pools::new(&limits.pools),
+            free_slots: (0..limits.sequences as u32).rev().collect(),
+            limits,
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            retired: Vec::new(),
+            planned_steps: 0,
+            recorded_steps: 0,
+            chunks: 0,
+            preemptions: 0,
+        }
+    }
+
+    pub fn submit(&mut self, id: SequenceId, request: Request) -> Result<(), Refusal> {
+        let computed = request.prompt.len() + request.max_new_tokens.saturating_sub(1);
+        if request.prompt.is_empty() || !self.pools.could_ever_hold(computed) {
+            return Err(Refusal::Impossible);
+        }
+        if self.waiting.len() + self.running.len() >= self.limits.requests {
+            return Err(Refusal::Overloaded);
+        }
+        self.waiting.push_back(Sequence::new(id, request));
+        Ok(())
+    }
+
+    /// No later step names the sequence, and no later event is for it.
+    pub fn cancel(&mut self, id: SequenceId) {
+        self.waiting.retain(|sequence| sequence.id != id);
+        if let Some(index) = self.index_of(id) {
+            self.retire(index);
+        }
+    }
+
+    /// The next step, unless there is nothing to do until one in flight has been recorded.
+    pub fn plan(&mut self) -> Option<Step> {
+        if self.in_flight() == MOST_IN_FLIGHT {
+            return None;
+        }
+        while !self.grow_running() {
+            // A step in flight may free blocks, and its tokens must be known before anyone is set back.
+            if self.in_flight() > 0 {
+                return None;
+            }
+            self.preempt_youngest();
+        }
+        self.admit();
+
+        let number = self.planned_steps + 1;
+        let entries: Vec<_> = (self.shares().into_iter())
+            .map(|(index, positions)| self.running[index].plan(positions, number))
+            .collect();
+        if entries.is_empty() {
+            return None;
+        }
+        self.planned_steps = number;
+        self.chunks += entries.iter().filter(|entry| entry.part == Part::Chunk).count() as u64;
+        Some(Step { number, entries })
+    }
+
+    /// Takes the oldest step in flight, with one outcome for each of its entries.
+    pub fn record(&mut self, step: Step, outcomes: Vec<Outcome>) -> Vec<(SequenceId, Event)> {
+        assert_eq!((step.number, step.entries.len()), (self.recorded_steps + 1, outcomes.len()));
+        self.recorded_steps = step.number;
+        let mut events = Vec::new();
+        for (entry, outcome) in step.entries.iter().zip(outcomes) {
+            // The sequence may have ended since the step was planned.
+            let Some(index) = self.index_of(entry.sequence) else { continue };
+            let new = match outcome {
+                Ok(produced) => self.running[index].record(entry, produced),
+                Err(cause) => vec![Event::Failed(cause)],
+            };
+            if new.last().is_some_and(Event::is_last) {
+                self.retire(index);
+            }
+            events.extend(new.into_iter().map(|event| (entry.sequence, event)));
+        }
+        self.release_retired();
+        events
+    }
+
+    /// The shards have died with these steps in flight. Everything becomes uncomputed; a sequence that
+    /// has now crashed them twice by itself fails.
+    pub fn restart(&mut self, lost: Vec<Step>) -> Vec<(SequenceId, Event)> {
+        self.recorded_steps = self.planned_steps;
+        self.release_retired();
+        (self.planned_steps, self.recorded_steps) = (0, 0);
+        let mut events = Vec::new();
+        while let Some(running) = self.running.pop() {
+            let mut sequence = self.release(running);
+            let entries = || lost.iter().flat_map(|step| &step.entries);
+            let own: Vec<_> = entries().filter(|entry| entry.sequence == sequence.id).collect();
+            if let Some((first, last)) = own.first().zip(own.last())
+                && sequence.blame(first.positions.start..last.positions.end, own.len() == entries().count())
+            {
+                let cause = "a shard crashed twice on this request while it ran alone";
+                events.push((sequence.id, Event::Failed(cause.into())));
+            } else {
+                self.waiting.push_front(sequence);
+            }
+        }
+        events
+    }
+
+    pub fn counts(&self) -> Counts {
+        Counts {
+            waiting: self.waiting.len(),
+            running: self.running.len(),
+            blocks: self.pools.total(),
+            blocks_in_use: self.pools.in_use(),
+            chunks: self.chunks,
+            preemptions: self.preemptions,
+        }
+    }
+
+    /// Deals the step's tokens to the running sequences, oldest first. Only the youngest can be in the
+    /// middle of its prompt, so decoding comes first. A quarantined sequence gets the step to itself.
+    fn shares(&self) -> Vec<(usize, std::ops::Range<usize>)> {
+        let alone = self.running.iter().position(|running| running.sequence.is_quarantined());
+        let mut budget = self.limits.step_tokens;
+        let mut shares = Vec::new();
+        for index in alone.map_or(0..self.running.len(), |index| index..index + 1) {
+            let positions = self.running[index].next_positions(budget);
+            if !positions.is_empty() {
+                budget -= positions.len();
+                shares.push((index, positions));
+            }
+        }
+        shares
+    }
+
+    fn grow_running(&mut self) -> bool {
+        let mut shares = self.shares().into_iter();
+        shares.all(|(index, positions)| self.pools.grow(&mut self.running[index].tables, positions.end))
+    }
+
+    fn preempt_youngest(&mut self) {
+        let youngest = self.running.pop().expect("only a running sequence can lack blocks");
+        let sequence = self.release(youngest);
+        self.waiting.push_front(sequence);
+        self.preemptions += 1;
+    }
+
+    /// First come, first served. A sequence gets blocks for all its known tokens at once, and only if a
+    /// block is left for everyone already running: else it would be computed only to be preempted.
+    fn admit(&mut self) {
+        if self.waiting.is_empty() || self.running.iter().any(|running| running.sequence.is_quarantined()) {
+            return;
+        }
+        let mut planned: usize = self.shares().iter().map(|(_, positions)| positions.len()).sum();
+        let first_new = self.running.len();
+        while planned < self.limits.step_tokens
+            && let Some(next) = self.waiting.front()
+            && self.pools.has_room(next.tokens.len(), self.running.len())
+            && (!next.is_quarantined() || self.running.len() == first_new)
+            && let Some(slot) = self.free_slots.pop()
+            && let Some(sequence) = self.waiting.pop_front()
+        {
+            let mut tables = self.pools.empty_tables();
+            self.pools.grow(&mut tables, sequence.tokens.len());
+            planned +=
+                if sequence.is_quarantined() { self.limits.step_tokens } else { sequence.tokens.len() };
+            self.running.push(Running::new(sequence, slot, tables));
+        }
+    }
+
+    fn retire(&mut self, index: usize) {
+        self.retired.push(self.running.remove(index));
+        self.release_retired();
+    }
+
+    fn release_retired(&mut self) {
+        let recorded = self.recorded_steps;
+        let unnamed: Vec<_> = self.retired.extract_if(.., |running| running.last_step <= recorded).collect();
+        for running in unnamed {
+            self.release(running);
+        }
+    }
+
+    fn release(&mut self, running: Running) -> Sequence {
+        self.pools.release(running.tables);
+        self.free_slots.push(running.slot);
+        running.sequence
+    }
+
+    fn in_flight(&self) -> u64 {
+        self.planned_steps - self.recorded_steps
+    }
+
+    fn index_of(&self, id: SequenceId) -> Option<usize> {
+        self.running.iter().position(|running| running.sequence.id == id)
+    }
+}

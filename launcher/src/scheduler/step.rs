@@ -1,0 +1,102 @@
+//! What goes into the scheduler, and what comes out.
+
+use super::blocks::Tables;
+use std::ops::Range;
+
+pub type SequenceId = u64;
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub prompt: Vec<u32>,
+    /// May be 0, to score the prompt only.
+    pub max_new_tokens: usize,
+    pub end_ids: Vec<u32>,
+    pub score_prompt: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Refusal {
+    Overloaded,
+    /// The prompt is empty, or the sequence could not fit even alone.
+    Impossible,
+}
+
+#[derive(Debug)]
+pub struct Step {
+    /// From 1 after each restart.
+    pub number: u64,
+    pub entries: Vec<Entry>,
+}
+
+impl Step {
+    pub fn is_prefill(&self) -> bool {
+        self.entries.iter().any(|entry| entry.part != Part::Decode)
+    }
+}
+
+#[derive(Debug)]
+pub struct Entry {
+    pub sequence: SequenceId,
+    pub slot: u32,
+    pub admission: Option<Admission>,
+    /// Empty if there are none.
+    pub new_blocks: Tables,
+    /// The last may be that of a token which the step before is still sampling.
+    pub positions: Range<usize>,
+    pub sample: bool,
+    pub part: Part,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Part {
+    /// Some of the tokens known at admission, with more to come.
+    Chunk,
+    /// The rest of them.
+    LastChunk,
+    Decode,
+}
+
+#[derive(Debug)]
+pub struct Admission {
+    pub tokens: Vec<u32>,
+    /// The positions that still lack a log-probability.
+    pub scored: Range<usize>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Token {
+    pub id: u32,
+    pub logprob: Option<f32>,
+    pub top: Vec<(u32, f32)>,
+}
+
+/// An entry's result, or why its sequence failed.
+pub type Outcome = Result<Produced, String>;
+
+#[derive(Debug, Default)]
+pub struct Produced {
+    pub scored: Vec<Token>,
+    pub sampled: Vec<Token>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum End {
+    Length,
+    EndToken,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Event {
+    /// The prompt's tokens from the second on, in order and before anything else.
+    Scored(Vec<Token>),
+    Token(Token),
+    /// With the last token, unless none was asked for.
+    Finished(Option<Token>, End),
+    Failed(String),
+}
+
+impl Event {
+    pub fn is_last(&self) -> bool {
+        matches!(self, Self::Finished(..) | Self::Failed(_))
+    }
+}

@@ -1,0 +1,74 @@
+//! What the supervisor and the driver publish, and the health routes read without waiting for either.
+
+use serde::Serialize;
+use std::collections::BTreeMap;
+use tokio::{sync::watch, time::Instant};
+
+pub type SharedStatus = watch::Sender<Status>;
+
+#[derive(Clone, Default, Serialize)]
+pub struct Status {
+    pub state: State,
+    pub restarts: u32,
+    pub collective: Option<String>,
+    pub kernels: BTreeMap<String, String>,
+    pub shards: Vec<ShardStatus>,
+    pub kv_blocks: Blocks,
+    /// What the start is busy with, or why the shards are being restarted.
+    #[serde(skip)]
+    pub reason: String,
+    #[serde(skip)]
+    pub recovering_since: Option<Instant>,
+    /// A rank that has stopped answering, but not yet for long enough to be restarted.
+    #[serde(skip)]
+    pub silent_rank: Option<u32>,
+    #[serde(skip)]
+    pub step_in_flight: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    #[default]
+    Starting,
+    Ready,
+    Recovering,
+    Draining,
+}
+
+#[derive(Clone, Serialize)]
+pub struct ShardStatus {
+    pub rank: u32,
+    pub pid: u32,
+    pub device: String,
+    pub phase: String,
+    pub weight_bytes: u64,
+}
+
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Blocks {
+    pub total: usize,
+    pub in_use: usize,
+}
+
+impl Status {
+    /// Draining is final: shards may still be restarted to finish the accepted work.
+    pub fn enter(&mut self, state: State) {
+        self.recovering_since =
+            (state == State::Recovering).then(|| self.recovering_since.unwrap_or_else(Instant::now));
+        self.silent_rank = None;
+        if self.state != State::Draining {
+            self.state = state;
+        }
+    }
+
+    /// Why a request would not be served now.
+    pub fn unready_because(&self) -> Option<String> {
+        match self.state {
+            State::Starting => Some(format!("starting: {}", self.reason)),
+            State::Recovering => Some(format!("restarting the shards: {}", self.reason)),
+            State::Draining => Some("shutting down".into()),
+            State::Ready => self.silent_rank.map(|rank| format!("rank {rank} has stopped answering")),
+        }
+    }
+}

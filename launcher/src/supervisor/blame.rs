@@ -1,0 +1,64 @@
+//! Puts a shard's end into words: who, how, in which phase, and what to do about it.
+
+use super::{child::Exit, watchdog::Stall};
+use crate::failure::{Failure, Name};
+use std::time::Duration;
+
+const OOM_HINT: &str =
+    "Give the container or host more memory, or set `--max-cpu-memory` to what is really free";
+const KILL_HINT: &str =
+    "Another program sent this signal: look for a process manager, a time limit or a person";
+const CRASH_HINT: &str =
+    "This is a fault in native code or in the hardware; `--kernels reference` may avoid it";
+pub const BUG_HINT: &str = "This may be a bug in Shardline: please report it, with the lines above";
+
+pub fn exit(who: &str, phase: &str, exit: &Exit, oom_killed: bool) -> Failure {
+    let signal = exit.signal();
+    let mut cause = format!("{who} {} while {}", exit.verb_phrase(), phase.replace('_', " "));
+    let hint = match (&exit.fault, signal.as_deref()) {
+        (Some(fault), _) => {
+            cause += &format!(": {}", fault.cause);
+            if fault.hint.is_empty() && !fault.permanent { BUG_HINT } else { &fault.hint }
+        }
+        (None, Some("SIGKILL")) if oom_killed => {
+            cause += ": the kernel ran out of memory and chose it";
+            OOM_HINT
+        }
+        (None, Some("SIGSEGV" | "SIGBUS" | "SIGILL" | "SIGFPE" | "SIGABRT")) => CRASH_HINT,
+        (None, None) if exit.status.is_some() => {
+            cause.extend((!exit.last_output.is_empty()).then(|| format!(": {}", exit.last_output)));
+            BUG_HINT
+        }
+        (None, _) => KILL_HINT,
+    };
+    Failure::new(Name::ShardFailed, cause).with_hint(hint).with(|facts| {
+        facts.details =
+            exit.fault.iter().flat_map(|fault| fault.traceback.lines()).map(String::from).collect();
+        facts.permanent = exit.fault.as_ref().is_some_and(|fault| fault.permanent);
+        (facts.phase, facts.signal) = (Some(phase.into()), signal);
+    })
+}
+
+pub fn stall(stall: &Stall, phase: &str, waited: Duration) -> Failure {
+    let when = format!("for {} s while {}", waited.as_secs_f64(), phase.replace('_', " "));
+    let (rank, cause, hint) = match *stall {
+        Stall::Silent(rank) => (
+            Some(rank),
+            format!("rank {rank} was frozen, and made no progress {when}"),
+            "Look for whatever stopped the process: SIGSTOP, a debugger, or a frozen cgroup",
+        ),
+        Stall::Stuck(rank) => (
+            Some(rank),
+            format!("rank {rank} made no progress {when}"),
+            "Check its device and the model's storage; if it is only slow, raise `--step-timeout`",
+        ),
+        Stall::Collective => (
+            None,
+            format!("every rank waited in the collective, with no progress {when}"),
+            "Check the links between the devices, or try `--collective gloo`",
+        ),
+    };
+    Failure::new(Name::ShardFailed, cause)
+        .with_hint(hint)
+        .with(|facts| (facts.rank, facts.phase) = (rank, Some(phase.into())))
+}

@@ -1,0 +1,288 @@
+//! Spawns, watches, restarts and stops the Python processes.
+
+mod blame;
+mod child;
+mod fork_parent;
+mod group;
+mod oom;
+mod sockets;
+mod stamps;
+mod watchdog;
+
+use crate::{
+    driver::{self, Links},
+    failure::{Failure, Name},
+    logging::Progress,
+    proto::control::{self, Deployment, Findings, Job, ModelSource, job, report::Report},
+    scheduler::PoolSpec,
+    status::{SharedStatus, State},
+    telemetry,
+};
+use child::Event;
+use fork_parent::ForkParent;
+pub use fork_parent::{no_python, python};
+use group::Group;
+use oom::OomKills;
+pub use sockets::Sockets;
+use stamps::Stamps;
+use std::time::{Duration, Instant};
+use tokio::{sync::mpsc, task::JoinHandle};
+use tracing::{info, warn};
+
+/// A group that has served this long did not fail to start, even if nobody asked it anything.
+const PROVEN_AFTER: Duration = Duration::from_secs(60);
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy)]
+pub struct Policy {
+    pub max_restarts: u32,
+    pub step_timeout: Duration,
+}
+
+/// Call [`Self::stop`] on every path. Only a launcher that is killed outright relies on the kernel.
+#[derive(Default)]
+pub struct Processes {
+    parent: Option<ForkParent>,
+}
+
+impl Processes {
+    pub async fn probe(&mut self, settings: control::Settings) -> Result<Findings, Failure> {
+        let findings = self.run_job(job::Job::Probe(settings), "checking the model").await;
+        let findings =
+            findings.map_err(|failure| failure.with(|facts| facts.name = Name::ShardCannotStart))?;
+        findings.ok_or_else(|| Failure::new(Name::ShardCannotStart, "the check ended without a result"))
+    }
+
+    pub async fn download(&mut self, source: ModelSource) -> Result<(), Failure> {
+        let outcome = self.run_job(job::Job::Download(source), "downloading").await;
+        outcome.map(drop).map_err(|failure| failure.with(|facts| facts.name = Name::DownloadError))
+    }
+
+    pub async fn stop(&mut self) {
+        if let Some(parent) = self.parent.take() {
+            parent.stop().await;
+        }
+    }
+
+    async fn parent(&mut self) -> Result<&mut ForkParent, Failure> {
+        if self.parent.as_ref().is_some_and(|parent| !parent.is_alive()) {
+            self.stop().await;
+        }
+        let parent = self.parent.take().map_or_else(ForkParent::spawn, Ok)?;
+        Ok(self.parent.insert(parent))
+    }
+
+    async fn run_job(&mut self, job: job::Job, phase: &str) -> Result<Option<Findings>, Failure> {
+        let (sender, mut events) = mpsc::unbounded_channel();
+        let (oom_kills, mut progress, mut findings) = (OomKills::new(), Progress::default(), None);
+        self.parent().await?.fork(Job { job: Some(job) }, None, sender).await?;
+        while let Some((_, event)) = events.recv().await {
+            match event {
+                Event::Report(report) => match *report {
+                    Report::Findings(found) => findings = Some(found),
+                    Report::Transfer(transfer) => {
+                        progress.show(&transfer.label, transfer.done_bytes, transfer.total_bytes)
+                    }
+                    _ => {}
+                },
+                Event::Exit(exit) if exit.status.is_some_and(|status| status.success()) => break,
+                Event::Exit(exit) => {
+                    return Err(match exit.fault.as_ref().filter(|fault| fault.permanent) {
+                        Some(fault) => {
+                            Failure::new(Name::ShardCannotStart, &fault.cause).with_hint(&fault.hint)
+                        }
+                        None => blame::exit("a helper process", phase, &exit, oom_kills.happened_lately()),
+                    });
+                }
+            }
+        }
+        Ok(findings)
+    }
+}
+
+pub async fn download_weights(source: ModelSource) -> Result<(), Failure> {
+    if std::path::Path::new(&source.model_id).is_dir() {
+        info!("`{}` is a folder, so there is nothing to download", source.model_id.escape_debug());
+        return Ok(());
+    }
+    let mut processes = Processes::default();
+    let outcome = processes.download(source).await;
+    processes.stop().await;
+    outcome
+}
+
+/// Keeps one group of shards alive.
+pub struct Supervisor<'a> {
+    processes: &'a mut Processes,
+    deployment: Deployment,
+    sockets: &'a Sockets,
+    stamps: Stamps,
+    policy: Policy,
+    status: SharedStatus,
+    group: Option<Group>,
+    pools: Option<Vec<PoolSpec>>,
+}
+
+impl<'a> Supervisor<'a> {
+    pub fn new(
+        processes: &'a mut Processes,
+        deployment: Deployment,
+        files: &[String],
+        sockets: &'a Sockets,
+        policy: Policy,
+        status: SharedStatus,
+    ) -> Self {
+        Self {
+            processes,
+            deployment,
+            sockets,
+            stamps: Stamps::take(files),
+            policy,
+            status,
+            group: None,
+            pools: None,
+        }
+    }
+
+    /// The first start is not retried: what fails now would fail again.
+    pub async fn start(&mut self) -> Result<(Links, Vec<PoolSpec>), Failure> {
+        let started = self.start_group().await;
+        let links = started.map_err(|failure| failure.with(|facts| facts.name = Name::ShardCannotStart))?;
+        Ok((links, self.pools.clone().unwrap_or_default()))
+    }
+
+    /// Serves through `links` and through those of every later group, and returns only to give up.
+    pub async fn keep_alive(
+        &mut self,
+        driver: &driver::Handle,
+        links: Links,
+        driving: JoinHandle<()>,
+    ) -> Failure {
+        unless_driver_ends(driving, self.serve_and_restart(driver, links)).await
+    }
+
+    async fn serve_and_restart(&mut self, driver: &driver::Handle, links: Links) -> Failure {
+        let (mut started, mut in_a_row) = (Ok(links), 0);
+        // If restarts fail too, the failure that began it all is the one to report.
+        let mut first_failure: Option<Failure> = None;
+        loop {
+            let began = Instant::now();
+            let (failure, served) = match started {
+                Ok(links) => (self.serve(driver, links).await, began.elapsed()),
+                Err(failure) => (failure, Duration::ZERO),
+            };
+            if self.policy.max_restarts == 0 {
+                return failure;
+            }
+            self.status.send_modify(|status| {
+                status.enter(State::Recovering);
+                status.reason = failure.cause.clone();
+            });
+            if driver.detach().await || served > PROVEN_AFTER {
+                (in_a_row, first_failure) = (0, None);
+            }
+            if failure.permanent || in_a_row == self.policy.max_restarts {
+                return give_up(failure, first_failure, in_a_row);
+            }
+
+            let pause = in_a_row
+                .checked_sub(1)
+                .map_or(Duration::ZERO, |doublings| FIRST_BACKOFF * (1 << doublings.min(16)));
+            let pause = pause.min(LONGEST_BACKOFF);
+            in_a_row += 1;
+            failure.details.iter().for_each(|line| warn!("{}", crate::logging::printable(line)));
+            let (cause, most) = (&failure.cause, self.policy.max_restarts);
+            warn!("Restarting the shards (attempt {in_a_row} of {most}, after {pause:?}), because {cause}");
+            first_failure.get_or_insert(failure);
+            self.stop_group().await;
+            tokio::time::sleep(pause).await;
+            metrics::counter!(telemetry::RESTARTS).increment(1);
+            self.status.send_modify(|status| status.restarts += 1);
+            started = self.start_group().await;
+        }
+    }
+
+    async fn serve(&mut self, driver: &driver::Handle, links: Links) -> Failure {
+        let broken = driver.attach(links);
+        self.status.send_modify(|status| {
+            if let Some(since) = status.recovering_since {
+                info!("Serving again after {:.2} s", since.elapsed().as_secs_f64());
+            }
+            status.enter(State::Ready);
+        });
+        let until_broken = async {
+            match broken.await {
+                Ok(broken) => Err::<std::convert::Infallible, _>(broken),
+                // The driver has died, which `unless_driver_ends` reports.
+                Err(_) => std::future::pending().await,
+            }
+        };
+        let Err(failure) =
+            self.group.as_mut().expect("links come with a group").supervise(until_broken).await;
+        failure
+    }
+
+    async fn start_group(&mut self) -> Result<Links, Failure> {
+        self.stamps.check()?;
+        let parent = self.processes.parent().await?;
+        let group = Group::fork(
+            parent,
+            &self.deployment,
+            self.sockets,
+            self.policy.step_timeout,
+            self.status.clone(),
+        );
+        let (links, pools) =
+            self.group.insert(group.await?).start(self.sockets, self.pools.as_deref()).await?;
+        // Again, since the files may have changed while they were being read.
+        self.stamps.check()?;
+        self.pools = Some(pools);
+        Ok(links)
+    }
+
+    async fn stop_group(&mut self) {
+        let reaped = match self.group.take() {
+            Some(group) => group.stop().await,
+            None => false,
+        };
+        if !reaped {
+            self.processes.stop().await;
+        }
+        self.status.send_modify(|status| status.shards.clear());
+    }
+}
+
+fn give_up(last: Failure, first: Option<Failure>, restarts: u32) -> Failure {
+    let failure = match first {
+        Some(first) if last.permanent => last.with(|facts| {
+            facts.details.push(format!("The shards were being restarted, because {}.", first.cause));
+        }),
+        Some(first) => first.with(|facts| {
+            facts.details.push(format!("The last restart ended when {}.", last.cause));
+            facts.cause += &format!(" ({restarts} of {restarts} restarts made no progress)");
+        }),
+        None => last,
+    };
+    failure.with(|facts| facts.name = Name::ShardFailed)
+}
+
+/// The scheduler holds the only copy of every request, so its death cannot be recovered from.
+async fn unless_driver_ends(driving: JoinHandle<()>, work: impl Future<Output = Failure>) -> Failure {
+    tokio::select! {
+        biased;
+        ended = driving => {
+            let how = ended.err().map_or_else(|| "it returned".into(), |panic| panic.to_string());
+            Failure::new(Name::WebserverFailed, format!("the scheduler stopped: {how}")).with_hint(blame::BUG_HINT)
+        }
+        failure = work => failure,
+    }
+}
+
+#[tokio::test]
+async fn a_dead_scheduler_is_fatal() {
+    let driving = tokio::spawn(async { panic!("a block was lost") });
+    let failure = unless_driver_ends(driving, std::future::pending()).await;
+    assert_eq!(failure.name, Name::WebserverFailed);
+    assert!(failure.cause.contains("a block was lost"), "{}", failure.cause);
+}

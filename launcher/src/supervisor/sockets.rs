@@ -1,0 +1,120 @@
+//! Where this instance's shards listen and meet.
+
+use crate::proto::control::Problem;
+use std::{
+    fs::{self, File},
+    io,
+    os::unix::{
+        fs::{FileTypeExt, MetadataExt, PermissionsExt},
+        net::UnixStream,
+    },
+    path::{Path, PathBuf},
+};
+use tempfile::TempDir;
+
+const FOLDER_PREFIX: &str = "shardline-";
+/// Marks a folder as ours. Its owner holds a lock on it, which dies with the owner.
+const LOCK_FILE: &str = "launcher.lock";
+/// The size of `sockaddr_un.sun_path`, less its final zero.
+const LONGEST_PATH: usize = 107;
+
+/// Removes its files when dropped.
+pub struct Sockets {
+    folder: TempDir,
+    _lock: File,
+    paths: Vec<PathBuf>,
+}
+
+impl Sockets {
+    pub fn claim(prefix: Option<&Path>, shards: u32) -> Result<Self, Problem> {
+        let problem = |subject: &Path, what: String, hint: &str| Problem {
+            kind: "socket".into(),
+            subject: subject.display().to_string(),
+            message: format!("`{}` {what}", subject.display()),
+            hint: hint.into(),
+        };
+        let temporary = std::env::temp_dir();
+        sweep(&temporary);
+        let (folder, lock) = private_folder().map_err(|error| {
+            problem(
+                &temporary,
+                format!("cannot hold a private folder: {error}"),
+                "Set `TMPDIR` to a writable folder",
+            )
+        })?;
+        let prefix = prefix.map_or_else(|| folder.path().join("shard"), Path::to_owned);
+        let paths: Vec<_> =
+            (0..shards).map(|rank| PathBuf::from(format!("{}-{rank}", prefix.display()))).collect();
+        for path in &paths {
+            check_free(path).map_err(|what| problem(path, what, "Choose another `--shard-uds-path`"))?;
+        }
+        Ok(Self { folder, _lock: lock, paths })
+    }
+
+    pub fn path(&self, rank: u32) -> String {
+        self.paths[rank as usize].display().to_string()
+    }
+
+    /// A file of its own for each generation, so that no rank meets a dead one.
+    pub fn rendezvous(&self, generation: u32) -> String {
+        self.folder.path().join(format!("rendezvous-{generation}")).display().to_string()
+    }
+
+    /// Call only while no shard of ours is alive.
+    pub fn clear(&self) {
+        let inside =
+            fs::read_dir(self.folder.path()).into_iter().flatten().flatten().map(|entry| entry.path());
+        for path in inside.filter(|path| !path.ends_with(LOCK_FILE)) {
+            let _ = fs::remove_file(path);
+        }
+        // A socket that answers has been taken over by another server.
+        for path in self.paths.iter().filter(|path| check_free(path).is_ok()) {
+            let _ = fs::remove_file(path);
+        }
+    }
+}
+
+impl Drop for Sockets {
+    fn drop(&mut self) {
+        self.clear();
+    }
+}
+
+fn private_folder() -> io::Result<(TempDir, File)> {
+    let private = fs::Permissions::from_mode(0o700);
+    let folder = tempfile::Builder::new().prefix(FOLDER_PREFIX).permissions(private).tempdir()?;
+    // Locked before it gets its name, or another launcher's sweep could take it for a leftover.
+    let lock = tempfile::NamedTempFile::new_in(&folder)?;
+    lock.as_file().lock()?;
+    let lock = lock.persist(folder.path().join(LOCK_FILE))?;
+    Ok((folder, lock))
+}
+
+/// Removes the folders of this user's launchers that were killed outright.
+fn sweep(temporary: &Path) {
+    for entry in fs::read_dir(temporary).into_iter().flatten().flatten() {
+        let is_ours = entry.file_name().to_string_lossy().starts_with(FOLDER_PREFIX)
+            && entry
+                .metadata()
+                .is_ok_and(|found| found.is_dir() && found.uid() == rustix::process::getuid().as_raw());
+        if is_ours && File::open(entry.path().join(LOCK_FILE)).is_ok_and(|lock| lock.try_lock().is_ok()) {
+            let _ = fs::remove_dir_all(entry.path());
+        }
+    }
+}
+
+/// A path is free if nothing is there, or a socket that nobody listens on.
+fn check_free(path: &Path) -> Result<(), String> {
+    let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(".".as_ref());
+    if path.as_os_str().len() > LONGEST_PATH {
+        Err(format!("is too long for a socket, which allows {LONGEST_PATH} bytes"))
+    } else if let Err(error) = rustix::fs::access(folder, rustix::fs::Access::WRITE_OK) {
+        Err(format!("cannot be created: {error}"))
+    } else if path.symlink_metadata().is_ok_and(|found| !found.file_type().is_socket()) {
+        Err("exists, and is not a socket".into())
+    } else if UnixStream::connect(path).is_ok() {
+        Err("is in use by another server".into())
+    } else {
+        Ok(())
+    }
+}

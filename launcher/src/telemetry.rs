@@ -1,0 +1,45 @@
+//! The Prometheus metrics. Those that TGI has keep its names; `docs/api.md` lists them all.
+
+use metrics::{counter, describe_counter, describe_gauge, gauge};
+use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
+use std::time::Duration;
+
+pub const CHUNKS: &str = "shardline_prefill_chunks_total";
+pub const PREEMPTIONS: &str = "shardline_preemptions_total";
+pub const RESTARTS: &str = "shardline_restarts_total";
+pub const BLOCKS: &str = "shardline_kv_blocks";
+pub const BLOCKS_IN_USE: &str = "shardline_kv_blocks_in_use";
+
+pub fn start() -> PrometheusHandle {
+    let durations: Vec<_> = (1..=35).map(|power| 0.0001 * 1.5f64.powi(power)).collect();
+    let lengths: Vec<_> = (0..=20).map(|power| f64::from(1 << power)).collect();
+    let handle = PrometheusBuilder::new()
+        .set_buckets(&lengths)
+        .and_then(|builder| builder.set_buckets_for_metric(Matcher::Suffix("duration".into()), &durations))
+        .and_then(PrometheusBuilder::install_recorder)
+        .expect("the buckets are not empty, and this runs once");
+    let counters = [
+        (CHUNKS, "Prompt chunks that did not finish their prompt"),
+        (PREEMPTIONS, "Sequences that gave up their cache blocks, to be recomputed later"),
+        (RESTARTS, "Restarts of the shards"),
+    ];
+    for (name, description) in counters {
+        describe_counter!(name, description);
+        counter!(name).absolute(0);
+    }
+    for (name, description) in
+        [(BLOCKS, "Blocks in the KV cache"), (BLOCKS_IN_USE, "Blocks held by live requests")]
+    {
+        describe_gauge!(name, description);
+        gauge!(name).set(0);
+    }
+    // Histograms keep every sample until this folds them in, which matters when nobody scrapes.
+    let upkeep = handle.clone();
+    tokio::spawn(async move {
+        loop {
+            tokio::time::sleep(Duration::from_secs(10)).await;
+            upkeep.run_upkeep();
+        }
+    });
+    handle
+}

@@ -1,0 +1,215 @@
+//! Between text and token ids: the tokenizer, chat templates, streamed decoding and stop strings.
+
+mod chat;
+mod decoder;
+mod stop;
+
+use crate::proto::control::{Problem, TextFiles};
+pub use chat::ChatTemplate;
+pub use decoder::Decoder;
+use std::{collections::HashSet, path::Path, sync::Arc};
+pub use stop::StopStrings;
+use tokenizers::Tokenizer;
+use tracing::warn;
+
+pub struct Text {
+    pub vocabulary: Arc<Vocabulary>,
+    pub chat: Option<ChatTemplate>,
+    pub end_ids: Vec<u32>,
+}
+
+impl Text {
+    /// `model_vocabulary` is the number of ids that the model has, or 0 if that is unknown.
+    pub fn load(files: &TextFiles, model_vocabulary: u32) -> Result<Self, Vec<Problem>> {
+        let vocabulary = Vocabulary::parse(&files.tokenizer_json).map_err(|cause| {
+            let hint = "Download it again, or point `--tokenizer` at the base model";
+            problem("tokenizer", &files.tokenizer_path, format!("is not a tokenizer: {cause}"), hint)
+        });
+        let chat = files.chat_template.as_ref().map(|source| {
+            ChatTemplate::new(source, &files.special_tokens).map_err(|cause| {
+                let hint = "Repair it, or give another with `--chat-template`";
+                problem(
+                    "chat_template",
+                    &files.chat_template_path,
+                    format!("has a broken chat template: {cause}"),
+                    hint,
+                )
+            })
+        });
+        let (vocabulary, chat) = match (vocabulary, chat.transpose()) {
+            (Ok(vocabulary), Ok(chat)) => (vocabulary, chat),
+            // A tokenizer that could not even be read has been reported by the probe.
+            (vocabulary, chat) => {
+                let unparsed = vocabulary.err().filter(|_| !files.tokenizer_json.is_empty());
+                return Err(unparsed.into_iter().chain(chat.err()).collect());
+            }
+        };
+
+        let own_end =
+            files.special_tokens.get("eos_token").and_then(|token| vocabulary.tokenizer.token_to_id(token));
+        let mut end_ids: Vec<_> = files.end_ids.iter().copied().chain(own_end).collect();
+        end_ids.sort_unstable();
+        end_ids.dedup();
+        let known = vocabulary.tokenizer.get_vocab_size(true);
+        if model_vocabulary > 0 && known > model_vocabulary as usize {
+            warn!(
+                "The tokenizer has {known} tokens and the model {model_vocabulary}: prompts with the others are refused"
+            );
+        }
+        if let Some(id) = end_ids.last().filter(|&&id| model_vocabulary > 0 && id >= model_vocabulary) {
+            warn!(
+                "The end token {id} is outside the model's {model_vocabulary} tokens, so it will end no answer"
+            );
+        }
+        Ok(Self { vocabulary: Arc::new(vocabulary), chat, end_ids })
+    }
+}
+
+fn problem(kind: &str, path: &str, what: String, hint: &str) -> Problem {
+    let name = Path::new(path).file_name().unwrap_or_default().display();
+    Problem {
+        kind: kind.into(),
+        subject: name.to_string(),
+        message: format!("`{name}` {what}"),
+        hint: hint.into(),
+    }
+}
+
+pub struct Vocabulary {
+    tokenizer: Tokenizer,
+    special: HashSet<u32>,
+    /// What the tokenizer puts in front of every text, such as a start token.
+    start_ids: Vec<u32>,
+    /// A plain token to decode others after, since some tokenizers strip the first one's space.
+    anchor: Vec<u32>,
+}
+
+impl Vocabulary {
+    fn parse(json: &str) -> tokenizers::Result<Self> {
+        // Some files make the library panic rather than fail.
+        let parsed = std::panic::catch_unwind(|| json.parse::<Tokenizer>());
+        let mut tokenizer = parsed.map_err(|_| "its parts contradict each other")??;
+        // Settings left over from training would silently cut prompts, or pad them.
+        tokenizer.with_truncation(None)?.with_padding(None);
+        let added = tokenizer.get_added_tokens_decoder();
+        let special = added.into_iter().filter(|(_, token)| token.special).map(|(id, _)| id).collect();
+        let sample = tokenizer.encode("a", true)?;
+        let starts = sample.get_special_tokens_mask().iter().take_while(|&&added| added == 1).count();
+        let (start_ids, rest) = sample.get_ids().split_at(starts);
+        let (start_ids, anchor) = (start_ids.to_vec(), rest.iter().copied().take(1).collect());
+        Ok(Self { tokenizer, special, start_ids, anchor })
+    }
+
+    /// With `add_special`, adds the start token unless the text begins with it already.
+    pub fn encode(&self, text: &str, add_special: bool) -> Result<Vec<u32>, String> {
+        let encoding = self.tokenizer.encode_fast(text, add_special).map_err(|error| error.to_string())?;
+        let ids = encoding.get_ids();
+        let once = ids
+            .strip_prefix(&self.start_ids[..])
+            .filter(|rest| add_special && rest.starts_with(&self.start_ids));
+        Ok(once.unwrap_or(ids).to_vec())
+    }
+
+    pub fn is_special(&self, id: u32) -> bool {
+        self.special.contains(&id)
+    }
+
+    /// Special tokens are spelled out. An id that the tokenizer lacks has no text.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        self.tokenizer.decode(ids, false).unwrap_or_default()
+    }
+
+    /// One token as it reads in the middle of a text.
+    pub fn token_text(&self, id: u32) -> String {
+        let after_anchor = self.decode(&[&self.anchor[..], &[id]].concat());
+        after_anchor.strip_prefix(&self.decode(&self.anchor)).map_or_else(|| self.decode(&[id]), String::from)
+    }
+
+    /// Like [`Self::token_text`], but exact for a token that holds part of a character.
+    pub fn token_bytes(&self, id: u32) -> Vec<u8> {
+        let text = self.token_text(id);
+        let Some(piece) =
+            self.tokenizer.id_to_token(id).filter(|_| text.contains(char::REPLACEMENT_CHARACTER))
+        else {
+            return text.into_bytes();
+        };
+        let fallback =
+            piece.strip_prefix("<0x").and_then(|hex| u8::from_str_radix(hex.strip_suffix('>')?, 16).ok());
+        fallback
+            .map(|byte| vec![byte])
+            .or_else(|| piece.chars().map(byte_of_letter).collect())
+            .unwrap_or(text.into_bytes())
+    }
+}
+
+/// Byte-level vocabularies write a printable byte as itself, and number the others from U+0100.
+fn byte_of_letter(letter: char) -> Option<u8> {
+    let mut unprintable = (0..=u8::MAX).filter(|byte| !matches!(byte, 33..=126 | 161..=172 | 174..=255));
+    u8::try_from(letter).ok().or_else(|| unprintable.nth(letter as usize - 0x100))
+}
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+    use serde_json::json;
+
+    /// Like Llama 2's: a start token, `▁` for a space, the first space stripped, and bytes as a fallback.
+    pub fn sentencepiece() -> Arc<Vocabulary> {
+        let pieces = ["<s>", "▁", "a", "b", "▁a"].map(String::from).into_iter();
+        let pieces = pieces.chain((0..=255).map(|byte| format!("<0x{byte:02X}>")));
+        let start = json!({"SpecialToken": {"id": "<s>", "type_id": 0}});
+        build(json!({
+            "added_tokens": [{"id": 0, "content": "<s>", "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false}],
+            "truncation": {"max_length": 2, "strategy": "LongestFirst", "stride": 0},
+            "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": false},
+            "post_processor": {
+                "type": "TemplateProcessing", "single": [start, {"Sequence": {"id": "A", "type_id": 0}}], "pair": [],
+                "special_tokens": {"<s>": {"id": "<s>", "ids": [0], "tokens": ["<s>"]}},
+            },
+            "decoder": {"type": "Sequence", "decoders": [
+                {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"},
+                {"type": "Fuse"}, {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+            ]},
+            "model": {"type": "BPE", "byte_fallback": true, "vocab": numbered(pieces), "merges": ["▁ a"]},
+        }))
+    }
+
+    /// Like GPT-2's, with a token that joins a space to the first byte of `é`.
+    pub fn byte_level() -> Arc<Vocabulary> {
+        let mut letters: Vec<_> =
+            tokenizers::pre_tokenizers::byte_level::ByteLevel::alphabet().into_iter().collect();
+        letters.sort_unstable();
+        let level =
+            json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": false});
+        let vocab = numbered(letters.into_iter().map(String::from).chain(["ĠÃ".into()]));
+        build(
+            json!({"pre_tokenizer": level, "decoder": level, "model": {"type": "BPE", "vocab": vocab, "merges": ["Ġ Ã"]}}),
+        )
+    }
+
+    fn numbered(pieces: impl Iterator<Item = String>) -> serde_json::Value {
+        pieces.zip(0..).collect::<Vec<(String, u32)>>().into_iter().collect()
+    }
+
+    fn build(description: serde_json::Value) -> Arc<Vocabulary> {
+        Arc::new(Vocabulary::parse(&description.to_string()).unwrap())
+    }
+
+    #[test]
+    fn the_start_token_is_added_once_and_nothing_is_truncated() {
+        let vocabulary = sentencepiece();
+        assert_eq!(vocabulary.encode("a ab", true).unwrap(), [0, 4, 4, 3]);
+        assert_eq!(vocabulary.encode("<s>b", true).unwrap(), [0, 3]);
+        assert_eq!(vocabulary.encode("a", false).unwrap(), [4]);
+    }
+
+    #[test]
+    fn the_bytes_of_a_texts_tokens_spell_it() {
+        for (vocabulary, expected) in [(sentencepiece(), " a é\u{ad}日🙂"), (byte_level(), "a é\u{ad}日🙂")]
+        {
+            let ids = vocabulary.encode("a é\u{ad}日🙂", false).unwrap();
+            let bytes: Vec<_> = ids.iter().flat_map(|&id| vocabulary.token_bytes(id)).collect();
+            assert_eq!(bytes, expected.as_bytes());
+        }
+    }
+}

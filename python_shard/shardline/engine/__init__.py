@@ -1,0 +1,1 @@
+"""Running steps: slots, sampling and the model."""

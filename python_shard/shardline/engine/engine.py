@@ -1,0 +1,161 @@
+"""Runs one step at a time. Every rank decides alike, so all enter the same collectives."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardline.engine.sampler import describe, sample
+from shardline.engine.slot import Slot
+from shardline.ops.interface import BLOCK_TOKENS, Backend, CacheGroup, CacheKind, Capacity, Model, StepInputs
+from shardline.proto import shard_pb2 as protocol
+
+NOT_FINITE = "the model's logits are not finite; if its dtype is float16, try `--dtype bfloat16`"
+
+
+class BadEntry(Exception):
+    """Fails one sequence, and leaves the rest of the step to run."""
+
+
+@dataclass(slots=True)
+class Placed:
+    """An entry that has been given rows of the step."""
+
+    entry: protocol.Entry
+    slot: Slot
+    first_row: int
+    outcome: protocol.Outcome
+
+
+class Engine:
+    def __init__(
+        self,
+        backend: Backend,
+        model: Model,
+        vocabulary: int,
+        capacity: Capacity,
+        blocks: Mapping[CacheGroup, int],
+    ) -> None:
+        self._backend, self._vocabulary, self._capacity, self._blocks = backend, vocabulary, capacity, blocks
+        inputs = StepInputs(capacity, list(blocks))
+        self._runner = backend.bind(model, inputs, blocks)
+        # Filling these through numpy costs a fraction of what torch's indexing does.
+        self._token_ids, self._positions = inputs.token_ids.numpy()[:, 0], inputs.positions.numpy()[:, 0]
+        self._spans, self._picked = inputs.spans.numpy(), inputs.picked.numpy()[:, 0]
+        self._tables = [table.numpy() for table in inputs.tables.values()]
+        self._counting = np.arange(capacity.positions, dtype=np.int32)
+        self._slots: dict[int, Slot] = {}
+
+    def warm_up(self) -> None:
+        """Runs one token through everything, so that a fault shows before the first request."""
+        sampling = protocol.Sampling(temperature=1, top_p=0.9, logprobs=protocol.Sampling.RAW, top_n=1)
+        entry = protocol.Entry(
+            admission=protocol.Admission(tokens=[0], sampling=sampling),
+            new_blocks=[protocol.Blocks(ids=[0]) for _ in self._blocks],
+            count=1,
+            sample=True,
+        )
+        self.run(protocol.Step(entries=[entry]), may_admit=True)
+        self._slots.clear()
+
+    def run(self, step: protocol.Step, may_admit: bool) -> protocol.StepResult:
+        result = protocol.StepResult(generation=step.generation, number=step.number)
+        placed: dict[int, Placed] = {}
+        rows = 0
+        for entry in step.entries:
+            outcome = result.outcomes.add()
+            try:
+                if entry.slot in placed:
+                    raise BadEntry(f"slot {entry.slot} is in this step twice")
+                slot = self._update_slot(entry, may_admit)
+                self._place(entry, slot, len(placed), rows)
+            except BadEntry as error:
+                outcome.error = str(error)
+                continue
+            placed[entry.slot] = Placed(entry, slot, rows, outcome)
+            rows += entry.count
+        if placed:
+            self._compute(rows, [each for each in placed.values() if each.entry.sample])
+            for each in placed.values():
+                if each.entry.start < each.slot.scored.stop:
+                    self._score(each)
+        return result
+
+    def _update_slot(self, entry: protocol.Entry, may_admit: bool) -> Slot:
+        if entry.HasField("admission"):
+            self._slots.pop(entry.slot, None)
+            self._check_admission(entry, may_admit)
+            self._slots[entry.slot] = Slot(entry.admission, self._capacity.positions, len(self._tables))
+        slot = self._slots.get(entry.slot)
+        if slot is None:
+            raise BadEntry(f"slot {entry.slot} holds no sequence")
+        if entry.new_blocks and len(entry.new_blocks) != len(self._tables):
+            raise BadEntry(f"`new_blocks` must have {len(self._tables)} lists, one for each cache group")
+        for index, (new, pool_size) in enumerate(zip(entry.new_blocks, self._blocks.values(), strict=False)):
+            table = self._tables[index][entry.slot, slot.block_counts[index] :]
+            if len(new.ids) > len(table) or max(new.ids, default=0) >= pool_size:
+                raise BadEntry(
+                    f"`new_blocks` overfills the table, or names a block past the {pool_size} there are"
+                )
+            table[: len(new.ids)] = new.ids
+            slot.block_counts[index] += len(new.ids)
+        return slot
+
+    def _check_admission(self, entry: protocol.Entry, may_admit: bool) -> None:
+        tokens = entry.admission.tokens
+        if not may_admit:
+            raise BadEntry("only Prefill admits sequences")
+        if entry.slot >= self._capacity.sequences:
+            raise BadEntry(f"slot {entry.slot} is not below {self._capacity.sequences}")
+        if not 0 < len(tokens) <= self._capacity.positions:
+            raise BadEntry(f"a sequence has from 1 to {self._capacity.positions} tokens, not {len(tokens)}")
+        if (largest := max([*tokens, *entry.admission.sampling.logit_bias])) >= self._vocabulary:
+            raise BadEntry(f"token {largest} is not below the vocabulary's {self._vocabulary}")
+
+    def _place(self, entry: protocol.Entry, slot: Slot, index: int, row: int) -> None:
+        start, count = entry.start, entry.count
+        end = start + count
+        if (
+            count == 0
+            or end > min(slot.length, self._capacity.positions)
+            or (entry.sample and end != slot.length)
+        ):
+            raise BadEntry(f"positions {start} to {end} do not fit a sequence of {slot.length} tokens")
+        if row + count > self._capacity.tokens:
+            raise BadEntry(f"the step has more than {self._capacity.tokens} tokens")
+        for group, held in zip(self._blocks, slot.block_counts, strict=True):
+            if held < (1 if group.kind is CacheKind.RECURRENT else -(-end // BLOCK_TOKENS)):
+                raise BadEntry(f"{held} blocks do not hold {end} tokens")
+        self._token_ids[row : row + count] = slot.tokens[start:end]
+        self._positions[row : row + count] = self._counting[start:end]
+        self._spans[index] = (entry.slot, start, count)
+
+    def _compute(self, rows: int, sampling: Sequence[Placed]) -> None:
+        self._picked[: len(sampling)] = [each.first_row + each.entry.count - 1 for each in sampling]
+        logits = self._runner.step(rows, len(sampling))
+        if not sampling:
+            return
+        chosen = sample(self._backend, logits, [(each.slot.sampler, each.slot.tokens) for each in sampling])
+        for each, token in zip(sampling, chosen, strict=True):
+            if token is None:
+                each.outcome.error = NOT_FINITE
+            else:
+                each.slot.append(token.id)
+                each.outcome.tokens.append(token)
+
+    def _score(self, placed: Placed) -> None:
+        """Gives known tokens their log-probabilities, from a few rows of logits at a time."""
+        entry, slot = placed.entry, placed.slot
+        wanted = range(
+            max(slot.scored.start, entry.start + 1), min(slot.scored.stop, entry.start + entry.count + 1)
+        )
+        for first in range(0, len(wanted), self._capacity.outputs):
+            positions = wanted[first : first + self._capacity.outputs]
+            self._picked[: len(positions)] = [
+                placed.first_row + position - 1 - entry.start for position in positions
+            ]
+            for position, logits in zip(positions, self._runner.more_logits(len(positions)), strict=True):
+                token = describe(int(slot.tokens[position]), logits.log_softmax(0), slot.sampler.top_n)
+                placed.outcome.scored.append(token)
+                if np.isnan(token.logprob):
+                    placed.outcome.error = NOT_FINITE

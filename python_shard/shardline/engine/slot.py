@@ -1,0 +1,26 @@
+"""What a shard keeps of a sequence: nothing that the launcher could not send again."""
+
+import numpy as np
+
+from shardline.engine.sampler import Sampler, Tokens
+from shardline.proto import shard_pb2 as protocol
+
+
+class Slot:
+    def __init__(self, admission: protocol.Admission, most_tokens: int, cache_groups: int) -> None:
+        self.length = len(admission.tokens)
+        # One more than can be computed: the last token sampled never is.
+        self._tokens = np.empty(most_tokens + 1, dtype=np.int32)
+        self._tokens[: self.length] = admission.tokens
+        self.sampler = Sampler(admission.sampling)
+        self.scored = range(admission.score_from, min(admission.score_until, self.length))
+        # How much of each of its block tables is filled.
+        self.block_counts = [0] * cache_groups
+
+    @property
+    def tokens(self) -> Tokens:
+        return self._tokens[: self.length]
+
+    def append(self, token: int) -> None:
+        self._tokens[self.length] = token
+        self.length += 1

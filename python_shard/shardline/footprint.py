@@ -1,0 +1,38 @@
+"""How much memory one rank's weights, cache and workspace take."""
+
+from collections.abc import Sequence
+
+import torch
+
+from shardline.ops.interface import Capacity
+from shardline.ops.reference import ATTENTION_SCORES, WIDENED_WEIGHTS
+from shardline.ops.trace import Trace
+from shardline.weights.handles import Weight
+
+FLOAT_BYTES = 4
+# Left free on a GPU, for library handles made at first use and the allocator's rounding.
+CUDA_SLACK_BYTES = 512 << 20
+
+
+def weight_bytes(weights: Sequence[Weight], dtype: torch.dtype) -> int:
+    return sum(weight.bytes(dtype) for weight in weights)
+
+
+def block_bytes(trace: Trace, dtype: torch.dtype) -> int:
+    """One block of every layer's cache."""
+    return sum(cache.block_elements for cache in trace.caches) * dtype.itemsize
+
+
+def workspace_bytes(trace: Trace, capacity: Capacity, kernels: str) -> int:
+    floats = sum(shape.rows(capacity) * shape.width for shape in trace.buffers)
+    floats += sum(capacity.positions * 2 * len(rotary.frequencies) for rotary in trace.rotaries)
+    if kernels == "native":
+        # The widest product's packed activations.
+        floats += capacity.tokens * max(
+            node.arguments[0].width for node in trace.nodes if node.op == "linear"
+        )
+    else:
+        # Eager ops hold temporaries beside their results, and attention copies a sequence's cache.
+        widest = max(node.shape.width for node in trace.nodes if node.op == "attend")
+        floats = 2 * floats + WIDENED_WEIGHTS + 2 * ATTENTION_SCORES + 4 * capacity.positions * widest
+    return floats * FLOAT_BYTES

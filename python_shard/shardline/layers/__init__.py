@@ -1,0 +1,1 @@
+"""Building blocks that model families share. They compute only through `Ops`."""

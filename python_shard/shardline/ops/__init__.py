@@ -1,0 +1,1 @@
+"""One set of ops, and the back ends that run it."""

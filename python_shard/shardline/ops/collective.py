@@ -1,0 +1,143 @@
+"""How ranks combine their results."""
+
+import mmap
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Protocol
+
+import torch
+import torch.distributed as distributed
+
+from shardline.ops.native.library import Machine, exchange_bytes
+from shardline.problems import Problem, size_text
+from shardline.progress import PROGRESS
+from shardline.weights.plan import ShardPlan
+
+# The launcher ends a group that stops making progress. A limit on total time would end slow ones too.
+NO_TIMEOUT = timedelta(days=1)
+
+
+class CollectiveError(RuntimeError):
+    """Usually the echo of another rank's failure."""
+
+
+class Collective(Protocol):
+    """All ranks make the same calls in the same order, and get the same bits."""
+
+    plan: ShardPlan
+
+    def sum(self, part: torch.Tensor) -> torch.Tensor: ...
+
+    def gather(self, part: torch.Tensor, ours: range, width: int) -> torch.Tensor: ...
+
+
+class Alone:
+    plan = ShardPlan(0, 1)
+
+    def sum(self, part: torch.Tensor) -> torch.Tensor:
+        return part
+
+    def gather(self, part: torch.Tensor, ours: range, width: int) -> torch.Tensor:
+        return part
+
+
+class SharedMemory:
+    """Joins a machine to the host's other shards, so that its recorded steps can hold the collectives."""
+
+    def __init__(self, plan: ShardPlan, machine: Machine, descriptor: int, crowded: bool) -> None:
+        self.plan, self._machine = plan, machine
+        machine.join(map_shared_memory(descriptor, plan.ranks), plan.rank, plan.ranks, crowded)
+
+    def sum(self, part: torch.Tensor) -> torch.Tensor:
+        total = torch.empty_like(part)
+        self._machine.run_once("sum_shards", [total, part], rows=len(part))
+        return total
+
+    def gather(self, part: torch.Tensor, ours: range, width: int) -> torch.Tensor:
+        whole = part.new_empty(len(part), width)
+        self._machine.run_once("gather_shards", [whole, part], [ours.start], rows=len(part))
+        return whole
+
+
+def map_shared_memory(descriptor: int, ranks: int) -> mmap.mmap:
+    size = exchange_bytes(ranks)
+    try:
+        # Claiming the pages now turns a shortage into an error here, instead of a SIGBUS later.
+        os.posix_fallocate(descriptor, 0, size)
+        return mmap.mmap(descriptor, size)
+    except OSError as error:
+        message = f"{ranks} shards need {size_text(size)} of shared memory, which failed: {error.strerror}"
+        hint = "Raise the container's memory limit or `ulimit -f`, or use `--collective gloo`"
+        raise Problem("shared_memory", "--collective", message, hint) from error
+
+
+class Distributed:
+    """NCCL or gloo. They share this code, so that tests on a CPU cover all but the transport."""
+
+    def __init__(self, plan: ShardPlan, transport: str, rendezvous: str, device: torch.device) -> None:
+        self.plan, self._transport = plan, transport
+        self._wire = device if transport == "nccl" else torch.device("cpu")
+        # All ranks are on this host, so nothing should listen beyond it.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        with _waiting():
+            store = distributed.FileStore(rendezvous, plan.ranks)  # type: ignore[attr-defined]
+            store.set_timeout(NO_TIMEOUT)
+            distributed.init_process_group(
+                transport, store=store, rank=plan.rank, world_size=plan.ranks, timeout=NO_TIMEOUT
+            )
+
+    def sum(self, part: torch.Tensor) -> torch.Tensor:
+        if self._transport == "nccl":
+            total = part.clone(memory_format=torch.contiguous_format)
+            with _waiting():
+                distributed.all_reduce(total)
+            return total
+        # gloo's own reduction adds in an order that depends on the tensor's size.
+        total, *others = self._all_parts(part)
+        for other in others:
+            total += other
+        return total.to(part.device)
+
+    def gather(self, part: torch.Tensor, ours: range, width: int) -> torch.Tensor:
+        ranks = self.plan.ranks
+        widths = [len(ShardPlan(rank, ranks).share(width, "columns")) for rank in range(ranks)]
+        parts = self._all_parts(torch.nn.functional.pad(part, (0, max(widths) - len(ours))))
+        return torch.cat([padded[:, :kept] for padded, kept in zip(parts, widths, strict=True)], 1).to(
+            part.device
+        )
+
+    def _all_parts(self, part: torch.Tensor) -> list[torch.Tensor]:
+        part = part.to(self._wire).contiguous()
+        parts = [torch.empty_like(part) for _ in range(self.plan.ranks)]
+        with _waiting():
+            distributed.all_gather(parts, part)
+        return parts
+
+
+@contextmanager
+def _waiting() -> Iterator[None]:
+    PROGRESS.in_collective = True
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise CollectiveError(str(error)) from error
+    finally:
+        PROGRESS.in_collective = False
+
+
+def check_collective(collective: Collective, device: torch.device) -> None:
+    """A broken link should show before the weights are read, not after."""
+    rank, ranks = collective.plan.rank, collective.plan.ranks
+    ours = torch.full((1, 1), rank + 1.0, device=device)
+    total, whole = collective.sum(ours), collective.gather(ours, range(rank, rank + 1), ranks)
+    with _waiting():
+        found = (total.item(), whole[0].tolist())
+    if found != (ranks * (ranks + 1) / 2, list(range(1, ranks + 1))):
+        message = f"the collective gives wrong results: summing and gathering 1 to {ranks} gave {found}"
+        hint = "Check the links between the devices, or try `--collective gloo`"
+        raise Problem("collective", "--collective", message, hint)

@@ -1,0 +1,66 @@
+"""Chooses the instruction set, and checks it against the portable one before trusting it."""
+
+import os
+
+import torch
+from loguru import logger
+
+from shardline.ops.native.backend import packed_shape
+from shardline.ops.native.library import Machine, supports
+from shardline.problems import Problem
+
+FASTEST_FIRST = ("avx512", "avx2", "portable")
+VARIABLE = "SHARDLINE_CPU"
+
+
+def candidates() -> list[str]:
+    """The instruction sets to try, in order."""
+    usable = [isa for isa in FASTEST_FIRST if supports(isa)]
+    forced = os.environ.get(VARIABLE)
+    if not forced:
+        return usable
+    if forced not in usable:
+        message = f"`{VARIABLE}` is `{forced}`, but this CPU runs only {', '.join(usable)}"
+        raise Problem("device", VARIABLE, message, f"Unset `{VARIABLE}` to get the fastest")
+    return usable[usable.index(forced) :]
+
+
+def start_machine(threads: int, dtype: torch.dtype) -> Machine:
+    expected = _exercise(Machine("portable", 1), dtype)
+    for isa in candidates()[:-1]:
+        machine = Machine(isa, threads)
+        found = _exercise(machine, dtype)
+        wrong = [op for op in found if not torch.allclose(found[op], expected[op], rtol=1e-3, atol=1e-3)]
+        if not wrong:
+            return machine
+        logger.warning(f"The {isa} kernels get `{wrong[0]}` wrong on this CPU, so slower ones are used")
+    return Machine("portable", threads)
+
+
+def _exercise(machine: Machine, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """Runs every tile shape of the products, and the vectorised loops, on fixed inputs."""
+    generator = torch.Generator().manual_seed(0)
+
+    def values(*shape: int) -> torch.Tensor:
+        # Exact in every dtype, so that no path's rounding hides or fakes a fault.
+        return torch.randint(-8, 9, shape, generator=generator) / 8
+
+    most_rows, width, outputs = 13, 48, 70
+    x, weights = values(most_rows, width), values(outputs, width).to(dtype)
+    packed = torch.zeros(packed_shape(outputs, width), dtype=dtype)
+    machine.run_once("pack", [packed, weights], [0, 0], rows=outputs)
+    names = ("linear", "attend", "rms_norm", "silu")
+    results: dict[str, list[torch.Tensor]] = {name: [] for name in names}
+    for rows in (1, 2, 3, 4, 5, 6, most_rows):
+        product, attended, normed, activated = (
+            torch.zeros(rows, size) for size in (outputs, width, width, width)
+        )
+        span = torch.tensor([[0, 20, rows]], dtype=torch.int32)
+        cache, table = values(3, 16 * 2 * width).to(dtype), torch.tensor([[2, 0, 1]], dtype=torch.int32)
+        machine.run_once("linear", [packed, product, x], rows=rows)
+        machine.run_once("attend", [cache, attended, x, x, x, span, table], [1, 1, 1, 0, 0.25], rows=rows)
+        machine.run_once("rms_norm", [normed, x, x[:1]], [1e-5], rows=rows)
+        machine.run_once("silu", [activated, x], rows=rows)
+        for name, result in zip(names, (product, attended, normed, activated), strict=True):
+            results[name].append(result)
+    return {name: torch.cat(parts) for name, parts in results.items()}

@@ -1,0 +1,140 @@
+"""Records a model's step as a list of ops. It needs no weights, so the memory plan uses it too."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from shardline.ops.interface import Activation, CacheGroup, Capacity, LayerCache, Model, Rotary
+from shardline.weights.handles import Matrix, Vector
+from shardline.weights.plan import HeadShare
+
+COLLECTIVES = ("sum_shards", "gather_shards")
+
+
+@dataclass(frozen=True)
+class Shape:
+    width: int
+    # Whether there is a row for each picked row, rather than for each token.
+    picked: bool
+
+    def rows(self, capacity: Capacity) -> int:
+        return capacity.outputs if self.picked else capacity.tokens
+
+
+@dataclass(frozen=True)
+class Value:
+    """Some columns of what the `producer`th node wrote."""
+
+    producer: int
+    start: int
+    width: int
+    picked: bool
+
+
+@dataclass(frozen=True)
+class Node:
+    op: str
+    shape: Shape
+    arguments: tuple[Any, ...]
+
+
+class Recorder:
+    """`Ops` that compute nothing."""
+
+    def __init__(self, ranks: int) -> None:
+        self.nodes: list[Node] = []
+        self._ranks = ranks
+
+    def embed(self, table: Matrix, first: int, by: Literal["token", "position"]) -> Value:
+        return self._record("embed", Shape(table.inputs, False), table, first, by)
+
+    def linear(self, x: Value, matrix: Matrix, bias: Vector | None) -> Value:
+        return self._record("linear", Shape(matrix.outputs, x.picked), x, matrix, bias)
+
+    def columns(self, x: Value, widths: Sequence[int]) -> list[Value]:
+        return [
+            replace(x, start=x.start + sum(widths[:index]), width=width) for index, width in enumerate(widths)
+        ]
+
+    def add(self, a: Value, b: Value) -> Value:
+        return self._record_alike("add", a, b)
+
+    def rms_norm(self, x: Value, weight: Vector, epsilon: float) -> Value:
+        return self._record_alike("rms_norm", x, weight, epsilon)
+
+    def layer_norm(self, x: Value, weight: Vector, bias: Vector, epsilon: float) -> Value:
+        return self._record_alike("layer_norm", x, weight, bias, epsilon)
+
+    def activate(self, x: Value, function: Activation, times: Value | None = None) -> Value:
+        return self._record_alike("activate", x, function, times)
+
+    def rotate(self, x: Value, rotary: Rotary) -> Value:
+        return self._record_alike("rotate", x, rotary)
+
+    def attend(
+        self, q: Value, k: Value, v: Value, cache: LayerCache, heads: HeadShare, scale: float
+    ) -> Value:
+        shape = Shape(len(heads.queries) * cache.value_dim, False)
+        return self._record("attend", shape, q, k, v, cache, heads, scale)
+
+    def pick(self, x: Value) -> Value:
+        return self._record("pick", Shape(x.width, True), x)
+
+    def sum_shards(self, x: Value) -> Value:
+        return x if self._ranks == 1 else self._record_alike("sum_shards", x)
+
+    def gather_shards(self, x: Value, ours: range, width: int) -> Value:
+        return x if self._ranks == 1 else self._record("gather_shards", Shape(width, x.picked), x, ours)
+
+    def _record_alike(self, op: str, x: Value, *others: object) -> Value:
+        return self._record(op, Shape(x.width, x.picked), x, *others)
+
+    def _record(self, op: str, shape: Shape, *arguments: object) -> Value:
+        self.nodes.append(Node(op, shape, arguments))
+        return Value(len(self.nodes) - 1, 0, shape.width, shape.picked)
+
+
+class Trace:
+    def __init__(self, model: Model, ranks: int) -> None:
+        recorder = Recorder(ranks)
+        hidden = model.hidden(recorder)
+        # The nodes from here on make logits, and can be run again for other rows.
+        self.head_start = len(recorder.nodes)
+        self.logits: Value = model.logits(recorder, hidden)
+        self.nodes = recorder.nodes
+        self.buffers: list[Shape] = []
+        self.buffer_of_node: list[int] = []
+        self._assign_buffers(kept={hidden.producer, self.logits.producer})
+        self.caches: list[LayerCache] = self._arguments_of_type(LayerCache)
+        self.rotaries: list[Rotary] = self._arguments_of_type(Rotary)
+        self.groups: list[CacheGroup] = list(dict.fromkeys(cache.group for cache in self.caches))
+
+    def op_names(self) -> list[str]:
+        return sorted({node.op for node in self.nodes}.difference(COLLECTIVES))
+
+    def _arguments_of_type(self, wanted: type) -> list[Any]:
+        found = (
+            argument for node in self.nodes for argument in node.arguments if isinstance(argument, wanted)
+        )
+        return list(dict.fromkeys(found))
+
+    def _assign_buffers(self, kept: set[int]) -> None:
+        """Hands a buffer to a later node of the same shape once its last reader has run."""
+        last_reader = list(range(len(self.nodes)))
+        for index, node in enumerate(self.nodes):
+            for argument in node.arguments:
+                if isinstance(argument, Value):
+                    last_reader[argument.producer] = index
+        released_after = defaultdict(list)
+        for producer, reader in enumerate(last_reader):
+            if producer not in kept:
+                released_after[reader].append(producer)
+        free: defaultdict[Shape, list[int]] = defaultdict(list)
+        for index, node in enumerate(self.nodes):
+            if not free[node.shape]:
+                free[node.shape].append(len(self.buffers))
+                self.buffers.append(node.shape)
+            self.buffer_of_node.append(free[node.shape].pop())
+            for producer in released_after[index]:
+                free[self.nodes[producer].shape].append(self.buffer_of_node[producer])

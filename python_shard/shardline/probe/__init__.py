@@ -1,0 +1,1 @@
+"""Deciding from headers alone whether a model will start, and how."""

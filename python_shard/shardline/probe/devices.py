@@ -1,0 +1,88 @@
+"""Turns `auto` into a device, a shard count, kernels and a collective."""
+
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from shardline.ops.collective import map_shared_memory
+from shardline.ops.native import isa
+from shardline.problems import Problem, Problems
+from shardline.proto import control_pb2 as control
+
+
+@dataclass(frozen=True)
+class Devices:
+    kind: str
+    shards: int
+    kernels: str
+    collective: str
+    # The total memory of each visible GPU.
+    gpu_bytes: tuple[int, ...] = ()
+    has_bfloat16: bool = True
+
+
+def choose_devices(settings: control.Settings, problems: Problems) -> Devices:
+    """Adds what is wrong to `problems`, and still returns a choice, so that the model can be checked."""
+    planning = settings.plan_only and settings.device == "cuda" and settings.HasField("max_gpu_memory")
+    gpus, complaint = ([], "") if settings.device == "cpu" else _visible_gpus()
+    if (
+        not gpus
+        and not planning
+        and (settings.device == "cuda" or (not settings.device and _has_nvidia_card()))
+    ):
+        hint = "Update the driver or install torch's CUDA build; `--device cpu` serves without a GPU"
+        if settings.plan_only:
+            hint += "; `--max-gpu-memory` plans for GPUs that this host lacks"
+        problems.add(Problem("gpus", "--device", f"no GPU can be used: {complaint}", hint))
+
+    kind = settings.device or ("cuda" if gpus else "cpu")
+    shards = settings.shards or max(1, len(gpus))
+    if settings.must_shard and shards == 1:
+        message = f"`--sharded true` needs at least 2 GPUs or a `--num-shard`, and there are {len(gpus)} GPUs"
+        problems.add(Problem("gpus", "--sharded", message))
+    kernels = settings.kernels or ("reference" if kind == "cuda" else "native")
+    collective = settings.collective or ("nccl" if kind == "cuda" else "shm")
+    if kind == "cuda" and kernels == "native":
+        message = "`--kernels native` cannot run `linear`, or any other op, on a GPU"
+        problems.add(Problem("arguments", "--kernels", message, "Use `--kernels auto` or `--device cpu`"))
+    if collective == ("shm" if kind == "cuda" else "nccl"):
+        message = f"`--collective {collective}` does not work on the device `{kind}`"
+        problems.add(Problem("arguments", "--collective", message, "Use `--collective auto` or `gloo`"))
+    if kind == "cuda" and settings.HasField("max_cpu_memory"):
+        message = "`--max-cpu-memory` is not supported on GPUs, where no weights are kept in host memory"
+        problems.add(Problem("arguments", "--max-cpu-memory", message))
+    if gpus and shards > len(gpus) and collective == "nccl" and not planning:
+        message = f"{shards} shards need {shards} GPUs, and there are {len(gpus)}"
+        problems.add(
+            Problem("gpus", "--num-shard", message, "Lower `--num-shard`, or check `CUDA_VISIBLE_DEVICES`")
+        )
+    with problems.collecting():
+        if kernels == "native":
+            isa.candidates()
+        if collective == "shm" and shards > 1:
+            with os.fdopen(os.memfd_create("shardline-check")) as trial:
+                map_shared_memory(trial.fileno(), shards).close()
+    sizes = () if planning else tuple(size for size, _ in gpus)
+    has_bfloat16 = planning or all(major >= 8 for _, major in gpus)
+    return Devices(kind, shards, kernels, collective if shards > 1 else "none", sizes, has_bfloat16)
+
+
+def _visible_gpus() -> tuple[list[tuple[int, int]], str]:
+    """Each GPU's memory and major compute capability; with none, why not."""
+    if torch.version.cuda is None:
+        return [], f"torch {torch.__version__} was built without CUDA"
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if not torch.cuda.is_available():
+            return [], str(caught[0].message).splitlines()[0] if caught else "CUDA finds no device"
+    cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    return [(card.total_memory, card.major) for card in cards], ""
+
+
+def _has_nvidia_card() -> bool:
+    """Serving on the CPU of a GPU host by accident would be a hundred times slower, and silent."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden and any(Path("/dev").glob("nvidia[0-9]*"))

@@ -1,0 +1,174 @@
+"""The check that runs before every start. It builds the model exactly as a shard does, and loads nothing."""
+
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from loguru import logger
+
+from shardline.models import build_model
+from shardline.models.config import FILE as CONFIG_FILE
+from shardline.models.decoder import Decoder
+from shardline.ops.trace import Trace
+from shardline.probe import host, memory
+from shardline.probe.devices import Devices, choose_devices
+from shardline.probe.text import read_text_files
+from shardline.problems import Problem, Problems
+from shardline.process.channel import sendable
+from shardline.proto import control_pb2 as control
+from shardline.weights.checkpoint import Checkpoint
+from shardline.weights.files import Files, Folder
+from shardline.weights.plan import ShardPlan
+from shardline.weights.safetensors import open_source
+from shardline.weights.source import Source
+
+if TYPE_CHECKING:
+    from shardline.weights.hub import HubModel
+
+# Measured: what the launcher's parsed tokenizer holds for each byte of its JSON.
+TOKENIZER_BYTES_PER_BYTE = 18
+
+
+def examine(settings: control.Settings) -> control.Findings:
+    findings, problems = control.Findings(), Problems()
+    resting_bytes = host.resting_bytes()
+    devices = choose_devices(settings, problems)
+    with problems.collecting():
+        files = _open(settings.model)
+        if not isinstance(files, Folder):
+            findings.commit = files.commit
+            if files.pipeline_tag:
+                findings.pipeline_tag = files.pipeline_tag
+        weights: Files = (
+            Folder(Path(settings.weights_folder).absolute()) if settings.weights_folder else files
+        )
+        source = Source(lost=None)
+        with problems.collecting():
+            source = open_source(weights, problems)
+        findings.needs_download = not all(path.exists() for path in source.paths)
+        findings.files.extend(map(str, [files.folder / CONFIG_FILE, *source.paths]))
+        with problems.collecting():
+            findings.text.CopyFrom(
+                read_text_files(settings, files.folder, _tokenizer(settings, files), problems)
+            )
+        findings.deployment.config_folder = str(files.folder)
+        findings.deployment.weights_folder = str(weights.folder)
+        _plan(settings, devices, source, resting_bytes, findings, problems)
+    for problem in problems:
+        fields = {name: sendable(text) for name, text in vars(problem).items()}
+        findings.problems.add(**fields)
+    return findings
+
+
+def _open(source: control.ModelSource) -> "Folder | HubModel":
+    path = Path(source.model_id).expanduser()
+    if path.is_dir():
+        if source.revision:
+            logger.warning(f"`--revision` has no effect, since `{path}` is a folder")
+        return Folder(path.absolute())
+    if path.exists():
+        message = f"`{path}` is a file, and a model is a folder or a hub id"
+        raise Problem("file", str(path), message, "Name the folder that holds it")
+    if source.model_id.startswith(("/", ".", "~")):
+        raise Problem("file", str(path), f"the folder `{path}` does not exist")
+    # Only a hub model needs an HTTP client, which is slow to import.
+    from shardline.weights.hub import HubModel
+
+    return HubModel(source)
+
+
+def _tokenizer(settings: control.Settings, files: Files) -> Path:
+    if not settings.tokenizer:
+        return files.folder
+    if Path(settings.tokenizer).is_file():
+        return Path(settings.tokenizer)
+    return _open(control.ModelSource(model_id=settings.tokenizer, hub_cache=settings.model.hub_cache)).folder
+
+
+def _plan(
+    settings: control.Settings,
+    devices: Devices,
+    source: Source,
+    resting_bytes: int,
+    findings: control.Findings,
+    problems: Problems,
+) -> None:
+    deployment = findings.deployment
+    folder = Path(deployment.config_folder)
+
+    # One rank alone meets every tensor, even where the shard count is a problem too.
+    whole = Checkpoint(source, ShardPlan(0, 1), problems)
+    model = build_model(folder, whole)
+    findings.vocabulary = model.head.rows
+    with problems.collecting():
+        _check_limits(settings, model)
+
+    @cache
+    def build_ranks(shards: int) -> list[memory.Rank]:
+        logger.disable("shardline")
+        checkpoints = (Checkpoint(source, ShardPlan(rank, shards), Problems()) for rank in range(shards))
+        ranks = [memory.Rank(each.weights, Trace(build_model(folder, each), shards)) for each in checkpoints]
+        logger.enable("shardline")
+        return ranks
+
+    request = memory.Request(
+        devices=devices,
+        dtype=_dtype(settings, devices, whole),
+        context=max(model.context, settings.max_input_tokens + 1),
+        budget=_budget(settings, devices, resting_bytes),
+        shared_bytes=resting_bytes + TOKENIZER_BYTES_PER_BYTE * len(findings.text.tokenizer_json),
+        sequences=settings.max_sequences,
+        input_tokens=settings.max_input_tokens or None,
+        total_tokens=settings.max_total_tokens or None,
+        step_tokens=settings.max_step_tokens or None,
+        cache_tokens=settings.max_cache_tokens or None,
+    )
+    plan = memory.make_plan(request, build_ranks(devices.shards))
+    # Without the headers or the GPUs, the sizes are guesses, and the real problem is known already.
+    if source.lost != set() or not request.budget:
+        return
+    findings.plan.CopyFrom(plan.report)
+    deployment.device, deployment.shards, deployment.gpus = (
+        devices.kind,
+        devices.shards,
+        len(devices.gpu_bytes),
+    )
+    deployment.kernels, deployment.collective = devices.kernels, devices.collective
+    deployment.dtype, deployment.cores = str(request.dtype).removeprefix("torch."), settings.cores
+    deployment.max_total_tokens, deployment.max_step_tokens = plan.capacity.positions, plan.capacity.tokens
+    deployment.max_sequences, deployment.cache_blocks = plan.capacity.sequences, plan.blocks
+    if not plan.fits:
+        raise memory.refusal(request, plan, build_ranks)
+    if not (request.total_tokens or request.cache_tokens) and plan.capacity.positions < model.context:
+        logger.warning(
+            f"Requests may have {plan.capacity.positions} of the model's {model.context} tokens: no more fit"
+        )
+
+
+def _check_limits(settings: control.Settings, model: Decoder) -> None:
+    flag = "--max-total-tokens" if settings.max_total_tokens else "--max-input-tokens"
+    asked = settings.max_total_tokens or settings.max_input_tokens + 1
+    if asked <= model.context:
+        return
+    message = f"`{flag}` asks for requests of {asked} tokens, and the model has {model.context} positions"
+    if model.positions:
+        raise Problem("arguments", flag, message, f"Lower `{flag}`, or leave it out")
+    logger.warning(f"{message}: answers may degrade beyond that")
+
+
+def _dtype(settings: control.Settings, devices: Devices, checkpoint: Checkpoint) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, settings.dtype) if settings.dtype else checkpoint.dtype()
+    if dtype == torch.bfloat16 and not settings.dtype and not devices.has_bfloat16:
+        logger.warning("Computing in float16, since this GPU has no bfloat16")
+        return torch.float16
+    return dtype
+
+
+def _budget(settings: control.Settings, devices: Devices, resting_bytes: int) -> int:
+    if devices.kind == "cpu":
+        if settings.HasField("max_gpu_memory") or settings.cuda_memory_fraction < 1:
+            logger.warning("`--max-gpu-memory` and `--cuda-memory-fraction` have no effect on a CPU")
+        return settings.max_cpu_memory or host.free_bytes() + resting_bytes
+    card = min(devices.gpu_bytes[: devices.shards], default=settings.max_gpu_memory)
+    return min(int(card * settings.cuda_memory_fraction), settings.max_gpu_memory or card)

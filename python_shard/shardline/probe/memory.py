@@ -1,0 +1,157 @@
+"""The memory plan: what each rank will hold, how many tokens fit, and which flags would make it fit."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from shardline import footprint
+from shardline.ops.interface import BLOCK_TOKENS, Capacity
+from shardline.ops.native.library import exchange_bytes
+from shardline.ops.trace import Trace
+from shardline.probe.devices import Devices
+from shardline.problems import Problem, size_text
+from shardline.proto import control_pb2 as control
+from shardline.weights.handles import Weight
+
+# Measured: the pages that a shard dirties or maps beyond the fork parent's (gRPC, threads, kernel code).
+CPU_SHARD_BYTES = 30 << 20
+# The CUDA context, NCCL's buffers and the slack. An estimate: a shard measures what is really free.
+GPU_SHARD_BYTES = (1 << 30) + footprint.CUDA_SLACK_BYTES
+# A step on a CPU is kept short, since running streams wait for it.
+DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 4096}
+# Left to itself, the context shrinks to what fits, but not below this.
+LEAST_DEFAULT_CONTEXT = 256
+
+
+@dataclass(frozen=True)
+class Rank:
+    weights: Sequence[Weight]
+    trace: Trace
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is asked for. `None` leaves a limit to the plan."""
+
+    devices: Devices
+    dtype: torch.dtype
+    context: int
+    budget: int
+    shared_bytes: int
+    sequences: int
+    input_tokens: int | None
+    total_tokens: int | None
+    step_tokens: int | None
+    cache_tokens: int | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    capacity: Capacity
+    blocks: int
+    report: control.MemoryPlan
+    # With the smallest cache that will do: on the fullest GPU, or for all processes on a CPU.
+    needed_bytes: int
+
+    @property
+    def fits(self) -> bool:
+        return self.needed_bytes <= self.report.budget_bytes
+
+
+def make_plan(request: Request, ranks: Sequence[Rank]) -> Plan:
+    wanted = request.total_tokens or min(request.context, request.cache_tokens or request.context)
+    least = request.total_tokens or min(wanted, max(LEAST_DEFAULT_CONTEXT, (request.input_tokens or 0) + 1))
+    step_tokens = request.step_tokens or DEFAULT_STEP_TOKENS[request.devices.kind]
+    sequences = min(request.sequences, step_tokens)
+    capacity = Capacity(min(step_tokens, sequences * wanted), sequences, wanted)
+    on_cpu = request.devices.kind == "cpu"
+    runtime = CPU_SHARD_BYTES if on_cpu else GPU_SHARD_BYTES
+    if request.devices.collective == "shm":
+        runtime += exchange_bytes(len(ranks)) // len(ranks)
+    report = control.MemoryPlan(
+        budget_bytes=request.budget, shared_bytes=request.shared_bytes if on_cpu else 0
+    )
+    for rank in ranks:
+        report.ranks.add(
+            weight_bytes=footprint.weight_bytes(rank.weights, request.dtype),
+            workspace_bytes=footprint.workspace_bytes(rank.trace, capacity, request.devices.kernels),
+            runtime_bytes=runtime,
+        )
+    fixed = [rank.weight_bytes + rank.workspace_bytes + rank.runtime_bytes for rank in report.ranks]
+    per_block = [footprint.block_bytes(rank.trace, request.dtype) for rank in ranks]
+    # What shares one budget: all processes on a CPU, or the ranks on one GPU.
+    places = 1 if on_cpu else min(len(ranks), len(request.devices.gpu_bytes) or len(ranks))
+    costs = [
+        (report.shared_bytes + sum(fixed[at::places]), sum(per_block[at::places])) for at in range(places)
+    ]
+
+    blocks = min((request.budget - held) // block for held, block in costs)
+    if request.cache_tokens:
+        blocks = min(blocks, _blocks_for(request.cache_tokens))
+    elif on_cpu:
+        blocks = min(blocks, request.budget // 4 // sum(per_block))
+    blocks = max(_blocks_for(least), min(blocks, sequences * _blocks_for(wanted)))
+    report.cache_tokens = blocks * BLOCK_TOKENS
+    for planned, block in zip(report.ranks, per_block, strict=True):
+        planned.cache_bytes = blocks * block
+    needed = max(held + _blocks_for(least) * block for held, block in costs)
+    return Plan(replace(capacity, positions=min(wanted, report.cache_tokens)), blocks, report, needed)
+
+
+def _blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+def refusal(request: Request, plan: Plan, build_ranks: Callable[[int], Sequence[Rank]]) -> Problem:
+    on_cpu = request.devices.kind == "cpu"
+    flag = "--max-cpu-memory" if on_cpu else "--max-gpu-memory"
+    weights = [rank.weight_bytes for rank in plan.report.ranks]
+    message = (
+        f"the model does not fit in memory: it needs {size_text(plan.needed_bytes)}"
+        f"{'' if on_cpu else ' per GPU'} "
+        f"({size_text(sum(weights) if on_cpu else max(weights))} of it weights), "
+        f"and the budget is {size_text(request.budget)}"
+    )
+    # The launcher's and the interpreter's own size varies a little from start to start.
+    margin = request.shared_bytes // 20 if on_cpu else 0
+    for flags, other in _alternatives(replace(request, budget=request.budget - margin), plan.capacity):
+        try:
+            if make_plan(other, build_ranks(other.devices.shards)).fits:
+                return Problem("memory", flag, message, f"It fits with `{flags}`")
+        except Problem:
+            # More shards than the model has heads.
+            break
+    enough = f"{flag} {-(-(plan.needed_bytes + margin) // 2**20)}MiB"
+    return Problem("memory", flag, message, f"Where there is that much memory, it fits with `{enough}`")
+
+
+def _alternatives(request: Request, capacity: Capacity) -> Iterator[tuple[str, Request]]:
+    """Other flags to try, the least drastic first."""
+    devices = request.devices
+    if devices.kind == "cuda":
+        counts = [devices.shards, *range(devices.shards + 1, (len(devices.gpu_bytes) or 8) + 1)]
+    else:
+        counts = list(dict.fromkeys([devices.shards, 1]))
+    for dtype in dict.fromkeys(
+        [request.dtype, torch.bfloat16 if request.dtype == torch.float32 else request.dtype]
+    ):
+        for shards in counts:
+            base = replace(request, dtype=dtype, devices=replace(devices, shards=shards))
+            flags = [f"--dtype {str(dtype).removeprefix('torch.')}"] * (dtype != request.dtype)
+            flags += [f"--num-shard {shards}"] * (shards != devices.shards)
+            if flags:
+                yield " ".join(flags), base
+            for limits, smaller in _smaller_limits(base, capacity):
+                yield " ".join([*flags, limits]), smaller
+
+
+def _smaller_limits(request: Request, capacity: Capacity) -> Iterator[tuple[str, Request]]:
+    total, step, sequences = capacity.positions, capacity.tokens, capacity.sequences
+    while total > 128 or step > 32:
+        total, step = max(total // 2, min(total, 128)), max(step // 2, min(step, 32))
+        sequences = min(step, max(sequences // 2, 1))
+        flags = f"--max-total-tokens {total} --max-batch-prefill-tokens {step} --max-batch-size {sequences}"
+        if request.input_tokens and request.input_tokens >= total:
+            flags += f" --max-input-tokens {total - 1}"
+        yield flags, replace(request, total_tokens=total, step_tokens=step, sequences=sequences)

@@ -1,0 +1,1 @@
+"""How our Python processes are born, and how they talk to the launcher."""

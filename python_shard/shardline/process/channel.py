@@ -1,0 +1,70 @@
+"""A child's line to the launcher: one job comes in, reports go out."""
+
+import socket
+import struct
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from loguru import logger
+
+from shardline.proto import control_pb2 as control
+
+if TYPE_CHECKING:
+    from loguru import Message
+
+LENGTH = struct.Struct(">I")
+TRANSFER_REPORT_SECONDS = 0.1
+
+
+class Channel:
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._sending = threading.RLock()
+
+    def receive_job(self) -> control.Job:
+        with self._socket.makefile("rb") as stream:
+            (length,) = LENGTH.unpack(stream.read(LENGTH.size))
+            return control.Job.FromString(stream.read(length))
+
+    def send(self, report: control.Report) -> None:
+        payload = report.SerializeToString()
+        with self._sending:
+            self._socket.sendall(LENGTH.pack(len(payload)) + payload)
+
+    def forward_logs(self) -> None:
+        logger.remove()
+        logger.add(self._log, level=0)
+
+    def begin(self, phase: str) -> None:
+        self.send(control.Report(phase=phase))
+
+    def transfer(self, label: str, total: int) -> Callable[[int], None]:
+        """Starts a progress bar, and returns the function that adds bytes to it from any thread."""
+        done, reported_at = 0, 0.0
+
+        def advance(count: int) -> None:
+            nonlocal done, reported_at
+            with self._sending:
+                done += count
+                if done >= total or time.monotonic() - reported_at > TRANSFER_REPORT_SECONDS:
+                    reported_at = time.monotonic()
+                    transfer = control.Transfer(label=label, done_bytes=done, total_bytes=total)
+                    self.send(control.Report(transfer=transfer))
+
+        advance(0)
+        return advance
+
+    def _log(self, message: "Message") -> None:
+        record = message.record
+        text = record["message"]
+        if record["exception"]:
+            text += "\n" + "".join(traceback.format_exception(record["exception"].value))
+        self.send(control.Report(log=control.Log(level=record["level"].no, message=sendable(text))))
+
+
+def sendable(text: str) -> str:
+    """Protobuf refuses the surrogates that stand for a file name's stray bytes."""
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,267 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class ParentEvent(_message.Message):
+    __slots__ = ("pid", "wait_status")
+    PID_FIELD_NUMBER: _ClassVar[int]
+    WAIT_STATUS_FIELD_NUMBER: _ClassVar[int]
+    pid: int
+    wait_status: int
+    def __init__(self, pid: _Optional[int] = ..., wait_status: _Optional[int] = ...) -> None: ...
+
+class Job(_message.Message):
+    __slots__ = ("probe", "download", "shard")
+    PROBE_FIELD_NUMBER: _ClassVar[int]
+    DOWNLOAD_FIELD_NUMBER: _ClassVar[int]
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    probe: Settings
+    download: ModelSource
+    shard: ShardJob
+    def __init__(self, probe: _Optional[_Union[Settings, _Mapping]] = ..., download: _Optional[_Union[ModelSource, _Mapping]] = ..., shard: _Optional[_Union[ShardJob, _Mapping]] = ...) -> None: ...
+
+class ModelSource(_message.Message):
+    __slots__ = ("model_id", "revision", "hub_cache")
+    MODEL_ID_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    HUB_CACHE_FIELD_NUMBER: _ClassVar[int]
+    model_id: str
+    revision: str
+    hub_cache: str
+    def __init__(self, model_id: _Optional[str] = ..., revision: _Optional[str] = ..., hub_cache: _Optional[str] = ...) -> None: ...
+
+class Settings(_message.Message):
+    __slots__ = ("model", "weights_folder", "tokenizer", "tokenizer_config", "chat_template", "device", "dtype", "kernels", "collective", "shards", "must_shard", "cores", "max_input_tokens", "max_total_tokens", "max_step_tokens", "max_cache_tokens", "max_sequences", "max_cpu_memory", "max_gpu_memory", "cuda_memory_fraction", "plan_only")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FOLDER_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_CONFIG_FIELD_NUMBER: _ClassVar[int]
+    CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    KERNELS_FIELD_NUMBER: _ClassVar[int]
+    COLLECTIVE_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    MUST_SHARD_FIELD_NUMBER: _ClassVar[int]
+    CORES_FIELD_NUMBER: _ClassVar[int]
+    MAX_INPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    MAX_CPU_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    MAX_GPU_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    CUDA_MEMORY_FRACTION_FIELD_NUMBER: _ClassVar[int]
+    PLAN_ONLY_FIELD_NUMBER: _ClassVar[int]
+    model: ModelSource
+    weights_folder: str
+    tokenizer: str
+    tokenizer_config: str
+    chat_template: str
+    device: str
+    dtype: str
+    kernels: str
+    collective: str
+    shards: int
+    must_shard: bool
+    cores: int
+    max_input_tokens: int
+    max_total_tokens: int
+    max_step_tokens: int
+    max_cache_tokens: int
+    max_sequences: int
+    max_cpu_memory: int
+    max_gpu_memory: int
+    cuda_memory_fraction: float
+    plan_only: bool
+    def __init__(self, model: _Optional[_Union[ModelSource, _Mapping]] = ..., weights_folder: _Optional[str] = ..., tokenizer: _Optional[str] = ..., tokenizer_config: _Optional[str] = ..., chat_template: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., must_shard: bool = ..., cores: _Optional[int] = ..., max_input_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_cache_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_cpu_memory: _Optional[int] = ..., max_gpu_memory: _Optional[int] = ..., cuda_memory_fraction: _Optional[float] = ..., plan_only: bool = ...) -> None: ...
+
+class Deployment(_message.Message):
+    __slots__ = ("config_folder", "weights_folder", "device", "dtype", "kernels", "collective", "shards", "cores", "max_total_tokens", "max_step_tokens", "max_sequences", "cache_blocks", "gpus")
+    CONFIG_FOLDER_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FOLDER_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    KERNELS_FIELD_NUMBER: _ClassVar[int]
+    COLLECTIVE_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    CORES_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    CACHE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    GPUS_FIELD_NUMBER: _ClassVar[int]
+    config_folder: str
+    weights_folder: str
+    device: str
+    dtype: str
+    kernels: str
+    collective: str
+    shards: int
+    cores: int
+    max_total_tokens: int
+    max_step_tokens: int
+    max_sequences: int
+    cache_blocks: int
+    gpus: int
+    def __init__(self, config_folder: _Optional[str] = ..., weights_folder: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., cores: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., cache_blocks: _Optional[int] = ..., gpus: _Optional[int] = ...) -> None: ...
+
+class Findings(_message.Message):
+    __slots__ = ("problems", "deployment", "plan", "text", "vocabulary", "commit", "pipeline_tag", "needs_download", "files")
+    PROBLEMS_FIELD_NUMBER: _ClassVar[int]
+    DEPLOYMENT_FIELD_NUMBER: _ClassVar[int]
+    PLAN_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    VOCABULARY_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    PIPELINE_TAG_FIELD_NUMBER: _ClassVar[int]
+    NEEDS_DOWNLOAD_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    problems: _containers.RepeatedCompositeFieldContainer[Problem]
+    deployment: Deployment
+    plan: MemoryPlan
+    text: TextFiles
+    vocabulary: int
+    commit: str
+    pipeline_tag: str
+    needs_download: bool
+    files: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, problems: _Optional[_Iterable[_Union[Problem, _Mapping]]] = ..., deployment: _Optional[_Union[Deployment, _Mapping]] = ..., plan: _Optional[_Union[MemoryPlan, _Mapping]] = ..., text: _Optional[_Union[TextFiles, _Mapping]] = ..., vocabulary: _Optional[int] = ..., commit: _Optional[str] = ..., pipeline_tag: _Optional[str] = ..., needs_download: bool = ..., files: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Problem(_message.Message):
+    __slots__ = ("kind", "subject", "message", "hint")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    SUBJECT_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    HINT_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    subject: str
+    message: str
+    hint: str
+    def __init__(self, kind: _Optional[str] = ..., subject: _Optional[str] = ..., message: _Optional[str] = ..., hint: _Optional[str] = ...) -> None: ...
+
+class MemoryPlan(_message.Message):
+    __slots__ = ("ranks", "budget_bytes", "shared_bytes", "cache_tokens")
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    BUDGET_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SHARED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ranks: _containers.RepeatedCompositeFieldContainer[RankPlan]
+    budget_bytes: int
+    shared_bytes: int
+    cache_tokens: int
+    def __init__(self, ranks: _Optional[_Iterable[_Union[RankPlan, _Mapping]]] = ..., budget_bytes: _Optional[int] = ..., shared_bytes: _Optional[int] = ..., cache_tokens: _Optional[int] = ...) -> None: ...
+
+class RankPlan(_message.Message):
+    __slots__ = ("weight_bytes", "cache_bytes", "workspace_bytes", "runtime_bytes")
+    WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    WORKSPACE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RUNTIME_BYTES_FIELD_NUMBER: _ClassVar[int]
+    weight_bytes: int
+    cache_bytes: int
+    workspace_bytes: int
+    runtime_bytes: int
+    def __init__(self, weight_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., workspace_bytes: _Optional[int] = ..., runtime_bytes: _Optional[int] = ...) -> None: ...
+
+class TextFiles(_message.Message):
+    __slots__ = ("tokenizer_path", "tokenizer_json", "chat_template_path", "chat_template", "special_tokens", "end_ids")
+    class SpecialTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    TOKENIZER_PATH_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_JSON_FIELD_NUMBER: _ClassVar[int]
+    CHAT_TEMPLATE_PATH_FIELD_NUMBER: _ClassVar[int]
+    CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    END_IDS_FIELD_NUMBER: _ClassVar[int]
+    tokenizer_path: str
+    tokenizer_json: str
+    chat_template_path: str
+    chat_template: str
+    special_tokens: _containers.ScalarMap[str, str]
+    end_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tokenizer_path: _Optional[str] = ..., tokenizer_json: _Optional[str] = ..., chat_template_path: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., end_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ShardJob(_message.Message):
+    __slots__ = ("deployment", "rank", "generation", "socket_path", "rendezvous_path", "heartbeat_seconds", "gpu")
+    DEPLOYMENT_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    SOCKET_PATH_FIELD_NUMBER: _ClassVar[int]
+    RENDEZVOUS_PATH_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    GPU_FIELD_NUMBER: _ClassVar[int]
+    deployment: Deployment
+    rank: int
+    generation: int
+    socket_path: str
+    rendezvous_path: str
+    heartbeat_seconds: float
+    gpu: int
+    def __init__(self, deployment: _Optional[_Union[Deployment, _Mapping]] = ..., rank: _Optional[int] = ..., generation: _Optional[int] = ..., socket_path: _Optional[str] = ..., rendezvous_path: _Optional[str] = ..., heartbeat_seconds: _Optional[float] = ..., gpu: _Optional[int] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("log", "phase", "heartbeat", "transfer", "findings", "fault", "listening")
+    LOG_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_FIELD_NUMBER: _ClassVar[int]
+    FINDINGS_FIELD_NUMBER: _ClassVar[int]
+    FAULT_FIELD_NUMBER: _ClassVar[int]
+    LISTENING_FIELD_NUMBER: _ClassVar[int]
+    log: Log
+    phase: str
+    heartbeat: Heartbeat
+    transfer: Transfer
+    findings: Findings
+    fault: Fault
+    listening: bool
+    def __init__(self, log: _Optional[_Union[Log, _Mapping]] = ..., phase: _Optional[str] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., findings: _Optional[_Union[Findings, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., listening: bool = ...) -> None: ...
+
+class Log(_message.Message):
+    __slots__ = ("level", "message")
+    LEVEL_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    level: int
+    message: str
+    def __init__(self, level: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
+
+class Heartbeat(_message.Message):
+    __slots__ = ("progress", "in_collective")
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    IN_COLLECTIVE_FIELD_NUMBER: _ClassVar[int]
+    progress: int
+    in_collective: bool
+    def __init__(self, progress: _Optional[int] = ..., in_collective: bool = ...) -> None: ...
+
+class Transfer(_message.Message):
+    __slots__ = ("label", "done_bytes", "total_bytes")
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    DONE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    label: str
+    done_bytes: int
+    total_bytes: int
+    def __init__(self, label: _Optional[str] = ..., done_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ...) -> None: ...
+
+class Fault(_message.Message):
+    __slots__ = ("cause", "hint", "traceback", "knock_on", "permanent")
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    HINT_FIELD_NUMBER: _ClassVar[int]
+    TRACEBACK_FIELD_NUMBER: _ClassVar[int]
+    KNOCK_ON_FIELD_NUMBER: _ClassVar[int]
+    PERMANENT_FIELD_NUMBER: _ClassVar[int]
+    cause: str
+    hint: str
+    traceback: str
+    knock_on: bool
+    permanent: bool
+    def __init__(self, cause: _Optional[str] = ..., hint: _Optional[str] = ..., traceback: _Optional[str] = ..., knock_on: bool = ..., permanent: bool = ...) -> None: ...

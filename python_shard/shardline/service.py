@@ -1,0 +1,142 @@
+"""The shard's gRPC service. Its threads only pass messages; the main thread does all the computing."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import NoReturn
+from urllib.parse import quote
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from shardline.engine.engine import Engine
+from shardline.proto import shard_pb2 as protocol
+from shardline.proto import shard_pb2_grpc
+
+SERVICE = protocol.DESCRIPTOR.services_by_name["Shard"].full_name
+MOST_CALLS_AT_ONCE = 16
+# Unix sockets need no probing of their bandwidth, and the pings would cost a wake-up on every step.
+OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.http2.bdp_probe", 0))
+
+
+@dataclass(frozen=True)
+class StreamEnd:
+    steps: int
+    refusal: str = ""
+
+
+Replies = SimpleQueue[protocol.StepResult | StreamEnd]
+
+
+class ShardService:
+    def __init__(self, info: protocol.InfoResponse, start_engine: Callable[[Sequence[int]], Engine]) -> None:
+        self._info, self._start_engine = info, start_engine
+        self._changed = threading.Condition()
+        self._blocks: Sequence[int] | None = None
+        self._warm = threading.Event()
+        self._arrived: dict[int, tuple[protocol.Step, bool, Replies]] = {}
+        self._next_number = 1
+        self._health = health.HealthServicer()
+
+    def listen(self, path: str) -> None:
+        self._server = grpc.server(ThreadPoolExecutor(MOST_CALLS_AT_ONCE), options=OPTIONS)
+        shard_pb2_grpc.add_ShardServicer_to_server(self, self._server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection(
+            (SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME), self._server
+        )
+        self._set_health(serving=False)
+        self._server.add_insecure_port(f"unix:{quote(path)}")
+        self._server.start()
+
+    def run(self) -> NoReturn:
+        """Runs steps in the order of their numbers. An exception here ends the shard."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._blocks is not None)
+        engine = self._start_engine(self._blocks or ())
+        self._set_health(serving=True)
+        self._warm.set()
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._next_number in self._arrived)
+                step, may_admit, replies = self._arrived.pop(self._next_number)
+                self._next_number += 1
+            replies.put(engine.run(step, may_admit))
+
+    def Info(self, request: protocol.InfoRequest, context: grpc.ServicerContext) -> protocol.InfoResponse:
+        return self._info
+
+    def Warmup(
+        self, request: protocol.WarmupRequest, context: grpc.ServicerContext
+    ) -> protocol.WarmupResponse:
+        most = [cache.blocks for cache in self._info.caches]
+        if len(request.blocks) != len(most) or not all(
+            0 < n <= m for n, m in zip(request.blocks, most, strict=True)
+        ):
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"`blocks` must be above 0 and at most {most}")
+        with self._changed:
+            if self._blocks is not None:
+                context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this shard has been warmed up already")
+            self._blocks = list(request.blocks)
+            self._changed.notify()
+        self._warm.wait()
+        return protocol.WarmupResponse()
+
+    def Prefill(
+        self, steps: Iterator[protocol.Step], context: grpc.ServicerContext
+    ) -> Iterator[protocol.StepResult]:
+        return self._answer(steps, context, may_admit=True)
+
+    def Decode(
+        self, steps: Iterator[protocol.Step], context: grpc.ServicerContext
+    ) -> Iterator[protocol.StepResult]:
+        return self._answer(steps, context, may_admit=False)
+
+    def _answer(
+        self, steps: Iterator[protocol.Step], context: grpc.ServicerContext, may_admit: bool
+    ) -> Iterator[protocol.StepResult]:
+        replies: Replies = SimpleQueue()
+        # Reading in another thread lets the next step arrive while this one runs.
+        threading.Thread(target=self._read, args=(steps, may_admit, replies), daemon=True).start()
+        answered, end = 0, None
+        while end is None or answered < end.steps:
+            reply = replies.get()
+            if isinstance(reply, StreamEnd):
+                if reply.refusal:
+                    context.abort(grpc.StatusCode.FAILED_PRECONDITION, reply.refusal)
+                end = reply
+            else:
+                answered += 1
+                yield reply
+
+    def _read(self, steps: Iterator[protocol.Step], may_admit: bool, replies: Replies) -> None:
+        count = 0
+        try:
+            for step in steps:
+                with self._changed:
+                    if refusal := self._refusal(step):
+                        return replies.put(StreamEnd(count, refusal))
+                    self._arrived[step.number] = (step, may_admit, replies)
+                    self._changed.notify()
+                count += 1
+        except grpc.RpcError:
+            # The caller has gone. Its steps still run, since the other ranks may have them.
+            count = 0
+        replies.put(StreamEnd(count))
+
+    def _refusal(self, step: protocol.Step) -> str:
+        if self._blocks is None:
+            return "call Warmup before the first step"
+        if step.generation != self._info.generation:
+            return f"the step is of generation {step.generation}, and this shard of {self._info.generation}"
+        if step.number < self._next_number or step.number in self._arrived:
+            return f"step {step.number} was sent already; the next to run is {self._next_number}"
+        return ""
+
+    def _set_health(self, serving: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        for service in ("", SERVICE):
+            self._health.set(service, statuses.SERVING if serving else statuses.NOT_SERVING)

@@ -1,0 +1,156 @@
+"""A model on the hub. Its small files are fetched into the usual cache; its weights only when asked."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+from loguru import logger
+
+from shardline.problems import Problem
+from shardline.proto import control_pb2 as control
+from shardline.weights.files import INDEX_FILE, Folder
+
+SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    INDEX_FILE,
+)
+LISTING_TIMEOUT_SECONDS = 10
+TOKEN_HINT = "Set `HF_TOKEN` to a token that may read it"
+
+
+class HubModel:
+    """Falls back on the cache alone when the hub cannot be reached."""
+
+    def __init__(self, source: control.ModelSource) -> None:
+        self.id = source.model_id
+        self.revision = source.revision or "main"
+        self.cache = Path(source.hub_cache or constants.HF_HUB_CACHE).absolute()
+        self.storage = self.cache / f"models--{self.id.replace('/', '--')}"
+        self.pipeline_tag: str | None = None
+        try:
+            with self.explained():
+                self._list_online()
+        except Unreachable as problem:
+            self._list_cached(problem)
+        self.commit = self.folder.name
+
+    def names(self) -> list[str]:
+        return self._names
+
+    def read_start(self, name: str, count: int) -> tuple[bytes, int]:
+        if self.has(name):
+            return Folder(self.folder).read_start(name, count)
+        if name not in self._names:
+            if self._offline:
+                raise Unreachable("download", name, f"`{name}` is not in the cache, and {self._offline}")
+            raise Problem("file", name, f"`{name}` is missing from `{self.id}` on the hub")
+        with self.explained(), self.request(name, f"bytes=0-{count - 1}") as (pieces, _, size):
+            # A server that ignores the range must not make us read the whole file.
+            start = bytearray()
+            while len(start) < count and (piece := next(pieces, b"")):
+                start += piece
+            return bytes(start[:count]), size
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    def url(self, name: str) -> str:
+        return hub.hf_hub_url(self.id, name, revision=self.commit)
+
+    def fetch(self, name: str, revision: str) -> Path:
+        return Path(hub.hf_hub_download(self.id, name, revision=revision, cache_dir=self.cache))
+
+    @contextmanager
+    def request(self, name: str, wanted: str) -> Iterator[tuple[Iterator[bytes], int, int]]:
+        """Asks for a range of a file. Yields the bytes, the offset they really start at, and the size."""
+        headers = build_hf_headers() | {"Range": wanted, "Accept-Encoding": "identity"}
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with hub.get_session().stream(
+            "GET", self.url(name), headers=headers, follow_redirects=True, timeout=timeout
+        ) as response:
+            # No range of an empty file can be satisfied.
+            if response.status_code == 416:
+                yield iter(()), 0, 0
+                return
+            hf_raise_for_status(response)
+            if span := re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", "")):
+                yield response.iter_bytes(), int(span[1]), int(span[2])
+            else:
+                yield response.iter_bytes(), 0, int(response.headers["Content-Length"])
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        """Turns the hub client's errors into problems."""
+        try:
+            yield
+        except errors.GatedRepoError as error:
+            hint = f"Accept its terms at {constants.ENDPOINT}/{self.id}. {TOKEN_HINT}"
+            raise Problem(
+                "download", self.id, f"`{self.id}` is gated, and access was denied", hint
+            ) from error
+        except errors.RevisionNotFoundError as error:
+            message = f"`{self.id}` has no revision `{self.revision}`"
+            raise Problem("download", self.id, message, "Check `--revision`") from error
+        except errors.HFValidationError as error:
+            raise Problem("download", self.id, f"`{self.id}` is neither a folder nor a hub id") from error
+        except errors.HfHubHTTPError as error:
+            status = error.response.status_code
+            if status not in (401, 403, 404):
+                raise Unreachable("download", self.id, f"the hub answered with status {status}") from error
+            message = f"`{self.id}` is not a folder, and the hub has no such model for us (status {status})"
+            hint = f"Check the spelling. If the model is private: {TOKEN_HINT}"
+            raise Problem("download", self.id, message, hint) from error
+        except errors.OfflineModeIsEnabled as error:
+            raise Unreachable("download", self.id, "`HF_HUB_OFFLINE` is set") from error
+        except Exception as error:
+            # The client's HTTP library differs between its versions.
+            if type(error).__module__.startswith("httpx") or isinstance(
+                error, errors.LocalEntryNotFoundError
+            ):
+                raise Unreachable("download", self.id, f"the hub cannot be reached ({error})") from error
+            if isinstance(error, OSError):
+                message = f"`{self.id}` cannot be saved in `{self.cache}`: {error.strerror or error}"
+                hint = "Choose another place with `--huggingface-hub-cache`"
+                raise Problem("download", self.id, message, hint) from error
+            raise
+
+    def _list_online(self) -> None:
+        info = hub.model_info(self.id, revision=self.revision, timeout=LISTING_TIMEOUT_SECONDS)
+        self._names = sorted(file.rfilename for file in info.siblings or [] if "/" not in file.rfilename)
+        self._offline, self.pipeline_tag = "", info.pipeline_tag
+        self.folder = self.storage / "snapshots" / str(info.sha)
+        revision = self.revision
+        for name in SMALL_FILES:
+            # Asking once by the revision's name records its commit, for starts without a network.
+            if name in self._names and not (self.has(name) and self._cached_folder() == self.folder):
+                self.folder = self.fetch(name, revision).parent
+                revision = self.folder.name
+
+    def _list_cached(self, cause: Problem) -> None:
+        folder = self._cached_folder()
+        if folder is None:
+            message = f"`{self.id}` is not a folder or in the cache at `{self.cache}`, and {cause}"
+            hint = "Where there is a network, run `shardline download-weights` with the same cache"
+            raise Problem("download", self.id, message, hint) from cause
+        logger.info(f"Using the cached copy of `{self.id}`, because {cause}")
+        self.folder, self._names, self._offline = folder, Folder(folder).names(), cause.message
+
+    def _cached_folder(self) -> Path | None:
+        reference = self.storage / "refs" / self.revision
+        commit = reference.read_text().strip() if reference.is_file() else self.revision
+        folder = self.storage / "snapshots" / commit
+        return folder if folder.is_dir() else None
+
+
+class Unreachable(Problem):
+    """The hub gave no answer, or one that another try may change."""
