@@ -1,4 +1,4 @@
-"""Measures what tests must not time: the pause after a crash, the memory plan, sampling's cost, and idling."""
+"""Measures the pause after a crash, the memory plan's error, sampling's cost, and idling."""
 
 import json
 import os
@@ -65,26 +65,16 @@ def pause_after_kill(server: Server) -> float:
 
 
 def memory_against_plan(model: str, shards: str) -> str:
-    command = [
-        BINARY,
-        "check",
-        "--json",
-        "--model-id",
-        model,
-        "--device",
-        "cpu",
-        "--port",
-        "0",
-        "--num-shard",
-        shards,
-    ]
+    command = [BINARY, "check", "--json", "--model-id", model, "--device", "cpu", "--port", "0"]
+    command += ["--num-shard", shards]
     plan = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["plan"]
     cache = sum(rank["cache_bytes"] for rank in plan["ranks"])
     with serving(model, "--num-shard", shards) as server:
         (stream,) = Client(server.url).complete([words(random.Random(0), 600)], 8)
         measured = held_bytes(server)
     planned = plan["total_bytes"] - cache + cache * (stream.prompt_tokens + 8) / plan["cache_tokens"]
-    return f"| {model} | {shards} | {planned / 1e6:,.0f} | {measured / 1e6:,.0f} | {planned / measured - 1:+.1%} |"
+    error = planned / measured - 1
+    return f"| {model} | {shards} | {planned / 1e6:,.0f} | {measured / 1e6:,.0f} | {error:+.1%} |"
 
 
 def sampling_costs(server: Server) -> None:

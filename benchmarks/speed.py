@@ -1,4 +1,4 @@
-"""Shardline through HTTP, beside transformers' `generate()` and the machine's limits, interleaved in one run."""
+"""Shardline through HTTP, interleaved with transformers' `generate()` and the machine's limits."""
 
 import argparse
 import os
@@ -145,9 +145,8 @@ def main() -> None:
         print("|", " | ".join(row), "|")
     read = ours["single"] * weight_bytes / 1e9
     print(f"\nMemory reads at {spread(bandwidths)} GB/s, and the peak is {spread(peaks)} GFLOP/s.")
-    print(
-        f"One stream reads its weights at {read:.1f} GB/s: {read / statistics.median(bandwidths):.0%} of that."
-    )
+    share = read / statistics.median(bandwidths)
+    print(f"One stream reads its weights at {read:.1f} GB/s: {share:.0%} of that.")
 
 
 if __name__ == "__main__":

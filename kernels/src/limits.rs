@@ -45,7 +45,7 @@ pub fn spend_flops<S: Simd>(simd: S, pool: &mut Pool) -> u64 {
                 for _ in 0..ROUNDS {
                     for sum in &mut sums {
                         *sum =
-                            if S::PAIR_DOT { simd.dot_pairs(a, *sum, b) } else { simd.mul_add(a, *sum, b) };
+                            if S::PAIR_DOT { simd.dot_pairs(a, b, *sum) } else { simd.mul_add(a, *sum, b) };
                     }
                 }
                 black_box(sums);

@@ -14,14 +14,17 @@ use crate::{
     machine::Machine,
     simd::Simd,
 };
-use std::ops::Range;
+use std::{
+    ops::Range,
+    sync::atomic::{Ordering, compiler_fence},
+};
 
 const TILE_ROWS: usize = 6;
-/// Weights that all tiles of a block use before moving on: half a first-level cache.
-const STRETCH_BYTES: usize = 16 << 10;
-/// Activations that meet every panel before moving on: well inside a second-level cache.
+/// Weights that all tiles of a block use before moving on, and activations that meet every panel
+/// before moving on. With the next stretch, they fit a second-level cache.
+const STRETCH_BYTES: usize = 64 << 10;
 const BLOCK_BYTES: usize = 192 << 10;
-/// How far a lone tile prefetches ahead of itself in each panel.
+/// How far a lone tile prefetches ahead of itself, in all its panels together.
 const STREAM_AHEAD_BYTES: usize = 1024;
 const LINE_BYTES: usize = 64;
 
@@ -78,6 +81,17 @@ impl<S: Simd, E: Element> Product<S, E> {
     const PAIR_FLOATS: usize = if Self::PAIR_DOT { 1 } else { 2 };
     /// Bytes of one panel for one pair of inputs.
     const PAIR_BYTES: usize = 2 * S::PANEL * size_of::<E>();
+
+    /// One or two rows are too few chains to hide the latency of an addition, so they take wider tiles.
+    const fn tile_width(rows: usize) -> usize {
+        let width = S::TILE_WIDTH
+            * match rows {
+                1 => 4,
+                2 => 2,
+                _ => 1,
+            };
+        if width < GROUP { width } else { GROUP }
+    }
 
     fn run(&self, machine: &mut Machine, rows: usize) {
         let row_floats = self.matrix.pairs * Self::PAIR_FLOATS;
@@ -146,52 +160,49 @@ impl<S: Simd, E: Element> Product<S, E> {
     ) {
         let pairs = self.matrix.pairs;
         let first_row = tiling.rows_of(tiles.clone()).start;
-        // One or two rows are too few chains to hide the latency of an addition, so they take
-        // several panels at once.
-        let panels = match tiling.rows {
-            1 => 8 / S::TILE_VECTORS,
-            2 => 4 / S::TILE_VECTORS,
-            _ => 1,
-        }
-        .min(GROUP / S::PANEL);
-        let stretch = if tiles.len() == 1 { pairs } else { STRETCH_BYTES / Self::PAIR_BYTES };
+        // Only a lone tile has fewer than three rows, so all of these tiles are equally wide.
+        let width = Self::tile_width(tiling.rows);
+        let (panels, panel_stride) = (width / S::PANEL, pairs * 2 * S::PANEL);
+        let stretch = if tiles.len() == 1 { pairs } else { STRETCH_BYTES / (panels * Self::PAIR_BYTES) };
         // Together, the tiles of a stretch prefetch the next one at an even pace.
         let prefetch_step = LINE_BYTES.div_ceil(tiles.len());
-        for column in (0..GROUP).step_by(panels * S::PANEL) {
-            let panel = self.matrix.panel::<S>(group * GROUP + column);
+        for column in (0..GROUP).step_by(width) {
+            let panel = self.matrix.panel::<S>(group * GROUP + column).cast_const();
             for first_pair in (0..pairs).step_by(stretch) {
                 let count = stretch.min(pairs - first_pair);
-                let weights = panel.wrapping_add(first_pair * 2 * S::PANEL).cast_const();
+                let weights = panel.wrapping_add(first_pair * 2 * S::PANEL);
+                let next_stretch = match first_pair + count < pairs {
+                    true => weights.wrapping_add(count * 2 * S::PANEL),
+                    false => panel.wrapping_add(panels * panel_stride),
+                };
                 for (turn, tile) in tiles.clone().enumerate() {
                     let rows = tiling.rows_of(tile..tile + 1);
-                    let ahead = match tiles.len() {
-                        1 => STREAM_AHEAD_BYTES,
-                        turns => count * Self::PAIR_BYTES * (turns + turn) / turns,
+                    let prefetch = match tiles.len() {
+                        1 => weights.wrapping_byte_add(STREAM_AHEAD_BYTES / panels),
+                        turns => next_stretch.wrapping_byte_add(count * Self::PAIR_BYTES * turn / turns),
                     };
                     let tile = Tile {
                         activations: activations
                             .at((rows.start * pairs + first_pair * rows.len()) * Self::PAIR_FLOATS),
                         weights,
-                        panel_stride: pairs * 2 * S::PANEL,
+                        panel_stride,
                         pairs: count,
                         sums: sums[(rows.start - first_row) * GROUP..][..rows.len() * GROUP][column..]
                             .as_mut_ptr(),
                         resume: first_pair > 0,
-                        prefetch: weights.cast::<u8>().wrapping_add(ahead),
+                        prefetch: prefetch.cast(),
                         prefetch_step,
                     };
                     // SAFETY: the pointers were just derived for `rows.len()` rows, `count` pairs and
                     // `panels` panels, all inside this group and the packed activations.
                     unsafe {
-                        match (rows.len(), panels) {
-                            (1, 4) => self.tile::<1, 4>(&tile),
-                            (1, _) => self.tile::<1, 1>(&tile),
-                            (2, 2) => self.tile::<2, 2>(&tile),
-                            (2, _) => self.tile::<2, 1>(&tile),
-                            (3, _) => self.tile::<3, 1>(&tile),
-                            (4, _) => self.tile::<4, 1>(&tile),
-                            (5, _) => self.tile::<5, 1>(&tile),
-                            _ => self.tile::<6, 1>(&tile),
+                        match rows.len() {
+                            1 => self.tile::<1>(&tile),
+                            2 => self.tile::<2>(&tile),
+                            3 => self.tile::<3>(&tile),
+                            4 => self.tile::<4>(&tile),
+                            5 => self.tile::<5>(&tile),
+                            _ => self.tile::<6>(&tile),
                         }
                     }
                 }
@@ -199,20 +210,21 @@ impl<S: Simd, E: Element> Product<S, E> {
         }
     }
 
-    /// The inner loop, with `ROWS × PANELS` panels of sums in registers.
+    /// The inner loop, with all its sums in registers.
     ///
     /// # Safety
-    /// The tile's pointers must cover `ROWS` rows, `PANELS` panels and `tile.pairs` pairs.
+    /// The tile's pointers must cover `ROWS` rows, `tile_width(ROWS)` outputs and `tile.pairs` pairs.
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "constant bounds are what keeps the sums in registers")]
-    unsafe fn tile<const ROWS: usize, const PANELS: usize>(&self, tile: &Tile<E>) {
+    unsafe fn tile<const ROWS: usize>(&self, tile: &Tile<E>) {
         const MOST_VECTORS: usize = 8;
         let simd = self.simd;
         simd.enter(
             #[inline(always)]
             // SAFETY: every access below stays within the rows, panels and pairs that the caller promises.
             move || unsafe {
-                let vectors = MOST_VECTORS.min(PANELS * S::TILE_VECTORS);
+                let (vectors, panels) =
+                    const { (Self::tile_width(ROWS) / S::LANES, Self::tile_width(ROWS) / S::PANEL) };
                 let mut sums = [[simd.splat(0.0); MOST_VECTORS]; ROWS];
                 let sum_at = |row: usize, vector: usize| tile.sums.add(row * GROUP + vector * S::LANES);
                 if tile.resume {
@@ -226,17 +238,18 @@ impl<S: Simd, E: Element> Product<S, E> {
                     (tile.activations, tile.weights, tile.prefetch);
                 for _ in 0..tile.pairs {
                     for _ in 0..Self::PAIR_BYTES.div_ceil(LINE_BYTES) {
-                        for panel in 0..PANELS {
+                        for panel in 0..panels {
                             simd.prefetch(prefetch.wrapping_add(panel * tile.panel_stride * size_of::<E>()));
                         }
                         prefetch = prefetch.wrapping_add(tile.prefetch_step);
                     }
                     for half in 0..Self::PAIR_FLOATS {
+                        // Makes each half load the pairs afresh. Keeping them would spill the sums.
+                        compiler_fence(Ordering::SeqCst);
                         let mut loaded = [simd.splat(0.0); MOST_VECTORS];
                         for vector in 0..vectors {
-                            let panel = weights.add(vector / S::TILE_VECTORS * tile.panel_stride);
-                            loaded[vector] =
-                                Self::weights(simd, panel, vector % S::TILE_VECTORS * S::LANES, half);
+                            let panel = weights.add(vector * S::LANES / S::PANEL * tile.panel_stride);
+                            loaded[vector] = Self::weights(simd, panel, vector * S::LANES % S::PANEL, half);
                         }
                         for row in 0..ROWS {
                             let x = simd.splat(*activations.add(row * Self::PAIR_FLOATS + half));

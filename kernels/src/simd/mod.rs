@@ -19,8 +19,11 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const TILE_VECTORS: usize;
     /// Whether bf16 weights meet bf16-rounded activations in [`Self::dot_pairs`].
     const PAIR_DOT: bool = false;
-    /// Columns in one panel of a packed matrix.
-    const PANEL: usize = Self::LANES * Self::TILE_VECTORS;
+    /// Columns across a register tile.
+    const TILE_WIDTH: usize = Self::LANES * Self::TILE_VECTORS;
+    /// Columns in one panel of a packed matrix. A wide tile spans several panels, because a core reads
+    /// four streams from memory faster than one.
+    const PANEL: usize = if Self::TILE_WIDTH < 16 { Self::TILE_WIDTH } else { 16 };
 
     /// Runs `body` in a function of its own, compiled for this instruction set. Mark the closure
     /// `#[inline(always)]`: plain loops in it are then vectorised too.

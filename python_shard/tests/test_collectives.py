@@ -1,0 +1,46 @@
+"""The shared-memory collectives, with a thread standing in for each rank."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from shardline.ops.collective import Alone, SharedMemory, check_collective
+from shardline.ops.native.library import Machine
+from shardline.problems import Problem
+from shardline.weights.plan import ShardPlan
+
+
+@pytest.mark.parametrize("crowded", [False, True])
+@pytest.mark.parametrize("ranks", [2, 5])
+def test_every_rank_gets_the_sum_in_rank_order_and_the_whole(ranks, crowded):
+    generator = torch.Generator().manual_seed(0)
+    # The last shape takes several rounds.
+    shapes = [(1, 7), (3, 101)] * 50 + [(700, 2003)]
+    parts = [torch.randn(ranks, *shape, generator=generator) for shape in shapes]
+
+    def run(rank):
+        plan = ShardPlan(rank, ranks)
+        collective = SharedMemory(plan, Machine("portable", 1), memory.fileno(), crowded)
+        results = []
+        for part in parts:
+            ours = plan.share(part.shape[2], "columns")
+            gathered = collective.gather(part[0, :, ours.start : ours.stop], ours, part.shape[2])
+            results.append((collective.sum(part[rank]), gathered))
+        return results
+
+    with os.fdopen(os.memfd_create("test")) as memory, ThreadPoolExecutor(ranks) as pool:
+        for results in pool.map(run, range(ranks)):
+            for part, (total, whole) in zip(parts, results, strict=True):
+                assert torch.equal(total, sum(part))
+                assert torch.equal(whole, part[0])
+
+
+def test_a_collective_that_gives_wrong_sums_is_caught():
+    class Lossy(Alone):
+        def sum(self, part):
+            return 0 * part
+
+    with pytest.raises(Problem, match="the collective gives wrong results"):
+        check_collective(Lossy(), torch.device("cpu"))

@@ -1,0 +1,57 @@
+"""A bad entry fails its own sequence, and the rest of the step runs."""
+
+import pytest
+
+from in_memory import Formula, Weights, loaded
+from shardline.engine.engine import Engine
+from shardline.ops.interface import CacheGroup, Capacity
+from shardline.proto.shard_pb2 import Admission, Blocks, Entry, Sampling, Step
+
+
+def engine():
+    weights = Weights()
+    table = weights.matrix(50, 50)
+    model = Formula(lambda ops: ops.embed(table, 0, "token"))
+    return Engine(loaded(weights, "portable"), model, 50, Capacity(24, 3, 32), {CacheGroup(): 4})
+
+
+def admit(slot=1, tokens=(1, 2), blocks=(1,), sampling=None, **fields):
+    admission = Admission(tokens=tokens, sampling=sampling)
+    fields = {"count": len(tokens), "sample": True} | fields
+    return Entry(slot=slot, admission=admission, new_blocks=[Blocks(ids=blocks)], **fields)
+
+
+@pytest.mark.parametrize(
+    ("bad", "complaint"),
+    [
+        (admit(slot=3), "slot 3 is not below 3"),
+        (admit(slot=0), "in this step twice"),
+        (admit(tokens=[50]), "token 50"),
+        (admit(sampling=Sampling(logit_bias={77: 1})), "token 77"),
+        (admit(tokens=[]), "from 1 to 32 tokens"),
+        (admit(blocks=[4]), "past the 4"),
+        (admit(blocks=[1, 2, 3]), "overfills"),
+        (admit(tokens=[1] * 17), "1 blocks do not hold 17"),
+        (admit(tokens=[1] * 23, blocks=[1, 2]), "more than 24 tokens"),
+        (admit(count=3), "do not fit"),
+        (admit(count=1), "do not fit"),
+        (Entry(slot=2, count=1), "holds no sequence"),
+    ],
+)
+def test_a_bad_entry_fails_alone(bad, complaint):
+    good = admit(slot=0, blocks=[0])
+    (expected,) = engine().run(Step(entries=[good]), may_admit=True).outcomes
+    first, second = engine().run(Step(entries=[good, bad]), may_admit=True).outcomes
+    assert first == expected
+    assert len(first.tokens) == 1
+    assert complaint in second.error
+
+
+def test_decode_continues_from_the_token_just_sampled_and_admits_nobody():
+    running = engine()
+    (first,) = running.run(Step(entries=[admit()]), may_admit=True).outcomes
+    step = Step(entries=[Entry(slot=1, start=2, count=1, sample=True), admit(slot=0)])
+    second, refused = running.run(step, may_admit=False).outcomes
+    (afresh,) = engine().run(Step(entries=[admit(tokens=[1, 2, first.tokens[0].id])]), may_admit=True).outcomes
+    assert second == afresh
+    assert "only Prefill" in refused.error

@@ -1,0 +1,223 @@
+"""Every native op against the reference, on every instruction set that this CPU runs."""
+
+import mmap
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from in_memory import Formula, Weights, loaded, run_steps
+from shardline.ops.interface import CacheGroup, Capacity, LayerCache, Rotary, StepInputs
+from shardline.ops.native import isa as isa_module
+from shardline.ops.native.library import KernelError, Machine, supports
+from shardline.ops.trace import Trace
+from shardline.problems import Problem
+from shardline.weights.plan import ShardPlan
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=20)
+DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+
+
+# The model of AVX-512 has its tiles, layout and rounding, and runs anywhere.
+@pytest.fixture(params=["avx512", "avx512-model", "avx2", "portable"], scope="module")
+def isa(request):
+    if not supports(request.param):
+        pytest.skip(f"this CPU has no {request.param}")
+    return request.param
+
+
+def both(isa, dtype, weights, hidden, sequences, steps):
+    backends = (loaded(weights, isa, dtype), loaded(weights, None, dtype))
+    return [torch.cat(run_steps(backend, hidden, sequences, steps)) for backend in backends]
+
+
+@DTYPES
+@seeded
+@given(st.integers(1, 20), st.integers(1, 200), st.integers(1, 130), st.booleans(), st.booleans())
+@example(rows=110, outputs=70, inputs=4500, bias=True, transposed=False)
+@example(rows=1, outputs=129, inputs=1, bias=False, transposed=True)
+@example(rows=2, outputs=64, inputs=64, bias=False, transposed=True)
+def test_linear(isa, dtype, rows, outputs, inputs, bias, transposed):
+    weights = Weights()
+    table, matrix = weights.matrix(rows, inputs), weights.matrix(outputs, inputs, transposed, inputs**-0.5)
+    vector = weights.vector(outputs) if bias else None
+
+    # The rows come out of a table of this dtype, so rounding them to it changes nothing.
+    def hidden(ops):
+        return ops.linear(ops.embed(table, 0, "token"), matrix, vector)
+
+    torch.testing.assert_close(*both(isa, dtype, weights, hidden, [range(rows)], [[rows]]), atol=3e-5, rtol=0)
+
+
+@DTYPES
+def test_embed_gives_zeros_for_another_shards_ids(isa, dtype):
+    weights = Weights()
+    table = weights.matrix(70, 33)
+    found, expected = both(isa, dtype, weights, lambda ops: ops.embed(table, 5, "token"), [range(80)], [[80]])
+    assert torch.equal(found, expected)
+    assert found.any(dim=1).tolist() == [5 <= token < 75 for token in range(80)]
+
+
+@pytest.mark.parametrize("width", [2, 14, 64, 586])
+@pytest.mark.parametrize("op", ["add", "rms_norm", "layer_norm", "rotate", "silu", "gelu", "gelu_tanh", "relu", "gated"])
+def test_row_ops(isa, op, width):
+    weights = Weights()
+    table, weight, bias = weights.matrix(19, 6 * width, scale=8), weights.vector(3 * width), weights.vector(3 * width)
+    rotary = Rotary(torch.linspace(1, 1e-3, width // 2))
+
+    def hidden(ops):
+        x, y = ops.columns(ops.embed(table, 0, "token"), [3 * width] * 2)
+        formulas = {
+            "add": lambda: ops.add(x, y),
+            "rms_norm": lambda: ops.rms_norm(y, weight, 1e-2),
+            "layer_norm": lambda: ops.layer_norm(y, weight, bias, 1e-2),
+            "rotate": lambda: ops.rotate(y, rotary),
+            "gated": lambda: ops.activate(x, "silu", y),
+        }
+        return formulas.get(op, lambda: ops.activate(y, op))()
+
+    found, expected = both(isa, torch.float32, weights, hidden, [range(19)], [[1], [18]])
+    torch.testing.assert_close(found, expected, atol=4e-6, rtol=2e-6)
+
+
+def attention(weights, heads, key_dim, value_dim):
+    kv_heads = len(heads.key_values)
+    widths = [len(heads.queries) * key_dim, kv_heads * key_dim, kv_heads * value_dim]
+    table, cache = weights.matrix(97, sum(widths)), LayerCache(kv_heads, key_dim, value_dim)
+    return lambda ops: ops.attend(*ops.columns(ops.embed(table, 0, "token"), widths), cache, heads, key_dim**-0.5)
+
+
+@DTYPES
+@seeded
+@given(
+    group=st.integers(1, 7),
+    kv_heads=st.integers(1, 3),
+    rank=st.integers(0, 2),
+    dims=st.tuples(st.integers(1, 80), st.integers(1, 80)),
+    steps=st.lists(st.tuples(*[st.sampled_from([0, 1, 1, 2, 15, 16, 37])] * 3).filter(any), max_size=4),
+)
+def test_attention(isa, dtype, group, kv_heads, rank, dims, steps):
+    ranks = min(3, group * kv_heads)
+    weights, steps = Weights(), [(1, 3, 17), *steps]
+    hidden = attention(weights, ShardPlan(rank % ranks, ranks).heads(group * kv_heads, kv_heads), *dims)
+    sequences = [[(slot + 5 * at) % 97 for at in range(sum(step[slot] for step in steps))] for slot in range(3)]
+    torch.testing.assert_close(*both(isa, dtype, weights, hidden, sequences, steps), atol=2e-5, rtol=0)
+
+
+@DTYPES
+def test_bits_depend_on_neither_neighbours_nor_chunks_nor_threads(isa, dtype):
+    weights = Weights()
+    attend = attention(weights, ShardPlan(1, 2).heads(9, 3), 24, 24)
+    up, down, norm = weights.matrix(2200, 120, scale=0.1), weights.matrix(70, 2200), weights.vector(2200)
+
+    def hidden(ops):
+        inner = ops.activate(ops.linear(attend(ops), up, None), "silu")
+        return ops.linear(ops.rms_norm(inner, norm, 1e-5), down, None)
+
+    ours, other = list(range(90)), list(range(96, 6, -1))
+    (whole,) = run_steps(loaded(weights, isa, dtype, threads=1), hidden, [ours], [[90]])
+    (one_by_one,) = run_steps(loaded(weights, isa, dtype, threads=2), hidden, [ours], [[1]] * 90)
+    steps = [(1, 1), (0, 2), (2, 1), (3, 1), (0, 5), (60, 47), (24, 33)]
+    _, in_company = run_steps(loaded(weights, isa, dtype, threads=5), hidden, [other, ours], steps)
+    assert torch.equal(whole, one_by_one)
+    assert torch.equal(whole, in_company)
+
+
+def test_a_step_is_one_native_call_and_buffers_are_reused():
+    weights = Weights()
+    table = weights.matrix(4, 4)
+
+    def hidden(ops):
+        x = ops.embed(table, 0, "token")
+        for _ in range(50):
+            x = ops.add(x, ops.linear(x, table, None))
+        return x
+
+    runner = loaded(weights, "portable").bind(Formula(hidden), StepInputs(Capacity(4, 1, 4), []), {})
+    assert len(runner.segments) == 1
+    assert len(Trace(Formula(hidden), 1).buffers) == 4
+
+
+def test_a_stray_torch_call_raises_while_recording():
+    table = Weights().matrix(4, 4)
+    with pytest.raises(TypeError):
+        Trace(Formula(lambda ops: torch.relu(ops.embed(table, 0, "token"))), 1)
+
+
+def ints(*rows):
+    return torch.tensor(rows, dtype=torch.int32)
+
+
+X, OUT = torch.zeros(2, 16), torch.zeros(2, 16)
+CACHE, HEADS = torch.zeros(2, 512), [1, 1, 1, 0, 1.0]
+
+
+@pytest.mark.parametrize(
+    ("op", "arrays", "numbers", "complaint"),
+    [
+        ("add", [OUT, X, torch.zeros(2, 15)], [], "15 wide, not 16"),
+        ("add", [OUT, X, X[:1]], [], "room for 1 rows, not 2"),
+        ("add", [OUT, X, OUT], [], "overlaps"),
+        ("add", [OUT, X, X.bfloat16()], [], "has type 1"),
+        ("add", [OUT, X], [], "array is missing"),
+        ("add", [OUT, X, X], [1], "too many"),
+        ("add", [OUT, X, torch.zeros(16, 2).T], [], "adjacent"),
+        ("linear", [torch.zeros(1, 64 * 14), OUT, X], [], "does not hold 16 outputs of 16 inputs"),
+        ("pack", [torch.zeros(1, 64 * 16), X], [63, 0], "outside the matrix"),
+        ("pick", [OUT, X, ints([0], [2])], [], "row 2 is not below 2"),
+        ("rotate", [OUT, X, ints([0], [-1]), torch.zeros(9, 8)], [], "position -1"),
+        ("attend", [CACHE, OUT, X, X, X, ints([0, 0, 2]), ints([2])], HEADS, "block 2 is not below 2"),
+        ("attend", [CACHE, OUT, X, X, X, ints([1, 0, 2]), ints([0])], HEADS, "slot 1"),
+        ("attend", [CACHE, OUT, X, X, X, ints([0, 15, 2]), ints([0])], HEADS, "more than a table holds"),
+        ("attend", [CACHE, OUT, X, X, X, ints([0, 15, 2]), ints([0, 0])], HEADS, "written twice"),
+        ("attend", [CACHE, OUT, X, X, X, ints([0, 0, 1]), ints([0])], HEADS, "fewer than 2 rows"),
+        ("sum_shards", [OUT, X], [], "not joined"),
+    ],
+)
+def test_sizes_are_checked_at_the_boundary(op, arrays, numbers, complaint):
+    with pytest.raises(KernelError, match=complaint):
+        Machine("portable", 1).run_once(op, arrays, numbers, rows=2)
+
+
+@DTYPES
+def test_the_start_up_check_accepts_sound_kernels(isa, dtype, monkeypatch):
+    monkeypatch.setattr(isa_module, "candidates", lambda: [isa, "portable"])
+    assert isa_module.start_machine(2, dtype).isa == isa
+
+
+def test_the_start_up_check_steps_down_from_wrong_kernels(monkeypatch):
+    class Faulty(Machine):
+        def run_once(self, op, arrays, numbers=(), *, rows):
+            super().run_once(op, arrays, numbers, rows=rows)
+            if self.isa != "portable" and op == "linear" and rows == 5:
+                arrays[1][4, 69] += 0.1
+
+    monkeypatch.setattr(isa_module, "Machine", Faulty)
+    monkeypatch.setattr(isa_module, "candidates", lambda: ["avx512-model", "portable"])
+    assert isa_module.start_machine(1, torch.bfloat16).isa == "portable"
+
+
+def test_a_variable_forces_the_instruction_set(monkeypatch):
+    monkeypatch.setenv("SHARDLINE_CPU", "portable")
+    assert isa_module.start_machine(1, torch.float32).isa == "portable"
+    monkeypatch.setenv("SHARDLINE_CPU", "sse9")
+    with pytest.raises(Problem, match="`SHARDLINE_CPU` is `sse9`"):
+        isa_module.candidates()
+
+
+def test_the_cache_takes_pages_only_as_they_are_used():
+    weights = Weights()
+    hidden = attention(weights, ShardPlan(0, 1).heads(1, 1), 64, 64)
+    inputs = StepInputs(Capacity(1, 1, 16), [CacheGroup()])
+    inputs.spans[0, 2] = 1
+    backend = loaded(weights, "portable")
+    before = resident_bytes()
+    runner = backend.bind(Formula(hidden), inputs, {CacheGroup(): (1 << 30) // (16 * 128 * 4)})
+    runner.step(1, 1)
+    assert resident_bytes() - before < 100 << 20
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
