@@ -129,7 +129,9 @@ class Server:
 
     def __init__(self, model, *flags, env=None, ready=True, prefix=(), binary=BINARY, cwd=None):
         command = [*prefix, binary, *map(str, model_flags(model, *flags))]
-        self.process = subprocess.Popen(command, env=environment(env), stderr=subprocess.PIPE, text=True, cwd=cwd)
+        self.process = subprocess.Popen(
+            command, env=environment(env), stderr=subprocess.PIPE, text=True, cwd=cwd
+        )
         self.lines, self._logged, self._closed = [], threading.Condition(), False
         threading.Thread(target=self._read_log, daemon=True).start()
         try:
@@ -215,7 +217,8 @@ class Server:
         wait_until(lambda: [shard["phase"] for shard in self.status()["shards"]].count(phase) >= ranks)
 
     def wait_for_restarts(self, count):
-        wait_until(lambda: (status := self.status())["restarts"] == count and status["state"] == "ready")
+        wait_until(lambda: (status := self.status())["restarts"] >= count and status["state"] == "ready")
+        assert self.status()["restarts"] == count
 
     def metric(self, name):
         found = re.search(rf"^{re.escape(name)} (\S+)$", self.request("/metrics").text, re.MULTILINE)

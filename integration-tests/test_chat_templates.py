@@ -32,7 +32,12 @@ CONVERSATIONS = [
     [{"role": "user", "content": "  Grüße, <b>{{ 世界 }}</b> & 🙂\r\n"}],
     [
         {"role": "system", "content": "# skipped"},
-        {"role": "user", "content": "Hi", "name": "first", "extra": {"z": [1, 2.5, None], "a": {"é<": True}, "e": []}},
+        {
+            "role": "user",
+            "content": "Hi",
+            "name": "first",
+            "extra": {"z": [1, 2.5, None], "a": {"é<": True}, "e": []},
+        },
         {"role": "assistant", "content": "<think>hm</think>\n\nHello"},
         {"role": "user", "content": ""},
     ],
@@ -45,7 +50,10 @@ def assert_renders_as_transformers(server, tokenizer, messages, template):
     """The first token's log-probabilities are the same bits only if the prompts are the same."""
     continued = messages[-1]["role"] == "assistant"
     ids = tokenizer.apply_chat_template(
-        messages, chat_template=template, add_generation_prompt=not continued, continue_final_message=continued
+        messages,
+        chat_template=template,
+        add_generation_prompt=not continued,
+        continue_final_message=continued,
     )["input_ids"]
     reply = server.ok(CHAT, {"messages": messages, "max_tokens": 1, "temperature": 0, "logprobs": True})
     assert reply["usage"]["prompt_tokens"] == len(ids), tokenizer.decode(ids)
@@ -60,7 +68,10 @@ def test_a_template_in_its_own_file_as_windows_saves_it(own_llama):
         for messages in CONVERSATIONS:
             assert_renders_as_transformers(server, tokenizer, messages, TEMPLATE)
         parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]
-        asked = [{"messages": [{"role": "user", "content": content}], "seed": 1, "max_tokens": 9} for content in (parts, "Hello")]
+        asked = [
+            {"messages": [{"role": "user", "content": content}], "seed": 1, "max_tokens": 9}
+            for content in (parts, "Hello")
+        ]
         assert server.ok(CHAT, asked[0])["choices"] == server.ok(CHAT, asked[1])["choices"]
         refused = server.request(CHAT, {"messages": [{"role": "narrator", "content": "Hi"}]})
         assert (refused.status, refused.json["error_type"]) == (422, "template_error")

@@ -19,7 +19,11 @@ from harness import BINARY, Server, environment, in_parallel, model_flags, run
         ("--sharded true --num-shard 1", 1, "contradicts"),
         ("--max-input-tokens 9 --max-total-tokens 9", 1, "`--max-input-tokens` (9) must be less"),
         ("--max-input-tokens 9 --max-input-length 9", 1, "give only one"),
-        ("--max-total-tokens 99 --max-batch-total-tokens 50", 1, "must be at most `--max-batch-total-tokens`"),
+        (
+            "--max-total-tokens 99 --max-batch-total-tokens 50",
+            1,
+            "must be at most `--max-batch-total-tokens`",
+        ),
         ("--cuda-memory-fraction 1.5", 1, "`--cuda-memory-fraction` is 1.5"),
         ("--max-cpu-memory lots", 2, "--max-cpu-memory"),
         ("--max-cpu-memory 4", 1, "only 4 bytes"),
@@ -51,11 +55,21 @@ def test_an_unsupported_secret_is_refused_and_never_repeated(llama):
 
 
 def test_tgi_variables_and_json_logs_tagged_by_rank(llama):
-    variables = {"NUM_SHARD": 2, "MAX_INPUT_LENGTH": 30, "MAX_TOTAL_TOKENS": 99, "JSON_OUTPUT": 1, "REVISION": ""}
+    variables = {
+        "NUM_SHARD": 2,
+        "MAX_INPUT_LENGTH": 30,
+        "MAX_TOTAL_TOKENS": 99,
+        "JSON_OUTPUT": 1,
+        "REVISION": "",
+    }
     variables |= {"HOSTNAME": "some-pod-7f9c", "MAX_WAITING_TOKENS": 7, "USAGE_STATS": "off", "SPECULATE": 0}
     with Server(llama, "--max-total-tokens", 64, env=variables) as server:
         info = server.ok("/info")
-        assert (info["max_input_tokens"], info["max_total_tokens"], len(server.status()["shards"])) == (30, 64, 2)
+        assert (info["max_input_tokens"], info["max_total_tokens"], len(server.status()["shards"])) == (
+            30,
+            64,
+            2,
+        )
     records = [json.loads(line) for line in server.wait_for_exit().stderr.splitlines()]
     assert {record.get("rank") for record in records if "Computing with" in record["message"]} == {0, 1}
     (warning,) = (record["message"] for record in records if record["level"] == "WARN")
@@ -69,7 +83,9 @@ def test_two_servers_share_nothing(llama):
         one, other = in_parallel(lambda server: server.complete("Hello", 20), [first, second])
         assert one == other
         cores = len(os.sched_getaffinity(0))
-        shares = [first.wait_for_log(rf"\[rank {rank}\] Computing .* on (\d+) of (\d+) cores") for rank in (0, 1)]
+        shares = [
+            first.wait_for_log(rf"\[rank {rank}\] Computing .* on (\d+) of (\d+) cores") for rank in (0, 1)
+        ]
         assert sum(int(share[1]) for share in shares) == max(2, int(shares[0][2])) <= max(2, cores)
         for phase in ("checking", "joining", "loading", "warming up"):
             first.wait_for_log(rf"Finished {phase} in [\d.]+ s")
@@ -78,10 +94,14 @@ def test_two_servers_share_nothing(llama):
 def test_a_busy_port_is_reported_before_anything_else(llama):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        served, checked = (run(command, *model_flags(llama, "--port", port)) for command in ("serve", "check"))
+        served, checked = (
+            run(command, *model_flags(llama, "--port", port)) for command in ("serve", "check")
+        )
     for ended in (served, checked):
         assert ended.status == 1
-        assert ended.last_line.startswith(f"Error: WebserverFailed: port {port} on 127.0.0.1 cannot be opened")
+        assert ended.last_line.startswith(
+            f"Error: WebserverFailed: port {port} on 127.0.0.1 cannot be opened"
+        )
     assert "Finished checking" not in served.stderr
 
 
@@ -110,4 +130,6 @@ def test_a_terminal_gets_a_progress_bar(llama):
         finally:
             process.terminate()
     os.close(ours)
-    assert "Loading weights ░" in shown.decode(errors="ignore") or "Loading weights █" in shown.decode(errors="ignore")
+    assert "Loading weights ░" in shown.decode(errors="ignore") or "Loading weights █" in shown.decode(
+        errors="ignore"
+    )

@@ -32,7 +32,9 @@ def tokenizer(llama):
 
 
 def generate(server, inputs="Hello", **parameters):
-    return server.ok(GENERATE, {"inputs": inputs, "parameters": {"details": True, "max_new_tokens": 12} | parameters})
+    return server.ok(
+        GENERATE, {"inputs": inputs, "parameters": {"details": True, "max_new_tokens": 12} | parameters}
+    )
 
 
 @pytest.mark.parametrize(
@@ -41,14 +43,20 @@ def generate(server, inputs="Hello", **parameters):
         *[(GENERATE, "inputs", value) for value in ("", None, 5, "x" * 1500)],
         *[(GENERATE, "max_new_tokens", value) for value in (0, -1, 1.5, "many", 2**64)],
         *[(GENERATE, "temperature", value) for value in (0, -1, 1e-300, 1e300, "hot")],
-        *[(GENERATE, field, 0) for field in ("top_k", "top_p", "typical_p", "repetition_penalty", "truncate")],
+        *[
+            (GENERATE, field, 0)
+            for field in ("top_k", "top_p", "typical_p", "repetition_penalty", "truncate")
+        ],
         (GENERATE, "parameters", [1]),
         (GENERATE, "top_n_tokens", 6),
         (GENERATE, "frequency_penalty", 2.5),
         (GENERATE, "best_of", 2),
         (GENERATE, "watermark", True),
         (GENERATE, "grammar", {"type": "regex", "value": "a+"}),
-        *[(COMPLETIONS, "prompt", value) for value in ("", [], [[]], None, [VOCABULARY], [-1], [1.5], ["a"] * 5, ["a", ""])],
+        *[
+            (COMPLETIONS, "prompt", value)
+            for value in ("", [], [[]], None, [VOCABULARY], [-1], [1.5], ["a"] * 5, ["a", ""])
+        ],
         *[(COMPLETIONS, "max_tokens", value) for value in (0, -5)],
         *[(COMPLETIONS, "logprobs", value) for value in (-1, 6, "all")],
         *[(COMPLETIONS, "logit_bias", value) for value in ({str(VOCABULARY): 1}, {"a": 1}, {"1": 101}, [1])],
@@ -59,8 +67,15 @@ def generate(server, inputs="Hello", **parameters):
         (COMPLETIONS, "stream", "yes"),
         (COMPLETIONS, "n", 2),
         (COMPLETIONS, "suffix", "."),
-        *[(CHAT, "messages", value) for value in ([], None, "Hello", ["Hello"], [{"content": "a"}], [{"role": "user"}])],
-        (CHAT, "messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "cat.png"}}]}]),
+        *[
+            (CHAT, "messages", value)
+            for value in ([], None, "Hello", ["Hello"], [{"content": "a"}], [{"role": "user"}])
+        ],
+        (
+            CHAT,
+            "messages",
+            [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "cat.png"}}]}],
+        ),
         (CHAT, "max_completion_tokens", 0),
         (CHAT, "top_logprobs", 2),
         (CHAT, "tools", [{"type": "function", "function": {"name": "f"}}]),
@@ -82,7 +97,9 @@ def test_bad_requests_harm_no_other(server):
     with server.held():
         stream = server.stream("Hello", 300)
         assert server.request(COMPLETIONS, completion([5, 10**6], 3)).status == 422
-        extreme = server.stream("Hello", 50, temperature=1e-30, repetition_penalty=1e30, top_p=1e-300, seed=-1)
+        extreme = server.stream(
+            "Hello", 50, temperature=1e-30, repetition_penalty=1e30, top_p=1e-300, seed=-1
+        )
     assert stream.choices() == expected
     assert len(extreme.choices()) == 50
 
@@ -113,7 +130,13 @@ def test_a_body_from_a_file_saved_on_windows(server, encoding):
 
 
 def test_nulls_neutral_values_and_metadata_are_accepted(server):
-    extras = {"n": 1, "tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "user": "someone"}
+    extras = {
+        "n": 1,
+        "tools": [],
+        "tool_choice": "auto",
+        "response_format": {"type": "text"},
+        "user": "someone",
+    }
     extras |= {"stop": None, "seed": None, "stream_options": None, "top_p": 1, "top_k": -1, "logit_bias": {}}
     assert server.ok(CHAT, VALID[CHAT] | extras)["usage"]["completion_tokens"] in (1, 2)
 
@@ -146,7 +169,10 @@ def test_generate_samples_when_tgi_would_and_reports_the_seed(server):
 
 
 def test_generate_stream_joins_to_the_whole(server):
-    body = {"inputs": "Hello", "parameters": {"max_new_tokens": 60, "do_sample": True, "seed": 3, "details": True}}
+    body = {
+        "inputs": "Hello",
+        "parameters": {"max_new_tokens": 60, "do_sample": True, "seed": 3, "details": True},
+    }
     whole, stream = server.ok(GENERATE, body), Stream(server.send("/generate_stream", body))
     *others, last = events = stream.all()
     assert not stream.done
@@ -178,12 +204,18 @@ def test_stop_strings(server, tokenizer):
     held_back = server.stream("Hello", 40, stop=text[-3:] + "x", **fields).choices()
     assert "".join(choice["text"] for (choice,) in held_back) == text
     kept = generate(server, max_new_tokens=40, stop=[stop], **fields)
-    assert (kept["generated_text"], kept["details"]["finish_reason"]) == (stopped["text"] + stop, "stop_sequence")
+    assert (kept["generated_text"], kept["details"]["finish_reason"]) == (
+        stopped["text"] + stop,
+        "stop_sequence",
+    )
 
 
 def test_line_separators_are_escaped_in_events(server):
     reply = server.request(COMPLETIONS, completion("a\u2028b\u2029c\x85", 0, echo=True, stream=True))
-    assert json.loads(reply.text.splitlines()[0].removeprefix("data: "))["choices"][0]["text"] == "a\u2028b\u2029c\x85"
+    assert (
+        json.loads(reply.text.splitlines()[0].removeprefix("data: "))["choices"][0]["text"]
+        == "a\u2028b\u2029c\x85"
+    )
 
 
 def test_the_end_token_ends_an_answer_unless_ignored(server):
@@ -199,7 +231,9 @@ def test_echo_and_several_prompts(server, tokenizer):
     prompts = ["Hé!", tokenizer.encode("Hello")]
     reply = server.ok(COMPLETIONS, completion(prompts, 3, echo=True, logprobs=2))
     assert reply["usage"] == {"prompt_tokens": 11, "completion_tokens": 6, "total_tokens": 17}
-    alone = [server.complete(prompt, 3, echo=True, logprobs=2) | {"index": at} for at, prompt in enumerate(prompts)]
+    alone = [
+        server.complete(prompt, 3, echo=True, logprobs=2) | {"index": at} for at, prompt in enumerate(prompts)
+    ]
     assert reply["choices"] == alone
     scored = server.complete("Hé!", 0, echo=True)
     assert (scored["text"], scored["token_ids"], scored["finish_reason"]) == ("Hé!", [], "length")

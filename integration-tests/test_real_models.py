@@ -23,16 +23,27 @@ tokenizer = cache(transformers.AutoTokenizer.from_pretrained)
 
 @pytest.mark.parametrize(
     ("model", "shards", "collective"),
-    [(SMOL, 1, "auto"), (SMOL, 2, "auto"), (SMOL, 3, "auto"), (SMOL, 2, "gloo"), (GPT2, 1, "auto"), (GPT2, 5, "auto")],
+    [
+        (SMOL, 1, "auto"),
+        (SMOL, 2, "auto"),
+        (SMOL, 3, "auto"),
+        (SMOL, 2, "gloo"),
+        (GPT2, 1, "auto"),
+        (GPT2, 5, "auto"),
+    ],
 )
 def test_float32_matches_transformers(model, shards, collective):
     prompt = tokenizer(model).encode(TEXT)
     with Server(model, "--dtype", "float32", "--num-shard", shards, "--collective", collective) as server:
         assert_matches(server, reference(model), prompt, 24)
-        assert server.complete(TEXT, 24)["text"] == tokenizer(model).decode(reference(model).greedy(prompt, 24))
+        assert server.complete(TEXT, 24)["text"] == tokenizer(model).decode(
+            reference(model).greedy(prompt, 24)
+        )
         status = server.status()
     assert status["collective"] == ("none" if shards == 1 else "shm" if collective == "auto" else collective)
-    shares = [shard["weight_bytes"] / (4 * reference(model).model.num_parameters()) for shard in status["shards"]]
+    shares = [
+        shard["weight_bytes"] / (4 * reference(model).model.num_parameters()) for shard in status["shards"]
+    ]
     print(f"the largest share is {max(shares) * shards:.3f}/N")
     assert sum(shares) >= 1
     assert max(shares) <= 1.3 / shards
@@ -73,7 +84,10 @@ def test_the_openai_client_chats(smol):
 def test_a_stop_string_that_ends_inside_a_token(smol):
     chat = {"messages": QUESTION, "temperature": 0, "stop": ["never", "ital of Fr"]}
     assert smol.ok("/v1/chat/completions", chat)["choices"][0]["message"]["content"] == "The cap"
-    deltas = [choice["delta"] for (choice,) in Stream(smol.send("/v1/chat/completions", chat | {"stream": True})).choices()]
+    deltas = [
+        choice["delta"]
+        for (choice,) in Stream(smol.send("/v1/chat/completions", chat | {"stream": True})).choices()
+    ]
     assert [delta["content"] for delta in deltas] == ["The", " cap", "", ""]
 
 
@@ -81,17 +95,25 @@ def test_bits_do_not_depend_on_company_chunks_or_preemption(smol):
     def answers(server, neighbours):
         """Ours are the youngest, and so the first to be preempted."""
         with server.held():
-            others = [server.stream(TEXT[: 10 + 3 * index], 40, temperature=1, seed=index) for index in range(neighbours)]
+            others = [
+                server.stream(TEXT[: 10 + 3 * index], 40, temperature=1, seed=index)
+                for index in range(neighbours)
+            ]
             ours = [server.stream(TEXT, 40, echo=True, logprobs=3, **fields) for fields in (greedy, seeded)]
         return in_parallel(Stream.choices, ours + others)[:2]
 
-    greedy, seeded = {}, {"temperature": 0.9, "top_p": 0.95, "repetition_penalty": 1.1, "presence_penalty": 0.3, "seed": 7}
+    greedy, seeded = (
+        {},
+        {"temperature": 0.9, "top_p": 0.95, "repetition_penalty": 1.1, "presence_penalty": 0.3, "seed": 7},
+    )
     alone = [smol.stream(TEXT, 40, echo=True, logprobs=3, **fields).choices() for fields in (greedy, seeded)]
     assert alone[0] != alone[1]
     assert answers(smol, neighbours=15) == alone
     assert smol.metric("shardline_prefill_chunks_total") == smol.metric("shardline_preemptions_total") == 0
 
-    with Server(SMOL, "--num-shard", 2, "--max-batch-prefill-tokens", 7, "--max-batch-total-tokens", 160) as tight:
+    with Server(
+        SMOL, "--num-shard", 2, "--max-batch-prefill-tokens", 7, "--max-batch-total-tokens", 160
+    ) as tight:
         assert tight.stream(TEXT, 40, echo=True, logprobs=3).choices() == alone[0]
         assert tight.metric("shardline_prefill_chunks_total") >= 7
         assert tight.metric("shardline_preemptions_total") == 0
@@ -99,6 +121,9 @@ def test_bits_do_not_depend_on_company_chunks_or_preemption(smol):
         for first, second in ((0, 1), (1, 0)):
             preemptions = tight.metric("shardline_preemptions_total")
             with tight.held():
-                pair = {at: tight.stream(TEXT, 40, echo=True, logprobs=3, **(greedy, seeded)[at]) for at in (first, second)}
+                pair = {
+                    at: tight.stream(TEXT, 40, echo=True, logprobs=3, **(greedy, seeded)[at])
+                    for at in (first, second)
+                }
             assert [pair[at].choices() for at in (0, 1)] == alone
             assert tight.metric("shardline_preemptions_total") > preemptions

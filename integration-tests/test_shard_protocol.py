@@ -17,7 +17,9 @@ def test_each_rank_offers_the_service_on_its_socket(llama, tmp_path):
             with grpc.insecure_channel(f"unix:{tmp_path}/s-{rank}") as channel:
                 described = ProtoReflectionDescriptorDatabase(channel).FindFileContainingSymbol(SERVICE)
                 assert {"Prefill", "Decode"} <= {method.name for method in described.service[0].method}
-                health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=SERVICE))
+                health = health_pb2_grpc.HealthStub(channel).Check(
+                    health_pb2.HealthCheckRequest(service=SERVICE)
+                )
                 assert health.status == health_pb2.HealthCheckResponse.SERVING
                 shard = shard_pb2_grpc.ShardStub(channel)
                 assert shard.Info(shard_pb2.InfoRequest()).rank == rank

@@ -12,7 +12,12 @@ from harness import DEVICE, Server, in_parallel
 from tiny_models import VOCABULARY, Reference, assert_matches, assert_within_twice_transformers
 
 PROMPT = random.Random(0).choices(range(VOCABULARY), k=45)
-LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+LLAMA3 = {
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
 VARIANTS = {
     "llama": (tiny_models.llama, {}),
     "llama-tied-biased": (
@@ -27,12 +32,19 @@ VARIANTS = {
     ),
     "llama-one-kv-head": (
         tiny_models.llama,
-        {"num_key_value_heads": 1, "rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 3.0}},
+        {
+            "num_key_value_heads": 1,
+            "rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 3.0},
+        },
     ),
     "gpt2": (tiny_models.gpt2, {}),
     "gpt2-untied": (
         tiny_models.gpt2,
-        {"tie_word_embeddings": False, "activation_function": "gelu", "scale_attn_by_inverse_layer_idx": True},
+        {
+            "tie_word_embeddings": False,
+            "activation_function": "gelu",
+            "scale_attn_by_inverse_layer_idx": True,
+        },
     ),
 }
 
@@ -77,7 +89,9 @@ def test_the_checkpoints_dtype_errs_at_most_twice_as_much_as_transformers(tmp_pa
     model = tiny_models.llama(tmp_path, dtype)
     with Server(model, *sharded(shards)) as server:
         assert f"torch.{server.ok('/info')['model_dtype']}" == str(dtype)
-        assert_within_twice_transformers(server, model, dtype, random.Random(1).choices(range(VOCABULARY), k=400))
+        assert_within_twice_transformers(
+            server, model, dtype, random.Random(1).choices(range(VOCABULARY), k=400)
+        )
 
 
 def test_no_token_is_lost_or_repeated_through_preemption_and_a_crash(llama):
@@ -96,5 +110,7 @@ def test_no_token_is_lost_or_repeated_through_preemption_and_a_crash(llama):
         assert server.metric("shardline_preemptions_total") > 0
         sampled = {"temperature": 1, "top_k": 50, "top_p": 0.9, "typical_p": 0.9, "repetition_penalty": 1.2}
         sampled |= {"frequency_penalty": 0.1, "logit_bias": {"7": -100}}
-        first, again, other = (server.complete(PROMPT, 30, seed=seed, **sampled)["token_ids"] for seed in (1, 1, 2))
+        first, again, other = (
+            server.complete(PROMPT, 30, seed=seed, **sampled)["token_ids"] for seed in (1, 1, 2)
+        )
         assert first == again != other

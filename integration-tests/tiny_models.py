@@ -19,7 +19,12 @@ COMMON = {"vocab_size": VOCABULARY, "bos_token_id": START, "eos_token_id": END}
 
 
 def llama(folder, dtype=torch.float32, shard_size="1GB", **changes):
-    sizes = {"hidden_size": 54, "intermediate_size": 67, "num_hidden_layers": 2, "max_position_embeddings": 4096}
+    sizes = {
+        "hidden_size": 54,
+        "intermediate_size": 67,
+        "num_hidden_layers": 2,
+        "max_position_embeddings": 4096,
+    }
     heads = {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 10}
     config = transformers.LlamaConfig(**COMMON | sizes | heads | changes)
     return save(config, folder, dtype, shard_size)
@@ -78,9 +83,13 @@ class Reference:
 
     @torch.inference_mode()
     def greedy(self, ids, count):
-        settings = transformers.GenerationConfig(do_sample=False, max_new_tokens=count, eos_token_id=-1, pad_token_id=0)
+        settings = transformers.GenerationConfig(
+            do_sample=False, max_new_tokens=count, eos_token_id=10**9, pad_token_id=0
+        )
         prompt = torch.tensor([ids])
-        return self.model.generate(prompt, settings, attention_mask=torch.ones_like(prompt))[0, len(ids) :].tolist()
+        return self.model.generate(prompt, settings, attention_mask=torch.ones_like(prompt))[
+            0, len(ids) :
+        ].tolist()
 
 
 def echoed_logprobs(choice):

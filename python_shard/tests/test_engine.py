@@ -1,8 +1,8 @@
 """A bad entry fails its own sequence, and the rest of the step runs."""
 
 import pytest
-
 from in_memory import Formula, Weights, loaded
+
 from shardline.engine.engine import Engine
 from shardline.ops.interface import CacheGroup, Capacity
 from shardline.proto.shard_pb2 import Admission, Blocks, Entry, Sampling, Step
@@ -52,6 +52,8 @@ def test_decode_continues_from_the_token_just_sampled_and_admits_nobody():
     (first,) = running.run(Step(entries=[admit()]), may_admit=True).outcomes
     step = Step(entries=[Entry(slot=1, start=2, count=1, sample=True), admit(slot=0)])
     second, refused = running.run(step, may_admit=False).outcomes
-    (afresh,) = engine().run(Step(entries=[admit(tokens=[1, 2, first.tokens[0].id])]), may_admit=True).outcomes
+    (afresh,) = (
+        engine().run(Step(entries=[admit(tokens=[1, 2, first.tokens[0].id])]), may_admit=True).outcomes
+    )
     assert second == afresh
     assert "only Prefill" in refused.error

@@ -7,8 +7,8 @@ import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-
 from in_memory import Formula, Weights, loaded, run_steps
+
 from shardline.ops.interface import CacheGroup, Capacity, LayerCache, Rotary, StepInputs
 from shardline.ops.native import isa as isa_module
 from shardline.ops.native.library import KernelError, Machine, supports
@@ -61,10 +61,16 @@ def test_embed_gives_zeros_for_another_shards_ids(isa, dtype):
 
 
 @pytest.mark.parametrize("width", [2, 14, 64, 586])
-@pytest.mark.parametrize("op", ["add", "rms_norm", "layer_norm", "rotate", "silu", "gelu", "gelu_tanh", "relu", "gated"])
+@pytest.mark.parametrize(
+    "op", ["add", "rms_norm", "layer_norm", "rotate", "silu", "gelu", "gelu_tanh", "relu", "gated"]
+)
 def test_row_ops(isa, op, width):
     weights = Weights()
-    table, weight, bias = weights.matrix(19, 6 * width, scale=8), weights.vector(3 * width), weights.vector(3 * width)
+    table, weight, bias = (
+        weights.matrix(19, 6 * width, scale=8),
+        weights.vector(3 * width),
+        weights.vector(3 * width),
+    )
     rotary = Rotary(torch.linspace(1, 1e-3, width // 2))
 
     def hidden(ops):
@@ -86,7 +92,9 @@ def attention(weights, heads, key_dim, value_dim):
     kv_heads = len(heads.key_values)
     widths = [len(heads.queries) * key_dim, kv_heads * key_dim, kv_heads * value_dim]
     table, cache = weights.matrix(97, sum(widths)), LayerCache(kv_heads, key_dim, value_dim)
-    return lambda ops: ops.attend(*ops.columns(ops.embed(table, 0, "token"), widths), cache, heads, key_dim**-0.5)
+    return lambda ops: ops.attend(
+        *ops.columns(ops.embed(table, 0, "token"), widths), cache, heads, key_dim**-0.5
+    )
 
 
 @DTYPES
@@ -102,7 +110,9 @@ def test_attention(isa, dtype, group, kv_heads, rank, dims, steps):
     ranks = min(3, group * kv_heads)
     weights, steps = Weights(), [(1, 3, 17), *steps]
     hidden = attention(weights, ShardPlan(rank % ranks, ranks).heads(group * kv_heads, kv_heads), *dims)
-    sequences = [[(slot + 5 * at) % 97 for at in range(sum(step[slot] for step in steps))] for slot in range(3)]
+    sequences = [
+        [(slot + 5 * at) % 97 for at in range(sum(step[slot] for step in steps))] for slot in range(3)
+    ]
     torch.testing.assert_close(*both(isa, dtype, weights, hidden, sequences, steps), atol=2e-5, rtol=0)
 
 

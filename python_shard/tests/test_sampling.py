@@ -6,8 +6,8 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
 from in_memory import Weights, loaded
+
 from shardline.engine.sampler import Sampler, sample
 from shardline.ops.native.isa import candidates
 from shardline.proto.shard_pb2 import Sampling
@@ -18,7 +18,13 @@ HISTORY = [3, 5, 5, 700, 5, 3]
 
 @pytest.fixture(params=[None, *candidates()], ids=lambda isa: isa or "reference", scope="module")
 def backend(request):
-    return loaded(Weights(), request.param)
+    return drawing(request.param)
+
+
+def drawing(isa=None):
+    weights = Weights()
+    weights.matrix(1, 1)
+    return loaded(weights, isa)
 
 
 def random_logits(seed, size=VOCABULARY):
@@ -26,7 +32,9 @@ def random_logits(seed, size=VOCABULARY):
 
 
 def draw(backend, logits, history=HISTORY, **fields):
-    (token,) = sample(backend, logits[None].clone(), [(Sampler(Sampling(**fields)), np.array(history, np.int32))])
+    (token,) = sample(
+        backend, logits[None].clone(), [(Sampler(Sampling(**fields)), np.array(history, np.int32))]
+    )
     return token
 
 
@@ -65,7 +73,12 @@ def test_frequency_presence_and_bias(backend):
     # From position 2 on, 5 is seen twice, and 700 and 3 once.
     expected[[5, 700, 3]] -= torch.tensor([2 * 0.5 + 0.25, 0.5 + 0.25, 0.5 + 0.25])
     expected[[5, 9]] += torch.tensor([1.0, 50.0])
-    penalties = {"frequency_penalty": 0.5, "presence_penalty": 0.25, "count_from": 2, "logit_bias": {5: 1, 9: 50}}
+    penalties = {
+        "frequency_penalty": 0.5,
+        "presence_penalty": 0.25,
+        "count_from": 2,
+        "logit_bias": {5: 1, 9: 50},
+    }
     token = draw(backend, logits, logprobs=Sampling.PROCESSED, top_n=VOCABULARY, **penalties)
     assert token.id == 9
     torch.testing.assert_close(torch.tensor(token.top_logprobs), expected.log_softmax(0)[list(token.top_ids)])
@@ -90,7 +103,7 @@ def test_draws_are_fair(backend, varied):
 
 
 def test_every_back_end_draws_the_same_token(backend):
-    reference = loaded(Weights())
+    reference = drawing()
     for seed in range(100):
         fields = {"temperature": 1.5, "top_p": 0.99, "seed": 2**64 - 1 - seed}
         assert draw(backend, random_logits(seed), **fields) == draw(reference, random_logits(seed), **fields)

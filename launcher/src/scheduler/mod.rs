@@ -100,6 +100,10 @@ impl Scheduler {
             }
             self.preempt_youngest();
         }
+        // A crash is only a suspect's own if no other step is in flight.
+        if self.in_flight() > 0 && self.admissible().is_some_and(Sequence::is_quarantined) {
+            return None;
+        }
         self.admit();
 
         let number = self.planned_steps + 1;
@@ -199,23 +203,26 @@ impl Scheduler {
 
     /// First come, first served. A sequence gets blocks for all its known tokens at once, and only if a
     /// block is left for everyone already running: else it would be computed only to be preempted.
+    fn admissible(&self) -> Option<&Sequence> {
+        let open = !self.free_slots.is_empty()
+            && !self.running.iter().any(|running| running.sequence.is_quarantined());
+        self.waiting.front().filter(|next| open && self.pools.has_room(next.tokens.len(), self.running.len()))
+    }
+
     fn admit(&mut self) {
-        if self.waiting.is_empty() || self.running.iter().any(|running| running.sequence.is_quarantined()) {
-            return;
-        }
         let mut planned: usize = self.shares().iter().map(|(_, positions)| positions.len()).sum();
         let first_new = self.running.len();
-        while planned < self.limits.step_tokens
-            && let Some(next) = self.waiting.front()
-            && self.pools.has_room(next.tokens.len(), self.running.len())
-            && (!next.is_quarantined() || self.running.len() == first_new)
-            && let Some(slot) = self.free_slots.pop()
-            && let Some(sequence) = self.waiting.pop_front()
+        while let Some(next) = self.admissible()
+            && if next.is_quarantined() {
+                self.running.len() == first_new
+            } else {
+                planned < self.limits.step_tokens
+            }
+            && let Some((slot, sequence)) = self.free_slots.pop().zip(self.waiting.pop_front())
         {
             let mut tables = self.pools.empty_tables();
             self.pools.grow(&mut tables, sequence.tokens.len());
-            planned +=
-                if sequence.is_quarantined() { self.limits.step_tokens } else { sequence.tokens.len() };
+            planned += sequence.tokens.len();
             self.running.push(Running::new(sequence, slot, tables));
         }
     }

@@ -146,6 +146,11 @@ impl World {
                 !self.cancelled.contains(&entry.sequence) && self.transcripts[&entry.sequence].end.is_none()
             );
             assert!(entry.admission.is_none() || step.is_prefill());
+            let index = self.scheduler.index_of(entry.sequence).unwrap();
+            if self.scheduler.running[index].sequence.is_quarantined() {
+                let mut others = self.in_flight.iter().chain([&step]).flat_map(|step| &step.entries);
+                assert!(others.all(|other| other.sequence == entry.sequence), "a suspect runs alone");
+            }
         }
         self.in_flight.push_back(step);
         assert!(self.in_flight.len() <= 2);

@@ -193,7 +193,10 @@ impl<'a> Supervisor<'a> {
             in_a_row += 1;
             failure.details.iter().for_each(|line| warn!("{}", crate::logging::printable(line)));
             let (cause, most) = (&failure.cause, self.policy.max_restarts);
-            warn!("Restarting the shards (attempt {in_a_row} of {most}, after {pause:?}), because {cause}");
+            warn!(
+                "Restarting the shards (attempt {in_a_row} of {most}, after {} ms), because {cause}",
+                pause.as_millis()
+            );
             first_failure.get_or_insert(failure);
             self.stop_group().await;
             tokio::time::sleep(pause).await;

@@ -12,7 +12,7 @@ from loguru import logger
 
 from shardline.problems import Problem
 from shardline.proto import control_pb2 as control
-from shardline.weights.files import INDEX_FILE, Folder
+from shardline.weights.files import INDEX_FILE, SINGLE_FILE, Folder
 
 SMALL_FILES = (
     "config.json",
@@ -50,9 +50,9 @@ class HubModel:
     def read_start(self, name: str, count: int) -> tuple[bytes, int]:
         if self.has(name):
             return Folder(self.folder).read_start(name, count)
+        if self._offline:
+            raise Unreachable("download", name, f"`{name}` is not in the cache, and {self._offline}")
         if name not in self._names:
-            if self._offline:
-                raise Unreachable("download", name, f"`{name}` is not in the cache, and {self._offline}")
             raise Problem("file", name, f"`{name}` is missing from `{self.id}` on the hub")
         with self.explained(), self.request(name, f"bytes=0-{count - 1}") as (pieces, _, size):
             # A server that ignores the range must not make us read the whole file.
@@ -144,6 +144,9 @@ class HubModel:
             raise Problem("download", self.id, message, hint) from cause
         logger.info(f"Using the cached copy of `{self.id}`, because {cause}")
         self.folder, self._names, self._offline = folder, Folder(folder).names(), cause.message
+        # Weights that were never fetched should be reported as that, and not as a damaged model.
+        if not any(".safetensors" in name for name in self._names):
+            self._names.append(SINGLE_FILE)
 
     def _cached_folder(self) -> Path | None:
         reference = self.storage / "refs" / self.revision

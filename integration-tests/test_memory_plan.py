@@ -1,0 +1,88 @@
+"""The memory plan, and the flags that a refusal proposes. `make bench` measures the plan's accuracy."""
+
+import json
+import math
+import os
+import re
+
+import pytest
+import torch
+import transformers
+
+import tiny_models
+from harness import Server, model_flags, run
+from tiny_models import edit_json
+
+
+def plan_of(*flags):
+    ended = run("check", "--json", *flags)
+    return json.loads(ended.stdout), ended
+
+
+def proposed(ended):
+    assert ended.status == 1
+    assert ended.last_line.startswith("Error: ShardCannotStart: the model does not fit in memory: it needs")
+    return re.search(r"fits with `(.*)`", ended.stderr)[1].split()
+
+
+def test_the_plan_is_what_the_shards_then_hold(llama):
+    flags = ["--num-shard", 4, "--max-cpu-memory", "2GB", "--max-concurrent-requests", 500]
+    report, _ = plan_of(*model_flags(llama, *flags))
+    ranks = report["plan"]["ranks"]
+    assert report["plan"]["budget_bytes"] == 2 * 10**9
+    assert 0.24 < sum(rank["cache_bytes"] for rank in ranks) / (2 * 10**9) <= 0.25
+    with Server(llama, *flags) as server:
+        status = server.status()
+    assert [shard["weight_bytes"] for shard in status["shards"]] == [rank["weight_bytes"] for rank in ranks]
+    assert 16 * status["kv_blocks"]["total"] == report["plan"]["cache_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "remedy"),
+    [
+        (["--max-cpu-memory", "1500MB", "--max-total-tokens", 4_000_000], "--max-total-tokens"),
+        (["--max-cpu-memory", "50MB"], "--max-cpu-memory"),
+    ],
+)
+def test_the_flags_that_a_refusal_proposes_start(llama, flags, remedy):
+    better = proposed(run(*model_flags(llama, *flags)))
+    assert remedy in better
+    with Server(llama, *flags, *better) as server:
+        assert len(server.complete("Hello", 5)["token_ids"]) == 5
+
+
+@pytest.fixture(scope="module")
+def llama_70b(tmp_path_factory):
+    """True headers, in a sparse file."""
+    folder = tiny_models.llama(tmp_path_factory.mktemp("70b"))
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128}
+    edit_json(folder / "config.json", max_position_embeddings=8192, **sizes, **heads)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    header, end = {}, 0
+    for name, tensor in model.state_dict().items():
+        start, end = end, end + 2 * math.prod(tensor.shape)
+        header[name] = {"dtype": "BF16", "shape": list(tensor.shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text)
+    os.truncate(folder / "model.safetensors", 8 + len(text) + end)
+    yield folder, end
+    (folder / "model.safetensors").unlink()
+
+
+def test_planning_for_gpus_that_this_host_lacks(llama_70b):
+    folder, weight_bytes = llama_70b
+    flags = model_flags(folder, "--device", "cuda", "--max-gpu-memory", "80GB")
+    report, ended = plan_of(*flags, "--num-shard", 4)
+    assert (ended.status, report["settings"]["collective"]) == (0, "nccl")
+    for rank in report["plan"]["ranks"]:
+        assert rank["weight_bytes"] == pytest.approx(weight_bytes / 4, rel=1e-3)
+        # 80 layers, 2 of the 8 KV heads, a key and a value of 128, in two bytes.
+        assert rank["cache_bytes"] == report["plan"]["cache_tokens"] * 80 * 2 * 2 * 128 * 2
+    assert 79e9 < report["plan"]["total_bytes"] <= 80e9
+
+    better = proposed(run("check", *flags, "--num-shard", 1))
+    assert better == ["--num-shard", "2"]
+    halved, _ = plan_of(*flags, "--num-shard", 4, "--cuda-memory-fraction", 0.5)
+    assert halved["plan"]["budget_bytes"] == 40e9
