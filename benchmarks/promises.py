@@ -49,10 +49,8 @@ def held_bytes(server: Server) -> int:
 
 
 def cpu_seconds(server: Server) -> float:
-    threads = (
-        stat for pid in processes(server.pid) for stat in Path(f"/proc/{pid}/task").glob("*/schedstat")
-    )
-    return sum(int(stat.read_text().split()[0]) for stat in threads) / 1e9
+    stats = (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in processes(server.pid))
+    return sum(int(fields[11]) + int(fields[12]) for fields in stats) / os.sysconf("SC_CLK_TCK")
 
 
 def pause_after_kill(server: Server) -> float:

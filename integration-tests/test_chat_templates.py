@@ -24,7 +24,8 @@ TEMPLATE = """\
 {{ message.extra | tojson }} {{ message.extra | tojson(indent=2) }} {{ message.extra.keys() | list }}
 {{ message.extra | tojson(ensure_ascii=true, sort_keys=true, separators=(',', ':')) }}
     {% endif %}
-    {% generation %}{{ message.content.split('</think>')[-1].lstrip('\\n') | trim }}{% endgeneration %}{{ eos_token }}
+    {% generation %}{{ message.content.split('</think>')[-1].lstrip('\\n') | trim }}{% endgeneration %}
+{{ eos_token }}
 {% endfor %}
 {% if add_generation_prompt %}<ASSISTANT {{ state.turns }} of {{ strftime_now('%C') }}00>{% endif %}
 """

@@ -13,8 +13,9 @@ from tiny_models import Reference, assert_matches, assert_within_twice_transform
 pytestmark = pytest.mark.hub
 
 TEXT = (
-    "A lighthouse keeper's evening begins long before dark. She trims the wick, winds the clockwork that turns "
-    "the lens, and writes the weather in the log: wind south-west, 14 knots; café closed; visibility good. Then"
+    "A lighthouse keeper's evening begins long before dark. She trims the wick, winds the clockwork that "
+    "turns the lens, and writes the weather in the log: wind south-west, 14 knots; café closed; "
+    "visibility good. Then"
 )
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 reference = cache(Reference)

@@ -41,7 +41,7 @@ def assert_unnoticed(server, tokens, expected, victim, how):
     params=["tiny", pytest.param(SMOL, marks=[pytest.mark.slow, pytest.mark.hub])],
 )
 def busy(request, llama):
-    """So few sequences and tokens to a step that a fault finds some queued, some in prefill and some streaming."""
+    """With steps this small, a fault finds requests queued, in prefill and streaming."""
     model, tokens = (llama, 150) if request.param == "tiny" else (SMOL, 40)
     limits = ["--max-batch-size", 12, "--max-batch-prefill-tokens", 48]
     with Server(model, "--num-shard", 2, "--step-timeout", 3, *limits) as server:
