@@ -49,7 +49,9 @@ def held_bytes(server: Server) -> int:
 
 
 def cpu_seconds(server: Server) -> float:
-    stats = (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in processes(server.pid))
+    stats = (
+        Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in processes(server.pid)
+    )
     return sum(int(fields[11]) + int(fields[12]) for fields in stats) / os.sysconf("SC_CLK_TCK")
 
 

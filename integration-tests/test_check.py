@@ -41,6 +41,11 @@ def dangle(folder):
     (folder / WEIGHTS).symlink_to("../blobs/4d7a")
 
 
+def lose_start_token(folder):
+    processor = json.loads((folder / "tokenizer.json").read_text())["post_processor"]
+    edit_json(folder / "tokenizer.json", post_processor=processor | {"special_tokens": {}})
+
+
 DAMAGES = {
     "lfs pointer": (
         write(WEIGHTS, POINTER),
@@ -78,6 +83,7 @@ DAMAGES = {
     "other family": (config(model_type="t5"), '`model_type` in `config.json` is "t5"'),
     "no tokenizer": (remove("tokenizer.json"), "`tokenizer.json` is missing"),
     "broken tokenizer": (write("tokenizer.json", '{"model": 3}'), "`tokenizer.json` is not a tokenizer"),
+    "contradictory tokenizer": (lose_start_token, "`tokenizer.json` is not a tokenizer"),
     "broken template": (
         write("chat_template.jinja", "{% for %}"),
         "`chat_template.jinja` has a broken chat template",

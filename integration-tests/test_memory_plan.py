@@ -40,7 +40,10 @@ def test_the_plan_is_what_the_shards_then_hold(llama):
 @pytest.mark.parametrize(
     ("flags", "remedy"),
     [
-        (["--max-cpu-memory", "1500MB", "--max-total-tokens", 4_000_000], "--max-total-tokens"),
+        (
+            ["--max-cpu-memory", "1500MB", "--max-total-tokens", 4_000_000, "--max-input-length", 3_999_999],
+            "--max-input-length",
+        ),
         (["--max-cpu-memory", "50MB"], "--max-cpu-memory"),
     ],
 )

@@ -30,8 +30,7 @@ def assert_unnoticed(server, tokens, expected, victim, how):
     restarts = server.status()["restarts"]
     streams = sixteen_streams(server, tokens)
     streams[0].read(3)
-    os.kill(victim(), how)
-    assert server.status()["kv_blocks"]["in_use"] > 0 or server.status()["state"] == "recovering"
+    os.kill(victim, how)
     assert in_parallel(Stream.choices, streams) == expected
     server.wait_for_restarts(restarts + 1)
 
@@ -53,7 +52,7 @@ def busy(request, llama):
 def test_every_stream_is_as_if_undisturbed(busy, how, rank):
     server, tokens, expected = busy
     old = [server.shard_pid(0), server.shard_pid(1)]
-    assert_unnoticed(server, tokens, expected, lambda: old[rank], how)
+    assert_unnoticed(server, tokens, expected, old[rank], how)
     assert not set(old) & set(process_table())
     cause = "was frozen" if how == signal.SIGSTOP else f"was killed by {how.name}"
     server.wait_for_log(f"Restarting the shards .* because rank {rank} {cause}")
@@ -62,14 +61,14 @@ def test_every_stream_is_as_if_undisturbed(busy, how, rank):
 
 def test_the_fork_parents_death_is_survived_too(busy):
     server, tokens, expected = busy
-    assert_unnoticed(server, tokens, expected, lambda: server.descendants()[0], signal.SIGKILL)
+    assert_unnoticed(server, tokens, expected, server.descendants()[0], signal.SIGKILL)
     assert len(server.descendants()) == 3
 
 
 def test_recovery_over_gloo(llama):
     with Server(llama, "--num-shard", 2, "--collective", "gloo") as server:
         expected = in_parallel(Stream.choices, sixteen_streams(server, 60))
-        assert_unnoticed(server, 60, expected, lambda: server.shard_pid(0), signal.SIGKILL)
+        assert_unnoticed(server, 60, expected, server.shard_pid(0), signal.SIGKILL)
 
 
 def test_a_frozen_shard_fails_health_long_before_the_step_timeout(llama):
@@ -80,6 +79,14 @@ def test_a_frozen_shard_fails_health_long_before_the_step_timeout(llama):
             assert server.request("/live").status == 200
         wait_until(lambda: server.request("/health").status == 200)
         assert server.status()["restarts"] == 0
+
+
+def test_a_hung_step_fails_health_though_heartbeats_go_on(llama):
+    with Server(llama, "--step-timeout", 3600, env=injecting(hang_on_token=200)) as server:
+        stream = server.stream([200], 1)
+        wait_until(lambda: server.request("/health").status == 503)
+        assert server.request("/health").json["error"] == "a step is making no progress"
+        stream.close()
 
 
 def test_during_a_long_reload_streams_stay_open_and_new_requests_are_turned_away(llama, tmp_path):

@@ -5,10 +5,17 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from harness import Server, model_flags, run
+from harness import Server, injecting, model_flags, run
 from shardline.proto import shard_pb2, shard_pb2_grpc
 
 SERVICE = "shardline.shard.v1.Shard"
+
+
+def test_a_prefix_is_held_before_any_shard_listens(llama, tmp_path):
+    flags = ["--shard-uds-path", tmp_path / "s"]
+    with Server(llama, *flags, env=injecting(load_waits_while=tmp_path), ready=False) as server:
+        server.wait_for_phase("loading")
+        assert run(*model_flags(llama, *flags)).last_line.endswith("/s` is in use by another server")
 
 
 def test_each_rank_offers_the_service_on_its_socket(llama, tmp_path):

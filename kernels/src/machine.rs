@@ -8,7 +8,7 @@ use crate::{
 };
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-/// Ops finished in this process. Another thread reports it, to tell a frozen shard from a slow one.
+/// Grows with every op and task. Another thread reports it, to tell a frozen shard from a slow one.
 pub static PROGRESS: AtomicU64 = AtomicU64::new(0);
 /// Whether this process is waiting for another rank.
 pub static WAITING: AtomicBool = AtomicBool::new(false);

@@ -4,7 +4,10 @@
 //! steals from the back of the others' runs. A job ends when its tasks are done, not when all threads
 //! have turned up: one that lost its core to the launcher holds nobody up.
 
-use crate::wait::{Counter, poll_briefly};
+use crate::{
+    machine::PROGRESS,
+    wait::{Counter, poll_briefly},
+};
 use std::{
     sync::{
         Arc,
@@ -66,6 +69,10 @@ impl Shared {
                 let job = unsafe { *self.job.load(Relaxed).cast::<Job>() };
                 job(task, scratch);
                 finished += 1;
+                // One thread's word is enough, and keeps the counter's cache line to itself.
+                if thread == 0 {
+                    PROGRESS.fetch_add(1, Relaxed);
+                }
             }
         }
         if finished > 0 {
@@ -115,7 +122,11 @@ impl Pool {
     /// Calls `job` once for each task in `0..tasks`, and returns when all are done.
     pub fn run(&mut self, tasks: usize, job: Job) {
         if tasks <= 1 || self.workers.is_empty() {
-            return (0..tasks).for_each(|task| job(task, &mut self.scratch));
+            for task in 0..tasks {
+                job(task, &mut self.scratch);
+                PROGRESS.fetch_add(1, Relaxed);
+            }
+            return;
         }
         assert!(u32::try_from(tasks).is_ok());
         let shared = &*self.shared;

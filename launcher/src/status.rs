@@ -19,9 +19,9 @@ pub struct Status {
     pub reason: String,
     #[serde(skip)]
     pub recovering_since: Option<Instant>,
-    /// A rank that has stopped answering, but not yet for long enough to be restarted.
+    /// A stall that has not yet lasted long enough for a restart.
     #[serde(skip)]
-    pub silent_rank: Option<u32>,
+    pub worry: Option<String>,
     #[serde(skip)]
     pub step_in_flight: bool,
 }
@@ -56,7 +56,7 @@ impl Status {
     pub fn enter(&mut self, state: State) {
         self.recovering_since =
             (state == State::Recovering).then(|| self.recovering_since.unwrap_or_else(Instant::now));
-        self.silent_rank = None;
+        self.worry = None;
         if self.state != State::Draining {
             self.state = state;
         }
@@ -68,7 +68,7 @@ impl Status {
             State::Starting => Some(format!("starting: {}", self.reason)),
             State::Recovering => Some(format!("restarting the shards: {}", self.reason)),
             State::Draining => Some("shutting down".into()),
-            State::Ready => self.silent_rank.map(|rank| format!("rank {rank} has stopped answering")),
+            State::Ready => self.worry.clone(),
         }
     }
 }

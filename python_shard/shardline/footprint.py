@@ -26,6 +26,8 @@ def block_bytes(trace: Trace, dtype: torch.dtype) -> int:
 def workspace_bytes(trace: Trace, capacity: Capacity, kernels: str) -> int:
     floats = sum(shape.rows(capacity) * shape.width for shape in trace.buffers)
     floats += sum(capacity.positions * 2 * len(rotary.frequencies) for rotary in trace.rotaries)
+    # The sampler keeps each row's raw log-probabilities while it draws.
+    floats += capacity.sequences * trace.logits.width
     if kernels == "native":
         # The widest product's packed activations.
         floats += capacity.tokens * max(

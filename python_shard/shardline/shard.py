@@ -1,5 +1,6 @@
 """One shard, from fork to serving: join the group, load this rank's weights, and run steps."""
 
+import ctypes
 import threading
 import time
 from collections.abc import Sequence
@@ -50,12 +51,15 @@ def serve(job: control.ShardJob, channel: Channel, shared_memory: int | None) ->
     problems.raise_first()
     weight_bytes = footprint.weight_bytes(checkpoint.weights, dtype)
     backend.load(checkpoint.weights, channel.transfer("Loading weights", weight_bytes))
+    _return_free_memory()
 
     trace = Trace(model, plan.ranks)
     capacity = Capacity(deployment.max_step_tokens, deployment.max_sequences, deployment.max_total_tokens)
     blocks = deployment.cache_blocks
     if device.type == "cuda":
-        blocks = min(blocks, _blocks_that_fit(deployment, trace, capacity, dtype))
+        # Ranks may share a card, so all must have loaded before any measures it.
+        check_collective(backend.collective, device)
+        blocks = min(blocks, _blocks_that_fit(job, trace, capacity, dtype))
     info = protocol.InfoResponse(
         rank=plan.rank,
         generation=job.generation,
@@ -116,12 +120,14 @@ def _start_backend(
     )
 
 
-def _blocks_that_fit(
-    deployment: control.Deployment, trace: Trace, capacity: Capacity, dtype: torch.dtype
-) -> int:
+def _blocks_that_fit(job: control.ShardJob, trace: Trace, capacity: Capacity, dtype: torch.dtype) -> int:
     """The plan could not know what other programs hold of the GPU."""
     free, total = torch.cuda.mem_get_info()
-    room = free - footprint.workspace_bytes(trace, capacity, deployment.kernels) - footprint.CUDA_SLACK_BYTES
+    deployment = job.deployment
+    sharers = len(range(job.gpu, deployment.shards, deployment.gpus))
+    # A restart must find room for the same cache, even if a little less is free than at first.
+    slack = footprint.CUDA_SLACK_BYTES // (2 if job.generation else 1)
+    room = free // sharers - footprint.workspace_bytes(trace, capacity, deployment.kernels) - slack
     blocks = max(0, room) // footprint.block_bytes(trace, dtype)
     if blocks * BLOCK_TOKENS < capacity.positions:
         message = (
@@ -132,10 +138,16 @@ def _blocks_that_fit(
     return blocks
 
 
+def _return_free_memory() -> None:
+    """glibc keeps the pieces that loading freed, which would count against the memory budget."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
+
+
 def _beat(channel: Channel, seconds: float) -> None:
     while True:
         progress, waiting = (
-            PROGRESS.count + library.ops_finished(),
+            PROGRESS.count + library.progress(),
             PROGRESS.in_collective or library.is_waiting(),
         )
         channel.send(control.Report(heartbeat=control.Heartbeat(progress=progress, in_collective=waiting)))

@@ -47,7 +47,7 @@ async fn chat(app: App, request: Request) -> Result<Response> {
     let messages: Vec<_> = messages.into_iter().enumerate().map(plain_message).collect::<Result<_>>()?;
     let last = messages.last().ok_or_else(|| ApiError::invalid("messages", "must not be empty"))?;
     request.starts_afresh = last["role"] != "assistant";
-    request.prompt = service.off_thread(move |service| prompt(service, messages)).await?;
+    request.prompt = service.on_worker(move |service| prompt(service, messages)).await?;
     validate::prompt(service, "messages", &request.prompt)?;
     let field = if max_completion_tokens.is_some() { "max_completion_tokens" } else { "max_tokens" };
     request.max_new_tokens =

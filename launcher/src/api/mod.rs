@@ -12,7 +12,11 @@ mod sse;
 mod tgi;
 mod validate;
 
-use crate::status::{SharedStatus, State};
+use crate::{
+    driver::Rejection,
+    scheduler::Refusal,
+    status::{SharedStatus, State},
+};
 use axum::{
     Router,
     extract::{DefaultBodyLimit, Request},
@@ -89,6 +93,10 @@ impl AppState {
             return Err(self.unavailable());
         }
         let (service, status) = (self.service()?.clone(), self.status.clone());
+        // The scheduler counts generations too, but only once they have been tokenized.
+        if self.accepted.len() >= service.options.max_concurrent_requests {
+            return Err(Rejection::Refused(Refusal::Overloaded).into());
+        }
         Ok((Accepted { service, status, at: Instant::now(), _token: self.accepted.token() }, body))
     }
 }

@@ -4,6 +4,7 @@ use super::{
     Accepted, body,
     error::{ApiError, Result},
     generation::{self, Finish, GenerationRequest, Piece},
+    service::aside,
     sse,
     validate::{self, SamplingFields},
 };
@@ -113,9 +114,15 @@ pub async fn respond<C: Choice>(
     if common.stream != Some(true) {
         let answers: Vec<Vec<Piece>> =
             try_join_all(generations.into_iter().map(TryStreamExt::try_collect)).await?;
-        let choices =
-            answers.iter().enumerate().map(|(index, pieces)| reply.choice(index, pieces, false)).collect();
-        return Ok(Json(reply.envelope(C::OBJECT, choices, true)).into_response());
+        return aside(move || {
+            let choices = answers
+                .iter()
+                .enumerate()
+                .map(|(index, pieces)| reply.choice(index, pieces, false))
+                .collect();
+            Json(reply.envelope(C::OBJECT, choices, true)).into_response()
+        })
+        .await;
     }
 
     let include_usage = common.stream_options.and_then(|options| options.include_usage) == Some(true);
@@ -125,18 +132,25 @@ pub async fn respond<C: Choice>(
         .map(|(index, pieces)| pieces.map_ok(move |piece| (index, piece)).boxed());
     let chunks = stream::unfold(Some((reply, stream::select_all(numbered))), move |open| async move {
         let (mut reply, mut pieces) = open?;
-        match pieces.next().await {
-            Some(Ok((index, piece))) => {
+        let Some(next) = pieces.next().await else {
+            return include_usage
+                .then(|| (sse::event(&reply.envelope(C::CHUNK_OBJECT, Vec::new(), true)), None));
+        };
+        let rendered = async {
+            let (index, piece) = next?;
+            let holds_prompt = !piece.scored.is_empty();
+            let render = move || {
                 let choice = reply.choice(index, &[piece], true);
-                Some((reply.envelope(C::CHUNK_OBJECT, vec![choice], false), Some((reply, pieces))))
-            }
-            Some(Err(error)) => Some((error.counted().openai_body(), None)),
-            None => include_usage.then(|| (reply.envelope(C::CHUNK_OBJECT, Vec::new(), true), None)),
-        }
+                (sse::event(&reply.envelope(C::CHUNK_OBJECT, vec![choice], false)), reply)
+            };
+            if holds_prompt { aside(render).await } else { Ok(render()) }
+        };
+        Some(match rendered.await {
+            Ok((event, reply)) => (event, Some((reply, pieces))),
+            Err(error) => (sse::event(&error.counted().openai_body()), None),
+        })
     });
-    Ok(sse::respond(
-        chunks.map(|chunk| sse::event(&chunk)).chain(stream::iter([Event::default().data("[DONE]")])),
-    ))
+    Ok(sse::respond(chunks.chain(stream::iter([Event::default().data("[DONE]")]))))
 }
 
 pub fn or_error(outcome: Result<Response>) -> Response {

@@ -36,30 +36,34 @@ pub struct Service {
 }
 
 impl Service {
-    /// Runs work that grows with a request's text, where it stalls no stream.
-    pub async fn off_thread<T: Send + 'static>(
+    /// Runs on one of the `--validation-workers`.
+    pub async fn on_worker<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (service, permit) = (self.clone(), self.workers.clone().acquire_owned().await);
-        let done = tokio::task::spawn_blocking(move || {
+        aside(move || {
             let _permit = permit;
             work(&service)
-        });
-        done.await.map_err(|error| {
-            ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "tokenizer", error.to_string())
-        })?
+        })
+        .await?
     }
 
     pub async fn tokenize(self: &Arc<Self>, field: &'static str, text: String) -> Result<Vec<u32>> {
         if text.is_empty() {
             return Err(ApiError::invalid(field, "must not be empty"));
         }
-        self.off_thread(move |service| service.encode(field, &text, true)).await
+        self.on_worker(move |service| service.encode(field, &text, true)).await
     }
 
     pub fn encode(&self, field: &str, text: &str, add_special: bool) -> Result<Vec<u32>> {
         let ids = self.text.vocabulary.encode(text, add_special);
         ids.map_err(|cause| ApiError::invalid(field, format!("cannot be tokenized: {cause}")))
     }
+}
+
+/// Runs work that grows with a text's length on another thread, where it stalls no stream.
+pub async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+    let done = tokio::task::spawn_blocking(work).await;
+    done.map_err(|panic| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", panic.to_string()))
 }

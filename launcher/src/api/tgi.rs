@@ -4,6 +4,7 @@ use super::{
     Accepted, App, body,
     error::{ApiError, Result},
     generation::{self, Finish, GenerationRequest, Piece},
+    service::aside,
     sse,
     validate::{self, SamplingFields},
 };
@@ -11,7 +12,7 @@ use crate::{proto::shard::sampling::Logprobs, scheduler::Token, text::Vocabulary
 use axum::{
     Json,
     extract::{Request, State},
-    response::Response,
+    response::{IntoResponse, Response},
 };
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use serde::Deserialize;
@@ -50,10 +51,11 @@ struct Reply {
     seed: Option<u64>,
 }
 
-pub async fn generate(State(app): State<App>, request: Request) -> Result<Json<Value>> {
+pub async fn generate(State(app): State<App>, request: Request) -> Result<Response> {
     let whole = async {
         let (reply, pieces) = start(&app, request, false).await?;
-        Ok(Json(reply.whole(&pieces.try_collect::<Vec<_>>().await?)))
+        let pieces: Vec<_> = pieces.try_collect().await?;
+        aside(move || Json(reply.whole(&pieces)).into_response()).await
     };
     whole.await.map_err(ApiError::counted)
 }

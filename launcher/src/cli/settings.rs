@@ -67,6 +67,12 @@ impl TryFrom<ServeFlags> for Settings {
             max_gpu_memory: flags.max_gpu_memory.map(|size| size.0),
             cuda_memory_fraction: flags.cuda_memory_fraction,
             plan_only: false,
+            input_flag: if flags.max_input_length.is_some() {
+                "--max-input-length"
+            } else {
+                "--max-input-tokens"
+            }
+            .into(),
         };
         let options = api::Options {
             max_concurrent_requests: flags.max_concurrent_requests as usize,

@@ -277,30 +277,32 @@ impl Group {
         let joining = self.shards.iter().any(|shard| shard.phase == "joining");
         let patience = if joining { self.step_timeout.max(JOINING_PATIENCE) } else { self.step_timeout };
         match self.watchdog.tick(working, patience) {
-            Some(stall @ Stall::Silent(rank)) => Err(blame::stall(&stall, phase_of(rank), self.step_timeout)),
-            Some(stall @ Stall::Stuck(rank)) => Err(blame::stall(&stall, phase_of(rank), patience)),
+            Some(stall @ (Stall::Silent(rank) | Stall::Stuck(rank))) => {
+                Err(blame::stall(&stall, phase_of(rank), patience))
+            }
             Some(stall) => Err(blame::stall(&stall, phase_of(0), patience)),
             None => {
-                let silent = self.watchdog.unready_rank();
-                self.status
-                    .send_if_modified(|status| std::mem::replace(&mut status.silent_rank, silent) != silent);
+                self.status.send_modify(|status| status.worry = self.watchdog.worry());
                 Ok(())
             }
         }
     }
 
-    /// The first death that is no knock-on, or else the symptom itself.
-    async fn cause_of(&mut self, mut symptom: Failure) -> Failure {
+    /// The first death that is no knock-on; failing that, the first that is; or else the symptom itself.
+    async fn cause_of(&mut self, symptom: Failure) -> Failure {
+        let symptom_is_death = self.shards.iter().any(|shard| shard.exited);
+        let mut knock_on = None;
         let deadline = tokio::time::Instant::now() + CAUSE_WAIT;
         while let Ok(Some((rank, event))) = tokio::time::timeout_at(deadline, self.events.recv()).await {
             if let Event::Exit(exit) = event {
-                symptom = self.failure_of(rank, &exit);
+                let failure = self.failure_of(rank, &exit);
                 if !is_knock_on(&exit) {
-                    break;
+                    return failure;
                 }
+                knock_on.get_or_insert(failure);
             }
         }
-        symptom
+        knock_on.filter(|_| !symptom_is_death).unwrap_or(symptom)
     }
 
     fn failure_of(&mut self, rank: u32, exit: &Exit) -> Failure {

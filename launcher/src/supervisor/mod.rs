@@ -25,12 +25,16 @@ use group::Group;
 use oom::OomKills;
 pub use sockets::Sockets;
 use stamps::Stamps;
-use std::time::{Duration, Instant};
+use std::{
+    convert::Infallible,
+    time::{Duration, Instant},
+};
 use tokio::{sync::mpsc, task::JoinHandle};
 use tracing::{info, warn};
 
 /// A group that has served this long did not fail to start, even if nobody asked it anything.
 const PROVEN_AFTER: Duration = Duration::from_secs(60);
+const SLOW_CHECK: Duration = Duration::from_secs(30);
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 
@@ -48,7 +52,9 @@ pub struct Processes {
 
 impl Processes {
     pub async fn probe(&mut self, settings: control::Settings) -> Result<Findings, Failure> {
-        let findings = self.run_job(job::Job::Probe(settings), "checking the model").await;
+        let probing = self.run_job(job::Job::Probe(settings), "checking the model");
+        let findings =
+            tokio::select! { findings = probing => findings, never = warn_while_slow() => match never {} };
         let findings =
             findings.map_err(|failure| failure.with(|facts| facts.name = Name::ShardCannotStart))?;
         findings.ok_or_else(|| Failure::new(Name::ShardCannotStart, "the check ended without a result"))
@@ -98,6 +104,18 @@ impl Processes {
             }
         }
         Ok(findings)
+    }
+}
+
+/// The check has no deadline, since a slow network or disk is no fault, but it must not hang unexplained.
+async fn warn_while_slow() -> Infallible {
+    let began = Instant::now();
+    loop {
+        tokio::time::sleep(SLOW_CHECK).await;
+        let waited = began.elapsed().as_secs();
+        warn!(
+            "Still checking after {waited} s: the model's storage, the hub or the GPU driver may not be answering"
+        );
     }
 }
 
@@ -179,7 +197,8 @@ impl<'a> Supervisor<'a> {
                 status.enter(State::Recovering);
                 status.reason = failure.cause.clone();
             });
-            if driver.detach().await || served > PROVEN_AFTER {
+            // The time that it took to notice a stall was not spent serving.
+            if driver.detach().await || served > PROVEN_AFTER + self.policy.step_timeout {
                 (in_a_row, first_failure) = (0, None);
             }
             if failure.permanent || in_a_row == self.policy.max_restarts {
@@ -216,7 +235,7 @@ impl<'a> Supervisor<'a> {
         });
         let until_broken = async {
             match broken.await {
-                Ok(broken) => Err::<std::convert::Infallible, _>(broken),
+                Ok(broken) => Err::<Infallible, _>(broken),
                 // The driver has died, which `unless_driver_ends` reports.
                 Err(_) => std::future::pending().await,
             }

@@ -3,10 +3,14 @@
 use crate::proto::control::Problem;
 use std::{
     fs::{self, File},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     io,
-    os::unix::{
-        fs::{FileTypeExt, MetadataExt, PermissionsExt},
-        net::UnixStream,
+    os::{
+        linux::net::SocketAddrExt,
+        unix::{
+            fs::{FileTypeExt, MetadataExt, PermissionsExt},
+            net::{SocketAddr, UnixDatagram, UnixStream},
+        },
     },
     path::{Path, PathBuf},
 };
@@ -18,10 +22,13 @@ const LOCK_FILE: &str = "launcher.lock";
 /// The size of `sockaddr_un.sun_path`, less its final zero.
 const LONGEST_PATH: usize = 107;
 
+const OTHER_PATH: &str = "Choose another `--shard-uds-path`";
+
 /// Removes its files when dropped.
 pub struct Sockets {
     folder: TempDir,
     _lock: File,
+    _reservation: UnixDatagram,
     paths: Vec<PathBuf>,
 }
 
@@ -46,9 +53,11 @@ impl Sockets {
         let paths: Vec<_> =
             (0..shards).map(|rank| PathBuf::from(format!("{}-{rank}", prefix.display()))).collect();
         for path in &paths {
-            check_free(path).map_err(|what| problem(path, what, "Choose another `--shard-uds-path`"))?;
+            check_free(path).map_err(|what| problem(path, what, OTHER_PATH))?;
         }
-        Ok(Self { folder, _lock: lock, paths })
+        let reservation = reserve(&prefix)
+            .map_err(|_| problem(&prefix, "is in use by another server".into(), OTHER_PATH))?;
+        Ok(Self { folder, _lock: lock, _reservation: reservation, paths })
     }
 
     pub fn path(&self, rank: u32) -> String {
@@ -78,6 +87,12 @@ impl Drop for Sockets {
     fn drop(&mut self) {
         self.clear();
     }
+}
+
+/// Holds the prefix while no shard listens on it. An abstract name goes with its process, and is no file.
+fn reserve(prefix: &Path) -> io::Result<UnixDatagram> {
+    let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(std::path::absolute(prefix)?);
+    UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!("{FOLDER_PREFIX}{hash:x}"))?)
 }
 
 fn private_folder() -> io::Result<(TempDir, File)> {

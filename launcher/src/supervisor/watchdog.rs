@@ -6,7 +6,9 @@ use crate::proto::control::Heartbeat;
 use std::time::Duration;
 
 /// After this long without a heartbeat the server is unready, however patient the step timeout is.
-const UNREADY_AFTER: Duration = Duration::from_secs(3);
+const UNREADY_AFTER_SILENCE: Duration = Duration::from_secs(3);
+/// Likewise without progress. This is longer, since a GPU shows none until its step ends.
+const UNREADY_AFTER_STANDSTILL: Duration = Duration::from_secs(10);
 
 #[derive(Debug, PartialEq)]
 pub enum Stall {
@@ -59,7 +61,7 @@ impl Watchdog {
         self.pulses.iter_mut().for_each(|pulse| pulse.silence += period);
         let mut at_work = (0..).zip(&self.pulses).filter(|(rank, _)| working(*rank)).peekable();
         self.standstill = if at_work.peek().is_some() { self.standstill + period } else { Duration::ZERO };
-        if let Some(rank) = self.silent_for(self.timeout) {
+        if let Some(rank) = self.silent_for(patience) {
             return Some(Stall::Silent(rank));
         }
         if self.standstill <= patience {
@@ -71,8 +73,12 @@ impl Watchdog {
         silent.or(stuck).or(Some(Stall::Collective))
     }
 
-    pub fn unready_rank(&self) -> Option<u32> {
-        self.silent_for(UNREADY_AFTER)
+    /// What is wrong already, though it is too early for a restart.
+    pub fn worry(&self) -> Option<String> {
+        let silent =
+            self.silent_for(UNREADY_AFTER_SILENCE).map(|rank| format!("rank {rank} has stopped answering"));
+        let standing = self.standstill > UNREADY_AFTER_STANDSTILL.min(self.timeout / 2);
+        silent.or(standing.then(|| "a step is making no progress".into()))
     }
 
     fn silent_for(&self, limit: Duration) -> Option<u32> {

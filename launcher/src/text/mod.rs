@@ -21,10 +21,13 @@ pub struct Text {
 impl Text {
     /// `model_vocabulary` is the number of ids that the model has, or 0 if that is unknown.
     pub fn load(files: &TextFiles, model_vocabulary: u32) -> Result<Self, Vec<Problem>> {
-        let vocabulary = Vocabulary::parse(&files.tokenizer_json).map_err(|cause| {
-            let hint = "Download it again, or point `--tokenizer` at the base model";
-            problem("tokenizer", &files.tokenizer_path, format!("is not a tokenizer: {cause}"), hint)
-        });
+        // Some files make the library panic rather than fail.
+        let parsed = std::panic::catch_unwind(|| Vocabulary::parse(&files.tokenizer_json));
+        let vocabulary =
+            parsed.unwrap_or_else(|_| Err("its parts contradict each other".into())).map_err(|cause| {
+                let hint = "Download it again, or point `--tokenizer` at the base model";
+                problem("tokenizer", &files.tokenizer_path, format!("is not a tokenizer: {cause}"), hint)
+            });
         let chat = files.chat_template.as_ref().map(|source| {
             ChatTemplate::new(source, &files.special_tokens).map_err(|cause| {
                 let hint = "Repair it, or give another with `--chat-template`";
@@ -86,9 +89,7 @@ pub struct Vocabulary {
 
 impl Vocabulary {
     fn parse(json: &str) -> tokenizers::Result<Self> {
-        // Some files make the library panic rather than fail.
-        let parsed = std::panic::catch_unwind(|| json.parse::<Tokenizer>());
-        let mut tokenizer = parsed.map_err(|_| "its parts contradict each other")??;
+        let mut tokenizer: Tokenizer = json.parse()?;
         // Settings left over from training would silently cut prompts, or pad them.
         tokenizer.with_truncation(None)?.with_padding(None);
         let added = tokenizer.get_added_tokens_decoder();

@@ -38,22 +38,25 @@ class Sampler:
     def adjust(self, logits: torch.Tensor, row: int, tokens: Tokens) -> None:
         """Applies the penalties and the bias, touching only the logits that they concern."""
         if self._repetition != 1:
-            seen = torch.from_numpy(np.unique(tokens)).to(logits.device)
-            values = logits[row, seen]
-            penalised = torch.where(values < 0, values * self._repetition, values / self._repetition)
-            logits[row, seen] = penalised.clamp(-LARGEST, LARGEST)
+            # A token that is listed twice gets the same value twice.
+            seen = torch.from_numpy(tokens).to(logits.device, torch.int64)
+            values = logits[row].gather(0, seen)
+            penalised = torch.where(values.signbit(), values * self._repetition, values / self._repetition)
+            logits[row].scatter_(0, seen, penalised.clamp_(-LARGEST, LARGEST))
         if (self._frequency or self._presence) and len(tokens) > self._count_from:
             ids, counts = np.unique(tokens[self._count_from :], return_counts=True)
-            amounts = (counts * self._frequency + self._presence).astype(np.float32)
-            logits[row, torch.from_numpy(ids).to(logits.device)] -= torch.from_numpy(amounts).to(
-                logits.device
-            )
+            amounts = (-self._frequency * counts - self._presence).astype(np.float32)
+            _add(logits[row], torch.from_numpy(ids), torch.from_numpy(amounts))
         if self._bias:
-            logits[row, self._bias[0].to(logits.device)] += self._bias[1].to(logits.device)
+            _add(logits[row], *self._bias)
 
     def draw_settings(self, position: int) -> tuple[float, ...]:
         digest = hashlib.blake2b(struct.pack("<QQ", self._seed, position), digest_size=8).digest()
         return (*self._filters, *struct.unpack("<II", digest))
+
+
+def _add(logits: torch.Tensor, ids: torch.Tensor, amounts: torch.Tensor) -> None:
+    logits.index_add_(0, ids.to(logits.device), amounts.to(logits.device))
 
 
 def sample(

@@ -119,15 +119,13 @@ class Distributed:
 
 @contextmanager
 def _waiting() -> Iterator[None]:
-    PROGRESS.in_collective = True
     try:
-        yield
+        with PROGRESS.waiting_for_ranks():
+            yield
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
         raise CollectiveError(str(error)) from error
-    finally:
-        PROGRESS.in_collective = False
 
 
 def check_collective(collective: Collective, device: torch.device) -> None:

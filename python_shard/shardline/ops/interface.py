@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 import torch
 
+from shardline.ops.collective import Collective
 from shardline.weights.handles import Matrix, Vector, Weight
 from shardline.weights.plan import HeadShare
 
@@ -147,6 +148,7 @@ class Runner(Protocol):
 
 class Backend(Protocol):
     name: str
+    collective: Collective
 
     def load(self, weights: Sequence[Weight], advance: Callable[[int], None]) -> None:
         """Reads the weights, telling `advance` of the bytes as they come."""

@@ -97,14 +97,24 @@ class ReferenceRunner:
             ]
             for group, table in inputs.tables.items()
         }
+        # Copied now: a copy to a GPU waits for all the work before it.
+        self._pick_rows(outputs)
         self._hidden = self._model.hidden(self)
-        return self.more_logits(outputs)
+        return self._logits()
 
     def more_logits(self, outputs: int) -> Tensor:
-        if outputs == 0:
-            return torch.empty(0, 0)
+        self._pick_rows(outputs)
+        return self._logits()
+
+    def _pick_rows(self, outputs: int) -> None:
         self._picked = self._inputs.picked[:outputs, 0].to(self._device, torch.int64)
-        logits: Tensor = self._model.logits(self, self._hidden)
+
+    def _logits(self) -> Tensor:
+        logits: Tensor = self._model.logits(self, self._hidden) if len(self._picked) else torch.empty(0, 0)
+        # NCCL's calls only queue their work, so this is where a rank really waits for the others.
+        if self._device.type == "cuda" and self._backend.collective.plan.ranks > 1:
+            with PROGRESS.waiting_for_ranks():
+                torch.cuda.synchronize()
         return logits.float()
 
     def embed(self, table: Matrix, first: int, by: Literal["token", "position"]) -> Tensor:

@@ -119,6 +119,7 @@ def _plan(
         budget=_budget(settings, devices, resting_bytes),
         shared_bytes=resting_bytes + TOKENIZER_BYTES_PER_BYTE * len(findings.text.tokenizer_json),
         sequences=settings.max_sequences,
+        input_flag=settings.input_flag,
         input_tokens=settings.max_input_tokens or None,
         total_tokens=settings.max_total_tokens or None,
         step_tokens=settings.max_step_tokens or None,
@@ -147,7 +148,7 @@ def _plan(
 
 
 def _check_limits(settings: control.Settings, model: Decoder) -> None:
-    flag = "--max-total-tokens" if settings.max_total_tokens else "--max-input-tokens"
+    flag = "--max-total-tokens" if settings.max_total_tokens else settings.input_flag
     asked = settings.max_total_tokens or settings.max_input_tokens + 1
     if asked <= model.context:
         return
@@ -171,4 +172,6 @@ def _budget(settings: control.Settings, devices: Devices, resting_bytes: int) ->
             logger.warning("`--max-gpu-memory` and `--cuda-memory-fraction` have no effect on a CPU")
         return settings.max_cpu_memory or host.free_bytes() + resting_bytes
     card = min(devices.gpu_bytes[: devices.shards], default=settings.max_gpu_memory)
-    return min(int(card * settings.cuda_memory_fraction), settings.max_gpu_memory or card)
+    # Other programs may hold part of a card.
+    free = [torch.cuda.mem_get_info(gpu)[0] for gpu in range(min(devices.shards, len(devices.gpu_bytes)))]
+    return min(int(card * settings.cuda_memory_fraction), settings.max_gpu_memory or card, *free)

@@ -40,6 +40,7 @@ class Request:
     budget: int
     shared_bytes: int
     sequences: int
+    input_flag: str
     input_tokens: int | None
     total_tokens: int | None
     step_tokens: int | None
@@ -121,7 +122,7 @@ def refusal(request: Request, plan: Plan, build_ranks: Callable[[int], Sequence[
                 return Problem("memory", flag, message, f"It fits with `{flags}`")
         except Problem:
             # More shards than the model has heads.
-            break
+            continue
     enough = f"{flag} {-(-(plan.needed_bytes + margin) // 2**20)}MiB"
     return Problem("memory", flag, message, f"Where there is that much memory, it fits with `{enough}`")
 
@@ -153,5 +154,5 @@ def _smaller_limits(request: Request, capacity: Capacity) -> Iterator[tuple[str,
         sequences = min(step, max(sequences // 2, 1))
         flags = f"--max-total-tokens {total} --max-batch-prefill-tokens {step} --max-batch-size {sequences}"
         if request.input_tokens and request.input_tokens >= total:
-            flags += f" --max-input-tokens {total - 1}"
+            flags += f" {request.input_flag} {total - 1}"
         yield flags, replace(request, total_tokens=total, step_tokens=step, sequences=sequences)

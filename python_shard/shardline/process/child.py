@@ -18,7 +18,9 @@ from shardline.process.channel import Channel, sendable
 from shardline.proto import control_pb2 as control
 
 PR_SET_PDEATHSIG = 1
-MEMORY_HINT = "Lower `--max-batch-prefill-tokens` or `--max-batch-total-tokens`, or free some memory"
+# torch raises these as a plain RuntimeError.
+FAILED_ALLOCATIONS = ("can't allocate memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+MEMORY_HINT = "Free some memory, or set `--max-cpu-memory` or `--max-gpu-memory` to what is really free"
 
 
 def run(parent: int, descriptors: list[int]) -> NoReturn:
@@ -77,5 +79,5 @@ def _is_failed_allocation(error: Exception) -> bool:
     return (
         isinstance(error, MemoryError | torch.OutOfMemoryError)
         or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
-        or "DefaultCPUAllocator: can't allocate memory" in str(error)
+        or any(sign in str(error) for sign in FAILED_ALLOCATIONS)
     )

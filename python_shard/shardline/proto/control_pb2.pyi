@@ -34,7 +34,7 @@ class ModelSource(_message.Message):
     def __init__(self, model_id: _Optional[str] = ..., revision: _Optional[str] = ..., hub_cache: _Optional[str] = ...) -> None: ...
 
 class Settings(_message.Message):
-    __slots__ = ("model", "weights_folder", "tokenizer", "tokenizer_config", "chat_template", "device", "dtype", "kernels", "collective", "shards", "must_shard", "cores", "max_input_tokens", "max_total_tokens", "max_step_tokens", "max_cache_tokens", "max_sequences", "max_cpu_memory", "max_gpu_memory", "cuda_memory_fraction", "plan_only")
+    __slots__ = ("model", "weights_folder", "tokenizer", "tokenizer_config", "chat_template", "device", "dtype", "kernels", "collective", "shards", "must_shard", "cores", "max_input_tokens", "max_total_tokens", "max_step_tokens", "max_cache_tokens", "max_sequences", "max_cpu_memory", "max_gpu_memory", "cuda_memory_fraction", "plan_only", "input_flag")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FOLDER_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
@@ -56,6 +56,7 @@ class Settings(_message.Message):
     MAX_GPU_MEMORY_FIELD_NUMBER: _ClassVar[int]
     CUDA_MEMORY_FRACTION_FIELD_NUMBER: _ClassVar[int]
     PLAN_ONLY_FIELD_NUMBER: _ClassVar[int]
+    INPUT_FLAG_FIELD_NUMBER: _ClassVar[int]
     model: ModelSource
     weights_folder: str
     tokenizer: str
@@ -77,7 +78,8 @@ class Settings(_message.Message):
     max_gpu_memory: int
     cuda_memory_fraction: float
     plan_only: bool
-    def __init__(self, model: _Optional[_Union[ModelSource, _Mapping]] = ..., weights_folder: _Optional[str] = ..., tokenizer: _Optional[str] = ..., tokenizer_config: _Optional[str] = ..., chat_template: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., must_shard: bool = ..., cores: _Optional[int] = ..., max_input_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_cache_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_cpu_memory: _Optional[int] = ..., max_gpu_memory: _Optional[int] = ..., cuda_memory_fraction: _Optional[float] = ..., plan_only: bool = ...) -> None: ...
+    input_flag: str
+    def __init__(self, model: _Optional[_Union[ModelSource, _Mapping]] = ..., weights_folder: _Optional[str] = ..., tokenizer: _Optional[str] = ..., tokenizer_config: _Optional[str] = ..., chat_template: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., must_shard: bool = ..., cores: _Optional[int] = ..., max_input_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_cache_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_cpu_memory: _Optional[int] = ..., max_gpu_memory: _Optional[int] = ..., cuda_memory_fraction: _Optional[float] = ..., plan_only: bool = ..., input_flag: _Optional[str] = ...) -> None: ...
 
 class Deployment(_message.Message):
     __slots__ = ("config_folder", "weights_folder", "device", "dtype", "kernels", "collective", "shards", "cores", "max_total_tokens", "max_step_tokens", "max_sequences", "cache_blocks", "gpus")

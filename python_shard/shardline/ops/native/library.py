@@ -65,7 +65,7 @@ def exchange_bytes(ranks: int) -> int:
     return int(_library.sl_exchange_bytes(ranks))
 
 
-def ops_finished() -> int:
+def progress() -> int:
     return int(_library.sl_progress())
 
 
