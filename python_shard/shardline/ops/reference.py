@@ -43,6 +43,8 @@ class ReferenceBackend:
         # Most CPUs multiply 16-bit floats several times slower than 32-bit ones.
         self.compute_dtype = torch.float32 if device.type == "cpu" else dtype
         self.stored: dict[Weight, Tensor] = {}
+        # cuDNN's attention builds a plan for each new length, and every decode step has one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
 
     def load(self, weights: Sequence[Weight], advance: Callable[[int], None]) -> None:
         for weight in weights:

@@ -82,8 +82,8 @@ def _find_chat_template(
 def _end_ids(name: str, config: dict[str, Any]) -> list[int]:
     value = config.get("eos_token_id")
     ids = value if isinstance(value, list) else [] if value is None else [value]
-    if not all(type(token) is int and token < 2**32 for token in ids):
+    if not all(type(token) in (int, float) and token % 1 == 0 and token < 2**32 for token in ids):
         message = f"`eos_token_id` in `{name}` is {json.dumps(value)[:80]}, not a token id or a list of them"
         raise Problem("config", "eos_token_id", message)
     # Some configs write -1 for "none".
-    return [token for token in ids if token >= 0]
+    return [int(token) for token in ids if token >= 0]
