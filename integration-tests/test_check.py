@@ -217,8 +217,10 @@ def test_other_names_for_the_same_weights(tmp_path, prefix):
     reference = Reference(shutil.copytree(model, tmp_path / "original"))
     edit_tensors(model / WEIGHTS, rename)
     edit_json(model / "config.json", vocab_size=270)
+    (model / INDEX).write_text(json.dumps({"weight_map": {NORM: "model-00001-of-00002.safetensors"}}))
     with Server(model, "--num-shard", 2) as server:
         assert_matches(server, reference, [1, 2, 3], 5)
+    assert server.log.count(f"`{INDEX}` is taken to be stale") == 1
     assert server.log.count("2 tensors of the checkpoint are not used") == 1
     assert server.log.count("has 263 rows, which overrules `vocab_size` (270)") == 1
 

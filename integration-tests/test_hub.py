@@ -123,6 +123,8 @@ def test_a_download_resumes_in_the_next_run(hub):
     assert hub.resumed_at == [0, 1 << 20, 1 << 20]
     assert cached_weights(hub).read_bytes() == hub.files[WEIGHTS]
     assert not list(hub.cache.rglob("*.partial"))
+    cached_weights(hub).write_bytes(hub.files[WEIGHTS][:-4] + bytes(4))
+    assert f"`{WEIGHTS}` in the cache is damaged" in run("download-weights", MODEL, env=hub.env).last_line
 
 
 def test_a_checksum_that_differs_is_refused(hub):

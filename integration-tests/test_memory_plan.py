@@ -54,6 +54,14 @@ def test_the_flags_that_a_refusal_proposes_start(llama, flags, remedy):
         assert len(server.complete("Hello", 5)["token_ids"]) == 5
 
 
+def test_a_context_that_does_not_fit_shrinks_to_the_cache(own_llama):
+    edit_json(own_llama / "config.json", max_position_embeddings=10**9)
+    report, ended = plan_of(*model_flags(own_llama, "--max-cpu-memory", "2GB"))
+    assert ended.status == 0
+    assert report["settings"]["max_total_tokens"] == report["plan"]["cache_tokens"] > 10**6
+    assert "of the model's 1000000000 tokens: no more fit" in ended.stderr
+
+
 @pytest.fixture(scope="module")
 def llama_70b(tmp_path_factory):
     """True headers, in a sparse file."""

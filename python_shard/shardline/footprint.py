@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from shardline.ops.interface import Capacity
+from shardline.ops.interface import BLOCK_TOKENS, Capacity
 from shardline.ops.reference import ATTENTION_SCORES, WIDENED_WEIGHTS
 from shardline.ops.trace import Trace
 from shardline.weights.handles import Weight
@@ -26,6 +26,8 @@ def block_bytes(trace: Trace, dtype: torch.dtype) -> int:
 def workspace_bytes(trace: Trace, capacity: Capacity, kernels: str) -> int:
     floats = sum(shape.rows(capacity) * shape.width for shape in trace.buffers)
     floats += sum(capacity.positions * 2 * len(rotary.frequencies) for rotary in trace.rotaries)
+    # Block tables hold int32, which is as wide.
+    floats += len(trace.groups) * capacity.sequences * capacity.positions // BLOCK_TOKENS
     # The sampler keeps each row's raw log-probabilities while it draws.
     floats += capacity.sequences * trace.logits.width
     if kernels == "native":

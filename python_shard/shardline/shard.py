@@ -43,9 +43,9 @@ def serve(job: control.ShardJob, channel: Channel, shared_memory: int | None) ->
 
     channel.begin("loading")
     problems = Problems()
-    checkpoint = Checkpoint(open_source(Folder(Path(deployment.weights_folder)), problems), plan, problems)
     # The probe has already given this model's warnings.
     logger.disable("shardline")
+    checkpoint = Checkpoint(open_source(Folder(Path(deployment.weights_folder)), problems), plan, problems)
     model = build_model(Path(deployment.config_folder), checkpoint)
     logger.enable("shardline")
     problems.raise_first()

@@ -61,6 +61,14 @@ class Plan:
 
 
 def make_plan(request: Request, ranks: Sequence[Rank]) -> Plan:
+    plan = _plan_for_context(request, ranks)
+    if request.total_tokens or plan.capacity.positions == request.context:
+        return plan
+    # Tables grow with the context, so one that is too long takes room from the cache for nothing.
+    return make_plan(replace(request, context=max(plan.capacity.positions, request.context // 2)), ranks)
+
+
+def _plan_for_context(request: Request, ranks: Sequence[Rank]) -> Plan:
     wanted = request.total_tokens or min(request.context, request.cache_tokens or request.context)
     least = request.total_tokens or min(wanted, max(LEAST_DEFAULT_CONTEXT, (request.input_tokens or 0) + 1))
     step_tokens = request.step_tokens or DEFAULT_STEP_TOKENS[request.devices.kind]

@@ -50,7 +50,13 @@ class Blob:
 
 def fetch_weights(source: control.ModelSource, start_bar: Callable[[str, int], Advance]) -> None:
     model = HubModel(source)
-    names = [name for name in weight_files(model)[0] if not model.has(name)]
+    wanted = weight_files(model)[0]
+    names = [name for name in wanted if not model.has(name)]
+    for name in filter(model.has, wanted):
+        path = (model.folder / name).resolve()
+        if not _has_hash(path, path.name):
+            message = f"`{name}` in the cache is damaged: its SHA-256 is not the one that the hub listed"
+            raise Problem("download", name, message, f"Delete `{path}` and start again")
     if not names:
         logger.info(f"`{model.id}` is complete in `{model.folder}`")
         return
@@ -125,12 +131,15 @@ def _complete(model: HubModel, blob: Blob, file: BinaryIO, advance: Advance) -> 
 def _verify(blob: Blob, file: BinaryIO) -> None:
     file.flush()
     os.fsync(file.fileno())
-    if not re.fullmatch(r"[0-9a-f]{64}", blob.path.name):
-        return
-    with blob.partial.open("rb") as written:
-        if hashlib.file_digest(written, "sha256").hexdigest() != blob.path.name:
-            blob.partial.unlink()
-            message = f"`{blob.name}` arrived damaged: its SHA-256 is not the one that the hub lists"
-            raise Problem(
-                "download", blob.name, message, "It has been deleted; start again to fetch it afresh"
-            )
+    if not _has_hash(blob.partial, blob.path.name):
+        blob.partial.unlink()
+        message = f"`{blob.name}` arrived damaged: its SHA-256 is not the one that the hub lists"
+        raise Problem("download", blob.name, message, "It has been deleted; start again to fetch it afresh")
+
+
+def _has_hash(path: Path, blob_name: str) -> bool:
+    """True also where the blob's name is no SHA-256."""
+    if not re.fullmatch(r"[0-9a-f]{64}", blob_name):
+        return True
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest() == blob_name

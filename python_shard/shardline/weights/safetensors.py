@@ -95,6 +95,8 @@ def open_source(files: Files, problems: Problems) -> Source:
                 problems.add(Problem("file", name, message, "Move the file that is not wanted away"))
             if not other or places.get(tensor.name) == name:
                 source.tensors[tensor.name] = tensor
+    if not places and INDEX_FILE in files.names():
+        logger.warning(f"`{INDEX_FILE}` is taken to be stale, since there is a `{names[0]}`")
     if not places:
         _check_numbering(files, names, source, problems)
     source.promised = {name: place for name, place in places.items() if name not in source.tensors}
