@@ -16,8 +16,8 @@ import transformers
 from serving import SMOL, cpu_name, serving
 from shardline.bench import WORKLOADS, Client, Complete, Stream, words
 from shardline.ops.native import isa
-from shardline.ops.native.backend import zero_pages
 from shardline.ops.native.library import Machine
+from shardline.ops.native.store import zero_pages
 
 HEADINGS = {"single": "one stream, tok/s", "batch": "16 streams, tok/s", "prefill": "1,024-token prefill, ms"}
 ONE_SHARD, TWO_SHARDS = "Shardline, 1 shard", "Shardline, 2 shards"

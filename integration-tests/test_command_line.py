@@ -31,7 +31,9 @@ from harness import BINARY, Server, environment, in_parallel, model_flags, run
         ("--dtype int3", 2, "--dtype"),
         ("--num-shards 2", 2, "--num-shards"),
         ("--kernels triton", 1, "`--kernels triton` is not supported"),
-        ("--quantize gptq --offload", 1, "`--quantize` and `--offload` are not supported"),
+        ("--speculate 2 --offload", 1, "`--speculate` and `--offload` are not supported"),
+        ("--quantize exl2", 1, "`--quantize exl2` is not supported"),
+        ("--quantize gptq", 1, "`--quantize gptq` needs a checkpoint in that format"),
         ("--collective nccl", 1, "`--collective nccl` does not work on the device `cpu`"),
     ],
 )
@@ -72,7 +74,7 @@ def test_tgi_variables_and_json_logs_tagged_by_rank(llama):
         )
     records = [json.loads(line) for line in server.wait_for_exit().stderr.splitlines()]
     assert {record.get("rank") for record in records if "Computing with" in record["message"]} == {0, 1}
-    (warning,) = (record["message"] for record in records if record["level"] == "WARN")
+    (warning,) = (record["message"] for record in records if "is ignored" in record["message"])
     assert warning.startswith("`--max-waiting-tokens` (from the variable `MAX_WAITING_TOKENS`) is ignored")
 
 

@@ -1,6 +1,6 @@
 //! Arrays as they cross the C boundary, and the checked views that ops use.
 
-use crate::{Result, element::Scalar};
+use crate::{Result, element::Scalar, program::Program};
 use std::ops::Range;
 
 /// `rows` runs of `width` elements, `stride` elements apart.
@@ -75,6 +75,7 @@ impl<T> View<T> {
 pub struct Arguments<'a> {
     arrays: &'a [Array],
     numbers: &'a [f64],
+    pub programs: Vec<Program>,
     written: Vec<Range<usize>>,
     read: Vec<Range<usize>>,
     /// The most rows that the op can be run on.
@@ -85,8 +86,8 @@ impl<'a> Arguments<'a> {
     /// # Safety
     /// Each array must describe memory that stays valid as long as the op built from it, and that
     /// nothing else touches while that op runs.
-    pub unsafe fn new(arrays: &'a [Array], numbers: &'a [f64]) -> Self {
-        Self { arrays, numbers, written: Vec::new(), read: Vec::new(), capacity: usize::MAX }
+    pub unsafe fn new(arrays: &'a [Array], numbers: &'a [f64], programs: Vec<Program>) -> Self {
+        Self { arrays, numbers, programs, written: Vec::new(), read: Vec::new(), capacity: usize::MAX }
     }
 
     /// An array that is written, with a row for each row of the step.
@@ -120,9 +121,9 @@ impl<'a> Arguments<'a> {
         Ok(view)
     }
 
-    /// A single row of this width, if any array is left.
-    pub fn optional_vector(&mut self, width: usize) -> Result<Option<View<f32>>> {
-        if self.arrays.is_empty() { Ok(None) } else { self.table(Some(width)).map(Some) }
+    /// As [`Self::table`], if the next array has this type.
+    pub fn optional<T: Scalar>(&mut self, width: Option<usize>) -> Result<Option<View<T>>> {
+        (self.next_dtype() == Some(T::CODE)).then(|| self.table(width)).transpose()
     }
 
     pub fn next_dtype(&self) -> Option<u32> {
@@ -139,8 +140,13 @@ impl<'a> Arguments<'a> {
         Ok(number as usize)
     }
 
+    pub fn flag(&mut self) -> Result<bool> {
+        Ok(self.count()? != 0)
+    }
+
     pub fn finish(&self) -> Result<()> {
-        require!(self.arrays.is_empty() && self.numbers.is_empty(), "too many arguments");
+        let all_taken = self.arrays.is_empty() && self.numbers.is_empty() && self.programs.is_empty();
+        require!(all_taken, "too many arguments");
         Ok(())
     }
 

@@ -15,7 +15,7 @@ use crate::{
 use std::{
     cell::RefCell,
     ffi::{CStr, CString, c_char, c_void},
-    ptr, slice,
+    mem, ptr, slice,
     sync::atomic::Ordering::Relaxed,
 };
 
@@ -96,10 +96,11 @@ pub unsafe extern "C" fn sl_program_free(program: *mut c_void) {
     drop(unsafe { Box::from_raw(program.cast::<Program>()) });
 }
 
-/// Appends an op, after checking its arguments' types and sizes against each other.
+/// Appends an op, after checking its arguments' types and sizes against each other. The op takes
+/// over the ops of `programs`, which are left empty.
 ///
 /// # Safety
-/// The handles must be live, `name` a C string, both lists non-null and as long as stated, and the
+/// The handles must be live and distinct, `name` a C string, the lists non-null and as long as stated, and the
 /// arrays as [`Arguments::new`] asks.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sl_program_push(
@@ -111,16 +112,20 @@ pub unsafe extern "C" fn sl_program_push(
     array_count: usize,
     numbers: *const f64,
     number_count: usize,
+    programs: *const *mut c_void,
+    program_count: usize,
 ) -> Error {
     // SAFETY: promised by the caller.
     let (program, machine, name, arguments) = unsafe {
         let (arrays, numbers) =
             (slice::from_raw_parts(arrays, array_count), slice::from_raw_parts(numbers, number_count));
+        let programs = slice::from_raw_parts(programs, program_count);
+        let programs = programs.iter().map(|&inner| mem::take(&mut *inner.cast::<Program>())).collect();
         (
             &mut *program.cast::<Program>(),
             &*machine.cast::<Machine>(),
             CStr::from_ptr(name),
-            Arguments::new(arrays, numbers),
+            Arguments::new(arrays, numbers, programs),
         )
     };
     report(program.push(machine.isa, &name.to_string_lossy(), counter, arguments))

@@ -27,6 +27,17 @@ pub fn silu(x: f32) -> f32 {
     x / (1.0 + exp(-x))
 }
 
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
+/// Within 2e-7.
+#[inline(always)]
+pub fn tanh(x: f32) -> f32 {
+    2.0 * sigmoid(2.0 * x) - 1.0
+}
+
 /// GELU's tanh form, using (1 + tanh u) / 2 = sigmoid(2u).
 #[inline(always)]
 pub fn gelu_tanh(x: f32) -> f32 {

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from shardline.ops.interface import BLOCK_TOKENS, Capacity
-from shardline.ops.reference import ATTENTION_SCORES, WIDENED_WEIGHTS
+from shardline.ops.reference.backend import ATTENTION_SCORES
+from shardline.ops.reference.matrix import WIDENED_WEIGHTS
 from shardline.ops.trace import Trace
 from shardline.weights.handles import Weight
 
@@ -25,12 +26,14 @@ def block_bytes(trace: Trace, dtype: torch.dtype) -> int:
 
 def workspace_bytes(trace: Trace, capacity: Capacity, kernels: str) -> int:
     floats = sum(shape.rows(capacity) * shape.width for shape in trace.buffers)
-    floats += sum(capacity.positions * 2 * len(rotary.frequencies) for rotary in trace.rotaries)
+    floats += sum(capacity.positions * table.width for table in trace.position_tables)
     # Block tables hold int32, which is as wide.
     floats += len(trace.groups) * capacity.sequences * capacity.positions // BLOCK_TOKENS
     # The sampler keeps each row's raw log-probabilities while it draws.
     floats += capacity.sequences * trace.logits.width
     if kernels == "native":
+        # A model's own torch code holds temporaries beside its results.
+        floats *= 1 if trace.replayable else 2
         # The widest product's packed activations.
         floats += capacity.tokens * max(
             node.arguments[0].width for node in trace.nodes if node.op == "linear"
@@ -38,5 +41,5 @@ def workspace_bytes(trace: Trace, capacity: Capacity, kernels: str) -> int:
     else:
         # Eager ops hold temporaries beside their results, and attention copies a sequence's cache.
         widest = max(node.shape.width for node in trace.nodes if node.op == "attend")
-        floats = 2 * floats + WIDENED_WEIGHTS + 2 * ATTENTION_SCORES + 4 * capacity.positions * widest
+        floats = 2 * floats + 4 * WIDENED_WEIGHTS + 2 * ATTENTION_SCORES + 4 * capacity.positions * widest
     return floats * FLOAT_BYTES

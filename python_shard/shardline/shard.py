@@ -12,13 +12,13 @@ from loguru import logger
 
 from shardline import footprint
 from shardline.engine.engine import Engine
-from shardline.models import build_model
+from shardline.models import Recipe
 from shardline.ops.collective import Alone, Collective, Distributed, SharedMemory, check_collective
 from shardline.ops.interface import BLOCK_TOKENS, Backend, Capacity
 from shardline.ops.native import library
 from shardline.ops.native.backend import NativeBackend
 from shardline.ops.native.isa import start_machine
-from shardline.ops.reference import ReferenceBackend
+from shardline.ops.reference.backend import ReferenceBackend
 from shardline.ops.trace import Trace
 from shardline.problems import Problem, Problems, size_text
 from shardline.process.channel import Channel
@@ -26,10 +26,9 @@ from shardline.progress import PROGRESS
 from shardline.proto import control_pb2 as control
 from shardline.proto import shard_pb2 as protocol
 from shardline.service import ShardService
-from shardline.weights.checkpoint import Checkpoint
-from shardline.weights.files import Folder
+from shardline.weights.files import open_local
+from shardline.weights.headers import open_source
 from shardline.weights.plan import ShardPlan
-from shardline.weights.safetensors import open_source
 
 
 def serve(job: control.ShardJob, channel: Channel, shared_memory: int | None) -> NoReturn:
@@ -45,8 +44,10 @@ def serve(job: control.ShardJob, channel: Channel, shared_memory: int | None) ->
     problems = Problems()
     # The probe has already given this model's warnings.
     logger.disable("shardline")
-    checkpoint = Checkpoint(open_source(Folder(Path(deployment.weights_folder)), problems), plan, problems)
-    model = build_model(Path(deployment.config_folder), checkpoint)
+    files, folder = open_local(Path(deployment.weights_path)), Path(deployment.config_folder)
+    options = (deployment.quantize, deployment.trust_remote_code)
+    recipe = Recipe.read(open_source(files, problems), folder, files.folder, *options, problems)
+    model, checkpoint = recipe.build(plan, problems)
     logger.enable("shardline")
     problems.raise_first()
     weight_bytes = footprint.weight_bytes(checkpoint.weights, dtype)
@@ -64,7 +65,8 @@ def serve(job: control.ShardJob, channel: Channel, shared_memory: int | None) ->
         rank=plan.rank,
         generation=job.generation,
         weight_bytes=weight_bytes,
-        kernels=dict.fromkeys(trace.op_names(), backend.name),
+        kernels=dict.fromkeys(trace.op_names(), backend.name)
+        | ({} if trace.replayable else {"other": "transformers"}),
         block_tokens=BLOCK_TOKENS,
         caches=[
             protocol.CacheGroup(kind=group.kind.name, window=group.window, blocks=blocks)
@@ -75,7 +77,7 @@ def serve(job: control.ShardJob, channel: Channel, shared_memory: int | None) ->
     def start_engine(granted: Sequence[int]) -> Engine:
         channel.begin("warming_up")
         engine = Engine(
-            backend, model, model.head.rows, capacity, dict(zip(trace.groups, granted, strict=True))
+            backend, model, model.vocabulary, capacity, dict(zip(trace.groups, granted, strict=True))
         )
         engine.warm_up()
         return engine

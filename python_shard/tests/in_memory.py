@@ -9,7 +9,7 @@ from shardline.ops.collective import Alone
 from shardline.ops.interface import BLOCK_TOKENS, CacheGroup, Capacity, StepInputs
 from shardline.ops.native.backend import NativeBackend
 from shardline.ops.native.library import Machine
-from shardline.ops.reference import ReferenceBackend
+from shardline.ops.reference.backend import ReferenceBackend
 from shardline.weights.handles import Matrix, Slice, Vector
 
 

@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from in_memory import Formula, Weights, loaded, run_steps
 
-from shardline.ops.interface import CacheGroup, Capacity, LayerCache, Rotary, StepInputs
+from shardline.ops.interface import CacheGroup, Capacity, LayerCache, Rotary, Scoring, StepInputs
 from shardline.ops.native import isa as isa_module
 from shardline.ops.native.library import KernelError, Machine, supports
 from shardline.ops.trace import Trace
@@ -71,7 +71,7 @@ def test_row_ops(isa, op, width):
         weights.vector(3 * width),
         weights.vector(3 * width),
     )
-    rotary = Rotary(torch.linspace(1, 1e-3, width // 2))
+    rotary = Rotary(lambda _: torch.linspace(1, 1e-3, width // 2))
 
     def hidden(ops):
         x, y = ops.columns(ops.embed(table, 0, "token"), [3 * width] * 2)
@@ -79,7 +79,7 @@ def test_row_ops(isa, op, width):
             "add": lambda: ops.add(x, y),
             "rms_norm": lambda: ops.rms_norm(y, weight, 1e-2),
             "layer_norm": lambda: ops.layer_norm(y, weight, bias, 1e-2),
-            "rotate": lambda: ops.rotate(y, rotary),
+            "rotate": lambda: ops.rotate(y, rotary, width),
             "gated": lambda: ops.activate(x, "silu", y),
         }
         return formulas.get(op, lambda: ops.activate(y, op))()
@@ -93,7 +93,7 @@ def attention(weights, heads, key_dim, value_dim):
     widths = [len(heads.queries) * key_dim, kv_heads * key_dim, kv_heads * value_dim]
     table, cache = weights.matrix(97, sum(widths)), LayerCache(kv_heads, key_dim, value_dim)
     return lambda ops: ops.attend(
-        *ops.columns(ops.embed(table, 0, "token"), widths), cache, heads, key_dim**-0.5
+        *ops.columns(ops.embed(table, 0, "token"), widths), cache, heads, Scoring(key_dim**-0.5)
     )
 
 
@@ -161,7 +161,7 @@ def ints(*rows):
 
 
 X, OUT = torch.zeros(2, 16), torch.zeros(2, 16)
-CACHE, HEADS = torch.zeros(2, 512), [1, 1, 1, 0, 1.0]
+CACHE, HEADS = torch.zeros(2, 512), [1, 1, 1, 0, 1.0, 0, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ CACHE, HEADS = torch.zeros(2, 512), [1, 1, 1, 0, 1.0]
         ("linear", [torch.zeros(1, 64 * 14), OUT, X], [], "does not hold 16 outputs of 16 inputs"),
         ("pack", [torch.zeros(1, 64 * 16), X], [63, 0], "outside the matrix"),
         ("pick", [OUT, X, ints([0], [2])], [], "row 2 is not below 2"),
-        ("rotate", [OUT, X, ints([0], [-1]), torch.zeros(9, 8)], [], "position -1"),
+        ("rotate", [OUT, X, ints([0], [-1]), torch.zeros(9, 8)], [8, 0, 0], "position -1"),
         ("attend", [CACHE, OUT, X, X, X, ints([0, 0, 2]), ints([2])], HEADS, "block 2 is not below 2"),
         ("attend", [CACHE, OUT, X, X, X, ints([1, 0, 2]), ints([0])], HEADS, "slot 1"),
         ("attend", [CACHE, OUT, X, X, X, ints([0, 15, 2]), ints([0])], HEADS, "more than a table holds"),

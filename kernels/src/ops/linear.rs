@@ -6,6 +6,7 @@
 use super::{
     Op,
     matrix::{GROUP, Packed},
+    tiles::{Activations, LINE_BYTES, MOST_VECTORS, Output, Tiling, tile_width},
 };
 use crate::{
     Result,
@@ -20,21 +21,18 @@ use std::{
 };
 
 const TILE_ROWS: usize = 6;
-/// Weights that all tiles of a block use before moving on, and activations that meet every panel
-/// before moving on. With the next stretch, they fit a second-level cache.
+/// Weights that all tiles of a block use before moving on.
 const STRETCH_BYTES: usize = 64 << 10;
-const BLOCK_BYTES: usize = 192 << 10;
 /// How far a lone tile prefetches ahead of itself, in all its panels together.
 const STREAM_AHEAD_BYTES: usize = 1024;
-const LINE_BYTES: usize = 64;
 
 /// Arrays: packed, out, x, and optionally a bias.
 pub fn linear<S: Simd, E: Element>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let matrix = Packed::<E>::new(arguments.table(None)?)?;
     let (out, x) = (arguments.output::<f32>()?, arguments.input::<f32>(None)?);
-    let bias = arguments.optional_vector(out.width)?;
+    let bias = arguments.optional(Some(out.width))?;
     matrix.check_shape(out.width, x.width)?;
-    let product = Product { simd, matrix, out, x, bias };
+    let product = Product { simd, matrix, x, output: Output { out, bias } };
     Ok(Box::new(move |machine, rows| {
         product.run(machine, rows);
         Ok(())
@@ -44,35 +42,8 @@ pub fn linear<S: Simd, E: Element>(simd: S, arguments: &mut Arguments) -> Result
 struct Product<S, E> {
     simd: S,
     matrix: Packed<E>,
-    out: View<f32>,
     x: View<f32>,
-    bias: Option<View<f32>>,
-}
-
-/// Rows dealt evenly to as few tiles as possible: 16 rows make tiles of 5, 5 and 6.
-#[derive(Clone, Copy)]
-struct Tiling {
-    rows: usize,
-    tiles: usize,
-}
-
-impl Tiling {
-    fn rows_of(self, tiles: Range<usize>) -> Range<usize> {
-        tiles.start * self.rows / self.tiles..tiles.end * self.rows / self.tiles
-    }
-}
-
-/// Packed activations: for each tile, for each pair of inputs, for each row, that pair.
-#[derive(Clone, Copy)]
-struct Activations(*mut f32);
-
-// SAFETY: tasks write disjoint tiles, and read only once all writing has ended.
-unsafe impl Sync for Activations {}
-
-impl Activations {
-    fn at(self, offset: usize) -> *mut f32 {
-        self.0.wrapping_add(offset)
-    }
+    output: Output,
 }
 
 impl<S: Simd, E: Element> Product<S, E> {
@@ -82,20 +53,9 @@ impl<S: Simd, E: Element> Product<S, E> {
     /// Bytes of one panel for one pair of inputs.
     const PAIR_BYTES: usize = 2 * S::PANEL * size_of::<E>();
 
-    /// One or two rows are too few chains to hide the latency of an addition, so they take wider tiles.
-    const fn tile_width(rows: usize) -> usize {
-        let width = S::TILE_WIDTH
-            * match rows {
-                1 => 4,
-                2 => 2,
-                _ => 1,
-            };
-        if width < GROUP { width } else { GROUP }
-    }
-
     fn run(&self, machine: &mut Machine, rows: usize) {
         let row_floats = self.matrix.pairs * Self::PAIR_FLOATS;
-        let tiling = Tiling { rows, tiles: rows.div_ceil(TILE_ROWS) };
+        let tiling = Tiling::new(rows, TILE_ROWS);
         let activations = Activations(machine.packed_rows.floats(rows * row_floats).as_mut_ptr());
         machine.pool.run(tiling.tiles, &|tile, _| {
             let rows = tiling.rows_of(tile..tile + 1);
@@ -112,18 +72,8 @@ impl<S: Simd, E: Element> Product<S, E> {
             );
         });
 
-        let most_tiles = (BLOCK_BYTES / (TILE_ROWS * row_floats * size_of::<f32>())).clamp(8, 16);
-        let (blocks, groups) = (tiling.tiles.div_ceil(most_tiles), self.out.width.div_ceil(GROUP));
-        machine.pool.run(blocks * groups, &|task, scratch| {
-            let (block, group) = (task / groups, task % groups);
-            let tiles = block * tiling.tiles / blocks..(block + 1) * tiling.tiles / blocks;
-            let rows = tiling.rows_of(tiles.clone());
-            let sums = scratch.floats(rows.len() * GROUP);
-            self.multiply(activations, tiling, tiles, group, sums);
-            self.simd.enter(
-                #[inline(always)]
-                || self.deliver(sums, rows, group),
-            );
+        self.output.fill(self.simd, &mut machine.pool, tiling, row_floats, |tiles, group, sums| {
+            self.multiply(activations, tiling, tiles, group, sums)
         });
     }
 
@@ -161,7 +111,7 @@ impl<S: Simd, E: Element> Product<S, E> {
         let pairs = self.matrix.pairs;
         let first_row = tiling.rows_of(tiles.clone()).start;
         // Only a lone tile has fewer than three rows, so all of these tiles are equally wide.
-        let width = Self::tile_width(tiling.rows);
+        let width = tile_width::<S>(tiling.rows);
         let (panels, panel_stride) = (width / S::PANEL, pairs * 2 * S::PANEL);
         let stretch = if tiles.len() == 1 { pairs } else { STRETCH_BYTES / (panels * Self::PAIR_BYTES) };
         // Together, the tiles of a stretch prefetch the next one at an even pace.
@@ -217,14 +167,13 @@ impl<S: Simd, E: Element> Product<S, E> {
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "constant bounds are what keeps the sums in registers")]
     unsafe fn tile<const ROWS: usize>(&self, tile: &Tile<E>) {
-        const MOST_VECTORS: usize = 8;
         let simd = self.simd;
         simd.enter(
             #[inline(always)]
             // SAFETY: every access below stays within the rows, panels and pairs that the caller promises.
             move || unsafe {
                 let (vectors, panels) =
-                    const { (Self::tile_width(ROWS) / S::LANES, Self::tile_width(ROWS) / S::PANEL) };
+                    const { (tile_width::<S>(ROWS) / S::LANES, tile_width::<S>(ROWS) / S::PANEL) };
                 let mut sums = [[simd.splat(0.0); MOST_VECTORS]; ROWS];
                 let sum_at = |row: usize, vector: usize| tile.sums.add(row * GROUP + vector * S::LANES);
                 if tile.resume {
@@ -289,23 +238,6 @@ impl<S: Simd, E: Element> Product<S, E> {
             (true, _) => both,
             (false, 0) => simd.first_of_pairs(both),
             (false, _) => simd.second_of_pairs(both),
-        }
-    }
-
-    #[inline(always)]
-    fn deliver(&self, sums: &[f32], rows: Range<usize>, group: usize) {
-        let columns = group * GROUP..self.out.width.min((group + 1) * GROUP);
-        for (row, sums) in rows.zip(sums.chunks_exact(GROUP)) {
-            // SAFETY: this task alone has these rows and columns.
-            let out = unsafe { self.out.part_mut(row, columns.clone()) };
-            match &self.bias {
-                Some(bias) => {
-                    for ((out, sum), bias) in out.iter_mut().zip(sums).zip(&bias.row(0)[columns.clone()]) {
-                        *out = sum + bias;
-                    }
-                }
-                None => out.copy_from_slice(&sums[..out.len()]),
-            }
         }
     }
 }

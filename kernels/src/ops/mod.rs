@@ -3,9 +3,12 @@
 
 mod attention;
 mod draw;
+mod experts;
 mod linear;
 mod matrix;
+mod quantized;
 mod rowwise;
+mod tiles;
 
 use crate::{
     Result,
@@ -35,6 +38,12 @@ pub fn build<S: Simd>(simd: S, name: &str, arguments: &mut Arguments) -> Result<
         "pack" => for_element!(matrix::pack, simd, arguments),
         "embed" => for_element!(matrix::embed, simd, arguments),
         "linear" => for_element!(linear::linear, simd, arguments),
+        "embed_quantized" => quantized::embed(simd, arguments),
+        "linear_quantized" => quantized::linear(simd, arguments),
+        "route" => experts::route(simd, arguments),
+        "experts" => experts::experts(simd, arguments),
+        "scale" => rowwise::scale(simd, arguments),
+        "tanh" => rowwise::activate(simd, arguments, math::tanh),
         "attend" => for_element!(attention::attend, simd, arguments),
         "add" => rowwise::add(simd, arguments),
         "rms_norm" => rowwise::rms_norm(simd, arguments),

@@ -12,6 +12,28 @@ use crate::{
 /// Less work than this is not worth handing to another thread.
 const FLOATS_PER_TASK: usize = 4096;
 
+/// Calls `work` for each of `rows` rows of about `width` floats, compiled for the instruction set.
+#[inline(always)]
+pub fn spread<S: Simd>(
+    simd: S,
+    machine: &mut Machine,
+    rows: usize,
+    width: usize,
+    work: impl Fn(usize) + Sync,
+) {
+    let rows_per_task = FLOATS_PER_TASK.div_ceil(width);
+    machine.pool.run(rows.div_ceil(rows_per_task), &|task, _| {
+        simd.enter(
+            #[inline(always)]
+            || {
+                for row in task * rows_per_task..rows.min((task + 1) * rows_per_task) {
+                    work(row);
+                }
+            },
+        )
+    });
+}
+
 /// Calls `fill` for each of the first `rows` rows of `out`, which must be an op's own output.
 #[inline(always)]
 pub fn each_row<S: Simd>(
@@ -21,18 +43,15 @@ pub fn each_row<S: Simd>(
     rows: usize,
     fill: impl Fn(usize, &mut [f32]) + Sync,
 ) {
-    let rows_per_task = FLOATS_PER_TASK.div_ceil(out.width);
-    machine.pool.run(rows.div_ceil(rows_per_task), &|task, _| {
-        simd.enter(
-            #[inline(always)]
-            || {
-                for row in task * rows_per_task..rows.min((task + 1) * rows_per_task) {
-                    // SAFETY: this task alone has this row, and an output overlaps no input.
-                    fill(row, unsafe { out.row_mut(row) });
-                }
-            },
-        )
-    });
+    spread(
+        simd,
+        machine,
+        rows,
+        out.width,
+        #[inline(always)]
+        // SAFETY: one task alone has this row, and an output overlaps no input.
+        |row| fill(row, unsafe { out.row_mut(row) }),
+    );
 }
 
 /// An op that fills each row of `$out` with `$body`, compiled for the instruction set.
@@ -65,16 +84,34 @@ pub fn add<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     })
 }
 
-/// Arrays: out, x, weight. Numbers: epsilon.
+/// `x` times a number, and times a factor for each column if they are given.
+///
+/// Arrays: out, x, and optionally the factors. Numbers: the number.
+pub fn scale<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
+    let out = arguments.output()?;
+    let (x, factors) =
+        (arguments.input::<f32>(Some(out.width))?, arguments.optional::<f32>(Some(out.width))?);
+    let number = arguments.number()? as f32;
+    row_op!(simd, |row, out| {
+        out.iter_mut().zip(x.row(row)).for_each(|(out, x)| *out = x * number);
+        if let Some(factors) = &factors {
+            out.iter_mut().zip(factors.row(0)).for_each(|(out, factor)| *out *= factor);
+        }
+    })
+}
+
+/// Norms each stretch that is as wide as the weight. Arrays: out, x, weight. Numbers: epsilon.
 pub fn rms_norm<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let out = arguments.output()?;
-    let (x, weight) = (arguments.input::<f32>(Some(out.width))?, arguments.table::<f32>(Some(out.width))?);
+    let (x, weight) = (arguments.input::<f32>(Some(out.width))?, arguments.table::<f32>(None)?);
+    require!(out.width.is_multiple_of(weight.width), "the weight does not fit the heads");
     let epsilon = arguments.number()? as f32;
     row_op!(simd, |row, out| {
-        let x = x.row(row);
-        let scale = 1.0 / (sum_of(x, |x| x * x) / x.len() as f32 + epsilon).sqrt();
-        for ((out, x), weight) in out.iter_mut().zip(x).zip(weight.row(0)) {
-            *out = x * scale * weight;
+        for (out, x) in out.chunks_exact_mut(weight.width).zip(x.row(row).chunks_exact(weight.width)) {
+            let scale = 1.0 / (sum_of(x, |x| x * x) / x.len() as f32 + epsilon).sqrt();
+            for ((out, x), weight) in out.iter_mut().zip(x).zip(weight.row(0)) {
+                *out = x * scale * weight;
+            }
         }
     })
 }
@@ -118,17 +155,19 @@ pub fn activate<S: Simd>(
     })
 }
 
-/// Turns each head's two halves against each other. A row of the table is one position's cosines,
-/// then its sines, and is as wide as a head.
+/// Turns pairs of each head's dimensions, and copies the others. A row of the table is one position's
+/// cosines, then its sines.
 ///
-/// Arrays: out, x, positions, table.
+/// Arrays: out, x, positions, table. Numbers: a head's width, its first turned dimension, and whether
+/// pairs are neighbours rather than half the turned width apart.
 pub fn rotate<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let out = arguments.output()?;
     let (x, positions) = (arguments.input::<f32>(Some(out.width))?, arguments.input::<i32>(Some(1))?);
     let table = arguments.table::<f32>(None)?;
+    let (head, first, adjacent) = (arguments.count()?, arguments.count()?, arguments.flag()?);
     let half = table.width / 2;
     require!(
-        table.width == 2 * half && out.width.is_multiple_of(table.width),
+        table.width == 2 * half && first + table.width <= head && out.width.is_multiple_of(head),
         "the table does not fit the heads"
     );
     row_op!(
@@ -136,7 +175,19 @@ pub fn rotate<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
         |rows| check_indexes("position", (0..rows).map(|row| positions.row(row)[0]), table.rows),
         |row, out| {
             let (cos, sin) = table.row(positions.row(row)[0] as usize).split_at(half);
-            for (out, x) in out.chunks_exact_mut(2 * half).zip(x.row(row).chunks_exact(2 * half)) {
+            if table.width < head {
+                out.copy_from_slice(x.row(row));
+            }
+            for (out, x) in out.chunks_exact_mut(head).zip(x.row(row).chunks_exact(head)) {
+                let (out, x) = (&mut out[first..][..2 * half], &x[first..][..2 * half]);
+                if adjacent {
+                    for (i, (out, [low, high])) in
+                        out.as_chunks_mut().0.iter_mut().zip(x.as_chunks().0).enumerate()
+                    {
+                        *out = [low * cos[i] - high * sin[i], high * cos[i] + low * sin[i]];
+                    }
+                    continue;
+                }
                 let ((low_out, high_out), (low, high)) = (out.split_at_mut(half), x.split_at(half));
                 for i in 0..half {
                     low_out[i] = low[i] * cos[i] - high[i] * sin[i];

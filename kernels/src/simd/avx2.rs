@@ -1,16 +1,18 @@
 use super::Simd;
 use crate::element::{Bf16, F16};
-use std::arch::x86_64::*;
+use std::arch::x86_64::{_mm256_castps_si256 as ints, _mm256_castsi256_ps as lanes, *};
 
 #[derive(Clone, Copy)]
-pub struct Avx2(());
+pub struct Avx2 {
+    vnni: bool,
+}
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
             && is_x86_feature_detected!("f16c");
-        present.then_some(Self(()))
+        present.then_some(Self { vnni: is_x86_feature_detected!("avxvnni") })
     }
 }
 
@@ -43,15 +45,96 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn first_of_pairs(self, pairs: __m256) -> __m256 {
+    fn mul(self, a: __m256, b: __m256) -> __m256 {
         // SAFETY: `self` proves the features.
-        unsafe { _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_castps_si256(pairs))) }
+        unsafe { _mm256_mul_ps(a, b) }
     }
 
     #[inline(always)]
-    fn second_of_pairs(self, pairs: __m256) -> __m256 {
+    fn min(self, a: __m256, b: __m256) -> __m256 {
         // SAFETY: `self` proves the features.
-        unsafe { _mm256_and_ps(pairs, _mm256_castsi256_ps(_mm256_set1_epi32(-0x1_0000))) }
+        unsafe { _mm256_min_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn and(self, a: __m256, b: __m256) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm256_and_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn add_words(self, a: __m256, b: __m256) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe { lanes(_mm256_add_epi32(ints(a), ints(b))) }
+    }
+
+    #[inline(always)]
+    fn shift_left(self, words: __m256, bits: usize) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe { lanes(_mm256_sllv_epi32(ints(words), _mm256_set1_epi32(bits as i32))) }
+    }
+
+    #[inline(always)]
+    fn shift_right(self, words: __m256, bits: usize) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe { lanes(_mm256_srlv_epi32(ints(words), _mm256_set1_epi32(bits as i32))) }
+    }
+
+    #[inline(always)]
+    fn to_floats(self, words: __m256) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm256_cvtepi32_ps(ints(words)) }
+    }
+
+    #[inline(always)]
+    fn dot_nibbles(self, codes: __m256, x: __m256, sum: __m256) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            let pairs = _mm256_maddubs_epi16(ints(codes), ints(x));
+            self.add_words(sum, lanes(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
+        }
+    }
+
+    #[inline(always)]
+    fn dot_bytes(self, codes: __m256, x: __m256, sum: __m256) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            // Sizes up to 128 keep each pair's sum within 16 bits.
+            let signed = _mm256_xor_si256(ints(codes), _mm256_set1_epi8(i8::MIN));
+            self.dot_nibbles(lanes(_mm256_abs_epi8(signed)), lanes(_mm256_sign_epi8(ints(x), signed)), sum)
+        }
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: &[f32; 16], words: __m256) -> __m256 {
+        // SAFETY: `self` proves the features, and each load reads half the table.
+        unsafe {
+            let low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table.as_ptr()), ints(words));
+            let high = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table[8..].as_ptr()), ints(words));
+            _mm256_blendv_ps(low, high, self.shift_left(words, 28))
+        }
+    }
+
+    fn has_vnni(self) -> bool {
+        self.vnni
+    }
+
+    #[inline(always)]
+    fn enter_vnni<R>(self, body: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        #[inline(never)]
+        fn compiled<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        assert!(self.vnni);
+        // SAFETY: `detect` found these features.
+        unsafe { compiled(body) }
+    }
+
+    #[inline(always)]
+    unsafe fn dot_vnni(self, codes: __m256, x: __m256, sum: __m256) -> __m256 {
+        // SAFETY: the caller promises the feature.
+        unsafe { lanes(_mm256_dpbusd_avx_epi32(ints(sum), ints(codes), ints(x))) }
     }
 
     #[inline(always)]

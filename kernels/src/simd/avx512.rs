@@ -1,10 +1,15 @@
 use super::Simd;
 use crate::element::{Bf16, F16};
-use std::{arch::x86_64::*, mem::transmute};
+use std::{
+    arch::x86_64::{_mm512_castps_si512 as ints, _mm512_castsi512_ps as lanes, *},
+    mem::transmute,
+};
 
 /// AVX-512, with or without the bf16 dot product.
 #[derive(Clone, Copy)]
-pub struct Avx512<const BF16: bool>(());
+pub struct Avx512<const BF16: bool> {
+    vnni: bool,
+}
 
 impl<const BF16: bool> Avx512<BF16> {
     pub fn detect() -> Option<Self> {
@@ -13,7 +18,12 @@ impl<const BF16: bool> Avx512<BF16> {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && (!BF16 || is_x86_feature_detected!("avx512bf16"));
-        present.then_some(Self(()))
+        present.then_some(Self { vnni: is_x86_feature_detected!("avx512vnni") })
+    }
+
+    /// Lets a newer CPU test what the first ones with AVX-512 run.
+    pub fn without_vnni(self) -> Self {
+        Self { vnni: false }
     }
 }
 
@@ -52,15 +62,94 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     }
 
     #[inline(always)]
-    fn first_of_pairs(self, pairs: __m512) -> __m512 {
+    fn mul(self, a: __m512, b: __m512) -> __m512 {
         // SAFETY: `self` proves the features.
-        unsafe { _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_castps_si512(pairs))) }
+        unsafe { _mm512_mul_ps(a, b) }
     }
 
     #[inline(always)]
-    fn second_of_pairs(self, pairs: __m512) -> __m512 {
+    fn min(self, a: __m512, b: __m512) -> __m512 {
         // SAFETY: `self` proves the features.
-        unsafe { _mm512_and_ps(pairs, _mm512_castsi512_ps(_mm512_set1_epi32(-0x1_0000))) }
+        unsafe { _mm512_min_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn and(self, a: __m512, b: __m512) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_and_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn add_words(self, a: __m512, b: __m512) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { lanes(_mm512_add_epi32(ints(a), ints(b))) }
+    }
+
+    #[inline(always)]
+    fn shift_left(self, words: __m512, bits: usize) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { lanes(_mm512_sllv_epi32(ints(words), _mm512_set1_epi32(bits as i32))) }
+    }
+
+    #[inline(always)]
+    fn shift_right(self, words: __m512, bits: usize) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { lanes(_mm512_srlv_epi32(ints(words), _mm512_set1_epi32(bits as i32))) }
+    }
+
+    #[inline(always)]
+    fn to_floats(self, words: __m512) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_cvtepi32_ps(ints(words)) }
+    }
+
+    #[inline(always)]
+    fn dot_nibbles(self, codes: __m512, x: __m512, sum: __m512) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            let pairs = _mm512_maddubs_epi16(ints(codes), ints(x));
+            self.add_words(sum, lanes(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1))))
+        }
+    }
+
+    #[inline(always)]
+    fn dot_bytes(self, codes: __m512, x: __m512, sum: __m512) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            // Sizes up to 128 keep each pair's sum within 16 bits.
+            let signed = _mm512_xor_si512(ints(codes), _mm512_set1_epi8(i8::MIN));
+            let x =
+                _mm512_mask_sub_epi8(ints(x), _mm512_movepi8_mask(signed), _mm512_setzero_si512(), ints(x));
+            self.dot_nibbles(lanes(_mm512_abs_epi8(signed)), lanes(x), sum)
+        }
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: &[f32; 16], words: __m512) -> __m512 {
+        // SAFETY: `self` proves the features, and the load reads just the table.
+        unsafe { _mm512_permutexvar_ps(ints(words), _mm512_loadu_ps(table.as_ptr())) }
+    }
+
+    fn has_vnni(self) -> bool {
+        self.vnni
+    }
+
+    #[inline(always)]
+    fn enter_vnni<R>(self, body: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        #[inline(never)]
+        fn compiled<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        assert!(self.vnni);
+        // SAFETY: `detect` found these features.
+        unsafe { compiled(body) }
+    }
+
+    #[inline(always)]
+    unsafe fn dot_vnni(self, codes: __m512, x: __m512, sum: __m512) -> __m512 {
+        // SAFETY: the caller promises the feature.
+        unsafe { lanes(_mm512_dpbusd_epi32(ints(sum), ints(codes), ints(x))) }
     }
 
     #[inline(always)]

@@ -31,9 +31,54 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn splat(self, value: f32) -> Self::Vector;
     /// `a * b + sum`
     fn mul_add(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
+    // From here on, lanes may hold 32-bit words instead of floats.
+    fn and(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn add_words(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn shift_left(self, words: Self::Vector, bits: usize) -> Self::Vector;
+    fn shift_right(self, words: Self::Vector, bits: usize) -> Self::Vector;
+    fn to_floats(self, words: Self::Vector) -> Self::Vector;
+    /// The entry that each word's low four bits choose.
+    fn look_up(self, table: &[f32; 16], words: Self::Vector) -> Self::Vector;
+    /// Adds the products of each lane's four codes, all below 16, with four signed bytes.
+    fn dot_nibbles(self, codes: Self::Vector, x: Self::Vector, sum: Self::Vector) -> Self::Vector;
+    /// The same for any codes, less 128. No byte of `x` may be -128.
+    fn dot_bytes(self, codes: Self::Vector, x: Self::Vector, sum: Self::Vector) -> Self::Vector;
+
+    fn has_vnni(self) -> bool {
+        false
+    }
+
+    /// As [`Self::enter`], with [`Self::dot_vnni`] too. Panics without [`Self::has_vnni`].
+    fn enter_vnni<R>(self, _body: impl FnOnce() -> R) -> R {
+        unreachable!("this instruction set has no VNNI")
+    }
+
+    /// As [`Self::dot_nibbles`] for any codes, in one instruction.
+    ///
+    /// # Safety
+    /// [`Self::has_vnni`] must be true.
+    unsafe fn dot_vnni(self, _codes: Self::Vector, _x: Self::Vector, _sum: Self::Vector) -> Self::Vector {
+        unreachable!("this instruction set has no VNNI")
+    }
+
+    #[inline(always)]
+    fn splat_word(self, word: u32) -> Self::Vector {
+        self.splat(f32::from_bits(word))
+    }
+
     /// Each lane holds two bf16 values; widens the first (or second) of each.
-    fn first_of_pairs(self, pairs: Self::Vector) -> Self::Vector;
-    fn second_of_pairs(self, pairs: Self::Vector) -> Self::Vector;
+    #[inline(always)]
+    fn first_of_pairs(self, pairs: Self::Vector) -> Self::Vector {
+        self.shift_left(pairs, 16)
+    }
+
+    #[inline(always)]
+    fn second_of_pairs(self, pairs: Self::Vector) -> Self::Vector {
+        self.and(pairs, self.splat_word(0xffff_0000))
+    }
 
     /// Adds both products of each lane's bf16 pairs to `sum`.
     #[inline(always)]
@@ -80,6 +125,8 @@ impl Isa {
         match name {
             #[cfg(target_arch = "x86_64")]
             "avx512" => Avx512::detect().map(Self::Avx512Bf16).or(Avx512::detect().map(Self::Avx512)),
+            #[cfg(target_arch = "x86_64")]
+            "avx512-plain" => Avx512::detect().map(|simd| Self::Avx512(simd.without_vnni())),
             #[cfg(target_arch = "x86_64")]
             "avx2" => Avx2::detect().map(Self::Avx2),
             "portable" => Some(Self::Portable(Portable)),

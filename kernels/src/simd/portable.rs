@@ -29,13 +29,53 @@ impl<const N: usize, const TILE: usize, const DOT: bool> Simd for Portable<N, TI
     }
 
     #[inline(always)]
-    fn first_of_pairs(self, pairs: [f32; N]) -> [f32; N] {
-        from_fn(|lane| f32::from_bits(pairs[lane].to_bits() << 16))
+    fn mul(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
+        from_fn(|lane| a[lane] * b[lane])
     }
 
     #[inline(always)]
-    fn second_of_pairs(self, pairs: [f32; N]) -> [f32; N] {
-        from_fn(|lane| f32::from_bits(pairs[lane].to_bits() & 0xffff_0000))
+    fn min(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
+        from_fn(|lane| if a[lane] < b[lane] { a[lane] } else { b[lane] })
+    }
+
+    #[inline(always)]
+    fn and(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
+        from_words(|lane| a[lane].to_bits() & b[lane].to_bits())
+    }
+
+    #[inline(always)]
+    fn add_words(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
+        from_words(|lane| a[lane].to_bits().wrapping_add(b[lane].to_bits()))
+    }
+
+    #[inline(always)]
+    fn shift_left(self, words: [f32; N], bits: usize) -> [f32; N] {
+        from_words(|lane| words[lane].to_bits() << bits)
+    }
+
+    #[inline(always)]
+    fn shift_right(self, words: [f32; N], bits: usize) -> [f32; N] {
+        from_words(|lane| words[lane].to_bits() >> bits)
+    }
+
+    #[inline(always)]
+    fn to_floats(self, words: [f32; N]) -> [f32; N] {
+        from_fn(|lane| words[lane].to_bits() as i32 as f32)
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: &[f32; 16], words: [f32; N]) -> [f32; N] {
+        from_fn(|lane| table[words[lane].to_bits() as usize % 16])
+    }
+
+    #[inline(always)]
+    fn dot_nibbles(self, codes: [f32; N], x: [f32; N], sum: [f32; N]) -> [f32; N] {
+        self.add_words(sum, from_words(|lane| dot_of_four(codes[lane], 0, x[lane])))
+    }
+
+    #[inline(always)]
+    fn dot_bytes(self, codes: [f32; N], x: [f32; N], sum: [f32; N]) -> [f32; N] {
+        self.add_words(sum, from_words(|lane| dot_of_four(codes[lane], 128, x[lane])))
     }
 
     #[inline(always)]
@@ -63,4 +103,15 @@ impl<const N: usize, const TILE: usize, const DOT: bool> Simd for Portable<N, TI
         // SAFETY: the caller promises `N` writable elements.
         unsafe { to.cast::<[f32; N]>().write(vector) }
     }
+}
+
+#[inline(always)]
+fn from_words<const N: usize>(word: impl Fn(usize) -> u32) -> [f32; N] {
+    from_fn(|lane| f32::from_bits(word(lane)))
+}
+
+#[inline(always)]
+fn dot_of_four(codes: f32, less: i32, x: f32) -> u32 {
+    let (codes, x) = (codes.to_le_bytes(), x.to_le_bytes());
+    (0..4).map(|byte| (i32::from(codes[byte]) - less) * i32::from(x[byte] as i8)).sum::<i32>() as u32
 }

@@ -18,6 +18,9 @@ pub struct HubFlags {
     /// Where hub models are kept [default: the hub client's own cache]
     #[arg(long, env, value_name = "DIR", help_heading = MODEL)]
     pub huggingface_hub_cache: Option<String>,
+    /// Run the Python code in the model's repository, where a model or tokenizer needs it
+    #[arg(long, env, value_parser = BoolishValueParser::new(), help_heading = MODEL)]
+    pub trust_remote_code: bool,
     /// Log JSON lines
     #[arg(long, env, value_parser = BoolishValueParser::new(), help_heading = SERVER)]
     pub json_output: bool,
@@ -25,7 +28,7 @@ pub struct HubFlags {
 
 #[derive(Args)]
 pub struct ServeFlags {
-    /// A hub id or a folder
+    /// A hub id, a folder, or DeepSpeed's JSON list of model-parallel parts
     #[arg(long, env, help_heading = MODEL)]
     pub model_id: String,
     #[command(flatten)]
@@ -36,6 +39,9 @@ pub struct ServeFlags {
     /// The type that weights and cache are kept in [default: the checkpoint's]
     #[arg(long, env, value_parser = ["bfloat16", "float16", "float32"], help_heading = MODEL)]
     pub dtype: Option<String>,
+    /// `int8` or `int4` quantizes as the model loads; a quantized checkpoint needs no flag
+    #[arg(long, env, value_name = "METHOD", help_heading = MODEL)]
+    pub quantize: Option<String>,
     /// A hub id, folder or tokenizer.json to take the tokenizer from
     #[arg(long, env = "SHARDLINE_TOKENIZER", help_heading = MODEL)]
     pub tokenizer: Option<String>,

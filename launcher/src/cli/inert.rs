@@ -35,7 +35,6 @@ const NO_WATERMARK: Verdict = Ignored("watermarks are not supported");
 const NO_TUNNEL: Verdict = Ignored("no tunnel is opened");
 
 const FLAGS: &[Flag] = &[
-    value("quantize", Refused),
     Flag { neutral: Some("0"), ..value("speculate", Refused) },
     value("kv-cache-dtype", Refused),
     Flag { neutral: Some("0"), ..value("cuda-graphs", Refused) },
@@ -54,7 +53,6 @@ const FLAGS: &[Flag] = &[
     Flag { from_tgi: false, ..value("offload-dir", Refused) },
     Flag { from_tgi: false, neutral: Some("1"), ..value("nnodes", Refused) },
     Flag { from_tgi: false, neutral: Some("0"), ..value("node-rank", Refused) },
-    switch("trust-remote-code", Ignored("no code from a model's repository is run")),
     switch("disable-grammar-support", Ignored("requests with a grammar are refused in any case")),
     switch("disable-custom-kernels", Ignored("`--kernels` chooses the kernels")),
     value("waiting-served-ratio", CHUNKED),

@@ -16,6 +16,18 @@ use std::{
 /// Far above any real use, and low enough that no size computed from a limit overflows.
 const MOST_TOKENS: u32 = 1 << 30;
 const MOST_SHARDS: u32 = 1024;
+/// Ours, and then those of TGI's that name a format that we read.
+const QUANTIZATIONS: [&str; 9] = [
+    "int8",
+    "int4",
+    "gptq",
+    "awq",
+    "compressed-tensors",
+    "fp8",
+    "bitsandbytes",
+    "bitsandbytes-nf4",
+    "bitsandbytes-fp4",
+];
 
 pub struct Settings {
     pub model_id: String,
@@ -33,7 +45,12 @@ fn invalid(cause: impl AsRef<str>) -> Failure {
 
 pub fn model_source(model_id: &str, hub: &HubFlags) -> control::ModelSource {
     let (revision, hub_cache) = (hub.revision.clone(), hub.huggingface_hub_cache.clone());
-    control::ModelSource { model_id: model_id.into(), revision, hub_cache }
+    control::ModelSource {
+        model_id: model_id.into(),
+        revision,
+        hub_cache,
+        trust_remote_code: hub.trust_remote_code,
+    }
 }
 
 impl TryFrom<ServeFlags> for Settings {
@@ -54,6 +71,7 @@ impl TryFrom<ServeFlags> for Settings {
             tokenizer_config: flags.tokenizer_config_path,
             chat_template: flags.chat_template,
             dtype: flags.dtype,
+            quantize: flags.quantize,
             shards: flags.num_shard.or((flags.sharded == Some(false)).then_some(1)),
             must_shard: flags.sharded == Some(true),
             // This honours the affinity mask and a cgroup's quota.
@@ -143,6 +161,8 @@ fn check_combinations(flags: &ServeFlags, input: Option<u32>) -> Result<(), Fail
         "`--model-id` is empty".into()
     } else if flags.kernels == "triton" {
         "`--kernels triton` is not supported: no op, `linear` included, has a Triton kernel".into()
+    } else if let Some(method) = flags.quantize.as_deref().filter(|method| !QUANTIZATIONS.contains(method)) {
+        format!("`--quantize {method}` is not supported: the methods are {}", QUANTIZATIONS.join(", "))
     } else if flags.max_input_tokens.is_some() && flags.max_input_length.is_some() {
         "`--max-input-tokens` and `--max-input-length` are one setting: give only one".into()
     } else if flags.sharded == Some(true) && flags.num_shard == Some(1) {

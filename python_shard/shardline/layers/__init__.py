@@ -1,1 +1,7 @@
 """Building blocks that model families share. They compute only through `Ops`."""
+
+from collections.abc import Callable
+
+from shardline.ops.interface import Ops, Rows
+
+Layer = Callable[[Ops, Rows], Rows]

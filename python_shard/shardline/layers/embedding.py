@@ -5,13 +5,24 @@ from typing import Literal
 from loguru import logger
 
 from shardline.ops.interface import Ops, Rows
-from shardline.weights.checkpoint import Checkpoint, Part
+from shardline.weights.checkpoint import Checkpoint, Part, Role
+from shardline.weights.stored import shifted
 
 
 class Table:
-    def __init__(self, checkpoint: Checkpoint, module: str, rows: int, width: int) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        module: str,
+        rows: int,
+        width: int,
+        role: Role = Role.VOCABULARY,
+        skipped: int = 0,
+    ) -> None:
+        """The stored table has `skipped` more rows, before the first."""
         self.rows, self.ours = rows, checkpoint.plan.share(rows, f"rows of `{module}`")
-        self.matrix = checkpoint.matrix([Part(module, rows, self.ours)], width, range(width))
+        part = Part(module, rows + skipped, shifted(self.ours, skipped))
+        self.matrix = checkpoint.matrix([part], width, range(width), role=role)
 
     def look_up(self, ops: Ops, by: Literal["token", "position"]) -> Rows:
         """This rank's part: the ranks' parts must be summed."""
@@ -25,12 +36,14 @@ def embedding_and_head(
     checkpoint: Checkpoint, embedding: str, head: str, vocabulary: int, width: int, tied: bool
 ) -> tuple[Table, Table]:
     """A tied pair is held once, and may be stored under either name."""
-    stored = [module for module in (embedding, head) if checkpoint.has(f"{module}.weight")]
-    rows = (checkpoint.rows(f"{stored[0]}.weight") if stored else None) or vocabulary
+    stored = [module for module in (embedding, head) if checkpoint.formats.is_stored(module)]
+    shape = checkpoint.ledger.shape(f"{stored[0]}.weight") if stored else ()
+    rows = shape[0] if shape[1:] == (width,) and shape[0] else vocabulary
     if rows != vocabulary and checkpoint.plan.rank == 0:
         logger.warning(f"`{stored[0]}.weight` has {rows} rows, which overrules `vocab_size` ({vocabulary})")
     # Where both are stored they may differ, and transformers then keeps both too.
-    if tied and len(stored) < 2:
+    if tied and (len(stored) < 2 or checkpoint.ledger.are_one(f"{embedding}.weight", f"{head}.weight")):
         table = Table(checkpoint, stored[0] if stored else embedding, rows, width)
+        checkpoint.ledger.excuse([f"{head}.weight"])
         return table, table
     return Table(checkpoint, embedding, rows, width), Table(checkpoint, head, rows, width)

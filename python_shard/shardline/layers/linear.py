@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from shardline.ops.interface import Ops, Rows
 from shardline.weights.checkpoint import Checkpoint, Part
-from shardline.weights.handles import Matrix, Vector
 
 
 @dataclass(frozen=True)
@@ -18,28 +17,32 @@ class Storage:
 
 
 class SplitOutputs:
-    """This rank's outputs of one or more modules with the same input, as one product."""
+    """This rank's outputs of one or more modules with the same input, side by side."""
 
     def __init__(self, checkpoint: Checkpoint, parts: Sequence[Part], inputs: int, storage: Storage) -> None:
         self.matrix = checkpoint.matrix(parts, inputs, range(inputs), storage.transposed)
         self.bias = checkpoint.vector(parts, "bias") if storage.bias else None
-        self.widths = [len(part.ours) for part in parts]
 
-    def __call__(self, ops: Ops, x: Rows) -> Sequence[Rows]:
-        return ops.columns(ops.linear(x, self.matrix, self.bias), self.widths)
+    @staticmethod
+    def whole(
+        checkpoint: Checkpoint, module: str, outputs: int, inputs: int, storage: Storage
+    ) -> "SplitOutputs":
+        """A small module, which every rank holds."""
+        return SplitOutputs(checkpoint, [Part(module, outputs, range(outputs))], inputs, storage)
+
+    def __call__(self, ops: Ops, x: Rows) -> Rows:
+        return ops.linear(x, self.matrix, self.bias)
 
 
 class SplitInputs:
-    """A module of which this rank has some inputs. The ranks' products are summed."""
+    """A module of which this rank has some inputs. The ranks' products must be summed."""
 
     def __init__(
         self, checkpoint: Checkpoint, module: str, inputs: int, ours: range, outputs: int, storage: Storage
     ) -> None:
         whole = [Part(module, outputs, range(outputs))]
-        self.matrix: Matrix = checkpoint.matrix(whole, inputs, ours, storage.transposed)
-        self.bias: Vector | None = None
-        if storage.bias and checkpoint.plan.rank == 0:
-            self.bias = checkpoint.vector(whole, "bias")
+        self.matrix = checkpoint.matrix(whole, inputs, ours, storage.transposed)
+        self.bias = checkpoint.vector(whole, "bias") if storage.bias and checkpoint.plan.rank == 0 else None
 
     def __call__(self, ops: Ops, x: Rows) -> Rows:
-        return ops.sum_shards(ops.linear(x, self.matrix, self.bias))
+        return ops.linear(x, self.matrix, self.bias)

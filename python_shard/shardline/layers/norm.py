@@ -5,8 +5,13 @@ from shardline.weights.checkpoint import Checkpoint, Part
 
 
 class RmsNorm:
-    def __init__(self, checkpoint: Checkpoint, module: str, size: int, epsilon: float) -> None:
-        self.weight = checkpoint.vector([Part(module, size, range(size))], "weight")
+    def __init__(
+        self, checkpoint: Checkpoint, module: str, size: int, epsilon: float, offset: float = 0.0
+    ) -> None:
+        """The stored weight is the real one less `offset`."""
+        self.weight = checkpoint.vector(
+            [Part(module, size, range(size))], "weight", lambda weight: weight + offset
+        )
         self.epsilon = epsilon
 
     def __call__(self, ops: Ops, x: Rows) -> Rows:
@@ -14,9 +19,12 @@ class RmsNorm:
 
 
 class LayerNorm:
-    def __init__(self, checkpoint: Checkpoint, module: str, size: int, epsilon: float) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, module: str, size: int, epsilon: float, learnt: bool = True
+    ) -> None:
         whole = [Part(module, size, range(size))]
-        self.weight, self.bias = checkpoint.vector(whole, "weight"), checkpoint.vector(whole, "bias")
+        self.weight = checkpoint.vector(whole, "weight") if learnt else checkpoint.constant(size, 1.0)
+        self.bias = checkpoint.vector(whole, "bias") if learnt else checkpoint.constant(size, 0.0)
         self.epsilon = epsilon
 
     def __call__(self, ops: Ops, x: Rows) -> Rows:

@@ -1,34 +1,116 @@
 """Model families. Building one reads no weights: it yields layers over handles, and a list of problems."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Protocol
 
-from shardline.models import gpt2, llama
+from shardline.models import deepseek, falcon, gemma3, gpt2, llama, mistral, opt, phi3, qwen
 from shardline.models.config import FILE, Config
 from shardline.models.decoder import Decoder
-from shardline.problems import Problem, read_json
+from shardline.ops.interface import Model
+from shardline.problems import Problem, Problems, read_json
 from shardline.weights.checkpoint import Checkpoint
+from shardline.weights.formats.label import Label, read_label
+from shardline.weights.plan import ShardPlan
+from shardline.weights.source import Source
 
-FAMILIES: dict[str, Callable[[Config, Checkpoint], Decoder]] = {"llama": llama.build, "gpt2": gpt2.build}
+FAMILIES: dict[str, Callable[[Config, Checkpoint], Decoder]] = {
+    "llama": llama.build,
+    "mistral": mistral.build,
+    "mixtral": mistral.build_mixtral,
+    "qwen2": qwen.build_qwen2,
+    "qwen3": qwen.build_qwen3,
+    "qwen3_moe": qwen.build_qwen3_moe,
+    "gemma3_text": gemma3.build,
+    "phi3": phi3.build,
+    "gpt2": gpt2.build,
+    "opt": opt.build,
+    "falcon": falcon.build,
+    "RefinedWeb": falcon.build,
+    "RefinedWebModel": falcon.build,
+    "deepseek_v2": deepseek.build_v2,
+    "deepseek_v3": deepseek.build_v3,
+}
+ROUNDINGS = {"int8": 8, "int4": 4}
 
 
-def build_model(folder: Path, checkpoint: Checkpoint) -> Decoder:
-    """Adds every problem to the checkpoint's, and raises one that leaves no model to speak of."""
-    config = Config(read_json(folder / FILE, "config"))
-    try:
-        family = config.choice("model_type", None, FAMILIES)
-        if settings := config.section("quantization_config").values:
-            method = settings.get("quant_method", "an unnamed method")
+class ServedModel(Model, Protocol):
+    @property
+    def vocabulary(self) -> int: ...
+
+    @property
+    def context(self) -> int: ...
+
+    @property
+    def context_is_fixed(self) -> bool: ...
+
+
+@dataclass
+class Recipe:
+    """All that a model is built from, for any rank."""
+
+    source: Source
+    folder: Path
+    config: dict[str, Any]
+    config_file: str
+    label: Label
+    quantize: str
+    trust_remote_code: bool
+
+    @staticmethod
+    def read(
+        source: Source,
+        folder: Path,
+        weights_folder: Path,
+        quantize: str,
+        trust_remote_code: bool,
+        problems: Problems,
+    ) -> "Recipe":
+        # Weights that describe themselves need no config, and know better than one.
+        needed = source.config is None or (folder / FILE).exists()
+        config = (read_json(folder / FILE, "config") if needed else {}) | (source.config or {})
+        if source.config == {}:
+            problems.raise_first()
+        label = read_label(config, [folder, weights_folder], problems)
+        file = FILE if needed else source.paths[0].name
+        return Recipe(source, folder, config, file, label, quantize, trust_remote_code)
+
+    def build(self, plan: ShardPlan, problems: Problems) -> tuple[ServedModel, Checkpoint]:
+        """Adds every problem to `problems`, and raises one that leaves no model to speak of."""
+        checkpoint = Checkpoint(self.source, plan, problems, self.label, ROUNDINGS.get(self.quantize))
+        config, family = Config(self.config, self.config_file), self.config.get("model_type")
+        model: ServedModel
+        try:
+            if not isinstance(family, str):
+                config.refuse("model_type", "the name of a model family")
+                config.finish()
+            if family in FAMILIES:
+                model = FAMILIES[family](config, checkpoint)
+            else:
+                # Importing transformers takes seconds, which our own families are spared.
+                from shardline.models import hosted
+
+                model = hosted.build(self.folder, config, checkpoint, self.trust_remote_code)
+        finally:
+            for problem in config.problems:
+                problems.add(problem)
+        # Only a lone rank asks for every tensor.
+        checkpoint.ledger.report(unused_too=plan.ranks == 1)
+        self._check_quantize(checkpoint)
+        return model, checkpoint
+
+    def _check_quantize(self, checkpoint: Checkpoint) -> None:
+        """TGI's values name a checkpoint's own format. That needs no flag, but a wrong one is a mistake."""
+        stored, flag = checkpoint.formats.used, f"`--quantize {self.quantize}`"
+        if not self.quantize or self.source.lost != set():
+            return
+        if stored and not any(self.quantize.startswith(method) for method in stored):
             message = (
-                f"`quantization_config` in `{FILE}` asks for {method}, and only dense weights are supported"
+                f"{flag} does not fit this checkpoint, which is already quantized with {' and '.join(stored)}"
             )
-            raise Problem("config", "quantization_config", message)
-        config.finish()
-        model = family(config, checkpoint)
-    finally:
-        for problem in config.problems:
-            checkpoint.problems.add(problem)
-    # Rank 0 asks for every tensor; the others skip the biases that are added only once.
-    if checkpoint.plan.rank == 0:
-        checkpoint.report_missing_and_unused()
-    return model
+            checkpoint.problems.add(Problem("arguments", "--quantize", message, "Leave the flag out"))
+        elif not stored and self.quantize not in ROUNDINGS:
+            message = f"{flag} needs a checkpoint in that format, and this one is not quantized"
+            hint = "`--quantize int8` and `--quantize int4` quantize any checkpoint as it loads"
+            checkpoint.problems.add(Problem("arguments", "--quantize", message, hint))

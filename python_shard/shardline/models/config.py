@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from shardline.ops.interface import Activation
@@ -21,6 +21,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",
 }
 MOST_LAYERS = 4096
+MOST_EXPERTS = 4096
 
 
 class Config:
@@ -29,20 +30,51 @@ class Config:
     A family reads every key first, and then calls `finish` before it asks for tensors.
     """
 
-    def __init__(self, values: Mapping[str, Any], problems: Problems | None = None, path: str = "") -> None:
-        self.values, self._path = values, path
+    def __init__(
+        self, values: Mapping[str, Any], file: str = FILE, problems: Problems | None = None, path: str = ""
+    ) -> None:
+        self.values, self.file, self._path = values, file, path
         self.problems = Problems() if problems is None else problems
 
-    def count(self, key: str, default: int | None = None, most: int = 2**31 - 1) -> int:
+    def with_defaults(self, **defaults: object) -> "Config":
+        """For keys that are absent. A `null` stays, since it can mean "none"."""
+        return Config({**defaults, **self.values}, self.file, self.problems, self._path)
+
+    def with_synonyms(self, **others: str) -> "Config":
+        return self.with_defaults(
+            **{key: self.values[other] for key, other in others.items() if other in self.values}
+        )
+
+    def count(self, key: str, default: int | None = None, most: int = 2**31 - 1, least: int = 1) -> int:
         value = self._get(key, default)
-        if type(value) in (int, float) and 1 <= value <= most and value == int(value):
+        if type(value) in (int, float) and least <= value <= most and value == int(value):
             return int(value)
-        self.refuse(key, f"a whole number from 1 to {most}")
+        self.refuse(key, f"a whole number from {least} to {most}")
         return 1
+
+    def optional_count(self, key: str) -> int | None:
+        return self.count(key) if self.values.get(key) else None
+
+    def optional_number(self, key: str) -> float | None:
+        return self.number(key) if self.values.get(key) else None
+
+    def numbers(self, key: str, length: int) -> list[float]:
+        values = self.values.get(key)
+        if isinstance(values, list) and len(values) == length and all(map(_is_positive, values)):
+            return values
+        self.refuse(key, f"a list of {length} numbers above 0")
+        return [1.0] * length
+
+    def indexes(self, key: str) -> list[int]:
+        values = self._get(key, [])
+        if isinstance(values, list) and all(type(value) is int for value in values):
+            return values
+        self.refuse(key, "a list of whole numbers")
+        return []
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._get(key, default)
-        if type(value) in (int, float) and 0 < value < math.inf:
+        if _is_positive(value):
             return float(value)
         self.refuse(key, "a number above 0")
         return 1.0
@@ -60,17 +92,30 @@ class Config:
         self.refuse(key, f"one of those supported: {', '.join(options)}")
         return next(iter(options.values()))
 
+    def choices(self, key: str, default: Sequence[str], options: Mapping[str, T]) -> list[T]:
+        """As many as the default has. Cutting layers off a model often leaves more."""
+        values = self._get(key, default)
+        known = isinstance(values, list) and all(
+            isinstance(value, str) and value in options for value in values
+        )
+        if not known or len(values) < len(default):
+            self.refuse(key, f"a list of {len(default)}, each one of {', '.join(options)}")
+            values = default
+        return [options[value] for value in values[: len(default)]]
+
     def section(self, key: str) -> "Config":
         values = self._get(key, {})
         if not isinstance(values, dict):
             self.refuse(key, "an object")
             values = {}
-        return Config(values, self.problems, f"{self._path}{key}.")
+        return Config(values, self.file, self.problems, f"{self._path}{key}.")
 
     def refuse(self, key: str, wanted: str) -> None:
         name, value = self._path + key, self.values.get(key)
         found = "missing" if value is None else json.dumps(value, ensure_ascii=False)[:80]
-        self.problems.add(Problem("config", name, f"`{name}` in `{FILE}` is {found}, but must be {wanted}"))
+        self.problems.add(
+            Problem("config", name, f"`{name}` in `{self.file}` is {found}, but must be {wanted}")
+        )
 
     def finish(self) -> None:
         self.problems.raise_first()
@@ -78,3 +123,7 @@ class Config:
     def _get(self, key: str, default: object) -> Any:
         value = self.values.get(key)
         return default if value is None else value
+
+
+def _is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and bool(0 < value < math.inf)

@@ -6,8 +6,9 @@ from shardline.layers.linear import Storage
 from shardline.layers.mlp import Mlp
 from shardline.layers.norm import LayerNorm
 from shardline.models.config import ACTIVATIONS, MOST_LAYERS, Config
-from shardline.models.decoder import Decoder, PreNormBlock
-from shardline.weights.checkpoint import Checkpoint
+from shardline.models.decoder import Decoder, Residual
+from shardline.ops.interface import Scoring
+from shardline.weights.checkpoint import Checkpoint, Role
 
 STORAGE = Storage(bias=True, transposed=True)
 
@@ -24,22 +25,20 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
     scaled_by_depth = config.flag("scale_attn_by_inverse_layer_idx", False)
     config.finish()
 
-    root, head_dim = checkpoint.prefix("transformer."), hidden // heads
+    root, shape = checkpoint.prefix("transformer."), AttentionShape(hidden, heads, heads, hidden // heads)
 
-    def block(index: int) -> PreNormBlock:
-        at = f"{root}h.{index}"
-        scale = (head_dim**-0.5 if scaled else 1.0) / (index + 1 if scaled_by_depth else 1)
-        shape = AttentionShape(hidden, heads, heads, head_dim, scale)
-        return PreNormBlock(
-            LayerNorm(checkpoint, f"{at}.ln_1", hidden, epsilon),
-            Attention(checkpoint, f"{at}.attn.c_attn", f"{at}.attn.c_proj", shape, STORAGE),
-            LayerNorm(checkpoint, f"{at}.ln_2", hidden, epsilon),
-            Mlp(checkpoint, [f"{at}.mlp.c_fc"], f"{at}.mlp.c_proj", hidden, inner, activation, STORAGE),
+    def block(index: int, at: str) -> list[Residual]:
+        scoring = Scoring((shape.head_dim**-0.5 if scaled else 1.0) / (index + 1 if scaled_by_depth else 1))
+        attention = Attention(
+            checkpoint, f"{at}.attn.c_attn", f"{at}.attn.c_proj", shape, STORAGE, scoring=scoring
         )
+        mlp = Mlp(checkpoint, [f"{at}.mlp.c_fc"], f"{at}.mlp.c_proj", hidden, inner, activation, STORAGE)
+        norms = [LayerNorm(checkpoint, f"{at}.ln_{number}", hidden, epsilon) for number in (1, 2)]
+        return [Residual(norms[0], attention), Residual(norms[1], mlp)]
 
-    blocks = [block(index) for index in range(layers)]
+    halves = [half for index in range(layers) for half in block(index, f"{root}h.{index}")]
     tokens, head = embedding_and_head(checkpoint, f"{root}wte", "lm_head", vocabulary, hidden, tied)
-    positions = Table(checkpoint, f"{root}wpe", context, hidden)
+    positions = Table(checkpoint, f"{root}wpe", context, hidden, Role.POSITIONS)
     return Decoder(
-        tokens, blocks, LayerNorm(checkpoint, f"{root}ln_f", hidden, epsilon), head, context, positions
+        tokens, halves, [LayerNorm(checkpoint, f"{root}ln_f", hidden, epsilon)], head, context, positions
     )

@@ -1,38 +1,130 @@
-"""Rotary frequencies, from a config as transformers 4 or 5 writes it."""
+"""Rotary frequencies, from a config as transformers 4 or 5 writes it.
+
+Scalings that depend on a sequence's length are fixed for the longest one that will be served, so that a
+token's cache entry never changes.
+"""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from shardline.models.config import Config
 from shardline.ops.interface import Rotary
 
 
-def read_rotary(config: Config, head_dim: int) -> Rotary:
-    section = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+@dataclass(frozen=True)
+class Unscaled:
+    config: Config
+    section: Config
+    width: int
+    theta: float
+    context: int
+
+    def frequencies(self, stretch: float = 1.0) -> Tensor:
+        frequencies: Tensor = 1.0 / (self.theta * stretch) ** (
+            torch.arange(0, self.width, 2).float() / self.width
+        )
+        return frequencies
+
+    def trained_context(self) -> int:
+        key = "original_max_position_embeddings"
+        return self.config.count(key, self.section.count(key, self.context))
+
+    def factor(self) -> float:
+        return self.section.number("factor", self.context / self.trained_context())
+
+
+def rotary_section(config: Config) -> Config:
+    return config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+
+
+def read_rotary(config: Config, head_dim: int, section: Config | None = None) -> Rotary:
+    section = section or rotary_section(config)
     theta = section.number("rope_theta", config.number("rope_theta", 10_000.0))
-    for place in (config, section):
-        if place.number("partial_rotary_factor", 1.0) != 1:
-            place.refuse("partial_rotary_factor", "1")
-    frequencies = 1.0 / theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
+    share = section.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
+    width = int(head_dim * share)
+    if width % 2 or not 0 < width <= head_dim:
+        if not config.problems:
+            key = "head_dim" if share == 1 else "partial_rotary_factor"
+            config.refuse(
+                key, f"such that pairs can be rotated, which {width} of {head_dim} dimensions cannot"
+            )
+        width = 2
     scale = section.choice("rope_type" if "rope_type" in section.values else "type", "default", SCALINGS)
-    return Rotary(scale(frequencies, section))
+    return scale(Unscaled(config, section, width, theta, config.count("max_position_embeddings", 2048)))
 
 
-def _unscaled(frequencies: torch.Tensor, section: Config) -> torch.Tensor:
-    return frequencies
+def yarn_magnitude(factor: float, strength: float = 1.0) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
-def _linear(frequencies: torch.Tensor, section: Config) -> torch.Tensor:
-    return frequencies / section.number("factor")
+def _fixed(frequencies: Tensor, magnitude: float = 1.0) -> Rotary:
+    return Rotary(lambda _: frequencies, magnitude)
 
 
-def _llama3(frequencies: torch.Tensor, section: Config) -> torch.Tensor:
+def _blend(base: Unscaled, factor: float, kept: Tensor) -> Tensor:
+    return (1 - kept) * base.frequencies() / factor + kept * base.frequencies()
+
+
+def _dynamic(base: Unscaled) -> Rotary:
+    factor, power = base.section.number("factor"), base.width / max(1, base.width - 2)
+    return Rotary(
+        lambda longest: base.frequencies((factor * max(0, longest / base.context - 1) + 1) ** power)
+    )
+
+
+def _llama3(base: Unscaled) -> Rotary:
     """Slows what turns few times within the trained context, keeps what turns often, and blends between."""
-    turns = section.count("original_max_position_embeddings") * frequencies / (2 * math.pi)
-    few, often = section.number("low_freq_factor"), section.number("high_freq_factor")
-    kept = ((turns - few) / (often - few)).clamp(0, 1)
-    return (1 - kept) * _linear(frequencies, section) + kept * frequencies
+    turns = base.trained_context() * base.frequencies() / (2 * math.pi)
+    few, often = base.section.number("low_freq_factor"), base.section.number("high_freq_factor")
+    kept = ((turns - few) / max(often - few, 1e-9)).clamp(0, 1)
+    return _fixed(_blend(base, base.section.number("factor"), kept))
 
 
-SCALINGS = {"default": _unscaled, "linear": _linear, "llama3": _llama3}
+def _yarn(base: Unscaled) -> Rotary:
+    """As llama3, but the blend is linear in the pair's number."""
+    section, factor = base.section, base.factor()
+
+    def pair_that_turns(times: float) -> float:
+        return (
+            base.width / 2 * math.log(base.trained_context() / (2 * math.pi * times), max(base.theta, 1.001))
+        )
+
+    first, last = (
+        pair_that_turns(section.number("beta_fast", 32)),
+        pair_that_turns(section.number("beta_slow", 1)),
+    )
+    if section.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, base.width - 1)
+    kept = 1 - ((torch.arange(base.width // 2) - first) / (last - first or 0.001)).clamp(0, 1)
+    rotated, whole = section.optional_number("mscale"), section.optional_number("mscale_all_dim")
+    usual = (
+        yarn_magnitude(factor, rotated) / yarn_magnitude(factor, whole)
+        if rotated and whole
+        else yarn_magnitude(factor)
+    )
+    return _fixed(_blend(base, factor, kept), section.number("attention_factor", usual))
+
+
+def _longrope(base: Unscaled) -> Rotary:
+    trained, frequencies = base.trained_context(), base.frequencies()
+    short, long = (
+        torch.tensor(base.section.numbers(key, base.width // 2)) for key in ("short_factor", "long_factor")
+    )
+    usual = math.sqrt(1 + math.log(max(base.factor(), 1), max(trained, 2)))
+    magnitude = base.section.number("attention_factor", usual)
+    return Rotary(lambda longest: frequencies / (long if longest > trained else short), magnitude)
+
+
+SCALINGS: dict[str, Callable[[Unscaled], Rotary]] = {
+    "default": lambda base: _fixed(base.frequencies()),
+    "linear": lambda base: _fixed(base.frequencies() / base.section.number("factor")),
+    "dynamic": _dynamic,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}

@@ -16,7 +16,7 @@ BLOCK_TOKENS = 16
 # `[rows, width]` activations. Only the back end that made them can look inside: while a step is being
 # recorded they are not tensors, so a stray torch call raises.
 Rows: TypeAlias = Any
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh"]
 
 
 class CacheKind(Enum):
@@ -43,23 +43,83 @@ class LayerCache:
     key_dim: int
     value_dim: int
     group: CacheGroup = CacheGroup()
+    # The values are the keys' first dimensions, and are not stored again.
+    latent: bool = False
+
+    @property
+    def width(self) -> int:
+        return self.key_dim + (0 if self.latent else self.value_dim)
 
     @property
     def block_elements(self) -> int:
         """Values are padded to whole vectors, which adds nothing at the usual head sizes."""
-        return self.heads * BLOCK_TOKENS * (self.key_dim + -(-self.value_dim // 16) * 16)
+        return self.heads * BLOCK_TOKENS * (self.width + (0 if self.latent else -self.value_dim % 16))
 
 
 @dataclass(frozen=True, eq=False)
 class Rotary:
-    """Radians per position, for each pair of a head's dimensions."""
+    # Radians per position for each pair of dimensions, given the longest sequence that will be served.
+    frequencies: Callable[[int], torch.Tensor]
+    magnitude: float = 1.0
+    # Whether a pair is two neighbours, rather than one dimension from each half.
+    adjacent: bool = False
 
-    frequencies: torch.Tensor
+    @property
+    def width(self) -> int:
+        return 2 * len(self.frequencies(1))
 
     def table(self, positions: int) -> torch.Tensor:
         """Each position's cosines, then its sines. Angles are float32, as models were trained with."""
-        angles = torch.outer(torch.arange(positions, dtype=torch.float32), self.frequencies)
-        return torch.cat([angles.cos(), angles.sin()], dim=1)
+        angles = torch.outer(torch.arange(positions, dtype=torch.float32), self.frequencies(positions))
+        return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(self.magnitude)
+
+
+@dataclass(frozen=True, eq=False)
+class Alibi:
+    """Adds to a score in proportion to the key's position, with a slope for each of this rank's heads."""
+
+    slopes: torch.Tensor
+    scale: float
+
+    @property
+    def width(self) -> int:
+        return len(self.slopes)
+
+    def table(self, positions: int) -> torch.Tensor:
+        """`[heads, positions]`. Falcon was trained with these products rounded to bfloat16."""
+        return (self.slopes.bfloat16()[:, None] * torch.arange(positions)).float() * self.scale
+
+
+@dataclass(frozen=True)
+class Scoring:
+    scale: float
+    # If set, a score is `cap * tanh(score / cap)`.
+    cap: float = 0.0
+    alibi: Alibi | None = None
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a token chooses its experts: the best ones of the best groups."""
+
+    chosen: int
+    normalize: bool
+    sigmoid: bool = False
+    groups: int = 1
+    groups_kept: int = 1
+    # A group is ranked by the sum of so many of its best scores.
+    ranked_by: int = 1
+    factor: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """This rank's experts, from the `first` on. Each is `down(activation(gate) * up)`."""
+
+    first: int
+    gates_and_ups: Sequence[Matrix]
+    downs: Sequence[Matrix]
+    activation: Activation
 
 
 class Ops(Protocol):
@@ -70,22 +130,39 @@ class Ops(Protocol):
 
     def linear(self, x: Rows, matrix: Matrix, bias: Vector | None) -> Rows: ...
 
+    def linear_by_head(self, x: Rows, matrix: Matrix) -> Rows:
+        """Multiplies each head's first columns by its own matrix. Any further columns follow unchanged."""
+
     def columns(self, x: Rows, widths: Sequence[int]) -> Sequence[Rows]:
         """Splits without copying."""
 
     def add(self, a: Rows, b: Rows) -> Rows: ...
 
-    def rms_norm(self, x: Rows, weight: Vector, epsilon: float) -> Rows: ...
+    def scale(self, x: Rows, number: float, factors: Vector | None = None) -> Rows: ...
+
+    def rms_norm(self, x: Rows, weight: Vector, epsilon: float) -> Rows:
+        """Norms each stretch that is as wide as the weight."""
 
     def layer_norm(self, x: Rows, weight: Vector, bias: Vector, epsilon: float) -> Rows: ...
 
     def activate(self, x: Rows, function: Activation, times: Rows | None = None) -> Rows: ...
 
-    def rotate(self, x: Rows, rotary: Rotary) -> Rows:
-        """Turns the two halves of each head against each other."""
+    def rotate(self, x: Rows, rotary: Rotary, head_dim: int, first: int = 0) -> Rows:
+        """Turns each head's dimensions from `first` on, as many as the rotary has."""
 
-    def attend(self, q: Rows, k: Rows, v: Rows, cache: LayerCache, heads: HeadShare, scale: float) -> Rows:
-        """Adds `k` and `v` to the cache, then attends causally over each row's own sequence."""
+    def attend(
+        self, q: Rows, k: Rows, v: Rows, cache: LayerCache, heads: HeadShare, scoring: Scoring
+    ) -> Rows:
+        """Adds `k` and `v` to the cache, then attends causally over each row's own sequence.
+
+        For a latent cache, `k` is the part of the key that follows `v`.
+        """
+
+    def route(self, logits: Rows, routing: Routing, bias: Vector | None) -> Rows:
+        """The chosen experts' numbers, then their weights. The bias sways the choice, not the weights."""
+
+    def experts(self, x: Rows, routes: Rows, experts: Experts) -> Rows:
+        """The weighted sum over those of the chosen experts that this rank holds."""
 
     def pick(self, x: Rows) -> Rows:
         """Keeps the rows that logits are wanted for."""
@@ -94,6 +171,12 @@ class Ops(Protocol):
 
     def gather_shards(self, x: Rows, ours: range, width: int) -> Rows:
         """Lays the ranks' columns side by side."""
+
+    # These let a model do the rest of its work in torch. Its steps are then run afresh, not replayed.
+
+    def from_torch(self, x: torch.Tensor, picked: bool) -> Rows: ...
+
+    def to_torch(self, x: Rows | Vector | Literal["token", "position"]) -> torch.Tensor: ...
 
 
 class Model(Protocol):

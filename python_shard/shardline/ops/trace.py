@@ -5,11 +5,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from shardline.ops.interface import Activation, CacheGroup, Capacity, LayerCache, Model, Rotary
+import torch
+
+from shardline.ops.interface import (
+    Activation,
+    Alibi,
+    CacheGroup,
+    Capacity,
+    Experts,
+    LayerCache,
+    Model,
+    Rotary,
+    Routing,
+    Scoring,
+)
 from shardline.weights.handles import Matrix, Vector
 from shardline.weights.plan import HeadShare
 
 COLLECTIVES = ("sum_shards", "gather_shards")
+# Nodes that only stand for a buffer: an op's working room, and what a model computed in torch.
+ROOM, TORCH = "room", "torch"
 
 
 @dataclass(frozen=True)
@@ -52,6 +67,10 @@ class Recorder:
     def linear(self, x: Value, matrix: Matrix, bias: Vector | None) -> Value:
         return self._record("linear", Shape(matrix.outputs, x.picked), x, matrix, bias)
 
+    def linear_by_head(self, x: Value, matrix: Matrix) -> Value:
+        width = x.width - matrix.heads * matrix.inputs + matrix.outputs
+        return self._record("linear_by_head", Shape(width, x.picked), x, matrix)
+
     def columns(self, x: Value, widths: Sequence[int]) -> list[Value]:
         return [
             replace(x, start=x.start + sum(widths[:index]), width=width) for index, width in enumerate(widths)
@@ -59,6 +78,9 @@ class Recorder:
 
     def add(self, a: Value, b: Value) -> Value:
         return self._record_alike("add", a, b)
+
+    def scale(self, x: Value, number: float, factors: Vector | None = None) -> Value:
+        return self._record_alike("scale", x, factors, number)
 
     def rms_norm(self, x: Value, weight: Vector, epsilon: float) -> Value:
         return self._record_alike("rms_norm", x, weight, epsilon)
@@ -69,14 +91,23 @@ class Recorder:
     def activate(self, x: Value, function: Activation, times: Value | None = None) -> Value:
         return self._record_alike("activate", x, function, times)
 
-    def rotate(self, x: Value, rotary: Rotary) -> Value:
-        return self._record_alike("rotate", x, rotary)
+    def rotate(self, x: Value, rotary: Rotary, head_dim: int, first: int = 0) -> Value:
+        return self._record_alike("rotate", x, rotary, head_dim, first)
 
     def attend(
-        self, q: Value, k: Value, v: Value, cache: LayerCache, heads: HeadShare, scale: float
+        self, q: Value, k: Value, v: Value, cache: LayerCache, heads: HeadShare, scoring: Scoring
     ) -> Value:
         shape = Shape(len(heads.queries) * cache.value_dim, False)
-        return self._record("attend", shape, q, k, v, cache, heads, scale)
+        return self._record("attend", shape, q, k, v, cache, heads, scoring, scoring.alibi)
+
+    def route(self, logits: Value, routing: Routing, bias: Vector | None) -> Value:
+        return self._record("route", Shape(2 * routing.chosen, logits.picked), logits, bias, routing)
+
+    def experts(self, x: Value, routes: Value, experts: Experts) -> Value:
+        inner = experts.downs[0].inputs
+        # One expert's input, its two halves, their product and its result.
+        room = [self._record(ROOM, Shape(width, x.picked)) for width in (x.width, 2 * inner, inner, x.width)]
+        return self._record_alike("experts", x, routes, experts, *room)
 
     def pick(self, x: Value) -> Value:
         return self._record("pick", Shape(x.width, True), x)
@@ -86,6 +117,15 @@ class Recorder:
 
     def gather_shards(self, x: Value, ours: range, width: int) -> Value:
         return x if self._ranks == 1 else self._record("gather_shards", Shape(width, x.picked), x, ours)
+
+    def from_torch(self, x: torch.Tensor, picked: bool) -> Value:
+        return self._record(TORCH, Shape(x.shape[1], picked))
+
+    def to_torch(self, x: Value | Vector | Literal["token", "position"]) -> torch.Tensor:
+        """One row of zeros stands for the step."""
+        if isinstance(x, Value):
+            return torch.zeros(1, x.width)
+        return torch.zeros(x.size) if isinstance(x, Vector) else torch.zeros(1, dtype=torch.int64)
 
     def _record_alike(self, op: str, x: Value, *others: object) -> Value:
         return self._record(op, Shape(x.width, x.picked), x, *others)
@@ -107,13 +147,14 @@ class Trace:
         self.buffer_of_node: list[int] = []
         self._assign_buffers(kept={hidden.producer, self.logits.producer})
         self.caches: list[LayerCache] = self._arguments_of_type(LayerCache)
-        self.rotaries: list[Rotary] = self._arguments_of_type(Rotary)
+        self.position_tables: list[Rotary | Alibi] = self._arguments_of_type(Rotary, Alibi)
+        self.replayable = all(node.op != TORCH for node in self.nodes)
         self.groups: list[CacheGroup] = list(dict.fromkeys(cache.group for cache in self.caches))
 
     def op_names(self) -> list[str]:
-        return sorted({node.op for node in self.nodes}.difference(COLLECTIVES))
+        return sorted({node.op for node in self.nodes}.difference(COLLECTIVES, [ROOM, TORCH]))
 
-    def _arguments_of_type(self, wanted: type) -> list[Any]:
+    def _arguments_of_type(self, *wanted: type) -> list[Any]:
         found = (
             argument for node in self.nodes for argument in node.arguments if isinstance(argument, wanted)
         )

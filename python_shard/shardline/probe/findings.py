@@ -1,5 +1,6 @@
 """The check that runs before every start. It builds the model exactly as a shard does, and loads nothing."""
 
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -7,9 +8,8 @@ from typing import TYPE_CHECKING
 import torch
 from loguru import logger
 
-from shardline.models import build_model
+from shardline.models import Recipe, ServedModel
 from shardline.models.config import FILE as CONFIG_FILE
-from shardline.models.decoder import Decoder
 from shardline.ops.trace import Trace
 from shardline.probe import host, memory
 from shardline.probe.devices import Devices, choose_devices
@@ -18,9 +18,9 @@ from shardline.problems import Problem, Problems
 from shardline.process.channel import sendable
 from shardline.proto import control_pb2 as control
 from shardline.weights.checkpoint import Checkpoint
-from shardline.weights.files import Files, Folder
+from shardline.weights.files import Files, Folder, Listed, open_local
+from shardline.weights.headers import open_source
 from shardline.weights.plan import ShardPlan
-from shardline.weights.safetensors import open_source
 from shardline.weights.source import Source
 
 if TYPE_CHECKING:
@@ -43,18 +43,26 @@ def examine(settings: control.Settings) -> control.Findings:
         weights: Files = (
             Folder(Path(settings.weights_folder).absolute()) if settings.weights_folder else files
         )
-        source = Source(lost=None)
+        source, recipe = Source(lost=None), None
         with problems.collecting():
             source = open_source(weights, problems)
         findings.needs_download = not all(path.exists() for path in source.paths)
-        findings.files.extend(map(str, [files.folder / CONFIG_FILE, *source.paths]))
+        described = [files.folder / CONFIG_FILE] if source.config is None else []
+        findings.files.extend(map(str, [*described, *source.paths]))
+        options = (settings.quantize, settings.model.trust_remote_code)
         with problems.collecting():
+            recipe = Recipe.read(source, files.folder, weights.folder, *options, problems)
+        with problems.collecting():
+            config = recipe.config if recipe else {}
             findings.text.CopyFrom(
-                read_text_files(settings, files.folder, _tokenizer(settings, files), problems)
+                read_text_files(settings, files.folder, config, _tokenizer(settings, files), problems)
             )
-        findings.deployment.config_folder = str(files.folder)
-        findings.deployment.weights_folder = str(weights.folder)
-        _plan(settings, devices, source, resting_bytes, findings, problems)
+        deployment = findings.deployment
+        deployment.config_folder = str(files.folder)
+        deployment.weights_path = str(weights.description if isinstance(weights, Listed) else weights.folder)
+        deployment.quantize, deployment.trust_remote_code = options
+        if recipe:
+            _plan(settings, devices, recipe, resting_bytes, findings, problems)
     for problem in problems:
         fields = {name: sendable(text) for name, text in vars(problem).items()}
         findings.problems.add(**fields)
@@ -63,15 +71,14 @@ def examine(settings: control.Settings) -> control.Findings:
 
 def _open(source: control.ModelSource) -> "Folder | HubModel":
     path = Path(source.model_id).expanduser()
-    if path.is_dir():
-        if source.revision:
-            logger.warning(f"`--revision` has no effect, since `{path}` is a folder")
-        return Folder(path.absolute())
     if path.exists():
-        message = f"`{path}` is a file, and a model is a folder or a hub id"
-        raise Problem("file", str(path), message, "Name the folder that holds it")
-    if source.model_id.startswith(("/", ".", "~")):
-        raise Problem("file", str(path), f"the folder `{path}` does not exist")
+        if source.revision:
+            logger.warning(f"`--revision` has no effect, since `{path}` is not on the hub")
+        return open_local(path)
+    if source.model_id.startswith(("/", ".", "~")) or path.suffix == ".json":
+        raise Problem(
+            "file", str(path), f"the {'file' if path.suffix == '.json' else 'folder'} `{path}` does not exist"
+        )
     # Only a hub model needs an HTTP client, which is slow to import.
     from shardline.weights.hub import HubModel
 
@@ -83,37 +90,44 @@ def _tokenizer(settings: control.Settings, files: Files) -> Path:
         return files.folder
     if Path(settings.tokenizer).is_file():
         return Path(settings.tokenizer)
-    return _open(control.ModelSource(model_id=settings.tokenizer, hub_cache=settings.model.hub_cache)).folder
+    shared = {"hub_cache": settings.model.hub_cache, "trust_remote_code": settings.model.trust_remote_code}
+    return _open(control.ModelSource(model_id=settings.tokenizer, **shared)).folder
 
 
 def _plan(
     settings: control.Settings,
     devices: Devices,
-    source: Source,
+    recipe: Recipe,
     resting_bytes: int,
     findings: control.Findings,
     problems: Problems,
 ) -> None:
     deployment = findings.deployment
-    folder = Path(deployment.config_folder)
 
     # One rank alone meets every tensor, even where the shard count is a problem too.
-    whole = Checkpoint(source, ShardPlan(0, 1), problems)
-    model = build_model(folder, whole)
-    findings.vocabulary = model.head.rows
+    model, whole = recipe.build(ShardPlan(0, 1), problems)
+    findings.vocabulary = model.vocabulary
     with problems.collecting():
         _check_limits(settings, model)
 
     @cache
-    def build_ranks(shards: int) -> list[memory.Rank]:
+    def build_ranks(shards: int, quantize: str) -> list[memory.Rank]:
+        if (shards, quantize) == (1, recipe.quantize):
+            return [memory.Rank(whole.weights, Trace(model, 1))]
         logger.disable("shardline")
-        checkpoints = (Checkpoint(source, ShardPlan(rank, shards), Problems()) for rank in range(shards))
-        ranks = [memory.Rank(each.weights, Trace(build_model(folder, each), shards)) for each in checkpoints]
-        logger.enable("shardline")
-        return ranks
+        try:
+            built = (
+                replace(recipe, quantize=quantize).build(ShardPlan(rank, shards), Problems())
+                for rank in range(shards)
+            )
+            return [memory.Rank(checkpoint.weights, Trace(part, shards)) for part, checkpoint in built]
+        finally:
+            logger.enable("shardline")
 
     request = memory.Request(
         devices=devices,
+        quantize=recipe.quantize,
+        may_quantize=not whole.formats.used,
         dtype=_dtype(settings, devices, whole),
         context=max(model.context, settings.max_input_tokens + 1),
         budget=_budget(settings, devices, resting_bytes),
@@ -125,9 +139,9 @@ def _plan(
         step_tokens=settings.max_step_tokens or None,
         cache_tokens=settings.max_cache_tokens or None,
     )
-    plan = memory.make_plan(request, build_ranks(devices.shards))
+    plan = memory.make_plan(request, build_ranks(devices.shards, recipe.quantize))
     # Without the headers or the GPUs, the sizes are guesses, and the real problem is known already.
-    if source.lost != set() or not request.budget:
+    if recipe.source.lost != set() or not request.budget:
         return
     findings.plan.CopyFrom(plan.report)
     deployment.device, deployment.shards, deployment.gpus = (
@@ -147,13 +161,13 @@ def _plan(
         )
 
 
-def _check_limits(settings: control.Settings, model: Decoder) -> None:
+def _check_limits(settings: control.Settings, model: ServedModel) -> None:
     flag = "--max-total-tokens" if settings.max_total_tokens else settings.input_flag
     asked = settings.max_total_tokens or settings.max_input_tokens + 1
     if asked <= model.context:
         return
     message = f"`{flag}` asks for requests of {asked} tokens, and the model has {model.context} positions"
-    if model.positions:
+    if model.context_is_fixed:
         raise Problem("arguments", flag, message, f"Lower `{flag}`, or leave it out")
     logger.warning(f"{message}: answers may degrade beyond that")
 

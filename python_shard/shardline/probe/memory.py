@@ -1,7 +1,7 @@
 """The memory plan: what each rank will hold, how many tokens fit, and which flags would make it fit."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -16,6 +16,8 @@ from shardline.weights.handles import Weight
 
 # Measured: the pages that a shard dirties or maps beyond the fork parent's (gRPC, threads, kernel code).
 CPU_SHARD_BYTES = 30 << 20
+# Measured: what importing transformers and a model's code adds to a shard.
+TRANSFORMERS_BYTES = 150 << 20
 # The CUDA context, NCCL's buffers and the slack. An estimate: a shard measures what is really free.
 GPU_SHARD_BYTES = (1 << 30) + footprint.CUDA_SLACK_BYTES
 # A step on a CPU is kept short, since running streams wait for it.
@@ -28,6 +30,13 @@ LEAST_DEFAULT_CONTEXT = 256
 class Rank:
     weights: Sequence[Weight]
     trace: Trace
+    _bytes: dict[torch.dtype, int] = field(default_factory=dict)
+
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        """Remembered, since a refusal tries many plans and a model can have 30,000 matrices."""
+        if dtype not in self._bytes:
+            self._bytes[dtype] = footprint.weight_bytes(self.weights, dtype)
+        return self._bytes[dtype]
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,8 @@ class Request:
     """What is asked for. `None` leaves a limit to the plan."""
 
     devices: Devices
+    quantize: str
+    may_quantize: bool
     dtype: torch.dtype
     context: int
     budget: int
@@ -76,6 +87,8 @@ def _plan_for_context(request: Request, ranks: Sequence[Rank]) -> Plan:
     capacity = Capacity(min(step_tokens, sequences * wanted), sequences, wanted)
     on_cpu = request.devices.kind == "cpu"
     runtime = CPU_SHARD_BYTES if on_cpu else GPU_SHARD_BYTES
+    if on_cpu and not ranks[0].trace.replayable:
+        runtime += TRANSFORMERS_BYTES
     if request.devices.collective == "shm":
         runtime += exchange_bytes(len(ranks)) // len(ranks)
     report = control.MemoryPlan(
@@ -83,7 +96,7 @@ def _plan_for_context(request: Request, ranks: Sequence[Rank]) -> Plan:
     )
     for rank in ranks:
         report.ranks.add(
-            weight_bytes=footprint.weight_bytes(rank.weights, request.dtype),
+            weight_bytes=rank.weight_bytes(request.dtype),
             workspace_bytes=footprint.workspace_bytes(rank.trace, capacity, request.devices.kernels),
             runtime_bytes=runtime,
         )
@@ -112,7 +125,7 @@ def _blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
-def refusal(request: Request, plan: Plan, build_ranks: Callable[[int], Sequence[Rank]]) -> Problem:
+def refusal(request: Request, plan: Plan, build_ranks: Callable[[int, str], Sequence[Rank]]) -> Problem:
     on_cpu = request.devices.kind == "cpu"
     flag = "--max-cpu-memory" if on_cpu else "--max-gpu-memory"
     weights = [rank.weight_bytes for rank in plan.report.ranks]
@@ -126,7 +139,7 @@ def refusal(request: Request, plan: Plan, build_ranks: Callable[[int], Sequence[
     margin = request.shared_bytes // 20 if on_cpu else 0
     for flags, other in _alternatives(replace(request, budget=request.budget - margin), plan.capacity):
         try:
-            if make_plan(other, build_ranks(other.devices.shards)).fits:
+            if make_plan(other, build_ranks(other.devices.shards, other.quantize)).fits:
                 return Problem("memory", flag, message, f"It fits with `{flags}`")
         except Problem:
             # More shards than the model has heads.
@@ -142,12 +155,15 @@ def _alternatives(request: Request, capacity: Capacity) -> Iterator[tuple[str, R
         counts = [devices.shards, *range(devices.shards + 1, (len(devices.gpu_bytes) or 8) + 1)]
     else:
         counts = list(dict.fromkeys([devices.shards, 1]))
-    for dtype in dict.fromkeys(
-        [request.dtype, torch.bfloat16 if request.dtype == torch.float32 else request.dtype]
-    ):
+    half = torch.bfloat16 if request.dtype == torch.float32 else request.dtype
+    precisions = [(request.dtype, request.quantize), (half, request.quantize)]
+    if request.may_quantize:
+        precisions += [(half, method) for method in ("int8", "int4") if request.quantize != "int4"]
+    for dtype, quantize in dict.fromkeys(precisions):
         for shards in counts:
-            base = replace(request, dtype=dtype, devices=replace(devices, shards=shards))
+            base = replace(request, dtype=dtype, quantize=quantize, devices=replace(devices, shards=shards))
             flags = [f"--dtype {str(dtype).removeprefix('torch.')}"] * (dtype != request.dtype)
+            flags += [f"--quantize {quantize}"] * (quantize != request.quantize)
             flags += [f"--num-shard {shards}"] * (shards != devices.shards)
             if flags:
                 yield " ".join(flags), base

@@ -6,6 +6,7 @@ from typing import Any
 
 from loguru import logger
 
+from shardline.probe import old_tokenizers
 from shardline.problems import Problem, Problems, read_file, read_json
 from shardline.proto import control_pb2 as control
 
@@ -14,19 +15,23 @@ TOKENIZER_HINT = "Point `--tokenizer` at the base model's folder or hub id"
 
 
 def read_text_files(
-    settings: control.Settings, model_folder: Path, tokenizer: Path, problems: Problems
+    settings: control.Settings,
+    model_folder: Path,
+    model_config: dict[str, Any],
+    tokenizer: Path,
+    problems: Problems,
 ) -> control.TextFiles:
     """`tokenizer` is a folder, or the file itself."""
     path = tokenizer if tokenizer.is_file() else tokenizer / TOKENIZER_FILE
     text = control.TextFiles(tokenizer_path=str(path))
-    with problems.collecting():
-        if not path.exists() and not path.is_symlink():
-            message = f"`{TOKENIZER_FILE}` is missing from `{path.parent}`"
-            raise Problem("tokenizer", TOKENIZER_FILE, message, TOKENIZER_HINT)
-        text.tokenizer_json = json.dumps(read_json(path, "tokenizer"))
-
     config_path = Path(settings.tokenizer_config or path.with_name("tokenizer_config.json"))
     config = _read_optional(config_path, "tokenizer", problems, required=bool(settings.tokenizer_config))
+    with problems.collecting():
+        if path.name not in old_tokenizers.FILES and (path.exists() or path.is_symlink()):
+            text.tokenizer_json = json.dumps(read_json(path, "tokenizer"))
+        else:
+            family = str(model_config.get("model_type"))
+            _convert(path.parent, config, family, settings.model.trust_remote_code, text)
     older = _read_optional(path.with_name("special_tokens_map.json"), "tokenizer", problems)
     for name, token in [*older.items(), *config.items()]:
         content = token.get("content") if isinstance(token, dict) else token
@@ -37,10 +42,25 @@ def read_text_files(
         text.chat_template_path, template = _find_chat_template(settings, path.parent, config_path, config)
         if template is not None:
             text.chat_template = template
-    for name in ("generation_config.json", "config.json"):
+    generation = _read_optional(model_folder / "generation_config.json", "config", problems)
+    for name, values in (("generation_config.json", generation), ("config.json", model_config)):
         with problems.collecting():
-            text.end_ids.extend(_end_ids(name, _read_optional(model_folder / name, "config", problems)))
+            text.end_ids.extend(_end_ids(name, values))
     return text
+
+
+def _convert(
+    folder: Path, config: dict[str, Any], family: str, trusted: bool, text: control.TextFiles
+) -> None:
+    converted = old_tokenizers.convert(folder, config, family, trusted)
+    if converted is None:
+        message = f"`{TOKENIZER_FILE}` is missing from `{folder}`, which has no other tokenizer either"
+        raise Problem("tokenizer", TOKENIZER_FILE, message, TOKENIZER_HINT)
+    path, tokenizer = converted
+    text.tokenizer_path, text.tokenizer_json = str(path), tokenizer.backend_tokenizer.to_str()
+    text.special_tokens.update(
+        {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
+    )
 
 
 def _read_optional(path: Path, kind: str, problems: Problems, required: bool = False) -> dict[str, Any]:

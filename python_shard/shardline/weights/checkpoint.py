@@ -1,31 +1,26 @@
-"""Gives a model handles to the tensors it asks for, and notes every way in which they disappoint."""
+"""Gives a model handles to this rank's part of the modules that it asks for."""
 
-import difflib
 import math
-import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
 
 import torch
-from loguru import logger
 
-from shardline.problems import Problem, Problems
-from shardline.weights.files import INDEX_FILE
-from shardline.weights.handles import Matrix, Slice, Vector, Weight
+from shardline.problems import Problems
+from shardline.weights.formats import Formats
+from shardline.weights.formats.label import Label
+from shardline.weights.formats.rounded import Rounded
+from shardline.weights.handles import Constant, Matrix, QuantizedSlice, Slice, Vector, Weight, Widened
+from shardline.weights.ledger import FLOATS, Ledger
 from shardline.weights.plan import ShardPlan
-from shardline.weights.source import Source, StoredTensor
-
-DENSE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-# Left in front of names by DistributedDataParallel, torch.compile and PEFT.
-WRAPPERS = re.compile(r"^(module\.|_orig_mod\.|base_model\.model\.)+")
-# Saved by old versions of transformers, though they are computed rather than learnt.
-BUFFERS = re.compile(r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)$")
-# Finding near names is slow, and a long list of problems is summarised anyway.
-MOST_SUGGESTIONS = 12
+from shardline.weights.quantized import Quantized
+from shardline.weights.source import Source
+from shardline.weights.stored import Excerpt
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Part:
     """Some outputs of a linear module that has `size` in all."""
 
@@ -34,102 +29,108 @@ class Part:
     ours: range
 
 
-@dataclass
+class Role(Enum):
+    """Decides what `--quantize` makes of a dense module."""
+
+    LINEAR = auto()
+    # Embedding and head keep 8 bits.
+    VOCABULARY = auto()
+    POSITIONS = auto()
+    # Stays in float32, since a small error can change which experts run.
+    ROUTER = auto()
+
+
 class Checkpoint:
-    """One rank's view of a source."""
+    """One rank's view of a source. With `round_to` bits, dense modules are quantized as they load."""
 
-    source: Source
-    plan: ShardPlan
-    problems: Problems
-    weights: list[Weight] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self._tensors = {WRAPPERS.sub("", name): tensor for name, tensor in self.source.tensors.items()}
-        self._asked: set[str] = set()
-        self._missing: list[str] = []
+    def __init__(
+        self, source: Source, plan: ShardPlan, problems: Problems, label: Label, round_to: int | None = None
+    ) -> None:
+        self.plan, self.problems, self._round_to = plan, problems, round_to
+        self.ledger = Ledger(source, problems)
+        self.formats = Formats(self.ledger, label)
+        self.weights: list[Weight] = []
+        self._dense_elements: Counter[torch.dtype] = Counter({torch.float32: 0})
 
     def has(self, name: str) -> bool:
-        return name in self._tensors
+        return name in self.ledger.tensors
 
     def prefix(self, usual: str) -> str:
         """A base model is saved without the prefix that its causal wrapper adds."""
-        names = [*self._tensors, *self.source.promised]
+        names = [*self.ledger.tensors, *self.ledger.source.promised]
         return usual if not names or any(name.startswith(usual) for name in names) else ""
 
-    def rows(self, name: str) -> int | None:
-        shape = self._tensors[name].shape if self.has(name) else ()
-        return shape[0] if len(shape) == 2 else None
-
-    def matrix(self, parts: Sequence[Part], size: int, ours: range, transposed: bool = False) -> Matrix:
-        """The `weight`s of the parts, each with `size` inputs, of which we take `ours`."""
-        slices = []
+    def matrix(
+        self,
+        parts: Sequence[Part],
+        size: int,
+        ours: range,
+        transposed: bool = False,
+        role: Role = Role.LINEAR,
+    ) -> Matrix:
+        """The parts, each with `size` inputs, of which we take `ours`."""
+        bits = self._round_to and {Role.LINEAR: self._round_to, Role.VOCABULARY: 8}.get(role)
+        slices: list[Slice | Widened | QuantizedSlice] = []
         for part in parts:
-            shape = (size, part.size) if transposed else (part.size, size)
-            if tensor := self._find(f"{part.module}.weight", shape):
-                slices.append(Slice(tensor, part.ours, ours, transposed))
-        matrix = Matrix(tuple(slices), sum(len(part.ours) for part in parts), len(ours))
-        self.weights.append(matrix)
+            found = self.formats.open(part.module, part.size, size, transposed, role is Role.LINEAR)
+            if isinstance(found, Quantized):
+                slices.append(QuantizedSlice(found, part.ours, ours))
+            elif found:
+                self._dense_elements[found.dtype] += math.prod(found.shape)
+                rounded = bits and QuantizedSlice(Rounded.of(found, transposed, bits), part.ours, ours)
+                slices.append(rounded or Slice(found, part.ours, ours, transposed))
+        outputs = sum(len(part.ours) for part in parts)
+        self.weights.append(matrix := Matrix(tuple(slices), outputs, len(ours), exact=role is Role.ROUTER))
         return matrix
 
-    def vector(self, parts: Sequence[Part], name: str) -> Vector:
-        found = [(self._find(f"{part.module}.{name}", (part.size,)), part) for part in parts]
+    def head_matrices(
+        self, module: str, shape: tuple[int, int], rows: Sequence[range], transposed: bool
+    ) -> Matrix:
+        """A dense matrix for each head, from these rows of a module."""
+        found, columns = self.formats.open(module, *shape), range(shape[1])
+        ranges = [(columns, some) if transposed else (some, columns) for some in rows]
+        slices = tuple(
+            Widened(found, *both, transposed)
+            if isinstance(found, Quantized)
+            else Slice(found, *both, transposed)
+            for both in ranges
+            if found
+        )
+        outputs, inputs = map(len, ranges[0])
+        self.weights.append(matrix := Matrix(slices, len(rows) * outputs, inputs, heads=len(rows)))
+        return matrix
+
+    def vector(
+        self, parts: Sequence[Part], name: str, adjust: Callable[[torch.Tensor], torch.Tensor] | None = None
+    ) -> Vector:
+        found = [(self.ledger.find(f"{part.module}.{name}", (part.size,)), part) for part in parts]
         slices = tuple(Slice(tensor, range(1), part.ours) for tensor, part in found if tensor)
-        vector = Vector(slices, sum(len(part.ours) for part in parts))
-        self.weights.append(vector)
+        self.weights.append(vector := Vector(slices, sum(len(part.ours) for part in parts), adjust))
         return vector
 
-    def dtype(self) -> torch.dtype:
-        """The type that most of the weights are stored in."""
-        counts: Counter[torch.dtype] = Counter({torch.float32: 0})
-        for name in self._asked & self._tensors.keys():
-            counts[self._tensors[name].dtype] += math.prod(self._tensors[name].shape)
-        return max(DENSE_DTYPES[:3], key=lambda dtype: counts[dtype])
+    def whole(self, name: str, shape: tuple[int, ...]) -> Vector:
+        """A tensor of any shape, flattened."""
+        tensor, ranges = (
+            self.ledger.find(name, shape),
+            (range(math.prod(shape[:-1])), range(math.prod(shape[-1:]))),
+        )
+        self.weights.append(vector := Vector((Slice(tensor, *ranges),) if tensor else (), math.prod(shape)))
+        return vector
 
-    def report_missing_and_unused(self) -> None:
-        """Call once the model is built, when it is known which stored names nothing asked for."""
-        unused = [name for name in self._tensors if name not in self._asked and not BUFFERS.search(name)]
-        for count, name in enumerate(self._missing):
-            self.problems.add(self._missing_problem(name, unused if count < MOST_SUGGESTIONS else []))
-        modules = {name.removesuffix(".weight") for name in self._asked & self._tensors.keys()}
-        for name in unused:
-            module, _, role = name.rpartition(".")
-            if module in modules and ("scale" in role or (role == "bias" and self._is_nonzero(name))):
-                message = f"`{name}` would be ignored, though it changes what `{module}` computes"
-                self.problems.add(Problem("tensor", name, message, "`config.json` may be another model's"))
-        if unused and not self.problems:
-            logger.warning(f"{len(unused)} tensors of the checkpoint are not used, such as `{unused[0]}`")
+    def constant(self, size: int, value: float) -> Vector:
+        self.weights.append(vector := Constant((), size, value=value))
+        return vector
 
-    def _find(self, name: str, shape: tuple[int, ...]) -> StoredTensor | None:
-        first_time = name not in self._asked
-        self._asked.add(name)
-        tensor = self._tensors.get(name)
+    def unstack(self, name: str, shape: tuple[int, int, int], modules: Sequence[str]) -> None:
+        """Lets equal runs of a stacked tensor's rows be asked for as modules of their own."""
+        tensor, rows = self.ledger.find(name, shape), shape[0] * shape[1] // len(modules)
         if tensor is None:
-            if first_time and self.source.lost is not None and name not in self.source.lost:
-                self._missing.append(name)
-        elif tensor.dtype not in DENSE_DTYPES:
-            message = f"`{name}` is stored as {str(tensor.dtype).removeprefix('torch.')}, not as floats"
-            self.problems.add(Problem("tensor", name, message, "Quantized checkpoints cannot be served"))
-        elif tensor.shape != shape:
-            message = f"`{name}` has the shape {list(tensor.shape)}, but `config.json` implies {list(shape)}"
-            self.problems.add(Problem("tensor", name, message, "`config.json` may be another model's"))
-        else:
-            return tensor
-        return None
+            # Its own problem has been noted, and would be buried under those of its pieces.
+            self.ledger.excuse(f"{module}.weight" for module in modules)
+            return
+        pieces = [Excerpt(name, (rows, shape[2]), tensor, index * rows) for index in range(len(modules))]
+        self.ledger.tensors.update(zip((f"{module}.weight" for module in modules), pieces, strict=True))
 
-    def _missing_problem(self, name: str, unused: list[str]) -> Problem:
-        if place := self.source.promised.get(name):
-            message = f"`{name}` is missing from `{place}`, where `{INDEX_FILE}` puts it"
-            return Problem(
-                "tensor", name, message, "The index is stale, or the files are from different saves"
-            )
-        hint = "The checkpoint is incomplete, or `config.json` is another model's"
-        if near := difflib.get_close_matches(name, unused, n=3, cutoff=0.5):
-            hint = "The nearest unused names are " + ", ".join(f"`{other}`" for other in near)
-        return Problem("tensor", name, f"`{name}` is missing from the checkpoint", hint)
-
-    def _is_nonzero(self, name: str) -> bool:
-        tensor = self._tensors[name]
-        # One that is still on the hub is judged when the shards build the model.
-        if len(tensor.shape) != 1 or not tensor.path.exists():
-            return False
-        return any(piece.any() for _, piece in tensor.read(range(1), range(tensor.shape[0])))
+    def dtype(self) -> torch.dtype:
+        """The type that most of the dense weights are stored in."""
+        return max(FLOATS[:3], key=lambda dtype: self._dense_elements[dtype])

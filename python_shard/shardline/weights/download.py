@@ -78,7 +78,7 @@ def fetch_weights(source: control.ModelSource, start_bar: Callable[[str, int], A
 
 def _look_up(model: HubModel, name: str) -> Blob:
     # If the file cannot be had, this says why.
-    model.read_start(name, 1)
+    model.open(name).close()
     metadata = hub.get_hf_file_metadata(model.url(name), retry_on_errors=True)
     if metadata.size is None or not re.fullmatch(r"[\w-]+", metadata.etag or ""):
         raise Problem("download", name, f"the hub gave no size or hash for `{name}`")

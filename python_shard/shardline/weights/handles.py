@@ -1,16 +1,21 @@
 """Handles describe a rank's weights and hold none. A back end reads each once and keeps the result."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 
 from shardline.problems import Problem
-from shardline.progress import PROGRESS
+from shardline.weights.packed import planned_bytes
+from shardline.weights.quantized import Block, Quantized
 from shardline.weights.source import StoredTensor
+from shardline.weights.stored import PIECE_BYTES
+
+# The first output, the first input and the `[outputs, inputs]` values of each piece.
+Pieces = Iterator[tuple[int, int, torch.Tensor]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Slice:
     """Some outputs and inputs of a tensor, which is `[outputs, inputs]` unless transposed."""
 
@@ -19,24 +24,36 @@ class Slice:
     inputs: range
     transposed: bool = False
 
-    def pieces(self, dtype: torch.dtype) -> Iterator[tuple[int, int, torch.Tensor]]:
+    def bytes(self, dtype: torch.dtype) -> int:
+        return len(self.outputs) * len(self.inputs) * dtype.itemsize
+
+    def pieces(self, dtype: torch.dtype) -> Pieces:
         rows, columns = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
         for first, stored in self.tensor.read(rows, columns):
             piece = (stored.T if self.transposed else stored).to(dtype).contiguous()
             if not _is_finite(piece):
                 raise self._not_finite(stored, dtype)
-            PROGRESS.count += 1
             yield (0, first, piece) if self.transposed else (first, 0, piece)
 
+    def read(self, dtype: torch.dtype) -> torch.Tensor:
+        whole = torch.empty(len(self.outputs), len(self.inputs), dtype=dtype)
+        for row, column, piece in self.pieces(dtype):
+            whole[row : row + piece.shape[0], column : column + piece.shape[1]] = piece
+        return whole
+
     def _not_finite(self, stored: torch.Tensor, dtype: torch.dtype) -> Problem:
+        if not stored.float().isfinite().all():
+            return not_finite(self.tensor)
         name = self.tensor.name
-        if stored.isfinite().all():
-            message = f"`{name}` holds values too large for {str(dtype).removeprefix('torch.')}"
-            return Problem("tensor", name, message, "Use `--dtype bfloat16` or `--dtype float32`")
-        message = f"`{name}` in `{self.tensor.path.name}` holds NaN or infinite values"
-        return Problem(
-            "tensor", name, message, "The file is damaged, or was saved so: fetch or export it again"
-        )
+        message = f"`{name}` holds values too large for {str(dtype).removeprefix('torch.')}"
+        return Problem("tensor", name, message, "Use `--dtype bfloat16` or `--dtype float32`")
+
+
+def not_finite(tensor: StoredTensor) -> Problem:
+    message = f"`{tensor.name}` in `{tensor.path.name}` holds NaN or infinite values"
+    return Problem(
+        "tensor", tensor.name, message, "The file is damaged, or was saved so: fetch or export it again"
+    )
 
 
 def _is_finite(values: torch.Tensor) -> bool:
@@ -46,38 +63,90 @@ def _is_finite(values: torch.Tensor) -> bool:
     return bool((values.view(integer).numpy() & (sign - 1)).max() < infinity)
 
 
-@dataclass(frozen=True, eq=False)
-class Matrix:
-    """Slices with the same inputs, stacked by output."""
-
-    slices: tuple[Slice, ...]
-    outputs: int
-    inputs: int
+@dataclass(frozen=True, slots=True)
+class QuantizedSlice:
+    module: Quantized
+    outputs: range
+    inputs: range
 
     def bytes(self, dtype: torch.dtype) -> int:
-        return self.outputs * self.inputs * dtype.itemsize
+        return planned_bytes(self.module, len(self.outputs), self.inputs)
 
-    def pieces(self, dtype: torch.dtype) -> Iterator[tuple[int, int, torch.Tensor]]:
-        """Yields the first output, the first input and the `[outputs, inputs]` values of each piece."""
-        stacked = 0
-        for part in self.slices:
-            for output, first_input, piece in part.pieces(dtype):
-                yield stacked + output, first_input, piece
-            stacked += len(part.outputs)
+    def blocks(self, groups: range) -> Iterator[tuple[int, Block]]:
+        """A few outputs at a time, each with its offset. Reading may hold each as several floats."""
+        step = max(64, PIECE_BYTES // 4 // len(self.inputs) // 64 * 64)
+        for first in range(0, len(self.outputs), step):
+            yield first, self.module.read(self.outputs[first : first + step], self.inputs, groups)
+
+
+@dataclass(frozen=True, slots=True)
+class Widened:
+    """A slice of a quantized module as dense weights, for where it is needed transposed or in small parts."""
+
+    module: Quantized
+    outputs: range
+    inputs: range
+    transposed: bool
+
+    def bytes(self, dtype: torch.dtype) -> int:
+        return len(self.outputs) * len(self.inputs) * dtype.itemsize
+
+    def pieces(self, dtype: torch.dtype) -> Pieces:
+        rows, columns = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
+        coding, groups = self.module.coding(), self.module.groups(columns)
+        used = range(int(groups.min()), int(groups.max()) + 1)
+        for first, (codes, scales, zeros) in QuantizedSlice(self.module, rows, columns).blocks(used):
+            zero = coding.zero if coding.zero is not None or zeros is None else zeros[:, groups - used.start]
+            values = torch.from_numpy(
+                (coding.values().numpy()[codes] - zero) * scales[:, groups - used.start]
+            )
+            piece = (values.T if self.transposed else values).to(dtype).contiguous()
+            yield (0, first, piece) if self.transposed else (first, 0, piece)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Matrix:
+    """Slices with the same number of inputs, stacked by output."""
+
+    slices: tuple[Slice | Widened | QuantizedSlice, ...]
+    outputs: int
+    inputs: int
+    # Kept in float32, whatever the model's dtype.
+    exact: bool = False
+    # If set, each slice is one head's own matrix.
+    heads: int = 0
+
+    def kept_as(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32 if self.exact else dtype
+
+    def bytes(self, dtype: torch.dtype) -> int:
+        return sum(part.bytes(self.kept_as(dtype)) for part in self.slices)
 
 
 @dataclass(frozen=True, eq=False)
 class Vector:
-    """Slices of one row each, end to end. Vectors are small, and always kept in float32."""
+    """Slices end to end, row by row. Vectors are small, and always kept in float32."""
 
     slices: tuple[Slice, ...]
     size: int
+    adjust: Callable[[torch.Tensor], torch.Tensor] | None = None
 
     def bytes(self, dtype: torch.dtype) -> int:
         return self.size * torch.float32.itemsize
 
     def load(self) -> torch.Tensor:
-        return torch.cat([piece[0] for part in self.slices for _, _, piece in part.pieces(torch.float32)])
+        values = torch.cat([part.read(torch.float32).flatten() for part in self.slices])
+        return self.adjust(values) if self.adjust else values
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Vector):
+    """For a model that has no such weight."""
+
+    value: float = 0.0
+
+    def load(self) -> torch.Tensor:
+        return torch.full([self.size], self.value)
 
 
 Weight = Matrix | Vector

@@ -1,9 +1,11 @@
 """A model on the hub. Its small files are fetched into the usual cache; its weights only when asked."""
 
+import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
@@ -12,7 +14,8 @@ from loguru import logger
 
 from shardline.problems import Problem
 from shardline.proto import control_pb2 as control
-from shardline.weights.files import INDEX_FILE, SINGLE_FILE, Folder
+from shardline.weights.files import INDEX_FILES, SINGLE_FILE, Folder
+from shardline.weights.formats.label import SIDE_FILES
 
 SMALL_FILES = (
     "config.json",
@@ -22,8 +25,15 @@ SMALL_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
-    INDEX_FILE,
+    *INDEX_FILES,
+    *SIDE_FILES,
 )
+# Fetched only where there is no `tokenizer.json`.
+OLD_TOKENIZER_FILES = ("vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json")
+# What a repository's own code may import or open.
+CODE_SUFFIXES = (".py", ".tiktoken", ".model")
+# Most headers fit, which saves a second request.
+READ_AHEAD_BYTES = 256 << 10
 LISTING_TIMEOUT_SECONDS = 10
 TOKEN_HINT = "Set `HF_TOKEN` to a token that may read it"
 
@@ -32,7 +42,7 @@ class HubModel:
     """Falls back on the cache alone when the hub cannot be reached."""
 
     def __init__(self, source: control.ModelSource) -> None:
-        self.id = source.model_id
+        self.id, self._trusted = source.model_id, source.trust_remote_code
         self.revision = source.revision or "main"
         self.cache = Path(source.hub_cache or constants.HF_HUB_CACHE).absolute()
         self.storage = self.cache / f"models--{self.id.replace('/', '--')}"
@@ -47,19 +57,14 @@ class HubModel:
     def names(self) -> list[str]:
         return self._names
 
-    def read_start(self, name: str, count: int) -> tuple[bytes, int]:
+    def open(self, name: str) -> BinaryIO:
         if self.has(name):
-            return Folder(self.folder).read_start(name, count)
+            return Folder(self.folder).open(name)
         if self._offline:
             raise Unreachable("download", name, f"`{name}` is not in the cache, and {self._offline}")
         if name not in self._names:
             raise Problem("file", name, f"`{name}` is missing from `{self.id}` on the hub")
-        with self.explained(), self.request(name, f"bytes=0-{count - 1}") as (pieces, _, size):
-            # A server that ignores the range must not make us read the whole file.
-            start = bytearray()
-            while len(start) < count and (piece := next(pieces, b"")):
-                start += piece
-            return bytes(start[:count]), size
+        return io.BufferedReader(RemoteFile(self, name), READ_AHEAD_BYTES)
 
     def has(self, name: str) -> bool:
         return (self.folder / name).exists()
@@ -130,7 +135,8 @@ class HubModel:
         self._offline, self.pipeline_tag = "", info.pipeline_tag
         self.folder = self.storage / "snapshots" / str(info.sha)
         revision = self.revision
-        for name in SMALL_FILES:
+        wanted = [*SMALL_FILES, *(() if "tokenizer.json" in self._names else OLD_TOKENIZER_FILES)]
+        for name in wanted + [name for name in self._names if self._trusted and name.endswith(CODE_SUFFIXES)]:
             # Asking once by the revision's name records its commit, for starts without a network.
             if name in self._names and not (self.has(name) and self._cached_folder() == self.folder):
                 self.folder = self.fetch(name, revision).parent
@@ -145,7 +151,7 @@ class HubModel:
         logger.info(f"Using the cached copy of `{self.id}`, because {cause}")
         self.folder, self._names, self._offline = folder, Folder(folder).names(), cause.message
         # Weights that were never fetched should be reported as that, and not as a damaged model.
-        if not any(".safetensors" in name for name in self._names):
+        if not any(kind in name for name in self._names for kind in (".safetensors", ".bin", ".pt")):
             self._names.append(SINGLE_FILE)
 
     def _cached_folder(self) -> Path | None:
@@ -153,6 +159,43 @@ class HubModel:
         commit = reference.read_text().strip() if reference.is_file() else self.revision
         folder = self.storage / "snapshots" / commit
         return folder if folder.is_dir() else None
+
+
+class RemoteFile(io.RawIOBase):
+    """Reads by range request."""
+
+    def __init__(self, model: HubModel, name: str) -> None:
+        self._model, self._name, self._position = model, name, 0
+        self._size = 0
+        self._start = self._fetch(READ_AHEAD_BYTES)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        found = self._start[self._position :][: len(buffer)]
+        if not found and self._position < self._size:
+            found = self._fetch(len(buffer))
+        buffer[: len(found)] = found
+        self._position += len(found)
+        return len(found)
+
+    def _fetch(self, count: int) -> bytes:
+        model, wanted = self._model, f"bytes={self._position}-{self._position + count - 1}"
+        with model.explained(), model.request(self._name, wanted) as (pieces, offset, self._size):
+            # A server that ignores the range must not make us keep the whole file, or read past the range.
+            found = bytearray()
+            while len(found) < count and (piece := next(pieces, b"")):
+                found += piece[max(0, self._position - offset) :]
+                offset += len(piece)
+            return bytes(found[:count])
 
 
 class Unreachable(Problem):

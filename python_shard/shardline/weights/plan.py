@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from shardline.problems import Problem
 
+MANY_EXPERTS_A_RANK = 8
+
 
 @dataclass(frozen=True)
 class HeadShare:
@@ -34,6 +36,16 @@ class ShardPlan:
     def heads(self, queries: int, key_values: int) -> HeadShare:
         ours, group = self.share(queries, "query heads"), queries // key_values
         return HeadShare(ours, range(ours.start // group, (ours.stop - 1) // group + 1), group)
+
+    def experts(self, count: int, inner: int) -> tuple[range, range]:
+        """Our experts, and our columns of each.
+
+        Cutting each expert keeps the ranks equally busy. Where there are many, they are small, and whole
+        ones make better products and share out evenly enough.
+        """
+        if count >= MANY_EXPERTS_A_RANK * self.ranks:
+            return self.share(count, "experts"), range(inner)
+        return range(count), self.share(inner, "columns of an expert")
 
 
 def columns_of(heads: range, head_dim: int, offset: int = 0) -> range:

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
+
+from shardline.problems import Problem
 
 
 class StoredTensor(Protocol):
@@ -22,9 +24,9 @@ class StoredTensor(Protocol):
     def path(self) -> Path: ...
 
     def read(self, rows: range, columns: range) -> Iterator[tuple[int, torch.Tensor]]:
-        """Yields bounded pieces of a matrix (a vector is one row), each with its offset in `rows`.
+        """Yields bounded pieces of the rows, each with its offset in `rows`.
 
-        A piece is valid until the next is asked for.
+        Columns are the last dimension, and rows all the others. A piece is valid until the next is asked for.
         """
 
 
@@ -35,5 +37,18 @@ class Source:
     # What files that could not be read were meant to hold; `None` if no index says. Reporting these
     # tensors as missing too would bury the cause.
     lost: set[str] | None = field(default_factory=set)
-    # The file in which the index claims a tensor is, for those that are in none.
+    # For tensors that are in no file, words that say where an index claims they are.
     promised: dict[str, str] = field(default_factory=dict)
+    # Where the weight files describe the model themselves, that description in `config.json`'s terms.
+    config: dict[str, Any] | None = None
+
+
+@dataclass
+class Header:
+    """What one weight file says it holds."""
+
+    tensors: list[StoredTensor]
+    # Damage that leaves the list usable.
+    damage: list[Problem] = field(default_factory=list)
+    # A pickle's other entries, as plain values.
+    extras: dict[str, Any] = field(default_factory=dict)

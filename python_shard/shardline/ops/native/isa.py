@@ -2,15 +2,24 @@
 
 import os
 
+import numpy as np
 import torch
 from loguru import logger
 
-from shardline.ops.native.backend import packed_shape
 from shardline.ops.native.library import Machine, supports
+from shardline.ops.native.store import Packed, packed_shape
 from shardline.problems import Problem
+from shardline.weights.packed import Layout
+from shardline.weights.quantized import Block, Coding, Meaning
 
 FASTEST_FIRST = ("avx512", "avx2", "portable")
 VARIABLE = "SHARDLINE_CPU"
+CODINGS = (
+    Coding(4, None),
+    Coding(8, 128),
+    Coding(4, 0, Meaning.TABLE, tuple(range(8, -8, -1))),
+    Coding(8, 0, Meaning.FP8),
+)
 
 
 def candidates() -> list[str]:
@@ -50,7 +59,8 @@ def _exercise(machine: Machine, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     packed = torch.zeros(packed_shape(outputs, width), dtype=dtype)
     machine.run_once("pack", [packed, weights], [0, 0], rows=outputs)
     names = ("linear", "attend", "rms_norm", "silu")
-    results: dict[str, list[torch.Tensor]] = {name: [] for name in names}
+    results: dict[str, list[torch.Tensor]] = {name: [] for name in (*names, "linear_quantized")}
+    quantized = [_quantized(coding, outputs, width) for coding in CODINGS]
     for rows in (1, 2, 3, 4, 5, 6, most_rows):
         product, attended, normed, activated = (
             torch.zeros(rows, size) for size in (outputs, width, width, width)
@@ -58,9 +68,26 @@ def _exercise(machine: Machine, dtype: torch.dtype) -> dict[str, torch.Tensor]:
         span = torch.tensor([[0, 20, rows]], dtype=torch.int32)
         cache, table = values(3, 16 * 2 * width).to(dtype), torch.tensor([[2, 0, 1]], dtype=torch.int32)
         machine.run_once("linear", [packed, product, x], rows=rows)
-        machine.run_once("attend", [cache, attended, x, x, x, span, table], [1, 1, 1, 0, 0.25], rows=rows)
+        machine.run_once(
+            "attend", [cache, attended, x, x, x, span, table], [1, 1, 1, 0, 0.25, 0, 0, 0], rows=rows
+        )
         machine.run_once("rms_norm", [normed, x, x[:1]], [1e-5], rows=rows)
         machine.run_once("silu", [activated, x], rows=rows)
         for name, result in zip(names, (product, attended, normed, activated), strict=True):
             results[name].append(result)
+        for matrix in quantized:
+            results["linear_quantized"].append(product := torch.zeros(rows, outputs))
+            numbers = [*matrix.numbers, dtype != torch.float32]
+            machine.run_once("linear_quantized", [*matrix.arrays, product, x], numbers, rows=rows)
     return {name: torch.cat(parts) for name, parts in results.items()}
+
+
+def _quantized(coding: Coding, outputs: int, inputs: int) -> Packed:
+    random = np.random.default_rng(0)
+    layout = Layout(coding, (inputs - 19, 19), np.arange(2, dtype=np.int32), None)
+    codes, zeros = (
+        random.integers(1 << coding.bits, size=(outputs, size), dtype=np.uint8) for size in (inputs, 2)
+    )
+    panels = torch.zeros(layout.shape(outputs), dtype=torch.int32)
+    layout.write(panels.numpy(), 0, Block(codes, random.random((outputs, 2), np.float32) / 100, zeros))
+    return Packed.quantized(0, outputs, panels, layout)

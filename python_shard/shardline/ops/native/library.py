@@ -24,7 +24,7 @@ class _Array(ctypes.Structure):
 
 def _load() -> ctypes.CDLL:
     library = ctypes.CDLL(str(Path(__file__).parents[2] / "libkernels.so"))
-    lists: list[type] = [POINTER(_Array), c_size_t, POINTER(c_double), c_size_t]
+    lists: list[type] = [POINTER(_Array), c_size_t, POINTER(c_double), c_size_t, POINTER(c_void_p), c_size_t]
     signatures: dict[str, tuple[type | None, Sequence[type]]] = {
         "sl_supports": (c_bool, [c_char_p]),
         "sl_machine_new": (c_char_p, [c_char_p, c_size_t, POINTER(c_void_p)]),
@@ -107,12 +107,20 @@ class Program:
         weakref.finalize(self, _library.sl_program_free, self._handle)
 
     def push(
-        self, op: str, arrays: Sequence[torch.Tensor], numbers: Sequence[float] = (), picked: bool = False
+        self,
+        op: str,
+        arrays: Sequence[torch.Tensor],
+        numbers: Sequence[float] = (),
+        picked: bool = False,
+        programs: Sequence["Program"] = (),
     ) -> None:
-        """Each op's arguments are listed at its builder in `kernels/src/ops`."""
-        self._tensors += arrays
-        described = (_Array * len(arrays))(*map(_describe, arrays))
-        lists = (described, len(arrays), (c_double * len(numbers))(*numbers), len(numbers))
+        """Each op's arguments are listed at its builder in `kernels/src/ops`. It empties `programs`."""
+        self._tensors += [*arrays, *(tensor for program in programs for tensor in program._tensors)]
+        lists = (
+            *((_Array * len(arrays))(*map(_describe, arrays)), len(arrays)),
+            *((c_double * len(numbers))(*numbers), len(numbers)),
+            *((c_void_p * len(programs))(*(program._handle for program in programs)), len(programs)),
+        )
         _check(_library.sl_program_push(self._handle, self._machine.handle, op.encode(), picked, *lists))
 
     def run(self, tokens: int, outputs: int) -> None:

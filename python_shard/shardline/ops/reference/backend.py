@@ -1,4 +1,4 @@
-"""The ops in plain torch, on any device. This back end is the truth that the others are tested against."""
+"""Runs a model eagerly, one torch call after another."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -14,11 +14,15 @@ from shardline.ops.interface import (
     BLOCK_TOKENS,
     Activation,
     CacheGroup,
+    Experts,
     LayerCache,
     Model,
     Rotary,
+    Routing,
+    Scoring,
     StepInputs,
 )
+from shardline.ops.reference.matrix import StoredMatrix
 from shardline.ops.trace import Trace
 from shardline.progress import PROGRESS
 from shardline.weights.handles import Matrix, Vector, Weight
@@ -29,9 +33,9 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
+    "tanh": torch.tanh,
 }
-# These two bound what an op holds beside its inputs and output.
-WIDENED_WEIGHTS = 1 << 20
+# Bounds what attention holds beside its inputs and output.
 ATTENTION_SCORES = 1 << 23
 
 
@@ -42,19 +46,17 @@ class ReferenceBackend:
         self.device, self.dtype, self.collective = device, dtype, collective
         # Most CPUs multiply 16-bit floats several times slower than 32-bit ones.
         self.compute_dtype = torch.float32 if device.type == "cpu" else dtype
-        self.stored: dict[Weight, Tensor] = {}
+        self.vectors: dict[Vector, Tensor] = {}
+        self.matrices: dict[Matrix, StoredMatrix] = {}
         # cuDNN's attention builds a plan for each new length, and every decode step has one.
         torch.backends.cuda.enable_cudnn_sdp(False)
 
     def load(self, weights: Sequence[Weight], advance: Callable[[int], None]) -> None:
         for weight in weights:
             if isinstance(weight, Vector):
-                self.stored[weight] = weight.load().to(self.device)
+                self.vectors[weight] = weight.load().to(self.device)
             else:
-                matrix = torch.empty(weight.outputs, weight.inputs, dtype=self.dtype, device=self.device)
-                for row, column, piece in weight.pieces(self.dtype):
-                    matrix[row : row + piece.shape[0], column : column + piece.shape[1]] = piece
-                self.stored[weight] = matrix
+                self.matrices[weight] = StoredMatrix(weight, self.dtype, self.device)
             advance(weight.bytes(self.dtype))
 
     def bind(self, model: Model, inputs: StepInputs, blocks: Mapping[CacheGroup, int]) -> "ReferenceRunner":
@@ -71,15 +73,15 @@ class ReferenceRunner:
         self, backend: ReferenceBackend, model: Model, inputs: StepInputs, blocks: Mapping[CacheGroup, int]
     ) -> None:
         self._backend, self._model, self._inputs = backend, model, inputs
-        self._device, self._stored = backend.device, backend.stored
+        self._device, self._vectors, self._matrices = backend.device, backend.vectors, backend.matrices
         trace = Trace(model, backend.collective.plan.ranks)
         empty = partial(torch.empty, dtype=backend.dtype, device=self._device)
         self._caches = {
-            cache: empty(blocks[cache.group] * BLOCK_TOKENS, cache.heads, cache.key_dim + cache.value_dim)
+            cache: empty(blocks[cache.group] * BLOCK_TOKENS, cache.heads, cache.width)
             for cache in trace.caches
         }
         self._tables = {
-            rotary: rotary.table(inputs.capacity.positions).to(self._device) for rotary in trace.rotaries
+            each: each.table(inputs.capacity.positions).to(self._device) for each in trace.position_tables
         }
 
     def step(self, tokens: int, outputs: int) -> Tensor:
@@ -122,17 +124,16 @@ class ReferenceRunner:
     def embed(self, table: Matrix, first: int, by: Literal["token", "position"]) -> Tensor:
         index = self._indexes[by] - first
         held = (index >= 0) & (index < table.outputs)
-        return (self._stored[table][index * held] * held[:, None]).to(self._backend.compute_dtype)
+        return (self._matrices[table].rows(index * held) * held[:, None]).to(self._backend.compute_dtype)
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Vector | None) -> Tensor:
-        PROGRESS.count += 1
-        weight = self._stored[matrix]
-        if weight.dtype == x.dtype:
-            y = functional.linear(x, weight)
-        else:
-            parts = weight.split(max(1, WIDENED_WEIGHTS // matrix.inputs))
-            y = torch.cat([functional.linear(x, part.to(x.dtype)) for part in parts], dim=1)
-        return y if bias is None else y.add_(self._stored[bias])
+        y = self._matrices[matrix].multiply(x.float() if matrix.exact else x)
+        return y if bias is None else y.add_(self._vectors[bias])
+
+    def linear_by_head(self, x: Tensor, matrix: Matrix) -> Tensor:
+        heads = x.reshape(len(x), matrix.heads, -1)
+        products = self._matrices[matrix].multiply_by_head(heads[:, :, : matrix.inputs])
+        return torch.cat([products, heads[:, :, matrix.inputs :]], dim=2).flatten(1)
 
     def columns(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
         return torch.split(x, list(widths), dim=1)
@@ -140,12 +141,18 @@ class ReferenceRunner:
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return a + b
 
+    def scale(self, x: Tensor, number: float, factors: Vector | None = None) -> Tensor:
+        return x * number if factors is None else (x * number * self._vectors[factors]).to(x.dtype)
+
     def rms_norm(self, x: Tensor, weight: Vector, epsilon: float) -> Tensor:
-        return functional.rms_norm(x.float(), [weight.size], self._stored[weight], epsilon).to(x.dtype)
+        heads = x.float().reshape(len(x), -1, weight.size)
+        return (
+            functional.rms_norm(heads, [weight.size], self._vectors[weight], epsilon).flatten(1).to(x.dtype)
+        )
 
     def layer_norm(self, x: Tensor, weight: Vector, bias: Vector, epsilon: float) -> Tensor:
         normed = functional.layer_norm(
-            x.float(), [weight.size], self._stored[weight], self._stored[bias], epsilon
+            x.float(), [weight.size], self._vectors[weight], self._vectors[bias], epsilon
         )
         return normed.to(x.dtype)
 
@@ -153,35 +160,69 @@ class ReferenceRunner:
         y = ACTIVATIONS[function](x)
         return y if times is None else y * times
 
-    def rotate(self, x: Tensor, rotary: Rotary) -> Tensor:
+    def rotate(self, x: Tensor, rotary: Rotary, head_dim: int, first: int = 0) -> Tensor:
         cos, sin = self._tables[rotary][self._indexes["position"], None].chunk(2, dim=2)
-        low, high = x.reshape(len(x), -1, 2 * cos.shape[2]).chunk(2, dim=2)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2).flatten(1).to(x.dtype)
+        heads = x.reshape(len(x), -1, head_dim).clone()
+        turned = heads[:, :, first : first + 2 * cos.shape[2]]
+        low, high = (turned[:, :, ::2], turned[:, :, 1::2]) if rotary.adjacent else turned.chunk(2, dim=2)
+        low[:], high[:] = low * cos - high * sin, high * cos + low * sin
+        return heads.flatten(1)
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, heads: HeadShare, scale: float
+        self, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, heads: HeadShare, scoring: Scoring
     ) -> Tensor:
-        kept, count_of_heads = self._caches[cache], len(heads.queries)
+        kept, count_of_heads, window = self._caches[cache], len(heads.queries), cache.group.window
         kv_head = (torch.arange(count_of_heads, device=self._device) + heads.skipped) // heads.group
         queries = q.reshape(len(q), count_of_heads, -1).transpose(0, 1)
-        new = torch.cat([k.reshape(len(k), cache.heads, -1), v.reshape(len(v), cache.heads, -1)], dim=2)
+        new = torch.cat(
+            [each.reshape(len(q), cache.heads, -1) for each in ((v, k) if cache.latent else (k, v))], dim=2
+        )
         results, row = [], 0
         for (_, start, count), places in zip(self._spans, self._places[cache.group], strict=True):
             kept[places[start:]] = new[row : row + count].to(kept.dtype)
-            seen = kept[places].to(q.dtype).transpose(0, 1)[kv_head]
-            keys, values = seen[None, :, :, : cache.key_dim], seen[None, :, :, cache.key_dim :]
-            positions = torch.arange(start + count, device=self._device)
+            oldest = max(0, start + 1 - window) if window else 0
+            seen = kept[places[oldest:]].to(q.dtype).transpose(0, 1)
+            seen = seen.expand(count_of_heads, -1, -1) if cache.heads == 1 else seen[kv_head]
+            keys = seen[:, :, : cache.key_dim]
+            values = seen[:, :, : cache.value_dim] if cache.latent else seen[:, :, cache.key_dim :]
+            positions = torch.arange(oldest, start + count, device=self._device)
+            bias = self._tables[scoring.alibi][:, None, oldest : start + count] if scoring.alibi else None
             at_once = max(1, ATTENTION_SCORES // (count_of_heads * len(positions)))
             for first in range(0, count, at_once):
                 PROGRESS.count += 1
                 last = min(count, first + at_once)
-                visible = positions <= positions[start + first : start + last, None]
-                some = queries[None, :, row + first : row + last]
-                results.append(
-                    functional.scaled_dot_product_attention(some, keys, values, visible, scale=scale)[0]
-                )
+                age = positions[start - oldest + first : start - oldest + last, None] - positions
+                visible = (age >= 0) & (age < window) if window else age >= 0
+                some = queries[:, row + first : row + last]
+                results.append(_attention(some, keys, values, visible, bias, scoring))
             row += count
         return torch.cat(results, dim=1).transpose(0, 1).flatten(1)
+
+    def route(self, logits: Tensor, routing: Routing, bias: Vector | None) -> Tensor:
+        scores = logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(1)
+        merits = (scores if bias is None else scores + self._vectors[bias]).view(
+            len(scores), routing.groups, -1
+        )
+        dropped = (
+            merits.topk(routing.ranked_by).values.sum(2).argsort(1, True)[:, routing.groups_kept :, None]
+        )
+        merits = merits.scatter(1, dropped.expand(-1, -1, merits.shape[2]), -torch.inf)
+        chosen = merits.flatten(1).topk(routing.chosen).indices
+        weights = scores.gather(1, chosen)
+        if routing.normalize:
+            weights /= weights.sum(1, keepdim=True) + 1e-20
+        return torch.cat([chosen, weights * routing.factor], dim=1)
+
+    def experts(self, x: Tensor, routes: Tensor, experts: Experts) -> Tensor:
+        chosen, weights = routes.chunk(2, dim=1)
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for number in chosen.long().unique().tolist():
+            if 0 <= (place := number - experts.first) < len(experts.downs):
+                rows, ranks = (chosen == number).nonzero(as_tuple=True)
+                gate, up = self.linear(x[rows], experts.gates_and_ups[place], None).chunk(2, dim=1)
+                result = self.linear(self.activate(gate, experts.activation, up), experts.downs[place], None)
+                total[rows] += result * weights[rows, ranks, None]
+        return total.to(x.dtype)
 
     def pick(self, x: Tensor) -> Tensor:
         return x[self._picked]
@@ -191,6 +232,28 @@ class ReferenceRunner:
 
     def gather_shards(self, x: Tensor, ours: range, width: int) -> Tensor:
         return self._backend.collective.gather(x, ours, width)
+
+    def from_torch(self, x: Tensor, picked: bool) -> Tensor:
+        return x
+
+    def to_torch(self, x: Tensor | Vector | Literal["token", "position"]) -> Tensor:
+        if isinstance(x, Vector):
+            return self._vectors[x].to(self._backend.compute_dtype)
+        return self._indexes[x] if isinstance(x, str) else x
+
+
+def _attention(
+    queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, bias: Tensor | None, scoring: Scoring
+) -> Tensor:
+    if not scoring.cap and bias is None:
+        batch = (each[None] for each in (queries, keys, values))
+        return functional.scaled_dot_product_attention(*batch, attn_mask=visible, scale=scoring.scale)[0]
+    scores = (queries @ keys.mT).float() * scoring.scale
+    if scoring.cap:
+        scores = (scores / scoring.cap).tanh() * scoring.cap
+    if bias is not None:
+        scores += bias
+    return scores.masked_fill(~visible, -torch.inf).softmax(2).to(values.dtype) @ values
 
 
 def _places(blocks: Tensor, length: int) -> Tensor:

@@ -3,6 +3,9 @@
 //! A cache block holds, for each KV head, the keys of 16 tokens as `[key_dim, 16]` and then their values
 //! as `[16, value_dim padded to 16]`. A lane thus owns one token's score, and later one dimension of the
 //! result, and sums in order. Tokens that a query may not see weigh exactly zero and change no bit.
+//! A latent cache holds only keys, whose first dimensions are the values.
+
+mod products;
 
 use super::{Op, check_indexes};
 use crate::{
@@ -14,6 +17,7 @@ use crate::{
     pool::Scratch,
     simd::Simd,
 };
+use products::History;
 use std::ops::Range;
 
 const BLOCK_TOKENS: usize = 16;
@@ -23,28 +27,67 @@ const MOST_VECTORS: usize = 4;
 
 /// Writes the step's keys and values to the cache, and attends.
 ///
-/// Arrays: cache, out, queries, keys, values, spans, block tables. A span is a sequence's slot (its row
-/// of the tables), first position and token count; spans cover the step's rows in order.
+/// Arrays: cache, out, queries, keys, values, spans, block tables, and optionally a bias for each head and
+/// key position. A span is a sequence's slot (its row of the tables), first position and token count; spans
+/// cover the step's rows in order. For a latent cache, `keys` holds only what follows the values.
 /// Numbers: query heads, KV heads, query heads per KV head, how many of the first KV head's query heads
-/// belong to another shard, and the scale.
+/// belong to another shard, the scale, the window and the scores' soft cap (0 for none), and whether the
+/// cache is latent.
 pub fn attend<S: Simd, E: Element>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let (cache, out) = (arguments.state::<E>()?, arguments.output()?);
     let (queries, keys, values) = (arguments.input(None)?, arguments.input(None)?, arguments.input(None)?);
-    let (spans, tables) = (arguments.table(Some(3))?, arguments.table(None)?);
+    let (spans, tables, bias) =
+        (arguments.table(Some(3))?, arguments.table(None)?, arguments.optional(None)?);
     let (heads, kv_heads) = (arguments.count()?, arguments.count()?);
     let (group, skipped, scale) = (arguments.count()?, arguments.count()?, arguments.number()? as f32);
+    let (window, cap, latent) = (arguments.count()?, arguments.number()? as f32, arguments.flag()?);
     let grouped = heads > 0 && skipped < group && (skipped + heads).div_ceil(group) == kv_heads;
     require!(grouped, "{heads} query heads do not use {kv_heads} KV heads");
-    let (key_dim, value_dim) = (keys.width / kv_heads, values.width / kv_heads);
-    let padded_dim = value_dim.next_multiple_of(16);
+    require!(bias.is_none_or(|bias| bias.rows == heads), "the bias lacks a row for each head");
+    let (own_key_dim, value_dim) = (keys.width / kv_heads, values.width / kv_heads);
+    let (key_dim, padded_dim) =
+        (own_key_dim + usize::from(latent) * value_dim, value_dim.next_multiple_of(16));
+    let shape = Shape { heads, kv_heads, group, skipped, key_dim, value_dim, padded_dim, latent };
     let widths = [queries.width, keys.width, values.width, out.width, cache.width];
-    let block_width = kv_heads * BLOCK_TOKENS * (key_dim + padded_dim);
+    let block_width = shape.head_offset(kv_heads);
     let expected =
-        [heads * key_dim, kv_heads * key_dim, kv_heads * value_dim, heads * value_dim, block_width];
+        [heads * key_dim, kv_heads * own_key_dim, kv_heads * value_dim, heads * value_dim, block_width];
     require!(widths == expected, "the widths are {widths:?}, not {expected:?}");
-    let shape = Shape { heads, kv_heads, group, skipped, key_dim, value_dim, padded_dim };
-    let attention = Attention { simd, cache, out, queries, keys, values, spans, tables, shape, scale };
+    let scoring = Scoring { scale, window: if window == 0 { usize::MAX } else { window }, cap, bias };
+    let attention = Attention { simd, cache, out, queries, keys, values, spans, tables, shape, scoring };
     Ok(Box::new(move |machine, rows| attention.run(machine, rows)))
+}
+
+struct Scoring {
+    scale: f32,
+    window: usize,
+    cap: f32,
+    bias: Option<View<f32>>,
+}
+
+impl Scoring {
+    fn visible_from(&self, position: usize) -> Range<usize> {
+        (position + 1).saturating_sub(self.window)..position + 1
+    }
+
+    /// Turns the scores of the positions from `first` on into weights, and returns their sum.
+    #[inline(always)]
+    fn weigh(&self, scores: &mut [f32], first: usize, position: usize, head: usize) -> f32 {
+        let visible = self.visible_from(position);
+        if self.cap > 0.0 {
+            scores.iter_mut().for_each(|score| *score = self.cap * math::tanh(*score / self.cap));
+        }
+        if let Some(bias) = &self.bias {
+            scores.iter_mut().zip(&bias.row(head)[first..]).for_each(|(score, bias)| *score += bias);
+        }
+        scores[..visible.start - first].fill(f32::NEG_INFINITY);
+        scores[visible.end - first..].fill(f32::NEG_INFINITY);
+        let highest = math::max(scores);
+        for score in scores.iter_mut() {
+            *score = math::exp(*score - highest);
+        }
+        math::sum_of(scores, |weight| weight)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -56,9 +99,16 @@ struct Shape {
     key_dim: usize,
     value_dim: usize,
     padded_dim: usize,
+    latent: bool,
 }
 
 impl Shape {
+    /// Where a KV head's keys start in a block; its values follow them.
+    #[inline(always)]
+    fn head_offset(&self, kv_head: usize) -> usize {
+        kv_head * BLOCK_TOKENS * (self.key_dim + if self.latent { 0 } else { self.padded_dim })
+    }
+
     fn heads_of(&self, kv_head: usize) -> Range<usize> {
         let start = (kv_head * self.group).saturating_sub(self.skipped);
         start..self.heads.min((kv_head + 1) * self.group - self.skipped)
@@ -89,7 +139,7 @@ struct Attention<S, E> {
     spans: View<i32>,
     tables: View<i32>,
     shape: Shape,
-    scale: f32,
+    scoring: Scoring,
 }
 
 impl<S: Simd, E: Element> Attention<S, E> {
@@ -147,6 +197,8 @@ impl<S: Simd, E: Element> Attention<S, E> {
             let blocks = self.tables.row(slot).get(..(start + count).div_ceil(BLOCK_TOKENS));
             let blocks =
                 blocks.ok_or_else(|| format!("{} tokens are more than a table holds", start + count))?;
+            let biased = self.scoring.bias.map_or(usize::MAX, |bias| bias.width);
+            require!(start + count <= biased, "the bias covers only {biased} positions");
             check_indexes("block", blocks.iter().copied(), self.cache.rows)?;
             spans.push(Span { first_row, positions: start..start + count, blocks });
             first_row += count;
@@ -154,37 +206,37 @@ impl<S: Simd, E: Element> Attention<S, E> {
         Ok(spans)
     }
 
-    /// Where a KV head's keys start in a block; its values follow them.
-    #[inline(always)]
-    fn head_offset(&self, kv_head: usize) -> usize {
-        kv_head * BLOCK_TOKENS * (self.shape.key_dim + self.shape.padded_dim)
-    }
-
     /// Stores positions that lie in one block.
     #[inline(always)]
     fn write(&self, span: &Span, positions: Range<usize>) {
-        let Shape { kv_heads, key_dim, value_dim, padded_dim, .. } = self.shape;
+        let Shape { kv_heads, key_dim, value_dim, padded_dim, latent, .. } = self.shape;
+        let shared_dim = if latent { value_dim } else { 0 };
         // SAFETY: `run` checked that no other task writes this block, and nothing reads it meanwhile.
         let block = unsafe { self.cache.row_mut(span.blocks[positions.start / BLOCK_TOKENS] as usize) };
+        // Latent blocks are read whole, and an earlier sequence's NaN would survive a weight of zero.
+        if latent && positions.start.is_multiple_of(BLOCK_TOKENS) {
+            block.fill(E::narrow(0.0));
+        }
         for position in positions {
             let (row, lane) = (span.first_row + position - span.positions.start, position % BLOCK_TOKENS);
             for kv_head in 0..kv_heads {
-                let (keys, values) = block[self.head_offset(kv_head)..].split_at_mut(BLOCK_TOKENS * key_dim);
-                let new_key = &self.keys.row(row)[kv_head * key_dim..];
-                for (lanes, &key) in keys.as_chunks_mut::<BLOCK_TOKENS>().0.iter_mut().zip(new_key) {
-                    lanes[lane] = E::narrow(key);
-                }
+                let (keys, values) =
+                    block[self.shape.head_offset(kv_head)..].split_at_mut(BLOCK_TOKENS * key_dim);
+                let (shared, keys) = keys.as_chunks_mut::<BLOCK_TOKENS>().0.split_at_mut(shared_dim);
+                let new_key = &self.keys.row(row)[kv_head * (key_dim - shared_dim)..];
+                keys.iter_mut().zip(new_key).for_each(|(lanes, &key)| lanes[lane] = E::narrow(key));
                 let new_value = &self.values.row(row)[kv_head * value_dim..][..value_dim];
-                for (kept, &value) in values[lane * padded_dim..].iter_mut().zip(new_value) {
-                    *kept = E::narrow(value);
+                if latent {
+                    shared
+                        .iter_mut()
+                        .zip(new_value)
+                        .for_each(|(lanes, &value)| lanes[lane] = E::narrow(value));
+                } else {
+                    let kept = &mut values[lane * padded_dim..];
+                    kept.iter_mut().zip(new_value).for_each(|(kept, &value)| *kept = E::narrow(value));
                 }
             }
         }
-    }
-
-    /// Few rows take more vectors at once, to have enough independent sums.
-    const fn vectors(rows: usize) -> usize {
-        if rows <= 2 { MOST_VECTORS } else { S::TILE_VECTORS }
     }
 
     fn tile<const ROWS: usize>(&self, task: &Task, scratch: &mut Scratch) {
@@ -195,7 +247,11 @@ impl<S: Simd, E: Element> Attention<S, E> {
             let query = task.queries.start + row;
             (query / heads.len(), heads.start + query % heads.len())
         });
-        let longest = span.positions.start + places[ROWS - 1].0 + 1;
+        let position = |row: usize| span.positions.start + places[row].0;
+        let first_block = self.scoring.visible_from(position(0)).start / BLOCK_TOKENS;
+        let (first, blocks) = (first_block * BLOCK_TOKENS, &span.blocks[first_block..]);
+        let history = History { simd: self.simd, cache: self.cache, blocks, kv_head, shape: self.shape };
+        let longest = position(ROWS - 1) + 1 - first;
         // Room for a last pass of whole vectors; the extra line spreads the rows over the cache's sets.
         let stride = longest.next_multiple_of(MOST_VECTORS * 16) + 16;
         let floats = scratch.floats(ROWS * (stride + padded_dim + key_dim));
@@ -204,33 +260,34 @@ impl<S: Simd, E: Element> Attention<S, E> {
         let queries = queries.as_chunks_mut::<ROWS>().0;
         for (row, (token, head)) in places.into_iter().enumerate() {
             let query = &self.queries.row(span.first_row + token)[head * key_dim..];
-            queries.iter_mut().zip(query).for_each(|(rows, value)| rows[row] = value * self.scale);
+            queries.iter_mut().zip(query).for_each(|(rows, value)| rows[row] = value * self.scoring.scale);
         }
 
         self.simd.enter(
             #[inline(always)]
-            || self.score(task, longest, queries, scores),
+            || history.score(longest, queries, scores),
         );
         let mut totals = [0.0; ROWS];
         self.simd.enter(
             #[inline(always)]
             || {
                 for (row, scores) in scores.chunks_exact_mut(stride).enumerate() {
-                    let visible = span.positions.start + places[row].0 + 1;
                     let scores = &mut scores[..longest.next_multiple_of(BLOCK_TOKENS)];
-                    scores[visible..].fill(f32::NEG_INFINITY);
-                    let highest = math::max(scores);
-                    for score in scores.iter_mut() {
-                        *score = math::exp(*score - highest);
-                    }
-                    totals[row] = math::sum_of(scores, |weight| weight);
+                    totals[row] = self.scoring.weigh(scores, first, position(row), places[row].1);
                 }
             },
         );
-        self.simd.enter(
-            #[inline(always)]
-            || self.mix::<ROWS>(task, longest, scores, results),
-        );
+        if self.shape.latent {
+            self.simd.enter(
+                #[inline(always)]
+                || history.mix_keys::<ROWS>(longest, scores, results),
+            );
+        } else {
+            self.simd.enter(
+                #[inline(always)]
+                || history.mix::<ROWS>(longest, scores, results),
+            );
+        }
 
         for (row, (token, head)) in places.into_iter().enumerate() {
             // SAFETY: this task alone has this token's head.
@@ -239,108 +296,6 @@ impl<S: Simd, E: Element> Attention<S, E> {
             };
             let share = 1.0 / totals[row];
             out.iter_mut().zip(&results[row * padded_dim..]).for_each(|(out, result)| *out = result * share);
-        }
-    }
-
-    /// The start of a KV head's part of the span's `index`th block, or of its last.
-    #[inline(always)]
-    fn head_in_block(&self, task: &Task, index: usize) -> *const E {
-        let block = task.span.blocks[index.min(task.span.blocks.len() - 1)];
-        self.cache.row_ptr(block as usize).wrapping_add(self.head_offset(task.kv_head))
-    }
-
-    /// Fills each row of `scores` with its query's products with at least the first `tokens` keys.
-    #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "constant bounds are what keeps the sums in registers")]
-    fn score<const ROWS: usize>(
-        &self,
-        task: &Task,
-        tokens: usize,
-        queries: &[[f32; ROWS]],
-        scores: &mut [f32],
-    ) {
-        let (simd, vectors, stride) = (self.simd, Self::vectors(ROWS), scores.len() / ROWS);
-        for first in (0..tokens).step_by(vectors * S::LANES) {
-            let (mut keys, mut coming) =
-                ([std::ptr::null::<E>(); MOST_VECTORS], [std::ptr::null::<E>(); MOST_VECTORS]);
-            for vector in 0..vectors {
-                let token = first + vector * S::LANES;
-                keys[vector] =
-                    self.head_in_block(task, token / BLOCK_TOKENS).wrapping_add(token % BLOCK_TOKENS);
-                coming[vector] = self.head_in_block(task, (token + MOST_VECTORS * S::LANES) / BLOCK_TOKENS);
-            }
-            let mut sums = [[simd.splat(0.0); MOST_VECTORS]; ROWS];
-            for (dim, query) in queries.iter().enumerate() {
-                let mut loaded = [simd.splat(0.0); MOST_VECTORS];
-                for vector in 0..vectors {
-                    // Blocks lie anywhere, so the hardware cannot guess the next one.
-                    if (vector * S::LANES).is_multiple_of(BLOCK_TOKENS) {
-                        simd.prefetch(coming[vector].wrapping_add(dim * BLOCK_TOKENS).cast());
-                    }
-                    // SAFETY: a block holds 16 tokens for each of the `key_dim` dimensions, and
-                    // `LANES` divides 16.
-                    loaded[vector] = unsafe { E::load(simd, keys[vector].add(dim * BLOCK_TOKENS)) };
-                }
-                for row in 0..ROWS {
-                    for vector in 0..vectors {
-                        sums[row][vector] =
-                            simd.mul_add(loaded[vector], simd.splat(query[row]), sums[row][vector]);
-                    }
-                }
-            }
-            for row in 0..ROWS {
-                let scores = &mut scores[row * stride + first..][..vectors * S::LANES];
-                for vector in 0..vectors {
-                    // SAFETY: `scores` was just cut to hold these vectors.
-                    unsafe { simd.store(scores.as_mut_ptr().add(vector * S::LANES), sums[row][vector]) };
-                }
-            }
-        }
-    }
-
-    /// Fills each row of `results` with the first `tokens` values, weighted by its row of `weights`.
-    #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "constant bounds are what keeps the sums in registers")]
-    fn mix<const ROWS: usize>(&self, task: &Task, tokens: usize, weights: &[f32], results: &mut [f32]) {
-        let (simd, vectors, stride) = (self.simd, Self::vectors(ROWS), weights.len() / ROWS);
-        let Shape { key_dim, padded_dim, .. } = self.shape;
-        assert!(tokens <= stride && results.len() == ROWS * padded_dim);
-        let values_of = |block| self.head_in_block(task, block).wrapping_add(BLOCK_TOKENS * key_dim);
-        for first in (0..padded_dim).step_by(vectors * S::LANES) {
-            // Past the last dimension, vectors repeat it.
-            let dims: [_; MOST_VECTORS] =
-                std::array::from_fn(|vector| (first + vector * S::LANES).min(padded_dim - S::LANES));
-            let mut sums = [[simd.splat(0.0); MOST_VECTORS]; ROWS];
-            for block in 0..tokens.div_ceil(BLOCK_TOKENS) {
-                let (values, coming) = (values_of(block), values_of(block + 2));
-                for token in block * BLOCK_TOKENS..tokens.min((block + 1) * BLOCK_TOKENS) {
-                    let offset = token % BLOCK_TOKENS * padded_dim;
-                    simd.prefetch(coming.wrapping_add(offset + first).cast());
-                    let mut loaded = [simd.splat(0.0); MOST_VECTORS];
-                    for vector in 0..vectors {
-                        // SAFETY: a block holds `padded_dim` values for each of its 16 tokens.
-                        loaded[vector] = unsafe { E::load(simd, values.add(offset + dims[vector])) };
-                    }
-                    for row in 0..ROWS {
-                        // SAFETY: `token < tokens <= stride`, asserted above.
-                        let weight = simd.splat(unsafe { *weights.get_unchecked(row * stride + token) });
-                        for vector in 0..vectors {
-                            sums[row][vector] = simd.mul_add(loaded[vector], weight, sums[row][vector]);
-                        }
-                    }
-                }
-            }
-            for row in 0..ROWS {
-                for vector in 0..vectors {
-                    // SAFETY: each row of `results` holds `padded_dim` floats, asserted above.
-                    unsafe {
-                        simd.store(
-                            results.as_mut_ptr().add(row * padded_dim + dims[vector]),
-                            sums[row][vector],
-                        )
-                    };
-                }
-            }
         }
     }
 }

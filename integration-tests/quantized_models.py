@@ -1,0 +1,127 @@
+"""Quantized checkpoints in any shape. Each writer draws random codes, and says what they stand for."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tiny_models import edit_json, edit_tensors
+
+SHARED = Path(__file__).parents[2] / "shared"
+THIRD_PARTY = sorted(path.name for path in SHARED.glob("checkpoints/*/"))
+needs_shared = pytest.mark.skipif(not THIRD_PARTY, reason="reads `../shared`, which is absent")
+
+
+def third_party(name):
+    """Its folder, and the prompt, logits and greedy tokens that its writer expects."""
+    folder = SHARED / "checkpoints" / name
+    expected = load_file(folder / "expected.safetensors")
+    return folder, expected["input_ids"].tolist(), expected["logits"], expected["greedy"].tolist()
+
+
+def stream(values, bits):
+    """Each row as a little-endian bit stream in int32 words."""
+    size = -(-values.shape[1] * bits // 32) * 4
+    numbers = (sum(value << bits * at for at, value in enumerate(row)) for row in values.tolist())
+    content = bytearray(b"".join(number.to_bytes(size, "little") for number in numbers))
+    return torch.frombuffer(content, dtype=torch.int32).view(len(values), -1)
+
+
+def drawn(shape, bits, size, dtype=torch.float16, scattered=False, symmetric=False):
+    outputs, inputs = shape
+    group = (torch.randperm(inputs) if scattered else torch.arange(inputs)) // size
+    grid, middle = (outputs, -(-inputs // size)), 1 << bits - 1
+    codes, scales = torch.randint(1 << bits, shape), ((torch.rand(grid) + 0.5) / (4 * middle)).to(dtype)
+    zeros = torch.full(grid, middle) if symmetric else torch.randint(middle // 2, middle + middle // 2 + 1, grid)
+    return codes, scales, zeros, group, (codes - zeros[:, group]) * scales.float()[:, group]
+
+
+def gptq(bits, size, stored_less=1, indexed=True, **options):
+    def write(weight):
+        codes, scales, zeros, group, meant = drawn(weight.shape, bits, size, **options)
+        stored = {"qweight": stream(codes, bits).T, "qzeros": stream(zeros.T - stored_less, bits), "scales": scales.T}
+        return stored | ({"g_idx": group.int()} if indexed else {}), meant
+
+    return write
+
+
+def awq(size):
+    def interleaved(values):
+        return stream(values.T.reshape(values.shape[1], -1, 8)[:, :, [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1), 4)
+
+    def write(weight):
+        codes, scales, zeros, _, meant = drawn(weight.shape, 4, size)
+        return {"qweight": interleaved(codes), "qzeros": interleaved(zeros), "scales": scales.T}, meant
+
+    return write
+
+
+def packed(bits, size, **options):
+    def write(weight):
+        codes, scales, zeros, group, meant = drawn(weight.shape, bits, size, torch.float32, **options)
+        stored = {"weight_packed": stream(codes, bits), "weight_scale": scales}
+        stored |= {"weight_shape": torch.tensor(weight.shape)}
+        if not options.get("symmetric"):
+            stored["weight_zero_point"] = stream(zeros.T, bits).T
+        return stored | ({"weight_g_idx": group.int()} if options.get("scattered") else {}), meant
+
+    return write
+
+
+def fp8(name, tile=None):
+    """Without a tile, there is one scale."""
+
+    def write(weight):
+        height, width = tile or weight.shape
+        codes = (torch.randn(weight.shape) * 8 ** torch.randint(-2, 3, weight.shape).float()).to(torch.float8_e4m3fn)
+        scales = (torch.rand(-(-len(weight) // height), -(-weight.shape[1] // width)) + 0.5) / 150
+        spread = scales.repeat_interleave(height, 0).repeat_interleave(width, 1)[: len(weight), : weight.shape[1]]
+        stored = {"weight": codes, name: scales if tile else scales[0, 0], "input_scale": torch.ones(1)}
+        return stored, codes.float() * spread
+
+    return write
+
+
+def bitsandbytes(kind, **options):
+    """Written and read back by the library itself."""
+    from bitsandbytes import functional
+
+    def write(weight):
+        if kind == "int8":
+            codes, scales, _ = functional.int8_vectorwise_quant(weight.half())
+            stored = {"weight": codes, "SCB": scales, "weight_format": torch.tensor(0, dtype=torch.uint8)}
+            return stored, functional.int8_vectorwise_dequant(codes, scales)
+        codes, state = functional.quantize_4bit(weight, quant_type=kind, **options)
+        stored = {f"weight.{name}": tensor.clone() for name, tensor in state.as_dict(packed=True).items()}
+        return stored | {"weight": codes}, functional.dequantize_4bit(codes, state)
+
+    return write
+
+
+def quantize(dense, folder, *writers, label=None, side_file=None):
+    """Writes a copy whose blocks' modules take turns among the writers, and makes `dense` its equal."""
+    torch.manual_seed(0)
+    shutil.copytree(dense, folder)
+    meant = {}
+
+    def replace(tensors):
+        modules = [
+            name.removesuffix(".weight")
+            for name, tensor in tensors.items()
+            if tensor.dim() == 2 and (".layers." in name or ".h." in name) and not name.endswith(".gate.weight")
+        ]
+        for index, module in enumerate(modules):
+            if writer := writers[index % len(writers)]:
+                stored, meant[f"{module}.weight"] = writer(tensors.pop(f"{module}.weight"))
+                tensors |= {f"{module}.{role}": tensor.contiguous().clone() for role, tensor in stored.items()}
+
+    edit_tensors(folder / "model.safetensors", replace)
+    edit_tensors(dense / "model.safetensors", lambda all: all.update({name: meant[name].contiguous() for name in meant}))
+    if side_file:
+        (folder / side_file).write_text(json.dumps(label))
+    elif label:
+        edit_json(folder / "config.json", quantization_config=label)
+    return folder

@@ -1,0 +1,103 @@
+//! A mixture of experts: choosing them, and running each once on the rows that chose it.
+//!
+//! A row of routes holds the chosen experts' numbers, then their weights.
+
+use super::{
+    Op,
+    rowwise::{each_row, spread},
+};
+use crate::{Result, array::Arguments, math, simd::Simd};
+use std::mem;
+
+/// Arrays: routes, logits, and optionally a bias that sways the choice but not the weights.
+/// Numbers: whether scores are sigmoids rather than a softmax, groups, groups kept, how many of a group's
+/// best scores rank it, whether the weights are made to sum to 1, and a factor for them.
+pub fn route<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
+    let (routes, logits) = (arguments.output::<f32>()?, arguments.input::<f32>(None)?);
+    let bias = arguments.optional::<f32>(Some(logits.width))?;
+    let (sigmoid, groups, kept) = (arguments.flag()?, arguments.count()?, arguments.count()?);
+    let (ranking, normalize, factor) = (arguments.count()?, arguments.flag()?, arguments.number()? as f32);
+    require!(kept <= groups && logits.width.is_multiple_of(groups), "the groups do not fit the experts");
+    let (chosen, members) = (routes.width / 2, logits.width / groups);
+    let possible = routes.width == 2 * chosen && chosen <= kept * members && ranking <= members;
+    require!(possible, "{kept} groups of {members} are too few experts");
+    Ok(Box::new(move |machine, rows| {
+        each_row(simd, machine, routes, rows, |row, routes| {
+            let scores = scores(logits.row(row), sigmoid);
+            let merit =
+                |expert: usize| scores[expert] + bias.as_ref().map_or(0.0, |bias| bias.row(0)[expert]);
+            let experts_of = |group: usize| group * members..(group + 1) * members;
+            let group_merit = |group| best(experts_of(group), ranking, merit).into_iter().map(merit).sum();
+            let experts =
+                best(best(0..groups, kept, group_merit).into_iter().flat_map(experts_of), chosen, merit);
+            let total = experts.iter().map(|&expert| scores[expert]).sum::<f32>() + 1e-20;
+            for (place, expert) in experts.into_iter().enumerate() {
+                routes[place] = expert as f32;
+                routes[chosen + place] = scores[expert] / if normalize { total } else { 1.0 } * factor;
+            }
+        });
+        Ok(())
+    }))
+}
+
+#[inline(always)]
+fn scores(logits: &[f32], sigmoid: bool) -> Vec<f32> {
+    if sigmoid {
+        return logits.iter().map(|&logit| math::sigmoid(logit)).collect();
+    }
+    let highest = math::max(logits);
+    let mut scores: Vec<_> = logits.iter().map(|logit| math::exp(logit - highest)).collect();
+    let total = math::sum_of(&scores, |score| score);
+    scores.iter_mut().for_each(|score| *score /= total);
+    scores
+}
+
+/// Best first. Of equals, the lower number wins.
+fn best(candidates: impl Iterator<Item = usize>, count: usize, merit: impl Fn(usize) -> f32) -> Vec<usize> {
+    let mut rated: Vec<_> = candidates.map(|candidate| (merit(candidate), candidate)).collect();
+    let order = |a: &(f32, usize), b: &(f32, usize)| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1));
+    if count < rated.len() {
+        rated.select_nth_unstable_by(count, order);
+        rated.truncate(count);
+    }
+    rated.sort_unstable_by(order);
+    rated.into_iter().map(|(_, candidate)| candidate).collect()
+}
+
+/// A row adds its experts' results in the order of their numbers, whatever the other rows chose.
+///
+/// Programs: one for each expert held, from `taken` to `given`. Arrays: out, x, routes, taken, given.
+/// Numbers: the first expert held.
+pub fn experts<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
+    let (out, x) = (arguments.output::<f32>()?, arguments.input::<f32>(None)?);
+    let routes = arguments.input::<f32>(None)?;
+    let (taken, given) = (arguments.output::<f32>()?, arguments.input::<f32>(Some(out.width))?);
+    require!(taken.width == x.width, "the experts take {} inputs, not {}", taken.width, x.width);
+    let (first, programs) = (arguments.count()?, mem::take(&mut arguments.programs));
+    Ok(Box::new(move |machine, rows| {
+        let mut choices = Vec::new();
+        for row in 0..rows {
+            let (experts, weights) = routes.row(row).split_at(routes.width / 2);
+            let places = experts.iter().map(|&expert| (expert as usize).wrapping_sub(first));
+            let held = places.zip(weights).filter(|(place, _)| *place < programs.len());
+            choices.extend(held.map(|(place, &weight)| (place, row, weight)));
+        }
+        choices.sort_by_key(|&(place, ..)| place);
+        let distinct = choices.windows(2).all(|pair| (pair[0].0, pair[0].1) != (pair[1].0, pair[1].1));
+        require!(distinct, "a row chose an expert twice");
+        each_row(simd, machine, out, rows, |_, out| out.fill(0.0));
+        for batch in choices.chunk_by(|a, b| a.0 == b.0) {
+            each_row(simd, machine, taken, batch.len(), |at, taken| {
+                taken.copy_from_slice(x.row(batch[at].1))
+            });
+            programs[batch[0].0].run(machine, &[batch.len()])?;
+            spread(simd, machine, batch.len(), out.width, |at| {
+                let (_, row, weight) = batch[at];
+                // SAFETY: a batch's rows are distinct, as checked above.
+                let out = unsafe { out.row_mut(row) };
+                out.iter_mut().zip(given.row(at)).for_each(|(out, value)| *out += weight * value);
+            });
+        }
+        Ok(())
+    }))
+}

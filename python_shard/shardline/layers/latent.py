@@ -1,0 +1,84 @@
+"""DeepSeek's attention, over a cache of one compressed vector for each token.
+
+Keys and values are never expanded. Each head's key matrix is applied to its query instead, and its value
+matrix to its result.
+"""
+
+from dataclasses import dataclass
+
+from shardline.layers.linear import SplitInputs, SplitOutputs, Storage
+from shardline.layers.norm import RmsNorm
+from shardline.ops.interface import LayerCache, Ops, Rotary, Rows, Scoring
+from shardline.weights.checkpoint import Checkpoint, Part
+from shardline.weights.plan import columns_of
+
+# The latents' norms do not follow `rms_norm_eps`.
+EPSILON = 1e-6
+
+
+@dataclass(frozen=True)
+class LatentShape:
+    hidden: int
+    heads: int
+    # `None` where queries are not compressed.
+    query_rank: int | None
+    rank: int
+    plain_dim: int
+    rotary_dim: int
+    value_dim: int
+
+
+class LatentAttention:
+    """Gives this rank's part of the result. Every rank computes and caches the whole latent."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        at: str,
+        shape: LatentShape,
+        storage: Storage,
+        rotary: Rotary,
+        scale: float,
+    ) -> None:
+        self.shape, self.rotary, self.scoring = shape, rotary, Scoring(scale)
+        self.heads, key_dim = checkpoint.plan.heads(shape.heads, 1), shape.rank + shape.rotary_dim
+        ours, query_dim = self.heads.queries, shape.plain_dim + shape.rotary_dim
+        self.compress = SplitOutputs.whole(
+            checkpoint, f"{at}.kv_a_proj_with_mqa", key_dim, shape.hidden, storage
+        )
+        self.norm = RmsNorm(checkpoint, f"{at}.kv_a_layernorm", shape.rank, EPSILON)
+        self.query_steps: list[SplitOutputs | RmsNorm] = []
+        if shape.query_rank:
+            self.query_steps += [
+                SplitOutputs.whole(checkpoint, f"{at}.q_a_proj", shape.query_rank, shape.hidden, storage),
+                RmsNorm(checkpoint, f"{at}.q_a_layernorm", shape.query_rank, EPSILON),
+            ]
+        name = f"{at}.q_b_proj" if shape.query_rank else f"{at}.q_proj"
+        queries = [Part(name, shape.heads * query_dim, columns_of(ours, query_dim))]
+        self.query_steps.append(
+            SplitOutputs(checkpoint, queries, shape.query_rank or shape.hidden, Storage())
+        )
+
+        both = shape.plain_dim + shape.value_dim
+        rows, stored = (
+            [range(head * both, (head + 1) * both) for head in ours],
+            (shape.heads * both, shape.rank),
+        )
+        keys, values = [each[: shape.plain_dim] for each in rows], [each[shape.plain_dim :] for each in rows]
+        self.keys = checkpoint.head_matrices(f"{at}.kv_b_proj", stored, keys, transposed=True)
+        self.values = checkpoint.head_matrices(f"{at}.kv_b_proj", stored, values, transposed=False)
+        inputs = columns_of(ours, shape.value_dim)
+        self.output = SplitInputs(
+            checkpoint, f"{at}.o_proj", shape.heads * shape.value_dim, inputs, shape.hidden, storage
+        )
+        self.cache = LayerCache(1, key_dim, shape.rank, latent=True)
+
+    def __call__(self, ops: Ops, x: Rows) -> Rows:
+        shape, q = self.shape, x
+        for step in self.query_steps:
+            q = step(ops, q)
+        q = ops.rotate(q, self.rotary, shape.plain_dim + shape.rotary_dim, first=shape.plain_dim)
+        latent, k = ops.columns(self.compress(ops, x), [shape.rank, shape.rotary_dim])
+        k, latent = ops.rotate(k, self.rotary, shape.rotary_dim), self.norm(ops, latent)
+        mixed = ops.attend(ops.linear_by_head(q, self.keys), k, latent, self.cache, self.heads, self.scoring)
+        return self.output(ops, ops.linear_by_head(mixed, self.values))

@@ -1,0 +1,96 @@
+"""DeepSeek-V2 and V3: latent attention, and experts that are routed by group beside shared ones."""
+
+from dataclasses import replace
+
+from shardline.layers import Layer
+from shardline.layers.latent import LatentAttention, LatentShape
+from shardline.layers.mixture import Mixture, MixtureShape
+from shardline.models.config import MOST_EXPERTS, Config
+from shardline.models.decoder import Decoder, Residual
+from shardline.models.rotary import read_rotary, rotary_section, yarn_magnitude
+from shardline.models.stack import Stack
+from shardline.ops.interface import Routing
+from shardline.weights.checkpoint import Checkpoint
+
+V3_DEFAULTS = {
+    "first_k_dense_replace": 3,
+    "n_shared_experts": 1,
+    "n_group": 8,
+    "topk_group": 4,
+    "num_experts_per_tok": 8,
+    "routed_scaling_factor": 2.5,
+    "max_position_embeddings": 4096,
+}
+
+
+def build_v2(config: Config, checkpoint: Checkpoint) -> Decoder:
+    config.choice("scoring_func", "softmax", {"softmax": None})
+    grouped = config.choice("topk_method", "greedy", {"greedy": False, "group_limited_greedy": True})
+    # As in transformers, `norm_topk_prob` has no effect here. No released V2 sets it.
+    return _build(config.with_defaults(n_shared_experts=2), checkpoint, _routing(config, grouped), None)
+
+
+def build_v3(config: Config, checkpoint: Checkpoint) -> Decoder:
+    config = config.with_defaults(**V3_DEFAULTS).with_synonyms(n_routed_experts="num_local_experts")
+    config.choice("scoring_func", "sigmoid", {"sigmoid": None})
+    routing = replace(
+        _routing(config, True, ranked_by=2), sigmoid=True, normalize=config.flag("norm_topk_prob", True)
+    )
+    return _build(config, checkpoint, routing, "e_score_correction_bias")
+
+
+def _routing(config: Config, grouped: bool, ranked_by: int = 1) -> Routing:
+    experts = config.count("n_routed_experts", most=MOST_EXPERTS)
+    groups = config.count("n_group") if grouped else 1
+    if not config.problems and (experts % groups or experts < ranked_by * groups):
+        config.refuse(
+            "n_group",
+            f"a divisor of `n_routed_experts` ({experts}) that leaves groups of {ranked_by} or more",
+        )
+    kept = config.count("topk_group", most=groups) if grouped and not config.problems else 1
+    chosen = config.count(
+        "num_experts_per_tok", most=MOST_EXPERTS if config.problems else kept * experts // groups
+    )
+    return Routing(chosen, False, False, groups, kept, ranked_by, config.number("routed_scaling_factor", 1.0))
+
+
+def _build(config: Config, checkpoint: Checkpoint, routing: Routing, bias: str | None) -> Decoder:
+    # All heads share the latent, whatever the count of KV heads says.
+    config = config.with_defaults(q_lora_rank=1536)
+    config.values = {**config.values, "num_key_value_heads": 1}
+    stack = Stack(config, checkpoint)
+    shape = LatentShape(
+        stack.hidden,
+        stack.heads,
+        config.optional_count("q_lora_rank"),
+        config.count("kv_lora_rank", 512),
+        config.count("qk_nope_head_dim", 128),
+        config.count("qk_rope_head_dim", 64, most=1 << 16),
+        config.count("v_head_dim", 128),
+    )
+    rotary = replace(read_rotary(config, shape.rotary_dim), adjacent=config.flag("rope_interleave", True))
+    scale, section = (shape.plain_dim + shape.rotary_dim) ** -0.5, rotary_section(config)
+    if strength := section.optional_number("mscale_all_dim"):
+        scale *= yarn_magnitude(section.number("factor"), strength) ** 2
+    inner, shared = config.count("moe_intermediate_size"), config.optional_count("n_shared_experts")
+    experts = MixtureShape(
+        stack.hidden, config.count("n_routed_experts", most=MOST_EXPERTS), inner, stack.activation
+    )
+    first_sparse, period = (
+        config.count("first_k_dense_replace", 0, least=0),
+        config.count("moe_layer_freq", 1),
+    )
+
+    def mlp(index: int, at: str) -> Layer:
+        if index < first_sparse or index % period:
+            return stack.mlp(at)
+        always = stack.mlp(f"{at}.shared_experts", shared * inner) if shared else None
+        return Mixture(checkpoint, at, experts, routing, bias=bias, shared=always)
+
+    def block(index: int, at: str) -> list[Residual]:
+        attention = LatentAttention(
+            checkpoint, f"{at}.self_attn", shape, stack.attention_storage, rotary, scale
+        )
+        return stack.block(at, attention, mlp(index, f"{at}.mlp"))
+
+    return stack.decoder(block)

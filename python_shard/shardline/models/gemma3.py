@@ -1,0 +1,49 @@
+"""Gemma 3's text model: norms on both sides of each layer, and windowed layers between the full ones."""
+
+from shardline.models.config import ACTIVATIONS, Config
+from shardline.models.decoder import Decoder, Residual
+from shardline.models.rotary import read_rotary, rotary_section
+from shardline.models.stack import Stack
+from shardline.ops.interface import Scoring
+from shardline.weights.checkpoint import Checkpoint
+
+DEFAULTS = {
+    "vocab_size": 262_208,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131_072,
+    "tie_word_embeddings": True,
+    "sliding_window": 4096,
+    "rope_theta": 1e6,
+}
+
+
+def build(config: Config, checkpoint: Checkpoint) -> Decoder:
+    config = config.with_defaults(**DEFAULTS)
+    stack = Stack(config, checkpoint, norm_offset=1.0)
+    stack.activation = config.choice("hidden_activation", "gelu_pytorch_tanh", ACTIVATIONS)
+    if config.flag("use_bidirectional_attention", False):
+        config.refuse("use_bidirectional_attention", "false: an embedding model generates no text")
+    period = config.count("sliding_window_pattern", 6)
+    windows = stack.windows(config.optional_count("sliding_window"), lambda index: (index + 1) % period > 0)
+    by_kind, near_theta = config.section("rope_parameters"), config.number("rope_local_base_freq", 10_000.0)
+    far = by_kind.section("full_attention") if "full_attention" in by_kind.values else rotary_section(config)
+    near = by_kind.section("sliding_attention").with_defaults(rope_theta=near_theta)
+    far_rotary, near_rotary = (read_rotary(config, stack.head_dim, section) for section in (far, near))
+    scoring = Scoring(config.number("query_pre_attn_scalar", 256) ** -0.5)
+
+    def block(index: int, at: str) -> list[Residual]:
+        rotary = near_rotary if windows[index] else far_rotary
+        attention = stack.attention(
+            at, normed_heads=True, rotary=rotary, window=windows[index], scoring=scoring
+        )
+        names = ("input", "post_attention", "pre_feedforward", "post_feedforward")
+        norms = [stack.norm(f"{at}.{name}_layernorm") for name in names]
+        return [Residual(norms[0], attention, norms[1]), Residual(norms[2], stack.mlp(f"{at}.mlp"), norms[3])]
+
+    return stack.decoder(
+        block,
+        embedded=lambda ops, x: ops.scale(x, stack.hidden**0.5),
+        logit_cap=config.optional_number("final_logit_softcapping"),
+    )

@@ -1,0 +1,48 @@
+"""Mistral, which is Llama with a sliding window, and Mixtral, which adds experts."""
+
+from shardline.layers.mixture import Mixture, MixtureShape
+from shardline.models.config import MOST_EXPERTS, Config
+from shardline.models.decoder import Decoder, Residual
+from shardline.models.rotary import read_rotary
+from shardline.models.stack import Stack
+from shardline.ops.interface import Routing
+from shardline.weights.checkpoint import Checkpoint
+
+DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131_072}
+
+
+def build(config: Config, checkpoint: Checkpoint) -> Decoder:
+    config = config.with_defaults(**DEFAULTS, sliding_window=4096)
+    stack = Stack(config, checkpoint)
+    rotary, windows = (
+        read_rotary(config, stack.head_dim),
+        stack.windows(config.optional_count("sliding_window")),
+    )
+
+    def block(index: int, at: str) -> list[Residual]:
+        return stack.block(
+            at, stack.attention(at, rotary=rotary, window=windows[index]), stack.mlp(f"{at}.mlp")
+        )
+
+    return stack.decoder(block)
+
+
+def build_mixtral(config: Config, checkpoint: Checkpoint) -> Decoder:
+    config = config.with_defaults(**DEFAULTS, rope_theta=1e6, rms_norm_eps=1e-5)
+    stack = Stack(config, checkpoint)
+    rotary, window = read_rotary(config, stack.head_dim), config.optional_count("sliding_window")
+    shape = MixtureShape(
+        stack.hidden, config.count("num_local_experts", 8, MOST_EXPERTS), stack.inner, stack.activation
+    )
+    routing = Routing(config.count("num_experts_per_tok", 2, shape.experts), normalize=True)
+    # Some writers keep the names that transformers uses in memory.
+    renamed = any(".mlp." in name for name in checkpoint.ledger.tensors)
+
+    def block(_: int, at: str) -> list[Residual]:
+        if renamed:
+            mixture = Mixture(checkpoint, f"{at}.mlp", shape, routing)
+        else:
+            mixture = Mixture(checkpoint, f"{at}.block_sparse_moe", shape, routing, ("w1", "w3", "w2"))
+        return stack.block(at, stack.attention(at, rotary=rotary, window=window), mixture)
+
+    return stack.decoder(block)

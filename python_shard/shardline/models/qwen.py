@@ -1,0 +1,66 @@
+"""Qwen2, with biased queries, keys and values; Qwen3, with normed heads; and Qwen3's mixture of experts."""
+
+from shardline.layers import Layer
+from shardline.layers.linear import Storage
+from shardline.layers.mixture import Mixture, MixtureShape
+from shardline.models.config import MOST_EXPERTS, Config
+from shardline.models.decoder import Decoder, Residual
+from shardline.models.rotary import read_rotary
+from shardline.models.stack import Stack
+from shardline.ops.interface import Routing
+from shardline.weights.checkpoint import Checkpoint
+
+DEFAULTS = {"max_position_embeddings": 32_768, "sliding_window": 4096}
+
+
+def build_qwen2(config: Config, checkpoint: Checkpoint) -> Decoder:
+    stack = Stack(config.with_defaults(**DEFAULTS), checkpoint)
+    stack.attention_storage = Storage(bias=True)
+    return _dense(stack, normed_heads=False, output_storage=Storage())
+
+
+def build_qwen3(config: Config, checkpoint: Checkpoint) -> Decoder:
+    stack = Stack(config.with_defaults(**DEFAULTS, head_dim=128), checkpoint)
+    return _dense(stack, normed_heads=True, output_storage=None)
+
+
+def _dense(stack: Stack, normed_heads: bool, output_storage: Storage | None) -> Decoder:
+    rotary, first = (
+        read_rotary(stack.config, stack.head_dim),
+        stack.config.count("max_window_layers", 28, least=0),
+    )
+    windows = stack.windows(_window(stack.config), lambda index: index >= first)
+
+    def block(index: int, at: str) -> list[Residual]:
+        attention = stack.attention(
+            at, normed_heads=normed_heads, rotary=rotary, window=windows[index], output_storage=output_storage
+        )
+        return stack.block(at, attention, stack.mlp(f"{at}.mlp"))
+
+    return stack.decoder(block)
+
+
+def build_qwen3_moe(config: Config, checkpoint: Checkpoint) -> Decoder:
+    config = config.with_defaults(**DEFAULTS, num_key_value_heads=4).with_synonyms(
+        num_experts="num_local_experts"
+    )
+    stack = Stack(config, checkpoint)
+    rotary, window = read_rotary(config, stack.head_dim), _window(config)
+    experts, inner = (
+        config.count("num_experts", 128, MOST_EXPERTS),
+        config.count("moe_intermediate_size", 768),
+    )
+    shape = MixtureShape(stack.hidden, experts, inner, stack.activation)
+    routing = Routing(config.count("num_experts_per_tok", 8, experts), config.flag("norm_topk_prob", False))
+    step, dense = config.count("decoder_sparse_step", 1), config.indexes("mlp_only_layers")
+
+    def block(index: int, at: str) -> list[Residual]:
+        sparse = index not in dense and (index + 1) % step == 0
+        mlp: Layer = Mixture(checkpoint, f"{at}.mlp", shape, routing) if sparse else stack.mlp(f"{at}.mlp")
+        return stack.block(at, stack.attention(at, normed_heads=True, rotary=rotary, window=window), mlp)
+
+    return stack.decoder(block)
+
+
+def _window(config: Config) -> int | None:
+    return config.optional_count("sliding_window") if config.flag("use_sliding_window", False) else None

@@ -1,0 +1,86 @@
+"""What the descendants of Llama share: their config's keys, their tensors' names and their blocks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from shardline.layers import Layer
+from shardline.layers.attention import Attention, AttentionShape
+from shardline.layers.embedding import embedding_and_head
+from shardline.layers.linear import Storage
+from shardline.layers.mlp import Mlp
+from shardline.layers.norm import RmsNorm
+from shardline.models.config import ACTIVATIONS, MOST_LAYERS, Config
+from shardline.models.decoder import Decoder, Residual
+from shardline.weights.checkpoint import Checkpoint
+
+IS_WINDOWED = {"full_attention": False, "sliding_attention": True}
+
+
+class Stack:
+    """Making one reads the common keys. `decoder` ends the reading of keys, and asks for the tensors."""
+
+    def __init__(self, config: Config, checkpoint: Checkpoint, norm_offset: float = 0.0) -> None:
+        self.config, self.checkpoint, self._norm_offset = config, checkpoint, norm_offset
+        self.hidden, self.inner = config.count("hidden_size"), config.count("intermediate_size")
+        self.heads, self.layers = (
+            config.count("num_attention_heads"),
+            config.count("num_hidden_layers", most=MOST_LAYERS),
+        )
+        self.kv_heads = config.count("num_key_value_heads", self.heads)
+        self.head_dim = config.count("head_dim", max(1, self.hidden // self.heads), most=1 << 16)
+        if not config.problems and self.heads % self.kv_heads:
+            config.refuse("num_key_value_heads", f"a divisor of `num_attention_heads` ({self.heads})")
+        self._vocabulary, self._tied = config.count("vocab_size"), config.flag("tie_word_embeddings", False)
+        self._context, self._epsilon = (
+            config.count("max_position_embeddings", 2048),
+            config.number("rms_norm_eps", 1e-6),
+        )
+        self.activation = config.choice("hidden_act", "silu", ACTIVATIONS)
+        self.attention_storage = Storage(bias=config.flag("attention_bias", False))
+        self._mlp_storage = Storage(bias=config.flag("mlp_bias", False))
+
+    def windows(
+        self, window: int | None, usually: Callable[[int], bool] = lambda _: True
+    ) -> list[int | None]:
+        """Each layer's window. `layer_types` says which layers have one, or else `usually` does."""
+        usual = [list(IS_WINDOWED)[usually(index)] for index in range(self.layers)]
+        return [
+            window if windowed else None
+            for windowed in self.config.choices("layer_types", usual, IS_WINDOWED)
+        ]
+
+    def norm(self, module: str, size: int | None = None) -> RmsNorm:
+        return RmsNorm(self.checkpoint, module, size or self.hidden, self._epsilon, self._norm_offset)
+
+    def attention(
+        self, at: str, fused: bool = False, normed_heads: bool = False, **options: Any
+    ) -> Attention:
+        """The options are `Attention`'s."""
+        at = f"{at}.self_attn"
+        qkv = f"{at}.qkv_proj" if fused else (f"{at}.q_proj", f"{at}.k_proj", f"{at}.v_proj")
+        if normed_heads:
+            options["head_norms"] = tuple(self.norm(f"{at}.{role}_norm", self.head_dim) for role in "qk")
+        shape = AttentionShape(self.hidden, self.heads, self.kv_heads, self.head_dim)
+        return Attention(self.checkpoint, qkv, f"{at}.o_proj", shape, self.attention_storage, **options)
+
+    def mlp(self, at: str, inner: int | None = None, fused: bool = False) -> Mlp:
+        ups = [f"{at}.gate_up_proj"] * 2 if fused else [f"{at}.gate_proj", f"{at}.up_proj"]
+        sizes = (self.hidden, inner or self.inner)
+        return Mlp(self.checkpoint, ups, f"{at}.down_proj", *sizes, self.activation, self._mlp_storage)
+
+    def block(self, at: str, attention: Layer, mlp: Layer) -> list[Residual]:
+        return [
+            Residual(self.norm(f"{at}.input_layernorm"), attention),
+            Residual(self.norm(f"{at}.post_attention_layernorm"), mlp),
+        ]
+
+    def decoder(self, block: Callable[[int, str], Sequence[Layer]], **changes: Any) -> Decoder:
+        """`block` is given a block's number and its tensors' prefix."""
+        self.config.finish()
+        root = self.checkpoint.prefix("model.")
+        layers = [layer for index in range(self.layers) for layer in block(index, f"{root}layers.{index}")]
+        tokens, head = embedding_and_head(
+            self.checkpoint, f"{root}embed_tokens", "lm_head", self._vocabulary, self.hidden, self._tied
+        )
+        return replace(Decoder(tokens, layers, [self.norm(f"{root}norm")], head, self._context), **changes)

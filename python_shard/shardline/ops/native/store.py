@@ -1,0 +1,85 @@
+"""Reads weights into the layouts that the kernels multiply from."""
+
+import math
+import mmap
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shardline.ops.native.library import Machine
+from shardline.weights.handles import Matrix, Vector, Weight
+from shardline.weights.packed import GROUP, Layout
+from shardline.weights.segments import Segment, segments_of
+
+
+@dataclass(frozen=True, slots=True)
+class Packed:
+    """Some outputs of a matrix, as the first arguments of a product or a look-up."""
+
+    first: int
+    outputs: int
+    arrays: Sequence[Tensor]
+    numbers: Sequence[float] = ()
+
+    @staticmethod
+    def quantized(first: int, outputs: int, panels: Tensor, layout: Layout) -> "Packed":
+        arrays, coding = [panels.flatten(1), torch.tensor([layout.runs], dtype=torch.int32)], layout.coding
+        if layout.order is not None:
+            arrays.append(torch.from_numpy(layout.order)[None])
+        zero = -1 if coding.zero is None else coding.zero
+        return Packed(first, outputs, arrays, [coding.bits, coding.meaning, zero, *coding.table])
+
+
+def packed_shape(outputs: int, inputs: int) -> tuple[int, int]:
+    """Of dense weights; see `kernels/src/ops/matrix.rs`."""
+    return -(-outputs // GROUP), GROUP * (inputs + inputs % 2)
+
+
+def zero_pages(count: int, dtype: torch.dtype, huge: bool) -> Tensor:
+    """Zeros that take memory only as they are written."""
+    memory = mmap.mmap(-1, count * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    # A kernel built without huge pages refuses the advice.
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype)
+
+
+class Store:
+    def __init__(self, machine: Machine, dtype: torch.dtype) -> None:
+        self._machine, self.dtype = machine, dtype
+        self.vectors: dict[Vector, Tensor] = {}
+        self.matrices: dict[Matrix, list[Packed]] = {}
+
+    def load(self, weights: Sequence[Weight], advance: Callable[[int], None]) -> None:
+        plans = {
+            weight: segments_of(weight, by_head=True) for weight in weights if isinstance(weight, Matrix)
+        }
+        rooms = [self._room(matrix, segment) for matrix, segments in plans.items() for segment in segments]
+        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in rooms]
+        # One run of huge pages, which a step reads from end to end.
+        memories = zero_pages(sum(sizes), torch.uint8, huge=True).split(sizes)
+        places = (
+            memory.view(dtype).view(shape) for memory, (shape, dtype) in zip(memories, rooms, strict=True)
+        )
+        for weight in weights:
+            if isinstance(weight, Vector):
+                self.vectors[weight] = weight.load()[None]
+            else:
+                self.matrices[weight] = [self._fill(segment, next(places)) for segment in plans.pop(weight)]
+            advance(weight.bytes(self.dtype))
+
+    def _room(self, matrix: Matrix, segment: Segment) -> tuple[tuple[int, ...], torch.dtype]:
+        if segment.layout:
+            return segment.layout.shape(segment.outputs), torch.int32
+        return packed_shape(segment.outputs, matrix.inputs), matrix.kept_as(self.dtype)
+
+    def _fill(self, segment: Segment, place: Tensor) -> Packed:
+        if segment.layout:
+            segment.pack(place)
+            return Packed.quantized(segment.first, segment.outputs, place, segment.layout)
+        for output, first_input, piece in segment.pieces(place.dtype):
+            self._machine.run_once("pack", [place, piece], [output, first_input], rows=len(piece))
+        return Packed(segment.first, segment.outputs, [place])

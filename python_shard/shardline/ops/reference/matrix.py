@@ -1,0 +1,75 @@
+"""A matrix on a device. Quantized weights stay packed, and are widened a few outputs at a time."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardline.progress import PROGRESS
+from shardline.weights.handles import Matrix
+from shardline.weights.packed import PANEL
+from shardline.weights.segments import Segment, segments_of
+
+# Bounds what a product holds beside its inputs and output.
+WIDENED_WEIGHTS = 1 << 20
+
+
+class Dense:
+    def __init__(self, segment: Segment, inputs: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.weights = torch.empty(segment.outputs, inputs, dtype=dtype, device=device)
+        for row, column, piece in segment.pieces(dtype):
+            self.weights[row : row + piece.shape[0], column : column + piece.shape[1]] = piece
+
+    def rows(self, indexes: Tensor) -> Tensor:
+        return self.weights[indexes]
+
+    def products(self, x: Tensor) -> Iterator[Tensor]:
+        step = len(self.weights) if self.weights.dtype == x.dtype else max(1, WIDENED_WEIGHTS // x.shape[1])
+        return (functional.linear(x, part.to(x.dtype)) for part in self.weights.split(step))
+
+
+class Packed:
+    def __init__(self, segment: Segment, device: torch.device) -> None:
+        assert segment.layout
+        self._layout, self._outputs = segment.layout, segment.outputs
+        panels = torch.zeros(self._layout.shape(segment.outputs), dtype=torch.int32)
+        segment.pack(panels)
+        self._panels = panels.to(device)
+        self._order = None if self._layout.order is None else torch.from_numpy(self._layout.order).to(device)
+
+    def rows(self, indexes: Tensor) -> Tensor:
+        rows = self._layout.widen(self._panels[indexes // PANEL, :, indexes % PANEL])
+        return rows if self._order is None else rows[:, self._order.argsort()]
+
+    def products(self, x: Tensor) -> Iterator[Tensor]:
+        x = x if self._order is None else x[:, self._order]
+        step = max(1, WIDENED_WEIGHTS // x.shape[1] // PANEL) * PANEL
+        for first in range(0, self._outputs, step):
+            words = self._panels[first // PANEL : (first + step) // PANEL].mT.flatten(0, 1)
+            yield functional.linear(x, self._layout.widen(words[: self._outputs - first]).to(x.dtype))
+
+
+class StoredMatrix:
+    def __init__(self, matrix: Matrix, dtype: torch.dtype, device: torch.device) -> None:
+        self._segments = [
+            Packed(segment, device)
+            if segment.layout
+            else Dense(segment, matrix.inputs, matrix.kept_as(dtype), device)
+            for segment in segments_of(matrix, by_head=False)
+        ]
+
+    def rows(self, indexes: Tensor) -> Tensor:
+        (table,) = self._segments
+        return table.rows(indexes)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        PROGRESS.count += 1
+        products = [product for segment in self._segments for product in segment.products(x)]
+        return products[0] if len(products) == 1 else torch.cat(products, dim=1)
+
+    def multiply_by_head(self, x: Tensor) -> Tensor:
+        """`x` is `[rows, heads, inputs]`."""
+        (heads,) = self._segments
+        assert isinstance(heads, Dense)
+        return torch.einsum("rhi,hoi->rho", x, heads.weights.unflatten(0, (x.shape[1], -1)).to(x.dtype))

@@ -1,0 +1,87 @@
+"""Tokenizers that come without a `tokenizer.json`. transformers converts them."""
+
+import json
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from shardline.problems import Problem, read_file, read_json
+
+FILES = SENTENCEPIECE, VOCABULARY, MERGES = "tokenizer.model", "vocab.json", "merges.txt"
+SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+# Where nothing names the class. OPT's own settings are part of the model, and its parts come without them.
+CLASSES = {
+    "qwen2": "Qwen2Tokenizer",
+    "qwen3": "Qwen2Tokenizer",
+    "qwen3_moe": "Qwen2Tokenizer",
+    "gemma3_text": "GemmaTokenizer",
+}
+OPT_SETTINGS = {
+    "add_bos_token": True,
+    "bos_token": "</s>",
+    "eos_token": "</s>",
+    "unk_token": "</s>",
+    "pad_token": "<pad>",
+}
+
+
+def convert(
+    folder: Path, settings: dict[str, Any], family: str, trust_remote_code: bool
+) -> tuple[Path, Any] | None:
+    """The file that it came from and transformers' tokenizer, if the folder holds one."""
+    own_code = "AutoTokenizer" in str(settings.get("auto_map"))
+    main = next((folder / name for name in FILES if (folder / name).exists()), None)
+    if own_code and not trust_remote_code:
+        message = "the tokenizer needs the repository's own code, and `--trust-remote-code` is not set"
+        raise Problem(
+            "tokenizer", SETTINGS[0], message, "If you have read and trust that code, pass the flag"
+        )
+    if not (main or own_code):
+        return None
+    # Importing this takes seconds, which most models are spared.
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    main = main or folder / SETTINGS[0]
+    try:
+        with TemporaryDirectory() as copy:
+            if not own_code:
+                folder = _tidy_copy(folder, Path(copy), settings, family)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=trust_remote_code
+            )
+            if not hasattr(tokenizer, "backend_tokenizer"):
+                raise TypeError(f"{type(tokenizer).__name__} runs only in Python")
+    except Problem:
+        raise
+    except Exception as error:
+        # The libraries raise plain exceptions.
+        cause = str(error).strip().partition("\n")[0][:200]
+        message = f"`{main.name}` cannot be made into a tokenizer: {cause}"
+        raise Problem("tokenizer", main.name, message, "Point `--tokenizer` at a `tokenizer.json`") from error
+    return main, tokenizer
+
+
+def _tidy_copy(folder: Path, copy: Path, settings: dict[str, Any], family: str) -> Path:
+    """transformers takes only plain UTF-8, and needs to be told the class."""
+    if (folder / SENTENCEPIECE).exists():
+        read_file(folder / SENTENCEPIECE, "tokenizer")
+        shutil.copyfile(folder / SENTENCEPIECE, copy / SENTENCEPIECE)
+        defaults: dict[str, Any] = {
+            "tokenizer_class": CLASSES.get(family, "LlamaTokenizer"),
+            "add_bos_token": True,
+        }
+    else:
+        vocabulary = read_json(folder / VOCABULARY, "tokenizer")
+        (copy / VOCABULARY).write_text(json.dumps(vocabulary))
+        merges = read_file(folder / MERGES, "tokenizer").decode("utf-8-sig").splitlines()
+        (copy / MERGES).write_text("".join(f"{line}\n" for line in merges if line), encoding="utf-8")
+        defaults = {"tokenizer_class": CLASSES.get(family, "GPT2Tokenizer")}
+        defaults |= OPT_SETTINGS if family == "opt" and "</s>" in vocabulary else {}
+    for name in SETTINGS[1:]:
+        if (folder / name).exists():
+            (copy / name).write_text(json.dumps(read_json(folder / name, "tokenizer")))
+    stated = {key: value for key, value in settings.items() if value is not None}
+    (copy / SETTINGS[0]).write_text(json.dumps(defaults | stated))
+    return copy

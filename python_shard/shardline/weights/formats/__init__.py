@@ -1,0 +1,64 @@
+"""Formats, chosen for each module from the tensors that it has. A label only settles what they cannot."""
+
+from collections import Counter
+
+import torch
+
+from shardline.weights.formats import awq, bitsandbytes, gptq, scaled
+from shardline.weights.formats.label import Label
+from shardline.weights.formats.module import Module
+from shardline.weights.ledger import Ledger
+from shardline.weights.quantized import Quantized
+from shardline.weights.source import StoredTensor
+
+# Tensors that give away a layout that is not read, with or without a label.
+FOREIGN = {
+    "q_weight": "EXL2",
+    "trellis": "EXL3",
+    "B": "Marlin",
+    "W_q": "HQQ",
+    "codebooks": "AQLM",
+    "weight_global_scale": "NVFP4",
+    "weight_scale_2": "NVFP4",
+    "bitmask": "a sparse bitmask",
+}
+
+
+class Formats:
+    def __init__(self, ledger: Ledger, label: Label) -> None:
+        self._ledger, self._label = ledger, label
+        # How many modules each format has, under its `quant_method`.
+        self.used: Counter[str] = Counter()
+
+    def is_stored(self, name: str) -> bool:
+        return any(
+            f"{name}.{role}" in self._ledger.tensors for role in ("weight", "qweight", "weight_packed")
+        )
+
+    def open(
+        self, name: str, outputs: int, inputs: int, transposed: bool = False, usually_quantized: bool = True
+    ) -> Quantized | StoredTensor | None:
+        """A dense module is its tensor. `None` means that a problem has been noted."""
+        module, method = Module(self._ledger, self._label, name, outputs, inputs), self._label.method
+        weight = module.peek("weight")
+        packed = module.has("qweight") or module.has("qzeros") or module.has("weight_packed")
+        if weight and weight.dtype.itemsize > 1 and not packed and not module.has("weight.absmax"):
+            return module.find("weight", (inputs, outputs) if transposed else (outputs, inputs))
+        if not module.has("qweight") and (role := next(filter(module.has, FOREIGN), None)):
+            return module.refuse_layout(role, FOREIGN[role])
+        found: Quantized | None
+        if module.has("weight_packed") or (not weight and module.has("weight_shape")):
+            method, found = "compressed-tensors", scaled.open_packed(module)
+        elif packed or (not weight and usually_quantized and method in ("gptq", "awq")):
+            is_awq = awq.is_awq(module)
+            method, found = ("awq", awq.open_module(module)) if is_awq else ("gptq", gptq.open_module(module))
+        elif not weight:
+            role = "weight_packed" if self._label.packs_weights and usually_quantized else "weight"
+            self._ledger.excuse(f"{name}.{other}" for other in ("weight_scale", "weight_scale_inv"))
+            return module.find(role, None)
+        elif module.has("weight.absmax") or weight.dtype == torch.uint8:
+            method, found = "bitsandbytes", bitsandbytes.open_four_bits(module)
+        else:
+            method, found = scaled.open_bytes(module)
+        self.used[method] += 1
+        return found

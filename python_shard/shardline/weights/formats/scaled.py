@@ -1,0 +1,138 @@
+"""Rows of codes with a grid of scales: compressed-tensors, block FP8, and bitsandbytes' int8."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from shardline.weights.formats.module import (
+    INDEXES,
+    WORDS,
+    Module,
+    read_codes,
+    read_floats,
+    read_groups,
+    words_for,
+)
+from shardline.weights.handles import not_finite
+from shardline.weights.ledger import FLOATS
+from shardline.weights.quantized import Block, Bytes, Coding, Floats, Indexes, Meaning, Quantized
+from shardline.weights.source import StoredTensor
+from shardline.weights.stored import read_block
+
+SCALE_TYPES = (*FLOATS, torch.float8_e8m0fnu)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A value for each tile of `height` outputs and `width` inputs. A vector has one for each output."""
+
+    tensor: StoredTensor
+    height: int
+    width: int
+
+    def read(self, outputs: range, groups: range) -> Floats:
+        tiles = np.arange(outputs.start, outputs.stop) // self.height
+        rows = range(tiles[0], tiles[-1] + 1)
+        if len(self.tensor.shape) < 2:
+            return read_floats(self.tensor, range(1), rows).T[tiles - rows.start]
+        return read_floats(self.tensor, rows, groups)[tiles - rows.start]
+
+
+@dataclass(eq=False)
+class Scaled(Quantized):
+    scales: Grid
+    zeros: StoredTensor | None
+    group_index: StoredTensor | None = None
+    divisor: float = 1.0
+
+    def coding(self) -> Coding:
+        if self.tensor.dtype == torch.float8_e4m3fn:
+            return Coding(8, 0, Meaning.FP8)
+        return Coding(self.bits, None if self.zeros else 1 << self.bits - 1)
+
+    def groups(self, inputs: range) -> Indexes:
+        if self.group_index is None:
+            return super().groups(inputs)
+        return read_groups(self.group_index, inputs, self.scattered_groups())
+
+    def scattered_groups(self) -> int:
+        return math.prod(self.scales.tensor.shape[1:]) if self.group_index else 0
+
+    def read(self, outputs: range, inputs: range, groups: range) -> Block:
+        scales = self.scales.read(outputs, groups) / np.float32(self.divisor)
+        return Block(self._read_codes(outputs, inputs), scales, self._read_zeros(outputs, groups))
+
+    def _read_codes(self, outputs: range, inputs: range) -> Bytes:
+        if self.tensor.dtype in WORDS:
+            return read_codes(self.tensor, outputs, inputs, self.bits)
+        codes: Bytes = read_block(self.tensor, outputs, inputs).view(torch.uint8).numpy()
+        if self.tensor.dtype == torch.int8:
+            return codes ^ 0x80
+        if (codes & 0x7F).max() == 0x7F:
+            raise not_finite(self.tensor)
+        return codes
+
+    def _read_zeros(self, outputs: range, groups: range) -> Bytes | None:
+        if self.zeros is None:
+            return None
+        if self.zeros.dtype in WORDS:
+            return read_codes(self.zeros, groups, outputs, self.bits, down=True).T
+        signed = Grid(self.zeros, self.scales.height, self.group_size).read(outputs, groups)
+        return (signed + (1 << self.bits - 1)).astype(np.uint8)
+
+
+def open_packed(module: Module) -> Scaled | None:
+    """compressed-tensors' `pack-quantized`."""
+    if (stored := module.peek("weight_packed")) and stored.dtype == torch.uint8:
+        module.refuse_layout("weight_packed", "MXFP4")
+        return None
+    bits = 8 if module.sides("weight_packed")[1] == words_for(module.inputs, 8) else 4
+    codes = module.find("weight_packed", (module.outputs, words_for(module.inputs, bits)), WORDS)
+    return _assemble(module, codes, bits, "weight_scale")
+
+
+def open_bytes(module: Module) -> tuple[str, Scaled | None]:
+    """A `weight` of int8 or FP8, and the method that its scale's name belongs to."""
+    names = {"compressed-tensors": "weight_scale", "fp8": "weight_scale_inv", "bitsandbytes": "SCB"}
+    method = max(names, key=lambda method: (module.has(names[method]), method == module.label.method))
+    codes = module.find("weight", (module.outputs, module.inputs), (torch.int8, torch.float8_e4m3fn))
+    found = _assemble(module, codes, 8, names[method])
+    if found and method == "bitsandbytes":
+        found.divisor = 127.0
+        _check_row_major(module)
+    return method, found
+
+
+def _assemble(module: Module, codes: StoredTensor | None, bits: int, scale_name: str) -> Scaled | None:
+    grid = _find_grid(module, scale_name)
+    zeros = index = None
+    # FP8 has no use for the zeros that some writers store.
+    if grid and (stored := module.peek("weight_zero_point")) and not stored.dtype.is_floating_point:
+        packed = (words_for(module.outputs, bits), -(-module.inputs // grid.width))
+        shape = packed if stored.dtype in WORDS else grid.tensor.shape
+        zeros = module.find("weight_zero_point", shape, (*WORDS, torch.int8))
+    elif grid and module.label.asymmetric:
+        module.find("weight_zero_point", None)
+    if module.has("weight_g_idx"):
+        index = module.find("weight_g_idx", (module.inputs,), INDEXES)
+    return Scaled(codes, bits, grid.width, grid, zeros, index) if codes and grid else None
+
+
+def _find_grid(module: Module, role: str) -> Grid | None:
+    stored = module.peek(role)
+    shape = stored.shape if stored else ()
+    rows, columns = (*shape, 1, 1)[:2]
+    height = 1 if rows == module.outputs else module.group_size(rows, module.outputs)
+    width = module.group_size(columns)
+    expected = (-(-module.outputs // height), -(-module.inputs // width))[: len(shape)]
+    tensor = module.find(role, expected, SCALE_TYPES)
+    return Grid(tensor, height, width) if tensor else None
+
+
+def _check_row_major(module: Module) -> None:
+    """Old versions of bitsandbytes could save int8 weights in a GPU's tiled order."""
+    stated = module.find("weight_format", (), (torch.uint8,)) if module.has("weight_format") else None
+    if stated and stated.path.exists() and read_block(stated).any():
+        module.refuse_layout("weight_format", "bitsandbytes' tiled int8")

@@ -1,0 +1,127 @@
+"""The one layout that quantized weights are kept in, on every back end.
+
+Inputs are sorted by group and cut into runs of at most 128, so act-order and a shard's cut inside a group
+are only runs of other lengths. A matrix is int32 `[panels, lines, 16]`: a panel has 16 outputs, one for
+each word of a line. Each run is a header line and then its codes, padded to a whole word. A word holds
+its first four codes in the low bits of its bytes, and 4-bit words four more above them.
+
+A header is the float32 scale. Where groups have their own zero points, those take its low byte, which
+leaves a float16 or bfloat16 scale exact.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+
+from shardline.weights.quantized import Block, Coding, Indexes, Quantized
+
+PANEL = 16
+# Outputs are padded to this.
+GROUP = 64
+LONGEST_RUN = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    coding: Coding
+    runs: tuple[int, ...]
+    # Each run's group.
+    groups: Indexes
+    # The input at each place, unless they are in order.
+    order: Indexes | None
+
+    @staticmethod
+    def of(module: Quantized, inputs: range) -> "Layout":
+        groups = module.groups(inputs)
+        order = np.argsort(groups, kind="stable").astype(np.int32) if (np.diff(groups) < 0).any() else None
+        present, sizes = np.unique(groups, return_counts=True)
+        runs = [min(LONGEST_RUN, size - at) for size in sizes.tolist() for at in range(0, size, LONGEST_RUN)]
+        return Layout(module.coding(), tuple(runs), present.repeat(-(-sizes // LONGEST_RUN)), order)
+
+    def matches(self, other: "Layout") -> bool:
+        """Whether two modules can be one product."""
+        if self.order is None or other.order is None:
+            same_order = self.order is other.order
+        else:
+            same_order = np.array_equal(self.order, other.order)
+        alike = self.coding == other.coding and self.runs == other.runs
+        return alike and same_order and np.array_equal(self.groups, other.groups)
+
+    def shape(self, outputs: int) -> tuple[int, int, int]:
+        return -(-outputs // GROUP) * GROUP // PANEL, _places(self.runs, self.coding.bits).lines, PANEL
+
+    def group_range(self) -> range:
+        return range(int(self.groups[0]), int(self.groups[-1]) + 1)
+
+    def write(self, panels: Indexes, first: int, block: Block) -> None:
+        """Adds some outputs to panels that started out as zeros."""
+        places, codes = _places(self.runs, self.coding.bits), block.codes
+        if self.order is not None:
+            codes = codes.take(self.order[places.place_of_slot], axis=1)
+        elif len(places.place_of_slot) > codes.shape[1]:
+            codes = codes.take(places.place_of_slot, axis=1)
+        words = np.ascontiguousarray(codes).view(np.int32)
+        if self.coding.bits == 4:
+            words = words[:, ::2] | words[:, 1::2] << 4
+        headers = np.ascontiguousarray(block.scales).view(np.int32)
+        if self.coding.zero is None and block.zeros is not None:
+            headers = (headers + 0x80) & ~0xFF | block.zeros
+
+        skipped, end = first % PANEL, first % PANEL + len(codes)
+        lines = np.zeros((places.lines, end + -end % PANEL), np.int32)
+        lines[places.header_lines, skipped:end] = headers.T[self.groups - self.groups[0]]
+        lines[places.code_lines, skipped:end] = words.T
+        new = lines.reshape(places.lines, -1, PANEL).transpose(1, 0, 2)
+        panels[first // PANEL :][: len(new)] |= new
+
+    def widen(self, words: torch.Tensor) -> torch.Tensor:
+        """Turns `[outputs, lines]` into float32 weights, with the inputs in sorted order."""
+        coding = self.coding
+        line, shift, run, header_lines, values = _gathers(self.runs, coding, words.device)
+        codes, headers = (words[:, line] >> shift) & (len(values) - 1), words[:, header_lines]
+        if coding.zero is None:
+            return (codes - (headers & 0xFF)[:, run]) * (headers & ~0xFF).view(torch.float32)[:, run]
+        return (values - coding.zero)[codes] * headers.view(torch.float32)[:, run]
+
+
+def planned_bytes(module: Quantized, outputs: int, inputs: range) -> int:
+    """From headers alone. With act-order, it assumes the worst of where a shard's cut falls."""
+    size, scattered = module.group_size, module.scattered_groups()
+    groups = min(scattered, len(inputs)) or (inputs.stop - 1) // size - inputs.start // size + 1
+    runs = min(groups * -(-size // LONGEST_RUN), groups + len(inputs) // LONGEST_RUN)
+    ragged = runs if len(inputs) < (scattered - 1) * size or size * module.bits % 32 else 0
+    lines = runs + ragged + -(-len(inputs) * module.bits // 32)
+    return 4 * (outputs * lines + (len(inputs) if scattered else 0))
+
+
+class _Places:
+    """Where everything lies in a panel. A slot is a code's room, and a place an input in sorted order."""
+
+    def __init__(self, runs: tuple[int, ...], bits: int) -> None:
+        lengths, in_word = np.array(runs), 32 // bits
+        words = -(-lengths // in_word)
+        self.lines = int(words.sum()) + len(runs)
+        self.header_lines = np.cumsum(words + 1) - words - 1
+        self.code_lines = np.delete(np.arange(self.lines), self.header_lines)
+        self.run = np.arange(len(runs)).repeat(lengths)
+        within = np.arange(len(self.run)) - (np.cumsum(lengths) - lengths)[self.run]
+        self.slot = (np.cumsum(words) - words)[self.run] * in_word + within
+        # Padding repeats some code, and meets activations of zero.
+        self.place_of_slot = np.zeros(len(self.code_lines) * in_word, np.int32)
+        self.place_of_slot[self.slot] = np.arange(len(self.slot))
+
+
+_places = lru_cache(maxsize=16)(_Places)
+
+
+@lru_cache(maxsize=64)
+def _gathers(runs: tuple[int, ...], coding: Coding, device: torch.device) -> list[torch.Tensor]:
+    places = _places(runs, coding.bits)
+    word, index = np.divmod(places.slot, 32 // coding.bits)
+    arrays = (places.code_lines[word], 8 * (index % 4) + 4 * (index // 4), places.run, places.header_lines)
+    return [
+        *(torch.tensor(array, dtype=torch.int32, device=device) for array in arrays),
+        coding.values().to(device),
+    ]

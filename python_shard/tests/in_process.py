@@ -1,0 +1,100 @@
+"""Runs a checkpoint with a thread for each rank, which is many times quicker than starting a server."""
+
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from shardline.models import Recipe
+from shardline.ops.interface import BLOCK_TOKENS, Capacity, StepInputs
+from shardline.ops.native import isa
+from shardline.ops.native.backend import NativeBackend
+from shardline.ops.native.library import Machine
+from shardline.ops.reference.backend import ReferenceBackend
+from shardline.ops.trace import Trace
+from shardline.problems import Problems
+from shardline.weights.files import open_local
+from shardline.weights.headers import open_source
+from shardline.weights.plan import ShardPlan
+
+PROMPT = random.Random(0).choices(range(263), k=61)
+
+
+class Threads:
+    def __init__(self, plan, parts, barrier):
+        self.plan, self._parts, self._barrier = plan, parts, barrier
+
+    def _exchange(self, part, combine):
+        self._parts[self.plan.rank] = part
+        self._barrier.wait()
+        result = combine(self._parts)
+        self._barrier.wait()
+        return result
+
+    def sum(self, part):
+        return self._exchange(part, sum)
+
+    def gather(self, part, ours, width):
+        return self._exchange(part, lambda parts: torch.cat(parts, dim=1))
+
+
+def recipe_of(path, problems, quantize="", trusted=False):
+    files = open_local(path)
+    return Recipe.read(open_source(files, problems), files.folder, files.folder, quantize, trusted, problems)
+
+
+def problems_of(path, **options):
+    """What `check` would find in the weights and the config."""
+    problems = Problems()
+    with problems.collecting():
+        recipe_of(path, problems, **options).build(ShardPlan(0, 1), problems)
+    return {problem.subject: problem for problem in problems}
+
+
+def logits_of(path, tokens=PROMPT, ranks=1, kernels="native", dtype=torch.float32, chunks=(23, 1, 1, 17), **options):
+    """For every token. Steps take `chunks` tokens each, and the last takes the rest."""
+    problems = Problems()
+    recipe = recipe_of(path, problems, **options)
+    built = [recipe.build(ShardPlan(rank, ranks), problems) for rank in range(ranks)]
+    problems.raise_first()
+    parts, barrier = [None] * ranks, threading.Barrier(ranks)
+
+    def run(model, checkpoint):
+        collective = Threads(checkpoint.plan, parts, barrier)
+        if kernels == "native":
+            backend = NativeBackend(Machine(isa.candidates()[0], 1), dtype, collective)
+        else:
+            backend = ReferenceBackend(torch.device("cpu"), dtype, collective)
+        try:
+            backend.load(checkpoint.weights, lambda count: None)
+            return torch.cat(list(_steps(backend, model, tokens, chunks)))
+        except BaseException:
+            barrier.abort()
+            raise
+
+    with ThreadPoolExecutor(ranks) as pool:
+        runs = [pool.submit(run, *each) for each in built]
+    runs.sort(key=lambda run: isinstance(run.exception(), threading.BrokenBarrierError))
+    first, *others = (run.result() for run in runs)
+    assert all(torch.equal(first, other) for other in others)
+    return first
+
+
+def _steps(backend, model, tokens, chunks):
+    groups, blocks = Trace(model, backend.collective.plan.ranks).groups, -(-len(tokens) // BLOCK_TOKENS)
+    inputs = StepInputs(Capacity(len(tokens), len(tokens), len(tokens)), groups)
+    for table in inputs.tables.values():
+        table[0] = torch.arange(blocks).flip(0)
+    runner, start = backend.bind(model, inputs, dict.fromkeys(groups, blocks)), 0
+    for count in (*chunks, len(tokens)):
+        if count := min(count, len(tokens) - start):
+            inputs.token_ids[:count, 0] = torch.tensor(tokens[start : start + count])
+            inputs.positions[:count, 0] = torch.arange(start, start + count)
+            inputs.picked[:count, 0], inputs.spans[0] = torch.arange(count), torch.tensor([0, start, count])
+            yield runner.step(count, count).clone()
+            start += count
+
+
+def assert_close(logits, expected, tolerance=2e-4):
+    torch.testing.assert_close(logits.log_softmax(1), expected.log_softmax(1), atol=tolerance, rtol=0)

@@ -1,0 +1,105 @@
+"""Each family against transformers."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from in_process import PROMPT, assert_close, logits_of, problems_of
+
+import families
+from tiny_models import COMMON, Reference, edit_json, edit_tensors
+
+
+@pytest.mark.parametrize("name", families.OURS | families.HOSTED)
+def test_every_family_matches_transformers(tmp_path, name):
+    model = families.make(name, tmp_path)
+    expected = Reference(model).distributions(PROMPT)
+    assert not problems_of(model)
+    for ranks, kernels in [(1, "native"), (3, "native"), (1, "reference"), (4, "reference")]:
+        assert_close(logits_of(model, ranks=ranks, kernels=kernels), expected)
+    if name in families.OURS:
+        families.rewrite_as_version_4(model)
+        assert_close(logits_of(model), expected)
+
+
+@pytest.mark.parametrize("name", ["mistral", "gemma3", "falcon-alibi", "qwen3_moe", "deepseek_v3"])
+@pytest.mark.parametrize("quantize", ["", "int4"])
+def test_bits_do_not_depend_on_chunks(tmp_path, name, quantize):
+    model = families.make(name, tmp_path, torch.bfloat16)
+    whole, *others = (
+        logits_of(model, ranks=2, dtype=torch.bfloat16, chunks=chunks, quantize=quantize)
+        for chunks in ((), [1] * len(PROMPT), (2, 3, 15, 5, 16))
+    )
+    assert all(torch.equal(whole, other) for other in others)
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_mixtral_under_its_other_names(tmp_path, stacked):
+    def rename(all):
+        for name in list(all):
+            new = name.replace("block_sparse_moe", "mlp").replace(".w1", ".gate_proj").replace(".w3", ".up_proj")
+            all[new.replace(".w2", ".down_proj")] = all.pop(name)
+        for at in ("model.layers.0.mlp.experts", "model.layers.1.mlp.experts") * stacked:
+            for name, roles in (("gate_up_proj", ("gate", "up")), ("down_proj", ("down",))):
+                experts = [torch.cat([all.pop(f"{at}.{e}.{role}_proj.weight") for role in roles]) for e in range(5)]
+                all[f"{at}.{name}"] = torch.stack(experts)
+
+    model = families.make("mixtral", tmp_path)
+    expected = Reference(model).distributions(PROMPT)
+    edit_tensors(model / "model.safetensors", rename)
+    assert_close(logits_of(model, ranks=2), expected)
+    if stacked:
+        edit_tensors(model / "model.safetensors", lambda all: all.pop("model.layers.1.mlp.experts.down_proj"))
+        assert list(problems_of(model)) == ["model.layers.1.mlp.experts.down_proj"]
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "subject"),
+    [
+        ("deepseek_v2", {"n_group": 5}, "n_group"),
+        ("deepseek_v2", {"topk_group": 9}, "topk_group"),
+        ("deepseek_v2", {"topk_method": "noaux_tc"}, "topk_method"),
+        ("deepseek_v3", {"num_experts_per_tok": 7}, "num_experts_per_tok"),
+        ("mixtral", {"num_experts_per_tok": 6}, "num_experts_per_tok"),
+        ("gemma3", {"layer_types": ["full_attention"]}, "layer_types"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("phi3-long", families.rope("longrope", short_factor=[1], long_factor=[1, 1, 1]), "rope_parameters.short_factor"),
+        ("falcon-new", {"num_kv_heads": 3}, "num_kv_heads"),
+        ("mistral", {"sliding_window": "wide"}, "sliding_window"),
+    ],
+)
+def test_a_bad_setting_is_named(tmp_path, name, changes, subject):
+    edit_json(families.make(name, tmp_path) / "config.json", **changes)
+    assert list(problems_of(tmp_path)) == [subject]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "reason"),
+    [
+        ("t5", {}, "it is no decoder-only language model"),
+        ("mamba", {}, "recurrent"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "it has layers of the type conv"),
+        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}, "are not plain gated MLPs"),
+        ("olmo2", families.rope("dynamic", factor=2.0), "its dynamic rotary scaling"),
+        ("gptj", {}, "cannot be served through transformers"),
+    ],
+)
+def test_what_transformers_cannot_serve_for_us_is_refused_by_name(tmp_path, family, changes, reason):
+    families.make("olmo2", tmp_path)
+    transformers.AutoConfig.for_model(family, **COMMON | families.BASE | changes).save_pretrained(tmp_path)
+    message = problems_of(tmp_path)["model_type"].message
+    assert f'is "{family}"' in message
+    assert reason in message
+
+
+def test_the_transformers_back_end_leaves_no_parameter_at_its_initial_value(tmp_path):
+    gone = ["model.layers.1.self_attn.k_norm.weight", "model.layers.0.mlp.up_proj.weight"]
+    edit_tensors(families.make("olmo2", tmp_path) / "model.safetensors", lambda all: [*map(all.pop, gone)])
+    assert set(problems_of(tmp_path)) == set(gone)
+
+
+def test_our_own_families_never_import_transformers():
+    code = "import sys, shardline.process.child; sys.exit('transformers' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
