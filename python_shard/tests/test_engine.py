@@ -35,6 +35,7 @@ def admit(slot=1, tokens=(1, 2), blocks=(1,), sampling=None, **fields):
         (admit(tokens=[1] * 23, blocks=[1, 2]), "more than 24 tokens"),
         (admit(count=3), "do not fit"),
         (admit(count=1), "do not fit"),
+        (admit(allowed=bytes(7) + b"\xff"), "rules out every token"),
         (Entry(slot=2, count=1), "holds no sequence"),
     ],
 )
@@ -57,3 +58,14 @@ def test_decode_continues_from_the_token_just_sampled_and_admits_nobody():
     )
     assert second == afresh
     assert "only Prefill" in refused.error
+
+
+@pytest.mark.parametrize("token", [0, 11, 49])
+@pytest.mark.parametrize("temperature", [0, 2])
+def test_a_mask_restricts_the_choice_but_not_the_models_own_logprob(token, temperature):
+    sampling = Sampling(temperature=temperature, logprobs=Sampling.RAW, top_n=50)
+    masked = admit(sampling=sampling, allowed=(1 << token).to_bytes(token // 8 + 1, "little"))
+    step = Step(entries=[admit(slot=0, blocks=[0], sampling=sampling), masked])
+    (free,), (forced,) = (outcome.tokens for outcome in engine().run(step, may_admit=True).outcomes)
+    assert forced.id == token
+    assert forced.logprob == free.top_logprobs[list(free.top_ids).index(token)]

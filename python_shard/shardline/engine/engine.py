@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardline.engine.sampler import describe, sample
+from shardline.engine.sampler import allowed_tokens, describe, sample
 from shardline.engine.slot import Slot
 from shardline.ops.interface import BLOCK_TOKENS, Backend, CacheGroup, CacheKind, Capacity, Model, StepInputs
 from shardline.proto import shard_pb2 as protocol
@@ -123,6 +123,8 @@ class Engine:
             raise BadEntry(f"positions {start} to {end} do not fit a sequence of {slot.length} tokens")
         if row + count > self._capacity.tokens:
             raise BadEntry(f"the step has more than {self._capacity.tokens} tokens")
+        if entry.allowed and not allowed_tokens(entry.allowed, self._vocabulary).any():
+            raise BadEntry("`allowed` rules out every token")
         for group, held in zip(self._blocks, slot.block_counts, strict=True):
             if held < (1 if group.kind is CacheKind.RECURRENT else -(-end // BLOCK_TOKENS)):
                 raise BadEntry(f"{held} blocks do not hold {end} tokens")
@@ -135,7 +137,8 @@ class Engine:
         logits = self._runner.step(rows, len(sampling))
         if not sampling:
             return
-        chosen = sample(self._backend, logits, [(each.slot.sampler, each.slot.tokens) for each in sampling])
+        histories = [(each.slot.sampler, each.slot.tokens) for each in sampling]
+        chosen = sample(self._backend, logits, histories, [each.entry.allowed for each in sampling])
         for each, token in zip(sampling, chosen, strict=True):
             if token is None:
                 each.outcome.error = NOT_FINITE

@@ -59,8 +59,15 @@ def _add(logits: torch.Tensor, ids: torch.Tensor, amounts: torch.Tensor) -> None
     logits.index_add_(0, ids.to(logits.device), amounts.to(logits.device))
 
 
+def allowed_tokens(mask: bytes, vocabulary: int) -> NDArray[np.bool_]:
+    return np.unpackbits(np.frombuffer(mask, np.uint8), count=vocabulary, bitorder="little").view(np.bool_)
+
+
 def sample(
-    backend: Backend, logits: torch.Tensor, rows: Sequence[tuple[Sampler, Tokens]]
+    backend: Backend,
+    logits: torch.Tensor,
+    rows: Sequence[tuple[Sampler, Tokens]],
+    masks: Sequence[bytes] = (),
 ) -> list[protocol.Token | None]:
     """Chooses each row's next token, or `None` where its logits are not finite. Changes the logits."""
     raw = {}
@@ -68,6 +75,10 @@ def sample(
         if sampler.logprobs == protocol.Sampling.RAW:
             raw[row] = logits[row].log_softmax(0)
         sampler.adjust(logits, row, tokens)
+    for row, mask in enumerate(masks):
+        if mask:
+            ruled_out = torch.from_numpy(~allowed_tokens(mask, logits.shape[1]))
+            logits[row].masked_fill_(ruled_out.to(logits.device), -torch.inf)
     settings = np.array([sampler.draw_settings(len(tokens)) for sampler, tokens in rows], dtype=np.float64)
     chosen: list[protocol.Token | None] = []
     for row, token in enumerate(backend.draw(logits, torch.from_numpy(settings))):

@@ -72,20 +72,22 @@ class Step(_message.Message):
     def __init__(self, generation: _Optional[int] = ..., number: _Optional[int] = ..., entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ...) -> None: ...
 
 class Entry(_message.Message):
-    __slots__ = ("slot", "admission", "new_blocks", "start", "count", "sample")
+    __slots__ = ("slot", "admission", "new_blocks", "start", "count", "sample", "allowed")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     ADMISSION_FIELD_NUMBER: _ClassVar[int]
     NEW_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_FIELD_NUMBER: _ClassVar[int]
     slot: int
     admission: Admission
     new_blocks: _containers.RepeatedCompositeFieldContainer[Blocks]
     start: int
     count: int
     sample: bool
-    def __init__(self, slot: _Optional[int] = ..., admission: _Optional[_Union[Admission, _Mapping]] = ..., new_blocks: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., sample: bool = ...) -> None: ...
+    allowed: bytes
+    def __init__(self, slot: _Optional[int] = ..., admission: _Optional[_Union[Admission, _Mapping]] = ..., new_blocks: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., sample: bool = ..., allowed: _Optional[bytes] = ...) -> None: ...
 
 class Blocks(_message.Message):
     __slots__ = ("ids",)
