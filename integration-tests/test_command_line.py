@@ -30,7 +30,7 @@ from harness import BINARY, Server, environment, in_parallel, model_flags, run
         ("--step-timeout soon", 2, "--step-timeout"),
         ("--dtype int3", 2, "--dtype"),
         ("--num-shards 2", 2, "--num-shards"),
-        ("--kernels triton", 1, "`--kernels triton` is not supported"),
+        ("--cuda-graphs 0,4", 1, "`--cuda-graphs` takes batch sizes above 0"),
         ("--speculate 2 --offload", 1, "`--speculate` and `--offload` are not supported"),
         ("--quantize exl2", 1, "`--quantize exl2` is not supported"),
         ("--quantize gptq", 1, "`--quantize gptq` needs a checkpoint in that format"),

@@ -12,6 +12,8 @@ pub struct Status {
     pub restarts: u32,
     pub collective: Option<String>,
     pub kernels: BTreeMap<String, String>,
+    /// What the shards want the operator to know.
+    pub warnings: Vec<String>,
     pub shards: Vec<ShardStatus>,
     pub kv_blocks: Blocks,
     /// What the start is busy with, or why the shards are being restarted.

@@ -61,9 +61,12 @@ pub struct ServeFlags {
     /// `auto` takes the GPUs if there are any
     #[arg(long, env = "SHARDLINE_DEVICE", default_value = "auto", value_parser = ["auto", "cpu", "cuda"], help_heading = DEVICES)]
     pub device: String,
-    /// `auto` is native on a CPU and reference on a GPU; triton is not supported yet
+    /// `auto` is native on a CPU, triton on GPUs from sm_80 on, and reference on older ones
     #[arg(long, env = "SHARDLINE_KERNELS", default_value = "auto", value_parser = ["auto", "native", "triton", "reference"], help_heading = DEVICES)]
     pub kernels: String,
+    /// The decode batch sizes to record as CUDA graphs; 0 records none [default: up to --max-batch-size]
+    #[arg(long, env, value_delimiter = ',', value_name = "N,N,...", help_heading = DEVICES)]
+    pub cuda_graphs: Vec<u32>,
     /// How shards add up their results; `auto` is shm on a CPU and nccl on GPUs
     #[arg(long, env = "SHARDLINE_COLLECTIVE", default_value = "auto", value_parser = ["auto", "shm", "gloo", "nccl"], help_heading = DEVICES)]
     pub collective: String,

@@ -37,7 +37,6 @@ const NO_TUNNEL: Verdict = Ignored("no tunnel is opened");
 const FLAGS: &[Flag] = &[
     Flag { neutral: Some("0"), ..value("speculate", Refused) },
     value("kv-cache-dtype", Refused),
-    Flag { neutral: Some("0"), ..value("cuda-graphs", Refused) },
     value("rope-scaling", Refused),
     value("rope-factor", Refused),
     value("otlp-endpoint", Refused),
@@ -54,7 +53,7 @@ const FLAGS: &[Flag] = &[
     Flag { from_tgi: false, neutral: Some("1"), ..value("nnodes", Refused) },
     Flag { from_tgi: false, neutral: Some("0"), ..value("node-rank", Refused) },
     switch("disable-grammar-support", Ignored("requests with a grammar are refused in any case")),
-    switch("disable-custom-kernels", Ignored("`--kernels` chooses the kernels")),
+    switch("disable-custom-kernels", Ignored("`--kernels reference` runs plain torch")),
     value("waiting-served-ratio", CHUNKED),
     value("max-waiting-tokens", CHUNKED),
     value("master-addr", ONE_HOST),

@@ -84,6 +84,7 @@ impl TryFrom<ServeFlags> for Settings {
             max_cpu_memory: flags.max_cpu_memory.map(|size| size.0),
             max_gpu_memory: flags.max_gpu_memory.map(|size| size.0),
             cuda_memory_fraction: flags.cuda_memory_fraction,
+            cuda_graphs: flags.cuda_graphs,
             plan_only: false,
             input_flag: if flags.max_input_length.is_some() {
                 "--max-input-length"
@@ -159,8 +160,8 @@ fn check_combinations(flags: &ServeFlags, input: Option<u32>) -> Result<(), Fail
     let (total, cache) = (flags.max_total_tokens, flags.max_batch_total_tokens);
     let cause = if flags.model_id.is_empty() {
         "`--model-id` is empty".into()
-    } else if flags.kernels == "triton" {
-        "`--kernels triton` is not supported: no op, `linear` included, has a Triton kernel".into()
+    } else if flags.cuda_graphs.len() > 1 && flags.cuda_graphs.contains(&0) {
+        "`--cuda-graphs` takes batch sizes above 0, or 0 alone to record none".into()
     } else if let Some(method) = flags.quantize.as_deref().filter(|method| !QUANTIZATIONS.contains(method)) {
         format!("`--quantize {method}` is not supported: the methods are {}", QUANTIZATIONS.join(", "))
     } else if flags.max_input_tokens.is_some() && flags.max_input_length.is_some() {

@@ -141,6 +141,7 @@ impl Group {
         let (clients, infos): (Vec<_>, Vec<_>) = self.supervise(connections).await?.into_iter().unzip();
         self.status.send_modify(|status| {
             status.kernels = infos[0].kernels.clone().into_iter().collect();
+            status.warnings = infos[0].warnings.clone();
             status
                 .shards
                 .iter_mut()

@@ -11,7 +11,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("rank", "generation", "weight_bytes", "kernels", "block_tokens", "caches")
+    __slots__ = ("rank", "generation", "weight_bytes", "kernels", "block_tokens", "caches", "warnings")
     class KernelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -25,13 +25,15 @@ class InfoResponse(_message.Message):
     KERNELS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHES_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
     rank: int
     generation: int
     weight_bytes: int
     kernels: _containers.ScalarMap[str, str]
     block_tokens: int
     caches: _containers.RepeatedCompositeFieldContainer[CacheGroup]
-    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., kernels: _Optional[_Mapping[str, str]] = ..., block_tokens: _Optional[int] = ..., caches: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ...) -> None: ...
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., kernels: _Optional[_Mapping[str, str]] = ..., block_tokens: _Optional[int] = ..., caches: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class CacheGroup(_message.Message):
     __slots__ = ("kind", "window", "blocks")
