@@ -39,6 +39,7 @@ test test-full: install lint
 bench: install .venv/.test-$(TORCH)
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 	$(BIN)/python benchmarks/promises.py
+	$(BIN)/python benchmarks/quantized.py
 
 gpu-bundle: install .venv/.test-$(TORCH)
 	rm -rf gpu-bundle

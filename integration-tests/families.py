@@ -25,7 +25,7 @@ def rope(kind, **values):
 YARN = rope("yarn", factor=8.0, original_max_position_embeddings=32)
 LONGROPE = rope("longrope", short_factor=[1.0, 1.1, 1.3], long_factor=[1.5, 3.0, 9.0])
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1}
-LATENT = {"kv_lora_rank": 22, "qk_nope_head_dim": 7, "qk_rope_head_dim": 6, "v_head_dim": 9}
+LATENT = {"kv_lora_rank": 22, "qk_nope_head_dim": 10, "qk_rope_head_dim": 6, "v_head_dim": 9}
 DEEPSEEK = LATENT | {"num_key_value_heads": 10, "moe_intermediate_size": 13, "first_k_dense_replace": 1}
 GROUPED = {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
 OPT = {"ffn_dim": 67}
@@ -123,11 +123,16 @@ def rewrite_as_version_4(folder):
         if key in parameters:
             config[key] = parameters.pop(key)
     kind = parameters.pop("rope_type")
-    config["rope_scaling"] = None if kind == "default" else parameters | {"type": kind.replace("longrope", "su")}
+    config["rope_scaling"] = (
+        None if kind == "default" else parameters | {"type": kind.replace("longrope", "su")}
+    )
     config.pop("layer_types", None)
     if config["model_type"] == "falcon":
         new = config.pop("new_decoder_architecture")
         config["model_type"] = "RefinedWeb" if new else "RefinedWebModel"
-        config["n_head"], config["n_layer"] = config.pop("num_attention_heads"), config.pop("num_hidden_layers")
+        config["n_head"], config["n_layer"] = (
+            config.pop("num_attention_heads"),
+            config.pop("num_hidden_layers"),
+        )
         config["n_head_kv"] = config.pop("num_kv_heads")
     (folder / "config.json").write_text(json.dumps(config))

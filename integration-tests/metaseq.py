@@ -26,7 +26,9 @@ def opt(folder, **changes):
 
 
 def split(model, folder, count, **settings):
-    whole = {name.removeprefix("model."): tensor for name, tensor in load_file(model / "model.safetensors").items()}
+    whole = {
+        name.removeprefix("model."): tensor for name, tensor in load_file(model / "model.safetensors").items()
+    }
     config = json.loads((model / "config.json").read_text())
     described = {
         "decoder_layers": config["num_hidden_layers"],
@@ -67,5 +69,7 @@ def split(model, folder, count, **settings):
 def describe_for_deepspeed(folder, path):
     """The parts are listed as `ls` sorts them, and under the wrong type."""
     names = sorted(part.name for part in folder.glob("*.pt"))
-    path.write_text(json.dumps({"type": "Megatron", "version": 1.0, "base_dir": str(folder), "checkpoints": names}))
+    path.write_text(
+        json.dumps({"type": "Megatron", "version": 1.0, "base_dir": str(folder), "checkpoints": names})
+    )
     return path

@@ -35,14 +35,20 @@ def drawn(shape, bits, size, dtype=torch.float16, scattered=False, symmetric=Fal
     group = (torch.randperm(inputs) if scattered else torch.arange(inputs)) // size
     grid, middle = (outputs, -(-inputs // size)), 1 << bits - 1
     codes, scales = torch.randint(1 << bits, shape), ((torch.rand(grid) + 0.5) / (4 * middle)).to(dtype)
-    zeros = torch.full(grid, middle) if symmetric else torch.randint(middle // 2, middle + middle // 2 + 1, grid)
+    zeros = (
+        torch.full(grid, middle) if symmetric else torch.randint(middle // 2, middle + middle // 2 + 1, grid)
+    )
     return codes, scales, zeros, group, (codes - zeros[:, group]) * scales.float()[:, group]
 
 
 def gptq(bits, size, stored_less=1, indexed=True, **options):
     def write(weight):
         codes, scales, zeros, group, meant = drawn(weight.shape, bits, size, **options)
-        stored = {"qweight": stream(codes, bits).T, "qzeros": stream(zeros.T - stored_less, bits), "scales": scales.T}
+        stored = {
+            "qweight": stream(codes, bits).T,
+            "qzeros": stream(zeros.T - stored_less, bits),
+            "scales": scales.T,
+        }
         return stored | ({"g_idx": group.int()} if indexed else {}), meant
 
     return write
@@ -76,9 +82,13 @@ def fp8(name, tile=None):
 
     def write(weight):
         height, width = tile or weight.shape
-        codes = (torch.randn(weight.shape) * 8 ** torch.randint(-2, 3, weight.shape).float()).to(torch.float8_e4m3fn)
+        codes = (torch.randn(weight.shape) * 8 ** torch.randint(-2, 3, weight.shape).float()).to(
+            torch.float8_e4m3fn
+        )
         scales = (torch.rand(-(-len(weight) // height), -(-weight.shape[1] // width)) + 0.5) / 150
-        spread = scales.repeat_interleave(height, 0).repeat_interleave(width, 1)[: len(weight), : weight.shape[1]]
+        spread = scales.repeat_interleave(height, 0).repeat_interleave(width, 1)[
+            : len(weight), : weight.shape[1]
+        ]
         stored = {"weight": codes, name: scales if tile else scales[0, 0], "input_scale": torch.ones(1)}
         return stored, codes.float() * spread
 
@@ -111,15 +121,22 @@ def quantize(dense, folder, *writers, label=None, side_file=None):
         modules = [
             name.removesuffix(".weight")
             for name, tensor in tensors.items()
-            if tensor.dim() == 2 and (".layers." in name or ".h." in name) and not name.endswith(".gate.weight")
+            if tensor.dim() == 2
+            and (".layers." in name or ".h." in name)
+            and not name.endswith(".gate.weight")
         ]
         for index, module in enumerate(modules):
             if writer := writers[index % len(writers)]:
                 stored, meant[f"{module}.weight"] = writer(tensors.pop(f"{module}.weight"))
-                tensors |= {f"{module}.{role}": tensor.contiguous().clone() for role, tensor in stored.items()}
+                tensors |= {
+                    f"{module}.{role}": tensor.contiguous().clone() for role, tensor in stored.items()
+                }
 
     edit_tensors(folder / "model.safetensors", replace)
-    edit_tensors(dense / "model.safetensors", lambda all: all.update({name: meant[name].contiguous() for name in meant}))
+    edit_tensors(
+        dense / "model.safetensors",
+        lambda all: all.update({name: meant[name].contiguous() for name in meant}),
+    )
     if side_file:
         (folder / side_file).write_text(json.dumps(label))
     elif label:

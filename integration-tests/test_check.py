@@ -145,7 +145,7 @@ def test_a_long_list_is_summarised_with_the_nearest_names(tmp_path):
 
 def test_all_bad_config_values_are_listed_and_no_tensor_is_blamed(own_llama):
     edit_json(
-        own_llama / "config.json", hidden_size="54", num_hidden_layers=None, rope_scaling={"type": "yarn"}
+        own_llama / "config.json", hidden_size="54", num_hidden_layers=None, rope_scaling={"type": "spiral"}
     )
     problems = json.loads(run("check", "--json", *model_flags(own_llama)).stdout)["problems"]
     assert {problem["subject"] for problem in problems} == {

@@ -1,12 +1,15 @@
 """Downloads, against a stand-in hub on loopback."""
 
 import hashlib
+import io
 import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import torch
+from safetensors.torch import load
 
 import tiny_models
 from harness import Server, model_flags, run
@@ -114,6 +117,13 @@ def test_check_reads_only_headers_and_serve_then_downloads(hub):
     with Server(MODEL, env=hub.env) as server:
         assert server.complete("Hello", 5) == answer
     assert "Using the cached copy" in server.log
+
+
+def test_a_pickle_is_checked_by_range_too(hub):
+    torch.save(load(hub.files.pop(WEIGHTS)), pickled := io.BytesIO())
+    hub.files["pytorch_model.bin"] = pickled.getvalue()
+    assert run("check", *model_flags(MODEL), env=hub.env).status == 0
+    assert hub.sent < len(pickled.getvalue()) / 3
 
 
 def test_a_download_resumes_in_the_next_run(hub):

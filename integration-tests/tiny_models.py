@@ -71,7 +71,9 @@ def edit_tensors(path, change):
 class Reference:
     def __init__(self, model, dtype=torch.float32, **options):
         # The grouped product refuses our odd widths.
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, experts_implementation="eager", **options)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+            model, dtype=dtype, experts_implementation="eager", **options
+        )
 
     @torch.inference_mode()
     def distributions(self, ids):

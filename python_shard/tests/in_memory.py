@@ -3,14 +3,17 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 
+from shardline.layers.attention import cache_group
 from shardline.ops.collective import Alone
-from shardline.ops.interface import BLOCK_TOKENS, CacheGroup, Capacity, StepInputs
+from shardline.ops.interface import BLOCK_TOKENS, Capacity, StepInputs
 from shardline.ops.native.backend import NativeBackend
 from shardline.ops.native.library import Machine
 from shardline.ops.reference.backend import ReferenceBackend
-from shardline.weights.handles import Matrix, Slice, Vector
+from shardline.weights.handles import Matrix, QuantizedSlice, Slice, Vector
+from shardline.weights.quantized import Block, Meaning, Quantized
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +29,41 @@ class Stored:
             yield first, self.values[some.start : some.stop, columns.start : columns.stop]
 
 
+class Drawn(Quantized):
+    """Random codes in groups of `size`, which act-order scatters."""
+
+    def __init__(self, outputs, inputs, coding, size, scattered):
+        super().__init__(Stored(None), coding.bits, size)
+        random, self._coding = np.random.default_rng(outputs * inputs), coding
+        self._groups = (random.permutation(inputs) if scattered else np.arange(inputs)).astype(
+            np.int32
+        ) // size
+        grid, top = (outputs, -(-inputs // size)), 1 << coding.bits
+        self.codes, self.zeros = (
+            random.integers(top, size=each, dtype=np.uint8) for each in ((outputs, inputs), grid)
+        )
+        if coding.meaning is Meaning.FP8:
+            self.codes[self.codes & 0x7F == 0x7F] = 0
+        self.scales = ((random.random(grid) + 0.5) / top).astype(np.float16).astype(np.float32)
+
+    def coding(self):
+        return self._coding
+
+    def groups(self, inputs):
+        return self._groups[inputs]
+
+    def read(self, outputs, inputs, groups):
+        return Block(
+            self.codes[outputs][:, inputs], self.scales[outputs][:, groups], self.zeros[outputs][:, groups]
+        )
+
+    def meant(self):
+        zeros = self.zeros[:, self._groups] if self._coding.zero is None else self._coding.zero
+        return torch.from_numpy(
+            (self._coding.values().numpy()[self.codes] - zeros) * self.scales[:, self._groups]
+        )
+
+
 class Weights:
     def __init__(self, seed=0):
         self.generator = torch.Generator().manual_seed(seed)
@@ -35,6 +73,11 @@ class Weights:
         values = scale * torch.randn(outputs, inputs, generator=self.generator)
         whole = Slice(Stored(values.T if transposed else values), range(outputs), range(inputs), transposed)
         self.all.append(Matrix((whole,), outputs, inputs))
+        return self.all[-1]
+
+    def quantized(self, module):
+        outputs, inputs = module.codes.shape
+        self.all.append(Matrix((QuantizedSlice(module, range(outputs), range(inputs)),), outputs, inputs))
         return self.all[-1]
 
     def vector(self, size):
@@ -63,9 +106,9 @@ def loaded(weights, isa=None, dtype=torch.float32, threads=2):
     return backend
 
 
-def run_steps(backend, hidden, sequences, steps):
+def run_steps(backend, hidden, sequences, steps, window=0):
     """Each step gives each sequence some more of its tokens. Returns every sequence's rows."""
-    longest, group = max(map(len, sequences)), CacheGroup()
+    longest, group = max(map(len, sequences)), cache_group(window)
     most_tokens = max(map(sum, steps))
     inputs = StepInputs(Capacity(most_tokens, max(most_tokens, len(sequences)), longest), [group])
     per_sequence = -(-longest // BLOCK_TOKENS)

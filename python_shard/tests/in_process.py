@@ -52,7 +52,9 @@ def problems_of(path, **options):
     return {problem.subject: problem for problem in problems}
 
 
-def logits_of(path, tokens=PROMPT, ranks=1, kernels="native", dtype=torch.float32, chunks=(23, 1, 1, 17), **options):
+def logits_of(
+    path, tokens=PROMPT, ranks=1, kernels="native", dtype=torch.float32, chunks=(23, 1, 1, 17), **options
+):
     """For every token. Steps take `chunks` tokens each, and the last takes the rest."""
     problems = Problems()
     recipe = recipe_of(path, problems, **options)

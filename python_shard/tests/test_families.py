@@ -39,11 +39,17 @@ def test_bits_do_not_depend_on_chunks(tmp_path, name, quantize):
 def test_mixtral_under_its_other_names(tmp_path, stacked):
     def rename(all):
         for name in list(all):
-            new = name.replace("block_sparse_moe", "mlp").replace(".w1", ".gate_proj").replace(".w3", ".up_proj")
+            new = (
+                name.replace("block_sparse_moe", "mlp")
+                .replace(".w1", ".gate_proj")
+                .replace(".w3", ".up_proj")
+            )
             all[new.replace(".w2", ".down_proj")] = all.pop(name)
         for at in ("model.layers.0.mlp.experts", "model.layers.1.mlp.experts") * stacked:
             for name, roles in (("gate_up_proj", ("gate", "up")), ("down_proj", ("down",))):
-                experts = [torch.cat([all.pop(f"{at}.{e}.{role}_proj.weight") for role in roles]) for e in range(5)]
+                experts = [
+                    torch.cat([all.pop(f"{at}.{e}.{role}_proj.weight") for role in roles]) for e in range(5)
+                ]
                 all[f"{at}.{name}"] = torch.stack(experts)
 
     model = families.make("mixtral", tmp_path)
@@ -65,7 +71,11 @@ def test_mixtral_under_its_other_names(tmp_path, stacked):
         ("mixtral", {"num_experts_per_tok": 6}, "num_experts_per_tok"),
         ("gemma3", {"layer_types": ["full_attention"]}, "layer_types"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
-        ("phi3-long", families.rope("longrope", short_factor=[1], long_factor=[1, 1, 1]), "rope_parameters.short_factor"),
+        (
+            "phi3-long",
+            families.rope("longrope", short_factor=[1], long_factor=[1, 1, 1]),
+            "rope_parameters.short_factor",
+        ),
         ("falcon-new", {"num_kv_heads": 3}, "num_kv_heads"),
         ("mistral", {"sliding_window": "wide"}, "sliding_window"),
     ],
@@ -79,7 +89,7 @@ def test_a_bad_setting_is_named(tmp_path, name, changes, subject):
     ("family", "changes", "reason"),
     [
         ("t5", {}, "it is no decoder-only language model"),
-        ("mamba", {}, "recurrent"),
+        ("mamba", {}, "it has layers of the type linear_attention"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "it has layers of the type conv"),
         ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}, "are not plain gated MLPs"),
         ("olmo2", families.rope("dynamic", factor=2.0), "its dynamic rotary scaling"),

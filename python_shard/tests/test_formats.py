@@ -9,7 +9,17 @@ from in_process import PROMPT, assert_close, logits_of, problems_of, recipe_of
 
 import families
 import tiny_models
-from quantized_models import THIRD_PARTY, awq, bitsandbytes, fp8, gptq, needs_shared, packed, quantize, third_party
+from quantized_models import (
+    THIRD_PARTY,
+    awq,
+    bitsandbytes,
+    fp8,
+    gptq,
+    needs_shared,
+    packed,
+    quantize,
+    third_party,
+)
 from shardline.problems import Problem, Problems
 from shardline.weights.handles import Matrix
 from shardline.weights.plan import ShardPlan
@@ -18,7 +28,13 @@ from tiny_models import Reference, edit_json, edit_tensors
 
 WEIGHTS, DOWN = "model.safetensors", "model.layers.1.mlp.down_proj"
 # Multiples of 8, as AWQ needs, and of no group size.
-SIZES = {"hidden_size": 72, "intermediate_size": 168, "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 12}
+SIZES = {
+    "hidden_size": 72,
+    "intermediate_size": 168,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 12,
+}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
 COMPRESSED = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
 FP8 = {"quant_method": "fp8", "weight_block_size": [48, 20]}
@@ -40,7 +56,10 @@ LAYOUTS = {
     "nf4-double": lambda: ([bitsandbytes("nf4", compress_statistics=True)], {"load_in_4bit": True}),
     "fp4": lambda: ([bitsandbytes("fp4", blocksize=128, quant_storage=torch.bfloat16)], None),
     "bitsandbytes-int8": lambda: ([bitsandbytes("int8")], {"load_in_8bit": True}),
-    "all-at-once": lambda: ([gptq(4, 32), None, gptq(8, 16, scattered=True), awq(32), fp8("weight_scale")], None),
+    "all-at-once": lambda: (
+        [gptq(4, 32), None, gptq(8, 16, scattered=True), awq(32), fp8("weight_scale")],
+        None,
+    ),
 }
 
 
@@ -103,7 +122,11 @@ def test_falcons_awq_divides_the_activation(tmp_path):
 
 def test_tgis_own_export_and_an_old_file_name(dense, tmp_path, warnings):
     model = quantize(dense, tmp_path / "model", gptq(4, 32, scattered=True))
-    extras = {"gptq_bits": torch.tensor([4]), "gptq_groupsize": torch.tensor([32]), f"{DOWN}.bias": torch.zeros(72)}
+    extras = {
+        "gptq_bits": torch.tensor([4]),
+        "gptq_groupsize": torch.tensor([32]),
+        f"{DOWN}.bias": torch.zeros(72),
+    }
     edit_tensors(model / WEIGHTS, lambda all: all.update(extras))
     (model / WEIGHTS).rename(model / "gptq_model-4bit-32g.safetensors")
     assert_equals_dense(model, dense)
@@ -114,9 +137,19 @@ def test_tgis_own_export_and_an_old_file_name(dense, tmp_path, warnings):
     ("writer", "label", "file", "warning"),
     [
         (gptq(4, 32, 0, symmetric=True), GPTQ, None, "`checkpoint_format` as gptq, but"),
-        (gptq(4, 32, 1, symmetric=True), GPTQ | {"checkpoint_format": "gptq_v2"}, None, "holds v1's zero points"),
+        (
+            gptq(4, 32, 1, symmetric=True),
+            GPTQ | {"checkpoint_format": "gptq_v2"},
+            None,
+            "holds v1's zero points",
+        ),
         (gptq(8, 32), GPTQ, "quantize_config.json", "`bits` as 4, but"),
-        (awq(64), {"w_bit": 4, "q_group_size": 16, "zero_point": True}, "quant_config.json", "`group_size` as 16"),
+        (
+            awq(64),
+            {"w_bit": 4, "q_group_size": 16, "zero_point": True},
+            "quant_config.json",
+            "`group_size` as 16",
+        ),
     ],
 )
 def test_the_tensors_overrule_a_wrong_label(dense, tmp_path, warnings, writer, label, file, warning):
@@ -147,7 +180,10 @@ def test_a_missing_or_misshapen_tensor_is_the_only_one_named(dense, tmp_path, la
     model = quantize(dense, tmp_path / "model", *writers, label=label)
     whole = (model / WEIGHTS).read_bytes()
     for name in (f"{DOWN}.{role}" for role in roles):
-        for damage in (lambda all, name=name: all.pop(name), lambda all, name=name: all.update({name: all[name][None]})):
+        for damage in (
+            lambda all, name=name: all.pop(name),
+            lambda all, name=name: all.update({name: all[name][None]}),
+        ):
             (model / WEIGHTS).write_bytes(whole)
             edit_tensors(model / WEIGHTS, damage)
             assert list(problems_of(model)) == [name]
@@ -193,7 +229,9 @@ def test_other_layouts_are_refused_by_name(dense, label, named):
 
 
 def test_an_unlabelled_foreign_layout_is_named(dense):
-    edit_tensors(dense / WEIGHTS, lambda all: all.update({f"{DOWN}.q_weight": all.pop(f"{DOWN}.weight").int()}))
+    edit_tensors(
+        dense / WEIGHTS, lambda all: all.update({f"{DOWN}.q_weight": all.pop(f"{DOWN}.weight").int()})
+    )
     assert "EXL2" in problems_of(dense)[f"{DOWN}.q_weight"].message
 
 
@@ -206,7 +244,11 @@ def test_a_flag_that_contradicts_the_checkpoint_is_refused(dense, tmp_path, flag
 
 @pytest.mark.parametrize("family", ["qwen2", "opt-projected", "deepseek_v2", "olmo2", "gpt2"])
 def test_quantizing_at_load_gives_the_same_weights_on_any_shard_count(tmp_path, family):
-    model = tiny_models.gpt2(tmp_path) if family == "gpt2" else families.make(family, tmp_path, intermediate_size=201)
+    model = (
+        tiny_models.gpt2(tmp_path)
+        if family == "gpt2"
+        else families.make(family, tmp_path, intermediate_size=201)
+    )
     exact, errors = logits_of(model), {}
     for method in ("int8", "int4"):
         alone = logits_of(model, quantize=method)
@@ -233,6 +275,8 @@ def test_the_plan_bounds_the_packed_size_and_only_matching_modules_are_fused(den
 def test_a_real_tools_file_needs_no_label(tmp_path):
     for name in ("awq-llama-gemv-g64", "gptq-llama-dynamic", "ct-llama-fp8-block", "ct-llama-w4a16-asym"):
         folder, prompt, expected, _ = third_party(name)
-        model = shutil.copytree(folder, tmp_path / name, copy_function=shutil.copyfile, ignore=shutil.ignore_patterns("quant*"))
+        model = shutil.copytree(
+            folder, tmp_path / name, copy_function=shutil.copyfile, ignore=shutil.ignore_patterns("quant*")
+        )
         edit_json(model / "config.json", quantization_config=None)
         assert_close(logits_of(model, prompt), expected)

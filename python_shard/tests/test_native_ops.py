@@ -7,30 +7,42 @@ import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from in_memory import Formula, Weights, loaded, run_steps
+from in_memory import Drawn, Formula, Weights, loaded, run_steps
 
-from shardline.ops.interface import CacheGroup, Capacity, LayerCache, Rotary, Scoring, StepInputs
+from shardline.layers.attention import cache_group
+from shardline.ops.interface import (
+    Alibi,
+    CacheGroup,
+    Capacity,
+    Experts,
+    LayerCache,
+    Rotary,
+    Routing,
+    Scoring,
+    StepInputs,
+)
 from shardline.ops.native import isa as isa_module
 from shardline.ops.native.library import KernelError, Machine, supports
 from shardline.ops.trace import Trace
 from shardline.problems import Problem
 from shardline.weights.plan import ShardPlan
+from shardline.weights.quantized import Coding
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=20)
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 
 
 # The model of AVX-512 has its tiles, layout and rounding, and runs anywhere.
-@pytest.fixture(params=["avx512", "avx512-model", "avx2", "portable"], scope="module")
+@pytest.fixture(params=["avx512", "avx512-plain", "avx512-model", "avx2", "portable"], scope="module")
 def isa(request):
     if not supports(request.param):
         pytest.skip(f"this CPU has no {request.param}")
     return request.param
 
 
-def both(isa, dtype, weights, hidden, sequences, steps):
+def both(isa, dtype, weights, hidden, sequences, steps, window=0):
     backends = (loaded(weights, isa, dtype), loaded(weights, None, dtype))
-    return [torch.cat(run_steps(backend, hidden, sequences, steps)) for backend in backends]
+    return [torch.cat(run_steps(backend, hidden, sequences, steps, window)) for backend in backends]
 
 
 @DTYPES
@@ -49,6 +61,65 @@ def test_linear(isa, dtype, rows, outputs, inputs, bias, transposed):
         return ops.linear(ops.embed(table, 0, "token"), matrix, vector)
 
     torch.testing.assert_close(*both(isa, dtype, weights, hidden, [range(rows)], [[rows]]), atol=3e-5, rtol=0)
+
+
+@pytest.mark.parametrize("coding", [*isa_module.CODINGS, Coding(4, 8), Coding(8, None)], ids=repr)
+@settings(seeded, max_examples=8)
+@given(
+    st.integers(1, 20),
+    st.integers(1, 150),
+    st.integers(1, 400),
+    st.sampled_from([5, 32, 64, 300]),
+    st.booleans(),
+)
+@example(rows=70, outputs=65, inputs=1030, size=128, scattered=False)
+def test_quantized_products(isa, coding, rows, outputs, inputs, size, scattered):
+    weights, module = Weights(), Drawn(outputs, inputs, coding, size, scattered)
+    table, matrix, bias = weights.matrix(rows, inputs), weights.quantized(module), weights.vector(outputs)
+    x = table.slices[0].read(torch.float32)
+    expected, scale = x @ module.meant().T + bias.load(), x.abs() @ module.meant().abs().T + 1
+
+    def product(dtype, steps, threads=2):
+        def hidden(ops):
+            return ops.linear(ops.embed(table, 0, "token"), matrix, bias)
+
+        return run_steps(loaded(weights, isa, dtype, threads), hidden, [range(rows)], steps)[0]
+
+    # Below float32, activations may be rounded to 8 bits.
+    for dtype, tolerance in ((torch.float32, 2e-6), (torch.bfloat16, 2e-2)):
+        whole = product(dtype, [[rows]])
+        assert ((whole - expected).abs() / scale).max() < tolerance
+        assert torch.equal(whole, product(dtype, [[1]] * rows, threads=1))
+    backend = loaded(weights, isa)
+    (looked_up,) = run_steps(
+        backend, lambda ops: ops.embed(matrix, 0, "token"), [range(outputs)], [[outputs]]
+    )
+    assert torch.equal(looked_up, module.meant())
+
+
+@pytest.mark.parametrize(
+    "routing",
+    [
+        Routing(3, True),
+        Routing(4, False, factor=2.5),
+        Routing(3, True, True, 4, 2, 2),
+        Routing(2, False, False, 3, 1),
+    ],
+    ids=repr,
+)
+def test_routing_and_a_share_of_the_experts(isa, routing):
+    weights = Weights()
+    table, bias = weights.matrix(40, 12 + 37), weights.vector(12) if routing.sigmoid else None
+    ups, downs = ([weights.matrix(*shape, scale=0.2) for _ in range(7)] for shape in ((2 * 11, 37), (37, 11)))
+    experts = Experts(3, ups, downs, "silu")
+
+    def hidden(ops):
+        logits, x = ops.columns(ops.embed(table, 0, "token"), [12, 37])
+        return ops.experts(x, ops.route(logits, routing, bias), experts)
+
+    found, expected = both(isa, torch.float32, weights, hidden, [range(40)], [[1], [2], [37]])
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+    assert found.any()
 
 
 @DTYPES
@@ -88,13 +159,31 @@ def test_row_ops(isa, op, width):
     torch.testing.assert_close(found, expected, atol=4e-6, rtol=2e-6)
 
 
-def attention(weights, heads, key_dim, value_dim):
-    kv_heads = len(heads.key_values)
-    widths = [len(heads.queries) * key_dim, kv_heads * key_dim, kv_heads * value_dim]
-    table, cache = weights.matrix(97, sum(widths)), LayerCache(kv_heads, key_dim, value_dim)
-    return lambda ops: ops.attend(
-        *ops.columns(ops.embed(table, 0, "token"), widths), cache, heads, Scoring(key_dim**-0.5)
-    )
+def attention(weights, heads, key_dim, value_dim, window=0, latent=False, **scoring):
+    """For a latent cache, `key_dim` is what follows the values."""
+    kv_heads, query_dim = len(heads.key_values), key_dim + latent * value_dim
+    widths = [len(heads.queries) * query_dim, kv_heads * key_dim, kv_heads * value_dim]
+    table, scoring = weights.matrix(97, sum(widths)), Scoring(query_dim**-0.5, **scoring)
+    cache = LayerCache(kv_heads, query_dim, value_dim, cache_group(window), latent)
+    return lambda ops: ops.attend(*ops.columns(ops.embed(table, 0, "token"), widths), cache, heads, scoring)
+
+
+@DTYPES
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"window": window} for window in (1, 5, 16, 41)),
+        {"cap": 0.8},
+        {"latent": True},
+        {"alibi": Alibi(torch.linspace(0.01, 0.4, 7), 0.3)},
+    ],
+    ids=str,
+)
+def test_attentions_variants(isa, dtype, options):
+    weights, steps = Weights(), [(1, 50), (33, 1), (1, 1), (0, 17), (45, 2)]
+    hidden = attention(weights, ShardPlan(0, 1).heads(7, 1), 6, 22, **options)
+    found, expected = both(isa, dtype, weights, hidden, [range(80), range(71)], steps, options.get("window"))
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
 
 
 @DTYPES
@@ -161,6 +250,7 @@ def ints(*rows):
 
 
 X, OUT = torch.zeros(2, 16), torch.zeros(2, 16)
+PANELS = torch.zeros(4, 48, dtype=torch.int32)
 CACHE, HEADS = torch.zeros(2, 512), [1, 1, 1, 0, 1.0, 0, 0, 0]
 
 
@@ -183,6 +273,10 @@ CACHE, HEADS = torch.zeros(2, 512), [1, 1, 1, 0, 1.0, 0, 0, 0]
         ("attend", [CACHE, OUT, X, X, X, ints([0, 15, 2]), ints([0])], HEADS, "more than a table holds"),
         ("attend", [CACHE, OUT, X, X, X, ints([0, 15, 2]), ints([0, 0])], HEADS, "written twice"),
         ("attend", [CACHE, OUT, X, X, X, ints([0, 0, 1]), ints([0])], HEADS, "fewer than 2 rows"),
+        ("linear_quantized", [PANELS, ints([8]), OUT, X], [4, 0, 8, 0], "do not hold these runs"),
+        ("linear_quantized", [PANELS, ints([15]), OUT, X], [4, 0, 8, 0], "16 outputs of 16 inputs"),
+        ("linear_quantized", [PANELS, ints([16]), ints([16] * 16), OUT, X], [4, 0, 8, 0], "input 16"),
+        ("linear_quantized", [PANELS, ints([16]), OUT, X], [5, 0, 8, 0], "no code 0 of 5 bits"),
         ("sum_shards", [OUT, X], [], "not joined"),
     ],
 )

@@ -35,7 +35,9 @@ def edit_part(path, change):
 @ZIPPED
 def test_a_pickle_with_views_parameters_and_foreign_objects(tmp_path, zipped, warnings):
     def disguise(tensors):
-        up, down, norm = (f"model.layers.0.{name}.weight" for name in ("mlp.up_proj", "mlp.down_proj", "input_layernorm"))
+        up, down, norm = (
+            f"model.layers.0.{name}.weight" for name in ("mlp.up_proj", "mlp.down_proj", "input_layernorm")
+        )
         tensors[up] = tensors[up].T.contiguous().T
         tensors[down] = torch.nn.functional.pad(tensors[down], (3, 4000, 2, 0))[2:, 3:-4000]
         tensors[norm] = torch.nn.Parameter(tensors[norm].double())
@@ -147,10 +149,26 @@ def test_a_list_of_parts_under_any_names_and_relative_to_the_json(parts):
 @pytest.mark.parametrize(
     ("change", "numbers", "complaint"),
     [
-        (lambda all: all["model"].pop("decoder.layers.1.fc2.weight"), [2], f"is missing from `{PART.format(2)}`"),
-        (lambda all: all["model"].update({"decoder.layers.0.fc2.bias": torch.ones(3)}), [1], "differs in shape"),
-        (lambda all: all["model"].update({"decoder.layers.0.attn_ln.weight": torch.ones(3)}), range(4), "no part of an OPT"),
-        (lambda all: all.update(model={"decoder.flat_param_0": torch.ones(9)}), range(4), "FSDP's flattened buffers"),
+        (
+            lambda all: all["model"].pop("decoder.layers.1.fc2.weight"),
+            [2],
+            f"is missing from `{PART.format(2)}`",
+        ),
+        (
+            lambda all: all["model"].update({"decoder.layers.0.fc2.bias": torch.ones(3)}),
+            [1],
+            "differs in shape",
+        ),
+        (
+            lambda all: all["model"].update({"decoder.layers.0.attn_ln.weight": torch.ones(3)}),
+            range(4),
+            "no part of an OPT",
+        ),
+        (
+            lambda all: all.update(model={"decoder.flat_param_0": torch.ones(9)}),
+            range(4),
+            "FSDP's flattened buffers",
+        ),
         (lambda all: all.pop("cfg"), range(4), f"`num_attention_heads` in `{PART.format(0)}` is missing"),
     ],
 )

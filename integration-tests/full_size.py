@@ -1,0 +1,69 @@
+"""DeepSeek-V2 236B as GPTQModel writes it: true headers, over holes that take no room on the disk."""
+
+import json
+import math
+import shutil
+import struct
+
+ITEM_BYTES = {"I32": 4, "F16": 2, "BF16": 2}
+
+
+def _gptq(name, outputs, inputs):
+    yield f"{name}.qweight", "I32", [inputs // 8, outputs]
+    yield f"{name}.qzeros", "I32", [inputs // 128, outputs // 8]
+    yield f"{name}.scales", "F16", [inputs // 128, outputs]
+    yield f"{name}.g_idx", "I32", [inputs]
+
+
+def _mlp(name, hidden, inner):
+    yield from _gptq(f"{name}.gate_proj", inner, hidden)
+    yield from _gptq(f"{name}.up_proj", inner, hidden)
+    yield from _gptq(f"{name}.down_proj", hidden, inner)
+
+
+def _tensors(config):
+    hidden, heads, inner = (
+        config[key] for key in ("hidden_size", "num_attention_heads", "moe_intermediate_size")
+    )
+    plain, turned, value = (config[f"{key}_head_dim"] for key in ("qk_nope", "qk_rope", "v"))
+    queries, latent = config["q_lora_rank"], config["kv_lora_rank"]
+    for table in ("model.embed_tokens", "lm_head"):
+        yield f"{table}.weight", "BF16", [config["vocab_size"], hidden]
+    yield "model.norm.weight", "BF16", [hidden]
+    for index in range(config["num_hidden_layers"]):
+        layer = f"model.layers.{index}"
+        norms = {
+            "input": hidden,
+            "post_attention": hidden,
+            "self_attn.q_a": queries,
+            "self_attn.kv_a": latent,
+        }
+        for norm, width in norms.items():
+            yield f"{layer}.{norm}_layernorm.weight", "BF16", [width]
+        yield from _gptq(f"{layer}.self_attn.q_a_proj", queries, hidden)
+        yield from _gptq(f"{layer}.self_attn.q_b_proj", heads * (plain + turned), queries)
+        yield from _gptq(f"{layer}.self_attn.kv_a_proj_with_mqa", latent + turned, hidden)
+        yield from _gptq(f"{layer}.self_attn.kv_b_proj", heads * (plain + value), latent)
+        yield from _gptq(f"{layer}.self_attn.o_proj", hidden, heads * value)
+        if index < config["first_k_dense_replace"]:
+            yield from _mlp(f"{layer}.mlp", hidden, config["intermediate_size"])
+            continue
+        yield f"{layer}.mlp.gate.weight", "BF16", [config["n_routed_experts"], hidden]
+        yield from _mlp(f"{layer}.mlp.shared_experts", hidden, inner * config["n_shared_experts"])
+        for expert in range(config["n_routed_experts"]):
+            yield from _mlp(f"{layer}.mlp.experts.{expert}", hidden, inner)
+
+
+def deepseek(config_path, folder, without=()):
+    folder.mkdir()
+    shutil.copyfile(config_path, folder / "config.json")
+    header, size = {}, 0
+    for name, dtype, shape in _tensors(json.loads(config_path.read_text())):
+        if name not in without:
+            start, size = size, size + ITEM_BYTES[dtype] * math.prod(shape)
+            header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, size]}
+    text = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        file.truncate(file.tell() + size)
+    return folder
