@@ -80,8 +80,8 @@ class Weights:
         self.all.append(Matrix((QuantizedSlice(module, range(outputs), range(inputs)),), outputs, inputs))
         return self.all[-1]
 
-    def vector(self, size):
-        values = torch.randn(1, size, generator=self.generator)
+    def vector(self, size, scale=1.0):
+        values = scale * torch.randn(1, size, generator=self.generator)
         self.all.append(Vector((Slice(Stored(values), range(1), range(size)),), size))
         return self.all[-1]
 

@@ -99,7 +99,7 @@ def test_every_layout_where_cuts_fall_inside_groups(dense, tmp_path, name, warni
     ("family", "layout"),
     [
         ("deepseek_v3", "fp8-blocks"),
-        ("deepseek_v2-lite", "nf4-double"),
+        ("deepseek_v2-lite", "nf4"),
         ("mixtral", "gptq-act-order"),
         ("phi3-partial", "compressed-4"),
         ("falcon-multi-query", "gptq-2-bits"),

@@ -97,6 +97,26 @@ def test_quantized_products(isa, coding, rows, outputs, inputs, size, scattered)
     assert torch.equal(looked_up, module.meant())
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+def test_an_outlier_does_not_drown_its_neighbours(isa, bits):
+    weights, module = Weights(), Drawn(70, 203, Coding(bits, None), 64, False)
+    table, matrix = weights.matrix(11, 203), weights.quantized(module)
+    # Rows with and without outliers share tiles.
+    table.slices[0].tensor.values[::3, 7::64] = 300
+    x = table.slices[0].read(torch.bfloat16).float()
+
+    def hidden(ops):
+        return ops.linear(ops.embed(table, 0, "token"), matrix, None)
+
+    whole, singly = (
+        run_steps(loaded(weights, isa, torch.bfloat16), hidden, [range(11)], steps)[0]
+        for steps in ([[11]], [[1]] * 11)
+    )
+    assert torch.equal(whole, singly)
+    error = (whole - x @ module.meant().T).norm(dim=1)
+    assert error[::3].max() < 2 * error[1::3].mean()
+
+
 @pytest.mark.parametrize(
     "routing",
     [
@@ -109,7 +129,7 @@ def test_quantized_products(isa, coding, rows, outputs, inputs, size, scattered)
 )
 def test_routing_and_a_share_of_the_experts(isa, routing):
     weights = Weights()
-    table, bias = weights.matrix(40, 12 + 37), weights.vector(12) if routing.sigmoid else None
+    table, bias = weights.matrix(40, 12 + 37), weights.vector(12, scale=0.1) if routing.sigmoid else None
     ups, downs = ([weights.matrix(*shape, scale=0.2) for _ in range(7)] for shape in ((2 * 11, 37), (37, 11)))
     experts = Experts(3, ups, downs, "silu")
 

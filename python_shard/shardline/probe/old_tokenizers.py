@@ -53,6 +53,8 @@ def convert(
             )
             if not hasattr(tokenizer, "backend_tokenizer"):
                 raise TypeError(f"{type(tokenizer).__name__} runs only in Python")
+            if main.name == SENTENCEPIECE and not own_code:
+                _restore_unigram(tokenizer.backend_tokenizer, main)
     except Problem:
         raise
     except Exception as error:
@@ -61,6 +63,21 @@ def convert(
         message = f"`{main.name}` cannot be made into a tokenizer: {cause}"
         raise Problem("tokenizer", main.name, message, "Point `--tokenizer` at a `tokenizer.json`") from error
     return main, tokenizer
+
+
+def _restore_unigram(tokenizer: Any, path: Path) -> None:
+    """Llama's and Gemma's classes take every SentencePiece file for BPE, and would give other ids."""
+    from sentencepiece import sentencepiece_model_pb2 as stored
+    from tokenizers import models, normalizers
+
+    model = stored.ModelProto.FromString(path.read_bytes())
+    training = model.trainer_spec
+    if training.model_type == training.UNIGRAM and isinstance(tokenizer.model, models.BPE):
+        pieces = [(piece.piece, piece.score) for piece in model.pieces]
+        tokenizer.model = models.Unigram(pieces, training.unk_id, training.byte_fallback)
+        if rules := model.normalizer_spec.precompiled_charsmap:
+            later = [tokenizer.normalizer] if tokenizer.normalizer else []
+            tokenizer.normalizer = normalizers.Sequence([normalizers.Precompiled(rules), *later])
 
 
 def _tidy_copy(folder: Path, copy: Path, settings: dict[str, Any], family: str) -> Path:

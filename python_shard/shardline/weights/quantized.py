@@ -35,7 +35,7 @@ class Coding:
     def values(self) -> torch.Tensor:
         """What each code stands for."""
         if self.meaning is Meaning.TABLE:
-            return torch.tensor(self.table)
+            return torch.tensor(self.table, dtype=torch.float32)
         codes = torch.arange(1 << self.bits, dtype=torch.uint8)
         return (codes.view(torch.float8_e4m3fn) if self.meaning is Meaning.FP8 else codes).float()
 

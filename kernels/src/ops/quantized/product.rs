@@ -2,6 +2,9 @@
 //!
 //! Each run gives `scale × (Σ code × x - zero × Σ x)`, and an output adds its runs in order. Activations
 //! are rounded by row and run, if at all. So neither tiles nor neighbours change a bit.
+//!
+//! An outlier leaves the rest of its run few of the 255 steps. What rounding lost there is rounded again,
+//! and added by a second pass over the run, in which the tile's other rows add exactly zero.
 
 use super::{LONGEST_RUN, Matrix, PANEL, shift_of};
 use crate::{
@@ -27,8 +30,11 @@ pub const FP8: u8 = 2;
 pub const ROUNDED: u8 = 3;
 pub const VNNI: u8 = 4;
 
-/// A run of packed activations starts with its scale and its sum.
-const HEADER_FLOATS: usize = 2;
+/// A run of packed activations starts with its scale, its sum and whether it has a second pass.
+const HEADER_FLOATS: usize = 3;
+/// A run whose bytes are smaller than this on average gets a second pass. Without any, SmolLM2's
+/// perplexity rises by 1.5%.
+const LEAST_MEAN_BYTE: usize = 12;
 const PREFETCH_LINES: usize = 8;
 
 pub fn build<S: Simd, const BITS: usize, const MODE: u8>(
@@ -37,8 +43,9 @@ pub fn build<S: Simd, const BITS: usize, const MODE: u8>(
     x: View<f32>,
     output: Output,
 ) -> Op {
-    let row_floats = matrix.runs.iter().map(|&length| Product::<S, BITS, MODE>::run_floats(length)).sum();
-    let product = Product::<S, BITS, MODE> { simd, matrix, x, output, row_floats };
+    let pass_floats = matrix.runs.iter().map(|&length| Product::<S, BITS, MODE>::run_floats(length)).sum();
+    let row_floats = if MODE >= ROUNDED { 2 * pass_floats } else { pass_floats };
+    let product = Product::<S, BITS, MODE> { simd, matrix, x, output, pass_floats, row_floats };
     Box::new(move |machine, rows| {
         product.run(machine, rows);
         Ok(())
@@ -50,6 +57,8 @@ struct Product<S, const BITS: usize, const MODE: u8> {
     matrix: Matrix,
     x: View<f32>,
     output: Output,
+    /// A row holds all its runs for the first pass, and then, if it is rounded, for the second.
+    pass_floats: usize,
     row_floats: usize,
 }
 
@@ -80,14 +89,15 @@ impl<S: Simd, const BITS: usize, const MODE: u8> Product<S, BITS, MODE> {
                 );
             }
         });
-        self.output.fill(self.simd, &mut machine.pool, tiling, self.row_floats, |tiles, group, sums| {
+        self.output.fill(self.simd, &mut machine.pool, tiling, self.pass_floats, |tiles, group, sums| {
             self.multiply(activations, tiling, tiles, group, sums)
         });
     }
 
     #[inline(always)]
-    fn pack_row(&self, x: &[f32], mut packed: &mut [f32]) {
-        let (mut gathered, mut first) = ([0.0; LONGEST_RUN], 0);
+    fn pack_row(&self, x: &[f32], packed: &mut [f32]) {
+        let (mut gathered, mut first, mut at) = ([0.0; LONGEST_RUN], 0, 0);
+        let (first_pass, second_pass) = packed.split_at_mut(self.pass_floats);
         for &length in &self.matrix.runs {
             let values = match &self.matrix.order {
                 Some(order) => {
@@ -98,18 +108,18 @@ impl<S: Simd, const BITS: usize, const MODE: u8> Product<S, BITS, MODE> {
                 }
                 None => &x[first..][..length],
             };
-            let (run, rest) = packed.split_at_mut(Self::run_floats(length));
-            let (header, body) = run.split_at_mut(HEADER_FLOATS);
+            let run = at..at + Self::run_floats(length);
+            let (header, body) = first_pass[run.clone()].split_at_mut(HEADER_FLOATS);
             if !length.is_multiple_of(Self::CODES_IN_WORD) {
                 body.fill(0.0);
             }
             header.copy_from_slice(&if Self::AS_BYTES {
-                round_to_bytes(values, body)
+                round_twice(values, body, &mut second_pass[run.clone()])
             } else {
                 body[..length].copy_from_slice(values);
-                [1.0, if MODE == INTEGERS { math::sum_of(values, |value| value) } else { 0.0 }]
+                [1.0, if MODE == INTEGERS { math::sum_of(values, |value| value) } else { 0.0 }, 0.0]
             });
-            (packed, first) = (rest, first + length);
+            (at, first) = (run.end, first + length);
         }
     }
 
@@ -171,74 +181,92 @@ impl<S: Simd, const BITS: usize, const MODE: u8> Product<S, BITS, MODE> {
     /// # Safety
     /// As for [`Self::tile`].
     #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "constant bounds are what keeps the sums in registers")]
     unsafe fn add_runs<const ROWS: usize>(&self, tile: &Tile) {
+        let mut run = *tile;
+        for &length in &self.matrix.runs {
+            let words = length.div_ceil(Self::CODES_IN_WORD);
+            // SAFETY: panels and rows both hold each run's header and then its words, as `Matrix::take`
+            // checked and `pack_row` wrote.
+            unsafe {
+                let mut pass = run;
+                loop {
+                    self.add_run::<ROWS>(&pass, words);
+                    let again = |row: usize| *pass.activations.add(row * self.row_floats + 2) != 0.0;
+                    if !(Self::AS_BYTES && (0..ROWS).any(again)) {
+                        break;
+                    }
+                    pass.activations = pass.activations.add(self.pass_floats);
+                }
+                run.activations = run.activations.add(HEADER_FLOATS + words * Self::STEPS);
+                run.lines = run.lines.wrapping_add((1 + words) * PANEL);
+            }
+        }
+    }
+
+    /// # Safety
+    /// The pointers must be at the headers of a run of so many words, and cover a tile from there.
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "constant bounds are what keeps the sums in registers")]
+    unsafe fn add_run<const ROWS: usize>(&self, run: &Tile, words: usize) {
         let Self { simd, row_floats, ref matrix, .. } = *self;
         let (vectors, panel_stride) = (const { tile_width::<S>(ROWS) / S::LANES }, matrix.panels.width);
         let offset = |vector: usize| vector * S::LANES / PANEL * panel_stride + vector * S::LANES % PANEL;
-        let (mut activations, mut line, table) = (tile.activations, tile.lines, matrix.table);
         let prefetch = |line: *const f32| {
             for vector in (0..vectors).step_by(PANEL / S::LANES) {
                 simd.prefetch(line.wrapping_add(offset(vector) + PREFETCH_LINES * PANEL).cast());
             }
         };
         let common_zero = matrix.zero - if MODE == ROUNDED && BITS == 8 { 128.0 } else { 0.0 };
-        for &length in &matrix.runs {
-            // SAFETY: panels and rows both hold each run's header and then its words, as `Matrix::take`
-            // checked and `pack_row` wrote.
-            unsafe {
-                let (row_headers, header) = (activations, line);
+        // SAFETY: the caller's promise.
+        unsafe {
+            prefetch(run.lines);
+            let (mut activations, mut line) = (run.activations.add(HEADER_FLOATS), run.lines.add(PANEL));
+            let mut dots = [[simd.splat(0.0); MOST_VECTORS]; ROWS];
+            for _ in 0..words {
                 prefetch(line);
-                (activations, line) = (activations.add(HEADER_FLOATS), line.wrapping_add(PANEL));
-                let mut dots = [[simd.splat(0.0); MOST_VECTORS]; ROWS];
-                for _ in 0..length.div_ceil(Self::CODES_IN_WORD) {
-                    prefetch(line);
-                    for step in 0..Self::STEPS {
-                        if ROWS > 1 {
-                            // Makes each step load the words afresh. Keeping them would spill the sums.
-                            compiler_fence(Ordering::SeqCst);
-                        }
-                        let mut codes = [simd.splat(0.0); MOST_VECTORS];
-                        for vector in 0..vectors {
-                            codes[vector] =
-                                Self::unpack(simd, simd.load(line.add(offset(vector))), step, &table);
-                        }
-                        for row in 0..ROWS {
-                            let x = simd.splat(*activations.add(row * row_floats + step));
-                            for vector in 0..vectors {
-                                let (codes, dot) = (codes[vector], dots[row][vector]);
-                                dots[row][vector] = match (MODE, BITS) {
-                                    (VNNI, _) => simd.dot_vnni(codes, x, dot),
-                                    (ROUNDED, 4) => simd.dot_nibbles(codes, x, dot),
-                                    (ROUNDED, _) => simd.dot_bytes(codes, x, dot),
-                                    _ => simd.mul_add(codes, x, dot),
-                                };
-                            }
-                        }
+                for step in 0..Self::STEPS {
+                    if ROWS > 1 {
+                        // Makes each step load the words afresh. Keeping them would spill the sums.
+                        compiler_fence(Ordering::SeqCst);
                     }
-                    (activations, line) = (activations.add(Self::STEPS), line.wrapping_add(PANEL));
-                }
-                for vector in 0..vectors {
-                    let header = simd.load(header.add(offset(vector)));
-                    let scale = simd.and(header, simd.splat_word(matrix.scale_mask));
-                    let own_zero = simd.to_floats(simd.and(header, simd.splat_word(!matrix.scale_mask)));
-                    let minus_zero = simd.mul_add(own_zero, simd.splat(-1.0), simd.splat(-common_zero));
+                    let mut codes = [simd.splat(0.0); MOST_VECTORS];
+                    for vector in 0..vectors {
+                        let words = simd.load(line.add(offset(vector)));
+                        codes[vector] = Self::unpack(simd, words, step, &matrix.table);
+                    }
                     for row in 0..ROWS {
-                        let [row_scale, row_sum] =
-                            row_headers.add(row * row_floats).cast::<[f32; 2]>().read();
-                        let (dot, scale) = match Self::AS_BYTES {
-                            true => {
-                                (simd.to_floats(dots[row][vector]), simd.mul(scale, simd.splat(row_scale)))
-                            }
-                            false => (dots[row][vector], scale),
-                        };
-                        let centred = match MODE {
-                            TABLE | FP8 => dot,
-                            _ => simd.mul_add(minus_zero, simd.splat(row_sum), dot),
-                        };
-                        let sum = tile.sums.add(row * GROUP + vector * S::LANES);
-                        simd.store(sum, simd.mul_add(centred, scale, simd.load(sum)));
+                        let x = simd.splat(*activations.add(row * row_floats + step));
+                        for vector in 0..vectors {
+                            let (codes, dot) = (codes[vector], dots[row][vector]);
+                            dots[row][vector] = match (MODE, BITS) {
+                                (VNNI, _) => simd.dot_vnni(codes, x, dot),
+                                (ROUNDED, 4) => simd.dot_nibbles(codes, x, dot),
+                                (ROUNDED, _) => simd.dot_bytes(codes, x, dot),
+                                _ => simd.mul_add(codes, x, dot),
+                            };
+                        }
                     }
+                }
+                (activations, line) = (activations.add(Self::STEPS), line.wrapping_add(PANEL));
+            }
+            for vector in 0..vectors {
+                let header = simd.load(run.lines.add(offset(vector)));
+                let scale = simd.and(header, simd.splat_word(matrix.scale_mask));
+                let own_zero = simd.to_floats(simd.and(header, simd.splat_word(!matrix.scale_mask)));
+                let minus_zero = simd.mul_add(own_zero, simd.splat(-1.0), simd.splat(-common_zero));
+                for row in 0..ROWS {
+                    let [row_scale, row_sum] =
+                        run.activations.add(row * row_floats).cast::<[f32; 2]>().read();
+                    let (dot, scale) = match Self::AS_BYTES {
+                        true => (simd.to_floats(dots[row][vector]), simd.mul(scale, simd.splat(row_scale))),
+                        false => (dots[row][vector], scale),
+                    };
+                    let centred = match MODE {
+                        TABLE | FP8 => dot,
+                        _ => simd.mul_add(minus_zero, simd.splat(row_sum), dot),
+                    };
+                    let sum = run.sums.add(row * GROUP + vector * S::LANES);
+                    simd.store(sum, simd.mul_add(centred, scale, simd.load(sum)));
                 }
             }
         }
@@ -257,6 +285,7 @@ impl<S: Simd, const BITS: usize, const MODE: u8> Product<S, BITS, MODE> {
     }
 }
 
+#[derive(Clone, Copy)]
 struct Tile {
     /// Rows are `row_floats` apart.
     activations: *const f32,
@@ -265,22 +294,39 @@ struct Tile {
     sums: *mut f32,
 }
 
-/// Fills `body` with bytes from -127 to 127, and returns their scale and their sum.
+/// Fills the first pass's body and returns its header. `second` is that pass's header and body.
 #[inline(always)]
-fn round_to_bytes(values: &[f32], body: &mut [f32]) -> [f32; 2] {
-    // Adding 1.5 × 2^23 rounds to an integer, and leaves that integer in the low bits.
-    const ROUNDER: f32 = 12_582_912.0;
+fn round_twice(values: &[f32], body: &mut [f32], second: &mut [f32]) -> [f32; HEADER_FLOATS] {
     // As integers, sizes keep their order and NaN is the largest, so that it reaches the result.
     let largest = f32::from_bits(values.iter().fold(0, |largest, value| value.abs().to_bits().max(largest)));
-    let factor = if largest > 1e-30 { 127.0 / largest } else { 0.0 };
+    let (scale, factor) = (largest / 127.0, if largest > 1e-30 { 127.0 / largest } else { 0.0 });
+    let (sum, size) = write_bytes(values, body, |value| value * factor);
+    let again = factor > 0.0 && size < LEAST_MEAN_BYTE * values.len();
+    let (header, body) = second.split_at_mut(HEADER_FLOATS);
+    header.fill(0.0);
+    if again {
+        body.fill(0.0);
+        let lost = |value: f32| (value * factor - (value * factor + ROUNDER - ROUNDER)) * 254.0;
+        (header[0], header[1]) = (scale / 254.0, write_bytes(values, body, lost).0);
+    }
+    [scale, sum, f32::from(again)]
+}
+
+/// Adding 1.5 × 2^23 rounds to an integer, and leaves that integer in the low bits.
+const ROUNDER: f32 = 12_582_912.0;
+
+/// `scaled` gives numbers from -127 to 127. Returns the bytes' sum, and the sum of their sizes.
+#[inline(always)]
+fn write_bytes(values: &[f32], body: &mut [f32], scaled: impl Fn(f32) -> f32) -> (f32, usize) {
     // SAFETY: any bits are valid both as bytes and as floats.
     let (_, bytes, _) = unsafe { body.align_to_mut::<i8>() };
-    let mut sum = 0;
-    for (byte, value) in bytes.iter_mut().zip(values) {
-        *byte = (value * factor + ROUNDER).to_bits() as i8;
+    let (mut sum, mut size) = (0, 0);
+    for (byte, &value) in bytes.iter_mut().zip(values) {
+        *byte = (scaled(value) + ROUNDER).to_bits() as i8;
         sum += i32::from(*byte);
+        size += u32::from(byte.unsigned_abs());
     }
-    [largest / 127.0, sum as f32]
+    (sum as f32, size as usize)
 }
 
 /// Widens the e4m3 float in each word's top byte, without the subnormal floats that slow some CPUs.
