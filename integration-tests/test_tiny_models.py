@@ -55,6 +55,12 @@ def sharded(shards):
     return ["--num-shard", shards, *(["--collective", "gloo"] if crowded else [])]
 
 
+def usual_kernels():
+    if DEVICE == "cpu":
+        return "native"
+    return "triton" if torch.cuda.get_device_capability() >= (8, 0) else "reference"
+
+
 @pytest.mark.parametrize(
     ("variant", "shards", "flags"),
     [
@@ -79,7 +85,7 @@ def test_float32_matches_transformers(tmp_path, variant, shards, flags):
         answers = in_parallel(lambda prompt: server.complete(prompt, 20)["token_ids"], prompts)
         assert answers == [reference.greedy(prompt, 20) for prompt in prompts]
         status = server.status()
-    expected_kernels = "reference" if "reference" in flags or DEVICE == "cuda" else "native"
+    expected_kernels = "reference" if "reference" in flags else usual_kernels()
     assert set(status["kernels"].values()) == {expected_kernels}
     assert [shard["device"][: len(DEVICE)] for shard in status["shards"]] == [DEVICE] * shards
 

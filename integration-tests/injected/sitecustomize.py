@@ -11,6 +11,7 @@ import torch
 from shardline import shard
 from shardline.engine.engine import Engine
 from shardline.ops.native.backend import NativeBackend
+from shardline.triton_start import TritonStart
 
 FAULTS = json.loads(os.environ["FAULTS"])
 RANK = []
@@ -33,6 +34,24 @@ def note_rank(job, *_):
     RANK.append(job.rank)
     if FAULTS.get("lose_gpu") and job.generation > 0:
         job.deployment.device, job.deployment.gpus = "cuda", torch.cuda.device_count() + 1
+    if FAULTS.get("kernels_as_if_auto"):
+        job.deployment.kernels_named = False
+    if FAULTS.get("nccl_on_one_card"):
+        # NCCL refuses two ranks on one card only if it takes them to be on one host.
+        job.deployment.collective, os.environ["NCCL_HOSTID"] = "nccl", f"rank-{job.rank}"
+
+
+@before(TritonStart, "prepare")
+def prepare(start, *_):
+    queue, launch = start.backend.queue, start.backend.queue.launch
+
+    def launch_wrongly(kernel, grid, out, *arguments, **settings):
+        launch(kernel, grid, out, *arguments, **settings)
+        if kernel.fn.__name__ in FAULTS["wrong_kernels"]:
+            out.view(-1)[: max(1, out.shape[-1] // 2)] += 1
+
+    if is_faulty() and "wrong_kernels" in FAULTS:
+        queue.launch = launch_wrongly
 
 
 @before(NativeBackend, "load")
@@ -53,8 +72,8 @@ def warm_up(*_):
         raise RuntimeError(FAULTS["warm_up_raises"])
 
 
-@before(Engine, "run")
-def run(engine, step, *_):
+@before(Engine, "begin")
+def begin(engine, step, *_):
     admitted = {token for entry in step.entries for token in entry.admission.tokens}
     if is_faulty() and FAULTS.get("crash_on_token") in admitted:
         ctypes.string_at(0)

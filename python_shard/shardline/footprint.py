@@ -38,6 +38,15 @@ def workspace_bytes(trace: Trace, capacity: Capacity, kernels: str) -> int:
         floats += capacity.tokens * max(
             node.arguments[0].width for node in trace.nodes if node.op == "linear"
         )
+    elif kernels == "triton":
+        # Activations take half as much as is counted, which leaves room for the graphs' own. A shard on a GPU
+        # measures all this. The sampler counts each slot's tokens, and takes the logits of some rows apart.
+        floats += 2 * capacity.sequences * trace.logits.width
+        # Each token's results from each of its experts, and what leads to them.
+        floats += capacity.tokens * max(
+            (node.arguments[1].width // 2 * node.shape.width for node in trace.nodes if node.op == "experts"),
+            default=0,
+        )
     else:
         # Eager ops hold temporaries beside their results, and attention copies a sequence's cache.
         widest = max(node.shape.width for node in trace.nodes if node.op == "attend")

@@ -2,21 +2,26 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass
 class Progress:
     count: int = 0
-    in_collective: bool = False
+    # One entry for each wait under way. On a GPU, one thread queues a step while another awaits the last.
+    _waits: list[None] = field(default_factory=list)
+
+    @property
+    def in_collective(self) -> bool:
+        return bool(self._waits)
 
     @contextmanager
     def waiting_for_ranks(self) -> Iterator[None]:
-        self.in_collective = True
+        self._waits.append(None)
         try:
             yield
         finally:
-            self.in_collective = False
+            self._waits.pop()
 
 
 PROGRESS = Progress()

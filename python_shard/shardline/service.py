@@ -1,4 +1,4 @@
-"""The shard's gRPC service. Its threads only pass messages; the main thread does all the computing."""
+"""The shard's gRPC service. Its threads only pass messages; the main thread begins every step."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -39,6 +39,8 @@ class ShardService:
         self._warm = threading.Event()
         self._arrived: dict[int, tuple[protocol.Step, bool, Replies]] = {}
         self._next_number = 1
+        self._unfinished = 0
+        self._failure: BaseException | None = None
         self._health = health.HealthServicer()
 
     def listen(self, path: str) -> None:
@@ -59,12 +61,34 @@ class ShardService:
         engine = self._start_engine(self._blocks or ())
         self._set_health(serving=True)
         self._warm.set()
+        finisher = ThreadPoolExecutor(1)
+
+        def may_begin() -> bool:
+            return self._next_number in self._arrived and self._unfinished < engine.most_unfinished
+
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._next_number in self._arrived)
+                self._changed.wait_for(lambda: self._failure or may_begin())
+                if self._failure:
+                    raise self._failure
                 step, may_admit, replies = self._arrived.pop(self._next_number)
                 self._next_number += 1
-            replies.put(engine.run(step, may_admit))
+                self._unfinished += 1
+            finish = engine.begin(step, may_admit)
+            if engine.most_unfinished > 1:
+                # Waiting here would keep the next step from the device until this one had ended.
+                finisher.submit(self._finish, finish, replies)
+            else:
+                self._finish(finish, replies)
+
+    def _finish(self, finish: Callable[[], protocol.StepResult], replies: Replies) -> None:
+        try:
+            replies.put(finish())
+        except BaseException as error:
+            self._failure = self._failure or error
+        with self._changed:
+            self._unfinished -= 1
+            self._changed.notify()
 
     def Info(self, request: protocol.InfoRequest, context: grpc.ServicerContext) -> protocol.InfoResponse:
         return self._info

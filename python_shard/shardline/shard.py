@@ -12,7 +12,8 @@ from loguru import logger
 
 from shardline import footprint
 from shardline.engine.engine import Engine
-from shardline.models import Recipe
+from shardline.gpu_memory import Reading, blocks_in, room_for_cache
+from shardline.models import Recipe, ServedModel
 from shardline.ops.collective import Alone, Collective, Distributed, SharedMemory, check_collective
 from shardline.ops.interface import BLOCK_TOKENS, Backend, Capacity
 from shardline.ops.native import library
@@ -20,12 +21,13 @@ from shardline.ops.native.backend import NativeBackend
 from shardline.ops.native.isa import start_machine
 from shardline.ops.reference.backend import ReferenceBackend
 from shardline.ops.trace import Trace
-from shardline.problems import Problem, Problems, size_text
+from shardline.problems import Problem, Problems
 from shardline.process.channel import Channel
 from shardline.progress import PROGRESS
 from shardline.proto import control_pb2 as control
 from shardline.proto import shard_pb2 as protocol
 from shardline.service import ShardService
+from shardline.triton_start import TritonStart
 from shardline.weights.files import open_local
 from shardline.weights.headers import open_source
 from shardline.weights.plan import ShardPlan
@@ -38,7 +40,8 @@ def serve(job: control.ShardJob, channel: Channel, shared_memory: int | None) ->
     dtype: torch.dtype = getattr(torch, deployment.dtype)
 
     channel.begin("joining")
-    backend = _start_backend(job, plan, device, dtype, shared_memory)
+    first_reading = _open_gpu(deployment, device) if device.type == "cuda" else None
+    backend, triton = _start_backend(job, plan, device, dtype, shared_memory)
 
     channel.begin("loading")
     problems = Problems()
@@ -57,16 +60,20 @@ def serve(job: control.ShardJob, channel: Channel, shared_memory: int | None) ->
     trace = Trace(model, plan.ranks)
     capacity = Capacity(deployment.max_step_tokens, deployment.max_sequences, deployment.max_total_tokens)
     blocks = deployment.cache_blocks
-    if device.type == "cuda":
-        # Ranks may share a card, so all must have loaded before any measures it.
-        check_collective(backend.collective, device)
-        blocks = min(blocks, _blocks_that_fit(job, trace, capacity, dtype))
+    kernels = dict.fromkeys(trace.op_names(), backend.name)
+    if triton:
+        triton.prepare(model, trace)
+        kernels |= dict.fromkeys(triton.backend.replaced, ReferenceBackend.name)
+    if first_reading:
+        blocks = min(
+            blocks, _blocks_that_fit(job, first_reading, backend.collective, model, capacity, triton)
+        )
     info = protocol.InfoResponse(
         rank=plan.rank,
         generation=job.generation,
         weight_bytes=weight_bytes,
-        kernels=dict.fromkeys(trace.op_names(), backend.name)
-        | ({} if trace.replayable else {"other": "transformers"}),
+        kernels=kernels | ({} if trace.replayable else {"other": "transformers"}),
+        warnings=[*deployment.warnings, *(triton.warnings if triton else ())],
         block_tokens=BLOCK_TOKENS,
         caches=[
             protocol.CacheGroup(kind=group.kind.name, window=group.window, blocks=blocks)
@@ -76,8 +83,11 @@ def serve(job: control.ShardJob, channel: Channel, shared_memory: int | None) ->
 
     def start_engine(granted: Sequence[int]) -> Engine:
         channel.begin("warming_up")
-        engine = Engine(
-            backend, model, model.vocabulary, capacity, dict(zip(trace.groups, granted, strict=True))
+        pools = dict(zip(trace.groups, granted, strict=True))
+        engine = (
+            triton.engine(model, capacity, pools)
+            if triton
+            else Engine(backend, model, model.vocabulary, capacity, pools)
         )
         engine.warm_up()
         return engine
@@ -88,25 +98,26 @@ def serve(job: control.ShardJob, channel: Channel, shared_memory: int | None) ->
     service.run()
 
 
+def _open_gpu(deployment: control.Deployment, device: torch.device) -> Reading:
+    if (visible := torch.cuda.device_count()) < deployment.gpus:
+        message = f"a GPU has vanished: {visible} of {deployment.gpus} are left"
+        raise Problem("gpus", "--device", message, "See `nvidia-smi` and `dmesg`; the host may need a reboot")
+    torch.cuda.set_device(device)
+    return Reading.take()
+
+
 def _start_backend(
     job: control.ShardJob,
     plan: ShardPlan,
     device: torch.device,
     dtype: torch.dtype,
     shared_memory: int | None,
-) -> Backend:
+) -> tuple[Backend, TritonStart | None]:
     deployment = job.deployment
     threads = len(plan.share(deployment.cores, "cores")) if deployment.cores >= plan.ranks else 1
     native = deployment.kernels == "native"
     # Beside the native kernels, torch's own threads would only compete for the cores.
     torch.set_num_threads(1 if native else threads)
-    if device.type == "cuda":
-        if (visible := torch.cuda.device_count()) < deployment.gpus:
-            message = f"a GPU has vanished: {visible} of {deployment.gpus} are left"
-            raise Problem(
-                "gpus", "--device", message, "See `nvidia-smi` and `dmesg`; the host may need a reboot"
-            )
-        torch.cuda.set_device(device)
     machine = start_machine(threads, dtype) if native else library.Machine("portable", 1)
     if native:
         logger.info(f"Computing with {machine.isa} kernels on {threads} of {deployment.cores} cores")
@@ -117,27 +128,40 @@ def _start_backend(
     elif plan.ranks > 1:
         collective = Distributed(plan, deployment.collective, job.rendezvous_path, device)
     check_collective(collective, device)
-    return (
-        NativeBackend(machine, dtype, collective) if native else ReferenceBackend(device, dtype, collective)
-    )
+    if deployment.kernels == "triton":
+        triton = TritonStart(deployment, device, dtype, collective)
+        return triton.backend, triton
+    if native:
+        return NativeBackend(machine, dtype, collective), None
+    return ReferenceBackend(device, dtype, collective), None
 
 
-def _blocks_that_fit(job: control.ShardJob, trace: Trace, capacity: Capacity, dtype: torch.dtype) -> int:
-    """The plan could not know what other programs hold of the GPU."""
-    free, total = torch.cuda.mem_get_info()
-    deployment = job.deployment
-    sharers = len(range(job.gpu, deployment.shards, deployment.gpus))
-    # A restart must find room for the same cache, even if a little less is free than at first.
-    slack = footprint.CUDA_SLACK_BYTES // (2 if job.generation else 1)
-    room = free // sharers - footprint.workspace_bytes(trace, capacity, deployment.kernels) - slack
-    blocks = max(0, room) // footprint.block_bytes(trace, dtype)
-    if blocks * BLOCK_TOKENS < capacity.positions:
-        message = (
-            f"out of GPU memory: {size_text(free)} of {size_text(total)} are free beside the weights, which "
-            f"holds {blocks * BLOCK_TOKENS} tokens, and one request may have {capacity.positions}"
-        )
-        raise Problem("memory", "--max-total-tokens", message, "Lower `--max-total-tokens`, or free the GPU")
-    return blocks
+def _blocks_that_fit(
+    job: control.ShardJob,
+    first: Reading,
+    collective: Collective,
+    model: ServedModel,
+    capacity: Capacity,
+    triton: TritonStart | None,
+) -> int:
+    deployment, device = job.deployment, torch.device("cuda", job.gpu)
+    trace, sharers = Trace(model, deployment.shards), len(range(job.gpu, deployment.shards, deployment.gpus))
+
+    def room() -> int:
+        # Ranks may share a card, so none may allocate or free while another measures.
+        check_collective(collective, device)
+        now = Reading.take()
+        check_collective(collective, device)
+        return room_for_cache(first, now, deployment.gpu_budget_bytes, sharers, job.generation > 0)
+
+    torch.cuda.empty_cache()
+    if triton:
+        left = triton.measure(model, trace, capacity, room)
+        torch.cuda.empty_cache()
+    else:
+        # The reference's attention takes more with each position, so its largest step is slow to try.
+        left = room() - footprint.workspace_bytes(trace, capacity, deployment.kernels)
+    return blocks_in(left, footprint.block_bytes(trace, getattr(torch, deployment.dtype)), capacity.positions)
 
 
 def _return_free_memory() -> None:

@@ -1,5 +1,11 @@
+import os
+
 import pytest
 from loguru import logger
+
+# Triton reads this as it is imported.
+if os.environ.get("SHARDLINE_TEST_DEVICE", "cpu") == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture

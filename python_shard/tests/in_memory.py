@@ -8,7 +8,7 @@ import torch
 
 from shardline.layers.attention import cache_group
 from shardline.ops.collective import Alone
-from shardline.ops.interface import BLOCK_TOKENS, Capacity, StepInputs
+from shardline.ops.interface import BLOCK_TOKENS, Capacity, LayerCache, Scoring, StepInputs
 from shardline.ops.native.backend import NativeBackend
 from shardline.ops.native.library import Machine
 from shardline.ops.reference.backend import ReferenceBackend
@@ -94,6 +94,15 @@ class Formula:
 
     def logits(self, ops, hidden):
         return ops.pick(hidden)
+
+
+def attention(weights, heads, key_dim, value_dim, window=0, latent=False, **scoring):
+    """For a latent cache, `key_dim` is what follows the values."""
+    kv_heads, query_dim = len(heads.key_values), key_dim + latent * value_dim
+    widths = [len(heads.queries) * query_dim, kv_heads * key_dim, kv_heads * value_dim]
+    table, scoring = weights.matrix(97, sum(widths)), Scoring(query_dim**-0.5, **scoring)
+    cache = LayerCache(kv_heads, query_dim, value_dim, cache_group(window), latent)
+    return lambda ops: ops.attend(*ops.columns(ops.embed(table, 0, "token"), widths), cache, heads, scoring)
 
 
 def loaded(weights, isa=None, dtype=torch.float32, threads=2):

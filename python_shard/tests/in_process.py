@@ -55,7 +55,10 @@ def problems_of(path, **options):
 def logits_of(
     path, tokens=PROMPT, ranks=1, kernels="native", dtype=torch.float32, chunks=(23, 1, 1, 17), **options
 ):
-    """For every token. Steps take `chunks` tokens each, and the last takes the rest."""
+    """For every token. Steps take `chunks` tokens each, and the last takes the rest.
+
+    `kernels` is a back end's name, or makes one from a dtype and a collective.
+    """
     problems = Problems()
     recipe = recipe_of(path, problems, **options)
     built = [recipe.build(ShardPlan(rank, ranks), problems) for rank in range(ranks)]
@@ -66,6 +69,8 @@ def logits_of(
         collective = Threads(checkpoint.plan, parts, barrier)
         if kernels == "native":
             backend = NativeBackend(Machine(isa.candidates()[0], 1), dtype, collective)
+        elif callable(kernels):
+            backend = kernels(dtype, collective)
         else:
             backend = ReferenceBackend(torch.device("cpu"), dtype, collective)
         try:
@@ -94,7 +99,7 @@ def _steps(backend, model, tokens, chunks):
             inputs.token_ids[:count, 0] = torch.tensor(tokens[start : start + count])
             inputs.positions[:count, 0] = torch.arange(start, start + count)
             inputs.picked[:count, 0], inputs.spans[0] = torch.arange(count), torch.tensor([0, start, count])
-            yield runner.step(count, count).clone()
+            yield runner.step(count, count).to("cpu", copy=True)
             start += count
 
 

@@ -7,18 +7,15 @@ import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from in_memory import Drawn, Formula, Weights, loaded, run_steps
+from in_memory import Drawn, Formula, Weights, attention, loaded, run_steps
 
-from shardline.layers.attention import cache_group
 from shardline.ops.interface import (
     Alibi,
     CacheGroup,
     Capacity,
     Experts,
-    LayerCache,
     Rotary,
     Routing,
-    Scoring,
     StepInputs,
 )
 from shardline.ops.native import isa as isa_module
@@ -177,15 +174,6 @@ def test_row_ops(isa, op, width):
 
     found, expected = both(isa, torch.float32, weights, hidden, [range(19)], [[1], [18]])
     torch.testing.assert_close(found, expected, atol=4e-6, rtol=2e-6)
-
-
-def attention(weights, heads, key_dim, value_dim, window=0, latent=False, **scoring):
-    """For a latent cache, `key_dim` is what follows the values."""
-    kv_heads, query_dim = len(heads.key_values), key_dim + latent * value_dim
-    widths = [len(heads.queries) * query_dim, kv_heads * key_dim, kv_heads * value_dim]
-    table, scoring = weights.matrix(97, sum(widths)), Scoring(query_dim**-0.5, **scoring)
-    cache = LayerCache(kv_heads, query_dim, value_dim, cache_group(window), latent)
-    return lambda ops: ops.attend(*ops.columns(ops.embed(table, 0, "token"), widths), cache, heads, scoring)
 
 
 @DTYPES

@@ -1,9 +1,10 @@
 """Runs one step at a time. Every rank decides alike, so all enter the same collectives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 
 from shardline.engine.sampler import allowed_tokens, describe, sample
 from shardline.engine.slot import Slot
@@ -28,6 +29,9 @@ class Placed:
 
 
 class Engine:
+    # How many steps may have begun and not yet finished.
+    most_unfinished = 1
+
     def __init__(
         self,
         backend: Backend,
@@ -43,11 +47,12 @@ class Engine:
         self._token_ids, self._positions = inputs.token_ids.numpy()[:, 0], inputs.positions.numpy()[:, 0]
         self._spans, self._picked = inputs.spans.numpy(), inputs.picked.numpy()[:, 0]
         self._tables = [table.numpy() for table in inputs.tables.values()]
+        self._copied_blocks = inputs.copied_blocks.numpy()
         self._counting = np.arange(capacity.positions, dtype=np.int32)
         self._slots: dict[int, Slot] = {}
 
     def warm_up(self) -> None:
-        """Runs one token through everything, so that a fault shows before the first request."""
+        """Runs two tokens through everything, so that a fault shows before the first request."""
         sampling = protocol.Sampling(temperature=1, top_p=0.9, logprobs=protocol.Sampling.RAW, top_n=1)
         entry = protocol.Entry(
             admission=protocol.Admission(tokens=[0], sampling=sampling),
@@ -56,9 +61,30 @@ class Engine:
             sample=True,
         )
         self.run(protocol.Step(entries=[entry]), may_admit=True)
+        self.run(protocol.Step(entries=[protocol.Entry(start=1, count=1, sample=True)]), may_admit=False)
+        self._slots.clear()
+
+    def run_largest_steps(self) -> None:
+        """Those that need the most memory. All their sequences share the first block."""
+        capacity = self._capacity
+        sampling = protocol.Sampling(temperature=1, top_p=0.9, logprobs=protocol.Sampling.RAW, top_n=5)
+        for sequences, scored in ((capacity.sequences, 0), (-(-capacity.tokens // capacity.positions), 1)):
+            step = protocol.Step()
+            for slot in range(sequences):
+                count = min(capacity.positions, len(range(slot, capacity.tokens, sequences)))
+                admission = protocol.Admission(
+                    tokens=[0] * count, sampling=sampling, score_until=scored * (capacity.outputs + 1)
+                )
+                blocks = [protocol.Blocks(ids=[0] * -(-count // BLOCK_TOKENS)) for _ in self._blocks]
+                step.entries.add(slot=slot, admission=admission, new_blocks=blocks, count=count, sample=True)
+            self.run(step, may_admit=True)
         self._slots.clear()
 
     def run(self, step: protocol.Step, may_admit: bool) -> protocol.StepResult:
+        return self.begin(step, may_admit)()
+
+    def begin(self, step: protocol.Step, may_admit: bool) -> Callable[[], protocol.StepResult]:
+        """Gives the call that finishes the step. Here nothing is left for that to do."""
         result = protocol.StepResult(generation=step.generation, number=step.number)
         placed: dict[int, Placed] = {}
         rows = 0
@@ -79,13 +105,13 @@ class Engine:
             for each in placed.values():
                 if each.entry.start < each.slot.scored.stop:
                     self._score(each)
-        return result
+        return lambda: result
 
     def _update_slot(self, entry: protocol.Entry, may_admit: bool) -> Slot:
         if entry.HasField("admission"):
             self._slots.pop(entry.slot, None)
             self._check_admission(entry, may_admit)
-            self._slots[entry.slot] = Slot(entry.admission, self._capacity.positions, len(self._tables))
+            self._slots[entry.slot] = self._admit(entry)
         slot = self._slots.get(entry.slot)
         if slot is None:
             raise BadEntry(f"slot {entry.slot} holds no sequence")
@@ -100,6 +126,10 @@ class Engine:
             table[: len(new.ids)] = new.ids
             slot.block_counts[index] += len(new.ids)
         return slot
+
+    def _admit(self, entry: protocol.Entry) -> Slot:
+        self._copied_blocks[entry.slot] = 0
+        return Slot(entry.admission, self._capacity.positions, len(self._tables))
 
     def _check_admission(self, entry: protocol.Entry, may_admit: bool) -> None:
         tokens = entry.admission.tokens
@@ -132,9 +162,12 @@ class Engine:
         self._positions[row : row + count] = self._counting[start:end]
         self._spans[index] = (entry.slot, start, count)
 
-    def _compute(self, rows: int, sampling: Sequence[Placed]) -> None:
+    def _logits(self, rows: int, sampling: Sequence[Placed]) -> Tensor:
         self._picked[: len(sampling)] = [each.first_row + each.entry.count - 1 for each in sampling]
-        logits = self._runner.step(rows, len(sampling))
+        return self._runner.step(rows, len(sampling))
+
+    def _compute(self, rows: int, sampling: Sequence[Placed]) -> None:
+        logits = self._logits(rows, sampling)
         if not sampling:
             return
         histories = [(each.slot.sampler, each.slot.tokens) for each in sampling]
@@ -157,8 +190,12 @@ class Engine:
             self._picked[: len(positions)] = [
                 placed.first_row + position - 1 - entry.start for position in positions
             ]
-            for position, logits in zip(positions, self._runner.more_logits(len(positions)), strict=True):
-                token = describe(int(slot.tokens[position]), logits.log_softmax(0), slot.sampler.top_n)
-                placed.outcome.scored.append(token)
-                if np.isnan(token.logprob):
-                    placed.outcome.error = NOT_FINITE
+            self._describe(placed, positions)
+
+    def _describe(self, placed: Placed, positions: range) -> None:
+        slot = placed.slot
+        for position, logits in zip(positions, self._runner.more_logits(len(positions)), strict=True):
+            token = describe(int(slot.tokens[position]), logits.log_softmax(0), slot.sampler.top_n)
+            placed.outcome.scored.append(token)
+            if np.isnan(token.logprob):
+                placed.outcome.error = NOT_FINITE

@@ -21,34 +21,38 @@ class Sampler:
 
     def __init__(self, settings: protocol.Sampling) -> None:
         self.logprobs, self.top_n = settings.logprobs, settings.top_n
-        self._seed, self._count_from = settings.seed, settings.count_from
-        self._frequency, self._presence = settings.frequency_penalty, settings.presence_penalty
-        self._repetition = settings.repetition_penalty if settings.HasField("repetition_penalty") else 1.0
+        self._seed, self.count_from = settings.seed, settings.count_from
+        self.frequency, self.presence = settings.frequency_penalty, settings.presence_penalty
+        self.repetition = settings.repetition_penalty if settings.HasField("repetition_penalty") else 1.0
         self._filters = (
             settings.temperature,
             settings.top_k,
             settings.top_p if settings.HasField("top_p") else 1.0,
             settings.typical_p if settings.HasField("typical_p") else 1.0,
         )
-        self._bias = None
+        self.bias = None
         if settings.logit_bias:
             ids, amounts = zip(*settings.logit_bias.items(), strict=True)
-            self._bias = (torch.tensor(ids), torch.tensor(amounts))
+            self.bias = (torch.tensor(ids), torch.tensor(amounts))
+
+    @property
+    def is_penalised(self) -> bool:
+        return bool(self.repetition != 1 or self.frequency or self.presence)
 
     def adjust(self, logits: torch.Tensor, row: int, tokens: Tokens) -> None:
         """Applies the penalties and the bias, touching only the logits that they concern."""
-        if self._repetition != 1:
+        if self.repetition != 1:
             # A token that is listed twice gets the same value twice.
             seen = torch.from_numpy(tokens).to(logits.device, torch.int64)
             values = logits[row].gather(0, seen)
-            penalised = torch.where(values.signbit(), values * self._repetition, values / self._repetition)
+            penalised = torch.where(values.signbit(), values * self.repetition, values / self.repetition)
             logits[row].scatter_(0, seen, penalised.clamp_(-LARGEST, LARGEST))
-        if (self._frequency or self._presence) and len(tokens) > self._count_from:
-            ids, counts = np.unique(tokens[self._count_from :], return_counts=True)
-            amounts = (-self._frequency * counts - self._presence).astype(np.float32)
+        if (self.frequency or self.presence) and len(tokens) > self.count_from:
+            ids, counts = np.unique(tokens[self.count_from :], return_counts=True)
+            amounts = (-self.frequency * counts - self.presence).astype(np.float32)
             _add(logits[row], torch.from_numpy(ids), torch.from_numpy(amounts))
-        if self._bias:
-            _add(logits[row], *self._bias)
+        if self.bias:
+            _add(logits[row], *self.bias)
 
     def draw_settings(self, position: int) -> tuple[float, ...]:
         digest = hashlib.blake2b(struct.pack("<QQ", self._seed, position), digest_size=8).digest()
@@ -94,11 +98,17 @@ def sample(
 
 
 def describe(token: int, logprobs: torch.Tensor, top_n: int) -> protocol.Token:
-    described = protocol.Token(id=token, logprob=logprobs[token].item())
-    if top_n:
-        top = logprobs.topk(min(top_n, len(logprobs)))
-        for other, logprob in zip(top.indices.tolist(), top.values.tolist(), strict=True):
-            if logprob > -torch.inf:
-                described.top_ids.append(other)
-                described.top_logprobs.append(logprob)
-    return described
+    top_logprobs, top_ids = (
+        (each.tolist() for each in logprobs.topk(min(top_n, len(logprobs)))) if top_n else ([], [])
+    )
+    return described(token, logprobs[token].item(), top_ids, top_logprobs)
+
+
+def described(
+    token: int, logprob: float, top_ids: Sequence[int], top_logprobs: Sequence[float]
+) -> protocol.Token:
+    """Tokens that were ruled out come last among the likeliest, and are left out."""
+    possible = sum(each > -torch.inf for each in top_logprobs)
+    return protocol.Token(
+        id=token, logprob=logprob, top_ids=top_ids[:possible], top_logprobs=top_logprobs[:possible]
+    )

@@ -8,7 +8,9 @@ from shardline.proto import shard_pb2 as protocol
 
 class Slot:
     def __init__(self, admission: protocol.Admission, most_tokens: int, cache_groups: int) -> None:
-        self.length = len(admission.tokens)
+        self.length = self.admitted = len(admission.tokens)
+        # Set by an engine that learns of a failed draw only after it has queued the next step.
+        self.failed = False
         # One more than can be computed: the last token sampled never is.
         self._tokens = np.empty(most_tokens + 1, dtype=np.int32)
         self._tokens[: self.length] = admission.tokens

@@ -77,7 +77,7 @@ class Distributed:
     """NCCL or gloo. They share this code, so that tests on a CPU cover all but the transport."""
 
     def __init__(self, plan: ShardPlan, transport: str, rendezvous: str, device: torch.device) -> None:
-        self.plan, self._transport = plan, transport
+        self.plan, self.transport = plan, transport
         self._wire = device if transport == "nccl" else torch.device("cpu")
         # All ranks are on this host, so nothing should listen beyond it.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -86,20 +86,28 @@ class Distributed:
             store = distributed.FileStore(rendezvous, plan.ranks)  # type: ignore[attr-defined]
             store.set_timeout(NO_TIMEOUT)
             distributed.init_process_group(
-                transport, store=store, rank=plan.rank, world_size=plan.ranks, timeout=NO_TIMEOUT
+                transport,
+                store=store,
+                rank=plan.rank,
+                world_size=plan.ranks,
+                timeout=NO_TIMEOUT,
+                # NCCL then connects now, and not inside the first step.
+                device_id=device if transport == "nccl" else None,
             )
 
     def sum(self, part: torch.Tensor) -> torch.Tensor:
-        if self._transport == "nccl":
-            total = part.clone(memory_format=torch.contiguous_format)
+        return self.sum_in_place(part.clone(memory_format=torch.contiguous_format))
+
+    def sum_in_place(self, part: torch.Tensor) -> torch.Tensor:
+        if self.transport == "nccl":
             with _waiting():
-                distributed.all_reduce(total)
-            return total
+                distributed.all_reduce(part)
+            return part
         # gloo's own reduction adds in an order that depends on the tensor's size.
         total, *others = self._all_parts(part)
         for other in others:
             total += other
-        return total.to(part.device)
+        return part.copy_(total)
 
     def gather(self, part: torch.Tensor, ours: range, width: int) -> torch.Tensor:
         ranks = self.plan.ranks

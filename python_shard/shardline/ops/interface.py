@@ -218,6 +218,8 @@ class StepInputs:
         self.tables = {
             group: buffer(capacity.sequences, -(-capacity.positions // BLOCK_TOKENS)) for group in groups
         }
+        # How many of each slot's first blocks a runner has copied to its device. Admission resets it.
+        self.copied_blocks = torch.zeros(capacity.sequences, dtype=torch.int32)
 
 
 class Runner(Protocol):

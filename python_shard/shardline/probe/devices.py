@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 
 from shardline.ops.collective import map_shared_memory
 from shardline.ops.native import isa
+from shardline.probe.triton_host import triton_problems
 from shardline.problems import Problem, Problems
 from shardline.proto import control_pb2 as control
 
@@ -21,6 +23,7 @@ class Devices:
     collective: str
     # The total memory of each visible GPU.
     gpu_bytes: tuple[int, ...] = ()
+    # Cards below sm_80 have no bfloat16, and Triton's products do not run on them.
     has_bfloat16: bool = True
 
 
@@ -43,7 +46,14 @@ def choose_devices(settings: control.Settings, problems: Problems) -> Devices:
     if settings.must_shard and shards == 1:
         message = f"`--sharded true` needs at least 2 GPUs or a `--num-shard`, and there are {len(gpus)} GPUs"
         problems.add(Problem("gpus", "--sharded", message))
-    kernels = settings.kernels or ("reference" if kind == "cuda" else "native")
+    has_bfloat16 = planning or all(major >= 8 for _, major in gpus[:shards])
+    kernels = settings.kernels or ("native" if kind == "cpu" else "triton" if has_bfloat16 else "reference")
+    if kernels == "triton" and not has_bfloat16:
+        message = "`--kernels triton` cannot run `linear`, or any other op, on a GPU below sm_80"
+        problems.add(Problem("arguments", "--kernels", message, "Use `--kernels auto`"))
+    elif kernels == "triton" and not planning and (gpus or kind == "cpu"):
+        for problem in triton_problems(compiles=kind == "cuda"):
+            problems.add(problem)
     collective = settings.collective or ("nccl" if kind == "cuda" else "shm")
     if kind == "cuda" and kernels == "native":
         message = "`--kernels native` cannot run `linear`, or any other op, on a GPU"
@@ -66,8 +76,13 @@ def choose_devices(settings: control.Settings, problems: Problems) -> Devices:
             with os.fdopen(os.memfd_create("shardline-check")) as trial:
                 map_shared_memory(trial.fileno(), shards).close()
     sizes = () if planning else tuple(size for size, _ in gpus)
-    has_bfloat16 = planning or all(major >= 8 for _, major in gpus)
     return Devices(kind, shards, kernels, collective if shards > 1 else "none", sizes, has_bfloat16)
+
+
+def graph_batches(asked: Sequence[int], sequences: int) -> list[int]:
+    """The decode batch sizes to record. A step is padded to the next, which costs little at these gaps."""
+    usual = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
+    return sorted({min(batch, sequences) for batch in asked or usual if batch})
 
 
 def _visible_gpus() -> tuple[list[tuple[int, int]], str]:

@@ -10,9 +10,10 @@ from loguru import logger
 
 from shardline.models import Recipe, ServedModel
 from shardline.models.config import FILE as CONFIG_FILE
+from shardline.ops.interface import BLOCK_TOKENS
 from shardline.ops.trace import Trace
 from shardline.probe import host, memory
-from shardline.probe.devices import Devices, choose_devices
+from shardline.probe.devices import Devices, choose_devices, graph_batches
 from shardline.probe.text import read_text_files
 from shardline.problems import Problem, Problems
 from shardline.process.channel import sendable
@@ -153,12 +154,35 @@ def _plan(
     deployment.dtype, deployment.cores = str(request.dtype).removeprefix("torch."), settings.cores
     deployment.max_total_tokens, deployment.max_step_tokens = plan.capacity.positions, plan.capacity.tokens
     deployment.max_sequences, deployment.cache_blocks = plan.capacity.sequences, plan.blocks
+    _choose_for_gpus(settings, devices, request.budget, deployment)
     if not plan.fits:
         raise memory.refusal(request, plan, build_ranks)
     if not (request.total_tokens or request.cache_tokens) and plan.capacity.positions < model.context:
         logger.warning(
             f"Requests may have {plan.capacity.positions} of the model's {model.context} tokens: no more fit"
         )
+
+
+def _choose_for_gpus(
+    settings: control.Settings, devices: Devices, budget: int, deployment: control.Deployment
+) -> None:
+    deployment.kernels_named = bool(settings.kernels)
+    if devices.kernels == "triton":
+        deployment.graph_batches.extend(graph_batches(settings.cuda_graphs, deployment.max_sequences))
+    elif any(settings.cuda_graphs):
+        deployment.warnings.append(f"`--cuda-graphs` has no effect on the `{devices.kernels}` kernels")
+    if devices.kind == "cuda":
+        deployment.gpu_budget_bytes = budget
+        # A shard measures what fits, so the plan's estimate is no limit.
+        most = deployment.max_sequences * -(-deployment.max_total_tokens // BLOCK_TOKENS)
+        asked = -(-settings.max_cache_tokens // BLOCK_TOKENS)
+        deployment.cache_blocks = max(deployment.cache_blocks, min(most, asked or most))
+        if not devices.has_bfloat16:
+            deployment.warnings.append(
+                f"This GPU is below sm_80, so it runs the slower `reference` kernels, in {deployment.dtype}"
+            )
+    for warning in deployment.warnings:
+        logger.warning(warning)
 
 
 def _check_limits(settings: control.Settings, model: ServedModel) -> None:
@@ -175,7 +199,6 @@ def _check_limits(settings: control.Settings, model: ServedModel) -> None:
 def _dtype(settings: control.Settings, devices: Devices, checkpoint: Checkpoint) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, settings.dtype) if settings.dtype else checkpoint.dtype()
     if dtype == torch.bfloat16 and not settings.dtype and not devices.has_bfloat16:
-        logger.warning("Computing in float16, since this GPU has no bfloat16")
         return torch.float16
     return dtype
 

@@ -76,17 +76,22 @@ class ReferenceRunner:
         self._device, self._vectors, self._matrices = backend.device, backend.vectors, backend.matrices
         trace = Trace(model, backend.collective.plan.ranks)
         empty = partial(torch.empty, dtype=backend.dtype, device=self._device)
-        self._caches = {
+        self.caches = {
             cache: empty(blocks[cache.group] * BLOCK_TOKENS, cache.heads, cache.width)
             for cache in trace.caches
         }
-        self._tables = {
+        self.tables = {
             each: each.table(inputs.capacity.positions).to(self._device) for each in trace.position_tables
         }
 
     def step(self, tokens: int, outputs: int) -> Tensor:
+        self.read_inputs(tokens, outputs)
+        self._hidden = self._model.hidden(self)
+        return self._logits()
+
+    def read_inputs(self, tokens: int, outputs: int) -> None:
         inputs = self._inputs
-        self._indexes = {
+        self.indexes = {
             "token": inputs.token_ids[:tokens, 0].to(self._device, torch.int64),
             "position": inputs.positions[:tokens, 0].to(self._device, torch.int64),
         }
@@ -102,15 +107,13 @@ class ReferenceRunner:
             for group, table in inputs.tables.items()
         }
         # Copied now: a copy to a GPU waits for all the work before it.
-        self._pick_rows(outputs)
-        self._hidden = self._model.hidden(self)
-        return self._logits()
+        self.pick_rows(outputs)
 
     def more_logits(self, outputs: int) -> Tensor:
-        self._pick_rows(outputs)
+        self.pick_rows(outputs)
         return self._logits()
 
-    def _pick_rows(self, outputs: int) -> None:
+    def pick_rows(self, outputs: int) -> None:
         self._picked = self._inputs.picked[:outputs, 0].to(self._device, torch.int64)
 
     def _logits(self) -> Tensor:
@@ -122,7 +125,7 @@ class ReferenceRunner:
         return logits.float()
 
     def embed(self, table: Matrix, first: int, by: Literal["token", "position"]) -> Tensor:
-        index = self._indexes[by] - first
+        index = self.indexes[by] - first
         held = (index >= 0) & (index < table.outputs)
         return (self._matrices[table].rows(index * held) * held[:, None]).to(self._backend.compute_dtype)
 
@@ -161,7 +164,7 @@ class ReferenceRunner:
         return y if times is None else y * times
 
     def rotate(self, x: Tensor, rotary: Rotary, head_dim: int, first: int = 0) -> Tensor:
-        cos, sin = self._tables[rotary][self._indexes["position"], None].chunk(2, dim=2)
+        cos, sin = self.tables[rotary][self.indexes["position"], None].chunk(2, dim=2)
         heads = x.reshape(len(x), -1, head_dim).clone()
         turned = heads[:, :, first : first + 2 * cos.shape[2]]
         low, high = (turned[:, :, ::2], turned[:, :, 1::2]) if rotary.adjacent else turned.chunk(2, dim=2)
@@ -171,7 +174,7 @@ class ReferenceRunner:
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, heads: HeadShare, scoring: Scoring
     ) -> Tensor:
-        kept, count_of_heads, window = self._caches[cache], len(heads.queries), cache.group.window
+        kept, count_of_heads, window = self.caches[cache], len(heads.queries), cache.group.window
         kv_head = (torch.arange(count_of_heads, device=self._device) + heads.skipped) // heads.group
         queries = q.reshape(len(q), count_of_heads, -1).transpose(0, 1)
         new = torch.cat(
@@ -186,7 +189,7 @@ class ReferenceRunner:
             keys = seen[:, :, : cache.key_dim]
             values = seen[:, :, : cache.value_dim] if cache.latent else seen[:, :, cache.key_dim :]
             positions = torch.arange(oldest, start + count, device=self._device)
-            bias = self._tables[scoring.alibi][:, None, oldest : start + count] if scoring.alibi else None
+            bias = self.tables[scoring.alibi][:, None, oldest : start + count] if scoring.alibi else None
             at_once = max(1, ATTENTION_SCORES // (count_of_heads * len(positions)))
             for first in range(0, count, at_once):
                 PROGRESS.count += 1
@@ -239,7 +242,7 @@ class ReferenceRunner:
     def to_torch(self, x: Tensor | Vector | Literal["token", "position"]) -> Tensor:
         if isinstance(x, Vector):
             return self._vectors[x].to(self._backend.compute_dtype)
-        return self._indexes[x] if isinstance(x, str) else x
+        return self.indexes[x] if isinstance(x, str) else x
 
 
 def _attention(

@@ -32,27 +32,27 @@ class Dense:
 class Packed:
     def __init__(self, segment: Segment, device: torch.device) -> None:
         assert segment.layout
-        self._layout, self._outputs = segment.layout, segment.outputs
-        panels = torch.zeros(self._layout.shape(segment.outputs), dtype=torch.int32)
+        self.layout, self.outputs = segment.layout, segment.outputs
+        panels = torch.zeros(self.layout.shape(segment.outputs), dtype=torch.int32)
         segment.pack(panels)
-        self._panels = panels.to(device)
-        self._order = None if self._layout.order is None else torch.from_numpy(self._layout.order).to(device)
+        self.panels = panels.to(device)
+        self.order = None if self.layout.order is None else torch.from_numpy(self.layout.order).to(device)
 
     def rows(self, indexes: Tensor) -> Tensor:
-        rows = self._layout.widen(self._panels[indexes // PANEL, :, indexes % PANEL])
-        return rows if self._order is None else rows[:, self._order.argsort()]
+        rows = self.layout.widen(self.panels[indexes // PANEL, :, indexes % PANEL])
+        return rows if self.order is None else rows[:, self.order.argsort()]
 
     def products(self, x: Tensor) -> Iterator[Tensor]:
-        x = x if self._order is None else x[:, self._order]
+        x = x if self.order is None else x[:, self.order]
         step = max(1, WIDENED_WEIGHTS // x.shape[1] // PANEL) * PANEL
-        for first in range(0, self._outputs, step):
-            words = self._panels[first // PANEL : (first + step) // PANEL].mT.flatten(0, 1)
-            yield functional.linear(x, self._layout.widen(words[: self._outputs - first]).to(x.dtype))
+        for first in range(0, self.outputs, step):
+            words = self.panels[first // PANEL : (first + step) // PANEL].mT.flatten(0, 1)
+            yield functional.linear(x, self.layout.widen(words[: self.outputs - first]).to(x.dtype))
 
 
 class StoredMatrix:
     def __init__(self, matrix: Matrix, dtype: torch.dtype, device: torch.device) -> None:
-        self._segments = [
+        self.segments = [
             Packed(segment, device)
             if segment.layout
             else Dense(segment, matrix.inputs, matrix.kept_as(dtype), device)
@@ -60,16 +60,16 @@ class StoredMatrix:
         ]
 
     def rows(self, indexes: Tensor) -> Tensor:
-        (table,) = self._segments
+        (table,) = self.segments
         return table.rows(indexes)
 
     def multiply(self, x: Tensor) -> Tensor:
         PROGRESS.count += 1
-        products = [product for segment in self._segments for product in segment.products(x)]
+        products = [product for segment in self.segments for product in segment.products(x)]
         return products[0] if len(products) == 1 else torch.cat(products, dim=1)
 
     def multiply_by_head(self, x: Tensor) -> Tensor:
         """`x` is `[rows, heads, inputs]`."""
-        (heads,) = self._segments
+        (heads,) = self.segments
         assert isinstance(heads, Dense)
         return torch.einsum("rhi,hoi->rho", x, heads.weights.unflatten(0, (x.shape[1], -1)).to(x.dtype))

@@ -1,0 +1,146 @@
+"""`engine.sampler` for a device that the host does not wait for. Tokens are read after the step has run."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardline.engine.sampler import Sampler, Tokens, described, sample
+from shardline.ops.draw import NO_TOKEN
+from shardline.ops.triton.backend import TritonBackend
+from shardline.ops.triton.drawing import COUNTED, NO_MASK, SETTINGS, Drawing
+from shardline.ops.triton.inputs import drawn_by, recall_tokens
+from shardline.ops.triton.queue import Queue
+from shardline.proto import shard_pb2 as protocol
+
+
+@dataclass(slots=True)
+class Row:
+    slot: int
+    sampler: Sampler
+    # Of the token to be drawn.
+    position: int
+    allowed: bytes = b""
+
+
+class DeviceSampler:
+    """Its methods queue work, and give a call that may be made once that work is done."""
+
+    def __init__(self, queue: Queue, vocabulary: int, last_drawn: Tensor) -> None:
+        self._queue, self._vocabulary = queue, vocabulary
+        self._drawing = Drawing(queue, vocabulary, last_drawn)
+
+    def admit(self, slot: int, sampler: Sampler, tokens: Tokens) -> None:
+        if sampler.is_penalised:
+            self._drawing.count(slot, tokens, sampler.count_from)
+
+    def sample(self, logits: Tensor, rows: Sequence[Row]) -> Callable[[], list[protocol.Token | None]]:
+        raw, processed = (
+            [at for at, row in enumerate(rows) if row.sampler.logprobs == kind]
+            for kind in (protocol.Sampling.RAW, protocol.Sampling.PROCESSED)
+        )
+        raw_logprobs = self._logprobs(logits, raw) if raw else None
+        tokens = self._drawing.draw(logits, self._adjust(logits, rows))
+        reports = []
+        for places, found in ((raw, raw_logprobs), (processed, None)):
+            if places:
+                index, logprobs = found or self._logprobs(logits, places)
+                top_ns = [rows[at].sampler.top_n for at in places]
+                reports.append((places, self._report(logprobs, tokens.index_select(0, index), top_ns)))
+        fetched = self._queue.fetch(tokens)
+
+        def read() -> list[protocol.Token | None]:
+            reported = {
+                at: token for places, report in reports for at, token in zip(places, report(), strict=True)
+            }
+            return [
+                None if token == NO_TOKEN else reported[at] if at in reported else protocol.Token(id=token)
+                for at, token in enumerate(fetched.tolist())
+            ]
+
+        return read
+
+    def score(self, logits: Tensor, tokens: Tokens, top_n: int) -> Callable[[], list[protocol.Token]]:
+        return self._report(logits.log_softmax(1), self._queue.send(tokens), [top_n] * len(tokens))
+
+    def _adjust(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
+        """Applies penalties, masks and biases, and gives the rows' settings."""
+        mask_bytes = -(-self._vocabulary // 32) * 4
+        masks: list[bytes] = []
+        fields = []
+        for row in rows:
+            sampler = row.sampler
+            temperature, top_k, top_p, typical_p, *keys = sampler.draw_settings(row.position)
+            if row.allowed:
+                masks.append(row.allowed[:mask_bytes].ljust(mask_bytes, b"\0"))
+            penalties = (sampler.repetition, sampler.frequency, sampler.presence)
+            counting = (row.slot, sampler.is_penalised, COUNTED * (row.position >= sampler.count_from))
+            mask = len(masks) - 1 if row.allowed else NO_MASK
+            fields.append((temperature, top_p, typical_p, *penalties, top_k, *keys, *counting, mask))
+        table = np.array(fields, SETTINGS)
+        settings = self._queue.send(table.view(np.int32))
+        if masks or table["penalised"].any():
+            self._drawing.adjust(logits, settings, np.frombuffer(b"".join(masks), np.int32))
+        if biases := [(at, *row.sampler.bias) for at, row in enumerate(rows) if row.sampler.bias]:
+            places = np.concatenate([at * self._vocabulary + ids.numpy() for at, ids, _ in biases])
+            amounts = np.concatenate([amounts.numpy() for _, _, amounts in biases])
+            sent = [self._queue.send(each.view(np.int32)) for each in (places, amounts)]
+            logits.view(-1).index_add_(0, sent[0].view(torch.int64), sent[1].view(torch.float32))
+        return settings
+
+    def _logprobs(self, logits: Tensor, places: Sequence[int]) -> tuple[Tensor, Tensor]:
+        index = self._queue.send(np.array(places, np.int32))
+        return index, (logits if len(places) == len(logits) else logits.index_select(0, index)).log_softmax(1)
+
+    def _report(
+        self, logprobs: Tensor, tokens: Tensor, top_ns: Sequence[int]
+    ) -> Callable[[], list[protocol.Token]]:
+        own = logprobs.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0]
+        top = logprobs.topk(min(max(top_ns), self._vocabulary)) if any(top_ns) else ()
+        fetched = [self._queue.fetch(each) for each in (tokens, own, *top)]
+
+        def read() -> list[protocol.Token]:
+            ids, values, *tops = (each.tolist() for each in fetched)
+            top_logprobs, top_ids = tops or ([[]] * len(ids),) * 2
+            return [
+                described(max(0, ids[at]), values[at], top_ids[at][:top_n], top_logprobs[at][:top_n])
+                for at, top_n in enumerate(top_ns)
+            ]
+
+        return read
+
+
+def find_fault(backend: TritonBackend, vocabulary: int) -> str:
+    """Compares the kernels with the host's sampler, on logits that are far from any tie."""
+    queue, history = backend.queue, np.arange(3, dtype=np.int32) % vocabulary
+    kinds: Sequence[dict[str, Any]] = (
+        {},
+        {"temperature": 0.7, "top_k": 9, "top_p": 0.9},
+        {"temperature": 2.0, "typical_p": 0.6, "repetition_penalty": 1.3, "presence_penalty": 0.4},
+    )
+    samplers = [
+        Sampler(protocol.Sampling(seed=seed, logprobs=protocol.Sampling.PROCESSED, **kind))
+        for seed, kind in enumerate(kinds)
+    ]
+    seeded = torch.Generator().manual_seed(0)
+    logits = torch.randn(len(kinds), vocabulary, generator=seeded)
+    logits[:, :: max(1, vocabulary // 20)] += 40
+    logits, masks = logits.to(queue.device), [b"\xfe" * -(-vocabulary // 8) * (vocabulary > 1), b"", b""]
+    expected = sample(backend, logits.clone(), [(sampler, history) for sampler in samplers], masks)
+    last_drawn = queue.empty(len(kinds), dtype=torch.int32)
+    device_sampler = DeviceSampler(queue, vocabulary, last_drawn)
+    for slot, sampler in enumerate(samplers):
+        device_sampler.admit(slot, sampler, history)
+    read = device_sampler.sample(logits, [Row(at, samplers[at], len(history), masks[at]) for at in range(3)])
+    recalled = queue.send(np.array([drawn_by(slot) for slot in range(len(kinds))], np.int32))
+    recall_tokens(queue, recalled, last_drawn)
+    queue.mark()()
+    for found, again, wanted in zip(read(), recalled.tolist(), expected, strict=True):
+        if not (
+            found and wanted and found.id == again == wanted.id and abs(found.logprob - wanted.logprob) < 1e-3
+        ):
+            return "it draws other tokens than the reference"
+    return ""

@@ -1,0 +1,98 @@
+"""An engine that only queues each step, so that the next one can be queued while it runs.
+
+When a step's results are read differs from rank to rank, so no decision may depend on them. A sampled token
+takes its place in the slot at once, and reaches the next step on the device.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+
+import numpy as np
+
+from shardline.engine.device_sampler import DeviceSampler, Row
+from shardline.engine.engine import NOT_FINITE, Engine, Placed
+from shardline.engine.slot import Slot
+from shardline.ops.interface import CacheGroup, Capacity, Model
+from shardline.ops.triton.backend import TritonBackend
+from shardline.ops.triton.inputs import drawn_by
+from shardline.ops.triton.runner import TritonRunner
+from shardline.progress import PROGRESS
+from shardline.proto import shard_pb2 as protocol
+
+
+class OverlappedEngine(Engine):
+    most_unfinished = 2
+
+    def __init__(
+        self,
+        backend: TritonBackend,
+        model: Model,
+        vocabulary: int,
+        capacity: Capacity,
+        blocks: Mapping[CacheGroup, int],
+    ) -> None:
+        super().__init__(backend, model, vocabulary, capacity, blocks)
+        assert isinstance(self._runner, TritonRunner)
+        self._queue = backend.queue
+        self._sampler = DeviceSampler(self._queue, vocabulary, self._runner.inputs.last_drawn)
+        self._readers: list[Callable[[], None]] = []
+
+    def begin(self, step: protocol.Step, may_admit: bool) -> Callable[[], protocol.StepResult]:
+        readers: list[Callable[[], None]] = []
+        self._readers = readers
+        result, wait = super().begin(step, may_admit), self._queue.mark()
+        has_partners = self._backend.collective.plan.ranks > 1
+
+        def finish() -> protocol.StepResult:
+            # NCCL's calls only queue their work, so this is where a rank really waits for the others.
+            with PROGRESS.waiting_for_ranks() if has_partners else nullcontext():
+                wait()
+            PROGRESS.count += 1
+            for read in readers:
+                read()
+            return result()
+
+        return finish
+
+    def _admit(self, entry: protocol.Entry) -> Slot:
+        slot = super()._admit(entry)
+        self._sampler.admit(entry.slot, slot.sampler, slot.tokens)
+        return slot
+
+    def _place(self, entry: protocol.Entry, slot: Slot, index: int, row: int) -> None:
+        super()._place(entry, slot, index, row)
+        if entry.start + entry.count == slot.length > slot.admitted:
+            self._token_ids[row + entry.count - 1] = drawn_by(entry.slot)
+
+    def _compute(self, rows: int, sampling: Sequence[Placed]) -> None:
+        logits = self._logits(rows, sampling)
+        if not sampling:
+            return
+        wanted = [
+            Row(each.entry.slot, each.slot.sampler, each.slot.length, each.entry.allowed) for each in sampling
+        ]
+        chosen = self._sampler.sample(logits, wanted)
+        for each in sampling:
+            each.slot.append(0)
+
+        def read() -> None:
+            for each, row, token in zip(sampling, wanted, chosen(), strict=True):
+                # What follows a failed draw was computed from some other token.
+                if token is None or each.slot.failed:
+                    each.slot.failed, each.outcome.error = True, NOT_FINITE
+                else:
+                    each.slot.tokens[row.position] = token.id
+                    each.outcome.tokens.append(token)
+
+        self._readers.append(read)
+
+    def _describe(self, placed: Placed, positions: range) -> None:
+        tokens, logits = placed.slot.tokens[positions], self._runner.more_logits(len(positions))
+        scored = self._sampler.score(logits, tokens, placed.slot.sampler.top_n)
+
+        def read() -> None:
+            placed.outcome.scored.extend(found := scored())
+            if any(np.isnan(token.logprob) for token in found):
+                placed.outcome.error = NOT_FINITE
+
+        self._readers.append(read)

@@ -1,0 +1,134 @@
+"""Launches rotation, the write to the cache, and attention."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from shardline.ops.interface import Alibi, LayerCache, Rotary, Scoring
+from shardline.ops.triton.card import MOST_KEY_SPLITS, tile_of, tiles_in
+from shardline.ops.triton.inputs import DeviceInputs
+from shardline.ops.triton.kernels import attention, rotary
+from shardline.ops.triton.queue import Queue
+from shardline.ops.triton.rowwise import stride_of
+from shardline.weights.plan import HeadShare
+
+# The least that a tensor core multiplies.
+LEAST_TILE = 16
+NO_WINDOW = 1 << 30
+
+
+class Attention:
+    def __init__(
+        self,
+        queue: Queue,
+        step: DeviceInputs,
+        caches: Mapping[LayerCache, Tensor],
+        tables: Mapping[Rotary | Alibi, Tensor],
+    ) -> None:
+        self._queue, self._card, self._step, self._caches, self._tables = (
+            queue,
+            queue.card,
+            step,
+            caches,
+            tables,
+        )
+
+    def rotate(self, x: Tensor, turn: Rotary, head_dim: int, first: int) -> Tensor:
+        out, table = self._queue.empty(*x.shape, dtype=x.dtype), self._tables[turn]
+        heads, (at_once, _) = x.shape[1] // head_dim, self._card.row_tile(head_dim)
+        self._queue.launch(
+            rotary.rotate,
+            (tiles_in(len(x) * heads, at_once),),
+            *(out, x, self._step.positions, table, x.stride(0), len(x), heads),
+            DIM=head_dim,
+            TILE=tile_of(head_dim),
+            FIRST=first,
+            PAIRS=table.shape[1] // 2,
+            ADJACENT=turn.adjacent,
+            HEADS=at_once,
+        )
+        return out
+
+    def write(self, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, turn: Rotary | None) -> Tensor:
+        """With `turn`, that is applied to `k` on its way, and to `q`, which is returned."""
+        step, rows, heads = self._step, len(q), q.shape[1] // cache.key_dim
+        front, back = (v, k) if cache.latent else (k, v)
+        dims = [each.shape[1] // cache.heads for each in (front, back)]
+        at_once, _ = self._card.row_tile(max(dims))
+        kv_tiles, blocks = tiles_in(rows * cache.heads, at_once), step.tables[cache.group]
+        turned = self._queue.empty(*q.shape, dtype=q.dtype) if turn else q
+        # Without a rotary no angle is read, but the kernel needs something to point at.
+        table = self._tables[turn] if turn else q
+        self._queue.launch(
+            rotary.write_cache,
+            (kv_tiles + (tiles_in(rows * heads, at_once) if turn else 0),),
+            *(self._caches[cache], turned, q, front, back, step.positions, step.slots, blocks, table),
+            *(*map(stride_of, (q, front, back, blocks)), rows, heads, cache.heads, kv_tiles),
+            FRONT=dims[0],
+            BACK=dims[1],
+            TILE=tile_of(max(dims)),
+            PAIRS=table.shape[1] // 2 if turn else 0,
+            ADJACENT=bool(turn and turn.adjacent),
+            HEADS=at_once,
+        )
+        return turned
+
+    def attend(self, q: Tensor, cache: LayerCache, heads: HeadShare, scoring: Scoring) -> Tensor:
+        out = self._queue.empty(len(q), len(heads.queries) * cache.value_dim, dtype=q.dtype)
+        if self._step.span_count > self._step.single_spans:
+            self._attend(out, q, cache, heads, scoring, one_token=False)
+        if self._step.single_spans:
+            self._attend(out, q, cache, heads, scoring, one_token=True)
+        return out
+
+    def _attend(
+        self, out: Tensor, q: Tensor, cache: LayerCache, share: HeadShare, scoring: Scoring, one_token: bool
+    ) -> None:
+        queue, step, heads = self._queue, self._step, len(share.queries)
+        # Of a group that several ranks share, only our own heads need rows.
+        group, skipped = (heads, 0) if cache.heads == 1 else (share.group, share.skipped)
+        tile = self._card.attention_tile(max(cache.key_dim, cache.value_dim), group, one_token, q.dtype)
+        parts = masses = None
+        if one_token:
+            tiles = step.single_spans * tiles_in(group, tile.rows)
+            splits = self._card.key_splits(tiles * cache.heads)
+            room = step.single_spans * heads * splits if splits > 1 else 1
+            parts, masses = (queue.empty(room, width, dtype=torch.float32) for width in (cache.value_dim, 1))
+        else:
+            tiles, splits = step.tokens * group // tile.rows + step.span_count - step.single_spans, 1
+        whole_tile = max(LEAST_TILE, tile_of(cache.key_dim + 1) // 2)
+        front = cache.value_dim if cache.latent else min(cache.key_dim, whole_tile)
+        blocks, alibi = step.tables[cache.group], self._tables[scoring.alibi] if scoring.alibi else None
+        queue.launch(
+            attention.attend,
+            (tiles * cache.heads, splits),
+            *(out, parts, masses, q, self._caches[cache], step.spans, blocks, alibi),
+            *(*map(stride_of, (q, blocks, alibi)), step.single_spans, step.span_count),
+            *(heads, cache.heads, group, skipped, min(cache.group.window or NO_WINDOW, NO_WINDOW), splits),
+            *(float(scoring.scale), float(scoring.cap)),
+            KEY_DIM=cache.key_dim,
+            VALUE_DIM=cache.value_dim,
+            FRONT_DIM=front,
+            LATENT=cache.latent,
+            CAPPED=bool(scoring.cap),
+            WINDOWED=bool(cache.group.window),
+            ONE_TOKEN=one_token,
+            FRONT_TILE=tile_of(front, LEAST_TILE),
+            BACK_TILE=tile_of(cache.key_dim - front, LEAST_TILE),
+            VALUE_TILE=tile_of(cache.value_dim, LEAST_TILE),
+            ROWS=tile.rows,
+            KEYS=tile.keys,
+            **tile.options,
+        )
+        if splits > 1:
+            at_once, columns = self._card.stretch, min(128, tile_of(cache.value_dim))
+            queue.launch(
+                attention.join_splits,
+                (step.single_spans, tiles_in(heads, at_once), tiles_in(cache.value_dim, columns)),
+                *(out, parts, masses, step.spans, heads, splits),
+                VALUE_DIM=cache.value_dim,
+                HEADS=at_once,
+                SPLITS=MOST_KEY_SPLITS,
+                COLUMNS=columns,
+            )

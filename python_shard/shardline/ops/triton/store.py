@@ -1,0 +1,34 @@
+"""This rank's weights on the device."""
+
+from collections.abc import Callable, Sequence
+
+from shardline.ops.interface import Experts
+from shardline.ops.reference.backend import ReferenceBackend
+from shardline.ops.triton.card import Card
+from shardline.ops.triton.matrices import ExpertParts, Part, group_experts, parts_of
+from shardline.weights.handles import Matrix, Weight
+
+
+class Store:
+    def __init__(self, reference: ReferenceBackend, card: Card) -> None:
+        self._card = card
+        self._reference, self.dtype, self.vectors = reference, reference.dtype, reference.vectors
+        self.parts: dict[Matrix, list[Part]] = {}
+        self._experts: dict[Experts, tuple[list[ExpertParts], list[ExpertParts]]] = {}
+
+    def load(self, weights: Sequence[Weight], advance: Callable[[int], None]) -> None:
+        """The host holds a piece of a dense matrix at a time, or one packed matrix."""
+        for weight in weights:
+            self._reference.load([weight], advance)
+            if isinstance(weight, Matrix):
+                self.parts[weight] = parts_of(self._reference.matrices[weight], weight.inputs, self._card)
+
+    def experts(self, experts: Experts) -> tuple[list[ExpertParts], list[ExpertParts]]:
+        """Their gates and ups, and their downs. The first call copies to the device, and waits."""
+        if experts not in self._experts:
+            ups, downs = (
+                group_experts([self.parts[matrix] for matrix in matrices])
+                for matrices in (experts.gates_and_ups, experts.downs)
+            )
+            self._experts[experts] = ups, downs
+        return self._experts[experts]

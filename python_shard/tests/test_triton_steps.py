@@ -1,0 +1,337 @@
+"""Recorded steps, sampling on the device, and two steps in flight."""
+
+import gc
+import random
+import threading
+from queue import SimpleQueue
+
+import numpy as np
+import pytest
+import torch
+from in_memory import Drawn, Formula, Weights, loaded
+from on_triton import DEVICE, TritonBackend, assert_rows_close, device, needs_gpu, rows_of, triton_backend
+
+from shardline.engine.device_sampler import DeviceSampler, Row
+from shardline.engine.engine import NOT_FINITE, Engine
+from shardline.engine.overlapped import OverlappedEngine
+from shardline.engine.sampler import Sampler, sample
+from shardline.ops.collective import Alone, Distributed
+from shardline.ops.interface import CacheGroup, Capacity, Experts, LayerCache, Rotary, Routing, Scoring
+from shardline.ops.triton import queue as queue_module
+from shardline.ops.triton.card import Card
+from shardline.probe.devices import graph_batches
+from shardline.proto.shard_pb2 import Admission, Blocks, Entry, InfoResponse, Sampling, Step
+from shardline.service import ShardService
+from shardline.weights.plan import ShardPlan
+from shardline.weights.quantized import Coding
+
+VOCABULARY = 48
+
+
+def small_model(weights, with_experts=False):
+    """A block of attention, whose output stands for logits."""
+    table, norm = weights.matrix(VOCABULARY, VOCABULARY), weights.vector(VOCABULARY)
+    rotary, cache = Rotary(lambda _: torch.linspace(1, 0.1, 8)), LayerCache(1, 16, 16)
+    mixer = weights.quantized(Drawn(VOCABULARY, 16, Coding(4, None), 8, True))
+    shapes = ((16, VOCABULARY), (VOCABULARY, 8))
+    experts = Experts(0, *([weights.matrix(*shape) for _ in range(2)] for shape in shapes), "silu")
+
+    def hidden(ops):
+        x = ops.embed(table, 0, "token")
+        q, k, v = ops.columns(x, [16] * 3)
+        q, k = ops.rotate(q, rotary, 16), ops.rotate(k, rotary, 16)
+        mixed = ops.attend(q, k, v, cache, ShardPlan(0, 1).heads(1, 1), Scoring(0.25))
+        x = ops.rms_norm(ops.add(x, ops.sum_shards(ops.linear(mixed, mixer, None))), norm, 1e-5)
+        return (
+            ops.experts(x, ops.route(ops.columns(x, [2, 46])[0], Routing(1, True), None), experts)
+            if with_experts
+            else x
+        )
+
+    return hidden
+
+
+def launches_of(backend):
+    seen, launch = [], backend.queue.launch
+    backend.queue.launch = lambda kernel, *given, **named: (
+        seen.append(kernel.fn.__name__),
+        launch(kernel, *given, **named),
+    )
+    return seen
+
+
+def test_a_decode_step_is_replayed_from_the_next_batch_size_up():
+    weights, draw = Weights(), random.Random(0)
+    hidden, sequences = small_model(weights), [draw.choices(range(VOCABULARY), k=24) for _ in range(5)]
+    # Batches that fit, that are padded and that are too large, over stale rows, and into a new block.
+    steps = [
+        (15, 2, 1, 1, 1),
+        (1, 1, 1, 1, 0),
+        (1, 0, 1, 1, 0),
+        (0, 1, 0, 0, 0),
+        (1, 1, 1, 1, 1),
+        (0, 0, 2, 0, 0),
+        (1, 0, 0, 0, 1),
+    ]
+    backend = triton_backend(weights, shipped_tiles=False, batches=[2, 4])
+    seen, bind = launches_of(backend), backend.bind
+    backend.bind = lambda *given: (bind(*given), seen.clear())[0]
+    found = rows_of(backend, hidden, sequences, steps)
+    assert seen.count("write_cache") == 3
+    assert_rows_close(found, rows_of(loaded(weights), hidden, sequences, steps), 2e-5)
+
+
+def test_neighbouring_ops_are_fused():
+    weights = Weights()
+    hidden = small_model(weights)
+    backend = triton_backend(weights, shipped_tiles=False)
+    seen = launches_of(backend)
+    rows_of(backend, hidden, [[1, 2]], [[2]])
+    assert seen == [
+        "take_rows",
+        "write_cache",
+        "attend",
+        "arrange",
+        "product",
+        "norm",
+        "take_rows",
+        "elementwise",
+    ]
+
+
+def test_the_batch_sizes_to_record():
+    usual = graph_batches([], 300)
+    assert (usual[:5], usual[-3:]) == ([1, 2, 4, 8, 16], [256, 288, 300])
+    assert graph_batches([8, 1, 64], 20) == [1, 8, 20]
+    assert graph_batches([0], 20) == []
+
+
+SAMPLINGS = [
+    Sampling(logprobs=Sampling.RAW, top_n=3),
+    Sampling(temperature=1.5, top_k=20, top_p=0.9, seed=7, logprobs=Sampling.PROCESSED, top_n=VOCABULARY),
+    Sampling(
+        temperature=1, repetition_penalty=3, frequency_penalty=1, count_from=4, logit_bias={3: 2, 9: -50}
+    ),
+]
+
+
+def admit(slot, tokens, sampling=None, blocks=None, scored=0):
+    admission = Admission(tokens=tokens, sampling=sampling, score_until=scored)
+    new = [Blocks(ids=blocks or [2 * slot, 2 * slot + 1])]
+    return Entry(slot=slot, admission=admission, new_blocks=new, count=len(tokens), sample=True)
+
+
+def traffic():
+    """Three sequences decode, one of them under a mask, and then a slot gets another with other blocks."""
+    steps = [Step(entries=[admit(slot, [slot, 5, 5], SAMPLINGS[slot], scored=3) for slot in range(3)])]
+    for start in range(3, 7):
+        steps.append(Step(entries=[Entry(slot=slot, start=start, count=1, sample=True) for slot in range(3)]))
+    steps[2].entries[1].allowed = b"\x0f\xf0"
+    steps[-1].entries[0].CopyFrom(admit(0, list(range(20)), SAMPLINGS[2], [7, 6]))
+    return [*steps, Step(entries=[Entry(slot=0, start=20, count=1, sample=True)])]
+
+
+def engine_of(kind, backend, hidden):
+    return kind(backend, Formula(hidden), VOCABULARY, Capacity(24, 3, 32), {CacheGroup(): 8})
+
+
+def assert_same_tokens(found, expected, tolerance=1e-4):
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours.id, ours.top_ids, ours.HasField("logprob")) == (
+            theirs.id,
+            theirs.top_ids,
+            theirs.HasField("logprob"),
+        )
+        assert [ours.logprob, *ours.top_logprobs] == pytest.approx(
+            [theirs.logprob, *theirs.top_logprobs], abs=tolerance
+        )
+
+
+def test_a_step_begins_before_the_last_ones_tokens_are_read():
+    weights = Weights()
+    hidden = small_model(weights)
+    engine = engine_of(OverlappedEngine, triton_backend(weights, shipped_tiles=False, batches=[3]), hidden)
+    results, unfinished = [], []
+    for step in traffic():
+        unfinished.append(engine.begin(step, may_admit=True))
+        if len(unfinished) == engine.most_unfinished:
+            results.append(unfinished.pop(0)())
+    waiting = engine_of(Engine, loaded(weights), hidden)
+    for found, step in zip([*results, unfinished[0]()], traffic(), strict=True):
+        for ours, theirs in zip(found.outcomes, waiting.run(step, may_admit=True).outcomes, strict=True):
+            assert len(ours.tokens) == 1
+            assert_same_tokens([*ours.scored, *ours.tokens], [*theirs.scored, *theirs.tokens])
+
+
+def test_a_failed_draw_fails_the_step_that_was_begun_from_it():
+    weights = Weights()
+    table = weights.matrix(VOCABULARY, VOCABULARY)
+    backend = triton_backend(weights, shipped_tiles=False)
+    backend.store.parts[table][0].weights[5, 9] = torch.nan
+    engine = engine_of(OverlappedEngine, backend, lambda ops: ops.embed(table, 0, "token"))
+    first = engine.begin(Step(entries=[admit(0, [5]), admit(1, [6])]), may_admit=True)
+    second = engine.begin(Step(entries=[Entry(slot=0, start=1, count=1, sample=True)]), may_admit=False)
+    assert [outcome.error for finish in (first, second) for outcome in finish().outcomes] == [
+        NOT_FINITE,
+        "",
+        NOT_FINITE,
+    ]
+
+
+class Unreadable(queue_module.Queue):
+    """Its tensors have shapes and no values, so reading one on the host raises."""
+
+    def __init__(self):
+        super().__init__(Card(90, 132, 227 << 10), torch.device("meta"))
+
+    def launch(self, *arguments, **settings):
+        pass
+
+    def fetch(self, values):
+        return None
+
+
+@pytest.mark.parametrize("batches", [[], [3]], ids=["eager", "recorded"])
+def test_no_step_reads_a_device_value_on_the_host(batches):
+    def begin_all(replaced):
+        weights = Weights()
+        hidden, backend = (
+            small_model(weights, with_experts=True),
+            TritonBackend(Unreadable(), torch.bfloat16, Alone()),
+        )
+        backend.load(weights.all, lambda count: None)
+        backend.replaced, backend.graph_batches = replaced, batches
+        engine = engine_of(OverlappedEngine, backend, hidden)
+        return [engine.begin(step, may_admit=True) for step in traffic()]
+
+    assert len(begin_all(set())) == len(traffic())
+    # The reference asks which experts were chosen, which shows that a read would be noticed.
+    with pytest.raises((RuntimeError, NotImplementedError), match=r"(?i)meta"):
+        begin_all({"experts"})
+
+
+@needs_gpu
+def test_no_step_waits_for_the_gpu():
+    weights = Weights()
+    hidden = small_model(weights, with_experts=True)
+    engine = engine_of(OverlappedEngine, triton_backend(weights, torch.bfloat16, batches=[3]), hidden)
+    for mode in ("default", "error"):
+        for step in traffic():
+            torch.cuda.set_sync_debug_mode(mode)
+            try:
+                finish = engine.begin(step, may_admit=True)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+            assert all(outcome.tokens for outcome in finish().outcomes)
+
+
+def test_a_recording_holds_the_collective(tmp_path):
+    """A group of one rank, since NCCL refuses two on one card. The model is traced as if for two."""
+    weights = Weights()
+    hidden, run = small_model(weights), ([range(5)], [[3], [1], [1]])
+    backend = triton_backend(weights, shipped_tiles=False, batches=[1])
+    transport = "nccl" if DEVICE == "cuda" else "gloo"
+    backend.collective = Distributed(ShardPlan(0, 1), transport, str(tmp_path / "store"), device)
+    backend.collective.plan, sums = ShardPlan(0, 2), []
+    add_up = backend.collective.sum_in_place
+    backend.collective._all_parts = lambda part: [part.clone()]
+    backend.collective.sum_in_place = lambda part: (sums.append(len(part)), add_up(part))
+    try:
+        found = rows_of(backend, hidden, *run)
+    finally:
+        gc.collect()
+        torch.distributed.destroy_process_group()
+    assert sorted(sums) == [1, 1, 3]
+    assert_rows_close(found, rows_of(loaded(weights), hidden, *run), 2e-5)
+
+
+def test_staged_words_arrive_whole_while_the_buffers_go_round(monkeypatch):
+    monkeypatch.setattr(queue_module, "STAGING_WORDS", 50)
+    queue, sizes = queue_module.queue_for(device), [7, 50, 44, 7, 333, 1]
+    words = np.zeros(max(sizes), np.int32)
+    sent = []
+    for size in sizes:
+        words[:] = np.arange(len(words)) + size
+        sent.append(queue.send(words[:size]))
+    assert [each.tolist() for each in sent] == [list(range(size, 2 * size)) for size in sizes]
+
+
+def test_the_service_begins_a_step_while_the_last_is_unfinished_and_ends_on_a_late_fault():
+    begun, second_has_begun = [], threading.Event()
+
+    class Late:
+        most_unfinished = 2
+
+        def begin(self, step, may_admit):
+            begun.append(step.number)
+            if step.number == 2:
+                second_has_begun.set()
+
+            def finish():
+                assert second_has_begun.wait(60)
+                if step.number == 3:
+                    raise RuntimeError("the card has failed")
+                return len(begun)
+
+            return finish
+
+    service, replies = ShardService(InfoResponse(), lambda _: Late()), SimpleQueue()
+    service._blocks = [1]
+    service._arrived = {number: (Step(number=number), True, replies) for number in (1, 2, 3)}
+    with pytest.raises(RuntimeError, match="the card has failed"):
+        service.run()
+    assert replies.get() == 2
+
+
+def on_both(logits, samplings, history=(3, 5, 5, 700, 5, 3)):
+    """What the kernels draw, and what the host's sampler does."""
+    history, queue = np.array(history, np.int32), triton_backend(Weights()).queue
+    samplers = [Sampler(each) for each in samplings]
+    device_sampler = DeviceSampler(queue, logits.shape[1], queue.empty(len(logits), dtype=torch.int32))
+    for slot, sampler in enumerate(samplers):
+        device_sampler.admit(slot, sampler, history)
+    rows = [Row(slot, sampler, len(history)) for slot, sampler in enumerate(samplers)]
+    read = device_sampler.sample(logits.to(device, copy=True), rows)
+    queue.mark()()
+    return read(), sample(loaded(Weights()), logits.clone(), [(sampler, history) for sampler in samplers])
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
+def test_the_draw_is_the_references(seed):
+    draw, size = random.Random(seed), [1009, 5003][seed % 2]
+    samplings = [
+        Sampling(
+            temperature=draw.choice([0, 0.3, 1, 1, 2.5]),
+            top_k=draw.choice([0, 0, 1, 7, 300, 9000]),
+            top_p=draw.choice([1, 1, 0.95, 0.5, 1e-6]),
+            typical_p=draw.choice([1, 1, 0.9, 0.2]),
+            repetition_penalty=draw.choice([1, 0.5, 1.7]),
+            frequency_penalty=draw.choice([0, 0.5]),
+            presence_penalty=draw.choice([0, -0.25]),
+            count_from=2,
+            seed=draw.getrandbits(64),
+            logprobs=Sampling.PROCESSED,
+            top_n=3,
+        )
+        for _ in range(10)
+    ]
+    logits = 3 * torch.randn(len(samplings), size, generator=torch.Generator().manual_seed(seed))
+    # One token more or less at the edge of a filter would move every log-probability.
+    assert_same_tokens(*on_both(logits, samplings))
+
+
+def test_ties_extremes_and_rows_that_are_not_finite():
+    logits = torch.randn(7, 5003, generator=torch.Generator().manual_seed(0))
+    logits[:2, [4900, 77, 4096 + 77]] = 9
+    logits[2, 500], logits[3, 4500], logits[4] = torch.nan, torch.inf, -torch.inf
+    logits[5:] *= 1e9
+    extremes = [
+        Sampling(temperature=each, repetition_penalty=each, top_p=0.9, typical_p=0.9)
+        for each in (1e-30, 1e30)
+    ]
+    tied = Sampling(temperature=1, top_k=2, logprobs=Sampling.PROCESSED)
+    found, expected = on_both(logits, [Sampling(), tied, Sampling(), tied, tied, *extremes])
+    assert (found[0].id, found[1].logprob) == (77, pytest.approx(-np.log(3)))
+    assert found[2:5] == [None] * 3
+    assert_same_tokens([*found[:2], found[5]], [*expected[:2], expected[5]])
+    assert 0 <= found[6].id < 5003

@@ -1,0 +1,243 @@
+"""Compiles every Triton kernel for NVIDIA's cards, with no GPU, and checks what comes out.
+
+The back end itself runs steps of small models with the head sizes of real ones, on a queue that compiles
+where it would launch. So these are the kernels and settings that a server would ask for.
+"""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+os.environ["TRITON_INTERPRET"] = "0"
+ROOT = Path(__file__).resolve().parents[1]
+sys.path += [str(ROOT / "python_shard/tests")]
+
+import torch
+import triton
+from in_memory import Drawn, Weights, attention, run_steps
+from triton.backends.compiler import GPUTarget
+
+from shardline.ops.collective import Alone
+from shardline.ops.interface import Alibi, Experts, LayerCache, Rotary, Routing, Scoring
+from shardline.ops.triton.backend import TritonBackend
+from shardline.ops.triton.card import SHARED_BYTES, Card
+from shardline.ops.triton.queue import Queue
+from shardline.weights.handles import Matrix
+from shardline.weights.plan import ShardPlan
+from shardline.weights.quantized import Coding, Meaning
+
+MULTIPLYING = ("product", "product_by_head", "attend")
+INT4, FP8 = Coding(4, None), Coding(8, 0, Meaning.FP8)
+NF4 = Coding(4, 0, Meaning.TABLE, tuple(range(16)))
+
+
+@dataclass(frozen=True)
+class Compiled:
+    name: str
+    settings: str
+    shared_bytes: int
+    registers: int
+    # Registers that spill go to the stack.
+    stack_bytes: int
+    tensor_cores: str
+    in_float32: bool
+
+    def faults(self, capability: int) -> Iterator[str]:
+        if self.shared_bytes > SHARED_BYTES[capability]:
+            yield "needs too much shared memory"
+        # float32 is for checking answers: tensor cores would round it, and its speed is of no concern.
+        if self.stack_bytes and not self.in_float32:
+            yield "spills registers"
+        if self.name in MULTIPLYING and not self.tensor_cores and not self.in_float32:
+            yield "uses no tensor cores"
+
+
+class CompilingQueue(Queue):
+    def __init__(self, capability: int) -> None:
+        super().__init__(Card(capability, 132, SHARED_BYTES[capability]), torch.device("cpu"))
+        self.compiled: dict[str, Any] = {}
+        # Triton keeps a cache for each device, so each capability passes for a device of its own.
+        driver = SimpleNamespace(
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+            get_current_device=lambda: capability,
+            get_current_stream=lambda _: 0,
+        )
+        triton.runtime.driver.set_active(driver)
+
+    def launch(self, kernel: Any, grid: Sequence[int], *arguments: object, **settings: object) -> None:
+        def compile_for(*given: object, **named: object) -> None:
+            found = kernel.warmup(*given, grid=grid, **named)
+            self.compiled[found.hash] = found
+
+        super().launch({tuple(grid): compile_for}, grid, *arguments, **settings)
+
+
+def describe(kernel: Any) -> Compiled:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = (int(re.findall(rf"{field}:(\d+)", usage)[0]) for field in ("REG", "STACK"))
+    names = kernel.src.fn.arg_names
+    fixed = {names[at]: getattr(value, "value", value) for (at, *_), value in kernel.src.constants.items()}
+    shown = " ".join(
+        f"{name}={value}" for name, value in fixed.items() if name.isupper() and name != "OVERLAP" and value
+    )
+    instructions = re.findall(r"\b(wgmma|tcgen05\.mma|mma\.sync)\b", kernel.asm["ptx"])
+    operands = kernel.src.signature.get("weights") or kernel.src.signature.get("cache")
+    in_float32 = operands == "*fp32" or "*fp32" in (
+        kernel.src.signature.get("x"),
+        kernel.src.signature.get("q"),
+    )
+    cores = "+".join(sorted(set(instructions)))
+    return Compiled(kernel.name, shown, kernel.metadata.shared, registers, stack, cores, in_float32)
+
+
+# Makes a model's `hidden`, and says how many tokens each sequence gets in each step.
+Case = Callable[[Weights], tuple[Any, Sequence[Sequence[int]]]]
+
+
+def stored(weights: Any, outputs: int, coding: Coding | None, size: int = 128, inputs: int = 512) -> Any:
+    if coding is None:
+        return weights.matrix(outputs, inputs)
+    # A group size that is no power of two stands for act-order on uneven shards.
+    return weights.quantized(Drawn(outputs, inputs, coding, size, size % 32 != 0))
+
+
+def product(coding: Coding | None, size: int = 128, rows: Sequence[int] = (1, 32, 64, 300)) -> Case:
+    def case(weights: Any) -> Any:
+        matrix, bias = stored(weights, 512, coding, size), weights.vector(512) if size == 32 else None
+        return lambda ops: ops.linear(ops.embed(matrix, 0, "token"), matrix, bias), [
+            [count] for count in rows
+        ]
+
+    return case
+
+
+def mixture(coding: Coding | None, routing: Routing, count: int, size: int = 128) -> Case:
+    def case(weights: Any) -> Any:
+        table = weights.matrix(8, 512)
+        weights.all.append(router := Matrix(weights.matrix(count, 512).slices, count, 512, exact=True))
+        ups, downs = stored(weights, 256, coding, size), stored(weights, 512, coding, size, 128)
+        experts, bias = (
+            Experts(0, [ups] * 8, [downs] * 8, "silu"),
+            weights.vector(count) if routing.sigmoid else None,
+        )
+
+        def hidden(ops: Any) -> Any:
+            x = ops.embed(table, 0, "token")
+            return ops.experts(x, ops.route(ops.linear(x, router, None), routing, bias), experts)
+
+        return hidden, [[1], [32], [64], [300]]
+
+    return case
+
+
+def attending(heads: int, kv_heads: int, key_dim: int, value_dim: int, **options: Any) -> Case:
+    share = ShardPlan(0, 1).heads(heads, kv_heads)
+    return lambda weights: (attention(weights, share, key_dim, value_dim, **options), [[1, 40]])
+
+
+def block(weights: Any) -> Any:
+    """Llama's, without its products."""
+    table, norm, head_norm = weights.matrix(8, 6144), weights.vector(4096), weights.vector(128)
+    rotary, cache = Rotary(lambda _: torch.ones(64)), LayerCache(8, 128, 128)
+
+    def hidden(ops: Any) -> Any:
+        q, k, v = ops.columns(ops.embed(table, 0, "token"), [4096, 1024, 1024])
+        q, k = (ops.rotate(ops.rms_norm(x, head_norm, 1e-6), rotary, 128) for x in (q, k))
+        x = ops.attend(q, k, v, cache, ShardPlan(0, 1).heads(32, 8), Scoring(1.0))
+        return ops.activate(ops.rms_norm(ops.add(x, x), norm, 1e-6), "silu", x)
+
+    return hidden, [[1, 40]]
+
+
+def other_row_ops(weights: Any) -> Any:
+    table, norm = weights.matrix(8, 12288), weights.vector(12288)
+    turn, adjacent = Rotary(lambda _: torch.ones(48)), Rotary(lambda _: torch.ones(32), adjacent=True)
+
+    def hidden(ops: Any) -> Any:
+        x = ops.rotate(ops.rotate(ops.embed(table, 0, "token"), turn, 96), adjacent, 192, 128)
+        for function in ("gelu", "gelu_tanh", "relu", "tanh"):
+            x = ops.activate(x, function)
+        return ops.scale(ops.layer_norm(ops.add(x, x), norm, norm, 1e-6), 2.0, norm)
+
+    return hidden, [[1]]
+
+
+def by_head(weights: Any) -> Any:
+    slices = weights.matrix(512, 128).slices * 2
+    weights.all.append(matrix := Matrix(slices, 1024, 128, heads=2))
+    table = weights.matrix(8, 384)
+    return lambda ops: ops.linear_by_head(ops.embed(table, 0, "token"), matrix), [[1], [32], [64], [300]]
+
+
+CASES: dict[str, Case] = {
+    "block": block,
+    "dense": product(None),
+    "int4": product(INT4),
+    "int4-groups-of-32": product(Coding(4, 8), 32),
+    "int4-act-order-uneven": product(INT4, 100),
+    "int8": product(Coding(8, 128)),
+    "nf4": product(NF4, 64),
+    "fp8": product(FP8),
+    "experts-dense": mixture(None, Routing(2, True), 8),
+    "experts-int4-act-order": mixture(INT4, Routing(2, False, False, 8, 3), 160, 100),
+    "experts-fp8": mixture(FP8, Routing(8, True, True, 8, 4, 2), 256),
+    "by-head": by_head,
+    "other-row-ops": other_row_ops,
+    "heads-of-64-alibi": attending(71, 1, 64, 64, alibi=Alibi(torch.ones(71), 1.0)),
+    "heads-of-96-windowed": attending(4, 4, 96, 96, window=2047),
+    "heads-of-256-capped": attending(8, 4, 256, 256, cap=50.0),
+    "latent": attending(128, 1, 64, 512, latent=True),
+    "latent-few-heads": attending(16, 1, 64, 512, latent=True),
+}
+
+
+def compile_case(name: str, queue: CompilingQueue, dtype: torch.dtype) -> None:
+    weights, backend = Weights(), TritonBackend(queue, dtype, Alone())
+    hidden, steps = CASES[name](weights)
+    backend.load(weights.all, lambda _: None)
+    sequences = [[0] * sum(counts) for counts in zip(*steps, strict=True)]
+    run_steps(backend, hidden, sequences, steps, 2047 if "windowed" in name else 0)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cards", nargs="+", type=int, choices=SHARED_BYTES, default=list(SHARED_BYTES))
+    parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float16", "float32"])
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    arguments = parser.parse_args()
+    faults = count = 0
+    for capability in arguments.cards:
+        queue = CompilingQueue(capability)
+        for dtype in arguments.dtypes:
+            for name in arguments.cases:
+                known = len(queue.compiled)
+                compile_case(name, queue, getattr(torch, dtype))
+                for kernel in map(describe, list(queue.compiled.values())[known:]):
+                    found = list(kernel.faults(capability))
+                    faults, count = faults + len(found), count + 1
+                    print(
+                        f"sm_{capability} {dtype} {name}: {kernel.name}, {kernel.registers} registers,",
+                        f"{kernel.stack_bytes} B stack, {kernel.shared_bytes / 1024:.0f} KiB shared",
+                        *filter(
+                            None,
+                            [kernel.tensor_cores, kernel.settings, *(f"FAULT: {each}" for each in found)],
+                        ),
+                        flush=True,
+                    )
+    print(f"{count} kernels compiled with Triton {triton.__version__}, with {faults} faults")
+    return 1 if faults else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
