@@ -17,7 +17,7 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find launcher kernels proto python_shard/shardline -name __pycache__ -prune -o -print)
 GENERATED := python_shard/shardline/proto
 
-.PHONY: run install lint test test-full bench gpu-bundle gpu-check proto lock toolchain
+.PHONY: run install lint test test-full bench gpu-bundle gpu-check proto flags lock toolchain
 
 run: install
 	exec $(BIN)/shardline --model-id '$(MODEL)' $(ARGS)
@@ -54,8 +54,11 @@ PROTOC := $(UV) tool run --python $(PYTHON) --from grpcio-tools==1.62.3 --with '
 	-m grpc_tools.protoc -Ishardline/proto=proto --python_out=python_shard --pyi_out=python_shard
 proto: | $(UV)
 	$(PROTOC) shardline/proto/control.proto
-	$(PROTOC) --grpc_python_out=python_shard shardline/proto/shard.proto
+	$(PROTOC) --grpc_python_out=python_shard shardline/proto/shard.proto shardline/proto/inference.proto
 	sha256sum proto/*.proto > $(GENERATED)/sources.sha256
+
+flags: install
+	$(BIN)/shardline flag-reference > docs/flags.md
 
 lock: | $(UV)
 	$(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \

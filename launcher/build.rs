@@ -1,3 +1,5 @@
+use std::{env, fs, path::Path};
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=../proto");
     let files = protox::compile(["shard.proto", "control.proto"], ["../proto"])?;
@@ -7,5 +9,11 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .type_attribute(".shardline.control.MemoryPlan", "#[derive(serde::Serialize)]")
         .type_attribute(".shardline.control.RankPlan", "#[derive(serde::Serialize)]")
         .compile_fds(files)?;
+
+    // With its comments, which reflection shows to callers.
+    let mut public = protox::Compiler::new(["../proto"])?;
+    public.include_source_info(true).open_file("inference.proto")?;
+    fs::write(Path::new(&env::var("OUT_DIR")?).join("inference.bin"), public.encode_file_descriptor_set())?;
+    tonic_prost_build::configure().build_client(false).compile_fds(public.file_descriptor_set())?;
     Ok(())
 }

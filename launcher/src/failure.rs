@@ -4,7 +4,7 @@ use crate::logging;
 use serde::Serialize;
 use std::{io::Write, ops::Deref, process::ExitCode};
 
-/// TGI's names, which people search their logs for.
+/// TGI's names, which people search their logs for, and two for `generate`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub enum Name {
     ArgumentValidation,
@@ -15,6 +15,8 @@ pub enum Name {
     ShardFailed,
     WebserverCannotStart,
     WebserverFailed,
+    Interrupted,
+    OutputError,
 }
 
 #[derive(Clone, Debug, Serialize)]

@@ -1,5 +1,6 @@
 //! Logs and progress bars, all on stderr.
 
+use crate::telemetry;
 use bytesize::ByteSize;
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use std::{
@@ -13,13 +14,16 @@ use tracing_subscriber::EnvFilter;
 static JSON: OnceLock<bool> = OnceLock::new();
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
-pub fn start(json: bool) {
+/// `level` overrules the variable `LOG_LEVEL`.
+pub fn start(json: bool, level: Option<String>) {
     JSON.get_or_init(|| json);
-    let wanted = std::env::var("LOG_LEVEL").unwrap_or_default().to_lowercase();
+    let wanted = level.or(std::env::var("LOG_LEVEL").ok()).unwrap_or_default().to_lowercase();
     let directives = match wanted.as_str() {
         // A bare level means ours, not that of every library.
         "debug" | "trace" => format!("info,shardline={wanted}"),
+        "success" => "info".into(),
         "warning" => "warn".into(),
+        "critical" => "error".into(),
         _ => wanted,
     };
     let filter =
@@ -85,11 +89,30 @@ impl Progress {
     const LOG_EVERY: Duration = Duration::from_secs(5);
 
     pub fn show(&mut self, label: &str, done: u64, total: u64) {
+        metrics::gauge!(telemetry::LOADED_BYTES).set(done as f64);
+        metrics::gauge!(telemetry::BYTES_TO_LOAD).set(total as f64);
+        let layout =
+            "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes}, {decimal_bytes_per_sec}, {eta} left";
+        self.update(layout, label, done, total, || {
+            format!("{}% of {}", 100 * done / total.max(1), size(total))
+        });
+    }
+
+    /// Like [`Self::show`], for things that are not bytes.
+    pub fn count(&mut self, label: &str, done: u64, total: u64) {
+        self.update("{msg} {wide_bar} {pos}/{len}, {eta} left", label, done, total, || {
+            format!("{done} of {total}")
+        });
+    }
+
+    fn update(&mut self, layout: &str, label: &str, done: u64, total: u64, in_words: impl Fn() -> String) {
         if io::stderr().is_terminal() && !is_json() {
             let bar = self.bar.get_or_insert_with(|| {
-                let layout = "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes}, {decimal_bytes_per_sec}, {eta} left";
                 let style = ProgressStyle::with_template(layout).expect("the layout is valid");
-                let bar = ProgressBar::new(total).with_style(style).with_finish(ProgressFinish::AndClear);
+                let bar = ProgressBar::new(total)
+                    .with_position(done)
+                    .with_style(style)
+                    .with_finish(ProgressFinish::AndClear);
                 BARS.add(bar.with_message(printable(label)))
             });
             bar.set_length(total);
@@ -99,7 +122,7 @@ impl Progress {
             |(at, shown): (Instant, u64)| at.elapsed() > Self::LOG_EVERY || (done == total && shown != done);
         if self.logged.is_none_or(due) {
             self.logged = Some((Instant::now(), done));
-            info!("{}: {}% of {}", printable(label), 100 * done / total.max(1), size(total));
+            info!("{}: {}", printable(label), in_words());
         }
     }
 }

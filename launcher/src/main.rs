@@ -1,22 +1,29 @@
 //! The `shardline` binary. `docs/architecture.md` follows a request through these modules.
 
 mod api;
+mod batch;
 mod check;
 mod cli;
 mod driver;
 mod failure;
+mod launch;
 mod logging;
 mod proto;
 mod scheduler;
 mod serve;
+mod signals;
 mod status;
 mod supervisor;
 mod telemetry;
 mod text;
+mod traces;
 
 use cli::Command;
 use failure::{Failure, Name};
-use std::{os::unix::process::CommandExt, process::ExitCode};
+use std::{io::Write, os::unix::process::CommandExt, process::ExitCode};
+
+/// Compiling a grammar recurses as deeply as its references go. Pages that are never touched cost nothing.
+const WORKER_STACK_BYTES: usize = 64 << 20;
 
 fn main() -> ExitCode {
     match cli::parse().and_then(run) {
@@ -30,11 +37,22 @@ fn run(command: Command) -> Result<(), Failure> {
     // with the thread that spawned them, are spawned from one that lasts. Long work is sent elsewhere.
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
+        .thread_stack_size(WORKER_STACK_BYTES)
         .build()
         .map_err(|error| Failure::new(Name::WebserverCannotStart, format!("no event loop: {error}")))?;
     let outcome = match command {
         Command::Serve(settings) => runtime.block_on(serve::serve(settings)),
         Command::Check { settings, json } => runtime.block_on(check::check(settings, json)),
+        Command::Generate { settings, files } => runtime.block_on(batch::generate(settings, files)),
+        Command::Wait => runtime.block_on(async {
+            signals::Signals::listen()?.next().await;
+            Ok(())
+        }),
+        Command::Print(text) => {
+            // A reader that has seen enough may close the pipe.
+            let _ = std::io::stdout().write_all(text.as_bytes());
+            Ok(())
+        }
         Command::DownloadWeights(source) => runtime.block_on(supervisor::download_weights(source)),
         Command::Bench(arguments) => {
             let mut python = supervisor::python("shardline.bench");

@@ -8,3 +8,9 @@ pub mod shard {
 pub mod control {
     tonic::include_proto!("shardline.control");
 }
+
+pub mod inference {
+    tonic::include_proto!("shardline.v1");
+
+    pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("inference");
+}

@@ -3,10 +3,11 @@
 use serde::Serialize;
 use std::collections::BTreeMap;
 use tokio::{sync::watch, time::Instant};
+use utoipa::ToSchema;
 
 pub type SharedStatus = watch::Sender<Status>;
 
-#[derive(Clone, Default, Serialize)]
+#[derive(Clone, Default, Serialize, ToSchema)]
 pub struct Status {
     pub state: State,
     pub restarts: u32,
@@ -28,7 +29,7 @@ pub struct Status {
     pub step_in_flight: bool,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Serialize)]
+#[derive(Clone, Copy, Default, PartialEq, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
     #[default]
@@ -38,7 +39,7 @@ pub enum State {
     Draining,
 }
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, ToSchema)]
 pub struct ShardStatus {
     pub rank: u32,
     pub pid: u32,
@@ -47,7 +48,7 @@ pub struct ShardStatus {
     pub weight_bytes: u64,
 }
 
-#[derive(Clone, Copy, Default, Serialize)]
+#[derive(Clone, Copy, Default, Serialize, ToSchema)]
 pub struct Blocks {
     pub total: usize,
     pub in_use: usize,

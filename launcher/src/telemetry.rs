@@ -1,6 +1,6 @@
 //! The Prometheus metrics. Those that TGI has keep its names; `docs/api.md` lists them all.
 
-use metrics::{counter, describe_counter, describe_gauge, gauge};
+use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 use std::time::Duration;
 
@@ -9,6 +9,11 @@ pub const PREEMPTIONS: &str = "shardline_preemptions_total";
 pub const RESTARTS: &str = "shardline_restarts_total";
 pub const BLOCKS: &str = "shardline_kv_blocks";
 pub const BLOCKS_IN_USE: &str = "shardline_kv_blocks_in_use";
+pub const TOKENS: &str = "shardline_generated_tokens_total";
+pub const FIRST_TOKEN: &str = "shardline_first_token_duration";
+pub const BETWEEN_TOKENS: &str = "shardline_between_tokens_duration";
+pub const LOADED_BYTES: &str = "shardline_loading_done_bytes";
+pub const BYTES_TO_LOAD: &str = "shardline_loading_total_bytes";
 
 pub fn start() -> PrometheusHandle {
     let durations: Vec<_> = (1..=35).map(|power| 0.0001 * 1.5f64.powi(power)).collect();
@@ -22,14 +27,21 @@ pub fn start() -> PrometheusHandle {
         (CHUNKS, "Prompt chunks that did not finish their prompt"),
         (PREEMPTIONS, "Sequences that gave up their cache blocks, to be recomputed later"),
         (RESTARTS, "Restarts of the shards"),
+        (TOKENS, "Tokens generated, counted as they come"),
     ];
     for (name, description) in counters {
         describe_counter!(name, description);
         counter!(name).absolute(0);
     }
-    for (name, description) in
-        [(BLOCKS, "Blocks in the KV cache"), (BLOCKS_IN_USE, "Blocks held by live requests")]
-    {
+    describe_histogram!(FIRST_TOKEN, "Seconds from a request's arrival to its first token");
+    describe_histogram!(BETWEEN_TOKENS, "Seconds between two tokens of one answer");
+    let gauges = [
+        (BLOCKS, "Blocks in the KV cache"),
+        (BLOCKS_IN_USE, "Blocks held by live requests"),
+        (LOADED_BYTES, "Bytes done, of the latest download or loading"),
+        (BYTES_TO_LOAD, "Bytes in all, of the latest download or loading"),
+    ];
+    for (name, description) in gauges {
         describe_gauge!(name, description);
         gauge!(name).set(0);
     }

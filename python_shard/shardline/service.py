@@ -91,7 +91,9 @@ class ShardService:
             self._changed.notify()
 
     def Info(self, request: protocol.InfoRequest, context: grpc.ServicerContext) -> protocol.InfoResponse:
-        return self._info
+        info = protocol.InfoResponse(next_step=self._next_number)
+        info.MergeFrom(self._info)
+        return info
 
     def Warmup(
         self, request: protocol.WarmupRequest, context: grpc.ServicerContext

@@ -2,7 +2,7 @@
 
 use super::{
     App,
-    error::{ApiError, Result},
+    error::{ApiError, Result, TgiError},
 };
 use crate::status::Status;
 use axum::{
@@ -11,46 +11,105 @@ use axum::{
     http::{StatusCode, header::CONTENT_TYPE},
     response::IntoResponse,
 };
-use serde_json::{Value, json};
+use serde::Serialize;
+use utoipa::ToSchema;
 
+/// Whether the launcher works
+#[utoipa::path(get, path = "/live", tag = "Server", responses((status = OK, description = "It does")))]
 pub async fn live() {}
 
+/// Whether a request would be served now
+///
+/// Also at `/ping` and `/`.
+#[utoipa::path(get, path = "/health", tag = "Server", responses(
+    (status = OK, description = "It would"),
+    (status = SERVICE_UNAVAILABLE, description = "Why not", body = TgiError),
+))]
 pub async fn health(State(app): State<App>) -> Result<()> {
     let reason = app.status.borrow().unready_because();
     reason.map_or(Ok(()), |reason| Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "healthcheck", reason)))
 }
 
+/// The state of the shards and the cache
+#[utoipa::path(get, path = "/status", tag = "Server", responses((status = OK, description = "The state", body = Status)))]
 pub async fn status(State(app): State<App>) -> Json<Status> {
     Json(app.status.borrow().clone())
 }
 
+/// Prometheus metrics
+#[utoipa::path(get, path = "/metrics", tag = "Server", responses((status = OK, description = "The metrics", body = String)))]
 pub async fn metrics(State(app): State<App>) -> impl IntoResponse {
     ([(CONTENT_TYPE, "text/plain; version=0.0.4")], app.metrics.render())
 }
 
-pub async fn models(State(app): State<App>) -> Json<Value> {
-    Json(
-        json!({"object": "list", "data": [{"id": app.model_id, "object": "model", "created": 0, "owned_by": app.model_id}]}),
-    )
+#[derive(Serialize, ToSchema)]
+pub struct Model {
+    id: String,
+    object: &'static str,
+    created: u64,
+    owned_by: String,
 }
 
-pub async fn info(State(app): State<App>) -> Result<Json<Value>> {
-    let service = app.service()?;
-    Ok(Json(json!({
-        "model_id": service.model_id,
-        "model_sha": service.commit,
-        "model_pipeline_tag": service.pipeline_tag,
-        "model_dtype": service.dtype,
-        "max_concurrent_requests": service.options.max_concurrent_requests,
-        "max_best_of": 1,
-        "max_stop_sequences": service.options.max_stop_sequences,
-        "max_input_tokens": service.max_input_tokens,
-        "max_total_tokens": service.max_total_tokens,
-        "validation_workers": service.options.validation_workers,
-        "max_client_batch_size": service.options.max_client_batch_size,
-        "router": "text-generation-router",
-        "version": env!("CARGO_PKG_VERSION"),
-        "sha": null,
-        "docker_label": null,
-    })))
+#[derive(Serialize, ToSchema)]
+pub struct Models {
+    object: &'static str,
+    data: Vec<Model>,
+}
+
+/// The served model
+#[utoipa::path(get, path = "/v1/models", tag = "OpenAI", responses((status = OK, description = "A list of one", body = Models)))]
+pub async fn models(app: State<App>) -> Json<Models> {
+    Json(Models { object: "list", data: vec![model(app).await.0] })
+}
+
+/// Any name stands for the served model, as it does in a request.
+pub async fn model(State(app): State<App>) -> Json<Model> {
+    Json(Model { id: app.model_id.clone(), object: "model", created: 0, owned_by: app.model_id.clone() })
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Info {
+    model_id: String,
+    model_sha: Option<String>,
+    model_pipeline_tag: Option<String>,
+    model_dtype: String,
+    has_chat_template: bool,
+    max_concurrent_requests: usize,
+    max_best_of: usize,
+    max_stop_sequences: usize,
+    max_input_tokens: usize,
+    max_total_tokens: usize,
+    validation_workers: usize,
+    max_client_batch_size: usize,
+    router: &'static str,
+    version: &'static str,
+    sha: Option<String>,
+    docker_label: Option<String>,
+}
+
+/// The model, and the limits in force
+#[utoipa::path(get, path = "/info", tag = "Server", responses(
+    (status = OK, description = "The model and the limits", body = Info),
+    (status = SERVICE_UNAVAILABLE, description = "The model is not loaded yet", body = TgiError),
+))]
+pub async fn info(State(app): State<App>) -> Result<Json<Info>> {
+    let (service, options) = (app.service()?, &app.options);
+    Ok(Json(Info {
+        model_id: service.model_id.clone(),
+        model_sha: service.commit.clone(),
+        model_pipeline_tag: service.pipeline_tag.clone(),
+        model_dtype: service.dtype.clone(),
+        has_chat_template: service.text.chat.is_some(),
+        max_concurrent_requests: options.max_concurrent_requests,
+        max_best_of: options.max_best_of,
+        max_stop_sequences: options.max_stop_sequences,
+        max_input_tokens: service.max_input_tokens,
+        max_total_tokens: service.max_total_tokens,
+        validation_workers: options.validation_workers,
+        max_client_batch_size: options.max_client_batch_size,
+        router: "text-generation-router",
+        version: env!("CARGO_PKG_VERSION"),
+        sha: None,
+        docker_label: None,
+    }))
 }

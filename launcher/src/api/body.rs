@@ -1,45 +1,109 @@
 //! Reads a JSON body, so that every complaint names its field.
 
-use super::error::{ApiError, Result};
-use axum::{
-    body::Bytes,
-    extract::{FromRequest, Request},
-    http::{StatusCode, header::CONTENT_TYPE},
+use super::{
+    AppState,
+    error::{ApiError, Result},
+    service::{LONG_BODY, aside},
 };
+use axum::{
+    body::HttpBody,
+    http::{HeaderMap, StatusCode, header::CONTENT_TYPE},
+};
+use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-pub async fn read(request: Request, limit: usize) -> Result<Value> {
-    let refuse = |status, message: String| ApiError::new(status, "validation", message);
-    // A web page cannot send this type to another site unasked, which protects a server on localhost.
-    let content_type =
-        request.headers().get(CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();
-    if !content_type.to_lowercase().starts_with("application/json") {
-        return Err(refuse(
-            StatusCode::UNSUPPORTED_MEDIA_TYPE,
-            "`Content-Type` must be `application/json`".into(),
-        ));
-    }
-    let bytes = Bytes::from_request(request, &()).await.map_err(|rejection| match rejection.status() {
-        status @ StatusCode::PAYLOAD_TOO_LARGE => {
-            refuse(status, format!("the body is over `--payload-limit`, {limit} bytes"))
+/// serde_json's own limit.
+const DEEPEST: usize = 127;
+
+pub struct Body {
+    /// An object.
+    pub json: Value,
+    pub bytes: usize,
+}
+
+fn refuse(status: StatusCode, message: String) -> ApiError {
+    ApiError::new(status, "validation", message)
+}
+
+fn too_large(limit: usize) -> ApiError {
+    refuse(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over `--payload-limit`, {limit} bytes"))
+}
+
+impl Body {
+    pub async fn read(app: &AppState, headers: &HeaderMap, content: axum::body::Body) -> Result<Self> {
+        // A web page cannot send this type to another site unasked, which protects a server on localhost.
+        let content_type =
+            headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        if !content_type.to_lowercase().starts_with("application/json") {
+            let message = "`Content-Type` must be `application/json`".into();
+            return Err(refuse(StatusCode::UNSUPPORTED_MEDIA_TYPE, message));
         }
-        status => refuse(status, rejection.body_text()),
-    })?;
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    let cause = match serde_json::from_str(&text) {
-        _ if malformed => "is not UTF-8 text".into(),
-        Ok(object @ Value::Object(_)) => return Ok(object),
-        Ok(_) => "must be a JSON object".into(),
-        Err(error) => format!("is not valid JSON: {error}"),
-    };
-    Err(refuse(StatusCode::BAD_REQUEST, format!("the body {cause}")))
+        let patience = app.options.client_timeout;
+        let bytes = tokio::time::timeout(patience, receive(app, content)).await.map_err(|_| {
+            let message = format!("the body took over `--client-timeout`, {} s", patience.as_secs_f64());
+            refuse(StatusCode::REQUEST_TIMEOUT, message)
+        })??;
+        Self::decode(bytes, app.options.payload_limit).await
+    }
+
+    pub async fn decode(bytes: Vec<u8>, limit: usize) -> Result<Self> {
+        match bytes.len() {
+            length if length > limit => Err(too_large(limit)),
+            length if length > LONG_BODY => aside(move || Self::decode_here(&bytes)).await?,
+            _ => Self::decode_here(&bytes),
+        }
+    }
+
+    fn decode_here(bytes: &[u8]) -> Result<Self> {
+        let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
+        let cause = match serde_json::from_str(&text) {
+            _ if malformed => "is not UTF-8 text".into(),
+            Ok(json @ Value::Object(_)) => return Ok(Self { json, bytes: bytes.len() }),
+            Ok(_) => "must be a JSON object".into(),
+            Err(error) if error.to_string().starts_with("recursion limit") => {
+                format!("is nested more than {DEEPEST} levels deep")
+            }
+            Err(error) => format!("is not valid JSON: {error}"),
+        };
+        Err(refuse(StatusCode::BAD_REQUEST, format!("the body {cause}")))
+    }
+}
+
+async fn receive(app: &AppState, content: axum::body::Body) -> Result<Vec<u8>> {
+    let (limit, announced) = (app.options.payload_limit, content.size_hint().lower());
+    // A body that is only a little too long is read all the same: many clients cannot hear an answer while
+    // they are still sending.
+    let hopeless = limit.saturating_mul(2).max(16 << 20);
+    if announced > hopeless as u64 {
+        return Err(too_large(limit));
+    }
+    let (mut chunks, mut bytes, mut seen) = (content.into_data_stream(), Vec::new(), 0);
+    let mut held = app.body_room.try_acquire_many(0).expect("the semaphore is never closed");
+    while let Some(chunk) = chunks.next().await
+        && seen <= hopeless
+    {
+        let chunk =
+            chunk.map_err(|error| refuse(StatusCode::BAD_REQUEST, format!("the body broke off: {error}")))?;
+        seen += chunk.len();
+        if seen <= limit {
+            held.merge(app.body_room.try_acquire_many(chunk.len() as u32).map_err(|_| {
+                ApiError::new(
+                    StatusCode::TOO_MANY_REQUESTS,
+                    "overloaded",
+                    "Too many large bodies are arriving at once",
+                )
+            })?);
+            bytes.extend_from_slice(&chunk);
+        }
+    }
+    if seen > limit { Err(too_large(limit)) } else { Ok(bytes) }
 }
 
 /// Takes the fields that `T` has, and ignores the others.
 pub fn parse<T: DeserializeOwned>(body: &Value) -> Result<T> {
     serde_path_to_error::deserialize(body).map_err(|error| {
-        let (path, cause) = (error.path().to_string(), error.into_inner().to_string());
+        let (path, cause) = (excerpt(&error.path().to_string()).to_owned(), error.into_inner().to_string());
         match cause.strip_prefix("missing field `").and_then(|rest| rest.strip_suffix('`')) {
             Some(field) => {
                 ApiError::invalid(format!("{path}.{field}").trim_start_matches('.'), "is required")
@@ -52,11 +116,12 @@ pub fn parse<T: DeserializeOwned>(body: &Value) -> Result<T> {
 /// serde quotes the value that it refuses, which may be megabytes.
 fn abridged(cause: &str) -> String {
     let expected = cause.rfind(", expected").map_or("", |at| &cause[at..]);
-    if cause.len() <= 200 {
-        cause.into()
-    } else {
-        format!("{}...{expected}", &cause[..cause.floor_char_boundary(80)])
-    }
+    if cause.len() <= 200 { cause.into() } else { format!("{}...{}", excerpt(cause), excerpt(expected)) }
+}
+
+/// As much of a client's text as an error repeats.
+pub fn excerpt(text: &str) -> &str {
+    &text[..text.floor_char_boundary(80)]
 }
 
 /// Refuses each of these fields, unless it is absent, null, empty or one of its neutral values (as JSON).

@@ -6,11 +6,15 @@ use crate::{
 };
 use axum::{
     Json,
-    http::{StatusCode, header::RETRY_AFTER},
+    http::{
+        StatusCode,
+        header::{RETRY_AFTER, WWW_AUTHENTICATE},
+    },
     response::{IntoResponse, Response},
 };
-use serde_json::{Value, json};
+use serde::Serialize;
 use std::fmt::Display;
+use utoipa::ToSchema;
 
 pub type Result<T, E = ApiError> = std::result::Result<T, E>;
 
@@ -22,6 +26,28 @@ pub struct ApiError {
     pub kind: &'static str,
     pub message: String,
     pub field: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct TgiError {
+    error: String,
+    error_type: &'static str,
+}
+
+/// OpenAI's shape, with the `error_type` that TGI's clients choose their exception by.
+#[derive(Serialize, ToSchema)]
+pub struct OpenAiError {
+    error: ErrorDetails,
+    error_type: &'static str,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ErrorDetails {
+    message: String,
+    r#type: &'static str,
+    param: Option<String>,
+    code: u16,
+    http_status_code: u16,
 }
 
 impl ApiError {
@@ -36,6 +62,10 @@ impl ApiError {
             field: Some(field.into()),
             ..Self::new(StatusCode::UNPROCESSABLE_ENTITY, "validation", message)
         }
+    }
+
+    pub fn of_kind(self, kind: &'static str) -> Self {
+        Self { kind, ..self }
     }
 
     pub fn unavailable(reason: impl Into<String>) -> Self {
@@ -55,26 +85,30 @@ impl ApiError {
         let label = match self.kind {
             "template_error" => "template",
             "incomplete_generation" => "incomplete",
+            _ if self.status == StatusCode::UNPROCESSABLE_ENTITY => "validation",
             kind => kind,
         };
         metrics::counter!("tgi_request_failure", "err" => label).increment(1);
         self
     }
 
-    pub fn tgi_body(&self) -> Value {
-        json!({"error": self.message, "error_type": self.kind})
+    pub fn tgi_body(&self) -> TgiError {
+        TgiError { error: self.message.clone(), error_type: self.kind }
     }
 
-    /// OpenAI's shape, with the `error_type` that TGI's clients choose their exception by.
-    pub fn openai_body(&self) -> Value {
-        let error = json!({"message": self.message, "type": self.kind, "param": self.field, "code": self.status.as_u16()});
-        json!({"error": error, "error_type": self.kind})
+    pub fn openai_body(&self) -> OpenAiError {
+        let (message, param, code) = (self.message.clone(), self.field.clone(), self.status.as_u16());
+        let error = ErrorDetails { message, r#type: self.kind, param, code, http_status_code: code };
+        OpenAiError { error, error_type: self.kind }
     }
 
-    fn respond(&self, body: Value) -> Response {
-        let retry =
-            (self.status == StatusCode::SERVICE_UNAVAILABLE).then_some([(RETRY_AFTER, RETRY_AFTER_SECONDS)]);
-        (self.status, retry, Json(body)).into_response()
+    fn respond(&self, body: impl Serialize) -> Response {
+        let advice = match self.status {
+            StatusCode::SERVICE_UNAVAILABLE => Some([(RETRY_AFTER, RETRY_AFTER_SECONDS)]),
+            StatusCode::UNAUTHORIZED => Some([(WWW_AUTHENTICATE, "Bearer")]),
+            _ => None,
+        };
+        (self.status, advice, Json(body)).into_response()
     }
 
     pub fn into_openai_response(self) -> Response {

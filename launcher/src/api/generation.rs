@@ -2,16 +2,24 @@
 
 use super::{
     Accepted,
+    cost::Timing,
     error::{ApiError, Result},
+    structure::Constraint,
 };
 use crate::{
-    driver::Events,
+    driver::{Events, Times},
     proto::shard::Sampling,
     scheduler::{End, Event, Request, Token},
-    text::{Decoder, StopStrings},
+    text::{Decoder, Guide, StopStrings},
+    traces,
 };
-use futures_util::{Stream, stream};
+use futures_util::{
+    StreamExt, TryStreamExt,
+    future::try_join_all,
+    stream::{self, BoxStream},
+};
 use metrics::{counter, histogram};
+use std::{sync::Arc, time::Instant};
 
 /// Validated.
 #[derive(Clone, Default)]
@@ -25,9 +33,22 @@ pub struct GenerationRequest {
     pub score_prompt: bool,
     /// The text begins a new message, rather than continuing the prompt's.
     pub starts_afresh: bool,
+    /// Special tokens to spell out in the text, because they mark tool calls.
+    pub markers: Vec<u32>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+impl GenerationRequest {
+    /// The first keeps the seed. The others' are far from it, and so from those of the next seed's copies.
+    pub fn copies(&self, count: usize) -> impl Iterator<Item = Self> {
+        (0..count as u64).map(|index| {
+            let mut copy = self.clone();
+            copy.sampling.seed ^= index.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            copy
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Finish {
     Length,
     EndToken,
@@ -42,8 +63,13 @@ pub struct Piece {
     pub token: Option<Token>,
     /// What can be sent now, which may be less or more than the token's own text.
     pub text: String,
+    /// These two are in the last piece.
     pub finish: Option<Finish>,
+    pub timing: Option<Timing>,
 }
+
+/// Dropping it cancels the generation.
+pub type Pieces = BoxStream<'static, Result<Piece>>;
 
 struct Generation {
     accepted: Accepted,
@@ -51,15 +77,38 @@ struct Generation {
     decoder: Decoder,
     stops: StopStrings,
     end_ids: Vec<u32>,
+    markers: Vec<u32>,
+    times: Arc<Times>,
+    trace: traces::Generation,
     generated: u32,
     ended: bool,
 }
 
-/// Queues the request. Dropping the stream cancels it.
+/// Queues all the requests of one call, or none.
 pub async fn start(
     accepted: &Accepted,
-    request: GenerationRequest,
-) -> Result<impl Stream<Item = Result<Piece>> + use<>> {
+    requests: Vec<GenerationRequest>,
+    constraint: Option<Constraint>,
+) -> Result<Vec<Pieces>> {
+    let mut guides = match constraint {
+        Some(constraint) if requests.iter().any(|request| request.ignore_eos) => {
+            let complaint = format!("cannot go with `{}`, whose answers have an end", constraint.field);
+            return Err(ApiError::invalid("ignore_eos", complaint));
+        }
+        Some(constraint) => constraint.compile(&accepted.service, requests.len()).await?,
+        None => Vec::new(),
+    };
+    let all =
+        try_join_all(requests.into_iter().map(|request| submit(accepted, request, guides.pop()))).await?;
+    accepted.outwait_recovery().await?;
+    Ok(all)
+}
+
+pub async fn collect(generations: Vec<Pieces>) -> Result<Vec<Vec<Piece>>> {
+    try_join_all(generations.into_iter().map(TryStreamExt::try_collect)).await
+}
+
+async fn submit(accepted: &Accepted, request: GenerationRequest, guide: Option<Guide>) -> Result<Pieces> {
     let service = &accepted.service;
     let GenerationRequest { prompt, max_new_tokens, score_prompt, .. } = request;
     let decoder =
@@ -67,31 +116,33 @@ pub async fn start(
     let end_ids = if request.ignore_eos { Vec::new() } else { service.text.end_ids.clone() };
     histogram!("tgi_request_input_length").record(prompt.len() as f64);
     histogram!("tgi_request_max_new_tokens").record(max_new_tokens as f64);
-    let sequence = Request { prompt, max_new_tokens, end_ids: end_ids.clone(), score_prompt };
-    let events = service.driver.submit(sequence, request.sampling).await?;
-    accepted.outwait_recovery().await?;
-    let stops = StopStrings::new(request.stops, request.keep_stop);
+    let (times, trace) = (Arc::new(Times::queued_now(accepted.at)), accepted.trace.generation(prompt.len()));
+    let mask = guide.as_ref().map(Guide::first_mask);
+    let sequence = Request { prompt, max_new_tokens, end_ids: end_ids.clone(), score_prompt, mask };
     let generation = Generation {
+        events: service.driver.submit(sequence, request.sampling, guide, times.clone()).await?,
         accepted: accepted.clone(),
-        events,
         decoder,
-        stops,
+        stops: StopStrings::new(request.stops, request.keep_stop),
         end_ids,
+        markers: request.markers,
+        times,
+        trace,
         generated: 0,
         ended: false,
     };
-    Ok(stream::unfold(generation, |mut generation| async move {
+    let pieces = stream::unfold(generation, |mut generation| async move {
         if generation.ended {
             return None;
         }
         let piece = generation.next().await;
-        match &piece {
-            Ok(piece) if piece.finish.is_some() => generation.succeed(),
-            Ok(_) => {}
-            Err(_) => generation.ended = true,
+        if let Err(error) = &piece {
+            generation.ended = true;
+            generation.trace.fail(error.kind);
         }
         Some((piece, generation))
-    }))
+    });
+    Ok(pieces.boxed())
 }
 
 impl Generation {
@@ -105,11 +156,12 @@ impl Generation {
                 Event::Failed(cause) => return Err(ApiError::generation(&cause)),
             }
         };
+        let (began, method) = (Instant::now(), if self.generated == 0 { "prefill" } else { "decode" });
         self.generated += u32::from(token.is_some());
         let vocabulary = &self.accepted.service.text.vocabulary;
-        let visible = token
-            .as_ref()
-            .filter(|token| !vocabulary.is_special(token.id) && !self.end_ids.contains(&token.id));
+        let is_shown =
+            |id| self.markers.contains(&id) || !(vocabulary.is_special(id) || self.end_ids.contains(&id));
+        let visible = token.as_ref().filter(|token| is_shown(token.id));
         let mut text = visible.map(|token| self.decoder.push(token.id)).unwrap_or_default();
         if end.is_some() {
             text += &self.decoder.flush();
@@ -124,16 +176,19 @@ impl Generation {
         if finish.is_some() {
             text += &self.stops.release();
         }
-        Ok(Piece { scored, token, text, finish })
+        histogram!("tgi_batch_decode_duration", "method" => method).record(began.elapsed());
+        Ok(Piece { scored, token, text, finish, timing: finish.map(|finish| self.succeed(finish)) })
     }
 
-    fn succeed(&mut self) {
+    fn succeed(&mut self, finish: Finish) -> Timing {
         self.ended = true;
         // The scheduler does not know of stop strings.
         self.events.cancel();
-        counter!("tgi_request_success").increment(1);
-        histogram!("tgi_request_duration").record(self.accepted.at.elapsed());
-        histogram!("tgi_request_generated_tokens").record(self.generated);
+        let timing = Timing::ending_now(&self.times, self.generated);
+        timing.record();
+        self.trace.succeed(self.generated, &format!("{finish:?}"), timing.queue);
+        tracing::debug!("Generated {} tokens in {:.3} s", self.generated, timing.total.as_secs_f64());
+        timing
     }
 }
 
@@ -141,6 +196,7 @@ impl Drop for Generation {
     fn drop(&mut self) {
         if !self.ended {
             counter!("tgi_request_failure", "err" => "dropped").increment(1);
+            self.trace.fail("dropped");
         }
     }
 }

@@ -1,47 +1,61 @@
-//! The HTTP server. It answers from the moment the port is open, long before the model is loaded.
+//! Everything that clients talk to. It answers from the moment the port is open, long before the model is
+//! loaded.
 
 mod about;
 mod body;
-mod chat;
-mod completions;
+mod connections;
+mod cost;
 mod error;
 mod generation;
+pub mod grpc;
+mod key;
 mod openai;
+mod openapi;
+mod pages;
+mod routes;
 mod service;
 mod sse;
+mod structure;
 mod tgi;
 mod validate;
 
 use crate::{
     driver::Rejection,
     scheduler::Refusal,
-    status::{SharedStatus, State},
+    status::{SharedStatus, State, Status},
+    telemetry, traces,
 };
 use axum::{
-    Router,
-    extract::{DefaultBodyLimit, Request},
-    http::{Method, StatusCode, Uri},
-    routing::{get, post},
+    extract::Request,
+    http::{HeaderMap, StatusCode},
 };
+use body::Body;
+pub use connections::{Connections, Protocol};
 use error::{ApiError, Result};
+pub use key::Key;
 use metrics_exporter_prometheus::PrometheusHandle;
-pub use service::{Options, Service};
+pub use openai::answer_line;
+pub use routes::router;
+pub use service::{Options, Service, Workers};
 use std::{
     sync::{Arc, OnceLock},
     time::Instant,
 };
+use tokio::sync::{Semaphore, watch};
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 
 pub type App = Arc<AppState>;
 
 pub struct AppState {
     pub model_id: String,
-    pub payload_limit: usize,
+    pub options: Options,
     pub status: SharedStatus,
-    pub metrics: PrometheusHandle,
     pub service: OnceLock<Arc<Service>>,
     /// The requests that a shutdown waits for.
     pub accepted: TaskTracker,
+    metrics: PrometheusHandle,
+    /// One permit for each byte that the bodies still arriving may hold together.
+    body_room: Semaphore,
 }
 
 /// A request that the server has taken on. A shutdown waits until every clone is dropped.
@@ -50,34 +64,30 @@ struct Accepted {
     service: Arc<Service>,
     status: SharedStatus,
     at: Instant,
-    _token: TaskTrackerToken,
-}
-
-pub fn router(app: App) -> Router {
-    let no_route = |status| {
-        async move |method: Method, uri: Uri| {
-            ApiError::new(status, "route", format!("there is no `{method} {}`", uri.path()))
-        }
-    };
-    Router::new()
-        .route("/generate", post(tgi::generate))
-        .route("/generate_stream", post(tgi::generate_stream))
-        .route("/v1/completions", post(completions::completions))
-        .route("/v1/chat/completions", post(chat::chat_completions))
-        .route("/v1/models", get(about::models))
-        .route("/info", get(about::info))
-        .route("/health", get(about::health))
-        .route("/live", get(about::live))
-        .route("/status", get(about::status))
-        .route("/metrics", get(about::metrics))
-        .fallback(no_route(StatusCode::NOT_FOUND))
-        .method_not_allowed_fallback(no_route(StatusCode::METHOD_NOT_ALLOWED))
-        .layer(DefaultBodyLimit::max(app.payload_limit))
-        .with_state(app)
+    trace: traces::Request,
+    /// Shared, since a token's own clone would count as another request.
+    _token: Arc<TaskTrackerToken>,
 }
 
 impl AppState {
+    pub fn new(model_id: String, options: Options) -> App {
+        let room = options.payload_limit.saturating_mul(options.max_concurrent_requests);
+        Arc::new(Self {
+            model_id,
+            options,
+            status: watch::Sender::new(Status::default()),
+            service: OnceLock::new(),
+            accepted: TaskTracker::new(),
+            metrics: telemetry::start(),
+            body_room: Semaphore::new(room.min(Semaphore::MAX_PERMITS)),
+        })
+    }
+
     fn service(&self) -> Result<&Arc<Service>> {
+        if self.options.shards_only {
+            let reason = "this server was started with `--shards-only`, and takes no requests itself";
+            return Err(ApiError::new(StatusCode::NOT_FOUND, "route", reason));
+        }
         self.service.get().ok_or_else(|| self.unavailable())
     }
 
@@ -85,29 +95,36 @@ impl AppState {
         ApiError::unavailable(self.status.borrow().unready_because().unwrap_or_default())
     }
 
-    async fn accept(&self, request: Request) -> Result<(Accepted, serde_json::Value)> {
+    async fn accept(&self, request: Request) -> Result<(Accepted, Body)> {
         metrics::counter!("tgi_request_count").increment(1);
+        let (head, content) = request.into_parts();
         // Read first: a client that stalls in its body must not hold a shutdown up.
-        let body = body::read(request, self.payload_limit).await?;
+        let body = Body::read(self, &head.headers, content).await?;
+        Ok((self.admit(head.uri.path(), &head.headers)?, body))
+    }
+
+    fn admit(&self, route: &str, headers: &HeaderMap) -> Result<Accepted> {
         if self.status.borrow().state == State::Draining {
             return Err(self.unavailable());
         }
         let (service, status) = (self.service()?.clone(), self.status.clone());
         // The scheduler counts generations too, but only once they have been tokenized.
-        if self.accepted.len() >= service.options.max_concurrent_requests {
+        if self.accepted.len() >= self.options.max_concurrent_requests {
             return Err(Rejection::Refused(Refusal::Overloaded).into());
         }
-        Ok((Accepted { service, status, at: Instant::now(), _token: self.accepted.token() }, body))
+        let trace = traces::Request::begin(route, headers);
+        Ok(Accepted { service, status, at: Instant::now(), trace, _token: Arc::new(self.accepted.token()) })
     }
 }
 
 impl Accepted {
     /// While the shards restart, a new request waits, but only until `--recovery-timeout` has run out.
     async fn outwait_recovery(&self) -> Result<()> {
-        let Some(since) = self.status.borrow().recovering_since else { return Ok(()) };
+        let since = self.status.borrow().recovering_since;
+        let Some((since, patience)) = since.zip(self.service.options.recovery_timeout) else { return Ok(()) };
         let mut status = self.status.subscribe();
         let recovered = status.wait_for(|status| status.recovering_since.is_none());
-        match tokio::time::timeout_at(since + self.service.options.recovery_timeout, recovered).await {
+        match tokio::time::timeout_at(since + patience, recovered).await {
             Ok(_) => Ok(()),
             Err(_) => Err(ApiError::unavailable(self.status.borrow().unready_because().unwrap_or_default())),
         }

@@ -1,23 +1,38 @@
 //! What generation routes work with, once the model is known.
 
-use super::error::{ApiError, Result};
+use super::{
+    Key,
+    error::{ApiError, Result},
+};
 use crate::{driver, text::Text};
-use axum::http::StatusCode;
+use axum::http::{HeaderValue, StatusCode};
 use std::{sync::Arc, time::Duration};
 use tokio::sync::Semaphore;
+
+/// A body of more bytes than this takes milliseconds to parse and tokenize.
+pub const LONG_BODY: usize = 32 << 10;
 
 /// The flags that concern requests.
 #[derive(Clone)]
 pub struct Options {
     pub max_concurrent_requests: usize,
     pub max_input_tokens: Option<usize>,
+    pub max_best_of: usize,
+    pub max_choices: usize,
     pub max_stop_sequences: usize,
     pub max_top_n_tokens: u32,
     pub max_client_batch_size: usize,
+    pub max_grammar_bytes: usize,
     pub payload_limit: usize,
     pub validation_workers: usize,
     pub prefill_logprobs: bool,
-    pub recovery_timeout: Duration,
+    pub grammars: bool,
+    pub shards_only: bool,
+    /// Without one, a request waits for as long as restarts go on.
+    pub recovery_timeout: Option<Duration>,
+    pub client_timeout: Duration,
+    pub key: Option<Key>,
+    pub cors_origins: Vec<HeaderValue>,
 }
 
 pub struct Service {
@@ -25,23 +40,55 @@ pub struct Service {
     pub commit: Option<String>,
     pub pipeline_tag: Option<String>,
     pub dtype: String,
+    pub shards: u32,
+    pub compute_type: HeaderValue,
     pub options: Options,
     pub max_input_tokens: usize,
     pub max_total_tokens: usize,
     pub model_vocabulary: u32,
     pub text: Text,
     pub driver: driver::Handle,
-    /// One permit for each of `--validation-workers`.
-    pub workers: Arc<Semaphore>,
+    pub workers: Workers,
+}
+
+/// Three queues, each with `--validation-workers` threads, so that quick work never waits behind slow.
+pub struct Workers {
+    short_bodies: Arc<Semaphore>,
+    long_bodies: Arc<Semaphore>,
+    grammars: Arc<Semaphore>,
+}
+
+impl Workers {
+    pub fn new(threads: usize) -> Self {
+        let [short_bodies, long_bodies, grammars] = [(); 3].map(|()| Arc::new(Semaphore::new(threads)));
+        Self { short_bodies, long_bodies, grammars }
+    }
 }
 
 impl Service {
-    /// Runs on one of the `--validation-workers`.
-    pub async fn on_worker<T: Send + 'static>(
+    /// Runs the validation and tokenizing of a body of this many bytes.
+    pub(super) async fn on_worker<T: Send + 'static>(
+        self: &Arc<Self>,
+        bytes: usize,
+        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let Workers { short_bodies, long_bodies, .. } = &self.workers;
+        self.in_turn(if bytes > LONG_BODY { long_bodies } else { short_bodies }, work).await
+    }
+
+    pub(super) async fn on_grammar_worker<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (service, permit) = (self.clone(), self.workers.clone().acquire_owned().await);
+        self.in_turn(&self.workers.grammars, work).await
+    }
+
+    async fn in_turn<T: Send + 'static>(
+        self: &Arc<Self>,
+        queue: &Arc<Semaphore>,
+        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (service, permit) = (self.clone(), queue.clone().acquire_owned().await);
         aside(move || {
             let _permit = permit;
             work(&service)
@@ -49,17 +96,16 @@ impl Service {
         .await?
     }
 
-    pub async fn tokenize(self: &Arc<Self>, field: &'static str, text: String) -> Result<Vec<u32>> {
+    pub(super) fn encode(&self, field: &str, text: &str, add_special: bool) -> Result<Vec<u32>> {
         if text.is_empty() {
             return Err(ApiError::invalid(field, "must not be empty"));
         }
-        self.on_worker(move |service| service.encode(field, &text, true)).await
+        self.text.vocabulary.encode(text, add_special).map_err(|cause| untokenizable(field, &cause))
     }
+}
 
-    pub fn encode(&self, field: &str, text: &str, add_special: bool) -> Result<Vec<u32>> {
-        let ids = self.text.vocabulary.encode(text, add_special);
-        ids.map_err(|cause| ApiError::invalid(field, format!("cannot be tokenized: {cause}")))
-    }
+pub fn untokenizable(field: &str, cause: &str) -> ApiError {
+    ApiError::invalid(field, format!("cannot be tokenized: {cause}"))
 }
 
 /// Runs work that grows with a text's length on another thread, where it stalls no stream.

@@ -5,20 +5,14 @@ use axum::response::{
     sse::{Event, KeepAlive, Sse},
 };
 use futures_util::{Stream, StreamExt};
-use serde_json::Value;
+use serde::Serialize;
 use std::{convert::Infallible, time::Duration};
 
 /// Comment lines keep proxies and clients from giving up on a stream that waits, through a restart too.
 const COMMENT_EVERY: Duration = Duration::from_secs(5);
 
-pub fn event(value: &Value) -> Event {
-    // JSON allows these raw, but Python clients take them for line ends.
-    let line = value
-        .to_string()
-        .replace('\u{85}', "\\u0085")
-        .replace('\u{2028}', "\\u2028")
-        .replace('\u{2029}', "\\u2029");
-    Event::default().data(line)
+pub fn event(value: &impl Serialize) -> Event {
+    Event::default().data(crate::text::json_line(value))
 }
 
 pub fn respond(events: impl Stream<Item = Event> + Send + 'static) -> Response {

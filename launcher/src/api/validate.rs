@@ -8,6 +8,7 @@ use crate::proto::shard::Sampling;
 use serde::Deserialize;
 use serde_json::Value;
 use std::{collections::HashMap, fmt::Display, ops::RangeInclusive};
+use utoipa::ToSchema;
 
 /// Beyond these, a temperature or penalty would round to zero or infinity in the shard.
 const FACTORS: RangeInclusive<f64> = 1e-30..=1e30;
@@ -39,7 +40,7 @@ pub fn factor(field: &str, value: Option<f64>) -> Result<Option<f32>> {
 
 fn share(field: &str, value: Option<f64>) -> Result<Option<f32>> {
     match value {
-        Some(value) if value <= 0.0 || value > 1.0 => {
+        Some(value) if !(value > 0.0 && value <= 1.0) => {
             Err(ApiError::invalid(field, "must be above 0 and at most 1"))
         }
         _ => Ok(value.map(|value| value as f32)),
@@ -47,18 +48,30 @@ fn share(field: &str, value: Option<f64>) -> Result<Option<f32>> {
 }
 
 /// The fields that mean the same on every route.
-#[derive(Deserialize)]
+#[derive(Default, Deserialize, ToSchema)]
 pub struct SamplingFields {
+    #[schema(minimum = 0)]
     pub temperature: Option<f64>,
+    #[schema(minimum = -1, maximum = 2147483647)]
     pub top_k: Option<i64>,
+    #[schema(exclusive_minimum = 0, maximum = 1)]
     pub top_p: Option<f64>,
+    #[schema(exclusive_minimum = 0, maximum = 1)]
     pub typical_p: Option<f64>,
-    repetition_penalty: Option<f64>,
-    frequency_penalty: Option<f64>,
-    presence_penalty: Option<f64>,
-    logit_bias: Option<Value>,
-    seed: Option<serde_json::Number>,
-    stop: Option<Value>,
+    #[schema(exclusive_minimum = 0)]
+    pub repetition_penalty: Option<f64>,
+    #[schema(minimum = -2, maximum = 2)]
+    pub frequency_penalty: Option<f64>,
+    #[schema(minimum = -2, maximum = 2)]
+    pub presence_penalty: Option<f64>,
+    /// Token ids, each with a number from -100 to 100 to add to its logit
+    #[schema(value_type = Option<HashMap<String, f32>>)]
+    pub logit_bias: Option<Value>,
+    #[schema(value_type = Option<i64>)]
+    pub seed: Option<serde_json::Number>,
+    /// A string or a list of them, at which the answer ends
+    #[schema(value_type = Option<super::openapi::Strings>)]
+    pub stop: Option<Value>,
 }
 
 impl SamplingFields {
@@ -81,6 +94,14 @@ impl SamplingFields {
             seed: seed.ok_or_else(|| ApiError::invalid("seed", "must be a 64-bit integer"))?,
             ..Sampling::default()
         })
+    }
+
+    /// Where a temperature of 0 means greedy.
+    pub fn temperature_or(&self, default: f32) -> Result<f32> {
+        match self.temperature {
+            Some(0.0) => Ok(0.0),
+            given => Ok(factor("temperature", given)?.unwrap_or(default)),
+        }
     }
 
     pub fn stops(&self, service: &Service) -> Result<Vec<String>> {
@@ -127,6 +148,14 @@ impl SamplingFields {
 
 pub fn top_n(service: &Service, field: &str, count: Option<i64>) -> Result<u32> {
     Ok(within(field, count, 0..=service.options.max_top_n_tokens.into())?.unwrap_or(0) as u32)
+}
+
+/// How many answers to make, where `flag` allows `most`.
+pub fn copies(field: &str, asked: Option<i64>, flag: &str, most: usize) -> Result<usize> {
+    match usize::try_from(asked.unwrap_or(1)) {
+        Ok(copies) if (1..=most).contains(&copies) => Ok(copies),
+        _ => Err(ApiError::invalid(field, format!("must be from 1 to {most}, which is `{flag}`"))),
+    }
 }
 
 pub fn prompt(service: &Service, field: &str, ids: &[u32]) -> Result<()> {

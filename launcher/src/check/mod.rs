@@ -39,7 +39,7 @@ pub async fn inspect(processes: &mut Processes, settings: &Settings) -> Result<I
     Ok(Inspection { findings, ready })
 }
 
-pub fn bind(address: SocketAddr) -> Result<TcpListener, Problem> {
+pub fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener, Problem> {
     let listen = || {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
@@ -50,9 +50,9 @@ pub fn bind(address: SocketAddr) -> Result<TcpListener, Problem> {
     };
     listen().map_err(|error| Problem {
         kind: "port".into(),
-        subject: "--port".into(),
+        subject: flag.into(),
         message: format!("port {} on {} cannot be opened: {error}", address.port(), address.ip()),
-        hint: "Choose another `--port` or `--hostname`, or stop the program that holds it".into(),
+        hint: format!("Choose another `{flag}` or `--hostname`, or stop the program that holds it"),
     })
 }
 
@@ -62,7 +62,9 @@ pub async fn check(mut settings: Settings, as_json: bool) -> Result<(), Failure>
     let inspection = inspect(&mut processes, &settings).await;
     processes.stop().await;
     let Findings { mut problems, deployment, plan, .. } = inspection?.findings;
-    problems.extend(bind(settings.address).err());
+    let ports = [(Some(settings.address), "--port"), (settings.grpc_address, "--grpc-port")];
+    let opened = ports.map(|(address, flag)| address.map(|address| bind(address, flag)));
+    problems.extend(opened.into_iter().filter_map(|listener| listener?.err()));
     let planned = deployment.as_ref().zip(plan.as_ref());
 
     let report = if as_json {

@@ -51,6 +51,12 @@ pub struct ServeFlags {
     /// A Jinja chat template in place of the model's own
     #[arg(long, env = "SHARDLINE_CHAT_TEMPLATE", value_name = "FILE", help_heading = MODEL)]
     pub chat_template: Option<String>,
+    /// Replaces the model's rotary scaling [default: linear, if --rope-factor is given]
+    #[arg(long, env, value_parser = ["linear", "dynamic"], help_heading = MODEL)]
+    pub rope_scaling: Option<String>,
+    /// How many times longer --rope-scaling makes the context [default: 1]
+    #[arg(long, env, value_name = "FACTOR", help_heading = MODEL)]
+    pub rope_factor: Option<f64>,
 
     /// How many shards to split the model over [default: one per GPU, or one on a CPU]
     #[arg(long, env, value_name = "N", help_heading = DEVICES)]
@@ -101,6 +107,12 @@ pub struct ServeFlags {
     /// Sequences in one step [default: --max-concurrent-requests]
     #[arg(long, env, value_name = "N", help_heading = LIMITS)]
     pub max_batch_size: Option<u32>,
+    /// The cap on `best_of`
+    #[arg(long, env, default_value_t = 2, value_name = "N", help_heading = LIMITS)]
+    pub max_best_of: u32,
+    /// The cap on `n`
+    #[arg(long, env = "SHARDLINE_MAX_CHOICES", default_value_t = 16, value_name = "N", help_heading = LIMITS)]
+    pub max_choices: u32,
     /// Stop strings in one request
     #[arg(long, env, default_value_t = 4, value_name = "N", help_heading = LIMITS)]
     pub max_stop_sequences: usize,
@@ -113,6 +125,12 @@ pub struct ServeFlags {
     /// Bytes in a request's body
     #[arg(long, env, default_value_t = 2_000_000, value_name = "BYTES", help_heading = LIMITS)]
     pub payload_limit: usize,
+    /// Bytes in a request's JSON Schema, regular expression or tools
+    #[arg(long, env = "SHARDLINE_MAX_GRAMMAR_BYTES", default_value_t = 262_144, value_name = "BYTES", help_heading = LIMITS)]
+    pub max_grammar_bytes: usize,
+    /// How long a client may take over its headers or its body, or leave a reply unread
+    #[arg(long, env = "SHARDLINE_CLIENT_TIMEOUT", default_value = "30", value_parser = seconds, value_name = "SECONDS", help_heading = LIMITS)]
+    pub client_timeout: Duration,
 
     /// The address to listen on; a HOSTNAME variable counts if it is an IP address [default: 127.0.0.1]
     #[arg(long, help_heading = SERVER)]
@@ -120,7 +138,31 @@ pub struct ServeFlags {
     /// The HTTP port; 0 takes a free one
     #[arg(long, short, env, default_value_t = 3000, help_heading = SERVER)]
     pub port: u16,
-    /// Threads that tokenize prompts
+    /// Also serve `shardline.v1.Inference`, on this port; 0 takes a free one
+    #[arg(long, env = "SHARDLINE_GRPC_PORT", value_name = "PORT", help_heading = SERVER)]
+    pub grpc_port: Option<u16>,
+    /// The bearer token that generating and tokenizing need; the variable keeps it out of `ps`
+    #[arg(long, env, value_name = "KEY", allow_hyphen_values = true, help_heading = SERVER)]
+    pub api_key: Option<String>,
+    /// An origin whose pages may call the server, or `*`; may be repeated [default: none]
+    #[arg(long, env, value_name = "ORIGIN", help_heading = SERVER)]
+    pub cors_allow_origin: Vec<String>,
+    /// Refuse requests with a grammar, a `response_format` or tools
+    #[arg(long, env, value_parser = BoolishValueParser::new(), help_heading = SERVER)]
+    pub disable_grammar_support: bool,
+    /// Supervise the shards, and leave their `Prefill` and `Decode` to a program of yours
+    #[arg(long, env = "SHARDLINE_SHARDS_ONLY", value_parser = BoolishValueParser::new(), help_heading = SERVER)]
+    pub shards_only: bool,
+    /// Send traces to this OpenTelemetry collector, over gRPC without TLS
+    #[arg(long, env, value_name = "URL", help_heading = SERVER)]
+    pub otlp_endpoint: Option<String>,
+    /// The service's name in traces
+    #[arg(long, env, default_value = "text-generation-inference.router", value_name = "NAME", help_heading = SERVER)]
+    pub otlp_service_name: String,
+    /// Log the build and the GPUs before starting
+    #[arg(long, short, help_heading = SERVER)]
+    pub env: bool,
+    /// Threads that tokenize short prompts; long ones, and grammars, each have as many again
     #[arg(long, env, default_value_t = 2, value_name = "N", help_heading = SERVER)]
     pub validation_workers: u32,
     /// Let /generate's `decoder_input_details` fill `details.prefill`

@@ -37,34 +37,32 @@ const NO_TUNNEL: Verdict = Ignored("no tunnel is opened");
 const FLAGS: &[Flag] = &[
     Flag { neutral: Some("0"), ..value("speculate", Refused) },
     value("kv-cache-dtype", Refused),
-    value("rope-scaling", Refused),
-    value("rope-factor", Refused),
-    value("otlp-endpoint", Refused),
-    value("cors-allow-origin", Refused),
-    value("api-key", Refused),
     value("lora-adapters", Refused),
-    Flag { neutral: Some("1"), ..value("max-best-of", Refused) },
     switch("ngrok", Refused),
-    Flag { from_tgi: false, ..switch("env", Refused) },
-    Flag { from_tgi: false, ..value("grpc-port", Refused) },
-    Flag { from_tgi: false, ..switch("shards-only", Refused) },
     Flag { from_tgi: false, ..switch("offload", Refused) },
     Flag { from_tgi: false, ..value("offload-dir", Refused) },
     Flag { from_tgi: false, neutral: Some("1"), ..value("nnodes", Refused) },
     Flag { from_tgi: false, neutral: Some("0"), ..value("node-rank", Refused) },
-    switch("disable-grammar-support", Ignored("requests with a grammar are refused in any case")),
     switch("disable-custom-kernels", Ignored("`--kernels reference` runs plain torch")),
     value("waiting-served-ratio", CHUNKED),
     value("max-waiting-tokens", CHUNKED),
     value("master-addr", ONE_HOST),
     value("master-port", ONE_HOST),
     value("prometheus-port", Ignored("/metrics is on the main port")),
-    value("otlp-service-name", Ignored("no traces are sent")),
     value("watermark-gamma", NO_WATERMARK),
     value("watermark-delta", NO_WATERMARK),
     value("ngrok-authtoken", NO_TUNNEL),
     value("ngrok-edge", NO_TUNNEL),
     Flag { neutral: Some("off"), ..value("usage-stats", Ignored("no usage statistics are ever sent")) },
+];
+
+/// TGI's variables that have no flag, and no meaning here.
+const VARIABLES: [(&str, &str); 5] = [
+    ("ATTENTION", "`--kernels` chooses the kernels"),
+    ("PREFIX_CACHING", "prompts' prefixes are not cached"),
+    ("PREFILL_CHUNKING", "long prompts are always cut into chunks"),
+    ("TGI_WIGGLE_ROOM", "`--cuda-memory-fraction` and `--max-gpu-memory` bound the memory"),
+    ("MAX_IMAGE_FETCH_SIZE", "no image is ever fetched"),
 ];
 
 impl Flag {
@@ -83,14 +81,30 @@ impl Flag {
 
 pub fn arguments() -> impl Iterator<Item = Arg> {
     FLAGS.iter().map(|flag| {
-        let argument =
-            Arg::new(flag.name).long(flag.name).hide(true).short((flag.name == "env").then_some('e'));
+        let argument = Arg::new(flag.name).long(flag.name).hide(true);
         let argument = if flag.from_tgi { argument.env(flag.variable()) } else { argument };
         match flag.takes_value {
             true => argument.action(ArgAction::Append),
             false => argument.action(ArgAction::SetTrue).value_parser(BoolishValueParser::new()),
         }
     })
+}
+
+/// The flag reference's table.
+pub fn rows() -> String {
+    let flags = FLAGS.iter().map(|flag| {
+        let variable = if flag.from_tgi { format!(", `{}`", flag.variable()) } else { String::new() };
+        let unless = flag.neutral.map(|value| format!(" unless it is `{value}`")).unwrap_or_default();
+        match flag.verdict {
+            Refused => format!("| `--{}`{variable} | Refused{unless} |\n", flag.name),
+            Ignored(reason) => {
+                format!("| `--{}`{variable} | Ignored, with a warning{unless}: {reason} |\n", flag.name)
+            }
+        }
+    });
+    flags
+        .chain(VARIABLES.map(|(name, reason)| format!("| `{name}` | Ignored, with a warning: {reason} |\n")))
+        .collect()
 }
 
 /// Never repeats a value, since some are secrets.
@@ -104,6 +118,11 @@ pub fn judge(matches: &ArgMatches) -> Result<(), Failure> {
         match flag.verdict {
             Refused => refused.push(name),
             Ignored(reason) => warn!("{name} is ignored: {reason}"),
+        }
+    }
+    for (name, reason) in VARIABLES {
+        if std::env::var_os(name).is_some_and(|value| !value.is_empty()) {
+            warn!("The variable `{name}` is ignored: {reason}");
         }
     }
     if refused.is_empty() {

@@ -1,18 +1,24 @@
 //! From the command line to one validated [`Command`].
 
 mod flags;
+mod host;
 mod inert;
+mod reference;
 mod settings;
+mod tgi_server;
 
 use crate::{
+    batch,
     failure::{Failure, Name},
     logging,
     proto::control::ModelSource,
 };
-use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches, builder::Resettable, value_parser};
+use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches, Parser, builder::Resettable, value_parser};
 use flags::{HubFlags, ServeFlags};
 pub use settings::Settings;
-use std::ffi::OsString;
+use std::{ffi::OsString, path::Path};
+use tgi_server::Translation;
+use tracing::{info, warn};
 
 pub enum Command {
     Serve(Settings),
@@ -20,34 +26,69 @@ pub enum Command {
         settings: Settings,
         json: bool,
     },
+    Generate {
+        settings: Settings,
+        files: batch::Files,
+    },
     DownloadWeights(ModelSource),
+    Print(String),
+    /// Until a signal comes.
+    Wait,
     /// The arguments go to `python -m shardline.bench`.
     Bench(Vec<OsString>),
 }
 
 pub fn parse() -> Result<Command, Failure> {
-    let matches = definition().try_get_matches().map_err(usage)?;
+    let program = std::env::args_os().next().unwrap_or_default();
+    // `text-generation-launcher` needs nothing, since its flags are ours.
+    if Path::new(&program).file_name() != Some(tgi_server::NAME.as_ref()) {
+        return command(&definition().try_get_matches().map_err(usage)?, None);
+    }
+    let Translation { arguments, log_level, warning } =
+        tgi_server::Command::try_parse().map_err(usage)?.translate();
+    let Some(arguments) = arguments else {
+        logging::start(false, None);
+        info!("The process with RANK 0 runs every shard, so this one only waits for a signal");
+        return Ok(Command::Wait);
+    };
+    let matches = definition().try_get_matches_from([program].into_iter().chain(arguments)).map_err(usage)?;
+    command(&matches, log_level).inspect(|_| warning.iter().for_each(|warning| warn!("{warning}")))
+}
+
+fn command(matches: &ArgMatches, log_level: Option<String>) -> Result<Command, Failure> {
     match matches.subcommand() {
         Some(("bench", matches)) => {
             Ok(Command::Bench(matches.get_many("arguments").into_iter().flatten().cloned().collect()))
         }
+        Some(("flag-reference", _)) => Ok(Command::Print(reference::markdown(&definition()))),
         Some(("download-weights", matches)) => {
             let hub = HubFlags::from_arg_matches(matches).map_err(usage)?;
-            logging::start(hub.json_output);
+            logging::start(hub.json_output, log_level);
             let model_id = matches.get_one::<String>("model").expect("it is required");
             Ok(Command::DownloadWeights(settings::model_source(model_id, &hub)))
         }
         Some(("check", matches)) => {
-            Ok(Command::Check { settings: settings(matches)?, json: matches.get_flag("json") })
+            Ok(Command::Check { settings: settings(matches, log_level)?, json: matches.get_flag("json") })
         }
-        Some((_, matches)) => settings(matches).map(Command::Serve),
-        None => settings(&matches).map(Command::Serve),
+        Some(("generate", matches)) => {
+            let settings = settings(matches, log_level)?;
+            if settings.options.shards_only || settings.grpc_address.is_some() {
+                let cause = "`generate` serves nobody, so it takes neither `--shards-only` nor `--grpc-port`";
+                return Err(Failure::new(Name::ArgumentValidation, cause));
+            }
+            Ok(Command::Generate { settings, files: batch::Files::from_arg_matches(matches).map_err(usage)? })
+        }
+        Some((_, matches)) => settings(matches, log_level).map(Command::Serve),
+        None => settings(matches, log_level).map(Command::Serve),
     }
 }
 
-fn settings(matches: &ArgMatches) -> Result<Settings, Failure> {
+fn settings(matches: &ArgMatches, log_level: Option<String>) -> Result<Settings, Failure> {
     let flags = ServeFlags::from_arg_matches(matches).map_err(usage)?;
-    logging::start(flags.hub.json_output);
+    logging::start(flags.hub.json_output, log_level);
+    if flags.env {
+        host::log();
+    }
     inert::judge(matches)?;
     flags.try_into()
 }
@@ -68,6 +109,11 @@ fn definition() -> clap::Command {
         .subcommand(
             serving(named("check").arg(json)).about("Say whether `serve` would start, from headers alone"),
         )
+        .subcommand(
+            serving(batch::Files::augment_args(named("generate")))
+                .about("Answer a JSON Lines file of requests"),
+        )
+        .subcommand(named("flag-reference").hide(true))
         .subcommand(
             tidy(HubFlags::augment_args(named("download-weights").arg(model)))
                 .about("Fetch a hub model ahead of time"),
@@ -106,4 +152,5 @@ fn usage(error: clap::Error) -> Failure {
 #[test]
 fn the_definition_is_consistent() {
     definition().debug_assert();
+    <tgi_server::Command as clap::CommandFactory>::command().debug_assert();
 }

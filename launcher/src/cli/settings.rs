@@ -6,7 +6,9 @@ use crate::{
     failure::{Failure, Name},
     proto::control,
     supervisor::Policy,
+    traces::Collector,
 };
+use axum::http::{HeaderValue, Uri};
 use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs},
     path::PathBuf,
@@ -32,6 +34,8 @@ const QUANTIZATIONS: [&str; 9] = [
 pub struct Settings {
     pub model_id: String,
     pub address: SocketAddr,
+    pub grpc_address: Option<SocketAddr>,
+    pub collector: Option<Collector>,
     pub probe: control::Settings,
     pub options: api::Options,
     pub policy: Policy,
@@ -85,6 +89,12 @@ impl TryFrom<ServeFlags> for Settings {
             max_gpu_memory: flags.max_gpu_memory.map(|size| size.0),
             cuda_memory_fraction: flags.cuda_memory_fraction,
             cuda_graphs: flags.cuda_graphs,
+            rope_scaling: (flags.rope_scaling.is_some() || flags.rope_factor.is_some()).then(|| {
+                control::RopeScaling {
+                    kind: flags.rope_scaling.unwrap_or_else(|| "linear".into()),
+                    factor: flags.rope_factor.unwrap_or(1.0),
+                }
+            }),
             plan_only: false,
             input_flag: if flags.max_input_length.is_some() {
                 "--max-input-length"
@@ -102,10 +112,28 @@ impl TryFrom<ServeFlags> for Settings {
             payload_limit: flags.payload_limit,
             validation_workers: flags.validation_workers as usize,
             prefill_logprobs: flags.enable_prefill_logprobs,
-            recovery_timeout: flags.recovery_timeout,
+            max_best_of: flags.max_best_of as usize,
+            max_choices: flags.max_choices as usize,
+            max_grammar_bytes: flags.max_grammar_bytes,
+            grammars: !flags.disable_grammar_support,
+            shards_only: flags.shards_only,
+            recovery_timeout: Some(flags.recovery_timeout),
+            client_timeout: flags.client_timeout,
+            key: flags.api_key.as_deref().map(key).transpose()?,
+            cors_origins: flags
+                .cors_allow_origin
+                .iter()
+                .map(|given| origin(given))
+                .collect::<Result<_, _>>()?,
         };
+        let address = address(flags.hostname.as_deref(), flags.port)?;
         Ok(Self {
-            address: address(flags.hostname.as_deref(), flags.port)?,
+            address,
+            grpc_address: flags.grpc_port.map(|port| SocketAddr::new(address.ip(), port)),
+            collector: flags
+                .otlp_endpoint
+                .map(|endpoint| collector(endpoint, flags.otlp_service_name))
+                .transpose()?,
             model_id: flags.model_id,
             probe,
             options,
@@ -127,6 +155,8 @@ fn check_ranges(flags: &ServeFlags) -> Result<(), Failure> {
         ("max-batch-total-tokens", flags.max_batch_total_tokens, 2..=MOST_TOKENS),
         ("max-batch-size", flags.max_batch_size, 1..=MOST_TOKENS),
         ("max-client-batch-size", Some(flags.max_client_batch_size), 1..=MOST_TOKENS),
+        ("max-best-of", Some(flags.max_best_of), 1..=MOST_TOKENS),
+        ("max-choices", Some(flags.max_choices), 1..=MOST_TOKENS),
         ("validation-workers", Some(flags.validation_workers), 1..=256),
     ];
     for (name, value, range) in counts {
@@ -150,8 +180,13 @@ fn check_ranges(flags: &ServeFlags) -> Result<(), Failure> {
             "`--cuda-memory-fraction` is {fraction}, but must be above 0 and at most 1"
         )));
     }
-    if flags.step_timeout < Duration::from_millis(100) {
-        return Err(invalid("`--step-timeout` must be at least 0.1 seconds"));
+    for (name, timeout) in [("step-timeout", flags.step_timeout), ("client-timeout", flags.client_timeout)] {
+        if timeout < Duration::from_millis(100) {
+            return Err(invalid(format!("`--{name}` must be at least 0.1 seconds")));
+        }
+    }
+    if let Some(factor) = flags.rope_factor.filter(|factor| !(1.0..=1e4).contains(factor)) {
+        return Err(invalid(format!("`--rope-factor` is {factor}, but must be from 1 to 10000")));
     }
     Ok(())
 }
@@ -166,6 +201,8 @@ fn check_combinations(flags: &ServeFlags, input: Option<u32>) -> Result<(), Fail
         format!("`--quantize {method}` is not supported: the methods are {}", QUANTIZATIONS.join(", "))
     } else if flags.max_input_tokens.is_some() && flags.max_input_length.is_some() {
         "`--max-input-tokens` and `--max-input-length` are one setting: give only one".into()
+    } else if flags.shards_only && flags.grpc_port.is_some() {
+        "`--grpc-port` takes requests, and with `--shards-only` there is no scheduler to give them to".into()
     } else if flags.sharded == Some(true) && flags.num_shard == Some(1) {
         "`--sharded true` contradicts `--num-shard 1`".into()
     } else if let Some((input, total)) = input.zip(total).filter(|(input, total)| input >= total) {
@@ -178,6 +215,32 @@ fn check_combinations(flags: &ServeFlags, input: Option<u32>) -> Result<(), Fail
         return Ok(());
     };
     Err(invalid(cause))
+}
+
+fn key(text: &str) -> Result<api::Key, Failure> {
+    api::Key::new(text).ok_or_else(|| invalid("`--api-key` must be printable ASCII, and not empty"))
+}
+
+/// A browser sends an origin in lower case and without a path, and no other spelling would ever match.
+fn origin(given: &str) -> Result<HeaderValue, Failure> {
+    let origin = given.trim().trim_end_matches('/').to_lowercase();
+    let is_bare = |uri: Uri| uri.scheme().is_some() && uri.path() == "/" && !origin.contains([',', '?']);
+    let valid = origin
+        .parse()
+        .ok()
+        .filter(|_| ["*", "null"].contains(&&*origin) || origin.parse().is_ok_and(is_bare));
+    valid.ok_or_else(|| {
+        invalid(format!("`--cors-allow-origin {given}` is not one origin"))
+            .with_hint("An origin reads like https://example.com:8443; repeat the flag for several")
+    })
+}
+
+fn collector(endpoint: String, service_name: String) -> Result<Collector, Failure> {
+    let endpoint = if endpoint.contains("://") { endpoint } else { format!("http://{endpoint}") };
+    if !endpoint.parse::<Uri>().is_ok_and(|uri| uri.scheme_str() == Some("http")) {
+        return Err(invalid("`--otlp-endpoint` must read like http://localhost:4317; TLS is not supported"));
+    }
+    Ok(Collector { endpoint, service_name })
 }
 
 fn address(hostname: Option<&str>, port: u16) -> Result<SocketAddr, Failure> {

@@ -2,19 +2,26 @@
 //! events to whoever asked for it. It outlives restarts of the shards.
 
 mod links;
+mod masks;
+mod meter;
 mod wire;
 
 use crate::{
     proto::shard::Sampling,
     scheduler::{Event, Limits, Outcome, Refusal, Request, Scheduler, SequenceId, Step},
     status::{Blocks, SharedStatus},
-    telemetry,
+    text::Guide,
 };
 pub use links::{BrokenLink, Links};
-use metrics::{counter, gauge, histogram};
+use masks::Masks;
+use meter::Meter;
+pub use meter::Times;
 use std::{
     collections::HashMap,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::Instant,
 };
 use tokio::{
@@ -27,7 +34,7 @@ enum Command {
     Submit {
         id: SequenceId,
         request: Request,
-        client: Client,
+        client: Box<Client>,
         verdict: oneshot::Sender<Result<(), Rejection>>,
     },
     Cancel(SequenceId),
@@ -51,6 +58,10 @@ fn gone() -> Closed {
 
 struct Client {
     sampling: Sampling,
+    /// Under a grammar, unless it is away working out the next mask.
+    guide: Option<Guide>,
+    times: Arc<Times>,
+    last_token: Option<Instant>,
     /// Bounded by the sequence's length, so a client that stops reading stalls nobody.
     events: mpsc::UnboundedSender<Result<Event, Closed>>,
 }
@@ -82,7 +93,14 @@ impl Drop for Events {
 }
 
 impl Handle {
-    pub async fn submit(&self, request: Request, sampling: Sampling) -> Result<Events, Rejection> {
+    /// A `guide` goes with the request's `mask`.
+    pub async fn submit(
+        &self,
+        request: Request,
+        sampling: Sampling,
+        guide: Option<Guide>,
+        times: Arc<Times>,
+    ) -> Result<Events, Rejection> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let ((sender, events), (verdict, answer)) = (mpsc::unbounded_channel(), oneshot::channel());
         // Made first, so that a caller who leaves while waiting for the verdict cancels too.
@@ -90,7 +108,7 @@ impl Handle {
         self.send(Command::Submit {
             id: events.id,
             request,
-            client: Client { sampling, events: sender },
+            client: Box::new(Client { sampling, guide, times, last_token: None, events: sender }),
             verdict,
         });
         answer.await.unwrap_or_else(|_| Err(Rejection::Closed(gone()))).map(|()| events)
@@ -124,13 +142,14 @@ impl Handle {
 pub fn spawn(limits: Limits, status: SharedStatus) -> (Handle, JoinHandle<()>) {
     let (sender, commands) = mpsc::unbounded_channel();
     let driver = Driver {
+        meter: Meter::new(&limits),
+        masks: Masks::default(),
         scheduler: Scheduler::new(limits),
         clients: HashMap::new(),
         links: None,
         on_broken: None,
         progressed: false,
         closed: None,
-        last_answer: Instant::now(),
         status,
     };
     (Handle(sender), tokio::spawn(driver.run(commands)))
@@ -138,26 +157,32 @@ pub fn spawn(limits: Limits, status: SharedStatus) -> (Handle, JoinHandle<()>) {
 
 struct Driver {
     scheduler: Scheduler,
-    clients: HashMap<SequenceId, Client>,
+    clients: HashMap<SequenceId, Box<Client>>,
     links: Option<Links>,
     /// Present while the links work.
     on_broken: Option<oneshot::Sender<BrokenLink>>,
     progressed: bool,
     closed: Option<Closed>,
-    last_answer: Instant,
+    masks: Masks,
+    meter: Meter,
     status: SharedStatus,
 }
 
 impl Driver {
     async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
         loop {
-            self.send_steps();
+            if !self.masks.are_worth_waiting_for() {
+                self.send_steps();
+            }
             self.publish();
             let links = self.links.as_mut().filter(|_| self.on_broken.is_some());
             tokio::select! {
                 command = commands.recv() => match command {
                     Some(command) => self.obey(command),
                     None => return,
+                },
+                done = self.masks.next() => if let Some(done) = done {
+                    self.allow(done);
                 },
                 Some(answer) = async { Some(links?.answered().await) } => match answer {
                     Ok((step, sent, outcomes)) => self.record(step, sent, outcomes),
@@ -194,6 +219,7 @@ impl Driver {
             Command::Detach(answer) => {
                 self.on_broken = None;
                 let lost = self.links.take().map_or_else(Vec::new, Links::into_lost_steps);
+                lost.iter().for_each(meter::lost);
                 let failed = self.scheduler.restart(lost);
                 self.deliver(failed);
                 let _ = answer.send(std::mem::take(&mut self.progressed));
@@ -210,8 +236,12 @@ impl Driver {
 
     fn send_steps(&mut self) {
         let Some(links) = self.links.as_mut().filter(|_| self.on_broken.is_some()) else { return };
+        let mut began = Instant::now();
         while let Some(step) = self.scheduler.plan() {
-            counter!("tgi_batch_inference_count", "method" => method(&step)).increment(1);
+            for admitted in step.entries.iter().filter(|entry| entry.admission.is_some()) {
+                self.clients[&admitted.sequence].times.note_start();
+            }
+            meter::planned(&step, std::mem::replace(&mut began, Instant::now()));
             let entries =
                 step.entries.iter().map(|entry| wire::entry(entry, &self.clients[&entry.sequence].sampling));
             let entries = entries.collect();
@@ -220,20 +250,41 @@ impl Driver {
     }
 
     fn record(&mut self, step: Step, sent: Instant, outcomes: Vec<Outcome>) {
-        // A step starts when the one before it ends, not when it is sent.
-        let started = sent.max(std::mem::replace(&mut self.last_answer, Instant::now()));
-        histogram!("tgi_batch_inference_duration", "method" => method(&step)).record(started.elapsed());
-        counter!("tgi_batch_inference_success", "method" => method(&step)).increment(1);
+        let (method, answered) = (meter::method(&step), Instant::now());
         let events = self.scheduler.record(step, outcomes);
         self.deliver(events);
+        self.meter.answered(method, sent, answered);
+    }
+
+    fn allow(&mut self, (id, guide, mask): masks::Done) {
+        let Some(client) = self.clients.get_mut(&id) else { return };
+        match mask {
+            Ok(mask) => {
+                client.guide = Some(guide);
+                self.scheduler.allow(id, mask);
+            }
+            Err(cause) => {
+                self.scheduler.cancel(id);
+                self.deliver(vec![(id, Event::Failed(format!("the grammar cannot go on: {cause}")))]);
+            }
+        }
     }
 
     fn deliver(&mut self, events: Vec<(SequenceId, Event)>) {
         for (id, event) in events {
             self.progressed = true;
             let is_last = event.is_last();
+            let client = self.clients.get_mut(&id).expect("only an open sequence has events");
+            if matches!(event, Event::Token(_) | Event::Finished(Some(_), _)) {
+                meter::token(&client.times, client.last_token.replace(Instant::now()));
+            }
+            if let Event::Token(token) = &event
+                && let Some(guide) = client.guide.take()
+            {
+                self.masks.start(id, guide, token.id);
+            }
             // If the receiver has gone, its cancellation is on the way.
-            let _ = self.clients[&id].events.send(Ok(event));
+            let _ = client.events.send(Ok(event));
             if is_last {
                 self.clients.remove(&id);
             }
@@ -242,12 +293,7 @@ impl Driver {
 
     fn publish(&self) {
         let counts = self.scheduler.counts();
-        gauge!("tgi_queue_size").set(counts.waiting as f64);
-        gauge!("tgi_batch_current_size").set(counts.running as f64);
-        gauge!(telemetry::BLOCKS).set(counts.blocks as f64);
-        gauge!(telemetry::BLOCKS_IN_USE).set(counts.blocks_in_use as f64);
-        counter!(telemetry::CHUNKS).absolute(counts.chunks);
-        counter!(telemetry::PREEMPTIONS).absolute(counts.preemptions);
+        self.meter.publish(&counts);
         // Nobody waits for these, so nobody is woken.
         self.status.send_if_modified(|status| {
             status.kv_blocks = Blocks { total: counts.blocks, in_use: counts.blocks_in_use };
@@ -255,8 +301,4 @@ impl Driver {
             false
         });
     }
-}
-
-fn method(step: &Step) -> &'static str {
-    if step.is_prefill() { "prefill" } else { "decode" }
 }

@@ -13,7 +13,7 @@ pub fn entry(entry: &Entry, sampling: &shard::Sampling) -> shard::Entry {
         score_until: admission.scored.end as u32,
     });
     shard::Entry {
-        allowed: Vec::new(),
+        allowed: entry.mask.as_deref().unwrap_or_default().into(),
         slot: entry.slot,
         admission,
         new_blocks: entry.new_blocks.iter().map(|ids| shard::Blocks { ids: ids.clone() }).collect(),

@@ -88,9 +88,22 @@ impl Scheduler {
         }
     }
 
+    /// Gives a sequence under a grammar the mask for its next token.
+    pub fn allow(&mut self, id: SequenceId, mask: Mask) {
+        let running = self.running.iter_mut().map(|running| &mut running.sequence);
+        if let Some(sequence) = running.chain(&mut self.waiting).find(|sequence| sequence.id == id) {
+            sequence.mask = Some(mask);
+        }
+    }
+
     /// The next step, unless there is nothing to do until one in flight has been recorded.
     pub fn plan(&mut self) -> Option<Step> {
         if self.in_flight() == MOST_IN_FLIGHT {
+            return None;
+        }
+        // These cannot be in two steps at once, so a second step would only split them into two batches.
+        let all_guided = self.running.iter().all(|running| running.sequence.is_guided);
+        if self.in_flight() > 0 && all_guided && self.admissible().is_none() {
             return None;
         }
         while !self.grow_running() {

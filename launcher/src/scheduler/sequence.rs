@@ -3,7 +3,7 @@
 
 use super::{
     blocks::Tables,
-    step::{Admission, End, Entry, Event, Part, Produced, Request, SequenceId},
+    step::{Admission, End, Entry, Event, Mask, Part, Produced, Request, SequenceId},
 };
 use std::{cmp::Ordering, ops::Range};
 
@@ -15,6 +15,9 @@ pub struct Sequence {
     end_ids: Vec<u32>,
     unscored: Range<usize>,
     pub suspicion: Option<Suspicion>,
+    pub is_guided: bool,
+    /// For the token after `tokens`. It stays until that token is known, through a restart too.
+    pub mask: Option<Mask>,
 }
 
 /// The shards died while computing these positions, and the sequence has not got past them since.
@@ -35,6 +38,8 @@ impl Sequence {
             end_ids: request.end_ids,
             unscored: if request.score_prompt { 1..prompt_len } else { 0..0 },
             suspicion: None,
+            is_guided: request.mask.is_some(),
+            mask: request.mask,
         }
     }
 
@@ -85,7 +90,8 @@ impl Running {
         let length = self.sequence.tokens.len() + self.pending;
         // The last token that may be sampled is never computed.
         let complete = self.sequence.generates() && length == self.sequence.most_tokens;
-        self.planned..if complete { self.planned } else { length.min(self.planned + budget) }
+        let lacks_mask = self.sequence.is_guided && (self.pending > 0 || self.sequence.mask.is_none());
+        self.planned..if complete || lacks_mask { self.planned } else { length.min(self.planned + budget) }
     }
 
     /// The tables must already hold the positions.
@@ -107,7 +113,8 @@ impl Running {
             Ordering::Equal => Part::LastChunk,
             Ordering::Greater => Part::Decode,
         };
-        Entry { sequence: sequence.id, slot: self.slot, admission, new_blocks, positions, sample, part }
+        let mask = sequence.mask.clone().filter(|_| sample);
+        Entry { sequence: sequence.id, slot: self.slot, admission, new_blocks, positions, sample, mask, part }
     }
 
     pub fn record(&mut self, entry: &Entry, produced: Produced) -> Vec<Event> {
@@ -124,6 +131,7 @@ impl Running {
         for token in produced.sampled {
             self.pending -= 1;
             sequence.tokens.push(token.id);
+            sequence.mask = None;
             events.push(if sequence.tokens.len() == sequence.most_tokens {
                 Event::Finished(Some(token), End::Length)
             } else if sequence.end_ids.contains(&token.id) {

@@ -1,9 +1,12 @@
 //! What goes into the scheduler, and what comes out.
 
 use super::blocks::Tables;
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 pub type SequenceId = u64;
+
+/// The tokens that may come next, as `Entry.allowed` of the shard protocol has them.
+pub type Mask = Arc<[u8]>;
 
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -12,6 +15,8 @@ pub struct Request {
     pub max_new_tokens: usize,
     pub end_ids: Vec<u32>,
     pub score_prompt: bool,
+    /// Under a grammar: the first token's mask. Each later token waits for its own.
+    pub mask: Option<Mask>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -44,6 +49,7 @@ pub struct Entry {
     /// The last may be that of a token which the step before is still sampling.
     pub positions: Range<usize>,
     pub sample: bool,
+    pub mask: Option<Mask>,
     pub part: Part,
 }
 

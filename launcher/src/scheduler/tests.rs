@@ -14,6 +14,11 @@ fn next_token(history: &[u32]) -> u32 {
     history.iter().fold(7, |hash, token| (hash * 31 + token + 3) % 1009) % 23
 }
 
+/// Names the position that it is for.
+fn mask_for(position: usize) -> Mask {
+    position.to_le_bytes().into()
+}
+
 fn token(id: u32) -> Token {
     Token { id, ..Token::default() }
 }
@@ -88,6 +93,7 @@ impl FakeShard {
         let mut produced =
             Produced { scored: scored.map(|next| token(slot.tokens[next])).collect(), sampled: vec![] };
         if entry.sample {
+            assert!(entry.mask.as_ref().is_none_or(|mask| *mask == mask_for(slot.tokens.len())));
             assert_eq!(entry.positions.end, slot.tokens.len());
             slot.tokens.push(next_token(&history));
             produced.sampled.push(token(next_token(&history)));
@@ -104,6 +110,7 @@ struct World {
     transcripts: BTreeMap<SequenceId, Transcript>,
     cancelled: HashSet<SequenceId>,
     crashes: usize,
+    owed_masks: VecDeque<(SequenceId, Mask)>,
 }
 
 impl World {
@@ -120,6 +127,7 @@ impl World {
             transcripts: BTreeMap::new(),
             cancelled: HashSet::new(),
             crashes: 0,
+            owed_masks: VecDeque::new(),
         }
     }
 
@@ -146,6 +154,8 @@ impl World {
                 !self.cancelled.contains(&entry.sequence) && self.transcripts[&entry.sequence].end.is_none()
             );
             assert!(entry.admission.is_none() || step.is_prefill());
+            let is_guided = self.requests[entry.sequence as usize].mask.is_some();
+            assert_eq!(entry.mask.is_some(), is_guided && entry.sample);
             let index = self.scheduler.index_of(entry.sequence).unwrap();
             if self.scheduler.running[index].sequence.is_quarantined() {
                 let mut others = self.in_flight.iter().chain([&step]).flat_map(|step| &step.entries);
@@ -164,6 +174,10 @@ impl World {
         self.deliver(events);
     }
 
+    fn give_mask(&mut self) -> bool {
+        self.owed_masks.pop_front().map(|(id, mask)| self.scheduler.allow(id, mask)).is_some()
+    }
+
     fn crash(&mut self) {
         self.shard = FakeShard::default();
         self.crashes += 1;
@@ -177,7 +191,12 @@ impl World {
             assert!(transcript.end.is_none() && !self.cancelled.contains(&id));
             match event {
                 Event::Scored(tokens) => transcript.scored.extend(tokens.iter().map(|token| token.id)),
-                Event::Token(token) => transcript.sampled.push(token.id),
+                Event::Token(token) => {
+                    transcript.sampled.push(token.id);
+                    let request = &self.requests[id as usize];
+                    let next = mask_for(request.prompt.len() + transcript.sampled.len());
+                    self.owed_masks.extend(request.mask.is_some().then_some((id, next)));
+                }
                 Event::Finished(token, end) => {
                     transcript.sampled.extend(token.map(|token| token.id));
                     transcript.end = Some(Ok(end));
@@ -206,7 +225,7 @@ impl World {
 
     fn run_to_end(&mut self) {
         for _ in 0..10_000 {
-            while self.plan().is_some() {}
+            while self.give_mask() || self.plan().is_some() {}
             if self.in_flight.is_empty() {
                 let counts = self.scheduler.counts();
                 return assert_eq!((counts.waiting, counts.running, counts.blocks_in_use), (0, 0, 0));
@@ -223,7 +242,13 @@ impl World {
 }
 
 fn request(prompt_len: u32, max_new_tokens: usize) -> Request {
-    Request { prompt: (1..=prompt_len).collect(), max_new_tokens, end_ids: Vec::new(), score_prompt: false }
+    Request {
+        prompt: (1..=prompt_len).collect(),
+        max_new_tokens,
+        end_ids: Vec::new(),
+        score_prompt: false,
+        mask: None,
+    }
 }
 
 fn shape(step: Option<&Step>) -> Vec<(SequenceId, usize)> {
@@ -251,6 +276,20 @@ fn the_second_step_is_planned_before_the_first_returns() {
     assert_eq!(world.plan().unwrap().entries[0].positions, 0..3);
     assert_eq!(world.plan().unwrap().entries[0].positions, 3..4);
     assert!(world.plan().is_none());
+}
+
+#[test]
+fn a_sequence_that_waits_for_its_mask_holds_nobody_up() {
+    let mut world = World::new(4, 8, 100);
+    world.submit(Request { mask: Some(mask_for(2)), ..request(2, 9) }).unwrap();
+    world.submit(request(3, 9)).unwrap();
+    assert_eq!(shape(world.plan()), [(0, 2), (1, 3)]);
+    for _ in 0..3 {
+        assert_eq!(shape(world.plan()), [(1, 1)]);
+        world.answer();
+    }
+    world.give_mask();
+    assert_eq!(shape(world.plan()), [(0, 1), (1, 1)]);
 }
 
 #[test]
@@ -324,13 +363,15 @@ enum Action {
     Cancel(SequenceId),
     Plan,
     Answer,
+    GiveMask,
     Crash,
 }
 
 fn action() -> impl Strategy<Value = Action> {
     let token = prop_oneof![200 => 1..23u32, 1 => Just(POISON), 1 => Just(FAULTY)];
-    let request = (prop::collection::vec(token, 1..20), 0..20usize, any::<bool>(), any::<bool>()).prop_map(
-        |(prompt, max_new_tokens, ends, score_prompt)| Request {
+    let request = (prop::collection::vec(token, 1..20), 0..20usize, any::<[bool; 3]>()).prop_map(
+        |(prompt, max_new_tokens, [ends, score_prompt, guided])| Request {
+            mask: guided.then(|| mask_for(prompt.len())),
             prompt,
             max_new_tokens,
             end_ids: if ends { vec![END] } else { vec![] },
@@ -342,6 +383,7 @@ fn action() -> impl Strategy<Value = Action> {
         2 => (0..16u64).prop_map(Action::Cancel),
         30 => Just(Action::Plan),
         25 => Just(Action::Answer),
+        15 => Just(Action::GiveMask),
         1 => Just(Action::Crash),
     ]
 }
@@ -365,6 +407,7 @@ proptest! {
                 Action::Cancel(_) => {}
                 Action::Plan => _ = world.plan(),
                 Action::Answer => world.answer(),
+                Action::GiveMask => _ = world.give_mask(),
                 Action::Crash => {
                     chance_crashes += 1;
                     world.crash();

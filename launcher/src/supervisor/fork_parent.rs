@@ -42,6 +42,8 @@ pub fn python(module: &str) -> Command {
         Command::new(chosen.or(beside("python")).or(beside("python3")).unwrap_or("python3".into()));
     // -P: a file in the working directory must not stand in for one of our modules.
     command.args(["-P", "-m", module]);
+    // A model's own code may run there.
+    command.env_remove("API_KEY").env_remove("NGROK_AUTHTOKEN");
     command
 }
 

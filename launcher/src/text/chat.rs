@@ -1,144 +1,73 @@
-//! Renders chat templates as transformers does.
+//! From a conversation in OpenAI's shape to the prompt that this model expects.
 
-use minijinja::{
-    Environment, Error, ErrorKind, Value,
-    syntax::SyntaxConfig,
-    value::{Kwargs, Serde},
+use super::{
+    template::{ChatTemplate, is_unfinished},
+    tools::{self, Format, Style},
 };
-use serde::Serialize;
-use serde_json::{json, ser::Formatter};
-use std::{collections::HashMap, io};
-use tracing::warn;
+use serde_json::{Map, Value};
+use std::collections::HashMap;
 
-const NAME: &str = "chat template";
-/// Instructions that one rendering may run: far more than any conversation needs, yet finite.
-const FUEL: u64 = 50_000_000;
-/// Marks where a message that is to be continued ends.
-const CONTINUE_HERE: &str = "SHARDLINE_CONTINUES_HERE ";
-
-pub struct ChatTemplate {
-    environment: Environment<'static>,
+pub struct Conversation {
+    /// A call's `arguments` are JSON text, and a `content` is a string.
+    pub messages: Vec<Value>,
+    pub tools: Vec<Value>,
+    /// Replaces our own introduction of the tools, where the template has none.
+    pub tool_prompt: Option<String>,
+    /// Further variables for the template.
+    pub variables: Map<String, Value>,
 }
 
-/// A template's own `raise_exception`, as opposed to a fault in it.
-#[derive(Debug, thiserror::Error)]
-#[error("raised by the template")]
-struct Raised;
-
-impl ChatTemplate {
-    /// Compiles the template, and tries it on a short conversation.
-    pub fn new(source: &str, special_tokens: &HashMap<String, String>) -> Result<Self, String> {
-        let mut environment = Environment::new();
-        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
-        environment.set_syntax(syntax.map_err(|error| error.to_string())?);
-        environment.set_fuel(Some(FUEL));
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_filter("tojson", to_json);
-        environment.add_function("strftime_now", |format: &str| {
-            jiff::fmt::strtime::format(format, &jiff::Zoned::now())
-                .map_err(|error| invalid(error.to_string()))
-        });
-        environment.add_function("raise_exception", |message: String| {
-            Err::<Value, _>(invalid(message).with_source(Raised))
-        });
-        for (name, token) in special_tokens {
-            environment.add_global(name.clone(), token.as_str());
-        }
-        environment.add_template_owned(NAME, plain_jinja(source)).map_err(|error| error.to_string())?;
-
-        let template = Self { environment };
-        match template.run(&[json!({"role": "user", "content": "Hello"})], true) {
-            Err(error) if std::error::Error::source(&error).is_some_and(|source| source.is::<Raised>()) => {
-                warn!("The chat template refuses a lone user message: {error}");
-            }
-            Err(error) => return Err(error.to_string()),
-            Ok(text) if text.trim().is_empty() => return Err("it renders nothing".into()),
-            Ok(_) => {}
-        }
-        Ok(template)
+impl Conversation {
+    /// Whether the reply goes on from the last message, rather than answering it.
+    pub fn is_unfinished(&self) -> bool {
+        self.messages.last().is_some_and(is_unfinished)
     }
+}
 
-    /// The prompt for the next reply. As in TGI, a last message from the assistant is continued instead.
-    pub fn render(&self, mut messages: Vec<serde_json::Value>) -> Result<String, String> {
-        let unfinished = messages.last_mut().filter(|last| last["role"] == "assistant");
-        let Some(serde_json::Value::String(content)) = unfinished.and_then(|last| last.get_mut("content"))
-        else {
-            return self.run(&messages, true).map_err(|error| error.to_string());
+pub struct Chat {
+    usual: (ChatTemplate, Format),
+    for_tools: Option<(ChatTemplate, Format)>,
+    knows_developer: bool,
+}
+
+impl Chat {
+    pub fn new(
+        source: &str,
+        tool_source: Option<&str>,
+        special_tokens: &HashMap<String, String>,
+    ) -> Result<Self, String> {
+        let compile = |source, tools: &[Value]| {
+            let template = ChatTemplate::new(source, special_tokens, tools)?;
+            let format = Format::of(&template);
+            Ok::<_, String>((template, format))
         };
-        *content += CONTINUE_HERE;
-        let text = self.run(&messages, false).map_err(|error| error.to_string())?;
-        let end = text.rfind(CONTINUE_HERE.trim_end()).ok_or("it drops the assistant's last message")?;
-        // A template that trims the marker's space would have trimmed the message's too.
-        Ok(if text[end..].starts_with(CONTINUE_HERE) { &text[..end] } else { text[..end].trim_end() }.into())
+        Ok(Self {
+            usual: compile(source, &[])?,
+            for_tools: tool_source.map(|source| compile(source, &[tools::sample_tool()])).transpose()?,
+            knows_developer: source.contains("developer"),
+        })
     }
 
-    fn run(&self, messages: &[serde_json::Value], add_generation_prompt: bool) -> Result<String, Error> {
-        let context = minijinja::context! { messages => Serde(messages), add_generation_prompt, tools => (), documents => () };
-        self.environment.get_template(NAME)?.render(context)
+    /// The style of calls that the model was trained on, if it is one that we read.
+    pub fn own_style(&self) -> Option<Style> {
+        self.for_tools.as_ref().unwrap_or(&self.usual).1.style
     }
-}
 
-fn invalid(message: String) -> Error {
-    Error::new(ErrorKind::InvalidOperation, message)
-}
-
-/// Jinja reads every kind of line end as `\n`. The `generation` tag only marks text for training.
-fn plain_jinja(source: &str) -> String {
-    let tags =
-        regex::Regex::new(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})").expect("the pattern is valid");
-    tags.replace_all(&source.replace("\r\n", "\n").replace('\r', "\n"), "${1}${2}with${3}").into()
-}
-
-/// Python's `json.dumps`, with transformers' default of not escaping non-ASCII text.
-fn to_json(value: &Value, indent: Option<usize>, options: Kwargs) -> Result<String, Error> {
-    let indent = indent.or(options.get("indent")?).map(|width: usize| " ".repeat(width.min(64)));
-    let separators: Option<Vec<String>> = options.get("separators")?;
-    let ascii_only = options.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false);
-    let mut value = serde_json::to_value(value).map_err(|error| invalid(error.to_string()))?;
-    if options.get::<Option<bool>>("sort_keys")? == Some(true) {
-        value.sort_all_objects();
-    }
-    options.assert_all_used()?;
-
-    let mut text = Vec::new();
-    let written = match (&indent, separators.as_deref().unwrap_or(&[", ".into(), ": ".into()])) {
-        (Some(indent), _) => {
-            write_json(&value, &mut text, serde_json::ser::PrettyFormatter::with_indent(indent.as_bytes()))
+    pub fn render(&self, conversation: Conversation) -> Result<String, String> {
+        let Conversation { mut messages, tools, tool_prompt, variables } = conversation;
+        for message in
+            messages.iter_mut().filter(|message| message["role"] == "developer" && !self.knows_developer)
+        {
+            message["role"] = "system".into();
         }
-        (None, [item, key]) => write_json(&value, &mut text, Separators { item, key }),
-        _ => return Err(invalid("`separators` must be a pair".into())),
-    };
-    written.map_err(|error| invalid(error.to_string()))?;
-    let escape = |c: char| match ascii_only && !c.is_ascii() {
-        true => c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect(),
-        false => c.to_string(),
-    };
-    Ok(String::from_utf8_lossy(&text).chars().map(escape).collect())
-}
-
-fn write_json(
-    value: &serde_json::Value,
-    text: &mut Vec<u8>,
-    formatter: impl Formatter,
-) -> serde_json::Result<()> {
-    value.serialize(&mut serde_json::Serializer::with_formatter(text, formatter))
-}
-
-struct Separators<'a> {
-    item: &'a str,
-    key: &'a str,
-}
-
-impl Formatter for Separators<'_> {
-    fn begin_array_value<W: io::Write + ?Sized>(&mut self, writer: &mut W, first: bool) -> io::Result<()> {
-        writer.write_all(if first { b"" } else { self.item.as_bytes() })
-    }
-
-    fn begin_object_key<W: io::Write + ?Sized>(&mut self, writer: &mut W, first: bool) -> io::Result<()> {
-        self.begin_array_value(writer, first)
-    }
-
-    fn begin_object_value<W: io::Write + ?Sized>(&mut self, writer: &mut W) -> io::Result<()> {
-        writer.write_all(self.key.as_bytes())
+        let (template, format) = self.for_tools.as_ref().filter(|_| !tools.is_empty()).unwrap_or(&self.usual);
+        match format.adapt(&messages).filter(|_| tools.is_empty() || format.style.is_some()) {
+            Some(adapted) => template.render(adapted, &tools, &variables),
+            None => self.usual.0.render(
+                tools::spell_out(messages, &tools, tool_prompt.as_deref()),
+                &[],
+                &variables,
+            ),
+        }
     }
 }

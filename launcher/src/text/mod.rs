@@ -2,19 +2,25 @@
 
 mod chat;
 mod decoder;
+mod grammar;
+mod schema;
 mod stop;
+mod template;
+pub mod tools;
 
 use crate::proto::control::{Problem, TextFiles};
-pub use chat::ChatTemplate;
+pub use chat::{Chat, Conversation};
 pub use decoder::Decoder;
-use std::{collections::HashSet, path::Path, sync::Arc};
+pub use grammar::{Grammar, Grammars, Guide};
+use std::{collections::HashSet, ops::Range, path::Path, sync::Arc};
 pub use stop::StopStrings;
 use tokenizers::Tokenizer;
 use tracing::warn;
 
 pub struct Text {
     pub vocabulary: Arc<Vocabulary>,
-    pub chat: Option<ChatTemplate>,
+    pub chat: Option<Chat>,
+    pub grammars: Grammars,
     pub end_ids: Vec<u32>,
 }
 
@@ -29,7 +35,7 @@ impl Text {
                 problem("tokenizer", &files.tokenizer_path, format!("is not a tokenizer: {cause}"), hint)
             });
         let chat = files.chat_template.as_ref().map(|source| {
-            ChatTemplate::new(source, &files.special_tokens).map_err(|cause| {
+            Chat::new(source, files.tool_template.as_deref(), &files.special_tokens).map_err(|cause| {
                 let hint = "Repair it, or give another with `--chat-template`";
                 problem(
                     "chat_template",
@@ -64,8 +70,16 @@ impl Text {
                 "The end token {id} is outside the model's {model_vocabulary} tokens, so it will end no answer"
             );
         }
-        Ok(Self { vocabulary: Arc::new(vocabulary), chat, end_ids })
+        let vocabulary = Arc::new(vocabulary);
+        let grammars = Grammars::new(vocabulary.clone(), model_vocabulary, &end_ids);
+        Ok(Self { vocabulary, chat, grammars, end_ids })
     }
+}
+
+/// JSON allows these three characters raw, but Python takes them for line ends.
+pub fn json_line(value: &impl serde::Serialize) -> String {
+    let line = serde_json::to_string(value).expect("a reply's keys are strings");
+    line.replace('\u{85}', "\\u0085").replace('\u{2028}', "\\u2028").replace('\u{2029}', "\\u2029")
 }
 
 fn problem(kind: &str, path: &str, what: String, hint: &str) -> Problem {
@@ -105,10 +119,34 @@ impl Vocabulary {
     pub fn encode(&self, text: &str, add_special: bool) -> Result<Vec<u32>, String> {
         let encoding = self.tokenizer.encode_fast(text, add_special).map_err(|error| error.to_string())?;
         let ids = encoding.get_ids();
-        let once = ids
-            .strip_prefix(&self.start_ids[..])
-            .filter(|rest| add_special && rest.starts_with(&self.start_ids));
-        Ok(once.unwrap_or(ids).to_vec())
+        Ok(ids[self.doubled_start(ids, add_special)..].to_vec())
+    }
+
+    /// Like [`Self::encode`], with the bytes of the text that each token stands for.
+    pub fn encode_with_offsets(
+        &self,
+        text: &str,
+        add_special: bool,
+    ) -> Result<Vec<(u32, Range<usize>)>, String> {
+        let encoding = self.tokenizer.encode(text, add_special).map_err(|error| error.to_string())?;
+        let doubled = self.doubled_start(encoding.get_ids(), add_special);
+        let places = encoding.get_offsets().iter().map(|&(start, stop)| start..stop);
+        Ok(encoding.get_ids().iter().copied().zip(places).skip(doubled).collect())
+    }
+
+    /// How many ids to drop from the front, because the text has its own start token.
+    fn doubled_start(&self, ids: &[u32], add_special: bool) -> usize {
+        let rest = ids.strip_prefix(&self.start_ids[..]);
+        if add_special && rest.is_some_and(|rest| rest.starts_with(&self.start_ids)) {
+            self.start_ids.len()
+        } else {
+            0
+        }
+    }
+
+    /// The special token that is spelled so, if there is one.
+    pub fn special_id(&self, spelling: &str) -> Option<u32> {
+        self.tokenizer.token_to_id(spelling).filter(|&id| self.is_special(id))
     }
 
     pub fn is_special(&self, id: u32) -> bool {

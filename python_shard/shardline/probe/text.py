@@ -39,9 +39,11 @@ def read_text_files(
             text.special_tokens[name] = content
 
     with problems.collecting():
-        text.chat_template_path, template = _find_chat_template(settings, path.parent, config_path, config)
-        if template is not None:
-            text.chat_template = template
+        source, named = _find_chat_templates(settings, path.parent, config_path, config)
+        text.chat_template_path = str(source)
+        text.MergeFrom(
+            control.TextFiles(chat_template=named.get("default"), tool_template=named.get("tool_use"))
+        )
     generation = _read_optional(model_folder / "generation_config.json", "config", problems)
     for name, values in (("generation_config.json", generation), ("config.json", model_config)):
         with problems.collecting():
@@ -70,33 +72,38 @@ def _read_optional(path: Path, kind: str, problems: Problems, required: bool = F
     return {}
 
 
-def _find_chat_template(
+def _find_chat_templates(
     settings: control.Settings, folder: Path, config_path: Path, config: dict[str, Any]
-) -> tuple[str, str | None]:
-    """A flag wins. Then, as in transformers, a file of its own wins over the tokenizer's config."""
-    own_file = Path(settings.chat_template or folder / "chat_template.jinja")
-    if settings.chat_template or (
-        own_file.exists() and not (settings.tokenizer_config and "chat_template" in config)
-    ):
-        try:
-            return str(own_file), read_file(own_file, "chat_template").decode("utf-8-sig")
-        except UnicodeDecodeError as error:
-            message = f"`{own_file.name}` is not UTF-8 text: {error}"
-            raise Problem("chat_template", own_file.name, message, "Save it as UTF-8") from error
-    if config.get("chat_template") is None and (folder / "chat_template.json").exists():
-        config_path = folder / "chat_template.json"
-        config = read_json(config_path, "chat_template")
-    template = config.get("chat_template")
-    if isinstance(template, list):
-        named = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
+) -> tuple[Path, dict[str, str]]:
+    """By name. A flag wins. Then, as in transformers, a file of its own wins over the tokenizer's config."""
+    if settings.chat_template:
+        return Path(settings.chat_template), {"default": _read_template(Path(settings.chat_template))}
+    own_file = folder / "chat_template.jinja"
+    if own_file.exists() and not (settings.tokenizer_config and "chat_template" in config):
+        files = {"default": own_file, "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
+        return own_file, {name: _read_template(file) for name, file in files.items() if file.exists()}
+    for other in (folder / "chat_template.json", folder / "processor_config.json"):
+        if config.get("chat_template") is None and other.exists():
+            config_path, config = other, read_json(other, "chat_template")
+    given = config.get("chat_template")
+    named: dict[Any, Any] = {"default": given}
+    if isinstance(given, list):
+        named = {str(entry.get("name")): entry.get("template") for entry in given if isinstance(entry, dict)}
         if "default" not in named:
             logger.warning(f"`{config_path.name}` has chat templates, but none named `default`")
-        template = named.get("default")
-    if not isinstance(template, str | None):
+    if not all(isinstance(template, str | None) for template in named.values()):
         raise Problem(
             "chat_template", config_path.name, f"`chat_template` in `{config_path.name}` is not text"
         )
-    return str(config_path), template
+    return config_path, named
+
+
+def _read_template(file: Path) -> str:
+    try:
+        return read_file(file, "chat_template").decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        message = f"`{file.name}` is not UTF-8 text: {error}"
+        raise Problem("chat_template", file.name, message, "Save it as UTF-8") from error
 
 
 def _end_ids(name: str, config: dict[str, Any]) -> list[int]:

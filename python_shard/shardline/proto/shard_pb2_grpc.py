@@ -48,6 +48,7 @@ class ShardServicer(object):
 
     def Warmup(self, request, context):
         """Allocates the cache and runs a first step. Call it once, on all ranks together, before any step.
+        Under `--shards-only` the launcher has done so.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

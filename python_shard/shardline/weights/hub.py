@@ -25,6 +25,7 @@ SMALL_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "processor_config.json",
     *INDEX_FILES,
     *SIDE_FILES,
 )

@@ -1,29 +1,31 @@
 //! `/v1/completions`.
 
 use super::{
-    App, Service, body,
-    error::{ApiError, Result},
-    generation::{GenerationRequest, Piece},
-    openai::{self, Choice},
-    validate,
+    common::{Common, Translated},
+    reply::Choice,
 };
 use crate::{
+    api::{
+        Service, body,
+        error::{ApiError, Result},
+        generation::{GenerationRequest, Piece},
+        validate,
+    },
     proto::shard::sampling::Logprobs,
     scheduler::Token,
     text::{Decoder, Vocabulary},
 };
-use axum::{
-    extract::{Request, State},
-    response::Response,
-};
-use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 use std::sync::Arc;
+use utoipa::ToSchema;
 
-#[derive(Deserialize)]
-struct Body {
-    max_tokens: Option<i64>,
+#[derive(Deserialize, ToSchema)]
+pub struct CompletionFields {
+    /// Puts the prompt in front, with its log-probabilities. `max_tokens` may then be 0
     echo: Option<bool>,
+    /// Gives log-probabilities, with so many alternatives
+    #[schema(value_type = Option<u32>)]
     logprobs: Option<Value>,
 }
 
@@ -34,48 +36,49 @@ enum Prompt {
     Ids(Vec<u32>),
 }
 
-pub async fn completions(State(app): State<App>, request: Request) -> Response {
-    openai::or_error(complete(app, request).await)
-}
-
-async fn complete(app: App, request: Request) -> Result<Response> {
-    let (accepted, body) = app.accept(request).await?;
-    let service = &accepted.service;
-    let (mut common, mut template) = openai::read_common(&accepted, &body)?;
+pub fn translate(service: &Service, body: &Value) -> Result<Translated<TextChoice>> {
+    let mut common = Common::read(service, body)?;
+    body::refuse_unsupported(body, &[("tools", &[])])?;
     // As in TGI, this route reports the served model, whatever was asked for.
-    common.model = None;
-    let Body { max_tokens, echo, logprobs } = body::parse(&body)?;
+    common.fields.model = None;
+    let CompletionFields { echo, logprobs } = body::parse(body)?;
     let echo = echo == Some(true);
     // Some clients send the chat route's boolean.
     let logprobs = logprobs
         .filter(|value| *value != false)
         .map(|value| value.as_i64().unwrap_or(if value == true { 0 } else { -1 }));
     if logprobs.is_some() {
-        template.sampling.set_logprobs(Logprobs::Raw);
-        template.sampling.top_n = validate::top_n(service, "logprobs", logprobs)?;
-        template.score_prompt = echo;
+        common.request.sampling.set_logprobs(Logprobs::Raw);
+        common.request.sampling.top_n = validate::top_n(service, "logprobs", logprobs)?;
+        common.request.score_prompt = echo;
     }
 
     let vocabulary = &service.text.vocabulary;
     let mut requests = Vec::new();
     for prompt in prompts(service, &body["prompt"])? {
         let (ids, text) = match prompt {
-            Prompt::Text(text) => (service.tokenize("prompt", text.clone()).await?, Some(text)),
+            Prompt::Text(text) => (service.encode("prompt", &text, true)?, Some(text)),
             Prompt::Ids(ids) => (ids, None),
         };
         validate::prompt(service, "prompt", &ids)?;
-        let max_new_tokens =
-            validate::new_tokens(service, "max_tokens", max_tokens, i64::from(!echo), ids.len())?;
+        let max_new_tokens = validate::new_tokens(
+            service,
+            "max_tokens",
+            common.fields.max_tokens,
+            i64::from(!echo),
+            ids.len(),
+        )?;
         let text = text.unwrap_or_else(|| vocabulary.decode(&ids));
+        common.input.add(&text, &ids);
         let choice = TextChoice {
             vocabulary: vocabulary.clone(),
             logprobs: logprobs.is_some(),
             offset: text.chars().count(),
-            echo: echo.then(|| (text, ids.clone())),
+            echo: echo.then(|| (text, ids[0])),
         };
-        requests.push((GenerationRequest { prompt: ids, max_new_tokens, ..template.clone() }, choice));
+        requests.push((GenerationRequest { prompt: ids, max_new_tokens, ..common.request.clone() }, choice));
     }
-    openai::respond(accepted, common, requests).await
+    common.finish(service, requests)
 }
 
 fn prompts(service: &Service, given: &Value) -> Result<Vec<Prompt>> {
@@ -83,7 +86,9 @@ fn prompts(service: &Service, given: &Value) -> Result<Vec<Prompt>> {
     match Prompt::deserialize(given).map(|one| vec![one]).or_else(|_| Vec::deserialize(given)) {
         Ok(prompts) if prompts.len() <= most => Ok(prompts),
         Ok(prompts) => {
-            Err(ApiError::invalid("prompt", format!("may hold {most} prompts, and holds {}", prompts.len())))
+            let complaint =
+                format!("holds {} prompts, and `--max-client-batch-size` is {most}", prompts.len());
+            Err(ApiError::invalid("prompt", complaint).of_kind("batch size exceeded"))
         }
         Err(_) => {
             Err(ApiError::invalid("prompt", "must be a string, a list of token ids, or a list of either"))
@@ -91,11 +96,27 @@ fn prompts(service: &Service, given: &Value) -> Result<Vec<Prompt>> {
     }
 }
 
-struct TextChoice {
+#[derive(Serialize, ToSchema)]
+pub struct TextPart {
+    text: String,
+    logprobs: Option<TextLogprobs>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct TextLogprobs {
+    tokens: Vec<String>,
+    token_logprobs: Vec<Option<f64>>,
+    #[schema(value_type = Vec<Option<HashMap<String, f32>>>)]
+    top_logprobs: Vec<Option<Map<String, Value>>>,
+    text_offset: Vec<usize>,
+}
+
+#[derive(Clone)]
+pub struct TextChoice {
     vocabulary: Arc<Vocabulary>,
     logprobs: bool,
-    /// The prompt, until it has been sent.
-    echo: Option<(String, Vec<u32>)>,
+    /// The prompt and its first token, until they have been sent.
+    echo: Option<(String, u32)>,
     /// Characters in the prompt and the answer so far.
     offset: usize,
 }
@@ -104,15 +125,17 @@ impl Choice for TextChoice {
     const ID_PREFIX: &str = "cmpl";
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = Self::OBJECT;
+    const VOLUNTEERS_USAGE: bool = true;
+    type Part = TextPart;
 
-    fn render(&mut self, pieces: &[Piece], _streaming: bool) -> Value {
-        let (mut text, prompt) = self.echo.take().unwrap_or_default();
-        text.extend(pieces.iter().map(|piece| piece.text.as_str()));
+    fn render(&mut self, pieces: &[Piece], _streaming: bool) -> TextPart {
+        let (prompt, first_id) = self.echo.take().unzip();
+        let text = pieces.iter().fold(prompt.unwrap_or_default(), |text, piece| text + &piece.text);
         if !self.logprobs {
-            return json!({"text": text, "logprobs": null});
+            return TextPart { text, logprobs: None };
         }
 
-        let first = prompt.first().map(|&id| Token { id, ..Token::default() });
+        let first = first_id.map(|id| Token { id, ..Token::default() });
         let mut tokens: Vec<(&Token, usize)> = Vec::new();
         let (mut decoder, mut offset) = (Decoder::new(self.vocabulary.clone(), &[]), 0);
         for token in first.iter().chain(pieces.iter().flat_map(|piece| &piece.scored)) {
@@ -129,15 +152,13 @@ impl Choice for TextChoice {
             tokens.extend(piece.token.as_ref().map(|token| (token, self.offset)));
             self.offset += piece.text.chars().count();
         }
-        let column = |cell: &dyn Fn(&Token, usize) -> Value| {
-            tokens.iter().map(|&(token, offset)| cell(token, offset)).collect::<Value>()
+        let logprobs = TextLogprobs {
+            tokens: tokens.iter().map(|(token, _)| self.name(token.id)).collect(),
+            token_logprobs: tokens.iter().map(|(token, _)| token.logprob.map(f64::from)).collect(),
+            top_logprobs: tokens.iter().map(|(token, _)| self.top(token)).collect(),
+            text_offset: tokens.iter().map(|&(_, offset)| offset).collect(),
         };
-        json!({"text": text, "logprobs": {
-            "tokens": column(&|token, _| self.name(token.id).into()),
-            "token_logprobs": column(&|token, _| token.logprob.into()),
-            "top_logprobs": column(&|token, _| self.top(token)),
-            "text_offset": column(&|_, offset| offset.into()),
-        }})
+        TextPart { text, logprobs: Some(logprobs) }
     }
 }
 
@@ -150,12 +171,11 @@ impl TextChoice {
     }
 
     /// The likeliest tokens and, as OpenAI has it, the actual one.
-    fn top(&self, token: &Token) -> Value {
-        let Some(logprob) = token.logprob else { return Value::Null };
+    fn top(&self, token: &Token) -> Option<Map<String, Value>> {
         let mut top = Map::new();
-        for (id, logprob) in token.top.iter().copied().chain([(token.id, logprob)]) {
+        for (id, logprob) in token.top.iter().copied().chain([(token.id, token.logprob?)]) {
             top.entry(self.name(id)).or_insert(logprob.into());
         }
-        top.into()
+        Some(top)
     }
 }

@@ -1,0 +1,174 @@
+//! The four calls.
+
+use super::request;
+use crate::{
+    api::{
+        Accepted, App,
+        generation::{self, Finish, Piece, Pieces},
+        tgi::tokenize::placed_tokens,
+    },
+    proto::inference::{
+        FinishReason, GenerateRequest, GenerateResponse, InfoRequest, InfoResponse, Span, Token,
+        TokenizeRequest, TokenizeResponse, inference_server,
+    },
+};
+use futures_util::{
+    StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
+use prost::Message;
+use std::time::Duration;
+use tokio::{
+    sync::mpsc,
+    time::{Instant, timeout, timeout_at},
+};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status};
+
+type Result<T> = std::result::Result<T, Status>;
+
+pub struct Inference(pub App);
+
+/// What the last response says of the request.
+struct Summary {
+    prompt_tokens: u32,
+    generated_tokens: u32,
+    seed: Option<u64>,
+}
+
+#[tonic::async_trait]
+impl inference_server::Inference for Inference {
+    type GenerateStreamStream = BoxStream<'static, Result<GenerateResponse>>;
+
+    async fn generate(&self, request: Request<GenerateRequest>) -> Result<Response<GenerateResponse>> {
+        until(deadline(&request), async {
+            let (pieces, mut summary) = self.start("Generate", request).await?;
+            Ok(Response::new(summary.response(pieces.try_collect().await?)))
+        })
+        .await
+    }
+
+    async fn generate_stream(
+        &self,
+        request: Request<GenerateRequest>,
+    ) -> Result<Response<Self::GenerateStreamStream>> {
+        let deadline = deadline(&request);
+        let (pieces, summary) = until(deadline, self.start("GenerateStream", request)).await?;
+        let ((sender, responses), patience) = (mpsc::channel(1), self.0.options.client_timeout);
+        // A task of its own, since HTTP/2 stops polling the stream of a client that has stopped reading.
+        let forwarding = tokio::spawn(async move {
+            tokio::select! {
+                outcome = until(deadline, forward(pieces, summary, &sender, patience)) => outcome,
+                () = sender.closed() => Ok(()),
+            }
+        });
+        let failure = stream::once(forwarding).filter_map(async |ended| ended.ok()?.err().map(Err));
+        Ok(Response::new(ReceiverStream::new(responses).map(Ok).chain(failure).boxed()))
+    }
+
+    async fn tokenize(&self, request: Request<TokenizeRequest>) -> Result<Response<TokenizeResponse>> {
+        let (accepted, given) = self.accept("Tokenize", request)?;
+        let bytes = given.text.len();
+        let place =
+            move |service: &_| placed_tokens(service, "text", &given.text, !given.skip_special_tokens);
+        let tokens = accepted.service.on_worker(bytes, place).await?.into_iter();
+        let (ids, spans) = tokens
+            .map(|token| (token.id, Span { start: token.start as u32, stop: token.stop as u32 }))
+            .unzip();
+        Ok(Response::new(TokenizeResponse { ids, spans }))
+    }
+
+    async fn info(&self, _: Request<InfoRequest>) -> Result<Response<InfoResponse>> {
+        let service = self.0.service()?;
+        Ok(Response::new(InfoResponse {
+            model_id: service.model_id.clone(),
+            dtype: service.dtype.clone(),
+            shards: service.shards,
+            has_chat_template: service.text.chat.is_some(),
+            max_input_tokens: service.max_input_tokens as u32,
+            max_total_tokens: service.max_total_tokens as u32,
+            max_concurrent_requests: service.options.max_concurrent_requests as u32,
+            version: env!("CARGO_PKG_VERSION").into(),
+        }))
+    }
+}
+
+impl Inference {
+    fn accept<T>(&self, call: &str, request: Request<T>) -> Result<(Accepted, T)> {
+        metrics::counter!("tgi_request_count").increment(1);
+        Ok((self.0.admit(call, request.metadata().as_ref())?, request.into_inner()))
+    }
+
+    async fn start(&self, call: &str, request: Request<GenerateRequest>) -> Result<(Pieces, Summary)> {
+        let (accepted, given) = self.accept(call, request)?;
+        let bytes = given.encoded_len();
+        let (request, constraint) =
+            accepted.service.on_worker(bytes, |service| request::translate(service, given)).await?;
+        let seed = (request.sampling.temperature > 0.0).then_some(request.sampling.seed);
+        let summary = Summary { prompt_tokens: request.prompt.len() as u32, generated_tokens: 0, seed };
+        Ok((generation::start(&accepted, vec![request], constraint).await?.remove(0), summary))
+    }
+}
+
+async fn forward(
+    mut pieces: Pieces,
+    mut summary: Summary,
+    sender: &mpsc::Sender<GenerateResponse>,
+    patience: Duration,
+) -> Result<()> {
+    while let Some(piece) = pieces.try_next().await? {
+        if timeout(patience, sender.send(summary.response(vec![piece]))).await.is_err() {
+            let seconds = patience.as_secs_f64();
+            return Err(Status::aborted(format!(
+                "the stream was not read for `--client-timeout`, {seconds} s"
+            )));
+        }
+    }
+    Ok(())
+}
+
+impl Summary {
+    fn response(&mut self, pieces: Vec<Piece>) -> GenerateResponse {
+        let mut response = GenerateResponse::default();
+        for Piece { token, text, finish, .. } in pieces {
+            self.generated_tokens += 1;
+            response.text += &text;
+            response.tokens.extend(token.map(|token| {
+                let (top_ids, top_logprobs) = token.top.into_iter().unzip();
+                Token { id: token.id, logprob: token.logprob, top_ids, top_logprobs }
+            }));
+            let Some(finish) = finish else { continue };
+            response.set_finish_reason(match finish {
+                Finish::Length => FinishReason::Length,
+                Finish::EndToken => FinishReason::EndToken,
+                Finish::StopString => FinishReason::StopString,
+            });
+            (response.prompt_tokens, response.generated_tokens) = (self.prompt_tokens, self.generated_tokens);
+            response.seed = self.seed;
+        }
+        response
+    }
+}
+
+/// tonic keeps its own reading of this header private, and applies it only until a stream begins.
+fn deadline<T>(request: &Request<T>) -> Option<Instant> {
+    let text = request.metadata().get("grpc-timeout")?.to_str().ok()?;
+    let (count, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
+    let units = [
+        ("n", 1),
+        ("u", 1_000),
+        ("m", 1_000_000),
+        ("S", 1_000_000_000),
+        ("M", 60_000_000_000),
+        ("H", 3_600_000_000_000),
+    ];
+    let (_, nanoseconds) = units.into_iter().find(|&(name, _)| name == unit)?;
+    Instant::now().checked_add(Duration::from_nanos(count.parse::<u64>().ok()?.checked_mul(nanoseconds)?))
+}
+
+async fn until<T>(deadline: Option<Instant>, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let Some(deadline) = deadline else { return work.await };
+    timeout_at(deadline, work)
+        .await
+        .unwrap_or_else(|_| Err(Status::deadline_exceeded("the call's deadline has passed")))
+}

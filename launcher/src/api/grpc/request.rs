@@ -1,0 +1,85 @@
+//! From a `GenerateRequest` to a generation request, by the rules that the HTTP routes have.
+
+use crate::{
+    api::{
+        Service,
+        error::{ApiError, Result},
+        generation::GenerationRequest,
+        openai::Prompted,
+        structure::{self, Constraint},
+        validate::{self, SamplingFields},
+    },
+    proto::{
+        inference::{GenerateRequest, generate_request::Grammar},
+        shard::sampling::Logprobs,
+    },
+};
+use serde_json::{Value, json};
+
+pub fn translate(
+    service: &Service,
+    given: GenerateRequest,
+) -> Result<(GenerationRequest, Option<Constraint>)> {
+    let fields = sampling_fields(&given);
+    let filters = given.top_k.is_some() || given.top_p.is_some() || given.typical_p.is_some();
+    let mut sampling = fields.sampling(service)?;
+    sampling.temperature = fields.temperature_or(if filters { 1.0 } else { 0.0 })?;
+    sampling.top_n = validate::top_n(service, "top_logprobs", Some(given.top_logprobs.into()))?;
+    if given.logprobs || sampling.top_n > 0 {
+        sampling.set_logprobs(Logprobs::Raw);
+    }
+    let (prompt, is_new_message) = prompt(service, &given)?;
+    sampling.count_from = prompt.len() as u32;
+    let asked = given.max_new_tokens.map(i64::from);
+    let request = GenerationRequest {
+        max_new_tokens: validate::new_tokens(service, "max_new_tokens", asked, 1, prompt.len())?,
+        prompt,
+        sampling,
+        stops: fields.stops(service)?,
+        ignore_eos: given.ignore_eos,
+        starts_afresh: is_new_message && !matches!(given.grammar, Some(Grammar::Regex(_))),
+        ..Default::default()
+    };
+    let constraint = given.grammar.map(|grammar| match grammar {
+        Grammar::JsonSchema(text) => structure::json_schema(service, "json_schema", text.into()),
+        Grammar::Regex(pattern) => structure::regex(service, "regex", pattern),
+    });
+    Ok((request, constraint.transpose()?))
+}
+
+fn sampling_fields(given: &GenerateRequest) -> SamplingFields {
+    SamplingFields {
+        temperature: given.temperature.map(f64::from),
+        top_k: given.top_k.map(i64::from),
+        top_p: given.top_p.map(f64::from),
+        typical_p: given.typical_p.map(f64::from),
+        repetition_penalty: given.repetition_penalty.map(f64::from),
+        frequency_penalty: given.frequency_penalty.map(f64::from),
+        presence_penalty: given.presence_penalty.map(f64::from),
+        logit_bias: Some(json!(given.logit_bias)),
+        seed: given.seed.map(Into::into),
+        stop: Some(json!(given.stop)),
+    }
+}
+
+/// The ids, and whether the answer begins a new message.
+fn prompt(service: &Service, given: &GenerateRequest) -> Result<(Vec<u32>, bool)> {
+    let (field, ids, is_new_message) = match (&*given.prompt, &*given.prompt_ids, &*given.messages) {
+        (text, [], []) => ("prompt", service.encode("prompt", text, true)?, false),
+        ("", ids, []) => ("prompt_ids", ids.to_vec(), false),
+        ("", [], messages) => {
+            let messages: Value =
+                messages.iter().map(|each| json!({"role": each.role, "content": each.content})).collect();
+            let prompted = Prompted::read(service, &json!({"messages": messages}))?;
+            ("messages", service.encode("messages", &prompted.text, false)?, !prompted.continues)
+        }
+        _ => {
+            return Err(ApiError::invalid(
+                "prompt",
+                "or `prompt_ids` or `messages` may be given, but only one",
+            ));
+        }
+    };
+    validate::prompt(service, field, &ids)?;
+    Ok((ids, is_new_message))
+}

@@ -1,0 +1,133 @@
+//! The fields that chat and completions share.
+
+use super::reply::{Choice, Reply};
+use crate::api::{
+    Service, body,
+    cost::Input,
+    error::{ApiError, Result},
+    generation::GenerationRequest,
+    structure::{Constraint, Structure},
+    validate::{self, SamplingFields},
+};
+use serde::Deserialize;
+use serde_json::Value;
+use utoipa::ToSchema;
+
+/// Each of these would change the output, so none may be ignored. The later ones are other servers'.
+const UNSUPPORTED: &[(&str, &[&str])] = &[
+    ("best_of", &["1"]),
+    ("functions", &[]),
+    ("function_call", &["\"none\"", "\"auto\""]),
+    ("modalities", &[r#"["text"]"#]),
+    ("audio", &[]),
+    ("reasoning_effort", &[]),
+    ("verbosity", &["\"medium\""]),
+    ("web_search_options", &[]),
+    ("min_p", &["0"]),
+    ("min_tokens", &["0"]),
+    ("stop_token_ids", &[]),
+    ("bad_words", &[]),
+    ("use_beam_search", &["false"]),
+    ("truncate_prompt_tokens", &[]),
+    ("include_stop_str_in_output", &["false"]),
+    ("skip_special_tokens", &["true"]),
+    ("add_generation_prompt", &["true"]),
+    ("chat_template", &[]),
+    ("grammar", &[]),
+    ("structured_outputs", &[]),
+    ("guided_json", &[]),
+    ("guided_regex", &[]),
+    ("guided_choice", &[]),
+    ("guided_grammar", &[]),
+];
+
+#[derive(Deserialize, ToSchema)]
+pub struct CommonFields {
+    /// Any name is accepted
+    pub model: Option<String>,
+    /// By default, as many as fit
+    #[schema(minimum = 0)]
+    pub max_tokens: Option<i64>,
+    /// Answers for each prompt
+    #[schema(minimum = 1)]
+    n: Option<i64>,
+    stream: Option<bool>,
+    stream_options: Option<StreamOptions>,
+    response_format: Option<Structure>,
+    /// Goes on past end tokens
+    ignore_eos: Option<bool>,
+    /// Adds `token_ids` to each choice
+    return_token_ids: Option<bool>,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct StreamOptions {
+    include_usage: Option<bool>,
+}
+
+pub struct Common {
+    pub fields: CommonFields,
+    /// Still lacks its prompt and length.
+    pub request: GenerationRequest,
+    pub constraint: Option<Constraint>,
+    pub input: Input,
+    n: usize,
+}
+
+pub struct Translated<C> {
+    pub requests: Vec<GenerationRequest>,
+    pub constraint: Option<Constraint>,
+    pub reply: Reply<C>,
+    pub input: Input,
+    pub streaming: bool,
+}
+
+impl Common {
+    pub fn read(service: &Service, body: &Value) -> Result<Self> {
+        body::refuse_unsupported(body, UNSUPPORTED)?;
+        body::refuse_unsupported(body, &[("suffix", &[])])
+            .map_err(|error| error.of_kind("suffix not supported"))?;
+        let (mut fields, mut sampled): (CommonFields, SamplingFields) =
+            (body::parse(body)?, body::parse(body)?);
+        // Clients of other servers write "no limit" in these two ways.
+        sampled.top_k = sampled.top_k.filter(|top_k| ![0, -1].contains(top_k));
+        let mut sampling = sampled.sampling(service)?;
+        sampling.temperature = sampled.temperature_or(1.0)?;
+        let (stops, ignore_eos) = (sampled.stops(service)?, fields.ignore_eos == Some(true));
+        let format = fields.response_format.take();
+        Ok(Self {
+            request: GenerationRequest { sampling, stops, ignore_eos, ..Default::default() },
+            constraint: format.map_or(Ok(None), |format| format.constraint(service, "response_format"))?,
+            input: Input::default(),
+            n: validate::copies("n", fields.n, "--max-choices", service.options.max_choices)?,
+            fields,
+        })
+    }
+
+    /// Takes one request and choice for each prompt, and makes `n` of each.
+    pub fn finish<C: Choice>(
+        self,
+        service: &Service,
+        prompts: Vec<(GenerationRequest, C)>,
+    ) -> Result<Translated<C>> {
+        let Self { fields, constraint, input, n, .. } = self;
+        let (asked, most) = (n * prompts.len(), service.options.max_concurrent_requests);
+        if asked > most {
+            let complaint =
+                format!("makes {asked} answers at once, and `--max-concurrent-requests` is {most}");
+            return Err(ApiError::invalid(if n > 1 { "n" } else { "prompt" }, complaint));
+        }
+        let (mut requests, mut choices) = (Vec::new(), Vec::new());
+        for (mut request, choice) in prompts {
+            // OpenAI's frequency and presence penalties leave the prompt out.
+            request.sampling.count_from = request.prompt.len() as u32;
+            requests.extend(request.copies(n));
+            choices.extend(vec![choice; n]);
+        }
+        let model = fields.model.filter(|model| model != "tgi").unwrap_or_else(|| service.model_id.clone());
+        let mut reply = Reply::new(model, choices, input.tokens);
+        reply.return_token_ids = fields.return_token_ids == Some(true);
+        reply.include_usage = fields.stream_options.and_then(|options| options.include_usage) == Some(true);
+        Ok(Translated { requests, constraint, reply, input, streaming: fields.stream == Some(true) })
+    }
+}

@@ -1,0 +1,120 @@
+//! OpenAI's routes, which are also the lines of `shardline generate`.
+
+mod chat;
+mod common;
+mod completions;
+mod conversation;
+mod reply;
+mod tools;
+
+use super::{
+    Accepted, App, Service,
+    body::Body,
+    error::{ApiError, OpenAiError, Result},
+    generation,
+    openapi::{ChatRequest, CompletionRequest, OpenAiErrors},
+    service::aside,
+    sse,
+};
+use axum::{
+    Json,
+    extract::{Request, State},
+    http::HeaderMap,
+    response::{IntoResponse, Response},
+};
+pub use chat::ChatFields;
+use chat::ChatPart;
+pub use common::CommonFields;
+use common::Translated;
+pub use completions::CompletionFields;
+use completions::TextPart;
+pub use conversation::{ConversationFields, PastCall, Prompted};
+use reply::{Choice, Envelope};
+use serde_json::{Value, json};
+pub use tools::FunctionFields;
+
+type Translate<C> = fn(&Service, &Value) -> Result<Translated<C>>;
+
+/// Answer a conversation
+#[utoipa::path(post, path = "/v1/chat/completions", tag = "OpenAI", request_body = ChatRequest, responses(
+    (status = OK, description = "The answer, or its chunks and then `[DONE]`", content(
+        (Envelope<ChatPart> = "application/json"), (Envelope<ChatPart> = "text/event-stream"),
+    )),
+    OpenAiErrors,
+))]
+pub async fn chat_completions(State(app): State<App>, request: Request) -> Response {
+    handle(app, request, chat::translate).await
+}
+
+/// Continue one or more prompts
+#[utoipa::path(post, path = "/v1/completions", tag = "OpenAI", request_body = CompletionRequest, responses(
+    (status = OK, description = "The answer, or its chunks and then `[DONE]`", content(
+        (Envelope<TextPart> = "application/json"), (Envelope<TextPart> = "text/event-stream"),
+    )),
+    OpenAiErrors,
+))]
+pub async fn completions(State(app): State<App>, request: Request) -> Response {
+    handle(app, request, completions::translate).await
+}
+
+async fn handle<C: Choice>(app: App, request: Request, translate: Translate<C>) -> Response {
+    match app.accept(request).await {
+        Ok((accepted, body)) => or_error(respond(accepted, body, translate).await),
+        Err(error) => or_error(Err(error)),
+    }
+}
+
+pub(super) async fn respond_to_either(accepted: Accepted, body: Body) -> Response {
+    or_error(match is_chat(&body) {
+        true => respond(accepted, body, chat::translate).await,
+        false => respond(accepted, body, completions::translate).await,
+    })
+}
+
+fn is_chat(body: &Body) -> bool {
+    !body.json["messages"].is_null()
+}
+
+fn or_error(outcome: Result<Response>) -> Response {
+    outcome.map_err(ApiError::counted).unwrap_or_else(ApiError::into_openai_response)
+}
+
+async fn respond<C: Choice>(accepted: Accepted, body: Body, translate: Translate<C>) -> Result<Response> {
+    let service = &accepted.service;
+    let Translated { requests, constraint, reply, input, streaming } =
+        service.on_worker(body.bytes, move |service| translate(service, &body.json)).await?;
+    let generations = generation::start(&accepted, requests, constraint).await?;
+    if streaming {
+        return Ok((input.stream_headers(service), sse::respond(reply.chunks(generations))).into_response());
+    }
+    let answers = generation::collect(generations).await?;
+    let headers = input.whole_headers(service, &answers);
+    aside(move || (headers, Json(reply.whole(&answers))).into_response()).await
+}
+
+/// The reply to one line of a batch file, and the line's `custom_id`. The line is a request's body, or
+/// holds one as in OpenAI's batch files. It is never streamed.
+pub async fn answer_line(app: &App, line: Vec<u8>) -> (Option<Value>, Result<Value, OpenAiError>) {
+    let mut custom_id = None;
+    let answer = async {
+        let mut body = Body::decode(line, app.options.payload_limit).await?;
+        custom_id = body.json.get("custom_id").cloned();
+        if body.json["body"].is_object() {
+            body.json = body.json["body"].take();
+        }
+        let accepted = app.admit("generate", &HeaderMap::new())?;
+        match is_chat(&body) {
+            true => whole(accepted, body, chat::translate).await,
+            false => whole(accepted, body, completions::translate).await,
+        }
+    };
+    let answer = answer.await.map_err(|error| error.openai_body());
+    (custom_id, answer)
+}
+
+async fn whole<C: Choice>(accepted: Accepted, body: Body, translate: Translate<C>) -> Result<Value> {
+    let Translated { requests, constraint, reply, .. } =
+        accepted.service.on_worker(body.bytes, move |service| translate(service, &body.json)).await?;
+    let answers = generation::collect(generation::start(&accepted, requests, constraint).await?).await?;
+    aside(move || json!(reply.whole(&answers))).await
+}

@@ -1,0 +1,154 @@
+//! The envelope around a reply's choices, whole or in chunks.
+
+use crate::api::{
+    generation::{Finish, Piece, Pieces},
+    service::aside,
+    sse,
+};
+use axum::response::sse::Event;
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use serde::Serialize;
+use utoipa::ToSchema;
+
+#[derive(Serialize, ToSchema)]
+pub struct Envelope<P> {
+    id: String,
+    object: &'static str,
+    created: i64,
+    model: String,
+    system_fingerprint: &'static str,
+    #[schema(inline)]
+    choices: Vec<Numbered<P>>,
+    usage: Option<Usage>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Numbered<P> {
+    index: usize,
+    #[serde(flatten)]
+    part: P,
+    /// `stop`, `length` or `tool_calls`
+    finish_reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Vec<u32>>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Usage {
+    prompt_tokens: usize,
+    completion_tokens: usize,
+    total_tokens: usize,
+}
+
+/// One choice of a reply, in its route's format.
+pub trait Choice: Clone + Send + 'static {
+    const ID_PREFIX: &str;
+    const OBJECT: &str;
+    const CHUNK_OBJECT: &str;
+    /// Whether a choice's last chunk has the usage so far even unasked, as in TGI.
+    const VOLUNTEERS_USAGE: bool;
+    type Part: Serialize + Send;
+
+    /// The route's own keys for the next pieces: one while streaming, else all.
+    fn render(&mut self, pieces: &[Piece], streaming: bool) -> Self::Part;
+
+    fn has_called(&self) -> bool {
+        false
+    }
+}
+
+pub struct Reply<C> {
+    pub return_token_ids: bool,
+    pub include_usage: bool,
+    choices: Vec<C>,
+    id: String,
+    created: i64,
+    model: String,
+    prompt_tokens: usize,
+    completion_tokens: usize,
+}
+
+impl<C: Choice> Reply<C> {
+    pub fn new(model: String, choices: Vec<C>, prompt_tokens: usize) -> Self {
+        Self {
+            return_token_ids: false,
+            include_usage: false,
+            choices,
+            id: format!("{}-{:032x}", C::ID_PREFIX, fastrand::u128(..)),
+            created: jiff::Timestamp::now().as_second(),
+            model,
+            prompt_tokens,
+            completion_tokens: 0,
+        }
+    }
+
+    pub fn whole(mut self, answers: &[Vec<Piece>]) -> Envelope<C::Part> {
+        let choices =
+            answers.iter().enumerate().map(|(index, pieces)| self.choice(index, pieces, false)).collect();
+        self.envelope(C::OBJECT, choices, true)
+    }
+
+    pub fn chunks(self, generations: Vec<Pieces>) -> impl Stream<Item = Event> {
+        let numbered = generations
+            .into_iter()
+            .enumerate()
+            .map(|(index, pieces)| pieces.map_ok(move |piece| (index, piece)));
+        let chunks = stream::unfold(Some((self, stream::select_all(numbered))), move |open| async move {
+            let (mut reply, mut pieces) = open?;
+            let Some(next) = pieces.next().await else {
+                let usage = reply.include_usage.then(|| reply.envelope(C::CHUNK_OBJECT, Vec::new(), true));
+                return usage.map(|usage| (sse::event(&usage), None));
+            };
+            let rendered = async {
+                let (index, piece) = next?;
+                let holds_prompt = !piece.scored.is_empty();
+                let render = move || (reply.chunk(index, piece), reply);
+                if holds_prompt { aside(render).await } else { Ok(render()) }
+            };
+            Some(match rendered.await {
+                Ok((event, reply)) => (event, Some((reply, pieces))),
+                Err(error) => (sse::event(&error.counted().openai_body()), None),
+            })
+        });
+        chunks.chain(stream::iter([Event::default().data("[DONE]")]))
+    }
+
+    fn chunk(&mut self, index: usize, piece: Piece) -> Event {
+        let with_usage = C::VOLUNTEERS_USAGE && !self.include_usage && piece.finish.is_some();
+        let choice = self.choice(index, &[piece], true);
+        sse::event(&self.envelope(C::CHUNK_OBJECT, vec![choice], with_usage))
+    }
+
+    fn choice(&mut self, index: usize, pieces: &[Piece], streaming: bool) -> Numbered<C::Part> {
+        let ids: Vec<_> = pieces.iter().filter_map(|piece| Some(piece.token.as_ref()?.id)).collect();
+        self.completion_tokens += ids.len();
+        let choice = &mut self.choices[index];
+        let part = choice.render(pieces, streaming);
+        let finish_reason = pieces.last().and_then(|last| last.finish).map(|finish| match finish {
+            Finish::Length => "length",
+            _ if choice.has_called() => "tool_calls",
+            _ => "stop",
+        });
+        Numbered { index, part, finish_reason, token_ids: self.return_token_ids.then_some(ids) }
+    }
+
+    fn envelope(
+        &self,
+        object: &'static str,
+        choices: Vec<Numbered<C::Part>>,
+        with_usage: bool,
+    ) -> Envelope<C::Part> {
+        let Self { prompt_tokens, completion_tokens, .. } = *self;
+        let usage =
+            Usage { prompt_tokens, completion_tokens, total_tokens: prompt_tokens + completion_tokens };
+        Envelope {
+            id: self.id.clone(),
+            object,
+            created: self.created,
+            model: self.model.clone(),
+            system_fingerprint: concat!(env!("CARGO_PKG_VERSION"), "-native"),
+            choices,
+            usage: with_usage.then_some(usage),
+        }
+    }
+}

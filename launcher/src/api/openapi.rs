@@ -1,0 +1,178 @@
+//! The OpenAPI schema. A body is parsed once for each group of its fields, so that an error can name its
+//! path; the types here put those groups together again, and spell out the fields that take several forms.
+#![expect(dead_code, reason = "these types are only described")]
+
+use super::{
+    App, about,
+    error::{OpenAiError, TgiError},
+    openai, tgi,
+    validate::SamplingFields,
+};
+use axum::{Json, extract::State};
+use serde_json::Value;
+use utoipa::{
+    IntoResponses, OpenApi, ToSchema,
+    openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme},
+};
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "Shardline", description = "OpenAI's and TGI's routes for one language model."),
+    paths(
+        openai::chat_completions, openai::completions, about::models,
+        tgi::root, tgi::generate, tgi::generate_stream, tgi::invocations,
+        tgi::tokenize::tokenize, tgi::tokenize::chat_tokenize,
+        about::info, about::health, about::live, about::status, about::metrics,
+    ),
+    components(schemas(TgiError, OpenAiError)),
+    servers((url = "..")),
+)]
+struct Description;
+
+pub async fn schema(State(app): State<App>) -> Json<utoipa::openapi::OpenApi> {
+    let mut schema = Description::openapi();
+    if app.options.key.is_some() {
+        let scheme = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+        schema.components.get_or_insert_default().add_security_scheme("api_key", scheme);
+        for operation in schema.paths.paths.values_mut().filter_map(|path| path.post.as_mut()) {
+            operation.security = Some(vec![SecurityRequirement::new("api_key", [""; 0])]);
+        }
+    }
+    Json(schema)
+}
+
+#[derive(IntoResponses)]
+pub enum TgiErrors {
+    /// The request was refused, or failed in the model. The message says why
+    #[response(status = "4XX")]
+    Refused(TgiError),
+    /// The server is starting, restarting or stopping
+    #[response(status = 503)]
+    Unavailable(TgiError),
+}
+
+#[derive(IntoResponses)]
+pub enum OpenAiErrors {
+    /// The request was refused, or failed in the model. The message says why
+    #[response(status = "4XX")]
+    Refused(OpenAiError),
+    /// The server is starting, restarting or stopping
+    #[response(status = 503)]
+    Unavailable(OpenAiError),
+}
+
+#[derive(ToSchema)]
+#[schema(examples(json!({"inputs": "Once upon a time", "parameters": {"max_new_tokens": 20}})))]
+pub struct GenerateRequest {
+    #[schema(min_length = 1)]
+    inputs: String,
+    parameters: Option<GenerateParameters>,
+    /// On `/` and `/invocations` only
+    stream: Option<bool>,
+}
+
+#[derive(ToSchema)]
+pub struct GenerateParameters {
+    #[serde(flatten)]
+    own: tgi::Parameters,
+    #[serde(flatten)]
+    sampling: SamplingFields,
+}
+
+#[derive(ToSchema)]
+#[schema(examples(json!({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 20})))]
+pub struct ChatRequest {
+    #[serde(flatten)]
+    conversation: openai::ConversationFields,
+    #[serde(flatten)]
+    own: openai::ChatFields,
+    #[serde(flatten)]
+    common: openai::CommonFields,
+    #[serde(flatten)]
+    sampling: SamplingFields,
+}
+
+#[derive(ToSchema)]
+#[schema(examples(json!({"prompt": "Once upon a time", "max_tokens": 20})))]
+pub struct CompletionRequest {
+    prompt: Prompts,
+    #[serde(flatten)]
+    own: openai::CompletionFields,
+    #[serde(flatten)]
+    common: openai::CommonFields,
+    #[serde(flatten)]
+    sampling: SamplingFields,
+}
+
+/// A body with `inputs` is TGI's, one with `messages` a chat, and any other a completion
+#[derive(ToSchema)]
+#[serde(untagged)]
+pub enum Invocation {
+    Generate(GenerateRequest),
+    Chat(ChatRequest),
+    Completion(CompletionRequest),
+}
+
+#[derive(ToSchema)]
+#[serde(untagged)]
+pub enum Strings {
+    One(String),
+    Several(Vec<String>),
+}
+
+#[derive(ToSchema)]
+#[serde(untagged)]
+pub enum Prompts {
+    Texts(Strings),
+    Ids(Vec<u32>),
+    SeveralIds(Vec<Vec<u32>>),
+}
+
+/// Further keys reach the chat template as they are
+#[derive(ToSchema)]
+pub struct Message {
+    #[schema(min_length = 1, examples("system", "user", "assistant", "tool"))]
+    role: String,
+    content: Option<Content>,
+    name: Option<String>,
+    tool_calls: Option<Vec<openai::PastCall>>,
+    tool_call_id: Option<String>,
+}
+
+#[derive(ToSchema)]
+#[serde(untagged)]
+pub enum Content {
+    Text(String),
+    Parts(Vec<TextPart>),
+}
+
+#[derive(ToSchema)]
+pub struct TextPart {
+    #[schema(pattern = "^text$")]
+    r#type: String,
+    text: String,
+}
+
+#[derive(ToSchema)]
+pub struct Tool {
+    #[schema(pattern = "^function$")]
+    r#type: Option<String>,
+    function: openai::FunctionFields,
+}
+
+/// `auto`, `none`, `required`, or one function
+#[derive(ToSchema)]
+#[serde(untagged)]
+pub enum ToolChoice {
+    Word(String),
+    Function { r#type: Option<String>, function: FunctionName },
+}
+
+#[derive(ToSchema)]
+pub struct FunctionName {
+    name: String,
+}
+
+/// The reply of whichever route the body belongs to
+#[derive(ToSchema)]
+pub struct AnyReply(Value);

@@ -1,0 +1,95 @@
+//! TGI's own routes.
+
+mod reply;
+mod request;
+pub mod tokenize;
+
+use super::{
+    Accepted, App,
+    body::Body,
+    error::{ApiError, Result},
+    generation, openai,
+    openapi::{AnyReply, GenerateRequest, Invocation, TgiErrors},
+    service::aside,
+    sse,
+};
+use axum::{
+    Json,
+    extract::{Request, State},
+    response::{IntoResponse, Response},
+};
+use futures_util::StreamExt;
+use reply::{Generated, StreamEvent};
+pub use request::Parameters;
+use request::{Route, Translated};
+
+/// Generate, streamed or not
+///
+/// A whole reply is a list of one, and by default begins with the prompt.
+#[utoipa::path(post, path = "/", tag = "TGI", request_body = GenerateRequest, responses(
+    (status = OK, description = "The answer", content((Vec<Generated> = "application/json"), (StreamEvent = "text/event-stream"))),
+    TgiErrors,
+))]
+pub async fn root(State(app): State<App>, request: Request) -> Result<Response> {
+    handle(app, request, Route::Root).await
+}
+
+/// Generate a whole answer
+#[utoipa::path(post, path = "/generate", tag = "TGI", request_body = GenerateRequest, responses(
+    (status = OK, description = "The answer", body = Generated),
+    TgiErrors,
+))]
+pub async fn generate(State(app): State<App>, request: Request) -> Result<Response> {
+    handle(app, request, Route::Whole).await
+}
+
+/// Generate, with an event for each token
+#[utoipa::path(post, path = "/generate_stream", tag = "TGI", request_body = GenerateRequest, responses(
+    (status = OK, description = "The events", body = StreamEvent, content_type = "text/event-stream"),
+    TgiErrors,
+))]
+pub async fn generate_stream(State(app): State<App>, request: Request) -> Result<Response> {
+    handle(app, request, Route::Stream).await
+}
+
+/// SageMaker's route
+#[utoipa::path(post, path = "/invocations", tag = "TGI", request_body = Invocation, responses(
+    (status = OK, description = "The answer", content((AnyReply = "application/json"), (AnyReply = "text/event-stream"))),
+    (status = "4XX", description = "An error, in the shape of the body's route", body = AnyReply),
+    (status = SERVICE_UNAVAILABLE, description = "Likewise", body = AnyReply),
+))]
+pub async fn invocations(State(app): State<App>, request: Request) -> Result<Response> {
+    let (accepted, body) = app.accept(request).await.map_err(ApiError::counted)?;
+    if body.json.get("inputs").is_some() {
+        respond(accepted, body, Route::Root).await.map_err(ApiError::counted)
+    } else {
+        Ok(openai::respond_to_either(accepted, body).await)
+    }
+}
+
+async fn handle(app: App, request: Request, route: Route) -> Result<Response> {
+    let (accepted, body) = app.accept(request).await.map_err(ApiError::counted)?;
+    respond(accepted, body, route).await.map_err(ApiError::counted)
+}
+
+async fn respond(accepted: Accepted, body: Body, route: Route) -> Result<Response> {
+    let service = &accepted.service;
+    let translate = move |service: &_| request::translate(service, &body.json, route);
+    let Translated { candidates, constraint, mut reply, input, streaming } =
+        service.on_worker(body.bytes, translate).await?;
+    let mut generations = generation::start(&accepted, candidates, constraint).await?;
+    if streaming {
+        let events = generations.remove(0).map(move |piece| match piece {
+            Ok(piece) => sse::event(&reply.event(&piece)),
+            Err(error) => sse::event(&error.counted().tgi_body()),
+        });
+        return Ok((input.stream_headers(service), sse::respond(events)).into_response());
+    }
+    let answers = generation::collect(generations).await?;
+    let headers = input.whole_headers(service, &answers);
+    aside(move || match reply.whole(&answers) {
+        whole if route == Route::Root => (headers, Json([whole])).into_response(),
+        whole => (headers, Json(whole)).into_response(),
+    })
+    .await
+}

@@ -1,0 +1,149 @@
+//! From TGI's `{inputs, parameters}` to generation requests.
+
+use super::reply::Reply;
+use crate::{
+    api::{
+        Service, body,
+        cost::Input,
+        error::{ApiError, Result},
+        generation::GenerationRequest,
+        structure::{Constraint, Structure},
+        validate::{self, SamplingFields},
+    },
+    proto::shard::{Sampling, sampling::Logprobs},
+};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+use utoipa::ToSchema;
+
+const UNSUPPORTED: &[(&str, &[&str])] = &[("watermark", &["false"]), ("adapter_id", &[])];
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Route {
+    /// `POST /`, where the body says whether to stream.
+    Root,
+    Whole,
+    Stream,
+}
+
+#[derive(Deserialize)]
+pub struct Body {
+    pub inputs: String,
+    parameters: Option<Map<String, Value>>,
+    stream: Option<bool>,
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct Parameters {
+    /// Also implied by a temperature other than 1, `top_k`, `top_p` or `typical_p`
+    do_sample: Option<bool>,
+    /// By default, as many as fit
+    #[schema(minimum = 1)]
+    max_new_tokens: Option<i64>,
+    /// Keeps only the prompt's last so many tokens
+    #[schema(minimum = 1)]
+    truncate: Option<i64>,
+    /// Puts the prompt in front of the answer
+    return_full_text: Option<bool>,
+    details: Option<bool>,
+    /// Fills `details.prefill`, under `--enable-prefill-logprobs`
+    decoder_input_details: Option<bool>,
+    #[schema(minimum = 0)]
+    top_n_tokens: Option<i64>,
+    /// Samples so many answers, and gives the one with the highest mean log-probability
+    #[schema(minimum = 1)]
+    best_of: Option<i64>,
+    grammar: Option<Structure>,
+}
+
+pub struct Translated {
+    pub candidates: Vec<GenerationRequest>,
+    pub constraint: Option<Constraint>,
+    pub reply: Reply,
+    pub input: Input,
+    pub streaming: bool,
+}
+
+pub fn translate(service: &Service, body: &Value, route: Route) -> Result<Translated> {
+    let Body { inputs, parameters, stream } = body::parse(body)?;
+    let streaming = route == Route::Stream || (route == Route::Root && stream == Some(true));
+    // TGI samples when there are no parameters at all, and is greedy when they are merely empty.
+    let given = parameters.map_or(json!({"do_sample": true}), Value::Object);
+    body::refuse_unsupported(&given, UNSUPPORTED)?;
+    let (parameters, fields): (Parameters, SamplingFields) = (body::parse(&given)?, body::parse(&given)?);
+
+    let mut sampling = sampling(service, &parameters, &fields)?;
+    let best_of = best_of(service, &parameters, &fields, streaming)?;
+    let prompt_details = parameters.decoder_input_details == Some(true);
+    if prompt_details && streaming {
+        return Err(ApiError::invalid("decoder_input_details", "cannot be streamed"));
+    }
+    let details = prompt_details || parameters.details == Some(true);
+    if details || streaming || best_of > 1 {
+        sampling.set_logprobs(Logprobs::Processed);
+    }
+    let stops = fields.stops(service)?;
+    let constraint = parameters.grammar.map_or(Ok(None), |grammar| grammar.constraint(service, "grammar"))?;
+    let truncate = validate::within("truncate", parameters.truncate, 1..=service.max_input_tokens as i64)?;
+
+    let mut prompt = service.encode("inputs", &inputs, true)?;
+    prompt.drain(..truncate.map_or(0, |kept| prompt.len().saturating_sub(kept as usize)));
+    validate::prompt(service, "inputs", &prompt)?;
+    let max_new_tokens =
+        validate::new_tokens(service, "max_new_tokens", parameters.max_new_tokens, 1, prompt.len())?;
+    let mut input = Input::default();
+    input.add(&inputs, &prompt);
+    let score_prompt = prompt_details && service.options.prefill_logprobs;
+    let request = GenerationRequest {
+        prompt,
+        max_new_tokens,
+        sampling,
+        stops,
+        keep_stop: true,
+        score_prompt,
+        ..Default::default()
+    };
+
+    let candidates: Vec<_> = request.copies(best_of).collect();
+    let echoes =
+        route == Route::Root && service.pipeline_tag.as_ref().is_none_or(|tag| tag == "text-generation");
+    let text = if parameters.return_full_text.unwrap_or(echoes) { inputs } else { String::new() };
+    let reply = Reply::new(service.text.vocabulary.clone(), &candidates, text, details);
+    Ok(Translated { candidates, constraint, reply, input, streaming })
+}
+
+fn sampling(service: &Service, parameters: &Parameters, fields: &SamplingFields) -> Result<Sampling> {
+    let sampling = fields.sampling(service)?;
+    let temperature = validate::factor("temperature", fields.temperature)?.unwrap_or(1.0);
+    let filters =
+        fields.top_k.is_some() || [fields.top_p, fields.typical_p].iter().flatten().any(|&share| share < 1.0);
+    let samples =
+        parameters.do_sample == Some(true) || temperature != 1.0 || filters || parameters.best_of > Some(1);
+    Ok(Sampling {
+        temperature: if samples { temperature } else { 0.0 },
+        top_n: validate::top_n(service, "top_n_tokens", parameters.top_n_tokens)?,
+        ..sampling
+    })
+}
+
+fn best_of(
+    service: &Service,
+    parameters: &Parameters,
+    fields: &SamplingFields,
+    streaming: bool,
+) -> Result<usize> {
+    let Service { options, .. } = service;
+    let most = options.max_best_of.min(options.max_concurrent_requests);
+    let best_of = validate::copies("best_of", parameters.best_of, "--max-best-of", most)?;
+    let asks_to_sample = parameters.do_sample == Some(true)
+        || fields.top_k.is_some()
+        || [fields.temperature, fields.top_p, fields.typical_p].iter().any(Option::is_some);
+    let complaint = match best_of {
+        1 => return Ok(1),
+        _ if streaming => "cannot be streamed",
+        _ if !asks_to_sample => "needs `do_sample`",
+        _ if fields.seed.is_some() => "cannot go with `seed`",
+        _ => return Ok(best_of),
+    };
+    Err(ApiError::invalid("best_of", format!("above 1 {complaint}")))
+}

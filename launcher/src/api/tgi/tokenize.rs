@@ -1,0 +1,89 @@
+//! `/tokenize` and `/chat_tokenize`. No limit on tokens applies to either.
+
+use super::request;
+use crate::api::{
+    App, Service, body,
+    error::{ApiError, Result},
+    openai,
+    openapi::{ChatRequest, GenerateRequest, TgiErrors},
+    service::untokenizable,
+};
+use axum::{
+    Json,
+    extract::{Request, State},
+    response::{IntoResponse, Response},
+};
+use serde::Serialize;
+use serde_json::Value;
+use utoipa::ToSchema;
+
+/// `start` and `stop` count the text's bytes.
+#[derive(Serialize, ToSchema)]
+pub struct PlacedToken {
+    pub id: u32,
+    pub text: String,
+    pub start: usize,
+    pub stop: usize,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ChatTokens {
+    tokenize_response: Vec<PlacedToken>,
+    templated_text: String,
+}
+
+/// The tokens of `inputs`
+#[utoipa::path(post, path = "/tokenize", tag = "TGI", request_body = GenerateRequest, responses(
+    (status = OK, description = "The tokens", body = Vec<PlacedToken>),
+    TgiErrors,
+))]
+pub async fn tokenize(State(app): State<App>, request: Request) -> Result<Response> {
+    handle(app, request, |service, body| {
+        let request::Body { inputs, .. } = body::parse(body)?;
+        placed_tokens(service, "inputs", &inputs, true)
+    })
+    .await
+}
+
+/// The prompt that a chat request makes, and its tokens
+#[utoipa::path(post, path = "/chat_tokenize", tag = "TGI", request_body = ChatRequest, responses(
+    (status = OK, description = "The prompt and its tokens", body = ChatTokens),
+    TgiErrors,
+))]
+pub async fn chat_tokenize(State(app): State<App>, request: Request) -> Result<Response> {
+    handle(app, request, |service, body| {
+        let templated_text = openai::Prompted::read(service, body)?.text;
+        Ok(ChatTokens {
+            tokenize_response: placed_tokens(service, "messages", &templated_text, false)?,
+            templated_text,
+        })
+    })
+    .await
+}
+
+async fn handle<T: Serialize + 'static>(
+    app: App,
+    request: Request,
+    work: fn(&Service, &Value) -> Result<T>,
+) -> Result<Response> {
+    let (accepted, body) = app.accept(request).await.map_err(ApiError::counted)?;
+    let respond = move |service: &_| Ok(Json(work(service, &body.json)?).into_response());
+    accepted.service.on_worker(body.bytes, respond).await.map_err(ApiError::counted)
+}
+
+pub fn placed_tokens(
+    service: &Service,
+    field: &str,
+    text: &str,
+    add_special: bool,
+) -> Result<Vec<PlacedToken>> {
+    let tokens = service.text.vocabulary.encode_with_offsets(text, add_special);
+    let placed =
+        tokens.map_err(|cause| untokenizable(field, &cause))?.into_iter().map(|(id, bytes)| PlacedToken {
+            id,
+            text: String::from_utf8_lossy(text.as_bytes().get(bytes.clone()).unwrap_or_default()).into(),
+            start: bytes.start,
+            stop: bytes.end,
+        });
+    Ok(placed.collect())
+}

@@ -1,0 +1,97 @@
+//! The metrics of steps and tokens.
+
+use crate::{
+    scheduler::{Counts, Growth, Limits, Step},
+    telemetry,
+};
+use metrics::{counter, gauge, histogram};
+use std::{sync::OnceLock, time::Instant};
+
+/// The moments in one generation's life.
+pub struct Times {
+    pub arrived: Instant,
+    pub queued: Instant,
+    started: OnceLock<Instant>,
+}
+
+impl Times {
+    pub fn queued_now(arrived: Instant) -> Self {
+        Self { arrived, queued: Instant::now(), started: OnceLock::new() }
+    }
+
+    pub(super) fn note_start(&self) {
+        self.started.get_or_init(Instant::now);
+    }
+
+    /// When its first step was sent.
+    pub fn started(&self) -> Instant {
+        self.started.get().copied().unwrap_or(self.queued)
+    }
+}
+
+pub struct Meter {
+    last_answer: Instant,
+    cache_tokens: usize,
+}
+
+impl Meter {
+    pub fn new(limits: &Limits) -> Self {
+        let capacities = limits.pools.iter().filter_map(|pool| match pool.growth {
+            Growth::Paged(block_tokens) => Some(pool.blocks * block_tokens),
+            Growth::Fixed => None,
+        });
+        let cache_tokens = capacities.min().unwrap_or(0);
+        gauge!("tgi_batch_max_total_tokens").set(cache_tokens as f64);
+        gauge!("tgi_batch_total_tokens").set(cache_tokens as f64);
+        Self { last_answer: Instant::now(), cache_tokens }
+    }
+
+    /// Call it once the step's tokens have been delivered.
+    pub fn answered(&mut self, method: &'static str, sent: Instant, answered: Instant) {
+        // A step starts when the one before it ends, not when it is sent.
+        let started = sent.max(std::mem::replace(&mut self.last_answer, answered));
+        histogram!("tgi_batch_forward_duration", "method" => method).record(answered - started);
+        histogram!("tgi_batch_filter_duration", "method" => method).record(answered.elapsed());
+        histogram!("tgi_batch_inference_duration", "method" => method).record(started.elapsed());
+        counter!("tgi_batch_inference_success", "method" => method).increment(1);
+    }
+
+    pub fn publish(&self, counts: &Counts) {
+        let held_tokens = self.cache_tokens * counts.blocks_in_use / counts.blocks.max(1);
+        gauge!("tgi_queue_size").set(counts.waiting as f64);
+        gauge!("tgi_batch_current_size").set(counts.running as f64);
+        gauge!("tgi_batch_current_max_tokens").set(held_tokens as f64);
+        gauge!(telemetry::BLOCKS).set(counts.blocks as f64);
+        gauge!(telemetry::BLOCKS_IN_USE).set(counts.blocks_in_use as f64);
+        counter!(telemetry::CHUNKS).absolute(counts.chunks);
+        counter!(telemetry::PREEMPTIONS).absolute(counts.preemptions);
+    }
+}
+
+pub fn planned(step: &Step, began: Instant) {
+    counter!("tgi_batch_inference_count", "method" => method(step)).increment(1);
+    let admitted = step.entries.iter().filter(|entry| entry.admission.is_some()).count();
+    if admitted > 0 {
+        histogram!("tgi_batch_next_size").record(admitted as f64);
+    }
+    if (1..step.entries.len()).contains(&admitted) {
+        counter!("tgi_batch_concat", "reason" => "chunking").increment(1);
+        histogram!("tgi_batch_concat_duration", "method" => "decode").record(began.elapsed());
+    }
+}
+
+pub fn lost(step: &Step) {
+    counter!("tgi_batch_inference_failure", "method" => method(step)).increment(1);
+}
+
+pub fn token(times: &Times, previous: Option<Instant>) {
+    counter!(telemetry::TOKENS).increment(1);
+    match previous {
+        Some(previous) => histogram!(telemetry::BETWEEN_TOKENS).record(previous.elapsed()),
+        None => histogram!(telemetry::FIRST_TOKEN).record(times.arrived.elapsed()),
+    }
+}
+
+pub fn method(step: &Step) -> &'static str {
+    if step.is_prefill() { "prefill" } else { "decode" }
+}

@@ -1,0 +1,113 @@
+//! Starts the model and keeps it alive, for `serve` and `generate`.
+
+use crate::{
+    api::{App, Service, Workers},
+    check::{self, Inspection},
+    cli::Settings,
+    driver,
+    failure::Failure,
+    proto::control::Deployment,
+    scheduler::Limits,
+    status::State,
+    supervisor::{Processes, Sockets, Supervisor},
+};
+use axum::http::HeaderValue;
+use std::{convert::Infallible, sync::Arc, time::Instant};
+use tracing::info;
+
+/// Call [`Self::stop`] on every path: it ends the processes first, and their files go after.
+#[derive(Default)]
+pub struct Launch {
+    processes: Processes,
+    sockets: Option<Sockets>,
+}
+
+impl Launch {
+    /// Returns only to give up. `queue_limit` bounds the generations that are open at once.
+    pub async fn run(
+        &mut self,
+        settings: &Settings,
+        app: &App,
+        queue_limit: usize,
+        announce: impl FnOnce(&Service, &Sockets),
+    ) -> Result<Infallible, Failure> {
+        let launched = Instant::now();
+        let begin = |activity: &str| app.status.send_modify(|status| status.reason = activity.into());
+        begin("checking the model");
+        let Inspection { findings, ready } = check::inspect(&mut self.processes, settings).await?;
+        let (Some((text, sockets)), Some(deployment), Some(plan)) =
+            (ready, findings.deployment, findings.plan)
+        else {
+            return Err(check::failure(&findings.problems));
+        };
+        let sockets = self.sockets.insert(sockets);
+        info!("Finished checking in {:.2} s", launched.elapsed().as_secs_f64());
+        check::describe(&deployment, &plan).iter().for_each(|line| info!("Plan: {line}"));
+
+        if findings.needs_download {
+            begin("downloading the weights");
+            let (began, mut source) = (Instant::now(), settings.probe.model.clone().unwrap_or_default());
+            // The branch may have moved since it was checked.
+            source.revision = findings.commit.clone();
+            self.processes.download(source).await?;
+            info!("Finished downloading in {:.2} s", began.elapsed().as_secs_f64());
+        }
+
+        begin("loading the weights");
+        app.status.send_modify(|status| status.collective = Some(deployment.collective.clone()));
+        let mut supervisor = Supervisor::new(
+            &mut self.processes,
+            deployment.clone(),
+            &findings.files,
+            sockets,
+            settings.policy,
+            app.status.clone(),
+        );
+        let (links, pools) = supervisor.start().await?;
+        let (sequences, step_tokens) =
+            (deployment.max_sequences as usize, deployment.max_step_tokens as usize);
+        // Under `--shards-only` it is never given a request, and only notices a link that breaks.
+        let (driver, driving) = driver::spawn(
+            Limits { requests: queue_limit, sequences, step_tokens, pools },
+            app.status.clone(),
+        );
+        let (options, max_total_tokens) = (app.options.clone(), deployment.max_total_tokens as usize);
+        let service = app.service.get_or_init(|| {
+            Arc::new(Service {
+                model_id: settings.model_id.clone(),
+                commit: findings.commit,
+                pipeline_tag: findings.pipeline_tag,
+                compute_type: compute_type(&deployment),
+                dtype: deployment.dtype,
+                shards: deployment.shards,
+                max_input_tokens: options.max_input_tokens.unwrap_or(usize::MAX).min(max_total_tokens - 1),
+                max_total_tokens,
+                model_vocabulary: findings.vocabulary,
+                text,
+                driver: driver.clone(),
+                workers: Workers::new(options.validation_workers),
+                options,
+            })
+        });
+        announce(service, sockets);
+        Err(supervisor.keep_alive(&driver, links, driving).await)
+    }
+
+    /// Ends the open requests with an error that gives this outcome's cause, and then the processes.
+    pub async fn stop(&mut self, app: &App, outcome: &Result<(), Failure>) {
+        app.status.send_modify(|status| status.enter(State::Draining));
+        if let Some(service) = app.service.get() {
+            let cause = outcome.as_ref().err().map_or("it was told to shut down", |failure| &failure.cause);
+            service.driver.close(format!("The server stopped before this answer was complete: {cause}"));
+        }
+        self.processes.stop().await;
+    }
+}
+
+fn compute_type(deployment: &Deployment) -> HeaderValue {
+    let named =
+        std::env::var("COMPUTE_TYPE").ok().filter(|name| !name.is_empty()).and_then(|name| name.parse().ok());
+    named.unwrap_or_else(|| {
+        format!("{}-{}", deployment.shards, deployment.device).parse().expect("it is plain text")
+    })
+}

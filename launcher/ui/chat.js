@@ -1,0 +1,136 @@
+import { byId, element } from "./dom.js";
+
+const [form, prompt, messages, greeting] = ["composer", "prompt", "messages", "greeting"].map(byId);
+const history = [];
+// Present while an answer is being written.
+let answering = null;
+
+function show(role, text) {
+  const content = element("div", "content", text);
+  content.dir = "auto";
+  const note = element("p", "note");
+  greeting.remove();
+  messages.append(element("article", role, element("h3", "", role === "user" ? "You" : "Model"), content, note));
+  messages.scrollTop = messages.scrollHeight;
+  return { content, note };
+}
+
+// Follows the answer, unless the reader has scrolled away from it.
+function following(change) {
+  const atEnd = messages.scrollHeight - messages.scrollTop - messages.clientHeight < 40;
+  change();
+  if (atEnd) messages.scrollTop = messages.scrollHeight;
+}
+
+async function refusal(response) {
+  const { error } = await response.json().catch(() => ({}));
+  if (response.status === 401) byId("settings").open = true;
+  return new Error(error?.message ?? error ?? `The server answered ${response.status}`);
+}
+
+async function request(signal) {
+  const { system, key } = form.elements;
+  const body = { stream: true, stream_options: { include_usage: true } };
+  for (const input of form.querySelectorAll("input[type=number]")) {
+    if (input.value) body[input.name] = input.valueAsNumber;
+  }
+  const info = await fetch("info", { signal });
+  if (!info.ok) throw await refusal(info);
+  // A model without a chat template continues the last message.
+  const chats = (await info.json()).has_chat_template;
+  if (!chats) body.prompt = history.at(-1).content;
+  else body.messages = system.value ? [{ role: "system", content: system.value }, ...history] : history;
+
+  const headers = { "Content-Type": "application/json" };
+  if (key.value) headers.Authorization = `Bearer ${key.value}`;
+  const route = chats ? "v1/chat/completions" : "v1/completions";
+  const response = await fetch(route, { method: "POST", headers, body: JSON.stringify(body), signal });
+  if (!response.ok) throw await refusal(response);
+  return response;
+}
+
+async function* chunks(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+    const lines = (unfinished + read.value).split("\n");
+    unfinished = lines.pop();
+    for (const line of lines.filter((line) => line.startsWith("data: "))) {
+      if (line === "data: [DONE]") return;
+      const chunk = JSON.parse(line.slice("data: ".length));
+      if (chunk.error) throw new Error(chunk.error.message);
+      yield chunk;
+    }
+  }
+  throw new Error("The connection closed before the answer was complete");
+}
+
+// Returns what to say below the answer.
+async function writeAnswer(content, signal) {
+  const began = performance.now();
+  let [tokens, finish] = [0, null];
+  for await (const { choices, usage } of chunks(await request(signal))) {
+    for (const choice of choices) {
+      following(() => content.append(choice.delta?.content ?? choice.text ?? ""));
+      finish = choice.finish_reason;
+    }
+    tokens = usage?.completion_tokens ?? tokens;
+  }
+  const seconds = ((performance.now() - began) / 1000).toFixed(1);
+  return `${tokens} tokens in ${seconds} s${finish === "length" ? ", cut at the length limit" : ""}`;
+}
+
+function setAnswering(controller) {
+  answering = controller;
+  byId("send").disabled = byId("clear").disabled = Boolean(controller);
+  byId("stop").disabled = !controller;
+  messages.ariaBusy = String(Boolean(controller));
+}
+
+form.addEventListener("submit", async (event) => {
+  event.preventDefault();
+  const asked = prompt.value;
+  if (answering || !asked.trim()) return;
+  prompt.value = "";
+  prompt.focus();
+  history.push({ role: "user", content: asked });
+  show("user", asked);
+  const { content, note } = show("assistant", "");
+  setAnswering(new AbortController());
+  const said = await writeAnswer(content, answering.signal).catch((error) => {
+    if (answering.signal.aborted) return "Stopped";
+    note.classList.add("error");
+    return error.message;
+  });
+  following(() => note.append(said));
+  if (content.textContent) {
+    history.push({ role: "assistant", content: content.textContent });
+  } else {
+    // The turn never happened, so the message goes back to be sent again.
+    history.pop();
+    prompt.value ||= asked;
+  }
+  setAnswering(null);
+});
+
+// A browser cannot point at a bad value in a closed section.
+form.addEventListener("invalid", () => (byId("settings").open = true), true);
+
+prompt.addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
+    event.preventDefault();
+    form.requestSubmit();
+  }
+});
+document.addEventListener("keydown", (event) => {
+  if (event.key === "Escape") answering?.abort();
+});
+byId("stop").addEventListener("click", () => {
+  answering?.abort();
+  prompt.focus();
+});
+byId("clear").addEventListener("click", () => {
+  history.length = 0;
+  messages.replaceChildren(greeting);
+  prompt.focus();
+});

@@ -1,0 +1,98 @@
+import { byId, element, setText } from "./dom.js";
+
+const POLL_MS = 500;
+const PLOT_MS = 60_000;
+const MOST_EVENTS = 6;
+// Each is { at, tokens, rate }, oldest first.
+let samples = [];
+let last = { state: "connecting", restarts: null };
+
+const get = (path) => fetch(path, { signal: AbortSignal.timeout(10_000) });
+const size = (bytes) => (bytes >= 1e9 ? `${(bytes / 1e9).toFixed(2)} GB` : `${(bytes / 1e6).toFixed(1)} MB`);
+const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+
+function parseMetrics(text) {
+  const pairs = text.split("\n").map((line) => line.split(" "));
+  const values = new Map(pairs.map(([name, value]) => [name, Number(value)]));
+  return (name) => values.get(name) ?? 0;
+}
+
+function logEvent(text) {
+  const events = byId("events");
+  events.prepend(element("li", "", element("time", "", new Date().toLocaleTimeString()), text));
+  events.children[MOST_EVENTS]?.remove();
+}
+
+function showState(state, restarts, reason) {
+  // A restart can be over between two polls, so the count tells of it.
+  if (last.restarts !== null && restarts > last.restarts) logEvent("The shards were restarted");
+  if (state !== last.state) logEvent(state === "ready" ? "Ready" : reason);
+  last = { state, restarts };
+  byId("state").dataset.state = state;
+  setText(byId("state"), state);
+  setText(byId("restarts"), restarts === null ? "" : counted(restarts, "restart"));
+  setText(byId("reason"), reason);
+  byId("reason").hidden = !reason;
+}
+
+function shardRow({ rank, pid, device, phase, weight_bytes }) {
+  const facts = [device, `pid ${pid}`, ...(weight_bytes ? [size(weight_bytes)] : [])].join(" · ");
+  const badge = element("span", "badge", phase.replace("_", " "));
+  badge.dataset.state = phase === "serving" ? "ready" : "starting";
+  return element("li", "", element("b", "", `Rank ${rank}`), element("span", "facts", facts), badge);
+}
+
+function showLoading(state, done, total) {
+  const [text, bar] = byId("loading").children;
+  byId("loading").hidden = !["starting", "recovering"].includes(state) || !total;
+  setText(text, `Weights: ${size(done)} of ${size(total)}`);
+  bar.value = done / (total || 1);
+}
+
+function showCache({ total, in_use }, metric) {
+  const share = in_use / (total || 1);
+  byId("cache").value = share;
+  setText(byId("cache-share"), `${(100 * share).toFixed(1)}%`);
+  setText(byId("blocks"), `${in_use} of ${total} blocks`);
+  setText(byId("requests"), `${metric("tgi_batch_current_size")} running, ${metric("tgi_queue_size")} waiting`);
+}
+
+function plot(tokens) {
+  const at = performance.now();
+  const before = samples.at(-2) ?? samples.at(-1);
+  const rate = before ? Math.max(0, (1000 * (tokens - before.tokens)) / (at - before.at)) : 0;
+  samples = [...samples.filter((sample) => at - sample.at < PLOT_MS), { at, tokens, rate }];
+  const peak = Math.max(...samples.map((sample) => sample.rate));
+  const { width, height } = byId("plot").viewBox.baseVal;
+  const x = (sample) => width * (1 - (at - sample.at) / PLOT_MS);
+  const y = (sample) => height - 1 - ((height - 6) * sample.rate) / (peak || 1);
+  const points = samples.map((sample) => `${x(sample)},${y(sample)}`).join(" ");
+  byId("plot-line").setAttribute("points", points);
+  byId("plot-area").setAttribute("points", `${x(samples[0])},${height} ${points} ${width},${height}`);
+  setText(byId("rate"), rate.toFixed(0));
+  setText(byId("peak"), `peak ${peak.toFixed(0)}`);
+}
+
+async function refresh() {
+  const [status, metrics, health] = await Promise.all(["status", "metrics", "health"].map(get));
+  const { state, restarts, shards, kv_blocks } = await status.json();
+  const metric = parseMetrics(await metrics.text());
+  const reason = health.ok ? "" : (await health.json()).error;
+  showState(state === "ready" && reason ? "stalled" : state, restarts, reason || (state === "ready" ? "" : state));
+  byId("shards").replaceChildren(...shards.map(shardRow));
+  showLoading(state, metric("shardline_loading_done_bytes"), metric("shardline_loading_total_bytes"));
+  showCache(kv_blocks, metric);
+  plot(metric("shardline_generated_tokens_total"));
+  if (!byId("model").textContent) setText(byId("model"), (await (await get("v1/models")).json()).data[0].id);
+}
+
+async function poll() {
+  await refresh().catch(() => {
+    showState("offline", null, "The server does not answer");
+    byId("shards").replaceChildren();
+    setText(byId("model"), "");
+  });
+  setTimeout(poll, POLL_MS);
+}
+
+poll();
