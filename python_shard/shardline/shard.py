@@ -50,6 +50,7 @@ def serve(job: control.ShardJob, channel: Channel, shared_memory: int | None) ->
     files, folder = open_local(Path(deployment.weights_path)), Path(deployment.config_folder)
     options = (deployment.quantize, deployment.trust_remote_code)
     recipe = Recipe.read(open_source(files, problems), folder, files.folder, *options, problems)
+    recipe = recipe.with_rope_scaling(deployment.rope_scaling.kind, deployment.rope_scaling.factor)
     model, checkpoint = recipe.build(plan, problems)
     logger.enable("shardline")
     problems.raise_first()

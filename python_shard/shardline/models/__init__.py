@@ -1,13 +1,14 @@
 """Model families. Building one reads no weights: it yields layers over handles, and a list of problems."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from shardline.models import deepseek, falcon, gemma3, gpt2, llama, mistral, opt, phi3, qwen
 from shardline.models.config import FILE, Config
 from shardline.models.decoder import Decoder
+from shardline.models.rotary import rescaled
 from shardline.ops.interface import Model
 from shardline.problems import Problem, Problems, read_json
 from shardline.weights.checkpoint import Checkpoint
@@ -57,6 +58,8 @@ class Recipe:
     label: Label
     quantize: str
     trust_remote_code: bool
+    # How many times longer `--rope-factor` makes the context.
+    stretch: float = 1.0
 
     @staticmethod
     def read(
@@ -76,6 +79,17 @@ class Recipe:
         file = FILE if needed else source.paths[0].name
         return Recipe(source, folder, config, file, label, quantize, trust_remote_code)
 
+    def with_rope_scaling(self, kind: str, factor: float) -> "Recipe":
+        """An empty `kind` keeps the model's own."""
+        if not kind:
+            return self
+        family = str(self.config.get("model_type"))
+        if family not in FAMILIES or family in ("gpt2", "opt") or self.config.get("alibi"):
+            why = "has no rotary positions" if family in FAMILIES else "is served through transformers"
+            message = f"`--rope-scaling` and `--rope-factor` cannot apply to this model, which {why}"
+            raise Problem("arguments", "--rope-scaling", message, "Leave both flags out")
+        return replace(self, config=rescaled(Config(self.config), kind, factor), stretch=factor)
+
     def build(self, plan: ShardPlan, problems: Problems) -> tuple[ServedModel, Checkpoint]:
         """Adds every problem to `problems`, and raises one that leaves no model to speak of."""
         checkpoint = Checkpoint(self.source, plan, problems, self.label, ROUNDINGS.get(self.quantize))
@@ -86,7 +100,8 @@ class Recipe:
                 config.refuse("model_type", "the name of a model family")
                 config.finish()
             if family in FAMILIES:
-                model = FAMILIES[family](config, checkpoint)
+                decoder = FAMILIES[family](config, checkpoint)
+                model = replace(decoder, context=int(decoder.context * self.stretch))
             else:
                 # Importing transformers takes seconds, which our own families are spared.
                 from shardline.models import hosted

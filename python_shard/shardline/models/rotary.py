@@ -7,6 +7,7 @@ token's cache entry never changes.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,6 +40,20 @@ class Unscaled:
 
 def rotary_section(config: Config) -> Config:
     return config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+
+
+def rescaled(config: Config, kind: str, factor: float) -> dict[str, Any]:
+    """The config's values, with this scaling in place of its own. Windowed layers keep theirs."""
+
+    def replaced(section: Config) -> dict[str, Any]:
+        kept = {key: section.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+        return kept | {"rope_type": kind, "factor": factor}
+
+    by_kind = config.section("rope_parameters")
+    if "full_attention" in by_kind.values:
+        full = replaced(by_kind.section("full_attention"))
+        return {**config.values, "rope_parameters": {**by_kind.values, "full_attention": full}}
+    return {**config.values, "rope_scaling": replaced(rotary_section(config))}
 
 
 def read_rotary(config: Config, head_dim: int, section: Config | None = None) -> Rotary:

@@ -53,6 +53,7 @@ def examine(settings: control.Settings) -> control.Findings:
         options = (settings.quantize, settings.model.trust_remote_code)
         with problems.collecting():
             recipe = Recipe.read(source, files.folder, weights.folder, *options, problems)
+            recipe = recipe.with_rope_scaling(settings.rope_scaling.kind, settings.rope_scaling.factor)
         with problems.collecting():
             config = recipe.config if recipe else {}
             findings.text.CopyFrom(
@@ -62,6 +63,7 @@ def examine(settings: control.Settings) -> control.Findings:
         deployment.config_folder = str(files.folder)
         deployment.weights_path = str(weights.description if isinstance(weights, Listed) else weights.folder)
         deployment.quantize, deployment.trust_remote_code = options
+        deployment.rope_scaling.CopyFrom(settings.rope_scaling)
         if recipe:
             _plan(settings, devices, recipe, resting_bytes, findings, problems)
     for problem in problems:
