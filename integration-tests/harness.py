@@ -45,8 +45,8 @@ class Ended:
         return self.stderr.splitlines()[-1]
 
 
-def run(*arguments, env=None, prefix=()):
-    command = [*prefix, BINARY, *map(str, arguments)]
+def run(*arguments, env=None, prefix=(), binary=BINARY):
+    command = [*prefix, binary, *map(str, arguments)]
     done = subprocess.run(command, env=environment(env), capture_output=True, text=True, timeout=PATIENCE)
     return Ended(done.returncode, done.stdout, done.stderr)
 
@@ -128,7 +128,8 @@ class Server:
     """A launcher on a free loopback port, which is killed when the `with` block ends."""
 
     def __init__(self, model, *flags, env=None, ready=True, prefix=(), binary=BINARY, cwd=None):
-        command = [*prefix, binary, *map(str, model_flags(model, *flags))]
+        """Without a model, the flags are the whole command line."""
+        command = [*prefix, binary, *map(str, model_flags(model, *flags) if model else flags)]
         self.process = subprocess.Popen(
             command, env=environment(env), stderr=subprocess.PIPE, text=True, cwd=cwd
         )
@@ -159,6 +160,10 @@ class Server:
     @property
     def log(self):
         return "".join(self.lines)
+
+    @property
+    def grpc_target(self):
+        return self.wait_for_log(r"Listening for gRPC on (127.0.0.1:\d+)")[1]
 
     def _read_log(self):
         with self.process.stderr:
@@ -223,6 +228,9 @@ class Server:
     def metric(self, name):
         found = re.search(rf"^{re.escape(name)} (\S+)$", self.request("/metrics").text, re.MULTILINE)
         return float(found[1]) if found else 0
+
+    def open_generations(self):
+        return self.metric("tgi_queue_size") + self.metric("tgi_batch_current_size")
 
     def descendants(self):
         table, found = process_table(), [self.process.pid]

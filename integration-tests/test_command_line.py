@@ -5,6 +5,7 @@ import os
 import pty
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -32,6 +33,10 @@ from harness import BINARY, Server, environment, in_parallel, model_flags, run
         ("--num-shards 2", 2, "--num-shards"),
         ("--cuda-graphs 0,4", 1, "`--cuda-graphs` takes batch sizes above 0"),
         ("--speculate 2 --offload", 1, "`--speculate` and `--offload` are not supported"),
+        ("--cors-allow-origin example.com", 1, "`--cors-allow-origin example.com` is not one origin"),
+        ("--otlp-endpoint https://localhost:4317", 1, "TLS is not supported"),
+        ("--shards-only --grpc-port 0", 1, "there is no scheduler"),
+        ("--rope-factor 0", 1, "`--rope-factor` is 0"),
         ("--quantize exl2", 1, "`--quantize exl2` is not supported"),
         ("--quantize gptq", 1, "`--quantize gptq` needs a checkpoint in that format"),
         ("--collective nccl", 1, "`--collective nccl` does not work on the device `cpu`"),
@@ -50,10 +55,16 @@ def test_a_model_is_required_and_help_is_no_error():
     assert run("--version").stdout.startswith("shardline ")
 
 
-def test_an_unsupported_secret_is_refused_and_never_repeated(llama):
-    ended = run(*model_flags(llama), env={"API_KEY": "sesame"})
-    assert "`--api-key` (from the variable `API_KEY`) is not supported" in ended.last_line
-    assert "sesame" not in ended.stderr
+def test_a_secret_is_never_repeated(llama):
+    secrets = {"API_KEY": "sesamé", "NGROK_AUTHTOKEN": "sesame"}
+    refused, helped = run(*model_flags(llama), env=secrets), run("--help", env=secrets)
+    assert refused.last_line.endswith("`--api-key` must be printable ASCII, and not empty")
+    assert "sesam" not in refused.stderr + helped.stdout
+
+
+def test_the_flag_reference_is_current():
+    page = Path(__file__).parents[1] / "docs/flags.md"
+    assert page.read_text() == run("flag-reference").stdout, "run `make flags`"
 
 
 def test_tgi_variables_and_json_logs_tagged_by_rank(llama):

@@ -5,8 +5,10 @@ import re
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from harness import Server, Stream, completion, run
+from harness import Stream, completion, run
 from tiny_models import END, START, VOCABULARY, Reference, tokenizer_of
 
 CHAT, COMPLETIONS, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
@@ -19,11 +21,8 @@ VALID = {
 
 
 @pytest.fixture(scope="module")
-def server(llama):
-    limits = ["--max-input-tokens", 1500, "--max-total-tokens", 2000, "--payload-limit", 100_000]
-    with Server(llama, *limits, "--enable-prefill-logprobs") as server:
-        yield server
-        assert server.status()["restarts"] == 0
+def server(tiny_server):
+    return tiny_server
 
 
 @pytest.fixture(scope="module")
@@ -50,12 +49,13 @@ def generate(server, inputs="Hello", **parameters):
         (GENERATE, "parameters", [1]),
         (GENERATE, "top_n_tokens", 6),
         (GENERATE, "frequency_penalty", 2.5),
-        (GENERATE, "best_of", 2),
+        *[(GENERATE, "best_of", value) for value in (0, 2, 3)],
         (GENERATE, "watermark", True),
-        (GENERATE, "grammar", {"type": "regex", "value": "a+"}),
+        (GENERATE, "grammar", {"type": "regex", "value": "a("}),
+        (GENERATE, "adapter_id", "mine"),
         *[
             (COMPLETIONS, "prompt", value)
-            for value in ("", [], [[]], None, [VOCABULARY], [-1], [1.5], ["a"] * 5, ["a", ""])
+            for value in ("", [], [[]], None, [VOCABULARY], [-1], [1.5], ["a", ""])
         ],
         *[(COMPLETIONS, "max_tokens", value) for value in (0, -5)],
         *[(COMPLETIONS, "logprobs", value) for value in (-1, 6, "all")],
@@ -65,8 +65,10 @@ def generate(server, inputs="Hello", **parameters):
         (COMPLETIONS, "top_p", 1.1),
         (COMPLETIONS, "presence_penalty", -3),
         (COMPLETIONS, "stream", "yes"),
-        (COMPLETIONS, "n", 2),
-        (COMPLETIONS, "suffix", "."),
+        *[(COMPLETIONS, "n", value) for value in (0, -1, 17)],
+        (COMPLETIONS, "best_of", 2),
+        (CHAT, "guided_json", {"type": "object"}),
+        (CHAT, "functions", [{"name": "f"}]),
         *[
             (CHAT, "messages", value)
             for value in ([], None, "Hello", ["Hello"], [{"content": "a"}], [{"role": "user"}])
@@ -78,8 +80,12 @@ def generate(server, inputs="Hello", **parameters):
         ),
         (CHAT, "max_completion_tokens", 0),
         (CHAT, "top_logprobs", 2),
-        (CHAT, "tools", [{"type": "function", "function": {"name": "f"}}]),
-        (CHAT, "response_format", {"type": "json_object"}),
+        (CHAT, "messages", [{"role": "assistant", "tool_calls": ["f"]}]),
+        *[
+            (CHAT, "tools", [tool])
+            for tool in ("f", {"function": {}}, {"type": "web", "function": {"name": "f"}})
+        ],
+        *[(CHAT, "response_format", value) for value in ("json", {"type": "xml"}, {"type": "json_schema"})],
     ],
     ids=lambda value: str(value)[:24],
 )
@@ -108,7 +114,7 @@ def test_bad_requests_harm_no_other(server):
     ("body", "headers", "status", "cause"),
     [
         (b"{", None, 400, "not valid JSON"),
-        (b"[" * 5000, None, 400, "not valid JSON"),
+        (b"[" * 5000, None, 400, "nested more than 127 levels"),
         (b"[]", None, 400, "a JSON object"),
         (b'{"inputs": "caf\xe9"}', None, 400, "not UTF-8"),
         (b" " * 100_001, None, 413, "--payload-limit"),
@@ -136,6 +142,8 @@ def test_nulls_neutral_values_and_metadata_are_accepted(server):
         "tool_choice": "auto",
         "response_format": {"type": "text"},
         "user": "someone",
+        "store": True,
+        "metadata": {"run": "7"},
     }
     extras |= {"stop": None, "seed": None, "stream_options": None, "top_p": 1, "top_k": -1, "logit_bias": {}}
     assert server.ok(CHAT, VALID[CHAT] | extras)["usage"]["completion_tokens"] in (1, 2)
@@ -243,6 +251,44 @@ def test_echo_and_several_prompts(server, tokenizer):
     events = server.stream(prompts, 3, stream_options={"include_usage": True}).all()
     assert (events[-1]["choices"], events[-1]["usage"]) == ([], reply["usage"])
     assert sorted(event["choices"][0]["index"] for event in events[:-1]) == [0, 0, 0, 1, 1, 1]
+
+
+def test_n_makes_independent_answers_that_a_seed_repeats(server):
+    body = completion(["Hello", "Bye"], 12, n=3, temperature=1, seed=5)
+    whole = server.ok(COMPLETIONS, body)
+    ids = [choice["token_ids"] for choice in whole["choices"]]
+    assert [choice["index"] for choice in whole["choices"]] == list(range(6))
+    assert len(set(map(tuple, ids))) == 6
+    assert [ids[0], ids[3]] == [
+        server.complete(text, 12, temperature=1, seed=5)["token_ids"] for text in body["prompt"]
+    ]
+    assert whole["usage"] == {"prompt_tokens": 10, "completion_tokens": 72, "total_tokens": 82}
+    streamed, events = [[] for _ in ids], Stream(server.send(COMPLETIONS, body | {"stream": True})).all()
+    for event in events:
+        (choice,) = event["choices"]
+        streamed[choice["index"]] += choice["token_ids"]
+    assert streamed == ids
+    assert (events[0]["usage"], events[-1]["usage"]) == (None, whole["usage"])
+
+
+@settings(max_examples=60, derandomize=True, database=None, deadline=None)
+@given(
+    seed=st.integers(0, 999),
+    length=st.integers(1, 40),
+    start=st.integers(0, 20),
+    width=st.integers(1, 4),
+    tail=st.sampled_from(["", "", "é", "\ufffd"]),
+)
+def test_any_stop_string_and_any_cut_stream_as_the_whole(server, tokenizer, seed, length, start, width, tail):
+    """Each token is one byte of these characters, so an answer is full of broken ones and may end in one."""
+    bytes_of = {str(token): 100 for token in tokenizer.encode("aé日", add_special_tokens=False)}
+    fields = {"temperature": 20, "seed": seed, "logit_bias": bytes_of, "logprobs": None}
+    text = tokenizer.decode(server.complete("Hi", length, **fields)["token_ids"])
+    stop = text[start : start + width] + tail or "aa"
+    whole = server.complete("Hi", length, stop=stop, **fields)
+    chunks = [choice for (choice,) in server.stream("Hi", length, stop=stop, **fields).choices()]
+    assert "".join(chunk["text"] for chunk in chunks) == whole["text"] == text.partition(stop)[0]
+    assert chunks[-1]["finish_reason"] == whole["finish_reason"] == ("stop" if stop in text else "length")
 
 
 def test_the_start_token_is_added_once(server):

@@ -17,8 +17,11 @@ def server(llama):
         yield server
 
 
-def open_requests(server):
-    return server.metric("tgi_queue_size") + server.metric("tgi_batch_current_size")
+def test_a_whole_answer_counts_once_against_the_limit(server):
+    with server.held():
+        connections = [server.send("/v1/completions", completion("Hi", 2)) for _ in range(LIMIT)]
+        wait_until(lambda: server.open_generations() == LIMIT)
+    assert [connection.getresponse().status for connection in connections] == [200] * LIMIT
 
 
 def test_a_full_queue_answers_429_and_probes_still_answer(server):
@@ -39,9 +42,9 @@ def test_a_client_that_leaves_is_cancelled_by_the_next_step(server, stream):
     before = sum(map(server.metric, steps))
     with server.held():
         connection = server.send("/v1/completions", completion([1] * 2000, 2000, stream=stream))
-        wait_until(lambda: open_requests(server) == 1)
+        wait_until(lambda: server.open_generations() == 1)
         connection.close()
-        wait_until(lambda: open_requests(server) == 0)
+        wait_until(lambda: server.open_generations() == 0)
     wait_until(lambda: server.status()["kv_blocks"]["in_use"] == 0)
     assert sum(map(server.metric, steps)) - before == 2, "only the two that were in flight"
 
@@ -65,7 +68,7 @@ def test_200_clients_that_leave_at_random_moments_free_every_block(server):
 
     expected, finished = server.complete("Hello", 30), server.metric("tgi_request_success")
     in_parallel(lambda first: [visit(seed) for seed in range(first, 200, 25)], range(25))
-    wait_until(lambda: server.status()["kv_blocks"]["in_use"] == 0 == open_requests(server))
+    wait_until(lambda: server.status()["kv_blocks"]["in_use"] == 0 == server.open_generations())
     assert server.metric("tgi_request_success") == finished, "none ran to its end"
     assert server.complete("Hello", 30) == expected
 
