@@ -149,6 +149,7 @@ def test_several_calls_are_made_unasked_and_their_results_are_taken_back(styled)
     }
     whole, streamed = (chat(server, streamed, **fields) for streamed in (False, True))
     assert len(calls_of(whole)) > 1
+    assert not whole.message.content and not streamed.message.content
     assert (calls_of(streamed), streamed.finish_reason) == (calls_of(whole), "tool_calls")
 
     calls = whole.message.tool_calls

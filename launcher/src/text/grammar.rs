@@ -108,8 +108,9 @@ pub mod tests {
     /// Whether the grammar lets a model write this text and then end.
     pub fn admits(grammar: Grammar, text: &str) -> bool {
         const END: u32 = 0;
-        let vocabulary = sentencepiece();
-        let mut guide = Grammars::new(vocabulary, 261, &[END]).compile(grammar).unwrap();
+        static GRAMMARS: OnceLock<Grammars> = OnceLock::new();
+        let grammars = GRAMMARS.get_or_init(|| Grammars::new(sentencepiece(), 261, &[END]));
+        let mut guide = grammars.compile(grammar).unwrap();
         let allows = |mask: &[u8], id: u32| mask[id as usize / 8] >> (id % 8) & 1 == 1;
         let mut mask = guide.first_mask();
         for id in text.bytes().map(|byte| 5 + u32::from(byte)) {

@@ -54,9 +54,9 @@ impl CallParser {
         while let Some((start, body)) = self.next_opening() {
             match self.read(&self.held[body..]) {
                 Reading::Calls(calls, length) => {
-                    let before = self.held[..start].trim_end().len();
-                    self.release(before, &mut parts);
-                    self.held.drain(..body + length - before);
+                    let rest = self.held[body + length..].to_owned();
+                    self.release(self.held[..start].trim_end().len(), &mut parts);
+                    self.held = rest;
                     parts.extend(calls);
                     self.after_call = true;
                 }

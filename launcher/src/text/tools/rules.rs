@@ -38,8 +38,9 @@ impl Rules {
         let calls = format!("{opener}{} opened", if style == Style::Llama3 { "?" } else { "" });
         rules.push(match &self.answer {
             _ if self.must_call => format!("start: {calls}"),
+            // Two grammars cannot both begin with a brace, so here even Llama 3's calls need their marker.
             Some(schema) => {
-                format!("start: {calls} | answer\nanswer: %json {}", bounded(schema.clone(), false))
+                format!("start: {opener} opened | answer\nanswer: %json {}", bounded(schema.clone(), false))
             }
             None if style == Style::Llama3 => format!(r"start: {calls} | /\s*[^\s{{](.|\n)*/"),
             None if vocabulary.special_id(style.opener()).is_some() => format!("start: TEXT ({calls})?"),
@@ -124,11 +125,10 @@ mod tests {
             );
             let answer =
                 json!({"type": "object", "properties": {"name": {"const": "x"}}, "required": ["name"]});
-            assert_eq!(
-                admitted(Rules { answer: Some(answer), ..rules(style) }),
-                [1, 1, 0, 0, 0, 0, 1],
-                "{style:?}"
-            );
+            let either = || Rules { answer: Some(answer.clone()), ..rules(style) };
+            assert_eq!(admitted(either())[2..], [0, 0, 0, 0, 1], "{style:?}");
+            let marked = style.opener().to_owned() + one.trim_start_matches(style.opener());
+            assert!(admits(either().grammar(&sentencepiece()), &marked), "{style:?}");
         }
     }
 }
