@@ -12,12 +12,12 @@ UV := $(or $(shell command -v uv),.tools/uv/bin/uv)
 # Some hosts forbid writing bytecode later, and without it a start takes several times as long.
 UV_INSTALL := $(UV) pip install --python .venv --compile-bytecode --constraint requirements.lock \
 	$(if $(filter cpu,$(TORCH)),--torch-backend cpu)
-# Folders are listed too, so that deleting a file rebuilds the wheel.
+# Folders are listed too, so that deleting a file rebuilds the wheel. A bare `proto` would name the target.
 SOURCES := Cargo.toml Cargo.lock pyproject.toml \
-	$(shell find launcher kernels proto python_shard/shardline -name __pycache__ -prune -o -print)
+	$(shell find launcher kernels proto/. python_shard/shardline -name __pycache__ -prune -o -print)
 GENERATED := python_shard/shardline/proto
 
-.PHONY: run install lint test test-full bench gpu-bundle gpu-check proto flags lock toolchain
+.PHONY: run install lint test test-full bench gpu-bundle gpu-check gpu-compile proto flags lock toolchain
 
 run: install
 	exec $(BIN)/shardline --model-id '$(MODEL)' $(ARGS)
@@ -31,7 +31,8 @@ lint: .venv/.test-$(TORCH)
 	scripts/lint-rust
 	@sha256sum --check --quiet $(GENERATED)/sources.sha256 || { echo 'proto/ has changed: run `make proto`'; exit 1; }
 
-test: PYTEST_ARGS = -m 'not slow'
+test: PYTEST_ARGS = -m 'not slow and not thorough'
+test-full: PYTEST_ARGS = -m 'not thorough'
 test test-full: install lint
 	cargo test --locked
 	UV='$(UV)' $(BIN)/pytest $(PYTEST_ARGS) $(ARGS)
@@ -46,8 +47,12 @@ gpu-bundle: install .venv/.test-$(TORCH)
 	$(BIN)/pip download --quiet --no-deps --only-binary :all: --dest gpu-bundle --requirement scripts/gpu-bundle.txt
 	cp dist/shardline-*.whl gpu-bundle
 
-gpu-check:
-	$(PYTHON) scripts/gpu_check.py $(DEVICE) $(ARGS)
+# A GPU host has no `.venv`, and brings its own torch.
+gpu-check: $(if $(filter cpu,$(DEVICE)),gpu-bundle)
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) scripts/gpu_check.py --device $(DEVICE) $(ARGS)
+
+gpu-compile: install .venv/.test-$(TORCH)
+	$(BIN)/python scripts/gpu_compile.py $(ARGS)
 
 # Generated code refuses a runtime older than its generator, so the generator is an old one.
 PROTOC := $(UV) tool run --python $(PYTHON) --from grpcio-tools==1.62.3 --with 'setuptools<80' python -W ignore \

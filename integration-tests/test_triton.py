@@ -14,12 +14,13 @@ from test_tiny_models import PROMPT, sharded
 from tiny_models import Reference, assert_matches, assert_within_twice_transformers, echoed_logprobs
 
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
-slow = pytest.mark.slow
+slow, thorough = pytest.mark.slow, pytest.mark.thorough
 on_gpus = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU: `make gpu-check` runs it")
 TRITON = ["--kernels", "triton", "--max-batch-size", 4]
 # Sizes that packed words divide, and that two shards cut inside a group.
 SIZES = {"hidden_size": 80, "intermediate_size": 112, "head_dim": 8}
-LATENT = {"moe_intermediate_size": 16, "q_lora_rank": 24, "kv_lora_rank": 24, "v_head_dim": 8}
+LATENT = {"moe_intermediate_size": 16, "q_lora_rank": 32, "kv_lora_rank": 32, "v_head_dim": 8}
+FEW_EXPERTS = {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2}
 CHECKPOINTS = {
     "dense": ("qwen3", SIZES, None),
     "gptq-act-order": ("mistral", SIZES, formats.gptq(4, 16, scattered=True)),
@@ -27,13 +28,15 @@ CHECKPOINTS = {
     "compressed-tensors": ("llama-yarn", SIZES, formats.packed(4, 16)),
     "fp8": ("llama-yarn", SIZES, formats.fp8("weight_scale_inv", (16, 16))),
     "experts": ("mixtral", SIZES, None),
-    "deepseek": ("deepseek_v3", {}, None),
+    "deepseek": ("deepseek_v3", FEW_EXPERTS, None),
     "deepseek-gptq-act-order": (
         "deepseek_v2",
-        {"hidden_size": 80, "intermediate_size": 112} | LATENT,
-        formats.gptq(4, 8, scattered=True),
+        {"hidden_size": 80, "intermediate_size": 112} | LATENT | FEW_EXPERTS,
+        formats.gptq(4, 16, scattered=True),
     ),
 }
+
+TIERS = {"dense": (), "fp8": thorough, "deepseek-gptq-act-order": thorough}
 
 
 def make(name, folder, dtype=torch.float32):
@@ -49,9 +52,7 @@ def assert_all_triton(server):
     assert [each for each in status["warnings"] if "gloo" not in each] == []
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[slow] * (name != "deepseek-gptq-act-order")) for name in CHECKPOINTS]
-)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=TIERS.get(name, slow)) for name in CHECKPOINTS])
 def test_two_shards_match_transformers_in_float32(tmp_path, name):
     model, dense = make(name, tmp_path)
     with Server(
@@ -61,7 +62,7 @@ def test_two_shards_match_transformers_in_float32(tmp_path, name):
         assert_all_triton(server)
 
 
-@slow
+@thorough
 @pytest.mark.parametrize(("name", "dtype"), [("dense", torch.bfloat16), ("awq", torch.float16)], ids=str)
 def test_the_checkpoints_dtype_errs_at_most_twice_as_much_as_transformers(tmp_path, name, dtype):
     model, dense = make(name, tmp_path, dtype)
@@ -70,7 +71,7 @@ def test_the_checkpoints_dtype_errs_at_most_twice_as_much_as_transformers(tmp_pa
         assert_all_triton(server)
 
 
-@slow
+@thorough
 @formats.needs_shared
 @pytest.mark.parametrize(
     "name", ["gptq-llama-4bit-g32-actorder-asym", "awq-llama-gemm-g128", "ct-llama-w4a16-asym"]
@@ -85,7 +86,7 @@ def test_checkpoints_that_other_tools_wrote(name):
     assert choice["token_ids"] == greedy[:2]
 
 
-@slow
+@thorough
 def test_graphs_give_what_eager_steps_do(llama):
     def answers(batches):
         with Server(llama, *TRITON, "--cuda-graphs", batches) as server:
@@ -101,6 +102,7 @@ def test_graphs_give_what_eager_steps_do(llama):
         assert found == pytest.approx(expected, abs=1e-4)
 
 
+@slow
 def test_a_kernel_that_fails_on_one_rank_is_replaced_on_all_with_a_warning(llama):
     faults = injecting(wrong_kernels=["attend", "draw"], rank=1, kernels_as_if_auto=True)
     with Server(llama, *sharded(2), *TRITON, env=faults) as server:
@@ -122,6 +124,23 @@ def test_kernels_asked_for_by_name_are_not_replaced(llama):
 
 
 @slow
+@pytest.mark.parametrize("blocks", [7, 3])
+def test_the_cache_gets_what_the_card_has_left_after_the_largest_steps(llama, blocks):
+    """The card's readings are made up. A block has 2 layers and 2 heads, with 16 tokens of 26 floats."""
+    card = injecting(card_has_free=(512 << 20) + blocks * 2 * 2 * 16 * 26 * 4)
+    flags = [*TRITON, "--num-shard", 1, "--max-total-tokens", 64, "--max-batch-prefill-tokens", 20]
+    if blocks * 16 < 64:
+        assert (
+            "holds 48 tokens, and one request may have 64"
+            in run(*model_flags(llama, *flags), env=card).last_line
+        )
+        return
+    with Server(llama, *flags, env=card) as server:
+        assert server.status()["kv_blocks"]["total"] == blocks
+        assert_matches(server, Reference(llama), PROMPT[:9], 2)
+
+
+@thorough
 def test_no_token_is_lost_or_repeated_when_a_rank_dies_or_freezes(llama):
     count, reference = 400 if DEVICE == "cuda" else 9, Reference(llama)
     with Server(llama, *sharded(2), *TRITON, "--step-timeout", 20 if DEVICE == "cuda" else 5) as server:

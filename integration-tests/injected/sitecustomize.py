@@ -10,6 +10,7 @@ import torch
 
 from shardline import shard
 from shardline.engine.engine import Engine
+from shardline.gpu_memory import Reading
 from shardline.ops.native.backend import NativeBackend
 from shardline.triton_start import TritonStart
 
@@ -36,6 +37,10 @@ def note_rank(job, *_):
         job.deployment.device, job.deployment.gpus = "cuda", torch.cuda.device_count() + 1
     if FAULTS.get("kernels_as_if_auto"):
         job.deployment.kernels_named = False
+    if "card_has_free" in FAULTS:
+        reading = Reading(FAULTS["card_has_free"], 16 << 30, 0)
+        job.deployment.gpus, job.deployment.gpu_budget_bytes = 1, reading.total
+        shard._open_gpu = Reading.take = lambda *_: reading
     if FAULTS.get("nccl_on_one_card"):
         # NCCL refuses two ranks on one card only if it takes them to be on one host.
         job.deployment.collective, os.environ["NCCL_HOSTID"] = "nccl", f"rank-{job.rank}"

@@ -40,7 +40,7 @@ def serve(job: control.ShardJob, channel: Channel, shared_memory: int | None) ->
     dtype: torch.dtype = getattr(torch, deployment.dtype)
 
     channel.begin("joining")
-    first_reading = _open_gpu(deployment, device) if device.type == "cuda" else None
+    first_reading = _open_gpu(deployment, device)
     backend, triton = _start_backend(job, plan, device, dtype, shared_memory)
 
     channel.begin("loading")
@@ -67,7 +67,7 @@ def serve(job: control.ShardJob, channel: Channel, shared_memory: int | None) ->
         kernels |= dict.fromkeys(triton.backend.replaced, ReferenceBackend.name)
     if first_reading:
         blocks = min(
-            blocks, _blocks_that_fit(job, first_reading, backend.collective, model, capacity, triton)
+            blocks, _blocks_that_fit(job, device, first_reading, backend.collective, model, capacity, triton)
         )
     info = protocol.InfoResponse(
         rank=plan.rank,
@@ -99,7 +99,9 @@ def serve(job: control.ShardJob, channel: Channel, shared_memory: int | None) ->
     service.run()
 
 
-def _open_gpu(deployment: control.Deployment, device: torch.device) -> Reading:
+def _open_gpu(deployment: control.Deployment, device: torch.device) -> Reading | None:
+    if device.type != "cuda":
+        return None
     if (visible := torch.cuda.device_count()) < deployment.gpus:
         message = f"a GPU has vanished: {visible} of {deployment.gpus} are left"
         raise Problem("gpus", "--device", message, "See `nvidia-smi` and `dmesg`; the host may need a reboot")
@@ -139,13 +141,14 @@ def _start_backend(
 
 def _blocks_that_fit(
     job: control.ShardJob,
+    device: torch.device,
     first: Reading,
     collective: Collective,
     model: ServedModel,
     capacity: Capacity,
     triton: TritonStart | None,
 ) -> int:
-    deployment, device = job.deployment, torch.device("cuda", job.gpu)
+    deployment = job.deployment
     trace, sharers = Trace(model, deployment.shards), len(range(job.gpu, deployment.shards, deployment.gpus))
 
     def room() -> int:

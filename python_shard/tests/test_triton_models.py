@@ -9,15 +9,17 @@ import families
 import quantized_models as formats
 from tiny_models import Reference
 
-QUICK = ("gemma3", "deepseek_v3", "olmoe")
+TIERS = {"gemma3": (), "olmoe": pytest.mark.slow, "falcon-alibi": pytest.mark.slow}
 SHORT, CHUNKS = PROMPT[:40], (23, 1)
 
 
-def mostly_slow(names, quick):
-    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in quick)) for name in names]
-
-
-@pytest.mark.parametrize("name", mostly_slow(families.OURS | families.HOSTED, QUICK))
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=TIERS.get(name, pytest.mark.thorough))
+        for name in families.OURS | families.HOSTED
+    ],
+)
 def test_every_family_matches_transformers(tmp_path, name):
     model = families.make(name, tmp_path)
     # Dynamic scalings go by the length, so the whole prompt is taken where one is used.
@@ -34,7 +36,7 @@ WRITERS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(
     ("family", "writers"), list(zip(["deepseek_v2", "qwen3", "mixtral", "mistral"], WRITERS, strict=True))

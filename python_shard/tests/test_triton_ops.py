@@ -26,10 +26,16 @@ from shardline.weights.quantized import Coding, Meaning
 FP8 = Coding(8, 0, Meaning.FP8)
 
 
-def each_dtype(cases):
-    """`make test` gives each case one of the dtypes, in turn, and the slow tests the other two."""
+def each_dtype(cases, quick=None):
+    """Each case gets one dtype in turn, in `make test` if it is among the `quick`. The rest are thorough."""
+
+    def marks(index, at):
+        if (index - at) % len(DTYPES):
+            return pytest.mark.thorough
+        return () if quick is None or index in quick else pytest.mark.slow
+
     marked = [
-        pytest.param(case, dtype, marks=[pytest.mark.slow] * ((index - at) % 3 != 0), id=f"{case}-{dtype}")
+        pytest.param(case, dtype, marks=marks(index, at), id=f"{case}-{dtype}")
         for index, case in enumerate(cases)
         for at, dtype in enumerate(DTYPES)
     ]
@@ -72,7 +78,7 @@ GROUPINGS = [
 ALL_CODINGS = list(dict.fromkeys([*CODINGS, Coding(4, 8), Coding(4, None), Coding(8, None), FP8]))
 
 
-@each_dtype(range(2 * len(ALL_CODINGS)))
+@each_dtype(range(2 * len(ALL_CODINGS)), quick=[1, 2, 5])
 def test_packed_products_and_look_ups(case, dtype, monkeypatch):
     # The dense copy is then made in more than one slab.
     monkeypatch.setattr(products, "WIDENED_WEIGHTS", 64 * 128)
@@ -98,14 +104,14 @@ def test_packed_products_and_look_ups(case, dtype, monkeypatch):
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 @pytest.mark.parametrize("inputs", [256, 150])
-def test_fp8_products_round_each_row_of_activations_as_torch_does(dtype, inputs):
+def test_fp8_products_round_each_run_of_activations_as_torch_does(dtype, inputs):
     weights, module = Weights(), Drawn(70, inputs, FP8, 128, False)
     hidden = product_of(weights, 131, weights.quantized(module))
     backend = triton_backend(weights, dtype)
     if not backend.queue.card.has_fp8:
         pytest.skip("this card has no FP8")
     x = weights.all[-1].slices[0].read(dtype).float()
-    scales = x.abs().amax(1, keepdim=True) / 448
+    scales = torch.cat([run.abs().amax(1, keepdim=True).expand_as(run) for run in x.split(128, 1)], 1) / 448
     # Through float16, which now and then rounds the other way.
     rounded = (x * (1 / scales) / 256).half().float().mul(256).to(torch.float8_e4m3fn).float() * scales
     found = rows_of(backend, hidden, [range(131)], [[131]])
@@ -179,10 +185,10 @@ def stored_as(weights, how, outputs, inputs, expert):
         halves = [packed(outputs // 2, Coding(bits, None), 16 + 9 * expert, True) for bits in (4, 8)]
         weights.all[-2:] = [Matrix(halves[0].slices + halves[1].slices, outputs, inputs)]
         return weights.all[-1]
-    return packed(outputs, Coding(4, None), 32, how == "act-order")
+    return packed(outputs, FP8 if how == "fp8" else Coding(4, None), 32, how == "act-order")
 
 
-@each_dtype(["dense", "packed", "act-order", "mixed"])
+@each_dtype(["dense", "packed", "act-order", "mixed", "fp8"], quick=[2])
 def test_a_share_of_the_experts(case, dtype):
     weights, (width, inner) = Weights(), (64, 32) if case == "packed" else (38, 11)
     ups, downs = (
@@ -197,7 +203,7 @@ def test_a_share_of_the_experts(case, dtype):
 
     # One step has a single pair for each expert, and the last more than one tile of them.
     steps = [[1], [50 if dtype == torch.float32 else 89]] if case != "mixed" else [[7]]
-    tolerance = 2 * TOLERANCES[dtype]
+    tolerance = 0.15 if case == "fp8" and dtype != torch.float32 else 2 * TOLERANCES[dtype]
     assert assert_like_reference(weights, dtype, hidden, [range(90)], steps, tolerance=tolerance).any()
 
 
@@ -253,7 +259,7 @@ def test_row_ops(case, dtype):
     assert_like_reference(weights, dtype, hidden, [range(7)], [[1], [6]])
 
 
-@each_dtype(["window-1", "window-21", "cap", "alibi", "latent"])
+@each_dtype(["window-1", "window-21", "cap", "alibi", "latent"], quick=[1, 4])
 def test_attentions_variants(case, dtype):
     options = {
         "window-1": {"window": 1},
@@ -267,7 +273,7 @@ def test_attentions_variants(case, dtype):
     assert_like_reference(weights, dtype, hidden, [range(22), range(71)], steps, options.get("window"))
 
 
-@each_dtype(range(6))
+@each_dtype(range(6), quick=[1, 2])
 def test_attention_over_ragged_batches(case, dtype):
     draw, weights = random.Random(case), Weights(case)
     group, kv_heads = [(1, 2), (4, 2), (3, 3), (19, 1), (2, 1), (7, 2)][case]
@@ -285,7 +291,7 @@ def test_attention_over_ragged_batches(case, dtype):
     assert_like_reference(weights, dtype, hidden, sequences, [step for step in steps if any(step)])
 
 
-@each_dtype([0, 100])
+@each_dtype([0, 100], quick=[0])
 def test_a_long_context_is_split(case, dtype):
     weights, length = Weights(), 4000 if DEVICE == "cuda" else 150
     hidden = attention(weights, ShardPlan(0, 1).heads(1, 1), 24, 24, window=case)

@@ -93,8 +93,9 @@ def _tokenizer(settings: control.Settings, files: Files) -> Path:
         return files.folder
     if Path(settings.tokenizer).is_file():
         return Path(settings.tokenizer)
-    shared = {"hub_cache": settings.model.hub_cache, "trust_remote_code": settings.model.trust_remote_code}
-    return _open(control.ModelSource(model_id=settings.tokenizer, **shared)).folder
+    folder, trusted = settings.model.hub_cache, settings.model.trust_remote_code
+    source = control.ModelSource(model_id=settings.tokenizer, hub_cache=folder, trust_remote_code=trusted)
+    return _open(source).folder
 
 
 def _plan(

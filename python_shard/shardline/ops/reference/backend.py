@@ -249,8 +249,8 @@ def _attention(
     queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, bias: Tensor | None, scoring: Scoring
 ) -> Tensor:
     if not scoring.cap and bias is None:
-        batch = (each[None] for each in (queries, keys, values))
-        return functional.scaled_dot_product_attention(*batch, attn_mask=visible, scale=scoring.scale)[0]
+        q, k, v = queries[None], keys[None], values[None]
+        return functional.scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scoring.scale)[0]
     scores = (queries @ keys.mT).float() * scoring.scale
     if scoring.cap:
         scores = (scores / scoring.cap).tanh() * scoring.cap

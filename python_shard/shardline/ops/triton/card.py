@@ -92,15 +92,14 @@ class Card:
         """Rows and columns, for kernels that only pass values through."""
         elements *= self.stretch**2
         columns = min(tile_of(width), elements)
-        return min(elements // columns, 16 * self.stretch), columns
+        return min(elements // columns, 16 * min(self.stretch, 4)), columns
 
-    def product_tile(self, rows: int, packed: bool, operands: torch.dtype) -> ProductTile:
+    def product_tile(self, rows: int, outputs: int, packed: bool, operands: torch.dtype) -> ProductTile:
         """Activations that were rounded to FP8 come as bytes."""
         deep = 4 if self._is_roomy else 3
         if self.stretch > 1:
-            return ProductTile(
-                min(tile_of(rows, 16), 256), warps=4, stages=1, outputs=512, run=256, resident=0
-            )
+            rows, outputs = min(tile_of(rows, 16), 256), min(tile_of(outputs, 16), 1024)
+            return ProductTile(rows, warps=4, stages=1, outputs=outputs, run=256, resident=0)
         if operands == torch.float32:
             return ProductTile(16, warps=4, stages=2, outputs=16, run=64, resident=4)
         if operands == torch.uint8:
@@ -122,7 +121,7 @@ class Card:
         """`width` is the larger of a key's size and a value's."""
         roomy = self._is_roomy
         if self.stretch > 1:
-            return AttentionTile(tile_of(group, 16) if one_token else 256, warps=4, stages=1, keys=256)
+            return AttentionTile(tile_of(group, 16) if one_token else 256, warps=4, stages=1, keys=128)
         if dtype == torch.float32:
             return AttentionTile(16, warps=8, stages=1, keys=16)
         if width > 256:

@@ -69,7 +69,7 @@ class Products:
         kind, rows = part.kind, len(x)
         outputs, kept = kind.outputs // heads, x.shape[1] // heads - kind.inputs
         out = self._queue.empty(rows, heads * (outputs + kept), dtype=x.dtype)
-        tile = self._card.product_tile(rows, False, kind.dtype)
+        tile = self._card.product_tile(rows, outputs, False, kind.dtype)
         self._queue.launch(
             products.product_by_head,
             (tiles_in(rows, tile.rows), tiles_in(outputs, tile.outputs), heads),
@@ -143,9 +143,9 @@ class Products:
     ) -> None:
         kind, x_scales, rows = part.kind, None, len(x)
         if self.rounds_to_fp8(kind, rows_together):
-            x, x_scales = self._round_to_fp8(x)
+            x, x_scales = self._round_to_fp8(x, kind.run)
         tile = self._card.product_tile(
-            rows_together, bool(kind.coding), x.dtype if kind.coding else kind.dtype
+            rows_together, kind.outputs, bool(kind.coding), x.dtype if kind.coding else kind.dtype
         )
         runs = part.runs if kind.coding else tiles_in(kind.inputs, tile.run)
         row_tiles, output_tiles = tiles_in(len(out), tile.rows), tiles_in(kind.outputs, tile.outputs)
@@ -224,14 +224,13 @@ class Products:
         )
         return out
 
-    def _round_to_fp8(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        out, scales = (
-            self._queue.empty(*x.shape, dtype=torch.uint8),
-            self._queue.empty(len(x), dtype=torch.float32),
-        )
-        rows, columns = self._card.row_tile(x.shape[1], 2048)
-        grid = (tiles_in(len(x), rows),)
-        self._queue.launch(packed.round_to_fp8, grid, out, scales, x, x.stride(0), *x.shape, rows, columns)
+    def _round_to_fp8(self, x: Tensor, run: int) -> tuple[Tensor, Tensor]:
+        """With one scale for a whole row, perplexity would move by more than the 0.5% that we allow."""
+        runs, (at_once, _) = x.shape[1] // run, self._card.row_tile(run, 2048)
+        out = self._queue.empty(*x.shape, dtype=torch.uint8)
+        scales = self._queue.empty(len(x), runs, dtype=torch.float32)
+        grid = (tiles_in(scales.numel(), at_once),)
+        self._queue.launch(packed.round_to_fp8, grid, out, scales, x, x.stride(0), len(x), runs, at_once, run)
         return out, scales
 
 

@@ -217,36 +217,29 @@ def arrange(
     tl.store(out + row * slots + slot, values, mask=(row < rows) & (slot < slots))
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "runs"])
 def round_to_fp8(
     out: Pointer,
     scales: Pointer,
     x: Pointer,
     x_stride: Number,
     rows: Number,
-    width: Number,
+    runs: Number,
     ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    RUN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Writes each row as bytes of FP8, and the scale that undoes that."""
+    """Writes activations as bytes of FP8, with a scale for each run. A tile counts through all rows' runs."""
     if OVERLAP:
         follow_last_kernel()
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    largest = tl.full([ROWS, COLUMNS], 1e-30, tl.float32)
-    for first in range(0, width, COLUMNS):
-        column = first + tl.arange(0, COLUMNS)[None, :]
-        values = tl.load(x + row * x_stride + column, mask=(row < rows) & (column < width), other=0.0)
-        size = tl.abs(values.to(tl.float32))
-        # A row with a NaN must not come out finite.
-        largest = tl.maximum(largest, tl.where(size == size, size, float("inf")))
-    scale = tl.max(largest, 1)[:, None] / LARGEST_FP8
-    tl.store(scales + row, scale, mask=row < rows)
-    for first in range(0, width, COLUMNS):
-        column = first + tl.arange(0, COLUMNS)[None, :]
-        present = (row < rows) & (column < width)
-        scaled = tl.load(x + row * x_stride + column, mask=present, other=0.0).to(tl.float32) * (1 / scale)
-        # As a float16 that is 256 times smaller, FP8 is the sign and the seven bits from the 14th down.
-        bits = (scaled / 256).to(tl.float16).to(tl.uint16, bitcast=True).to(tl.int32)
-        rounded = ((bits & 0x3FFF) + 0x3F + (bits >> 7 & 1)) >> 7
-        tl.store(out + row * width + column, (bits >> 8 & 0x80 | rounded & 0x7F).to(tl.uint8), mask=present)
+    run, slot = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, RUN)[None, :]
+    live, place = run < rows * runs, (run // runs).to(tl.int64) * x_stride + run % runs * RUN
+    values = tl.load(x + place + slot, mask=live, other=0.0).to(tl.float32)
+    # A run with a NaN must not come out finite.
+    largest = tl.max(tl.where(values == values, tl.abs(values), float("inf")), 1)[:, None]
+    scale = tl.maximum(largest, 1e-30) / LARGEST_FP8
+    tl.store(scales + run, scale, mask=live)
+    # As a float16 that is 256 times smaller, FP8 is the sign and the seven bits from the 14th down.
+    bits = (values * (1 / scale) * (1 / 256)).to(tl.float16).to(tl.uint16, bitcast=True).to(tl.int32)
+    rounded = ((bits & 0x3FFF) + 0x3F + (bits >> 7 & 1)) >> 7
+    tl.store(out + run.to(tl.int64) * RUN + slot, (bits >> 8 & 0x80 | rounded & 0x7F).to(tl.uint8), mask=live)

@@ -48,6 +48,7 @@ def multiply_dense(
 def multiply_packed(
     columns: Tile,
     x_rows: Tile,
+    x_scales: Tile,
     live: Tile,
     starts: Pointer,
     table: Pointer,
@@ -72,7 +73,10 @@ def multiply_packed(
         values, scales = decode(headers, words, table, x.dtype, BITS, MEANING, ZERO, QUADS)
         if x.dtype == tl.uint8:
             values, x = values.to(tl.float8e4nv, bitcast=True), x.to(tl.float8e4nv, bitcast=True)
-        total += dot(values, x, zeros) * scales[:, None]
+        sums = dot(values, x, zeros)
+        if x_scales is not None:
+            sums *= tl.load(x_scales + run, mask=live, other=0.0)[None, :]
+        total += sums * scales[:, None]
     return total
 
 
@@ -160,9 +164,13 @@ def product(
         total = multiply_dense(weight_rows, x_rows, live, inputs, first_run, end_run, RUN)
     else:
         columns = first_words(weights, output, outputs, lines)
+        row_scales = None if x_scales is None else x_scales + x_row * (x_stride // RUN)
+        # fmt: off
         total = multiply_packed(
-            columns, x_rows, live, starts, table, first_run, end_run, BITS, MEANING, ZERO, QUADS, RUN, STAGES
+            columns, x_rows, row_scales, live, starts, table, first_run, end_run,
+            BITS, MEANING, ZERO, QUADS, RUN, STAGES,
         )
+        # fmt: on
 
     if parts is not None:
         if splits > 1:
@@ -172,9 +180,9 @@ def product(
             tl.store(ours + split * (ROWS * OUTPUTS), total, mask=live[None, :])
             if is_last_to_arrive(arrivals + tile, splits):
                 whole = add_parts(ours, live, splits, 128 // ROWS)
-                finish(out, whole, x_scales, bias, out_stride, row, x_row, live, output, outputs)
+                finish(out, whole, bias, out_stride, row, live, output, outputs)
             return
-    finish(out, total, x_scales, bias, out_stride, row, x_row, live, output, outputs)
+    finish(out, total, bias, out_stride, row, live, output, outputs)
 
 
 @triton.jit
@@ -192,17 +200,13 @@ def add_parts(ours: Tile, live: Tile, splits: Number, AT_ONCE: tl.constexpr) -> 
 def finish(
     out: Pointer,
     total: Tile,
-    x_scales: Pointer,
     bias: Pointer,
     out_stride: Number,
     row: Tile,
-    x_row: Tile,
     live: Tile,
     output: Tile,
     outputs: Number,
 ) -> None:
-    if x_scales is not None:
-        total *= tl.load(x_scales + x_row, mask=live, other=0.0)[None, :]
     if bias is not None:
         total += tl.load(bias + output, mask=output < outputs, other=0.0)[:, None]
     places = out + row.to(tl.int64)[None, :] * out_stride + output[:, None]
@@ -234,7 +238,7 @@ def product_by_head(
     weight_rows = weights + (head * outputs + output % outputs).to(tl.int64) * inputs
     total = multiply_dense(weight_rows, x_rows, live, inputs, 0, (inputs + RUN - 1) // RUN, RUN)
     out += head * (outputs + kept)
-    finish(out, total, None, None, out_stride, row, row, live, output, outputs)
+    finish(out, total, None, out_stride, row, live, output, outputs)
     for first in range(tl.program_id(1) * OUTPUTS, kept, tl.num_programs(1) * OUTPUTS):
         column = first + tl.arange(0, OUTPUTS)[None, :]
         present = live[:, None] & (column < kept)

@@ -12,7 +12,9 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,8 +29,11 @@ from triton.backends.compiler import GPUTarget
 
 from shardline.ops.collective import Alone
 from shardline.ops.interface import Alibi, Experts, LayerCache, Rotary, Routing, Scoring
+from shardline.ops.triton import kernels
 from shardline.ops.triton.backend import TritonBackend
 from shardline.ops.triton.card import SHARED_BYTES, Card
+from shardline.ops.triton.drawing import Drawing
+from shardline.ops.triton.inputs import recall_tokens
 from shardline.ops.triton.queue import Queue
 from shardline.weights.handles import Matrix
 from shardline.weights.plan import ShardPlan
@@ -202,7 +207,22 @@ CASES: dict[str, Case] = {
 }
 
 
+SAMPLING = "sampling"
+
+
+def compile_sampling(queue: CompilingQueue) -> None:
+    """GPT-2's vocabulary leaves rows unaligned, and Llama's does not."""
+    integers = torch.zeros(16, dtype=torch.int32)
+    recall_tokens(queue, integers, integers)
+    for vocabulary in (50257, 128256):
+        drawing, logits = Drawing(queue, vocabulary, integers), torch.zeros(1, vocabulary)
+        drawing.adjust(logits, integers, integers.numpy())
+        drawing.draw(logits, integers)
+
+
 def compile_case(name: str, queue: CompilingQueue, dtype: torch.dtype) -> None:
+    if name == SAMPLING:
+        return compile_sampling(queue)
     weights, backend = Weights(), TritonBackend(queue, dtype, Alone())
     hidden, steps = CASES[name](weights)
     backend.load(weights.all, lambda _: None)
@@ -210,13 +230,25 @@ def compile_case(name: str, queue: CompilingQueue, dtype: torch.dtype) -> None:
     run_steps(backend, hidden, sequences, steps, 2047 if "windowed" in name else 0)
 
 
+def launched_kernels() -> set[str]:
+    """All but the functions that kernels call, which have no `OVERLAP`."""
+    modules = (import_module(f"{kernels.__name__}.{each.name}") for each in iter_modules(kernels.__path__))
+    return {
+        name
+        for module in modules
+        for name, each in vars(module).items()
+        if "OVERLAP" in getattr(each, "arg_names", ())
+    }
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cards", nargs="+", type=int, choices=SHARED_BYTES, default=list(SHARED_BYTES))
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float16", "float32"])
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--cases", nargs="+", choices=[*CASES, SAMPLING], default=[*CASES, SAMPLING])
     arguments = parser.parse_args()
     faults = count = 0
+    missing = launched_kernels()
     for capability in arguments.cards:
         queue = CompilingQueue(capability)
         for dtype in arguments.dtypes:
@@ -224,6 +256,7 @@ def main() -> int:
                 known = len(queue.compiled)
                 compile_case(name, queue, getattr(torch, dtype))
                 for kernel in map(describe, list(queue.compiled.values())[known:]):
+                    missing.discard(kernel.name)
                     found = list(kernel.faults(capability))
                     faults, count = faults + len(found), count + 1
                     print(
@@ -235,6 +268,14 @@ def main() -> int:
                         ),
                         flush=True,
                     )
+    if (
+        missing
+        and len(set(arguments.cases)) > len(CASES)
+        and max(arguments.cards) >= 89
+        and arguments.dtypes != ["float32"]
+    ):
+        print(f"FAULT: no case launches {sorted(missing)}")
+        faults += len(missing)
     print(f"{count} kernels compiled with Triton {triton.__version__}, with {faults} faults")
     return 1 if faults else 0
 
