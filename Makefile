@@ -41,6 +41,8 @@ bench: install .venv/.test-$(TORCH)
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 	$(BIN)/python benchmarks/promises.py
 	$(BIN)/python benchmarks/quantized.py
+	$(BIN)/python benchmarks/offload.py
+	$(BIN)/python benchmarks/quantizer.py
 
 gpu-bundle: install .venv/.test-$(TORCH)
 	rm -rf gpu-bundle

@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import re
 import signal
 import statistics
 import subprocess
@@ -14,6 +13,7 @@ from pathlib import Path
 
 from serving import BINARY, GPT2, SMOL, Server, cpu_name, serving
 from shardline.bench import Client, batch, single, words
+from watching import held_bytes, processes
 
 EVERY_FILTER = {"temperature": 0.8, "top_k": 200, "top_p": 0.9, "typical_p": 0.95}
 EVERY_PENALTY = {"repetition_penalty": 1.1, "frequency_penalty": 0.1, "presence_penalty": 0.1}
@@ -27,25 +27,6 @@ SAMPLERS: dict[str, dict[str, object]] = {
         "logprobs": 5,
     },
 }
-
-
-def processes(pid: int) -> list[int]:
-    """This one and all its descendants."""
-    parents = {}
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        try:
-            parents[int(stat.parent.name)] = int(stat.read_text().rpartition(")")[2].split()[1])
-        except OSError:
-            continue
-    found = [pid]
-    for ancestor in found:
-        found += [child for child, parent in parents.items() if parent == ancestor]
-    return found
-
-
-def held_bytes(server: Server) -> int:
-    rollups = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in processes(server.pid))
-    return 1024 * sum(int(size) for rollup in rollups for size in re.findall(r"^Pss:\s+(\d+)", rollup, re.M))
 
 
 def cpu_seconds(server: Server) -> float:
@@ -71,7 +52,7 @@ def memory_against_plan(model: str, shards: str) -> str:
     cache = sum(rank["cache_bytes"] for rank in plan["ranks"])
     with serving(model, "--num-shard", shards) as server:
         (stream,) = Client(server.url).complete([words(random.Random(0), 600)], 8)
-        measured = held_bytes(server)
+        measured = held_bytes(server.pid)
     planned = plan["total_bytes"] - cache + cache * (stream.prompt_tokens + 8) / plan["cache_tokens"]
     error = planned / measured - 1
     return f"| {model} | {shards} | {planned / 1e6:,.0f} | {measured / 1e6:,.0f} | {error:+.1%} |"

@@ -1,22 +1,20 @@
 """What `--quantize` gains in speed and memory on a 1B shape, and what it costs in SmolLM2's perplexity."""
 
 import argparse
-import json
 import math
 import os
 import random
 import statistics
-import urllib.request
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
-import torch
 import transformers
 
-from serving import SMOL, cpu_name, serving
+from random_models import save_1b_shape
+from serving import SMOL, cpu_name, post, serving
 from shardline.bench import WORKLOADS, Client
 from speed import HEADINGS, Limits, speed, spread
 
@@ -25,26 +23,8 @@ TEXT = Path("/usr/share/common-licenses/GPL-3")
 WINDOWS, WINDOW_TOKENS = 4, 512
 
 
-def save_1b_shape(folder: str) -> None:
-    """Random weights, which run as fast as trained ones."""
-    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "head_dim": 64}
-    config = transformers.AutoConfig.from_pretrained(
-        SMOL, **sizes, num_attention_heads=32, num_key_value_heads=8
-    )
-    with torch.device("meta"):
-        model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.to_empty(device="cpu").tie_weights()
-    values = torch.randn(1 << 22, generator=torch.Generator().manual_seed(0)).mul_(0.02).bfloat16()
-    for parameter in model.parameters():
-        for piece in parameter.data.view(-1).split(len(values)):
-            piece.copy_(values[: len(piece)] + (parameter.dim() == 1))
-    model.save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
-
-
-def perplexity(ids: list[int], *flags: str) -> float:
-    logprobs: list[float] = []
-    with serving(SMOL, *flags) as server:
+def perplexities(texts: list[list[int]], model: str, *flags: str) -> list[float]:
+    def logprobs(ids: list[int]) -> Iterator[float]:
         for first in range(0, WINDOWS * WINDOW_TOKENS, WINDOW_TOKENS):
             body = {
                 "prompt": ids[first : first + WINDOW_TOKENS],
@@ -52,20 +32,19 @@ def perplexity(ids: list[int], *flags: str) -> float:
                 "echo": True,
                 "logprobs": 0,
             }
-            headers = {"Content-Type": "application/json"}
-            request = urllib.request.Request(
-                f"{server.url}/v1/completions", json.dumps(body).encode(), headers
-            )
-            with urllib.request.urlopen(request) as response:
-                logprobs += json.load(response)["choices"][0]["logprobs"]["token_logprobs"][1:]
-    return math.exp(-statistics.fmean(logprobs))
+            yield from post(server, "/v1/completions", body)["choices"][0]["logprobs"]["token_logprobs"][1:]
+
+    with serving(model, *flags) as server:
+        return [math.exp(-statistics.fmean(logprobs(ids))) for ids in texts]
 
 
 def print_perplexities(text: Path) -> None:
     ids = transformers.AutoTokenizer.from_pretrained(SMOL).encode(text.read_text())
     print(f"\n| SmolLM2 on `{text.name}` | perplexity | with `--dtype float32` |\n| --- | --- | --- |")
     for name, flags in METHODS.items():
-        usual, unrounded = perplexity(ids, *flags), perplexity(ids, *flags, "--dtype", "float32")
+        (usual,), (unrounded,) = (
+            perplexities([ids], SMOL, *flags, *more) for more in ([], ["--dtype", "float32"])
+        )
         print(f"| {name} | {usual:.2f} | {unrounded:.2f} |", flush=True)
 
 
@@ -73,7 +52,7 @@ def print_speeds(rounds: int) -> None:
     limits, bandwidths = Limits(), []
     figures: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
     with ExitStack() as stack:
-        save_1b_shape(folder := stack.enter_context(TemporaryDirectory()))
+        save_1b_shape(Path(folder := stack.enter_context(TemporaryDirectory())))
         servers = {name: stack.enter_context(serving(folder, *flags)) for name, flags in METHODS.items()}
         sizes = {name: server.status()["shards"][0]["weight_bytes"] for name, server in servers.items()}
         for turn in range(rounds):

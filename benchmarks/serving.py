@@ -55,6 +55,14 @@ def serving(model: str, *flags: str) -> Iterator[Server]:
             process.terminate()
 
 
+def post(server: Server, path: str, body: object) -> Any:
+    request = urllib.request.Request(
+        server.url + path, json.dumps(body).encode(), {"Content-Type": "application/json"}
+    )
+    with urllib.request.urlopen(request) as response:
+        return json.load(response)
+
+
 def cpu_name() -> str:
     fields = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
     return f"{fields.get('model name', 'an unnamed CPU')} (family {fields.get('cpu family', 'unknown')})"

@@ -1,9 +1,12 @@
-"""DeepSeek-V2 236B as GPTQModel writes it: true headers, over holes that take no room on the disk."""
+"""Models at their full size: true headers, over holes that take no room on the disk."""
 
 import json
 import math
 import shutil
 import struct
+
+import torch
+import transformers
 
 ITEM_BYTES = {"I32": 4, "F16": 2, "BF16": 2}
 
@@ -55,13 +58,27 @@ def _tensors(config):
 
 
 def deepseek(config_path, folder, without=()):
+    """DeepSeek-V2 236B, as GPTQModel writes it."""
     folder.mkdir()
     shutil.copyfile(config_path, folder / "config.json")
+    return _write(
+        [each for each in _tensors(json.loads(config_path.read_text())) if each[0] not in without], folder
+    )
+
+
+def hollow(config, folder):
+    """Replaces the folder's config and weights."""
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    return _write([(name, "BF16", list(tensor.shape)) for name, tensor in model.named_parameters()], folder)
+
+
+def _write(tensors, folder):
     header, size = {}, 0
-    for name, dtype, shape in _tensors(json.loads(config_path.read_text())):
-        if name not in without:
-            start, size = size, size + ITEM_BYTES[dtype] * math.prod(shape)
-            header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, size]}
+    for name, dtype, shape in tensors:
+        start, size = size, size + ITEM_BYTES[dtype] * math.prod(shape)
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, size]}
     text = json.dumps(header).encode()
     with (folder / "model.safetensors").open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)

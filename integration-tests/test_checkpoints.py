@@ -110,7 +110,7 @@ def test_an_opt_with_fewer_rows_than_its_config_says_is_quantized_as_it_loads(tm
     edit_json(model / "config.json", vocab_size=50272)
     with Server(model, "--quantize", "int4", "--num-shard", 2) as server:
         found = echoed_logprobs(server.complete(prompt, 0, echo=True))
-        assert server.request("/v1/completions", {"prompt": [50265]}).status == 400
+        assert server.request("/v1/completions", {"prompt": [50265]}).status == 422
     assert torch.corrcoef(torch.stack([found, expected]))[0, 1] > 0.95
     assert "50272" in server.log
 

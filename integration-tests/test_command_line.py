@@ -32,7 +32,7 @@ from harness import BINARY, Server, environment, in_parallel, model_flags, run
         ("--dtype int3", 2, "--dtype"),
         ("--num-shards 2", 2, "--num-shards"),
         ("--cuda-graphs 0,4", 1, "`--cuda-graphs` takes batch sizes above 0"),
-        ("--speculate 2 --offload", 1, "`--speculate` and `--offload` are not supported"),
+        ("--speculate 2 --ngrok", 1, "`--speculate` and `--ngrok` are not supported"),
         ("--cors-allow-origin example.com", 1, "`--cors-allow-origin example.com` is not one origin"),
         ("--otlp-endpoint https://localhost:4317", 1, "TLS is not supported"),
         ("--shards-only --grpc-port 0", 1, "there is no scheduler"),

@@ -149,7 +149,7 @@ def test_a_broken_model_is_refused_before_its_weights_are_fetched(hub):
         json.loads(hub.files["config.json"]) | {"num_hidden_layers": 3}
     ).encode()
     assert (
-        "`model.layers.2.input_layernorm.weight` is missing"
+        "`model.layers.2.self_attn.q_proj.weight` is missing"
         in run(*model_flags(MODEL), env=hub.env).last_line
     )
     assert hub.resumed_at == []

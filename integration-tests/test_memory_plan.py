@@ -1,14 +1,12 @@
 """The memory plan, and the flags that a refusal proposes. `make bench` measures the plan's accuracy."""
 
 import json
-import math
-import os
 import re
 
 import pytest
-import torch
 import transformers
 
+import full_size
 import tiny_models
 from harness import Server, model_flags, run
 from tiny_models import edit_json
@@ -22,7 +20,7 @@ def plan_of(*flags):
 def proposed(ended):
     assert ended.status == 1
     assert ended.last_line.startswith("Error: ShardCannotStart: the model does not fit in memory: it needs")
-    return re.search(r"fits with `(.*)`", ended.stderr)[1].split()
+    return re.search(r"fits with `(.*?)`", ended.stderr)[1].split()
 
 
 def test_the_plan_is_what_the_shards_then_hold(llama):
@@ -69,16 +67,8 @@ def llama_70b(tmp_path_factory):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
     heads = {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128}
     edit_json(folder / "config.json", max_position_embeddings=8192, **sizes, **heads)
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
-    header, end = {}, 0
-    for name, tensor in model.state_dict().items():
-        start, end = end, end + 2 * math.prod(tensor.shape)
-        header[name] = {"dtype": "BF16", "shape": list(tensor.shape), "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text)
-    os.truncate(folder / "model.safetensors", 8 + len(text) + end)
-    yield folder, end
+    full_size.hollow(transformers.AutoConfig.from_pretrained(folder), folder)
+    yield folder, (folder / "model.safetensors").stat().st_size
     (folder / "model.safetensors").unlink()
 
 

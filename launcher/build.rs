@@ -8,6 +8,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .type_attribute(".shardline.control.Problem", "#[derive(serde::Serialize)]")
         .type_attribute(".shardline.control.MemoryPlan", "#[derive(serde::Serialize)]")
         .type_attribute(".shardline.control.RankPlan", "#[derive(serde::Serialize)]")
+        .type_attribute(".shardline.control.Placed", "#[derive(serde::Serialize)]")
         .compile_fds(files)?;
 
     // With its comments, which reflection shows to callers.

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import shutil
 import time
 from pathlib import Path
 
@@ -12,10 +13,17 @@ from shardline import shard
 from shardline.engine.engine import Engine
 from shardline.gpu_memory import Reading
 from shardline.ops.native.backend import NativeBackend
+from shardline.probe import host
 from shardline.triton_start import TritonStart
 
 FAULTS = json.loads(os.environ["FAULTS"])
 RANK = []
+
+if "resting_bytes" in FAULTS:
+    host.resting_bytes = lambda: FAULTS["resting_bytes"]
+if "free_disk_bytes" in FAULTS:
+    usage = shutil.disk_usage("/")._replace(free=FAULTS["free_disk_bytes"])
+    shutil.disk_usage = lambda path: usage
 
 
 def before(owner, name):

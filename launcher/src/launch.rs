@@ -66,9 +66,10 @@ impl Launch {
         let (links, pools) = supervisor.start().await?;
         let (sequences, step_tokens) =
             (deployment.max_sequences as usize, deployment.max_step_tokens as usize);
+        let offloaded = !deployment.offloaded.is_empty();
         // Under `--shards-only` it is never given a request, and only notices a link that breaks.
         let (driver, driving) = driver::spawn(
-            Limits { requests: queue_limit, sequences, step_tokens, pools },
+            Limits { requests: queue_limit, sequences, step_tokens, pools, offloaded },
             app.status.clone(),
         );
         let (options, max_total_tokens) = (app.options.clone(), deployment.max_total_tokens as usize);

@@ -54,8 +54,8 @@ fn run(command: Command) -> Result<(), Failure> {
             Ok(())
         }
         Command::DownloadWeights(source) => runtime.block_on(supervisor::download_weights(source)),
-        Command::Bench(arguments) => {
-            let mut python = supervisor::python("shardline.bench");
+        Command::Python(module, arguments) => {
+            let mut python = supervisor::python(module);
             let error = python.args(arguments).exec();
             Err(supervisor::no_python(&python, &error))
         }

@@ -24,7 +24,7 @@ def block_bytes(trace: Trace, dtype: torch.dtype) -> int:
     return sum(cache.block_elements for cache in trace.caches) * dtype.itemsize
 
 
-def workspace_bytes(trace: Trace, capacity: Capacity, kernels: str) -> int:
+def workspace_bytes(trace: Trace, capacity: Capacity, kernels: str, offloaded: bool = False) -> int:
     floats = sum(shape.rows(capacity) * shape.width for shape in trace.buffers)
     floats += sum(capacity.positions * table.width for table in trace.position_tables)
     # Block tables hold int32, which is as wide.
@@ -32,8 +32,8 @@ def workspace_bytes(trace: Trace, capacity: Capacity, kernels: str) -> int:
     # The sampler keeps each row's raw log-probabilities while it draws.
     floats += capacity.sequences * trace.logits.width
     if kernels == "native":
-        # A model's own torch code holds temporaries beside its results.
-        floats *= 1 if trace.replayable else 2
+        # A step that is not replayed allocates as it goes, and holds temporaries beside its results.
+        floats *= 1 if trace.replayable and not offloaded else 2
         # The widest product's packed activations.
         floats += capacity.tokens * max(
             node.arguments[0].width for node in trace.nodes if node.op == "linear"

@@ -1,11 +1,11 @@
 """One shard, from fork to serving: join the group, load this rank's weights, and run steps."""
 
-import ctypes
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 import torch
 from loguru import logger
@@ -14,6 +14,7 @@ from shardline import footprint
 from shardline.engine.engine import Engine
 from shardline.gpu_memory import Reading, blocks_in, room_for_cache
 from shardline.models import Recipe, ServedModel
+from shardline.offload.loading import load_offloaded
 from shardline.ops.collective import Alone, Collective, Distributed, SharedMemory, check_collective
 from shardline.ops.interface import BLOCK_TOKENS, Backend, Capacity
 from shardline.ops.native import library
@@ -21,6 +22,7 @@ from shardline.ops.native.backend import NativeBackend
 from shardline.ops.native.isa import start_machine
 from shardline.ops.reference.backend import ReferenceBackend
 from shardline.ops.trace import Trace
+from shardline.probe import host
 from shardline.problems import Problem, Problems
 from shardline.process.channel import Channel
 from shardline.progress import PROGRESS
@@ -33,8 +35,31 @@ from shardline.weights.headers import open_source
 from shardline.weights.plan import ShardPlan
 
 
+class Reporter(Protocol):
+    def begin(self, phase: str) -> None: ...
+
+    def transfer(self, label: str, total: int) -> Callable[[int], None]: ...
+
+
 def serve(job: control.ShardJob, channel: Channel, shared_memory: int | None) -> NoReturn:
     threading.Thread(target=_beat, args=(channel, job.heartbeat_seconds), daemon=True).start()
+    service = ShardService(*load(job, channel, shared_memory))
+    service.listen(job.socket_path)
+    channel.send(control.Report(listening=True))
+    service.run()
+
+
+def read_recipe(deployment: control.Deployment, problems: Problems) -> Recipe:
+    files, folder = open_local(Path(deployment.weights_path)), Path(deployment.config_folder)
+    options = (deployment.quantize, deployment.trust_remote_code)
+    recipe = Recipe.read(open_source(files, problems), folder, files.folder, *options, problems)
+    return recipe.with_rope_scaling(deployment.rope_scaling.kind, deployment.rope_scaling.factor)
+
+
+def load(
+    job: control.ShardJob, channel: Reporter, shared_memory: int | None
+) -> tuple[protocol.InfoResponse, Callable[[Sequence[int]], Engine]]:
+    """What this rank holds, and the function that starts its engine with so many blocks in each cache."""
     deployment, plan = job.deployment, ShardPlan(job.rank, job.deployment.shards)
     device = torch.device("cuda", job.gpu) if deployment.device == "cuda" else torch.device("cpu")
     dtype: torch.dtype = getattr(torch, deployment.dtype)
@@ -47,23 +72,26 @@ def serve(job: control.ShardJob, channel: Channel, shared_memory: int | None) ->
     problems = Problems()
     # The probe has already given this model's warnings.
     logger.disable("shardline")
-    files, folder = open_local(Path(deployment.weights_path)), Path(deployment.config_folder)
-    options = (deployment.quantize, deployment.trust_remote_code)
-    recipe = Recipe.read(open_source(files, problems), folder, files.folder, *options, problems)
-    recipe = recipe.with_rope_scaling(deployment.rope_scaling.kind, deployment.rope_scaling.factor)
+    recipe = read_recipe(deployment, problems)
     model, checkpoint = recipe.build(plan, problems)
     logger.enable("shardline")
     problems.raise_first()
-    weight_bytes = footprint.weight_bytes(checkpoint.weights, dtype)
-    backend.load(checkpoint.weights, channel.transfer("Loading weights", weight_bytes))
-    _return_free_memory()
+    trace, weights = Trace(model, plan.ranks), checkpoint.weights
+    advance = channel.transfer("Loading weights", footprint.weight_bytes(weights, dtype))
+    offloaded = None
+    if deployment.offloaded:
+        model = offloaded = load_offloaded(deployment, recipe, model, weights, backend, device, advance)
+        weights = [weight for weight in weights if weight not in offloaded.pieces]
+    else:
+        backend.load(weights, advance)
+    host.return_free_memory()
 
-    trace = Trace(model, plan.ranks)
     capacity = Capacity(deployment.max_step_tokens, deployment.max_sequences, deployment.max_total_tokens)
     blocks = deployment.cache_blocks
     kernels = dict.fromkeys(trace.op_names(), backend.name)
     if triton:
-        triton.prepare(model, trace)
+        with offloaded.specimen(backend) if offloaded else nullcontext(model) as tested:
+            triton.prepare(tested, trace)
         kernels |= dict.fromkeys(triton.backend.replaced, ReferenceBackend.name)
     if first_reading:
         blocks = min(
@@ -72,7 +100,7 @@ def serve(job: control.ShardJob, channel: Channel, shared_memory: int | None) ->
     info = protocol.InfoResponse(
         rank=plan.rank,
         generation=job.generation,
-        weight_bytes=weight_bytes,
+        weight_bytes=footprint.weight_bytes(weights, dtype),
         kernels=kernels | ({} if trace.replayable else {"other": "transformers"}),
         warnings=[*deployment.warnings, *(triton.warnings if triton else ())],
         block_tokens=BLOCK_TOKENS,
@@ -93,10 +121,7 @@ def serve(job: control.ShardJob, channel: Channel, shared_memory: int | None) ->
         engine.warm_up()
         return engine
 
-    service = ShardService(info, start_engine)
-    service.listen(job.socket_path)
-    channel.send(control.Report(listening=True))
-    service.run()
+    return info, start_engine
 
 
 def _open_gpu(deployment: control.Deployment, device: torch.device) -> Reading | None:
@@ -166,12 +191,6 @@ def _blocks_that_fit(
         # The reference's attention takes more with each position, so its largest step is slow to try.
         left = room() - footprint.workspace_bytes(trace, capacity, deployment.kernels)
     return blocks_in(left, footprint.block_bytes(trace, getattr(torch, deployment.dtype)), capacity.positions)
-
-
-def _return_free_memory() -> None:
-    """glibc keeps the pieces that loading freed, which would count against the memory budget."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(ctypes.c_size_t(0))
 
 
 def _beat(channel: Channel, seconds: float) -> None:

@@ -53,11 +53,19 @@ def problems_of(path, **options):
 
 
 def logits_of(
-    path, tokens=PROMPT, ranks=1, kernels="native", dtype=torch.float32, chunks=(23, 1, 1, 17), **options
+    path,
+    tokens=PROMPT,
+    ranks=1,
+    kernels="native",
+    dtype=torch.float32,
+    chunks=(23, 1, 1, 17),
+    load=None,
+    **options,
 ):
     """For every token. Steps take `chunks` tokens each, and the last takes the rest.
 
-    `kernels` is a back end's name, or makes one from a dtype and a collective.
+    `kernels` is a back end's name, or makes one from a dtype and a collective. `load` may take the place
+    of loading all weights, and returns the model to run.
     """
     problems = Problems()
     recipe = recipe_of(path, problems, **options)
@@ -74,7 +82,10 @@ def logits_of(
         else:
             backend = ReferenceBackend(torch.device("cpu"), dtype, collective)
         try:
-            backend.load(checkpoint.weights, lambda count: None)
+            if load:
+                model = load(recipe, model, checkpoint.weights, backend)
+            else:
+                backend.load(checkpoint.weights, lambda count: None)
             return torch.cat(list(_steps(backend, model, tokens, chunks)))
         except BaseException:
             barrier.abort()

@@ -131,5 +131,21 @@ pub fn describe(deployment: &Deployment, plan: &MemoryPlan) -> Vec<String> {
         "the KV cache holds {} tokens, and one request may have {max_total_tokens}",
         plan.cache_tokens
     ));
+    for placed in &plan.placement {
+        let tier = match placed.tier.as_str() {
+            "gpu" => "on the GPU",
+            "ram" => "in RAM",
+            _ => "on disk",
+        };
+        lines.push(format!("{tier}: {} ({})", placed.weights, size(placed.bytes)));
+    }
+    if plan.seconds_a_step > 0.0 {
+        lines.push(format!(
+            "expect at most {:.2} tokens a second for each stream, at 2 GB/s from disk{}; streams that run \
+             together share each read",
+            1.0 / plan.seconds_a_step,
+            if device == "cpu" { "" } else { " and 12 GB/s to a GPU" },
+        ));
+    }
     lines
 }

@@ -10,7 +10,7 @@ const LIMITS: &str = "Limits";
 const SERVER: &str = "Server";
 const FAULTS: &str = "Faults and shutdown";
 
-#[derive(Args)]
+#[derive(Args, serde::Serialize)]
 pub struct HubFlags {
     /// The hub commit, branch or tag
     #[arg(long, env, help_heading = MODEL)]
@@ -82,6 +82,12 @@ pub struct ServeFlags {
     /// The most to use of each GPU [default: all of it]
     #[arg(long, env = "SHARDLINE_MAX_GPU_MEMORY", value_name = "SIZE", help_heading = DEVICES)]
     pub max_gpu_memory: Option<ByteSize>,
+    /// Keep the weights that do not fit in RAM or on disk, and read them at each step
+    #[arg(long, env = "SHARDLINE_OFFLOAD", value_parser = BoolishValueParser::new(), help_heading = DEVICES)]
+    pub offload: bool,
+    /// Keep offloaded weights here between starts; implies --offload [default: nameless files in TMPDIR or /var/tmp]
+    #[arg(long, env = "SHARDLINE_OFFLOAD_DIR", value_name = "DIR", help_heading = DEVICES)]
+    pub offload_dir: Option<String>,
     /// The share to use of each GPU's memory
     #[arg(long, env, default_value_t = 1.0, value_name = "SHARE", help_heading = DEVICES)]
     pub cuda_memory_fraction: f64,

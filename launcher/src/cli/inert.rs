@@ -39,8 +39,6 @@ const FLAGS: &[Flag] = &[
     value("kv-cache-dtype", Refused),
     value("lora-adapters", Refused),
     switch("ngrok", Refused),
-    Flag { from_tgi: false, ..switch("offload", Refused) },
-    Flag { from_tgi: false, ..value("offload-dir", Refused) },
     Flag { from_tgi: false, neutral: Some("1"), ..value("nnodes", Refused) },
     Flag { from_tgi: false, neutral: Some("0"), ..value("node-rank", Refused) },
     switch("disable-custom-kernels", Ignored("`--kernels reference` runs plain torch")),

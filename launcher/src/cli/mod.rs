@@ -3,6 +3,7 @@
 mod flags;
 mod host;
 mod inert;
+mod quantize;
 mod reference;
 mod settings;
 mod tgi_server;
@@ -15,6 +16,7 @@ use crate::{
 };
 use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches, Parser, builder::Resettable, value_parser};
 use flags::{HubFlags, ServeFlags};
+use quantize::QuantizeFlags;
 pub use settings::Settings;
 use std::{ffi::OsString, path::Path};
 use tgi_server::Translation;
@@ -34,8 +36,8 @@ pub enum Command {
     Print(String),
     /// Until a signal comes.
     Wait,
-    /// The arguments go to `python -m shardline.bench`.
-    Bench(Vec<OsString>),
+    /// This Python module takes the launcher's place, with these arguments.
+    Python(&'static str, Vec<OsString>),
 }
 
 pub fn parse() -> Result<Command, Failure> {
@@ -58,7 +60,13 @@ pub fn parse() -> Result<Command, Failure> {
 fn command(matches: &ArgMatches, log_level: Option<String>) -> Result<Command, Failure> {
     match matches.subcommand() {
         Some(("bench", matches)) => {
-            Ok(Command::Bench(matches.get_many("arguments").into_iter().flatten().cloned().collect()))
+            let arguments = matches.get_many("arguments").into_iter().flatten().cloned().collect();
+            Ok(Command::Python("shardline.bench", arguments))
+        }
+        Some(("quantize", matches)) => {
+            let flags = QuantizeFlags::from_arg_matches(matches).map_err(usage)?;
+            logging::start(flags.hub.json_output, log_level);
+            Ok(Command::Python("shardline.quantize", vec![flags.into_json()?.into()]))
         }
         Some(("flag-reference", _)) => Ok(Command::Print(reference::markdown(&definition()))),
         Some(("download-weights", matches)) => {
@@ -112,6 +120,10 @@ fn definition() -> clap::Command {
         .subcommand(
             serving(batch::Files::augment_args(named("generate")))
                 .about("Answer a JSON Lines file of requests"),
+        )
+        .subcommand(
+            tidy(QuantizeFlags::augment_args(named("quantize")))
+                .about("Write a GPTQ or AWQ checkpoint, one block at a time"),
         )
         .subcommand(named("flag-reference").hide(true))
         .subcommand(

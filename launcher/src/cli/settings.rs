@@ -95,6 +95,8 @@ impl TryFrom<ServeFlags> for Settings {
                     factor: flags.rope_factor.unwrap_or(1.0),
                 }
             }),
+            offload: flags.offload || flags.offload_dir.is_some(),
+            offload_dir: flags.offload_dir,
             plan_only: false,
             input_flag: if flags.max_input_length.is_some() {
                 "--max-input-length"

@@ -18,15 +18,18 @@ use meter::Meter;
 pub use meter::Times;
 use std::{
     collections::HashMap,
+    pin::Pin,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
+    time::Duration,
     time::Instant,
 };
 use tokio::{
     sync::{mpsc, oneshot},
     task::JoinHandle,
+    time::{Sleep, sleep},
 };
 pub use wire::pools;
 
@@ -139,11 +142,16 @@ impl Handle {
     }
 }
 
+/// Short beside a step that reads offloaded weights, and long enough for a burst of requests to arrive.
+const GATHERING: Duration = Duration::from_millis(100);
+
 pub fn spawn(limits: Limits, status: SharedStatus) -> (Handle, JoinHandle<()>) {
     let (sender, commands) = mpsc::unbounded_channel();
     let driver = Driver {
         meter: Meter::new(&limits),
         masks: Masks::default(),
+        gathers: limits.offloaded,
+        gathering: None,
         scheduler: Scheduler::new(limits),
         clients: HashMap::new(),
         links: None,
@@ -164,6 +172,9 @@ struct Driver {
     progressed: bool,
     closed: Option<Closed>,
     masks: Masks,
+    /// Whether a request that finds the shards idle waits for company, and until when it does.
+    gathers: bool,
+    gathering: Option<Pin<Box<Sleep>>>,
     meter: Meter,
     status: SharedStatus,
 }
@@ -171,7 +182,7 @@ struct Driver {
 impl Driver {
     async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
         loop {
-            if !self.masks.are_worth_waiting_for() {
+            if !self.masks.are_worth_waiting_for() && self.gathering.is_none() {
                 self.send_steps();
             }
             self.publish();
@@ -181,6 +192,7 @@ impl Driver {
                     Some(command) => self.obey(command),
                     None => return,
                 },
+                Some(()) = async { self.gathering.as_mut()?.await; Some(()) } => self.gathering = None,
                 done = self.masks.next() => if let Some(done) = done {
                     self.allow(done);
                 },
@@ -204,6 +216,9 @@ impl Driver {
                     None => self.scheduler.submit(id, request).map_err(Rejection::Refused),
                 };
                 if accepted.is_ok() {
+                    if self.gathers && self.clients.is_empty() {
+                        self.gathering = Some(Box::pin(sleep(GATHERING)));
+                    }
                     self.clients.insert(id, client);
                 }
                 let _ = verdict.send(accepted);

@@ -25,6 +25,8 @@ pub struct Limits {
     pub sequences: usize,
     pub step_tokens: usize,
     pub pools: Vec<PoolSpec>,
+    /// A step costs a read of the offloaded weights however few its tokens, so steps should be few and full.
+    pub offloaded: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -98,7 +100,8 @@ impl Scheduler {
 
     /// The next step, unless there is nothing to do until one in flight has been recorded.
     pub fn plan(&mut self) -> Option<Step> {
-        if self.in_flight() == MOST_IN_FLIGHT {
+        // A step that is planned early misses whoever arrives meanwhile.
+        if self.in_flight() == if self.limits.offloaded { 1 } else { MOST_IN_FLIGHT } {
             return None;
         }
         // These cannot be in two steps at once, so a second step would only split them into two batches.

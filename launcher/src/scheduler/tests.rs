@@ -120,7 +120,13 @@ impl World {
             PoolSpec { growth: Growth::Fixed, blocks: sequences.min(5) },
         ];
         Self {
-            scheduler: Scheduler::new(Limits { requests: 8, sequences, step_tokens, pools }),
+            scheduler: Scheduler::new(Limits {
+                requests: 8,
+                sequences,
+                step_tokens,
+                pools,
+                offloaded: false,
+            }),
             shard: FakeShard::default(),
             in_flight: VecDeque::new(),
             requests: Vec::new(),
@@ -276,6 +282,18 @@ fn the_second_step_is_planned_before_the_first_returns() {
     assert_eq!(world.plan().unwrap().entries[0].positions, 0..3);
     assert_eq!(world.plan().unwrap().entries[0].positions, 3..4);
     assert!(world.plan().is_none());
+}
+
+#[test]
+fn with_offload_whoever_arrives_during_a_step_joins_the_next() {
+    let mut world = World::new(4, 8, 100);
+    world.scheduler.limits.offloaded = true;
+    world.submit(request(3, 5)).unwrap();
+    world.plan();
+    assert!(world.plan().is_none());
+    world.submit(request(4, 5)).unwrap();
+    world.answer();
+    assert_eq!(shape(world.plan()), [(0, 1), (1, 4)]);
 }
 
 #[test]

@@ -48,11 +48,14 @@ class Decoder:
     def context_is_fixed(self) -> bool:
         return self.positions is not None
 
-    def hidden(self, ops: Ops) -> Rows:
+    def embed(self, ops: Ops) -> Rows:
         x = self.embedded(ops, self.tokens.look_up(ops, "token"))
         if self.positions:
             x = ops.add(x, self.positions.look_up(ops, "position"))
-        x = ops.sum_shards(x)
+        return ops.sum_shards(x)
+
+    def hidden(self, ops: Ops) -> Rows:
+        x = self.embed(ops)
         for layer in self.layers:
             x = layer(ops, x)
         return x

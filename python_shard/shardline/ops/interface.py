@@ -10,6 +10,7 @@ import torch
 from shardline.ops.collective import Collective
 from shardline.weights.handles import Matrix, Vector, Weight
 from shardline.weights.plan import HeadShare
+from shardline.weights.segments import Storage
 
 BLOCK_TOKENS = 16
 
@@ -234,6 +235,9 @@ class Runner(Protocol):
 class Backend(Protocol):
     name: str
     collective: Collective
+
+    @property
+    def storage(self) -> Storage: ...
 
     def load(self, weights: Sequence[Weight], advance: Callable[[int], None]) -> None:
         """Reads the weights, telling `advance` of the bytes as they come."""

@@ -54,6 +54,13 @@ class Node:
     arguments: tuple[Any, ...]
 
 
+def matrices_of(node: Node) -> list[Matrix]:
+    if node.op == "experts":
+        experts = node.arguments[2]
+        return [each for pair in zip(experts.gates_and_ups, experts.downs, strict=True) for each in pair]
+    return [each for each in node.arguments if isinstance(each, Matrix)]
+
+
 class Recorder:
     """`Ops` that compute nothing."""
 

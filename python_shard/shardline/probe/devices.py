@@ -61,9 +61,6 @@ def choose_devices(settings: control.Settings, problems: Problems) -> Devices:
     if collective == ("shm" if kind == "cuda" else "nccl"):
         message = f"`--collective {collective}` does not work on the device `{kind}`"
         problems.add(Problem("arguments", "--collective", message, "Use `--collective auto` or `gloo`"))
-    if kind == "cuda" and settings.HasField("max_cpu_memory"):
-        message = "`--max-cpu-memory` is not supported on GPUs, where no weights are kept in host memory"
-        problems.add(Problem("arguments", "--max-cpu-memory", message))
     if gpus and shards > len(gpus) and collective == "nccl" and not planning:
         message = f"{shards} shards need {shards} GPUs, and there are {len(gpus)}"
         problems.add(

@@ -12,7 +12,7 @@ from shardline.models import Recipe, ServedModel
 from shardline.models.config import FILE as CONFIG_FILE
 from shardline.ops.interface import BLOCK_TOKENS
 from shardline.ops.trace import Trace
-from shardline.probe import host, memory
+from shardline.probe import host, memory, placement
 from shardline.probe.devices import Devices, choose_devices, graph_batches
 from shardline.probe.text import read_text_files
 from shardline.problems import Problem, Problems
@@ -31,9 +31,9 @@ if TYPE_CHECKING:
 TOKENIZER_BYTES_PER_BYTE = 18
 
 
-def examine(settings: control.Settings) -> control.Findings:
+def examine(settings: control.Settings, resting_bytes: int) -> control.Findings:
+    """`resting_bytes` is what our processes hold already."""
     findings, problems = control.Findings(), Problems()
-    resting_bytes = host.resting_bytes()
     devices = choose_devices(settings, problems)
     with problems.collecting():
         files = _open(settings.model)
@@ -135,6 +135,7 @@ def _plan(
         dtype=_dtype(settings, devices, whole),
         context=max(model.context, settings.max_input_tokens + 1),
         budget=_budget(settings, devices, resting_bytes),
+        host_budget=settings.max_cpu_memory or host.free_bytes() + resting_bytes,
         shared_bytes=resting_bytes + TOKENIZER_BYTES_PER_BYTE * len(findings.text.tokenizer_json),
         sequences=settings.max_sequences,
         input_flag=settings.input_flag,
@@ -143,11 +144,17 @@ def _plan(
         step_tokens=settings.max_step_tokens or None,
         cache_tokens=settings.max_cache_tokens or None,
     )
-    plan = memory.make_plan(request, build_ranks(devices.shards, recipe.quantize))
+    ranks = build_ranks(devices.shards, recipe.quantize)
+    plan = memory.make_plan(request, ranks)
     # Without the headers or the GPUs, the sizes are guesses, and the real problem is known already.
     if recipe.source.lost != set() or not request.budget:
         return
+    if settings.offload and not plan.fits:
+        plan = placement.place(request, ranks)
     findings.plan.CopyFrom(plan.report)
+    deployment.offloaded.update(plan.offloaded)
+    if settings.offload_dir:
+        deployment.offload_dir = str(Path(settings.offload_dir).expanduser().absolute())
     deployment.device, deployment.shards, deployment.gpus = (
         devices.kind,
         devices.shards,
@@ -159,7 +166,11 @@ def _plan(
     deployment.max_sequences, deployment.cache_blocks = plan.capacity.sequences, plan.blocks
     _choose_for_gpus(settings, devices, request.budget, deployment)
     if not plan.fits:
-        raise memory.refusal(request, plan, build_ranks)
+        raise memory.refusal(request, plan, build_ranks, placement.place, settings.offload)
+    if devices.kind == "cuda" and (settings.max_cpu_memory or plan.offloaded):
+        placement.check_host(request, ranks, plan)
+    if plan.offloaded:
+        placement.check_disk(deployment, ranks, request)
     if not (request.total_tokens or request.cache_tokens) and plan.capacity.positions < model.context:
         logger.warning(
             f"Requests may have {plan.capacity.positions} of the model's {model.context} tokens: no more fit"
@@ -170,7 +181,11 @@ def _choose_for_gpus(
     settings: control.Settings, devices: Devices, budget: int, deployment: control.Deployment
 ) -> None:
     deployment.kernels_named = bool(settings.kernels)
-    if devices.kernels == "triton":
+    if deployment.offloaded:
+        deployment.warnings.extend(
+            ["`--cuda-graphs` has no effect while weights are offloaded"] * any(settings.cuda_graphs)
+        )
+    elif devices.kernels == "triton":
         deployment.graph_batches.extend(graph_batches(settings.cuda_graphs, deployment.max_sequences))
     elif any(settings.cuda_graphs):
         deployment.warnings.append(f"`--cuda-graphs` has no effect on the `{devices.kernels}` kernels")

@@ -1,5 +1,7 @@
 """What the host has free, and what our processes hold of it."""
 
+import ctypes
+import mmap
 import os
 import re
 from collections.abc import Iterator
@@ -38,6 +40,17 @@ def resting_bytes() -> int:
     parent = os.getppid()
     launcher = _field(Path(f"/proc/{parent}/status"), "PPid:")
     return sum(map(_proportional_bytes, (os.getpid(), parent, launcher)))
+
+
+def resident_bytes() -> int:
+    """This process's own, which is quick to read and never less than its proportional set size."""
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+def return_free_memory() -> None:
+    """glibc keeps what has been freed, which would count against the memory budget."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
 
 
 def _proportional_bytes(pid: int) -> int:

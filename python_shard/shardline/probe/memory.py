@@ -1,11 +1,12 @@
 """The memory plan: what each rank will hold, how many tokens fit, and which flags would make it fit."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 
 from shardline import footprint
+from shardline.offload.pieces import PIECE_BYTES, SLOTS, groups_of
 from shardline.ops.interface import BLOCK_TOKENS, Capacity
 from shardline.ops.native.library import exchange_bytes
 from shardline.ops.trace import Trace
@@ -30,13 +31,31 @@ LEAST_DEFAULT_CONTEXT = 256
 class Rank:
     weights: Sequence[Weight]
     trace: Trace
-    _bytes: dict[torch.dtype, int] = field(default_factory=dict)
+    # The groups that are not on the device.
+    offloaded: frozenset[str] = frozenset()
+    # Remembered, since a refusal tries many plans and a model can have 30,000 matrices.
+    _sizes: dict[torch.dtype, tuple[int, dict[str, int], int]] = field(default_factory=dict)
+
+    def group_bytes(self, dtype: torch.dtype) -> dict[str, int]:
+        return self._measure(dtype)[1]
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
-        """Remembered, since a refusal tries many plans and a model can have 30,000 matrices."""
-        if dtype not in self._bytes:
-            self._bytes[dtype] = footprint.weight_bytes(self.weights, dtype)
-        return self._bytes[dtype]
+        vectors, groups, _ = self._measure(dtype)
+        return vectors + sum(size for group, size in groups.items() if group not in self.offloaded)
+
+    def slot_bytes(self, dtype: torch.dtype) -> int:
+        """What offloaded pieces pass through. Whole groups of outputs can make a piece a little larger."""
+        return SLOTS * min(self._measure(dtype)[2], PIECE_BYTES) * 9 // 8 if self.offloaded else 0
+
+    def _measure(self, dtype: torch.dtype) -> tuple[int, dict[str, int], int]:
+        """The vectors, each group of matrices, and the largest weight."""
+        if dtype not in self._sizes:
+            sizes = {weight: weight.bytes(dtype) for weight in self.weights}
+            groups = {
+                name: sum(sizes[each] for each in group) for name, group in groups_of(self.trace).items()
+            }
+            self._sizes[dtype] = sum(sizes.values()) - sum(groups.values()), groups, max(sizes.values())
+        return self._sizes[dtype]
 
 
 @dataclass(frozen=True)
@@ -49,6 +68,8 @@ class Request:
     dtype: torch.dtype
     context: int
     budget: int
+    # For RAM beside GPUs.
+    host_budget: int
     shared_bytes: int
     sequences: int
     input_flag: str
@@ -65,6 +86,11 @@ class Plan:
     report: control.MemoryPlan
     # With the smallest cache that will do: on the fullest GPU, or for all processes on a CPU.
     needed_bytes: int
+    # With the cache that it has.
+    planned_bytes: int
+    least_tokens: int
+    # The tier of each group that is not on the device.
+    offloaded: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def fits(self) -> bool:
@@ -97,7 +123,8 @@ def _plan_for_context(request: Request, ranks: Sequence[Rank]) -> Plan:
     for rank in ranks:
         report.ranks.add(
             weight_bytes=rank.weight_bytes(request.dtype),
-            workspace_bytes=footprint.workspace_bytes(rank.trace, capacity, request.devices.kernels),
+            workspace_bytes=rank.slot_bytes(request.dtype)
+            + footprint.workspace_bytes(rank.trace, capacity, request.devices.kernels, bool(rank.offloaded)),
             runtime_bytes=runtime,
         )
     fixed = [rank.weight_bytes + rank.workspace_bytes + rank.runtime_bytes for rank in report.ranks]
@@ -118,34 +145,56 @@ def _plan_for_context(request: Request, ranks: Sequence[Rank]) -> Plan:
     for planned, block in zip(report.ranks, per_block, strict=True):
         planned.cache_bytes = blocks * block
     needed = max(held + _blocks_for(least) * block for held, block in costs)
-    return Plan(replace(capacity, positions=min(wanted, report.cache_tokens)), blocks, report, needed)
+    planned_bytes = max(held + blocks * block for held, block in costs)
+    capacity = replace(capacity, positions=min(wanted, report.cache_tokens))
+    return Plan(capacity, blocks, report, needed, planned_bytes, least)
 
 
 def _blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
-def refusal(request: Request, plan: Plan, build_ranks: Callable[[int, str], Sequence[Rank]]) -> Problem:
+def refusal(
+    request: Request,
+    plan: Plan,
+    build_ranks: Callable[[int, str], Sequence[Rank]],
+    place: Callable[[Request, Sequence[Rank]], Plan],
+    offloading: bool,
+) -> Problem:
+    """`place` makes the plan with `--offload`."""
     on_cpu = request.devices.kind == "cpu"
     flag = "--max-cpu-memory" if on_cpu else "--max-gpu-memory"
     weights = [rank.weight_bytes for rank in plan.report.ranks]
+    share = f"{size_text(sum(weights) if on_cpu else max(weights))} of it weights"
+    if offloading:
+        share = f"the floor for {'RAM' if on_cpu else 'a GPU'}, with all matrices offloaded"
     message = (
         f"the model does not fit in memory: it needs {size_text(plan.needed_bytes)}"
         f"{'' if on_cpu else ' per GPU'} "
-        f"({size_text(sum(weights) if on_cpu else max(weights))} of it weights), "
-        f"and the budget is {size_text(request.budget)}"
+        f"({share}), and the budget is {size_text(request.budget)}"
     )
     # The launcher's and the interpreter's own size varies a little from start to start.
     margin = request.shared_bytes // 20 if on_cpu else 0
-    for flags, other in _alternatives(replace(request, budget=request.budget - margin), plan.capacity):
+    tight, planner = replace(request, budget=request.budget - margin), place if offloading else make_plan
+    slower = ""
+    if not offloading:
+        floor = place(tight, build_ranks(request.devices.shards, request.quantize))
+        slower = ". `--offload` serves it in this memory too, more slowly"
+        if not floor.fits:
+            slower = f". With `--offload` it needs {size_text(floor.needed_bytes + margin)}"
+    for flags, other in _alternatives(tight, plan.capacity):
         try:
-            if make_plan(other, build_ranks(other.devices.shards, other.quantize)).fits:
-                return Problem("memory", flag, message, f"It fits with `{flags}`")
+            if planner(other, build_ranks(other.devices.shards, other.quantize)).fits:
+                return Problem("memory", flag, message, f"It fits with `{flags}`{slower}")
         except Problem:
             # More shards than the model has heads.
             continue
+    if not offloading and floor.fits:
+        return Problem("memory", flag, message, "It fits with `--offload`, and is slower then")
     enough = f"{flag} {-(-(plan.needed_bytes + margin) // 2**20)}MiB"
-    return Problem("memory", flag, message, f"Where there is that much memory, it fits with `{enough}`")
+    return Problem(
+        "memory", flag, message, f"Where there is that much memory, it fits with `{enough}`{slower}"
+    )
 
 
 def _alternatives(request: Request, capacity: Capacity) -> Iterator[tuple[str, Request]]:

@@ -70,7 +70,7 @@ def _restore_unigram(tokenizer: Any, path: Path) -> None:
     from sentencepiece import sentencepiece_model_pb2 as stored
     from tokenizers import models, normalizers
 
-    model = stored.ModelProto.FromString(path.read_bytes())
+    model = stored.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]
     training = model.trainer_spec
     if training.model_type == training.UNIGRAM and isinstance(tokenizer.model, models.BPE):
         pieces = [(piece.piece, piece.score) for piece in model.pieces]

@@ -12,7 +12,7 @@ import torch
 
 from shardline import shard
 from shardline.ops.collective import CollectiveError
-from shardline.probe import findings
+from shardline.probe import findings, host
 from shardline.problems import Problem
 from shardline.process.channel import Channel, sendable
 from shardline.proto import control_pb2 as control
@@ -50,7 +50,7 @@ def _work(channel_descriptor: int, output: int, shared_memory: int | None = None
         if job.HasField("shard"):
             shard.serve(job.shard, channel, shared_memory)
         elif job.HasField("probe"):
-            channel.send(control.Report(findings=findings.examine(job.probe)))
+            channel.send(control.Report(findings=findings.examine(job.probe, host.resting_bytes())))
         else:
             # Only this job needs an HTTP client.
             from shardline.weights import download

@@ -150,3 +150,8 @@ class Constant(Vector):
 
 
 Weight = Matrix | Vector
+
+
+def layer_number(name: str) -> int | None:
+    """The block that a tensor belongs to, which is the first number among its name's parts."""
+    return next((int(part) for part in name.split(".") if part.isdecimal()), None)

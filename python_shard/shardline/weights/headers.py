@@ -67,7 +67,8 @@ def _read_header(files: Files, name: str) -> Header:
         if start.startswith(b"GGUF"):
             raise Problem("file", path.name, f"`{path.name}` is in GGUF, which cannot be served", GGUF_HINT)
         file.seek(0)
-        return (safetensors if path.suffix == ".safetensors" else pickles).read_header(file, size, path)
+        read = safetensors.read_header if path.suffix == ".safetensors" else pickles.read_header
+        return read(file, size, path)
 
 
 def _compare_with_index(index: str, places: dict[str, str], source: Source) -> None:

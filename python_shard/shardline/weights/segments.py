@@ -1,12 +1,17 @@
 """Which of a matrix's slices can be one product. That can depend on `g_idx`, so it waits for loading."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Protocol
 
 import torch
 
 from shardline.weights.handles import Matrix, Pieces, QuantizedSlice, Slice, Widened
 from shardline.weights.packed import Layout
+
+ALIGNMENT = 256
 
 
 @dataclass
@@ -50,3 +55,48 @@ def segments_of(matrix: Matrix, by_head: bool) -> list[Segment]:
 
 def _fuse(one: Layout | None, other: Layout | None) -> bool:
     return one.matches(other) if one and other else one is other
+
+
+@dataclass(frozen=True)
+class Room:
+    """The array that a back end keeps a segment in."""
+
+    segment: Segment
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def bytes_of(rooms: Sequence[Room]) -> int:
+    return sum(room.bytes + -room.bytes % ALIGNMENT for room in rooms)
+
+
+def carve(memory: torch.Tensor, rooms: Sequence[Room]) -> list[torch.Tensor]:
+    """The rooms' arrays, one after another in these bytes."""
+    starts = accumulate((bytes_of([room]) for room in rooms), initial=0)
+    return [
+        memory[start : start + room.bytes].view(room.dtype).view(room.shape)
+        for start, room in zip(starts, rooms, strict=False)
+    ]
+
+
+class Storage(Protocol):
+    """How a back end keeps matrices, for one who provides the memory and may take it back."""
+
+    # Two storages with the same name fill their rooms alike.
+    layout: str
+    # Of activations.
+    compute_dtype: torch.dtype
+
+    def rooms(self, matrix: Matrix) -> list[Room]: ...
+
+    def fill(self, room: Room, place: torch.Tensor) -> None:
+        """`place` starts out as zeros, in the host's memory."""
+
+    def hold(self, matrix: Matrix, rooms: Sequence[Room], places: Sequence[torch.Tensor]) -> None:
+        """Ops can use the matrix from now on. They may reorder what the places hold."""
+
+    def drop(self, matrix: Matrix) -> None: ...

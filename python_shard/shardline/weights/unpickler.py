@@ -48,7 +48,9 @@ class Inert(dict[Any, Any]):
         if len(arguments) == 1 and isinstance(arguments[0], str):
             self["_val"] = arguments[0]
         elif len(arguments) == 1 and isinstance(arguments[0], list):
-            self.update(pair for pair in arguments[0] if isinstance(pair, list) and len(pair) == 2)
+            self.update(
+                (pair[0], pair[1]) for pair in arguments[0] if isinstance(pair, list) and len(pair) == 2
+            )
 
     def __setstate__(self, state: object) -> None:
         if isinstance(state, dict):

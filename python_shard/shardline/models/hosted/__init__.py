@@ -51,7 +51,7 @@ def _skeleton(folder: Path, trust_remote_code: bool) -> Any:
     config: Any = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     _refuse_unservable(config, trust_remote_code)
 
-    def emptied(_: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> torch.nn.Parameter:
+    def emptied(_: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> Any:
         return (
             parameter if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
         )

@@ -129,9 +129,8 @@ class Hosted:
         names = {module: name for name, module in self._model.named_modules()}
         embedding, head = self._model.get_input_embeddings(), self._model.get_output_embeddings()
         tied = getattr(self._model.config, "tie_word_embeddings", False)
-        tables = embedding_and_head(
-            self._checkpoint, names[embedding], names[head], *embedding.weight.shape, tied
-        )
+        rows, width = embedding.weight.shape
+        tables = embedding_and_head(self._checkpoint, names[embedding], names[head], rows, width, tied)
         self._hold(names[embedding], embedding, nn.functional.embedding, partial(self._embed, tables[0]))
         self._hold(
             names[head],

@@ -22,16 +22,16 @@ class NativeBackend:
     name = "native"
 
     def __init__(self, machine: Machine, dtype: torch.dtype, collective: Collective) -> None:
-        self.machine, self.collective, self._store = machine, collective, Store(machine, dtype)
+        self.machine, self.collective, self.storage = machine, collective, Store(machine, dtype)
 
     def load(self, weights: Sequence[Weight], advance: Callable[[int], None]) -> None:
-        self._store.load(weights, advance)
+        self.storage.load(weights, advance)
 
     def bind(
         self, model: Model, inputs: StepInputs, blocks: Mapping[CacheGroup, int]
     ) -> "NativeRunner | EagerRunner":
         trace = Trace(model, self.collective.plan.ranks)
-        lowering = Lowering(self.machine, self._store, trace, inputs, blocks)
+        lowering = Lowering(self.machine, self.storage, trace, inputs, blocks)
         if trace.replayable:
             return NativeRunner(trace, lowering, self.collective)
         return EagerRunner(model, lowering, self.collective)

@@ -54,7 +54,9 @@ class EagerRunner(Recorder):
         elif op == "gather_shards":
             out = self._collective.gather(given[0], given[1], shape.width)
         else:
-            out = torch.empty(self._outputs if shape.picked else self._tokens, shape.width)
+            # An offloaded expert is given only some of the step's rows.
+            own = [len(each) for each in given[:1] if isinstance(each, Tensor) and op != "pick"]
+            out = torch.empty(*own or [self._outputs if shape.picked else self._tokens], shape.width)
             program = Program(self._lowering.machine)
             self._lowering.push(program, op, out, given, picked=False)
             program.run(len(out), 0)

@@ -89,5 +89,7 @@ def _quantized(coding: Coding, outputs: int, inputs: int) -> Packed:
         random.integers(1 << coding.bits, size=(outputs, size), dtype=np.uint8) for size in (inputs, 2)
     )
     panels = torch.zeros(layout.shape(outputs), dtype=torch.int32)
-    layout.write(panels.numpy(), 0, Block(codes, random.random((outputs, 2), np.float32) / 100, zeros))
+    layout.write(
+        panels.numpy(), 0, Block(codes, random.random((outputs, 2), np.float32) / np.float32(100), zeros)
+    )
     return Packed.quantized(0, outputs, panels, layout)

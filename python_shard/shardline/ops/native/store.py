@@ -1,6 +1,5 @@
 """Reads weights into the layouts that the kernels multiply from."""
 
-import math
 import mmap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,7 +11,7 @@ from torch import Tensor
 from shardline.ops.native.library import Machine
 from shardline.weights.handles import Matrix, Vector, Weight
 from shardline.weights.packed import GROUP, Layout
-from shardline.weights.segments import Segment, segments_of
+from shardline.weights.segments import Room, bytes_of, carve, segments_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,36 +49,48 @@ def zero_pages(count: int, dtype: torch.dtype, huge: bool) -> Tensor:
 class Store:
     def __init__(self, machine: Machine, dtype: torch.dtype) -> None:
         self._machine, self.dtype = machine, dtype
+        self.layout, self.compute_dtype = machine.isa, torch.float32
         self.vectors: dict[Vector, Tensor] = {}
         self.matrices: dict[Matrix, list[Packed]] = {}
 
     def load(self, weights: Sequence[Weight], advance: Callable[[int], None]) -> None:
-        plans = {
-            weight: segments_of(weight, by_head=True) for weight in weights if isinstance(weight, Matrix)
-        }
-        rooms = [self._room(matrix, segment) for matrix, segments in plans.items() for segment in segments]
-        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in rooms]
+        plans = {weight: self.rooms(weight) for weight in weights if isinstance(weight, Matrix)}
+        sizes = [bytes_of(rooms) for rooms in plans.values()]
         # One run of huge pages, which a step reads from end to end.
-        memories = zero_pages(sum(sizes), torch.uint8, huge=True).split(sizes)
-        places = (
-            memory.view(dtype).view(shape) for memory, (shape, dtype) in zip(memories, rooms, strict=True)
-        )
+        memories = iter(zero_pages(sum(sizes), torch.uint8, huge=True).split(sizes) if sizes else ())
         for weight in weights:
             if isinstance(weight, Vector):
                 self.vectors[weight] = weight.load()[None]
             else:
-                self.matrices[weight] = [self._fill(segment, next(places)) for segment in plans.pop(weight)]
+                rooms = plans.pop(weight)
+                places = carve(next(memories), rooms)
+                for room, place in zip(rooms, places, strict=True):
+                    self.fill(room, place)
+                self.hold(weight, rooms, places)
             advance(weight.bytes(self.dtype))
 
-    def _room(self, matrix: Matrix, segment: Segment) -> tuple[tuple[int, ...], torch.dtype]:
-        if segment.layout:
-            return segment.layout.shape(segment.outputs), torch.int32
-        return packed_shape(segment.outputs, matrix.inputs), matrix.kept_as(self.dtype)
+    def rooms(self, matrix: Matrix) -> list[Room]:
+        return [
+            Room(segment, segment.layout.shape(segment.outputs), torch.int32)
+            if segment.layout
+            else Room(segment, packed_shape(segment.outputs, matrix.inputs), matrix.kept_as(self.dtype))
+            for segment in segments_of(matrix, by_head=True)
+        ]
 
-    def _fill(self, segment: Segment, place: Tensor) -> Packed:
-        if segment.layout:
-            segment.pack(place)
-            return Packed.quantized(segment.first, segment.outputs, place, segment.layout)
-        for output, first_input, piece in segment.pieces(place.dtype):
+    def fill(self, room: Room, place: Tensor) -> None:
+        if room.segment.layout:
+            room.segment.pack(place)
+            return
+        for output, first_input, piece in room.segment.pieces(place.dtype):
             self._machine.run_once("pack", [place, piece], [output, first_input], rows=len(piece))
-        return Packed(segment.first, segment.outputs, [place])
+
+    def hold(self, matrix: Matrix, rooms: Sequence[Room], places: Sequence[Tensor]) -> None:
+        self.matrices[matrix] = [
+            Packed.quantized(segment.first, segment.outputs, place, segment.layout)
+            if segment.layout
+            else Packed(segment.first, segment.outputs, [place])
+            for segment, place in zip((room.segment for room in rooms), places, strict=True)
+        ]
+
+    def drop(self, matrix: Matrix) -> None:
+        del self.matrices[matrix]

@@ -22,11 +22,12 @@ from shardline.ops.interface import (
     Scoring,
     StepInputs,
 )
-from shardline.ops.reference.matrix import StoredMatrix
+from shardline.ops.reference.matrix import StoredMatrix, fill, load, rooms_of
 from shardline.ops.trace import Trace
 from shardline.progress import PROGRESS
 from shardline.weights.handles import Matrix, Vector, Weight
 from shardline.weights.plan import HeadShare
+from shardline.weights.segments import Room, Storage
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -40,7 +41,7 @@ ATTENTION_SCORES = 1 << 23
 
 
 class ReferenceBackend:
-    name = "reference"
+    name = layout = "reference"
 
     def __init__(self, device: torch.device, dtype: torch.dtype, collective: Collective) -> None:
         self.device, self.dtype, self.collective = device, dtype, collective
@@ -56,8 +57,25 @@ class ReferenceBackend:
             if isinstance(weight, Vector):
                 self.vectors[weight] = weight.load().to(self.device)
             else:
-                self.matrices[weight] = StoredMatrix(weight, self.dtype, self.device)
+                rooms = self.rooms(weight)
+                self.hold(weight, rooms, [load(room, self.device) for room in rooms])
             advance(weight.bytes(self.dtype))
+
+    @property
+    def storage(self) -> Storage:
+        return self
+
+    def rooms(self, matrix: Matrix) -> list[Room]:
+        return rooms_of(matrix, self.dtype)
+
+    def fill(self, room: Room, place: Tensor) -> None:
+        fill(room, place)
+
+    def hold(self, matrix: Matrix, rooms: Sequence[Room], places: Sequence[Tensor]) -> None:
+        self.matrices[matrix] = StoredMatrix(rooms, places)
+
+    def drop(self, matrix: Matrix) -> None:
+        del self.matrices[matrix]
 
     def bind(self, model: Model, inputs: StepInputs, blocks: Mapping[CacheGroup, int]) -> "ReferenceRunner":
         return ReferenceRunner(self, model, inputs, blocks)

@@ -1,6 +1,6 @@
 """A matrix on a device. Quantized weights stay packed, and are widened a few outputs at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -9,17 +9,40 @@ from torch.nn import functional
 from shardline.progress import PROGRESS
 from shardline.weights.handles import Matrix
 from shardline.weights.packed import PANEL
-from shardline.weights.segments import Segment, segments_of
+from shardline.weights.segments import Room, Segment, segments_of
 
 # Bounds what a product holds beside its inputs and output.
 WIDENED_WEIGHTS = 1 << 20
 
 
+def rooms_of(matrix: Matrix, dtype: torch.dtype) -> list[Room]:
+    return [
+        Room(segment, segment.layout.shape(segment.outputs), torch.int32)
+        if segment.layout
+        else Room(segment, (segment.outputs, matrix.inputs), matrix.kept_as(dtype))
+        for segment in segments_of(matrix, by_head=False)
+    ]
+
+
+def fill(room: Room, place: Tensor) -> Tensor:
+    if room.segment.layout:
+        room.segment.pack(place)
+    else:
+        for row, column, piece in room.segment.pieces(room.dtype):
+            place[row : row + piece.shape[0], column : column + piece.shape[1]] = piece
+    return place
+
+
+def load(room: Room, device: torch.device) -> Tensor:
+    """Codes are packed on the host. Dense weights go to the device a piece at a time."""
+    if room.segment.layout:
+        return fill(room, torch.zeros(room.shape, dtype=room.dtype)).to(device)
+    return fill(room, torch.empty(room.shape, dtype=room.dtype, device=device))
+
+
 class Dense:
-    def __init__(self, segment: Segment, inputs: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.weights = torch.empty(segment.outputs, inputs, dtype=dtype, device=device)
-        for row, column, piece in segment.pieces(dtype):
-            self.weights[row : row + piece.shape[0], column : column + piece.shape[1]] = piece
+    def __init__(self, weights: Tensor) -> None:
+        self.weights = weights
 
     def rows(self, indexes: Tensor) -> Tensor:
         return self.weights[indexes]
@@ -30,13 +53,11 @@ class Dense:
 
 
 class Packed:
-    def __init__(self, segment: Segment, device: torch.device) -> None:
+    def __init__(self, segment: Segment, panels: Tensor) -> None:
         assert segment.layout
-        self.layout, self.outputs = segment.layout, segment.outputs
-        panels = torch.zeros(self.layout.shape(segment.outputs), dtype=torch.int32)
-        segment.pack(panels)
-        self.panels = panels.to(device)
-        self.order = None if self.layout.order is None else torch.from_numpy(self.layout.order).to(device)
+        self.layout, self.outputs, self.panels = segment.layout, segment.outputs, panels
+        order = self.layout.order
+        self.order = None if order is None else torch.from_numpy(order).to(panels.device)
 
     def rows(self, indexes: Tensor) -> Tensor:
         rows = self.layout.widen(self.panels[indexes // PANEL, :, indexes % PANEL])
@@ -51,12 +72,10 @@ class Packed:
 
 
 class StoredMatrix:
-    def __init__(self, matrix: Matrix, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, rooms: Sequence[Room], places: Sequence[Tensor]) -> None:
         self.segments = [
-            Packed(segment, device)
-            if segment.layout
-            else Dense(segment, matrix.inputs, matrix.kept_as(dtype), device)
-            for segment in segments_of(matrix, by_head=False)
+            Packed(room.segment, place) if room.segment.layout else Dense(place)
+            for room, place in zip(rooms, places, strict=True)
         ]
 
     def rows(self, indexes: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ class TritonBackend:
         self._reference = ReferenceBackend(queue.device, dtype, collective)
         # Under the interpreter too, so that it rounds where a card does.
         self._reference.compute_dtype = dtype
-        self.store = Store(self._reference, queue.card)
+        self.store = self.storage = Store(self._reference, queue.card)
         # These two hold for the runners that are bound afterwards.
         self.replaced: set[str] = set()
         self.graph_batches: Sequence[int] = ()

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Sequence
 
+from torch import Tensor
+
 from shardline.ops.interface import Experts
 from shardline.ops.reference.backend import ReferenceBackend
 from shardline.ops.triton.card import Card
 from shardline.ops.triton.matrices import ExpertParts, Part, group_experts, parts_of
 from shardline.weights.handles import Matrix, Weight
+from shardline.weights.segments import Room
 
 
 class Store:
     def __init__(self, reference: ReferenceBackend, card: Card) -> None:
         self._card = card
         self._reference, self.dtype, self.vectors = reference, reference.dtype, reference.vectors
+        self.layout, self.compute_dtype = reference.layout, reference.dtype
         self.parts: dict[Matrix, list[Part]] = {}
         self._experts: dict[Experts, tuple[list[ExpertParts], list[ExpertParts]]] = {}
 
@@ -22,6 +26,20 @@ class Store:
             self._reference.load([weight], advance)
             if isinstance(weight, Matrix):
                 self.parts[weight] = parts_of(self._reference.matrices[weight], weight.inputs, self._card)
+
+    def rooms(self, matrix: Matrix) -> list[Room]:
+        return self._reference.rooms(matrix)
+
+    def fill(self, room: Room, place: Tensor) -> None:
+        self._reference.fill(room, place)
+
+    def hold(self, matrix: Matrix, rooms: Sequence[Room], places: Sequence[Tensor]) -> None:
+        self._reference.hold(matrix, rooms, places)
+        self.parts[matrix] = parts_of(self._reference.matrices[matrix], matrix.inputs, self._card)
+
+    def drop(self, matrix: Matrix) -> None:
+        self._reference.drop(matrix)
+        del self.parts[matrix]
 
     def experts(self, experts: Experts) -> tuple[list[ExpertParts], list[ExpertParts]]:
         """Their gates and ups, and their downs. The first call copies to the device, and waits."""

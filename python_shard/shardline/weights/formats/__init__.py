@@ -45,7 +45,8 @@ class Formats:
         if weight and weight.dtype.itemsize > 1 and not packed and not module.has("weight.absmax"):
             return module.find("weight", (inputs, outputs) if transposed else (outputs, inputs))
         if not module.has("qweight") and (role := next(filter(module.has, FOREIGN), None)):
-            return module.refuse_layout(role, FOREIGN[role])
+            module.refuse_layout(role, FOREIGN[role])
+            return None
         found: Quantized | None
         if module.has("weight_packed") or (not weight and module.has("weight_shape")):
             method, found = "compressed-tensors", scaled.open_packed(module)

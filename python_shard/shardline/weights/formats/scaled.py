@@ -69,7 +69,7 @@ class Scaled(Quantized):
             return read_codes(self.tensor, outputs, inputs, self.bits)
         codes: Bytes = read_block(self.tensor, outputs, inputs).view(torch.uint8).numpy()
         if self.tensor.dtype == torch.int8:
-            return codes ^ 0x80
+            return codes ^ np.uint8(0x80)
         if (codes & 0x7F).max() == 0x7F:
             raise not_finite(self.tensor)
         return codes

@@ -1,4 +1,4 @@
-"""Installs the heavy tools that slow tests drive the server with, each in a folder of its own."""
+"""Installs the heavy tools that slow tests and benchmarks use, each in a folder of its own."""
 
 import os
 import shutil
@@ -8,8 +8,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 TOOLS = ROOT / ".tools"
-# Programs that run inside those environments.
-SCRIPTS = Path(__file__).with_name("outside")
+# The tests' programs that run inside those environments.
+SCRIPTS = ROOT / "integration-tests/outside"
 
 
 def python_environment(name: str, *requirements: str) -> Path:
@@ -25,11 +25,16 @@ def python_environment(name: str, *requirements: str) -> Path:
     return folder / "bin"
 
 
+def peer_python() -> Path:
+    """For GPTQModel and Accelerate."""
+    return python_environment("peers", "gptqmodel==7.6.0", "accelerate", "transformers<5.28") / "python"
+
+
 def grpcurl() -> Path:
     program = TOOLS / "grpcurl/bin/grpcurl"
     if not program.exists():
         assert shutil.which("micromamba"), "install micromamba, which fetches grpcurl from conda-forge"
-        create = ["micromamba", "create", "--yes", "--quiet", "--prefix", program.parents[1]]
+        create = ["micromamba", "create", "--yes", "--quiet", "--prefix", str(program.parents[1])]
         subprocess.run([*create, "--channel", "conda-forge", "grpcurl"], check=True)
     return program
 

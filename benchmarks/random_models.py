@@ -1,0 +1,36 @@
+"""Large models with random weights, which run as fast as trained ones. They use SmolLM2's tokenizer."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from serving import SMOL
+
+
+def save_1b_shape(folder: Path) -> Path:
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "head_dim": 64}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
+    return save(transformers.AutoConfig.from_pretrained(SMOL, **sizes, **heads), folder)
+
+
+def save_4gb_falcon(folder: Path) -> Path:
+    """Falcon-40B's kind of block, a quarter as wide."""
+    sizes = {"hidden_size": 2048, "num_hidden_layers": 43, "num_attention_heads": 32, "num_kv_heads": 8}
+    return save(transformers.AutoConfig.for_model("falcon", new_decoder_architecture=True, **sizes), folder)
+
+
+def save(config: Any, folder: Path) -> Path:
+    with torch.device("meta"):
+        model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.to_empty(device="cpu").tie_weights()
+    # A prime, so that no two rows are alike.
+    values = torch.randn(4_194_301, generator=torch.Generator().manual_seed(0)).mul_(0.02).bfloat16()
+    for number, (name, parameter) in enumerate(model.named_parameters()):
+        own = values.roll(7919 * number) + (parameter.dim() == 1 and name.endswith("weight"))
+        for piece in parameter.data.view(-1).split(len(values)):
+            piece.copy_(own[: len(piece)])
+    model.save_pretrained(folder, max_shard_size="1GB")
+    transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    return folder

@@ -1,0 +1,1 @@
+"""Serves a model whose weights are partly in RAM beside a GPU, or on disk."""

@@ -1,0 +1,95 @@
+"""Loads each group of weights into the tier that the plan gave it."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from importlib.metadata import version
+from itertools import accumulate
+from typing import BinaryIO
+
+import torch
+from loguru import logger
+from torch import Tensor
+
+from shardline.models import Recipe, ServedModel
+from shardline.offload.model import OffloadedModel
+from shardline.offload.pager import Pager, Piece, Slot
+from shardline.offload.pieces import DISK, EMBEDDING, RAM, SLOTS, groups_of, pieces_of
+from shardline.offload.shelves import Files, Pinner
+from shardline.ops.interface import Backend
+from shardline.ops.trace import Trace
+from shardline.proto import control_pb2 as control
+from shardline.weights.handles import Matrix, Weight
+from shardline.weights.segments import Storage, bytes_of, carve
+
+# Raise this when a packed layout changes, so that cached files are written again.
+LAYOUT_VERSION = 1
+
+Advance = Callable[[int], None]
+
+
+def load_offloaded(
+    deployment: control.Deployment,
+    recipe: Recipe,
+    model: ServedModel,
+    weights: Sequence[Weight],
+    backend: Backend,
+    device: torch.device,
+    advance: Advance,
+) -> OffloadedModel:
+    plan, storage, dtype = backend.collective.plan, backend.storage, getattr(torch, deployment.dtype)
+    trace = Trace(model, plan.ranks)
+    groups = {name: group for name, group in groups_of(trace).items() if name in deployment.offloaded}
+    pieces: dict[Matrix, list[Piece]] = {matrix: [] for group in groups.values() for matrix in group}
+    backend.load([weight for weight in weights if weight not in pieces], advance)
+
+    cuts = {matrix: pieces_of(matrix, dtype) for matrix in pieces}
+    sizes = {piece: bytes_of(storage.rooms(piece)) for cut in cuts.values() for piece in cut}
+    staged, pinner = device.type == "cuda" or RAM in deployment.offloaded.values(), Pinner(device)
+    slots = [Slot(pinner.memory(max(sizes.values())), device, staged) for _ in range(SLOTS)]
+    files, buffer, origin = Files(deployment, plan.rank), slots[0].host, _origin(recipe, storage)
+    for name, group in groups.items():
+        own = [(matrix, piece) for matrix in group for piece in cuts[matrix]]
+        packed = _packed([piece for _, piece in own], storage, buffer)
+        *offsets, size = accumulate((sizes[piece] for _, piece in own), initial=0)
+        shelf: BinaryIO | Tensor | None = None
+        if name == EMBEDDING:
+            # Its rows are read from the checkpoint later. A weight that is not finite must be refused now.
+            for _ in packed:
+                pass
+        elif deployment.offloaded[name] == DISK:
+            stamp = hashlib.sha256(repr((origin, offsets, size)).encode()).digest()
+            shelf = files.provide(name, stamp, size, packed, buffer)
+        else:
+            shelf = pinner.memory(size)
+            for offset, filled in zip(offsets, packed, strict=True):
+                shelf[offset:][: len(filled)] = filled
+        for (matrix, piece), offset in zip(own, offsets, strict=True):
+            if shelf is not None:
+                pieces[matrix].append(Piece(piece, shelf, offset, sizes[piece]))
+        advance(sum(matrix.bytes(dtype) for matrix in group))
+    if files.reused:
+        logger.info(f"Reused {files.reused} files of packed weights in `{deployment.offload_dir}`")
+    return OffloadedModel(model, trace, Pager(storage, slots), pieces, dtype, storage.compute_dtype)
+
+
+def _packed(pieces: Sequence[Matrix], storage: Storage, buffer: Tensor) -> Iterator[Tensor]:
+    """Each piece's bytes, which are valid until the next is asked for."""
+    for rooms in map(storage.rooms, pieces):
+        memory = buffer[: bytes_of(rooms)].zero_()
+        for room, place in zip(rooms, carve(memory, rooms), strict=True):
+            storage.fill(room, place)
+        yield memory
+
+
+def _origin(recipe: Recipe, storage: Storage) -> object:
+    """All that packed weights depend on, beyond what names their folder."""
+    stats = [path.stat() for path in recipe.source.paths]
+    files = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+    return (
+        version("shardline"),
+        LAYOUT_VERSION,
+        storage.layout,
+        files,
+        recipe.config,
+        recipe.label.plain_zeros,
+    )

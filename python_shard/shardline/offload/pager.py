@@ -1,0 +1,98 @@
+"""Brings pieces to where they are computed with, a few ahead of the one in use."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from typing import BinaryIO
+
+import torch
+from torch import Tensor
+
+from shardline.offload import shelves
+from shardline.offload.pieces import SLOTS
+from shardline.progress import PROGRESS
+from shardline.weights.handles import Matrix
+from shardline.weights.segments import Room, Storage, carve
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Piece:
+    matrix: Matrix
+    shelf: BinaryIO | Tensor
+    offset: int
+    size: int
+
+
+class Slot:
+    """Room for one piece. Beside a GPU it has a second room in RAM, through which the disk is read."""
+
+    def __init__(self, host: Tensor, device: torch.device, staged: bool) -> None:
+        self.host, self.memory = host, torch.empty_like(host, device=device) if staged else host
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def fill(self, piece: Piece) -> None:
+        if isinstance(piece.shelf, Tensor):
+            source = piece.shelf[piece.offset :][: piece.size]
+        else:
+            source = shelves.read(piece.shelf, piece.offset, self.host[: piece.size])
+        if self._stream:
+            with torch.cuda.stream(self._stream):
+                self.memory[: piece.size].copy_(source, non_blocking=True)
+            self._stream.synchronize()
+        elif self.memory is not self.host:
+            self.memory[: piece.size] = source
+
+    def give_back(self) -> None:
+        """The next copy must wait for the kernels that have been queued on this piece."""
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream(self.memory.device))
+
+
+class Pager:
+    def __init__(self, storage: Storage, slots: Iterable[Slot]) -> None:
+        self._storage, self._free = storage, list(slots)
+        self._expected: deque[Piece] = deque()
+        self._arriving: dict[Piece, tuple[Slot, Future[list[Room]]]] = {}
+        # With two, a read from the disk overlaps a copy to the GPU.
+        self._readers = ThreadPoolExecutor(2)
+
+    def expect(self, pieces: Iterable[Piece]) -> None:
+        """What is borrowed next, in this order. The last few may be a guess."""
+        self._expected = deque(pieces)
+
+    @contextmanager
+    def borrow(self) -> Iterator[Matrix]:
+        """The next expected piece, which the back end holds for as long as this lasts."""
+        self._read_ahead()
+        piece = self._expected.popleft()
+        slot, arrival = self._arriving.pop(piece)
+        rooms = arrival.result()
+        self._storage.hold(piece.matrix, rooms, carve(slot.memory, rooms))
+        try:
+            yield piece.matrix
+        finally:
+            self._storage.drop(piece.matrix)
+            slot.give_back()
+            self._free.append(slot)
+        self._read_ahead()
+
+    def _read_ahead(self) -> None:
+        wanted = dict.fromkeys(islice(self._expected, SLOTS))
+        for piece in [piece for piece in self._arriving if piece not in wanted]:
+            slot, arrival = self._arriving.pop(piece)
+            if not arrival.cancel():
+                arrival.result()
+            self._free.append(slot)
+        for piece in wanted:
+            if piece not in self._arriving:
+                slot = self._free.pop()
+                self._arriving[piece] = slot, self._readers.submit(self._fetch, piece, slot)
+
+    def _fetch(self, piece: Piece, slot: Slot) -> list[Room]:
+        slot.fill(piece)
+        PROGRESS.count += 1
+        # Worked out afresh: with act-order, keeping every layout would take as much as several layers.
+        return self._storage.rooms(piece.matrix)

@@ -1,0 +1,57 @@
+"""The groups of weights that the plan places, and the pieces in which they travel."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from shardline.ops.trace import Trace, matrices_of
+from shardline.weights.handles import Matrix, QuantizedSlice, Slice, Widened, layer_number
+from shardline.weights.packed import GROUP
+
+RAM, DISK = "ram", "disk"
+HEAD, EMBEDDING = "head", "embedding"
+# Large enough for a disk's and a GPU link's full speed, and small beside any budget.
+PIECE_BYTES = 32 << 20
+# One piece is computed with while the others arrive.
+SLOTS = 4
+
+
+def groups_of(trace: Trace) -> dict[str, list[Matrix]]:
+    """`layer N`, `experts N`, the head and the embedding, in the order in which they deserve fast memory.
+
+    A step reads all of a layer, only some of its experts, and only a few rows of an embedding.
+    """
+    names: dict[Matrix, str] = {}
+    for node in sorted(trace.nodes, key=lambda node: (node.op == "embed", node.op == "experts")):
+        for matrix in matrices_of(node):
+            names.setdefault(matrix, EMBEDDING if node.op == "embed" else _group(matrix, node.op))
+    groups: dict[str, list[Matrix]] = {}
+    for matrix, name in names.items():
+        groups.setdefault(name, []).append(matrix)
+    return groups
+
+
+def _group(matrix: Matrix, op: str) -> str:
+    tensors = [part.tensor if isinstance(part, Slice) else part.module.tensor for part in matrix.slices[:1]]
+    number = layer_number(tensors[0].name) if tensors else None
+    return HEAD if number is None else f"{'experts' if op == 'experts' else 'layer'} {number}"
+
+
+def pieces_of(matrix: Matrix, dtype: torch.dtype) -> list[Matrix]:
+    """Cuts between outputs, which changes no bit of a native product."""
+    size = matrix.bytes(dtype)
+    if matrix.heads or size <= PIECE_BYTES:
+        return [matrix]
+    count = -(-size // PIECE_BYTES)
+    step = -(-matrix.outputs // count // GROUP) * GROUP
+    spans = (range(matrix.outputs)[first : first + step] for first in range(0, matrix.outputs, step))
+    return [replace(matrix, slices=tuple(slices_in(matrix, span)), outputs=len(span)) for span in spans]
+
+
+def slices_in(matrix: Matrix, outputs: range) -> Iterator[Slice | Widened | QuantizedSlice]:
+    first = 0
+    for part in matrix.slices:
+        if ours := part.outputs[max(0, outputs.start - first) : max(0, outputs.stop - first)]:
+            yield replace(part, outputs=ours)
+        first += len(part.outputs)

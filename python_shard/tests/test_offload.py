@@ -1,0 +1,161 @@
+"""An offloaded model against the same model resident. Under `make gpu-check`, the tiers beside a GPU too."""
+
+import errno
+import os
+from itertools import cycle
+
+import pytest
+import torch
+from in_process import PROMPT, assert_close, logits_of
+
+import families
+import metaseq
+import quantized_models as formats
+import tiny_models
+from harness import DEVICE
+from shardline.offload import pieces, shelves
+from shardline.offload.loading import load_offloaded
+from shardline.offload.pieces import DISK, EMBEDDING, RAM, groups_of
+from shardline.ops.reference.backend import ReferenceBackend
+from shardline.ops.trace import Trace
+from shardline.problems import Problem
+from shardline.proto.control_pb2 import Deployment
+from tiny_models import edit_tensors
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch, tmp_path):
+    """So that tiny matrices are cut too."""
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 1000)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+
+
+def offloading(dtype, tiers=(DISK,), device=CPU, folder="", quantize=""):
+    """Groups take turns among the tiers, where `None` is resident."""
+
+    def load(recipe, model, weights, backend):
+        ranks = backend.collective.plan.ranks
+        turns = zip(groups_of(Trace(model, ranks)), cycle(tiers))
+        deployment = Deployment(
+            dtype=str(dtype).removeprefix("torch."),
+            shards=ranks,
+            quantize=quantize,
+            offload_dir=str(folder),
+            offloaded={group: DISK if group == EMBEDDING else tier for group, tier in turns if tier},
+        )
+        return load_offloaded(deployment, recipe, model, weights, backend, device, lambda count: None)
+
+    return load
+
+
+def assert_same_bits(model, dtype=torch.bfloat16, tiers=(DISK,), folder="", **options):
+    load = offloading(dtype, tiers, folder=folder, quantize=options.get("quantize", ""))
+    assert torch.equal(
+        logits_of(model, dtype=dtype, load=load, **options), logits_of(model, dtype=dtype, **options)
+    )
+
+
+@pytest.mark.parametrize("name", [*families.OURS, "starcoder2", "olmoe"])
+def test_every_family_keeps_its_bits(tmp_path, name):
+    assert_same_bits(families.make(name, tmp_path / "model"))
+
+
+@pytest.mark.parametrize(
+    ("name", "quantize"),
+    [("deepseek_v3", "int4"), ("opt", "int4"), ("falcon-new", "int8"), ("qwen3_moe", "")],
+)
+def test_on_three_shards_with_some_layers_resident(tmp_path, name, quantize):
+    assert_same_bits(families.make(name, tmp_path / "model"), tiers=(DISK, None), ranks=3, quantize=quantize)
+
+
+def test_every_format_at_once(tmp_path):
+    writers = [formats.gptq(4, 16, scattered=True), formats.awq(8), None, formats.fp8("weight_scale")]
+    writers += [formats.packed(8, 16), formats.bitsandbytes("nf4")]
+    dense = tiny_models.llama(tmp_path / "dense", hidden_size=72, intermediate_size=168, head_dim=12)
+    assert_same_bits(formats.quantize(dense, tmp_path / "model", *writers), ranks=2)
+
+
+def test_gpt2_and_metaseq_parts(tmp_path):
+    assert_same_bits(tiny_models.gpt2(tmp_path / "gpt2"), torch.float32)
+    assert_same_bits(metaseq.split(metaseq.opt(tmp_path / "whole"), tmp_path / "parts", 2), ranks=3)
+
+
+@pytest.mark.parametrize("kernels", ["reference", "triton"])
+def test_the_tiers_beside_a_gpu(tmp_path, kernels):
+    """On a CPU too, pieces then pass through a second set of slots."""
+    device = torch.device(DEVICE)
+    dense = families.make("deepseek_v3", tmp_path / "dense", n_routed_experts=8)
+    model = formats.quantize(dense, tmp_path / "model", formats.gptq(4, 16, scattered=True), None)
+
+    def backend(dtype, collective):
+        if kernels == "triton":
+            return pytest.importorskip("on_triton").for_a_thread(dtype, collective)
+        return ReferenceBackend(device, dtype, collective)
+
+    load, tokens = offloading(torch.float32, (RAM, DISK, None), device), PROMPT[:7]
+    assert_close(logits_of(model, tokens, kernels=backend, chunks=(6,), load=load), logits_of(dense, tokens))
+
+
+def test_memory_that_cannot_be_pinned_is_used_as_it_is(monkeypatch, warnings):
+    answers = iter([True, False])
+    monkeypatch.setattr(shelves, "_pin", lambda memory, gpu: next(answers))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    pinner = shelves.Pinner(torch.device("cuda"))
+    assert [len(pinner.memory(size)) for size in (5000, 6000, 7000)] == [5000, 6000, 7000]
+    assert len(warnings) == 1
+
+
+def test_a_step_reads_only_the_experts_that_it_uses(tmp_path, monkeypatch):
+    model, sizes = families.make("qwen3_moe", tmp_path / "model"), []
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 1 << 20)
+    read = shelves.read
+    monkeypatch.setattr(
+        shelves, "read", lambda file, offset, into: sizes.append(len(into)) or read(file, offset, into)
+    )
+    # Two layers, the head, the experts and the embedding.
+    logits_of(model, PROMPT[:1], load=offloading(torch.float32, (None, None, None, DISK, None)))
+    # Two matrices for each of the 4 chosen among 25.
+    assert len(sizes) == 8
+
+
+def test_cached_files_are_reused_until_they_are_stale_or_damaged(tmp_path, warnings):
+    model, folder = tiny_models.llama(tmp_path / "model"), tmp_path / "cache"
+
+    def rewritten():
+        before = {path.name: path.stat().st_mtime_ns for path in folder.rglob("*.packed")}
+        assert_same_bits(model, folder=folder)
+        return {
+            path.name for path in folder.rglob("*.packed") if before.get(path.name) != path.stat().st_mtime_ns
+        }
+
+    everything = {"layer-0.packed", "layer-1.packed", "head.packed"}
+    assert (rewritten(), rewritten()) == (everything, set())
+    (flipped,), (cut,) = folder.rglob("layer-0.packed"), folder.rglob("head.packed")
+    flipped.write_bytes(b"\x55" + flipped.read_bytes()[1:])
+    os.truncate(cut, 1000)
+    assert rewritten() == {flipped.name, cut.name}
+    assert warnings == [f"`{flipped}` is damaged, and is written again"]
+    edit_tensors(model / "model.safetensors", lambda all: all["lm_head.weight"].neg_())
+    assert rewritten() == everything
+    assert len(list(folder.rglob("*.packed"))) == 3
+
+
+def test_a_disk_that_fills_up_is_named_and_keeps_no_draft(tmp_path, monkeypatch):
+    def fail(file, stamp, pieces):
+        file.close()
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(shelves, "_write", fail)
+    with pytest.raises(Problem, match="where offloaded weights go, is full"):
+        assert_same_bits(tiny_models.llama(tmp_path / "model"), folder=tmp_path / "cache")
+    assert [path.name for path in (tmp_path / "cache").rglob("*") if path.is_file()] == ["lock"]
+
+
+@pytest.mark.parametrize("name", ["model.embed_tokens.weight", "model.layers.1.mlp.up_proj.weight"])
+def test_a_weight_that_is_not_finite_is_refused_while_loading(tmp_path, name):
+    model = tiny_models.llama(tmp_path / "model")
+    edit_tensors(model / "model.safetensors", lambda all: all[name][-1].fill_(torch.nan))
+    with pytest.raises(Problem, match=name):
+        logits_of(model, [0], load=offloading(torch.float32))
