@@ -1,0 +1,87 @@
+"""The grid that weights are rounded to: a scale and a zero point for each group of a row."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# Scales are stored as float16.
+SCALE_RANGE = (2.0**-24, 65504.0)
+# The fewer the bits, the more it pays to clip a group's largest weights.
+NARROWEST = {2: 0.4, 3: 0.6, 4: 0.72, 8: 1.0}
+NARROWINGS = 8
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """Some rows of a module. Codes are `[rows, inputs]`, and scales and zeros `[rows, groups]`."""
+
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor
+
+    def weights(self, groups: Tensor) -> Tensor:
+        """`groups` has the group of each input."""
+        weights = self.codes.float()
+        return weights.sub_(self.zeros.index_select(1, groups)).mul_(self.scales.index_select(1, groups))
+
+
+@dataclass(frozen=True)
+class Scheme:
+    bits: int
+    # -1 is one group for all inputs.
+    group_size: int
+    symmetric: bool
+
+    @property
+    def top(self) -> int:
+        return (1 << self.bits) - 1
+
+    def size(self, inputs: int) -> int:
+        return inputs if self.group_size < 0 else min(inputs, self.group_size)
+
+    def groups(self, inputs: int, device: torch.device) -> Tensor:
+        return torch.arange(inputs, device=device) // self.size(inputs)
+
+    def grouped(self, rows: Tensor) -> Tensor:
+        """`[rows, groups, size]`. Zeros fill up a short last group."""
+        size = self.size(rows.shape[1])
+        short = -rows.shape[1] % size
+        return (functional.pad(rows, (0, short)) if short else rows).reshape(len(rows), -1, size)
+
+    def fit(self, weights: Tensor, cost: Callable[[Tensor], Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        """Scales and zeros. With a `cost` for each group of `grouped` errors, outliers may be clipped."""
+        grouped = self.grouped(weights)
+        low, high = grouped.amin(2).clamp_(max=0), grouped.amax(2).clamp_(min=0)
+        scales, zeros = self._span(low, high)
+        if cost is None or NARROWEST[self.bits] == 1:
+            return scales, zeros
+        least, errors = torch.full_like(scales, torch.inf), torch.empty_like(grouped)
+        for share in torch.linspace(1, NARROWEST[self.bits], NARROWINGS).tolist():
+            scale, zero = (each[:, :, None] for each in self._span(share * low, share * high))
+            torch.div(grouped, scale, out=errors).round_().clamp_(-zero, self.top - zero)
+            price = cost(errors.mul_(scale).sub_(grouped))
+            better = price < least
+            least = price.where(better, least)
+            scales, zeros = scale[:, :, 0].where(better, scales), zero[:, :, 0].where(better, zeros)
+        return scales, zeros
+
+    def nearest(self, weights: Tensor, cost: Callable[[Tensor], Tensor] | None = None) -> Rounded:
+        scales, zeros = self.fit(weights, cost)
+        codes = (self.grouped(weights) / scales[:, :, None]).round_().add_(zeros[:, :, None])
+        return Rounded(codes.clamp_(0, self.top).flatten(1)[:, : weights.shape[1]].byte(), scales, zeros)
+
+    def _span(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        middle = 1 << self.bits - 1
+        if self.symmetric:
+            # There is one code more below zero than above. An end may lie half a step off the grid.
+            exact = torch.maximum(high / (middle - 0.5), low / (-middle - 0.5))
+        else:
+            exact = (high - low) / self.top
+        scales = exact.clamp_(*SCALE_RANGE).half().float()
+        zeros = (
+            torch.full_like(low, middle) if self.symmetric else (-low / scales).round_().clamp_(0, self.top)
+        )
+        return scales, zeros

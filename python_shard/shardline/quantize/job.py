@@ -1,0 +1,259 @@
+"""One run, from checking the source to scoring the result."""
+
+import gc
+import hashlib
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from loguru import logger
+
+from shardline import shard
+from shardline.probe import host
+from shardline.probe.findings import examine
+from shardline.problems import Problems, size_text
+from shardline.proto import control_pb2 as control
+from shardline.quantize.block_writer import BlockWriter, Tools
+from shardline.quantize.calibration import HELD_OUT_SAMPLES, Samples, Vocabulary, read_samples
+from shardline.quantize.console import Console, time_left
+from shardline.quantize.folder import Folder, digest_of
+from shardline.quantize.gptq import USUAL_DAMPING
+from shardline.quantize.options import Options
+from shardline.quantize.outline import Outline, Shard, companions_in, is_companion
+from shardline.quantize.passage import Chunks, embed, pass_through
+from shardline.quantize.products import Products
+from shardline.quantize.report import log_layers, summarise
+from shardline.quantize.resources import Needs
+from shardline.quantize.speaker import Speaker
+from shardline.quantize.spill import Spill, held
+from shardline.quantize.tensor_file import Entry, TensorFile
+
+# Samples and their length. Writing text takes a pass over the weights for each position, so there is less.
+USUAL_READ, USUAL_WRITTEN = (128, 512), (32, 256)
+SAMPLES = "samples"
+HINTS = {"memory": "Lower `--seq-len`, or allow more memory", "disk": "Choose another place for the output"}
+
+
+class Refused(Exception):
+    """`check` found these."""
+
+    def __init__(self, problems: list[control.Problem]) -> None:
+        self.problems = problems
+
+
+class Job:
+    def __init__(self, options: Options, console: Console) -> None:
+        self._options, self._console = options, console
+        self._budget = options.max_cpu_memory or host.free_bytes() + host.resident_bytes()
+        self._cores, self._folder = (
+            len(os.sched_getaffinity(0)),
+            Folder(Path(options.out).expanduser().absolute()),
+        )
+
+    def run(self) -> None:
+        options, folder = self._options, self._folder
+        findings = self._check(options.source(), options.tokenizer)
+        self._device = torch.device(findings.deployment.device)
+        vocabulary = Vocabulary(findings.text, findings.vocabulary)
+        companions = self._fetch(findings)
+        logger.disable("shardline.weights")
+        outline = Outline(shard.read_recipe(findings.deployment, Problems()), options)
+        usual = USUAL_READ if options.calibration else USUAL_WRITTEN
+        count, length = (
+            0 if options.method == "rtn" else options.samples or usual[0],
+            options.seq_len or usual[1],
+        )
+        if length > outline.model.context:
+            if options.seq_len:
+                logger.warning(
+                    f"Samples have {outline.model.context} tokens, since the model has no more positions"
+                )
+            length = outline.model.context
+        samples = None
+        if options.calibration:
+            samples = read_samples(Path(options.calibration).expanduser(), vocabulary, count, length)
+            count, length = samples.calibration.shape
+        needs = Needs.of(outline, options.method, count, length, self._device)
+        needs.check(outline, folder, self._budget, self._device)
+        self._check(options.source(), options.tokenizer, length)
+        with folder.claimed(self._inputs(outline, samples, count, length)):
+            if folder.state.get("complete"):
+                logger.info(f"`{folder.path}` is complete already")
+            else:
+                samples = self._prepare(vocabulary, samples, count, length)
+                self._quantize(outline, samples, needs)
+                self._finish(outline, samples, companions)
+        summarise(folder, outline.bytes())
+
+    def _check(
+        self, source: control.ModelSource, tokenizer: str | None, length: int | None = None
+    ) -> control.Findings:
+        """As `shardline check` does, for one shard in this process. With a length, within the budget."""
+        host.return_free_memory()
+        settings = control.Settings(
+            model=source,
+            tokenizer=tokenizer,
+            device=None if self._options.device == "auto" else self._options.device,
+            shards=1,
+            cores=self._cores,
+            max_total_tokens=length or 2,
+            max_sequences=64,
+            max_cpu_memory=self._budget if length else None,
+            cuda_memory_fraction=1,
+            cuda_graphs=[0],
+            offload=True,
+            offload_dir=str(self._folder.scratch),
+        )
+        findings = examine(settings, host.resident_bytes())
+        for problem in findings.problems:
+            # The usual hints name flags that only `serve` has.
+            problem.hint = HINTS.get(problem.kind, problem.hint)
+        if findings.problems:
+            raise Refused(list(findings.problems))
+        return findings
+
+    def _fetch(self, findings: control.Findings) -> list[Path]:
+        """Downloads what a hub model lacks, and returns the files that go into the output as they are."""
+        if findings.HasField("commit"):
+            from shardline.weights import download, hub
+
+            model = hub.HubModel(self._options.source())
+            with model.explained():
+                for name in model.names():
+                    if is_companion(name) and not model.has(name):
+                        model.fetch(name, model.commit)
+            if findings.needs_download:
+                download.fetch_weights(self._options.source(), self._console.transfer)
+        folder, tokenizer = Path(findings.deployment.config_folder), Path(findings.text.tokenizer_path)
+        found = {path.name: path for path in companions_in(folder)}
+        if tokenizer.parent != folder:
+            wanted = ("token", "vocab", "merges", "chat_template")
+            found |= {
+                path.name: path
+                for path in companions_in(tokenizer.parent)
+                if any(map(path.name.count, wanted))
+            }
+        return list(found.values())
+
+    def _inputs(self, outline: Outline, samples: Samples | None, count: int, length: int) -> dict[str, Any]:
+        """By content, so that a run can continue on another machine or from another path."""
+        options, scheme, weights = self._options, outline.form.scheme, hashlib.sha256()
+        paths = outline.recipe.source.paths
+        advance = self._console.transfer("Reading the source", sum(path.stat().st_size for path in paths))
+        for path in paths:
+            weights.update(digest_of(path).encode())
+            advance(path.stat().st_size)
+        text = samples and torch.cat([samples.calibration, samples.held_out]).numpy().tobytes()
+        return {
+            "method": options.method,
+            "bits": scheme.bits,
+            "group size": scheme.group_size,
+            "symmetry": scheme.symmetric,
+            "act-order": options.act_order,
+            "damping": self._damping(),
+            "sample length": length,
+            "sample count": count,
+            "calibration text": hashlib.sha256(text).hexdigest() if text else "the model's own",
+            "source config": hashlib.sha256(
+                json.dumps(outline.recipe.config, sort_keys=True).encode()
+            ).hexdigest(),
+            "source weights": weights.hexdigest(),
+        }
+
+    def _damping(self) -> float:
+        return USUAL_DAMPING if self._options.percdamp is None else self._options.percdamp
+
+    @contextmanager
+    def _speaker(self, source: control.ModelSource, tokenizer: str | None, length: int) -> Iterator[Speaker]:
+        logger.disable("shardline.shard")
+        speaker = Speaker(self._check(source, tokenizer, length).deployment, self._console)
+        yield speaker
+        # The caller's name for it outlives this block.
+        vars(speaker).clear()
+        gc.collect()
+        host.return_free_memory()
+        self._folder.clear_scratch()
+
+    def _prepare(self, vocabulary: Vocabulary, read: Samples | None, count: int, length: int) -> Samples:
+        """Has the model write what text is lacking, and scores it before anything is rounded."""
+        options, folder = self._options, self._folder
+        if folder.has(SAMPLES):
+            return Samples(*(tokens() for tokens in folder.kept(SAMPLES, torch.device("cpu"))))
+        with self._speaker(options.source(), options.tokenizer, length) as speaker:
+            if read is None:
+                purpose = f"{count} samples of {length} tokens to calibrate on, and " * bool(count)
+                logger.info(
+                    f"With no `--calibration`, the model writes its own text: {purpose}some to score it on"
+                )
+                written = speaker.write(vocabulary, range(count + HELD_OUT_SAMPLES), length)
+                samples = Samples(written[:count], written[count:])
+            elif not len(read.held_out):
+                logger.info("The file has no text to spare, so the model writes its own to be scored on")
+                held_out = speaker.write(vocabulary, range(HELD_OUT_SAMPLES), min(length, USUAL_WRITTEN[1]))
+                samples = Samples(read.calibration, held_out)
+            else:
+                samples = read
+            before = speaker.perplexity(samples.held_out)
+        both = (samples.calibration, samples.held_out)
+        folder.keep(
+            SAMPLES, [held(each) for each in both], [Entry(torch.int64, tuple(each.shape)) for each in both]
+        )
+        text = "held out from the file" if samples is read else "written by the model"
+        folder.save(perplexity={"text": text, "tokens": samples.held_out.numel(), "before": round(before, 4)})
+        return samples
+
+    def _quantize(self, outline: Outline, samples: Samples, needs: Needs) -> None:
+        folder, first, count = self._folder, self._folder.state["blocks_done"], len(outline.blocks)
+        torch.set_num_threads(self._cores)
+        spill = Spill(folder.scratch, self._budget - needs.working_bytes, self._device)
+        products = Products(self._device, self._cores)
+        tools = Tools(self._options.method, outline.form, self._damping(), products, spill)
+        if first:
+            logger.info(f"Resuming after block {first} of {count}")
+        started, x = time.monotonic(), Chunks([])
+        if len(samples.calibration) and first < count:
+            saved = first and folder.kept(f"after-{first}", self._device)
+            x = Chunks(saved) if saved else embed(outline.model, tools, samples.calibration)
+        for index, block in list(enumerate(outline.blocks))[first:]:
+            file = self._start(outline.shards[index])
+            writer = BlockWriter(tools, block, outline.feeds[index], file)
+            if x.parts:
+                x = pass_through(block, writer, tools, x, samples.calibration.shape[1])
+            else:
+                writer.round_all()
+            folder.add(file, outline.shards[index].name)
+            if x.parts and index + 1 < count:
+                shape = (samples.calibration.numel() // len(x.parts), block.width)
+                folder.keep(f"after-{index + 1}", x.parts, [Entry(torch.float32, shape)] * len(x.parts))
+            layers = folder.state["layers"] | writer.facts
+            folder.save_without([f"after-{index}"], blocks_done=index + 1, layers=layers)
+            log_layers(writer.facts)
+            left = time_left(started, index + 1 - first, count - first)
+            logger.info(f"Block {index + 1} of {count} is saved, {left}")
+        if spill.written_bytes:
+            logger.info(f"{size_text(spill.written_bytes)} of activations passed through the disk")
+
+    def _start(self, shard: Shard) -> TensorFile:
+        file = self._folder.draft(shard.entries)
+        for name, tensor in shard.copied.items():
+            file.copy(name, tensor)
+        return file
+
+    def _finish(self, outline: Outline, samples: Samples, companions: list[Path]) -> None:
+        folder = self._folder
+        folder.add(self._start(outline.rest), outline.rest.name)
+        outline.describe(folder, companions)
+        result = control.ModelSource(
+            model_id=str(folder.path), trust_remote_code=self._options.trust_remote_code
+        )
+        with self._speaker(result, None, samples.held_out.shape[1]) as speaker:
+            logger.info(f"`check` passes on `{folder.path}`")
+            after = speaker.perplexity(samples.held_out)
+        folder.save_without(
+            [SAMPLES], perplexity=folder.state["perplexity"] | {"after": round(after, 4)}, complete=True
+        )

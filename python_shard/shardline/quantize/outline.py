@@ -1,0 +1,154 @@
+"""What the output will hold, file by file. It is worked out from headers, before any weight is read."""
+
+import math
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from loguru import logger
+
+from shardline.models import FAMILIES, Recipe, falcon
+from shardline.models.decoder import Decoder
+from shardline.problems import Problem, Problems
+from shardline.quantize.blocks import Block, Names, blocks_of
+from shardline.quantize.feeds import Feed, feeds_of
+from shardline.quantize.folder import STATE_FILE, Folder
+from shardline.quantize.grid import Scheme
+from shardline.quantize.options import Options
+from shardline.quantize.stored_form import StoredForm
+from shardline.quantize.tensor_file import Entry
+from shardline.weights.files import INDEX_FILES, OTHER_FORMATS
+from shardline.weights.formats.label import SIDE_FILES
+from shardline.weights.handles import Matrix, layer_number
+from shardline.weights.ledger import NOT_NEEDED
+from shardline.weights.plan import ShardPlan
+from shardline.weights.source import StoredTensor
+from shardline.weights.stored import Excerpt
+
+GROUP_SIZES = (128, 64, 32, 16, -1)
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".ot", ".tflite", *OTHER_FORMATS)
+# Anything larger is no tokenizer, code or licence.
+LARGEST_COMPANION = 100_000_000
+# Where the weights describe themselves, nothing else names their class.
+ARCHITECTURES = {"opt": ["OPTForCausalLM"]}
+
+
+@dataclass(frozen=True)
+class Shard:
+    name: str
+    entries: dict[str, Entry]
+    # The tensors that stay as they are.
+    copied: dict[str, StoredTensor]
+
+
+class Outline:
+    def __init__(self, recipe: Recipe, options: Options) -> None:
+        family = recipe.config.get("model_type")
+        if family not in FAMILIES:
+            message = f"`{family}` is not one of Shardline's own families, which are all that it can quantize"
+            raise Problem("config", "model_type", message, "`--quantize int4` works on it as it loads")
+        model, checkpoint = recipe.build(ShardPlan(0, 1), Problems())
+        if checkpoint.formats.used:
+            message = f"the model is already quantized, with {' and '.join(checkpoint.formats.used)}"
+            raise Problem(
+                "config", "quantization_config", message, "Start from the model that it was made from"
+            )
+        assert isinstance(model, Decoder)
+        self.recipe, self.model, self._dtype = recipe, model, checkpoint.dtype()
+        self.names = Names(checkpoint.ledger.tensors)
+        self.blocks = blocks_of(model, self.names)
+        is_awq = options.method == "awq"
+        scheme = Scheme(options.bits, self._group_size(options), not (is_awq or options.asymmetric))
+        self.form = StoredForm(scheme, is_awq, options.act_order)
+        # Other readers look for a stored divisor only in Falcon.
+        stores_divisors = FAMILIES[family] is falcon.build
+        self.feeds: list[dict[Matrix, Feed]] = [
+            feeds_of(block, stores_divisors) if is_awq else {} for block in self.blocks
+        ]
+        *self.shards, self.rest = self._shards()
+
+    def bytes(self) -> int:
+        return sum(entry.bytes for shard in (*self.shards, self.rest) for entry in shard.entries.values())
+
+    def describe(self, folder: Folder, companions: list[Path]) -> None:
+        """Writes all but the weights. `config.json` comes last, so that half a model never looks whole."""
+        for path in companions:
+            shutil.copyfile(path, folder.path / path.name)
+        config, settings = dict(self.recipe.config), self.form.settings()
+        if "generation_config.json" not in {path.name for path in companions}:
+            ids = {
+                key: config[key] for key in config if key.endswith("_token_id") and config[key] is not None
+            }
+            folder.write_json("generation_config.json", ids)
+        places = {name: shard.name for shard in (*self.shards, self.rest) for name in shard.entries}
+        index = {"metadata": {"total_size": self.bytes()}, "weight_map": dict(sorted(places.items()))}
+        folder.write_json(INDEX_FILES[0], index)
+        if not self.form.is_awq:
+            folder.write_json(SIDE_FILES[0], settings)
+        defaults: dict[str, Any] = {"architectures": ARCHITECTURES.get(config["model_type"])}
+        if "torch_dtype" not in config:
+            defaults["dtype"] = str(self._dtype).removeprefix("torch.")
+        config |= {key: value for key, value in defaults.items() if value and not config.get(key)}
+        folder.write_json(
+            "config.json", config | {"vocab_size": self.model.vocabulary, "quantization_config": settings}
+        )
+
+    def _group_size(self, options: Options) -> int:
+        """GPTQ's layout names each input's group, so its last group may be short. AWQ's does not."""
+        if options.method != "awq":
+            return options.group_size or GROUP_SIZES[0]
+        widths = {module.inputs for block in self.blocks for module in block.modules.values()}
+        working = [size for size in GROUP_SIZES if math.gcd(*widths) % size == 0]
+        asked = options.group_size or GROUP_SIZES[0]
+        if not (awkward := sorted(width for width in widths if width % asked)):
+            return asked
+        cause = f"AWQ needs whole groups, and {asked} does not divide the width {awkward[0]}"
+        if options.group_size:
+            sizes = ", ".join(map(str, working))
+            raise Problem(
+                "arguments", "--group-size", f"{cause}: these sizes work: {sizes}", "Or use `--method gptq`"
+            )
+        logger.warning(f"{cause}, so the group size is {working[0]}")
+        return working[0]
+
+    def _shards(self) -> Iterator[Shard]:
+        tensors = self.names.tensors
+        # Stacked experts are written one by one.
+        stacks = {
+            id(each.base)
+            for name, each in tensors.items()
+            if isinstance(each, Excerpt) and ".experts." in name
+        }
+        quantized = {f"{name}.weight" for block in self.blocks for name in block.modules}
+        tied = self.model.head is self.model.tokens
+        table = f"{self.names.module_of(self.model.tokens.matrix.slices[0].tensor)}.weight"  # type: ignore[union-attr]
+        numbers = {block.number for block in self.blocks}
+        copied: dict[int | None, dict[str, StoredTensor]] = {number: {} for number in (*numbers, None)}
+        for name, tensor in tensors.items():
+            is_second_name = tied and name == "lm_head.weight" != table
+            if not (name in quantized or id(tensor) in stacks or is_second_name or NOT_NEEDED.search(name)):
+                copied[number if (number := layer_number(name)) in numbers else None][name] = tensor
+        blocks: list[Block | None] = [*self.blocks, None]
+        for index, block in enumerate(blocks):
+            own = copied[block.number if block else None]
+            entries = {name: Entry(tensor.dtype, tensor.shape) for name, tensor in own.items()}
+            for module in block.modules.values() if block else ():
+                entries |= self.form.entries(module)
+            for feed in self.feeds[index].values() if block else ():
+                if isinstance(feed.producer, str):
+                    entries[feed.producer] = Entry(torch.float32, (len(feed.channels),))
+            yield Shard(f"model-{index + 1:05}-of-{len(blocks):05}.safetensors", entries, own)
+
+
+def is_companion(name: str) -> bool:
+    """Whether a file of the source belongs in the output as it is: tokenizer, templates, code, licence."""
+    rewritten = ("config.json", STATE_FILE, *INDEX_FILES, *SIDE_FILES)
+    return not (name.startswith(".") or name.endswith((*WEIGHT_SUFFIXES, ".index.json")) or name in rewritten)
+
+
+def companions_in(folder: Path) -> list[Path]:
+    files = (path for path in sorted(folder.iterdir()) if is_companion(path.name) and path.is_file())
+    return [path for path in files if path.stat().st_size <= LARGEST_COMPANION]

@@ -1,0 +1,36 @@
+"""What a run says of each block, and of the whole."""
+
+import statistics
+from collections import Counter
+from typing import Any
+
+from loguru import logger
+
+from shardline.problems import size_text
+from shardline.quantize.folder import Folder
+
+
+def log_layers(layers: dict[str, dict[str, Any]]) -> None:
+    """Experts are many, so only those that fell back get a line of their own."""
+    for name, facts in layers.items():
+        if "fallback" in facts:
+            remark = f"round-to-nearest, since {facts['fallback']}; tokens: {facts['tokens']}"
+            logger.info(f"{name}: error {facts['error']:.2%}; {remark}")
+        elif ".experts." not in name:
+            logger.info(f"{name}: error {facts['error']:.2%}")
+    if errors := [facts["error"] for name, facts in layers.items() if ".experts." in name]:
+        median = statistics.median(errors)
+        logger.info(f"{len(errors)} layers of experts: error {median:.2%}, at most {max(errors):.2%}")
+
+
+def summarise(folder: Folder, size: int) -> None:
+    layers, perplexity = folder.state["layers"].values(), folder.state["perplexity"]
+    for reason, count in Counter(each["fallback"] for each in layers if "fallback" in each).items():
+        logger.warning(f"Fallback to round-to-nearest in {count} of {len(layers)} layers, where {reason}")
+    if raised := sum(each.get("damping", 0) > folder.state["inputs"]["damping"] for each in layers):
+        logger.warning(f"{raised} of {len(layers)} layers were ill-conditioned, and their damping was raised")
+    print(f"Wrote {size_text(size)} to {folder.path}")
+    print(
+        f"Perplexity on {perplexity['tokens']:,} tokens {perplexity['text']}: "
+        f"{perplexity['before']:.2f} before, {perplexity['after']:.2f} after"
+    )

@@ -1,0 +1,92 @@
+"""Checks memory and disk before the work starts."""
+
+import shutil
+from dataclasses import dataclass
+
+import torch
+
+from shardline.ops.reference.backend import ATTENTION_SCORES
+from shardline.probe import host
+from shardline.problems import Problem, size_text
+from shardline.quantize.blocks import WEIGHTS_AT_ONCE, Block
+from shardline.quantize.folder import Folder
+from shardline.quantize.gptq import panel_width
+from shardline.quantize.outline import Outline
+from shardline.quantize.passage import CHUNK_TOKENS
+
+FLOAT_BYTES = 4
+# Measured: the code that torch maps as it is first used, and what the allocator cannot give back.
+SLACK_BYTES = 96 << 20
+
+
+@dataclass(frozen=True)
+class Needs:
+    # What one operation holds while it runs.
+    working_bytes: int
+    # The most that is kept between operations, in memory or on disk.
+    kept_bytes: int
+    # The activations between two blocks.
+    hidden_bytes: int
+
+    @staticmethod
+    def of(outline: Outline, method: str, samples: int, length: int, device: torch.device) -> "Needs":
+        tokens = 0 if method == "rtn" else samples * length
+        needs = [_of_block(block, outline, method, tokens, length, device) for block in outline.blocks]
+        working, kept = (max(each) for each in zip(*needs, strict=True))
+        return Needs(working + SLACK_BYTES, kept, tokens * outline.blocks[0].width * FLOAT_BYTES)
+
+    def check(self, outline: Outline, folder: Folder, budget: int, device: torch.device) -> None:
+        floor = host.resident_bytes() + self.working_bytes
+        if floor > budget:
+            message = (
+                f"quantizing does not fit in memory: it needs {size_text(floor)}, even with its activations "
+                f"on disk, and the budget is {size_text(budget)}"
+            )
+            hint = f"Lower `--seq-len`, or allow `--max-cpu-memory {floor * 21 // 20 // 2**20}MiB`"
+            raise Problem("memory", "--max-cpu-memory", message, hint)
+        if device.type == "cuda" and self.working_bytes > (free := torch.cuda.mem_get_info(device)[0]):
+            message = f"quantizing needs {size_text(self.working_bytes)} of a GPU with {size_text(free)} free"
+            raise Problem("memory", "--device", message, "Lower `--seq-len`, or use `--device cpu`")
+        spilled = max(0, self.kept_bytes - (budget - floor))
+        paths = (folder.path / name for name in folder.state.get("files", ()))
+        written = sum(path.stat().st_size for path in paths if path.is_file())
+        # At the end the result may be offloaded, to be scored.
+        passing = max(2 * self.hidden_bytes + spilled, outline.bytes() - (budget - floor))
+        needed = outline.bytes() + passing - written
+        nearest = next(each for each in (folder.path, *folder.path.absolute().parents) if each.exists())
+        if needed > (free := shutil.disk_usage(nearest).free):
+            message = (
+                f"the disk is too full: quantizing needs {size_text(needed)} ({size_text(outline.bytes())} "
+                f"of it the result), and `{nearest}` has {size_text(free)} free"
+            )
+            raise Problem("disk", str(folder.path), message, "Free some space, or lower `--samples`")
+
+
+def _of_block(
+    block: Block, outline: Outline, method: str, tokens: int, length: int, device: torch.device
+) -> tuple[int, int]:
+    modules = block.modules.values()
+    inputs, weights = (
+        max(each.inputs for each in modules),
+        max(each.inputs * each.outputs for each in modules),
+    )
+    packed = max(sum(entry.bytes for entry in outline.form.entries(each).values()) for each in modules)
+    rounding = 6 * min(weights, max(WEIGHTS_AT_ONCE[device.type], 64 * inputs))
+    if not tokens:
+        return packed + rounding * FLOAT_BYTES, 0
+    widths = [max(each.outputs for each in modules), inputs, *(node.shape.width for node in block.nodes)]
+    chosen = max((node.arguments[2].chosen for node in block.nodes if node.op == "route"), default=0)
+    # An expert's batch can be nearly two chunks.
+    rows = min(tokens, max(length, CHUNK_TOKENS) * (2 if chosen else 1))
+    heads = max(len(node.arguments[4].queries) for node in block.nodes if node.op == "attend")
+    attending = 2 * min(ATTENTION_SCORES, heads * length * length) + 6 * rows * max(
+        heads * node.arguments[3].width // 2 for node in block.nodes if node.op == "attend"
+    )
+    factoring = 5 * inputs * min(inputs, panel_width(inputs)) if method == "gptq" else 0
+    # The kernels keep a copy of their widest input.
+    lasting = max(rows * inputs, factoring // 5)
+    working = lasting + max(3 * rows * max(widths), attending, factoring, rounding + factoring // 5)
+    # A product's input, its reordered half-size copy and its output, beside a few of the block's width.
+    activations = tokens * (2 * max(widths) + inputs + (4 + chosen) * block.width)
+    kept = activations + weights + (inputs * inputs // 2 if method == "gptq" else 0)
+    return packed + working * FLOAT_BYTES, kept * FLOAT_BYTES

@@ -1,0 +1,96 @@
+"""A rounded module as the tensors of GPTQ's or AWQ's layout, and the settings that describe them."""
+
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardline.quantize.blocks import Module
+from shardline.quantize.grid import Rounded, Scheme
+from shardline.quantize.tensor_file import Entry, TensorFile
+from shardline.weights.formats.module import words_for
+
+AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
+
+
+@dataclass(frozen=True)
+class StoredForm:
+    scheme: Scheme
+    is_awq: bool
+    act_order: bool
+
+    def entries(self, module: Module) -> dict[str, Entry]:
+        outputs, inputs, bits = module.outputs, module.inputs, self.scheme.bits
+        groups, across = -(-inputs // self.scheme.size(inputs)), words_for(outputs, bits)
+        entries = {
+            "qweight": Entry(
+                torch.int32, (inputs, across) if self.is_awq else (words_for(inputs, bits), outputs)
+            ),
+            "qzeros": Entry(torch.int32, (groups, across)),
+            "scales": Entry(torch.float16, (groups, outputs)),
+        } | ({} if self.is_awq else {"g_idx": Entry(torch.int32, (inputs,))})
+        return {f"{module.name}.{role}": entry for role, entry in entries.items()}
+
+    def settings(self) -> dict[str, Any]:
+        """`quantization_config`."""
+        scheme = self.scheme
+        common = {"bits": scheme.bits, "group_size": scheme.group_size}
+        if self.is_awq:
+            return {"quant_method": "awq", **common, "version": "gemm", "zero_point": True}
+        return {
+            "quant_method": "gptq",
+            **common,
+            "sym": scheme.symmetric,
+            "desc_act": self.act_order,
+            "lm_head": False,
+            # v1 stores a zero point less one, and its readers disagree on what becomes of a 0.
+            "checkpoint_format": "gptq" if scheme.symmetric else "gptq_v2",
+            "pack_dtype": "int32",
+            "meta": {"quantizer": [f"shardline:{version('shardline')}"]},
+        }
+
+
+class ModuleWriter:
+    """Collects a module's rows, packed. All parts but the last are whole multiples of 32 rows."""
+
+    def __init__(self, form: StoredForm, module: Module) -> None:
+        self._form, self._name = form, module.name
+        self._tensors = {
+            name.rpartition(".")[2]: torch.empty(entry.shape, dtype=entry.dtype)
+            for name, entry in form.entries(module).items()
+        }
+
+    def add(self, rows: range, rounded: Rounded) -> None:
+        scheme, tensors = self._form.scheme, self._tensors
+        columns, words = (
+            slice(rows.start, rows.stop),
+            slice(*(words_for(end, scheme.bits) for end in (rows.start, rows.stop))),
+        )
+        tensors["scales"][:, columns] = rounded.scales.T
+        if self._form.is_awq:
+            tensors["qweight"][:, words] = _pack(rounded.codes.T, scheme.bits, interleaved=True)
+            tensors["qzeros"][:, words] = _pack(rounded.zeros.T, scheme.bits, interleaved=True)
+        else:
+            tensors["qweight"][:, columns] = _pack(rounded.codes, scheme.bits).T
+            tensors["qzeros"][:, words] = _pack(rounded.zeros.T - int(scheme.symmetric), scheme.bits)
+
+    def write(self, file: TensorFile, groups: Tensor) -> None:
+        for role, tensor in self._tensors.items():
+            file.write(f"{self._name}.{role}", groups if role == "g_idx" else tensor)
+
+
+def _pack(codes: Tensor, bits: int, interleaved: bool = False) -> Tensor:
+    """Each row becomes a little-endian stream of bits, padded to whole words."""
+    values, words = codes.byte().cpu().numpy(), words_for(codes.shape[1], bits)
+    values = np.pad(values, ((0, 0), (0, -codes.shape[1] % 32))).reshape(len(values), -1, 8)
+    if interleaved:
+        values = values[:, :, AWQ_ORDER]
+    # Eight codes fill `bits` bytes.
+    eights = np.zeros(values.shape[:2], "<u8")
+    for place in range(8):
+        eights |= values[:, :, place].astype("<u8") << np.uint64(place * bits)
+    stream = eights[:, :, None].view(np.uint8)[:, :, :bits].reshape(len(values), -1)
+    return torch.from_numpy(np.ascontiguousarray(stream).view(np.int32)[:, :words])
