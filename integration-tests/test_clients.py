@@ -14,7 +14,7 @@ from huggingface_hub import errors
 from harness import SMOL, Server, completion, wait_until
 from outside_tools import SCRIPTS, python_environment, succeed
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("ignore:deprecated")]
 
 KEY, LIMIT = "sesame", 8
 PROMPT = "The capital of France is"

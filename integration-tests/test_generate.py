@@ -31,7 +31,12 @@ def records(folder: Path) -> list[dict]:
 
 def test_records_keep_the_order_and_a_bad_line_stops_nothing(llama, tiny_server, tmp_path):
     slow, quick = completion("Hello", 300), completion([5, 6], 2)
-    wrapped = {"custom_id": "seven", "method": "POST", "url": "/v1/completions", "body": quick}
+    wrapped = {
+        "custom_id": "seven",
+        "method": "POST",
+        "url": "/v1/completions",
+        "body": quick | {"max_tokens": 2.0},
+    }
     good = [json.dumps(body, ensure_ascii=False).encode() for body in (slow, CHAT, wrapped)]
     bad = [
         b'{"prompt": ',

@@ -12,12 +12,13 @@ import tokenizers
 from harness import Server
 from tiny_models import END, tokenizer_of
 
-STYLES = ["llama3", "qwen", "mistral", "gemma", "deepseek"]
-WITH_OWN_TOOLS = STYLES[:3]
+STYLES = ["llama3", "qwen", "mistral", "mistral_args", "gemma", "deepseek"]
+WITH_OWN_TOOLS = STYLES[:4]
 # Special tokens. Qwen's markers are added tokens that are not special.
 MARKERS = {
     "llama3": ["<|python_tag|>", "<|eot_id|>"],
     "mistral": ["[TOOL_CALLS]", "[INST]"],
+    "mistral_args": ["[TOOL_CALLS]", "[ARGS]"],
     "gemma": ["<end_of_turn>"],
 }
 WEATHER = {
@@ -139,7 +140,8 @@ def test_each_tool_choice_is_kept(styled, streamed):
 def test_several_calls_are_made_unasked_and_their_results_are_taken_back(styled):
     style, server, tokenizer = styled
     # The penalty wears the liking for another call down, until ending is liked better.
-    liked = {"llama3": "<|python_tag|>;", "qwen": "<tool_call>", "mistral": "[TOOL_CALLS],"}.get(style, "<")
+    another = {"llama3": "<|python_tag|>;", "qwen": "<tool_call>", "mistral": "[TOOL_CALLS],"}
+    liked = (another | {"mistral_args": "[TOOL_CALLS]"}).get(style, "<")
     bias = dict.fromkeys(map(str, tokenizer.encode(liked, add_special_tokens=False)), 100) | {str(END): 88}
     bias |= {str(tokenizer.convert_tokens_to_ids("]")): 88}
     fields = {

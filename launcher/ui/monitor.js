@@ -8,7 +8,7 @@ let samples = [];
 let last = { state: "connecting", restarts: null };
 
 const get = (path) => fetch(path, { signal: AbortSignal.timeout(10_000) });
-const size = (bytes) => (bytes >= 1e9 ? `${(bytes / 1e9).toFixed(2)} GB` : `${(bytes / 1e6).toFixed(1)} MB`);
+const size = (bytes) => (bytes >= 1e9 ? `${(bytes / 1e9).toFixed(2)}\xa0GB` : `${(bytes / 1e6).toFixed(0)}\xa0MB`);
 const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 
 function parseMetrics(text) {
@@ -25,8 +25,8 @@ function logEvent(text) {
 
 function showState(state, restarts, reason) {
   // A restart can be over between two polls, so the count tells of it.
-  if (last.restarts !== null && restarts > last.restarts) logEvent("The shards were restarted");
-  if (state !== last.state) logEvent(state === "ready" ? "Ready" : reason);
+  if (state !== last.state) logEvent(state === "ready" ? "ready" : reason);
+  else if (state === "ready" && restarts > last.restarts) logEvent("ready again, after a restart");
   last = { state, restarts };
   byId("state").dataset.state = state;
   setText(byId("state"), state);
@@ -88,7 +88,7 @@ async function refresh() {
 
 async function poll() {
   await refresh().catch(() => {
-    showState("offline", null, "The server does not answer");
+    showState("offline", null, "the server does not answer");
     byId("shards").replaceChildren();
     setText(byId("model"), "");
   });

@@ -59,7 +59,10 @@ impl Body {
         let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
         let cause = match serde_json::from_str(&text) {
             _ if malformed => "is not UTF-8 text".into(),
-            Ok(json @ Value::Object(_)) => return Ok(Self { json, bytes: bytes.len() }),
+            Ok(mut json @ Value::Object(_)) => {
+                drop_needless_points(&mut json);
+                return Ok(Self { json, bytes: bytes.len() });
+            }
             Ok(_) => "must be a JSON object".into(),
             Err(error) if error.to_string().starts_with("recursion limit") => {
                 format!("is nested more than {DEEPEST} levels deep")
@@ -67,6 +70,19 @@ impl Body {
             Err(error) => format!("is not valid JSON: {error}"),
         };
         Err(refuse(StatusCode::BAD_REQUEST, format!("the body {cause}")))
+    }
+}
+
+/// JSON makes no difference between 5.0 and 5, and a table with gaps is exported with the first.
+fn drop_needless_points(fields: &mut Value) {
+    for (name, value) in fields.as_object_mut().into_iter().flatten() {
+        if ["parameters", "body"].contains(&name.as_str()) {
+            drop_needless_points(value);
+        } else if let Some(number) =
+            value.as_f64().filter(|number| value.is_f64() && number.fract() == 0.0 && number.abs() < 1e15)
+        {
+            *value = (number as i64).into();
+        }
     }
 }
 

@@ -24,7 +24,7 @@ use utoipa::{
         tgi::tokenize::tokenize, tgi::tokenize::chat_tokenize,
         about::info, about::health, about::live, about::status, about::metrics,
     ),
-    components(schemas(TgiError, OpenAiError)),
+    components(schemas(TgiError, OpenAiError, tgi::StreamEvent)),
     servers((url = "..")),
 )]
 struct Description;
@@ -171,6 +171,14 @@ pub enum ToolChoice {
 #[derive(ToSchema)]
 pub struct FunctionName {
     name: String,
+}
+
+/// A server-sent event
+#[derive(ToSchema)]
+pub struct Event {
+    /// JSON: on TGI's routes a `StreamEvent`, and on OpenAI's a chunk shaped like the whole reply. The last
+    /// may be an error instead. OpenAI's routes end with `[DONE]`
+    data: String,
 }
 
 /// The reply of whichever route the body belongs to

@@ -81,6 +81,7 @@ impl Group {
         let (sender, events) = mpsc::unbounded_channel();
         let mut shards = Vec::new();
         sockets.clear();
+        metrics::gauge!(crate::telemetry::LOADED_BYTES).set(0);
         for rank in 0..deployment.shards {
             let gpu = rank.checked_rem(deployment.gpus);
             let job = ShardJob {

@@ -39,6 +39,9 @@ impl ChatTemplate {
         environment.set_syntax(syntax.map_err(|error| error.to_string())?);
         environment.set_fuel(Some(FUEL));
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        // The library's own differ from Jinja's, and templates tell the shapes of their input by them.
+        environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+        environment.add_test("sequence", |value: &Value| value.is_undefined() || value.len().is_some());
         environment.add_filter("tojson", to_json);
         environment.add_function("strftime_now", |format: &str| {
             jiff::fmt::strtime::format(format, &jiff::Zoned::now())

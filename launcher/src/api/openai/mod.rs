@@ -12,7 +12,7 @@ use super::{
     body::Body,
     error::{ApiError, OpenAiError, Result},
     generation,
-    openapi::{ChatRequest, CompletionRequest, OpenAiErrors},
+    openapi::{ChatRequest, CompletionRequest, Event, OpenAiErrors},
     service::aside,
     sse,
 };
@@ -38,7 +38,7 @@ type Translate<C> = fn(&Service, &Value) -> Result<Translated<C>>;
 /// Answer a conversation
 #[utoipa::path(post, path = "/v1/chat/completions", tag = "OpenAI", request_body = ChatRequest, responses(
     (status = OK, description = "The answer, or its chunks and then `[DONE]`", content(
-        (Envelope<ChatPart> = "application/json"), (Envelope<ChatPart> = "text/event-stream"),
+        (Envelope<ChatPart> = "application/json"), (Event = "text/event-stream"),
     )),
     OpenAiErrors,
 ))]
@@ -49,7 +49,7 @@ pub async fn chat_completions(State(app): State<App>, request: Request) -> Respo
 /// Continue one or more prompts
 #[utoipa::path(post, path = "/v1/completions", tag = "OpenAI", request_body = CompletionRequest, responses(
     (status = OK, description = "The answer, or its chunks and then `[DONE]`", content(
-        (Envelope<TextPart> = "application/json"), (Envelope<TextPart> = "text/event-stream"),
+        (Envelope<TextPart> = "application/json"), (Event = "text/event-stream"),
     )),
     OpenAiErrors,
 ))]

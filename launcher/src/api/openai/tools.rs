@@ -111,8 +111,12 @@ impl Tools {
     }
 
     pub fn markers(&self, vocabulary: &Vocabulary) -> Vec<u32> {
-        let spellings = [self.rules.style.opener()].into_iter().chain(self.rules.style.closer());
-        spellings.filter_map(|spelling| vocabulary.special_id(spelling)).collect()
+        self.rules
+            .style
+            .markers()
+            .into_iter()
+            .filter_map(|spelling| vocabulary.special_id(spelling))
+            .collect()
     }
 
     pub fn parser(&self) -> CallParser {

@@ -9,7 +9,7 @@ use super::{
     body::Body,
     error::{ApiError, Result},
     generation, openai,
-    openapi::{AnyReply, GenerateRequest, Invocation, TgiErrors},
+    openapi::{AnyReply, Event, GenerateRequest, Invocation, TgiErrors},
     service::aside,
     sse,
 };
@@ -19,7 +19,8 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use futures_util::StreamExt;
-use reply::{Generated, StreamEvent};
+use reply::Generated;
+pub use reply::StreamEvent;
 pub use request::Parameters;
 use request::{Route, Translated};
 
@@ -27,7 +28,7 @@ use request::{Route, Translated};
 ///
 /// A whole reply is a list of one, and by default begins with the prompt.
 #[utoipa::path(post, path = "/", tag = "TGI", request_body = GenerateRequest, responses(
-    (status = OK, description = "The answer", content((Vec<Generated> = "application/json"), (StreamEvent = "text/event-stream"))),
+    (status = OK, description = "The answer", content((Vec<Generated> = "application/json"), (Event = "text/event-stream"))),
     TgiErrors,
 ))]
 pub async fn root(State(app): State<App>, request: Request) -> Result<Response> {
@@ -45,7 +46,7 @@ pub async fn generate(State(app): State<App>, request: Request) -> Result<Respon
 
 /// Generate, with an event for each token
 #[utoipa::path(post, path = "/generate_stream", tag = "TGI", request_body = GenerateRequest, responses(
-    (status = OK, description = "The events", body = StreamEvent, content_type = "text/event-stream"),
+    (status = OK, description = "Each event holds a `StreamEvent`", body = Event, content_type = "text/event-stream"),
     TgiErrors,
 ))]
 pub async fn generate_stream(State(app): State<App>, request: Request) -> Result<Response> {
@@ -54,7 +55,7 @@ pub async fn generate_stream(State(app): State<App>, request: Request) -> Result
 
 /// SageMaker's route
 #[utoipa::path(post, path = "/invocations", tag = "TGI", request_body = Invocation, responses(
-    (status = OK, description = "The answer", content((AnyReply = "application/json"), (AnyReply = "text/event-stream"))),
+    (status = OK, description = "The answer", content((AnyReply = "application/json"), (Event = "text/event-stream"))),
     (status = "4XX", description = "An error, in the shape of the body's route", body = AnyReply),
     (status = SERVICE_UNAVAILABLE, description = "Likewise", body = AnyReply),
 ))]

@@ -9,7 +9,8 @@ const DESCRIPTION: &str = "Finds the sample";
 const ARGUMENT: &str = "sample_value";
 
 /// How each style writes the sample call.
-const SIGNS: [(Style, &str); 3] = [
+const SIGNS: [(Style, &str); 4] = [
+    (Style::MistralArgs, r#"\[TOOL_CALLS\]find_sample(\[CALL_ID\]\w+)?\[ARGS\]\{\s*"key":\s*"sample_value""#),
     (Style::Hermes, r#"<tool_call>\s*\{[^<]*"arguments":\s*\{\s*"key":\s*"sample_value""#),
     (Style::Mistral, r#"\[TOOL_CALLS\]\s*\[\s*\{[^\]]*"arguments":\s*\{\s*"key":\s*"sample_value""#),
     (Style::Llama3, r#"\{\s*"name":\s*"find_sample",\s*"parameters":\s*\{\s*"key":\s*"sample_value""#),
@@ -94,7 +95,7 @@ impl Format {
     /// A conversation may have begun on another server, with other ids.
     fn adapt_id(&self, id: &mut Value) {
         let given = id.as_str().unwrap_or_default();
-        if self.style == Some(Style::Mistral) && given.chars().count() != MISTRAL_ID_LENGTH {
+        if self.style.is_some_and(Style::has_short_ids) && given.chars().count() != MISTRAL_ID_LENGTH {
             *id = format!("{:09x}", crc32fast::hash(given.as_bytes())).into();
         }
     }

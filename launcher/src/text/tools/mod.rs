@@ -20,19 +20,33 @@ pub enum Style {
     Llama3,
     /// `[TOOL_CALLS][{"name": ..., "arguments": ...}, ...]`.
     Mistral,
+    /// `[TOOL_CALLS]name[ARGS]{...}` for each call, as Mistral's later models do.
+    MistralArgs,
 }
+
+const ARGUMENTS_MARKER: &str = "[ARGS]";
+const CLOSING_TAG: &str = "</tool_call>";
 
 impl Style {
     pub fn opener(self) -> &'static str {
         match self {
             Self::Hermes => "<tool_call>",
             Self::Llama3 => "<|python_tag|>",
-            Self::Mistral => "[TOOL_CALLS]",
+            Self::Mistral | Self::MistralArgs => "[TOOL_CALLS]",
         }
     }
 
-    pub fn closer(self) -> Option<&'static str> {
-        (self == Self::Hermes).then_some("</tool_call>")
+    /// All that a tokenizer may have special tokens for.
+    pub fn markers(self) -> Vec<&'static str> {
+        match self {
+            Self::Hermes => vec![self.opener(), CLOSING_TAG],
+            Self::MistralArgs => vec![self.opener(), ARGUMENTS_MARKER],
+            Self::Llama3 | Self::Mistral => vec![self.opener()],
+        }
+    }
+
+    fn has_short_ids(self) -> bool {
+        matches!(self, Self::Mistral | Self::MistralArgs)
     }
 
     fn arguments_key(self) -> &'static str {
@@ -41,7 +55,7 @@ impl Style {
 
     pub fn new_call_id(self) -> String {
         let letters = |count| (0..count).map(|_| fastrand::alphanumeric()).collect::<String>();
-        if self == Self::Mistral { letters(MISTRAL_ID_LENGTH) } else { format!("call_{}", letters(24)) }
+        if self.has_short_ids() { letters(MISTRAL_ID_LENGTH) } else { format!("call_{}", letters(24)) }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Splits an answer into text and calls, as it arrives. Where the pieces are cut makes no difference.
 
-use super::Style;
+use super::{ARGUMENTS_MARKER, CLOSING_TAG, Style};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -86,7 +86,7 @@ impl CallParser {
 
     /// What follows a call and belongs to it.
     fn trailer(&self) -> &'static str {
-        self.style.closer().unwrap_or(";")
+        if self.style == Style::Hermes { CLOSING_TAG } else { ";" }
     }
 
     fn without_trailer<'a>(&self, text: &'a str) -> &'a str {
@@ -117,7 +117,12 @@ impl CallParser {
         }
     }
 
-    fn read(&self, body: &str) -> Reading {
+    fn read(&self, written: &str) -> Reading {
+        let (name, body) = match written.split_once(ARGUMENTS_MARKER) {
+            _ if self.style != Style::MistralArgs => (None, written),
+            Some((name, body)) => (Some(name.trim()), body),
+            None => return Reading::Incomplete,
+        };
         if body.trim_start().starts_with(|first| !matches!(first, '{' | '[')) {
             return Reading::NoCall;
         }
@@ -125,21 +130,20 @@ impl CallParser {
         let closed = &body[..body.rfind(['}', ']']).map_or(0, |last| last + 1)];
         let mut values = serde_json::Deserializer::from_str(closed).into_iter::<&RawValue>();
         let json = match values.next() {
-            Some(Ok(json)) => json.get(),
+            Some(Ok(json)) => json,
             Some(Err(error)) if !error.is_eof() => return Reading::NoCall,
             _ => return Reading::Incomplete,
         };
-        let written = if json.starts_with('[') {
-            serde_json::from_str(json)
-        } else {
-            serde_json::from_str(json).map(|one| vec![one])
+        let length = written.len() - body.len() + values.byte_offset();
+        let written = match name {
+            Some(name) => Ok(vec![Written { name: name.into(), arguments: Some(json) }]),
+            None if json.get().starts_with('[') => serde_json::from_str(json.get()),
+            None => serde_json::from_str(json.get()).map(|one| vec![one]),
         };
         let calls = written
             .ok()
             .and_then(|written| written.into_iter().map(|one| self.call(one)).collect::<Option<Vec<_>>>());
-        calls
-            .filter(|calls| !calls.is_empty())
-            .map_or(Reading::NoCall, |calls| Reading::Calls(calls, values.byte_offset()))
+        calls.filter(|calls| !calls.is_empty()).map_or(Reading::NoCall, |calls| Reading::Calls(calls, length))
     }
 
     fn call(&self, Written { name, arguments }: Written) -> Option<Part> {
@@ -188,6 +192,11 @@ mod tests {
                 Some("«f {\"n\": 1e400}»«f {}»"),
             ),
             (Style::Llama3, " {\"name\": \"Ada\", \"born\": 1815}", None),
+            (
+                Style::MistralArgs,
+                "Well[TOOL_CALLS]f[ARGS]{\"a\": 1}[TOOL_CALLS]g[ARGS]{}",
+                Some("Well«f {\"a\": 1}»«g {}»"),
+            ),
             (Style::Llama3, "Like {\"name\": \"f\", \"parameters\": {}}", None),
             (
                 Style::Mistral,
@@ -204,6 +213,7 @@ mod tests {
         "<tool_call>",
         "</tool_call>",
         "[TOOL_CALLS]",
+        "[ARGS]",
         "<|python_tag|>",
         "{\"name\": \"f\", \"arguments\": {\"é}\": -1.5e3}}",
         "{\"name\": \"f\"}",
@@ -225,7 +235,7 @@ mod tests {
 
         #[test]
         fn an_answer_cut_anywhere_reads_as_it_does_whole(
-            style in select(&[Style::Hermes, Style::Llama3, Style::Mistral][..]),
+            style in select(&[Style::Hermes, Style::Llama3, Style::Mistral, Style::MistralArgs][..]),
             fragments in vec(select(FRAGMENTS), 0..9),
             width in 1..8usize,
         ) {

@@ -1,6 +1,6 @@
 //! The grammar that holds a model to valid calls.
 
-use super::Style;
+use super::{ARGUMENTS_MARKER, CLOSING_TAG, Style};
 use crate::text::{Grammar, Vocabulary, schema::bounded};
 use serde_json::{Value, json};
 
@@ -29,11 +29,12 @@ impl Rules {
         let repeated = |rule: &str| if several { format!("({rule})*") } else { String::new() };
         let mut rules = vec![match style {
             Style::Hermes => {
-                let block = format!("GAP? call GAP? {}", marker(style.closer().unwrap_or_default()));
+                let block = format!("GAP? call GAP? {}", marker(CLOSING_TAG));
                 format!("opened: {block} {}", repeated(&format!("GAP? {opener} {block}")))
             }
             Style::Llama3 => format!("opened: call {}", repeated("/; ?/ call")),
             Style::Mistral => format!(r#"opened: GAP? "[" call {} "]""#, repeated("COMMA call")),
+            Style::MistralArgs => format!("opened: call {}", repeated(&format!("{opener} call"))),
         }];
         let calls = format!("{opener}{} opened", if style == Style::Llama3 { "?" } else { "" });
         rules.push(match &self.answer {
@@ -47,16 +48,19 @@ impl Rules {
             None => format!("start: TEXT | lead opened\nlead[lazy]: TEXT {opener}"),
         });
 
-        // Cut as JSON's own lexer would, which must be able to run beside this one.
-        let alternatives: Vec<_> =
-            (0..self.functions.len()).map(|index| format!("function_{index}")).collect();
-        rules.push(format!(r#"call: "{{" "\"name\"" COLON ({}) "}}""#, alternatives.join(" | ")));
+        let mut alternatives = Vec::new();
         for (index, function) in self.functions.iter().enumerate() {
             let [name, key] = [&*function.name, style.arguments_key()].map(|text| quoted(&quoted(text)));
-            rules.push(format!("function_{index}: {name} COMMA {key} COLON arguments_{index}"));
+            alternatives.push(match style {
+                Style::MistralArgs => {
+                    format!("{} {} arguments_{index}", quoted(&function.name), marker(ARGUMENTS_MARKER))
+                }
+                _ => format!(r#""{{" "\"name\"" COLON {name} COMMA {key} COLON arguments_{index} "}}""#),
+            });
             let schema = bounded(as_arguments(function.parameters.clone()), !function.strict);
             rules.push(format!("arguments_{index}: %json {schema}"));
         }
+        rules.push(format!("call: {}", alternatives.join(" | ")));
         rules.extend([r"GAP: /[ \n]/", "COMMA: /, ?/", "COLON: /: ?/", r"TEXT: /(.|\n)*/"].map(String::from));
         Grammar::Lark(rules.join("\n"))
     }
@@ -104,12 +108,15 @@ mod tests {
             }
             Style::Llama3 => each.collect::<Vec<_>>().join("; "),
             Style::Mistral => format!("[TOOL_CALLS] [{}]", each.collect::<Vec<_>>().join(", ")),
+            Style::MistralArgs => {
+                names.iter().map(|name| format!("[TOOL_CALLS]{name}[ARGS]{arguments}")).collect()
+            }
         }
     }
 
     #[test]
     fn each_style_admits_valid_calls_and_what_the_choice_allows() {
-        for style in [Style::Hermes, Style::Llama3, Style::Mistral] {
+        for style in [Style::Hermes, Style::Llama3, Style::Mistral, Style::MistralArgs] {
             let [one, two, unknown] =
                 [&["f"][..], &["f", "f\"2"], &["g"]].map(|names| calls(style, names, r#"{"n": 1}"#));
             let (mistyped, extra) =
