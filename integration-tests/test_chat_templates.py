@@ -1,6 +1,7 @@
 """Chat templates give the ids that transformers' renderer gives, wherever they are kept."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -82,11 +83,16 @@ def test_a_template_in_its_own_file_as_windows_saves_it(own_llama):
 @pytest.mark.parametrize("flag", ["--chat-template", "--tokenizer-config-path"])
 def test_a_flag_replaces_the_models_template(llama, tmp_path, flag):
     template, path = "{{ bos_token }}Q: {{ messages[-1].content }} A:", tmp_path / "own"
-    named = [{"name": "tool_use", "template": "wrong"}, {"name": "default", "template": template}]
+    for_tools = (Path(__file__).with_name("templates") / "qwen.jinja").read_text()
+    named = [{"name": "tool_use", "template": for_tools}, {"name": "default", "template": template}]
     config = {"chat_template": named, "bos_token": {"content": "<s>"}}
     path.write_text(template if flag == "--chat-template" else json.dumps(config))
     with Server(llama, flag, path) as server:
         assert_renders_as_transformers(server, tokenizer_of(llama), CONVERSATIONS[0], template)
+        with_tools = server.ok(
+            "/chat_tokenize", {"messages": CONVERSATIONS[0], "tools": [{"function": {"name": "f"}}]}
+        )
+        assert ("<tools>" in with_tools["templated_text"]) == (flag == "--tokenizer-config-path")
 
 
 def test_no_template_is_made_up_and_every_declared_end_id_counts(own_llama):

@@ -140,7 +140,7 @@ def test_openai_completes_and_parses(server):
 def test_openai_runs_a_tool_loop(server, stream):
     def turn(tool_choice: str):
         asked = {"model": "any", "messages": messages, "tools": tools, "tool_choice": tool_choice}
-        asked |= {"temperature": 0, "parallel_tool_calls": False, "max_tokens": 60}
+        asked |= {"temperature": 0, "max_tokens": 60}
         if not stream:
             return client.chat.completions.parse(**asked).choices[0]
         with client.chat.completions.stream(**asked) as events:

@@ -63,7 +63,9 @@ def test_records_keep_the_order_and_a_bad_line_stops_nothing(llama, tiny_server,
     )
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=lambda how: how.name)
+@pytest.mark.parametrize(
+    "how", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)], ids=lambda how: how.name
+)
 def test_a_rerun_goes_on_where_the_first_run_stopped(llama, tiny_server, tmp_path, how):
     bodies = [completion([at, 200 if at == 12 else 1], 5 + at % 7) for at in range(20)]
     text, output = "".join(json.dumps(body) + "\n" for body in bodies), tmp_path / "out.jsonl"
@@ -104,6 +106,7 @@ def test_a_rerun_goes_on_where_the_first_run_stopped(llama, tiny_server, tmp_pat
     assert output.read_text() == complete
 
 
+@pytest.mark.slow
 def test_a_slow_line_holds_no_later_one_up(llama, tmp_path):
     bodies = [completion("Slow", 1500), *[completion("Quick", 2)] * 12]
     (tmp_path / "in.jsonl").write_text("".join(json.dumps(body) + "\n" for body in bodies))

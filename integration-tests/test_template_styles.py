@@ -147,6 +147,7 @@ def test_several_calls_are_made_unasked_and_their_results_are_taken_back(styled)
     fields = {
         "logit_bias": bias,
         "frequency_penalty": 2,
+        "parallel_tool_calls": openai.omit if style in WITH_OWN_TOOLS else True,
         "tool_choice": "auto" if style in WITH_OWN_TOOLS else "required",
     }
     whole, streamed = (chat(server, streamed, **fields) for streamed in (False, True))

@@ -230,7 +230,7 @@ def test_the_servers_command_line_runs_shards_for_the_example_to_drive(llama, li
     assert "`--speculate` is not supported" in run("serve", llama, "--speculate", 2, binary=binary).last_line
 
 
-@pytest.mark.parametrize("kind", ["linear", "dynamic"])
+@pytest.mark.parametrize("kind", [pytest.param("linear", marks=pytest.mark.slow), "dynamic"])
 def test_rope_flags_scale_as_the_config_would(tmp_path, kind):
     model = tiny_models.llama(tmp_path, max_position_embeddings=32, rope_theta=500.0)
     prompt = [(7 * index) % 250 for index in range(95)]
@@ -245,6 +245,7 @@ def test_rope_flags_scale_as_the_config_would(tmp_path, kind):
         assert (logprobs - Reference(model).logprobs(prompt + choice["token_ids"])).abs().max() < 1e-3
 
 
+@pytest.mark.slow
 def test_rope_flags_are_refused_for_a_model_without_rotary_positions(tmp_path):
     ended = run("check", *model_flags(tiny_models.gpt2(tmp_path), "--rope-factor", 2))
     assert ended.last_line.endswith("cannot apply to this model, which has no rotary positions")

@@ -51,17 +51,22 @@ pub struct Service {
     pub workers: Workers,
 }
 
-/// Three queues, each with `--validation-workers` threads, so that quick work never waits behind slow.
+/// Four queues, each with `--validation-workers` threads, so that quick work never waits behind slow.
 pub struct Workers {
-    short_bodies: Arc<Semaphore>,
-    long_bodies: Arc<Semaphore>,
-    grammars: Arc<Semaphore>,
+    bodies: Queues,
+    grammars: Queues,
+}
+
+struct Queues {
+    short: Arc<Semaphore>,
+    long: Arc<Semaphore>,
 }
 
 impl Workers {
     pub fn new(threads: usize) -> Self {
-        let [short_bodies, long_bodies, grammars] = [(); 3].map(|()| Arc::new(Semaphore::new(threads)));
-        Self { short_bodies, long_bodies, grammars }
+        let queue = || Arc::new(Semaphore::new(threads));
+        let queues = || Queues { short: queue(), long: queue() };
+        Self { bodies: queues(), grammars: queues() }
     }
 }
 
@@ -72,22 +77,24 @@ impl Service {
         bytes: usize,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let Workers { short_bodies, long_bodies, .. } = &self.workers;
-        self.in_turn(if bytes > LONG_BODY { long_bodies } else { short_bodies }, work).await
+        self.in_turn(&self.workers.bodies, bytes, work).await
     }
 
     pub(super) async fn on_grammar_worker<T: Send + 'static>(
         self: &Arc<Self>,
+        bytes: usize,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.in_turn(&self.workers.grammars, work).await
+        self.in_turn(&self.workers.grammars, bytes, work).await
     }
 
     async fn in_turn<T: Send + 'static>(
         self: &Arc<Self>,
-        queue: &Arc<Semaphore>,
+        queues: &Queues,
+        bytes: usize,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<T> {
+        let queue = if bytes > LONG_BODY { &queues.long } else { &queues.short };
         let (service, permit) = (self.clone(), queue.clone().acquire_owned().await);
         aside(move || {
             let _permit = permit;

@@ -64,8 +64,7 @@ impl Structure {
 }
 
 pub fn regex(service: &Service, field: &'static str, pattern: String) -> Result<Constraint> {
-    check_allowed(service, field, pattern.len())?;
-    Ok(Constraint { field, grammar: Grammar::Regex(pattern) })
+    Constraint::allowed(service, field, Grammar::Regex(pattern))
 }
 
 /// The schema may also be given as its text.
@@ -80,8 +79,7 @@ pub fn json_schema(service: &Service, field: &'static str, given: Value) -> Resu
     if !schema.is_object() {
         return Err(ApiError::invalid(field, "must hold a JSON Schema, which is an object"));
     }
-    check_allowed(service, field, schema.to_string().len())?;
-    Ok(Constraint { field, grammar: Grammar::Json(schema) })
+    Constraint::allowed(service, field, Grammar::Json(schema))
 }
 
 pub fn check_allowed(service: &Service, field: &str, bytes: usize) -> Result<()> {
@@ -96,12 +94,16 @@ pub fn check_allowed(service: &Service, field: &str, bytes: usize) -> Result<()>
 }
 
 impl Constraint {
+    fn allowed(service: &Service, field: &'static str, grammar: Grammar) -> Result<Self> {
+        check_allowed(service, field, grammar.bytes()).map(|()| Self { field, grammar })
+    }
+
     /// One guide for each of `count` answers.
     pub async fn compile(self, service: &Arc<Service>, count: usize) -> Result<Vec<Guide>> {
         let Self { field, grammar } = self;
         let refuse = move |cause| ApiError::invalid(field, format!("cannot be enforced: {cause}"));
         service
-            .on_grammar_worker(move |service| {
+            .on_grammar_worker(grammar.bytes(), move |service| {
                 Ok(vec![service.text.grammars.compile(grammar).map_err(refuse)?; count])
             })
             .await

@@ -168,7 +168,7 @@ pub struct ServeFlags {
     /// Log the build and the GPUs before starting
     #[arg(long, short, help_heading = SERVER)]
     pub env: bool,
-    /// Threads that tokenize short prompts; long ones, and grammars, each have as many again
+    /// Threads that tokenize short prompts; long ones, short grammars and long grammars each have as many again
     #[arg(long, env, default_value_t = 2, value_name = "N", help_heading = SERVER)]
     pub validation_workers: u32,
     /// Let /generate's `decoder_input_details` fill `details.prefill`

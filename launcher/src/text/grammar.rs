@@ -9,12 +9,23 @@ use llguidance::{
 use serde_json::Value;
 use std::sync::{Arc, OnceLock};
 
+const DEAD_END: &str = "no token of this model fits it";
+
 pub enum Grammar {
     Regex(String),
     /// A JSON Schema, which must be an object.
     Json(Value),
     /// In llguidance's dialect of Lark.
     Lark(String),
+}
+
+impl Grammar {
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Regex(text) | Self::Lark(text) => text.len(),
+            Self::Json(schema) => schema.to_string().len(),
+        }
+    }
 }
 
 /// Compiles grammars for one vocabulary.
@@ -88,14 +99,15 @@ impl Clone for Guide {
 fn mask(matcher: &mut Matcher) -> Result<Arc<[u8]>, String> {
     let allowed = matcher.compute_mask_or_eos().map_err(brief)?;
     if allowed.is_zero() {
-        return Err("no token of this model fits it".into());
+        return Err(DEAD_END.into());
     }
     Ok(allowed.as_slice().iter().flat_map(|word| word.to_le_bytes()).collect())
 }
 
 /// The library's errors can quote a whole grammar.
 fn brief(error: impl ToString) -> String {
-    let text = crate::logging::one_line(&error.to_string());
+    let text = crate::logging::one_line(&error.to_string()).replace(" <non-verbose/>", "");
+    let text = text.replace("NoExtensionBias", DEAD_END);
     text[..text.floor_char_boundary(300)].into()
 }
 

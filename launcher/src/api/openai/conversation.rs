@@ -24,6 +24,7 @@ pub struct ConversationFields {
     tools: Option<Vec<Value>>,
     #[schema(value_type = Option<openapi::ToolChoice>)]
     tool_choice: Option<Value>,
+    /// By default, true for a model with a style of calls of its own
     parallel_tool_calls: Option<bool>,
     /// Introduces the tools, where the chat template has no way of its own
     tool_prompt: Option<String>,
@@ -69,8 +70,9 @@ impl Prompted {
                 "This model has no chat template to render `messages` with: {advice}"
             )));
         };
-        let (offered, several) =
-            (fields.tools.unwrap_or_default(), fields.parallel_tool_calls != Some(false));
+        // A model that was never taught to call tends to go on calling until its tokens run out.
+        let several = fields.parallel_tool_calls.unwrap_or(chat.own_style().is_some());
+        let offered = fields.tools.unwrap_or_default();
         let tools = Tools::read(service, offered, fields.tool_choice, several, chat.own_style())?;
         let conversation = Conversation {
             messages,
