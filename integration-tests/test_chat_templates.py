@@ -86,7 +86,8 @@ def test_a_flag_replaces_the_models_template(llama, tmp_path, flag):
     for_tools = (Path(__file__).with_name("templates") / "qwen.jinja").read_text()
     named = [{"name": "tool_use", "template": for_tools}, {"name": "default", "template": template}]
     config = {"chat_template": named, "bos_token": {"content": "<s>"}}
-    path.write_text(template if flag == "--chat-template" else json.dumps(config))
+    # As PowerShell saves it.
+    path.write_text(template if flag == "--chat-template" else json.dumps(config), encoding="utf-16")
     with Server(llama, flag, path) as server:
         assert_renders_as_transformers(server, tokenizer_of(llama), CONVERSATIONS[0], template)
         with_tools = server.ok(

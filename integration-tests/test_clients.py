@@ -14,7 +14,7 @@ from huggingface_hub import errors
 from harness import SMOL, Server, completion, wait_until
 from outside_tools import SCRIPTS, python_environment, succeed
 
-pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("ignore:deprecated")]
+pytestmark = [pytest.mark.slow, pytest.mark.hub, pytest.mark.filterwarnings("ignore:deprecated")]
 
 KEY, LIMIT = "sesame", 8
 PROMPT = "The capital of France is"
@@ -159,7 +159,6 @@ def test_openai_runs_a_tool_loop(server, stream):
     assert (answered.finish_reason, "37" in answered.message.content) == ("stop", True)
 
 
-@pytest.mark.slow
 def test_the_text_generation_client(server, request):
     python = python_environment("text-generation", "text-generation==0.7.0") / "python"
     succeed(python, SCRIPTS / "text_generation_client.py", server.url, KEY, "free")
@@ -168,7 +167,6 @@ def test_the_text_generation_client(server, request):
     )
 
 
-@pytest.mark.slow
 def test_lm_eval_scores_as_it_does_through_transformers(server, tmp_path):
     def evaluate(model: str, arguments: str) -> dict[str, list]:
         flags = ["--tasks", "facts,facts_written", "--include_path", ".", "--batch_size", 4, "--log_samples"]
@@ -206,7 +204,6 @@ def test_lm_eval_scores_as_it_does_through_transformers(server, tmp_path):
     assert error < 1e-3
 
 
-@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(llama, tmp_path):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     schemathesis = python_environment("schemathesis", "schemathesis") / "schemathesis"

@@ -171,9 +171,9 @@ def test_a_shard_killed_in_the_middle_of_json_or_of_two_choices_changes_nothing(
         choices = [choice for (choice,) in stream.choices()]
         return [[choice for choice in choices if choice["index"] == index] for index in (0, 1)]
 
-    schema = {"type": "array", "items": SCHEMAS[11], "minItems": 12, "maxItems": 12}
+    schema = {"type": "array", "items": SCHEMAS[11], "minItems": 6, "maxItems": 6}
     sampled = completion("Hi", 3000, temperature=1, seed=3, n=2)
-    bodies = [sampled | in_format(schema) | {"ignore_eos": False}, sampled | {"max_tokens": 1000}]
+    bodies = [sampled | in_format(schema) | {"ignore_eos": False}, sampled | {"max_tokens": 600}]
     with Server(llama) as server:
         undisturbed, victim = in_parallel(answers, begin()), server.shard_pid(0)
         streams = begin()

@@ -99,8 +99,9 @@ def _find_chat_templates(
 
 
 def _read_template(file: Path) -> str:
+    content = read_file(file, "chat_template")
     try:
-        return read_file(file, "chat_template").decode("utf-8-sig")
+        return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         message = f"`{file.name}` is not UTF-8 text: {error}"
         raise Problem("chat_template", file.name, message, "Save it as UTF-8") from error
