@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-SAMPLE_SECONDS = 0.1
+SAMPLE_SECONDS = 0.2
 
 
 def processes(pid: int) -> list[int]:
@@ -61,7 +61,7 @@ class Run:
 
 
 def watch(command: Sequence[object], meanwhile: Callable[[int], object] | None = None) -> Run:
-    """Runs it to a successful end. `meanwhile` is given its process id, ten times a second."""
+    """Runs it to a successful end. `meanwhile` is given its process id, five times a second."""
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
         began, sizes = time.perf_counter(), [0]
         process = subprocess.Popen(list(map(str, command)), stdout=stdout, stderr=stderr)

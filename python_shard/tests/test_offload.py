@@ -110,10 +110,8 @@ def test_memory_that_cannot_be_pinned_is_used_as_it_is(monkeypatch, warnings):
 def test_a_step_reads_only_the_experts_that_it_uses(tmp_path, monkeypatch):
     model, sizes = families.make("qwen3_moe", tmp_path / "model"), []
     monkeypatch.setattr(pieces, "PIECE_BYTES", 1 << 20)
-    read = shelves.read
-    monkeypatch.setattr(
-        shelves, "read", lambda file, offset, into: sizes.append(len(into)) or read(file, offset, into)
-    )
+    mapped = shelves.mapped
+    monkeypatch.setattr(shelves, "mapped", lambda *given: sizes.append(given[2]) or mapped(*given))
     # Two layers, the head, the experts and the embedding.
     logits_of(model, PROMPT[:1], load=offloading(torch.float32, (None, None, None, DISK, None)))
     # Two matrices for each of the 4 chosen among 25.

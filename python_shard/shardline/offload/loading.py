@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shardline.models import Recipe, ServedModel
 from shardline.offload.model import OffloadedModel
-from shardline.offload.pager import Pager, Piece, Slot
+from shardline.offload.pager import DeviceSlot, Pager, Piece, Slot
 from shardline.offload.pieces import DISK, EMBEDDING, RAM, SLOTS, groups_of, pieces_of
 from shardline.offload.shelves import Files, Pinner
 from shardline.ops.interface import Backend
@@ -44,9 +44,14 @@ def load_offloaded(
 
     cuts = {matrix: pieces_of(matrix, dtype) for matrix in pieces}
     sizes = {piece: bytes_of(storage.rooms(piece)) for cut in cuts.values() for piece in cut}
-    staged, pinner = device.type == "cuda" or RAM in deployment.offloaded.values(), Pinner(device)
-    slots = [Slot(pinner.memory(max(sizes.values())), device, staged) for _ in range(SLOTS)]
-    files, buffer, origin = Files(deployment, plan.rank), slots[0].host, _origin(recipe, storage)
+    pinner, largest = Pinner(device), max(sizes.values())
+    # Triton reorders codes in place, so it needs copies under its interpreter too.
+    if device.type == "cuda" or deployment.kernels == "triton" or RAM in deployment.offloaded.values():
+        on_device = [DeviceSlot(pinner.memory(largest), device) for _ in range(SLOTS)]
+        slots, buffer = list[Slot](on_device), on_device[0].host
+    else:
+        slots, buffer = [Slot() for _ in range(SLOTS)], pinner.memory(largest)
+    files, origin = Files(deployment, plan.rank), _origin(recipe, storage)
     for name, group in groups.items():
         own = [(matrix, piece) for matrix in group for piece in cuts[matrix]]
         packed = _packed([piece for _, piece in own], storage, buffer)

@@ -27,35 +27,46 @@ class Piece:
 
 
 class Slot:
-    """Room for one piece. Beside a GPU it has a second room in RAM, through which the disk is read."""
+    """Room for one piece in a CPU's budget, which the piece takes by being mapped."""
 
-    def __init__(self, host: Tensor, device: torch.device, staged: bool) -> None:
-        self.host, self.memory = host, torch.empty_like(host, device=device) if staged else host
+    def fill(self, piece: Piece) -> Tensor:
+        assert not isinstance(piece.shelf, Tensor)
+        return shelves.mapped(piece.shelf, piece.offset, piece.size)
+
+    def give_back(self) -> None:
+        """The piece's pages leave with its last tensor."""
+
+
+class DeviceSlot(Slot):
+    """Room for one piece on a GPU, and a second in RAM through which the disk is read."""
+
+    def __init__(self, host: Tensor, device: torch.device) -> None:
+        self.host, self._memory = host, torch.empty_like(host, device=device)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def fill(self, piece: Piece) -> None:
+    def fill(self, piece: Piece) -> Tensor:
         if isinstance(piece.shelf, Tensor):
             source = piece.shelf[piece.offset :][: piece.size]
         else:
             source = shelves.read(piece.shelf, piece.offset, self.host[: piece.size])
-        if self._stream:
-            with torch.cuda.stream(self._stream):
-                self.memory[: piece.size].copy_(source, non_blocking=True)
-            self._stream.synchronize()
-        elif self.memory is not self.host:
-            self.memory[: piece.size] = source
+        if not self._stream:
+            return self._memory[: piece.size].copy_(source)
+        with torch.cuda.stream(self._stream):
+            self._memory[: piece.size].copy_(source, non_blocking=True)
+        self._stream.synchronize()
+        return self._memory
 
     def give_back(self) -> None:
         """The next copy must wait for the kernels that have been queued on this piece."""
         if self._stream:
-            self._stream.wait_stream(torch.cuda.current_stream(self.memory.device))
+            self._stream.wait_stream(torch.cuda.current_stream(self._memory.device))
 
 
 class Pager:
     def __init__(self, storage: Storage, slots: Iterable[Slot]) -> None:
         self._storage, self._free = storage, list(slots)
         self._expected: deque[Piece] = deque()
-        self._arriving: dict[Piece, tuple[Slot, Future[list[Room]]]] = {}
+        self._arriving: dict[Piece, tuple[Slot, Future[tuple[list[Room], list[Tensor]]]]] = {}
         # With two, a read from the disk overlaps a copy to the GPU.
         self._readers = ThreadPoolExecutor(2)
 
@@ -68,9 +79,7 @@ class Pager:
         """The next expected piece, which the back end holds for as long as this lasts."""
         self._read_ahead()
         piece = self._expected.popleft()
-        slot, arrival = self._arriving.pop(piece)
-        rooms = arrival.result()
-        self._storage.hold(piece.matrix, rooms, carve(slot.memory, rooms))
+        slot = self._hand_over(piece)
         try:
             yield piece.matrix
         finally:
@@ -78,6 +87,11 @@ class Pager:
             slot.give_back()
             self._free.append(slot)
         self._read_ahead()
+
+    def _hand_over(self, piece: Piece) -> Slot:
+        slot, arrival = self._arriving.pop(piece)
+        self._storage.hold(piece.matrix, *arrival.result())
+        return slot
 
     def _read_ahead(self) -> None:
         wanted = dict.fromkeys(islice(self._expected, SLOTS))
@@ -91,8 +105,8 @@ class Pager:
                 slot = self._free.pop()
                 self._arriving[piece] = slot, self._readers.submit(self._fetch, piece, slot)
 
-    def _fetch(self, piece: Piece, slot: Slot) -> list[Room]:
-        slot.fill(piece)
+    def _fetch(self, piece: Piece, slot: Slot) -> tuple[list[Room], list[Tensor]]:
         PROGRESS.count += 1
         # Worked out afresh: with act-order, keeping every layout would take as much as several layers.
-        return self._storage.rooms(piece.matrix)
+        rooms = self._storage.rooms(piece.matrix)
+        return rooms, carve(slot.fill(piece), rooms)

@@ -3,8 +3,10 @@
 import errno
 import fcntl
 import hashlib
+import mmap
 import os
 import tempfile
+import warnings
 import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -21,11 +23,17 @@ from shardline.problems import Problem
 from shardline.progress import PROGRESS
 from shardline.proto import control_pb2 as control
 
+# Nothing writes to mapped weights.
+warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
+
 DISK_HINT = "Free some space, or choose another disk with `--offload-dir`"
 
 
 class DamagedFile(RuntimeError):
     """No `Problem`, since a restart writes the file again."""
+
+    def __str__(self) -> str:
+        return "a file of offloaded weights was cut short"
 
 
 def folder_of(deployment: control.Deployment, rank: int) -> Path:
@@ -110,8 +118,20 @@ def _is_sound(file: BinaryIO, stamp: bytes, size: int, buffer: Tensor) -> bool:
 def read(file: BinaryIO, offset: int, into: Tensor) -> Tensor:
     PROGRESS.count += 1
     if os.preadv(file.fileno(), [into.numpy().data], offset) != len(into):
-        raise DamagedFile("a file of offloaded weights was cut short")
+        raise DamagedFile
     return into
+
+
+def mapped(file: BinaryIO, offset: int, size: int) -> Tensor:
+    """The page cache's own pages, which spares a copy. They are ours until the tensor is dropped."""
+    PROGRESS.count += 1
+    # This reads ahead better than page faults do, and gives an error where they would give SIGBUS.
+    with Path(os.devnull).open("wb") as nowhere:
+        if os.sendfile(nowhere.fileno(), file.fileno(), offset, size) != size:
+            raise DamagedFile
+    skipped, flags = offset % mmap.PAGESIZE, mmap.MAP_SHARED | mmap.MAP_POPULATE
+    memory = mmap.mmap(file.fileno(), skipped + size, flags, mmap.PROT_READ, offset=offset - skipped)
+    return torch.frombuffer(memory, dtype=torch.uint8, offset=skipped)
 
 
 class Pinner:
