@@ -89,7 +89,7 @@ def test_checkpoints_that_other_tools_wrote(name):
 @thorough
 def test_graphs_give_what_eager_steps_do(llama):
     def answers(batches):
-        with Server(llama, *TRITON, "--cuda-graphs", batches) as server:
+        with Server(llama, *sharded(1), *TRITON, "--cuda-graphs", batches) as server:
             assert (f"Recording decode steps of {batches}" in server.log) == (batches != "0")
             options = {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.3}
             return in_parallel(
@@ -117,7 +117,7 @@ def test_a_kernel_that_fails_on_one_rank_is_replaced_on_all_with_a_warning(llama
 
 @slow
 def test_kernels_asked_for_by_name_are_not_replaced(llama):
-    ended = run(*model_flags(llama, *TRITON), env=injecting(wrong_kernels=["product"]))
+    ended = run(*model_flags(llama, *sharded(1), *TRITON), env=injecting(wrong_kernels=["product"]))
     assert ended.status == 1
     assert ended.last_line.startswith("Error: ShardCannotStart:")
     assert "the Triton kernel for `linear` failed its self-test: on " in ended.last_line

@@ -61,7 +61,7 @@ def prepare(start, *_):
     def launch_wrongly(kernel, grid, out, *arguments, **settings):
         launch(kernel, grid, out, *arguments, **settings)
         if kernel.fn.__name__ in FAULTS["wrong_kernels"]:
-            out.view(-1)[: max(1, out.shape[-1] // 2)] += 1
+            out.view(-1)[-max(1, out.shape[-1] // 2) :] += 1
 
     if is_faulty() and "wrong_kernels" in FAULTS:
         queue.launch = launch_wrongly

@@ -25,7 +25,7 @@ def examine(model, monkeypatch):
         monkeypatch.setattr(devices, "triton_problems", lambda compiles: [])
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: (15 * GIB, 16 * GIB))
         fields = {"cores": 2, "max_sequences": 20, "cuda_memory_fraction": 1} | fields
-        return findings.examine(Settings(model=ModelSource(model_id=str(model)), **fields))
+        return findings.examine(Settings(model=ModelSource(model_id=str(model)), **fields), resting_bytes=0)
 
     return with_cards
 
@@ -76,6 +76,8 @@ def test_what_triton_lacks_on_a_host_is_named(monkeypatch, tmp_path):
     messages = [problem.message for problem in triton_host.triton_problems(compiles=True)]
     causes = ["too old", "`no-such-compiler`", "`Python.h`", "cannot keep its kernels"]
     assert all(cause in message for cause, message in zip(causes, messages, strict=True))
+    monkeypatch.setattr(triton_host.metadata, "version", {"triton": "3.6.0", "numpy": "2.4.1"}.get)
+    assert "interpreter does not work" in list(triton_host.triton_problems(compiles=False))[-1].message
     monkeypatch.setattr(triton_host.util, "find_spec", lambda _: None)
     assert [str(problem) for problem in triton_host.triton_problems(compiles=False)] == [
         "Triton is not installed"

@@ -2,14 +2,17 @@
 
 import pytest
 import torch
-from in_process import PROMPT, assert_close, logits_of
+from in_process import PROMPT, assert_close, logits_of, recipe_of
 from on_triton import for_a_thread
 
 import families
 import quantized_models as formats
+from shardline.ops.collective import Alone
+from shardline.ops.triton import self_test
+from shardline.problems import Problems
 from tiny_models import Reference
 
-TIERS = {"gemma3": (), "olmoe": pytest.mark.slow, "falcon-alibi": pytest.mark.slow}
+TIERS = dict.fromkeys(["gemma3", "olmoe", "falcon-alibi"], pytest.mark.slow)
 SHORT, CHUNKS = PROMPT[:40], (23, 1)
 
 
@@ -62,3 +65,46 @@ def test_formats_on_uneven_shards(tmp_path, family, writers, dtype):
     else:
         theirs = (Reference(dense, dtype).distributions(SHORT) - exact).abs().mean()
         assert (found.log_softmax(1) - exact).abs().mean() <= 2 * theirs
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("family", "writer", "dtype", "wrong", "blamed"),
+    [
+        (
+            "mixtral",
+            formats.fp8("weight_scale_inv", (32, 32)),
+            torch.bfloat16,
+            "round_to_fp8",
+            {"linear", "experts"},
+        ),
+        ("deepseek_v3", None, torch.float16, "rotate", {"rotate"}),
+        ("gemma2", formats.packed(4, 32), torch.float32, "widen", {"linear"}),
+    ],
+    ids=["fp8", "latent", "hosted"],
+)
+def test_the_self_test_at_every_row_count_blames_only_the_wrong_kernel(
+    tmp_path, monkeypatch, family, writer, dtype, wrong, blamed
+):
+    monkeypatch.setattr(self_test, "INTERPRETED_ROWS", None)
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    sizes |= {"hidden_size": 64, "intermediate_size": 32}
+    sizes |= {"num_key_value_heads": 2} if family == "deepseek_v3" else {"head_dim": 16}
+    path = families.make(family, tmp_path / "dense", **sizes)
+    path = formats.quantize(path, tmp_path / "packed", writer) if writer else path
+    model, checkpoint = recipe_of(path, Problems()).build(Alone.plan, Problems())
+    backend = for_a_thread(dtype, Alone())
+    if wrong == "round_to_fp8" and not backend.queue.card.has_fp8:
+        pytest.skip("this card has no FP8")
+    backend.load(checkpoint.weights, lambda count: None)
+    launch = backend.queue.launch
+
+    def launch_wrongly(kernel, grid, out, *arguments, **settings):
+        launch(kernel, grid, out, *arguments, **settings)
+        if kernel.fn.__name__ == wrong:
+            out[:, ::2] = 0
+
+    backend.queue.launch = launch_wrongly
+    faults = self_test.find_faults(backend, model, 700)
+    assert set(faults) == blamed
+    assert all("is off by" in fault for fault in faults.values())

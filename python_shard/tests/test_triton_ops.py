@@ -291,7 +291,7 @@ def test_attention_over_ragged_batches(case, dtype):
     assert_like_reference(weights, dtype, hidden, sequences, [step for step in steps if any(step)])
 
 
-@each_dtype([0, 100], quick=[0])
+@each_dtype([0, 100], quick=[1])
 def test_a_long_context_is_split(case, dtype):
     weights, length = Weights(), 4000 if DEVICE == "cuda" else 150
     hidden = attention(weights, ShardPlan(0, 1).heads(1, 1), 24, 24, window=case)

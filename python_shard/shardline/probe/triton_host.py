@@ -19,14 +19,13 @@ def triton_problems(compiles: bool) -> Iterator[Problem]:
     if util.find_spec("triton") is None:
         yield _problem("Triton is not installed", "Install `triton`, which torch's CUDA build brings")
         return
-    # Nightly builds of torch bring it under another name.
-    for found in metadata.distributions(name="triton"):
-        if tuple(int(part) for part in found.version.split(".")[:2]) < OLDEST:
-            yield _problem(
-                f"Triton {found.version} is too old", "Install Triton {}.{} or later".format(*OLDEST)
-            )
-        break
+    version = _version_of("triton")
+    if version and version < OLDEST:
+        yield _problem("Triton {}.{} is too old".format(*version), "Install {}.{} or later".format(*OLDEST))
     if not compiles:
+        if version == (3, 6) and _version_of("numpy") >= (2, 4):
+            message = "Triton 3.6's interpreter does not work with numpy 2.4 or later"
+            yield _problem(message, "Install a later Triton, or `numpy<2.4`")
         return
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if not any(map(shutil.which, compilers)):
@@ -47,6 +46,14 @@ def triton_problems(compiles: bool) -> Iterator[Problem]:
     except OSError as error:
         message = f"Triton cannot keep its kernels in `{cache}`: {error.strerror}"
         yield _problem(message, "Set `TRITON_CACHE_DIR` to a folder that can be written")
+
+
+def _version_of(package: str) -> tuple[int, ...]:
+    """Empty if it is unknown: nightly builds of torch bring Triton under another name."""
+    try:
+        return tuple(int(part) for part in metadata.version(package).split(".")[:2])
+    except metadata.PackageNotFoundError:
+        return ()
 
 
 def _problem(message: str, hint: str) -> Problem:

@@ -52,5 +52,6 @@ class Drawing:
             *(tokens, logits, settings, self._counts, self._last_drawn, self._vocabulary),
             TILE=min(tile_of(self._vocabulary), 4096 * self._queue.card.stretch),
             num_warps=16,
+            maxnreg=128,
         )
         return tokens

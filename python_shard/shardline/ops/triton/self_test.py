@@ -33,6 +33,8 @@ TOLERANCES = {torch.float32: 2e-4, torch.float16: 8e-3, torch.bfloat16: 4e-2}
 FP8_TOLERANCE = 0.12
 # One for each tile of a product, and one beyond them.
 ROW_COUNTS = (3, 24, 50, 100, MOST_PACKED_ROWS + 20)
+# The interpreter is slow and compiles nothing, so it gets this one count instead.
+INTERPRETED_ROWS: int | None = 5
 # Where the sequences of one token stand, and how long one may be.
 CONTEXTS, LONGEST = (290, 0, 37), 300
 # A step of so many rows has as many sequences, which is too many to split their keys.
@@ -95,9 +97,8 @@ class SelfTest:
 
     def _row_counts(self, instruction: Instruction) -> list[int]:
         counts = list(ROW_COUNTS)
-        if self._backend.queue.card.interpreted:
-            # The interpreter compiles nothing, and is slow.
-            counts = [len(CONTEXTS) + 2]
+        if self._backend.queue.card.interpreted and INTERPRETED_ROWS:
+            counts = [INTERPRETED_ROWS]
         elif instruction.method == "experts":
             # A tile goes by the rows that each expert can expect.
             _, routes, experts = instruction.arguments
@@ -133,7 +134,7 @@ class SelfTest:
         if instruction.method == "route":
             results, expected = ([*routes.chunk(2, dim=1)] for (routes,) in (results, expected))
         rounded = any(runner.ops.products.rounds_to_fp8(kind, rows) for kind in self._kinds(instruction))
-        tolerance = FP8_TOLERANCE if rounded else TOLERANCES[self._dtype]
+        tolerance = FP8_TOLERANCE if rounded else TOLERANCES[expected[0].dtype]
         for ours, theirs in zip(results, expected, strict=True):
             if not (error := _worst_error(ours, theirs)) <= tolerance:
                 return f"on {rows} rows it is off by {error:.2g} of the reference's result"

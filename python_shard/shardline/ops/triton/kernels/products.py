@@ -75,7 +75,7 @@ def multiply_packed(
             values, x = values.to(tl.float8e4nv, bitcast=True), x.to(tl.float8e4nv, bitcast=True)
         sums = dot(values, x, zeros)
         if x_scales is not None:
-            sums *= tl.load(x_scales + run, mask=live, other=0.0)[None, :]
+            sums *= tl.load(x_scales + run)[None, :]
         total += sums * scales[:, None]
     return total
 
@@ -164,7 +164,7 @@ def product(
         total = multiply_dense(weight_rows, x_rows, live, inputs, first_run, end_run, RUN)
     else:
         columns = first_words(weights, output, outputs, lines)
-        row_scales = None if x_scales is None else x_scales + x_row * (x_stride // RUN)
+        row_scales = None if x_scales is None else x_scales + tl.where(live, x_row, 0) * (x_stride // RUN)
         # fmt: off
         total = multiply_packed(
             columns, x_rows, row_scales, live, starts, table, first_run, end_run,
