@@ -36,6 +36,12 @@ TESTS = {
         f"{SERVED}/test_triton.py::test_graphs_give_what_eager_steps_do",
         f"{UNITS}/test_triton_steps.py",
     ],
+    "offload": [
+        f"{UNITS}/test_offload.py::test_the_tiers_beside_a_gpu",
+        f"{UNITS}/test_quantizer.py::test_spilling_everything_changes_no_byte",
+        f"{UNITS}/test_quantizer.py::test_each_width_of_code_reads_back",
+        f"{UNITS}/test_quantizer.py::test_what_is_written_computes_what_calibration_saw[mixtral-awq]",
+    ],
     "models": [f"{UNITS}/test_triton_models.py"],
     "kernels": [f"{UNITS}/test_triton_ops.py"],
 }
