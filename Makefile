@@ -31,11 +31,12 @@ lint: .venv/.test-$(TORCH)
 	scripts/lint-rust
 	@sha256sum --check --quiet $(GENERATED)/sources.sha256 || { echo 'proto/ has changed: run `make proto`'; exit 1; }
 
+# Most of a test's time is one thread importing torch, so two files run side by side.
 test: PYTEST_ARGS = -m 'not slow and not thorough'
 test-full: PYTEST_ARGS = -m 'not thorough'
 test test-full: install lint
 	cargo test --locked
-	UV='$(UV)' $(BIN)/pytest $(PYTEST_ARGS) $(ARGS)
+	UV='$(UV)' OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS) $(ARGS)
 
 bench: install .venv/.test-$(TORCH)
 	$(BIN)/python benchmarks/speed.py $(ARGS)

@@ -55,9 +55,7 @@ def test_what_the_real_tools_wrote(name, shards):
         assert assert_as_its_writer_expects(server, name)
 
 
-@pytest.mark.parametrize(
-    ("name", "shards"), cases(FAMILIES.split(), [3], {("deepseek_v3", 3), ("starcoder2", 3)})
-)
+@pytest.mark.parametrize(("name", "shards"), cases(FAMILIES.split(), [3], {("deepseek_v3", 3)}))
 def test_a_family_matches_transformers(tmp_path, name, shards):
     model = families.make(name, tmp_path)
     with Server(model, "--num-shard", shards, "--max-batch-prefill-tokens", 19) as server:
