@@ -25,11 +25,11 @@ tokenizer = cache(transformers.AutoTokenizer.from_pretrained)
 @pytest.mark.parametrize(
     ("model", "shards", "collective"),
     [
-        (SMOL, 1, "auto"),
+        pytest.param(SMOL, 1, "auto", marks=pytest.mark.slow),
         (SMOL, 2, "auto"),
-        (SMOL, 3, "auto"),
-        (SMOL, 2, "gloo"),
-        (GPT2, 1, "auto"),
+        pytest.param(SMOL, 3, "auto", marks=pytest.mark.slow),
+        pytest.param(SMOL, 2, "gloo", marks=pytest.mark.slow),
+        pytest.param(GPT2, 1, "auto", marks=pytest.mark.slow),
         (GPT2, 5, "auto"),
     ],
 )
@@ -75,7 +75,8 @@ def test_the_openai_client_chats(smol):
     assert streamed.choices[0].message.role == "assistant"
     assert streamed.choices[0].message.content == whole.choices[0].message.content
     assert streamed.choices[0].logprobs == whole.choices[0].logprobs
-    assert streamed.usage == whole.usage
+    assert streamed.usage.total_tokens == whole.usage.total_tokens
+    assert streamed.usage.prompt_tokens_details.cached_tokens == (len(prompt) - 1) // 16 * 16
     assert [model.id for model in client.models.list()] == [SMOL]
     with pytest.raises(openai.UnprocessableEntityError) as refusal:
         client.chat.completions.create(**asked, top_p=2)

@@ -66,10 +66,8 @@ class Vocabulary:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         names: dict[str, Any] = dict(self._text.special_tokens)
-        rendered, _ = render_jinja_template(
-            [messages], tools, chat_template=self._text.chat_template, **names
-        )
-        return rendered[0]
+        rendered = render_jinja_template([messages], tools, chat_template=self._text.chat_template, **names)
+        return str(rendered[0][0])
 
 
 def read_samples(path: Path, vocabulary: Vocabulary, count: int, length: int) -> Samples:
