@@ -12,8 +12,9 @@ from itertools import pairwise
 from pathlib import Path
 
 from serving import BINARY, GPT2, SMOL, Server, cpu_name, serving
-from shardline.bench import Client, batch, single, words
+from shardline.bench.client import words
 from watching import held_bytes, processes
+from workloads import batch, over_http, single
 
 EVERY_FILTER = {"temperature": 0.8, "top_k": 200, "top_p": 0.9, "typical_p": 0.95}
 EVERY_PENALTY = {"repetition_penalty": 1.1, "frequency_penalty": 0.1, "presence_penalty": 0.1}
@@ -40,7 +41,7 @@ def pause_after_kill(server: Server) -> float:
     victim = server.status()["shards"][-1]["pid"]
     killer = threading.Timer(0.5, os.kill, (victim, signal.SIGKILL))
     killer.start()
-    (stream,) = Client(server.url).complete([words(random.Random(0), 32)], 256)
+    (stream,) = over_http(server.url)([words(random.Random(0), 32)], 256)
     killer.join()
     return max(after - before for before, after in pairwise(stream.arrivals))
 
@@ -51,7 +52,7 @@ def memory_against_plan(model: str, shards: str) -> str:
     plan = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["plan"]
     cache = sum(rank["cache_bytes"] for rank in plan["ranks"])
     with serving(model, "--num-shard", shards) as server:
-        (stream,) = Client(server.url).complete([words(random.Random(0), 600)], 8)
+        (stream,) = over_http(server.url)([words(random.Random(0), 600)], 8)
         measured = held_bytes(server.pid)
     planned = plan["total_bytes"] - cache + cache * (stream.prompt_tokens + 8) / plan["cache_tokens"]
     error = planned / measured - 1
@@ -63,7 +64,7 @@ def sampling_costs(server: Server) -> None:
     times: dict[str, list[tuple[float, float]]] = {name: [] for name in SAMPLERS}
     for turn in range(3):
         for name, settings in SAMPLERS.items():
-            complete, rng = Client(server.url, extra={"seed": turn, **settings}).complete, random.Random(turn)
+            complete, rng = over_http(server.url, seed=turn, **settings), random.Random(turn)
             times[name].append(
                 (1000 / single(complete, rng)["decode_tok_s"], batch(complete, rng)["gap_p50_ms"])
             )
@@ -94,9 +95,7 @@ def main() -> None:
         time.sleep(10)
         print(f"Idle, that server uses {(cpu_seconds(server) - before) / 10:.2%} of one core.")
     with serving(SMOL, "--num-shard", "6") as server:
-        speeds = [
-            single(Client(server.url).complete, random.Random(turn))["decode_tok_s"] for turn in range(3)
-        ]
+        speeds = [single(over_http(server.url), random.Random(turn))["decode_tok_s"] for turn in range(3)]
         print(f"On 6 shards, one stream runs at {statistics.median(speeds):.1f} tok/s.")
 
 

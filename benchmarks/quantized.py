@@ -15,8 +15,8 @@ import transformers
 
 from random_models import save_1b_shape
 from serving import SMOL, cpu_name, post, serving
-from shardline.bench import WORKLOADS, Client
 from speed import HEADINGS, Limits, speed, spread
+from workloads import WORKLOADS, over_http
 
 METHODS = {"bf16": [], "int8": ["--quantize", "int8"], "int4": ["--quantize", "int4"]}
 TEXT = Path("/usr/share/common-licenses/GPL-3")
@@ -60,9 +60,7 @@ def print_speeds(rounds: int) -> None:
             # The other workloads take minutes on this shape.
             for workload in HEADINGS if turn == 0 else ["single"]:
                 for name, server in servers.items():
-                    measured = WORKLOADS[workload](
-                        Client(server.url).complete, random.Random(f"{turn}/{workload}")
-                    )
+                    measured = WORKLOADS[workload](over_http(server.url), random.Random(f"{turn}/{workload}"))
                     figures[name, workload].append(next(iter(measured.values())))
 
     print(f"\nThe 1B shape on {len(os.sched_getaffinity(0))} cores of {cpu_name()}, {limits.machine.isa}\n")

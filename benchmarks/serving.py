@@ -1,6 +1,7 @@
 """Starts the installed binary on a free loopback port."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -41,7 +42,9 @@ def serving(model: str, *flags: str) -> Iterator[Server]:
         "0",
         *flags,
     ]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    # No figure may owe anything to an earlier request, unless a flag asks for that.
+    environment = os.environ | {"PREFIX_CACHING": "0"}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:
             assert process.stderr
             line = ""

@@ -14,10 +14,11 @@ import torch
 import transformers
 
 from serving import SMOL, cpu_name, serving
-from shardline.bench import WORKLOADS, Client, Complete, Stream, words
+from shardline.bench.client import Stream, words
 from shardline.ops.native import isa
 from shardline.ops.native.library import Machine
 from shardline.ops.native.store import zero_pages
+from workloads import WORKLOADS, Complete, over_http
 
 HEADINGS = {"single": "one stream, tok/s", "batch": "16 streams, tok/s", "prefill": "1,024-token prefill, ms"}
 ONE_SHARD, TWO_SHARDS = "Shardline, 1 shard", "Shardline, 2 shards"
@@ -43,7 +44,7 @@ class Generate:
                 **inputs, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False, streamer=self
             )
         # The streamer's first call brings the prompt.
-        stream = Stream(start, self._arrivals[1:], time.perf_counter(), inputs.input_ids.shape[1])
+        stream = Stream(start, self._arrivals[1:], time.perf_counter(), inputs.input_ids.shape[1], tokens)
         return [stream] * len(prompts)
 
     def put(self, tokens: torch.Tensor) -> None:
@@ -108,8 +109,8 @@ def main() -> None:
             for name in ("bfloat16", "float32")
         }
         engines = {
-            ONE_SHARD: Client(servers[0].url).complete,
-            TWO_SHARDS: Client(servers[1].url).complete,
+            ONE_SHARD: over_http(servers[0].url),
+            TWO_SHARDS: over_http(servers[1].url),
             **peers,
         }
         for complete in engines.values():

@@ -1,0 +1,51 @@
+"""The loads that the figures come from. The first of each one's figures is its headline."""
+
+import random
+import statistics
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+from shardline.bench import load
+from shardline.bench.client import Client, Stream, words
+
+Figures = dict[str, float]
+# Answers all prompts at once, each with exactly so many tokens.
+Complete = Callable[[Sequence[str], int], list[Stream]]
+
+
+def over_http(url: str, **fields: object) -> Complete:
+    def complete(prompts: Sequence[str], tokens: int) -> list[Stream]:
+        results = load.send(Client(url, extra=fields), prompts, tokens, len(prompts))
+        streams = [each for each in results if isinstance(each, Stream) and each.output_tokens == tokens]
+        assert streams == results, results
+        return streams
+
+    return complete
+
+
+def first_token(stream: Stream) -> Figures:
+    return {"ttft_ms": 1000 * (stream.arrivals[0] - stream.start)}
+
+
+def single(complete: Complete, rng: random.Random) -> Figures:
+    """One stream of 128 tokens."""
+    (stream,) = complete([words(rng, 32)], 128)
+    return {"decode_tok_s": 127 / (stream.end - stream.arrivals[0])}
+
+
+def batch(complete: Complete, rng: random.Random, count: int = 16) -> Figures:
+    """Streams of 128 tokens in and 64 out, prefill included."""
+    streams = complete([words(rng, 128) for _ in range(count)], 64)
+    wall = max(stream.end for stream in streams) - min(stream.start for stream in streams)
+    gaps = [after - before for stream in streams for before, after in pairwise(stream.arrivals)]
+    return {"output_tok_s": 64 * count / wall, "gap_p50_ms": 1000 * statistics.median(gaps)}
+
+
+def prefill(complete: Complete, rng: random.Random) -> Figures:
+    """The time to the first token after 1,024."""
+    return first_token(complete([words(rng, 1024)], 1)[0])
+
+
+WORKLOADS: dict[str, Callable[[Complete, random.Random], Figures]] = {
+    workload.__name__: workload for workload in (single, batch, prefill)
+}

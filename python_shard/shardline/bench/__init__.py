@@ -1,0 +1,1 @@
+"""`shardline bench`: a load test for any OpenAI-compatible server."""
