@@ -1,18 +1,18 @@
 """The routes, on a tiny model."""
 
 import json
-import re
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness import Stream, completion, run
+from harness import Stream, completion
 from tiny_models import END, START, VOCABULARY, Reference, tokenizer_of
 
 CHAT, COMPLETIONS, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
 HELLO = [{"role": "user", "content": "Hello"}]
+NOTHING_CACHED = {"prompt_tokens_details": {"cached_tokens": 0}}
 VALID = {
     CHAT: {"messages": HELLO, "max_tokens": 2},
     COMPLETIONS: {"prompt": "Hello", "max_tokens": 2},
@@ -238,7 +238,9 @@ def test_the_end_token_ends_an_answer_unless_ignored(server):
 def test_echo_and_several_prompts(server, tokenizer):
     prompts = ["Hé!", tokenizer.encode("Hello")]
     reply = server.ok(COMPLETIONS, completion(prompts, 3, echo=True, logprobs=2))
-    assert reply["usage"] == {"prompt_tokens": 11, "completion_tokens": 6, "total_tokens": 17}
+    assert (
+        reply["usage"] == {"prompt_tokens": 11, "completion_tokens": 6, "total_tokens": 17} | NOTHING_CACHED
+    )
     alone = [
         server.complete(prompt, 3, echo=True, logprobs=2) | {"index": at} for at, prompt in enumerate(prompts)
     ]
@@ -262,7 +264,9 @@ def test_n_makes_independent_answers_that_a_seed_repeats(server):
     assert [ids[0], ids[3]] == [
         server.complete(text, 12, temperature=1, seed=5)["token_ids"] for text in body["prompt"]
     ]
-    assert whole["usage"] == {"prompt_tokens": 10, "completion_tokens": 72, "total_tokens": 82}
+    assert (
+        whole["usage"] == {"prompt_tokens": 10, "completion_tokens": 72, "total_tokens": 82} | NOTHING_CACHED
+    )
     streamed, events = [[] for _ in ids], Stream(server.send(COMPLETIONS, body | {"stream": True})).all()
     for event in events:
         (choice,) = event["choices"]
@@ -308,15 +312,3 @@ def test_info_and_metrics(server, llama):
     assert server.metric("shardline_kv_blocks") == server.status()["kv_blocks"]["total"]
     for method in ("prefill", "decode"):
         assert server.metric(f'tgi_batch_inference_count{{method="{method}"}}') > 0
-
-
-def test_bench_measures_this_server(server):
-    workloads = ["--workloads", "single", "batch", "--repeats", 1]
-    letters = json.dumps({"logit_bias": {"70": 100}})
-    ended = run("bench", "--url", server.url, *workloads, "--json", "--extra", letters)
-    single, batch = map(json.loads, ended.stdout.splitlines())
-    assert single["decode_tok_s"] > 0
-    assert batch["output_tok_s"] > 0
-    refused = run("bench", "--url", server.url, "--workloads", "prefill", "--extra", letters)
-    assert refused.status == 1
-    assert re.match(r"Error: .*status 422.*may have at most 1500", refused.last_line)

@@ -227,7 +227,7 @@ def test_the_servers_command_line_runs_shards_for_the_example_to_drive(llama, li
 
     fetched = run("download-weights", llama, "--extension", ".safetensors", "--merge-lora", binary=binary)
     assert (fetched.status, "`--merge-lora` is ignored" in fetched.stderr) == (0, True)
-    assert "`--speculate` is not supported" in run("serve", llama, "--speculate", 2, binary=binary).last_line
+    assert "`--speculate` is the sched" in run("serve", llama, "--speculate", 2, binary=binary).last_line
 
 
 @pytest.mark.parametrize("kind", [pytest.param("linear", marks=pytest.mark.slow), "dynamic"])

@@ -103,6 +103,24 @@ def test_graphs_give_what_eager_steps_do(llama):
 
 
 @slow
+def test_guesses_and_a_cached_prefix_change_no_token(llama):
+    fields = {"logit_bias": {"70": 30, "71": 27}, "temperature": 2, "seed": 5, "frequency_penalty": 0.2}
+
+    def answers(*flags):
+        with Server(llama, *sharded(1), *TRITON, *flags) as server:
+            found = [server.complete([*PROMPT[:17], 70, 70, 70], 10, **fields) for _ in range(2)]
+            counts = ("cached_prompt_tokens", "accepted_guesses")
+            return found, [server.metric(f"shardline_{name}_total") > 0 for name in counts]
+
+    (quick, used), (plain, unused) = answers("--speculate", 3), answers("--prefix-caching", "false")
+    assert (used, unused) == ([True, True], [False, False])
+    for found, expected in zip(quick, plain, strict=True):
+        assert found["token_ids"] == expected["token_ids"]
+        logprobs = expected["logprobs"]["token_logprobs"]
+        assert found["logprobs"]["token_logprobs"] == pytest.approx(logprobs, abs=1e-4)
+
+
+@slow
 def test_a_kernel_that_fails_on_one_rank_is_replaced_on_all_with_a_warning(llama):
     faults = injecting(wrong_kernels=["attend", "draw"], rank=1, kernels_as_if_auto=True)
     with Server(llama, *sharded(2), *TRITON, env=faults) as server:

@@ -64,14 +64,17 @@ impl Launch {
             app.status.clone(),
         );
         let (links, pools) = supervisor.start().await?;
-        let (sequences, step_tokens) =
-            (deployment.max_sequences as usize, deployment.max_step_tokens as usize);
-        let offloaded = !deployment.offloaded.is_empty();
+        let limits = Limits {
+            requests: queue_limit,
+            sequences: deployment.max_sequences as usize,
+            step_tokens: deployment.max_step_tokens as usize,
+            pools,
+            offloaded: !deployment.offloaded.is_empty(),
+            outputs: deployment.max_outputs as usize,
+            shortcuts: settings.shortcuts,
+        };
         // Under `--shards-only` it is never given a request, and only notices a link that breaks.
-        let (driver, driving) = driver::spawn(
-            Limits { requests: queue_limit, sequences, step_tokens, pools, offloaded },
-            app.status.clone(),
-        );
+        let (driver, driving) = driver::spawn(limits, app.status.clone());
         let (options, max_total_tokens) = (app.options.clone(), deployment.max_total_tokens as usize);
         let service = app.service.get_or_init(|| {
             Arc::new(Service {

@@ -10,6 +10,9 @@ pub const RESTARTS: &str = "shardline_restarts_total";
 pub const BLOCKS: &str = "shardline_kv_blocks";
 pub const BLOCKS_IN_USE: &str = "shardline_kv_blocks_in_use";
 pub const TOKENS: &str = "shardline_generated_tokens_total";
+pub const CACHED_TOKENS: &str = "shardline_cached_prompt_tokens_total";
+pub const GUESSES: &str = "shardline_guessed_tokens_total";
+pub const RIGHT_GUESSES: &str = "shardline_accepted_guesses_total";
 pub const FIRST_TOKEN: &str = "shardline_first_token_duration";
 pub const BETWEEN_TOKENS: &str = "shardline_between_tokens_duration";
 pub const LOADED_BYTES: &str = "shardline_loading_done_bytes";
@@ -28,6 +31,9 @@ pub fn start() -> PrometheusHandle {
         (PREEMPTIONS, "Sequences that gave up their cache blocks, to be recomputed later"),
         (RESTARTS, "Restarts of the shards"),
         (TOKENS, "Tokens generated, counted as they come"),
+        (CACHED_TOKENS, "Prompt tokens that were found in the prefix cache"),
+        (GUESSES, "Tokens guessed under --speculate"),
+        (RIGHT_GUESSES, "Guessed tokens that proved right"),
     ];
     for (name, description) in counters {
         describe_counter!(name, description);

@@ -36,6 +36,11 @@ def admit(slot=1, tokens=(1, 2), blocks=(1,), sampling=None, **fields):
         (admit(count=3), "do not fit"),
         (admit(count=1), "do not fit"),
         (admit(allowed=bytes(7) + b"\xff"), "rules out every token"),
+        (admit(guesses=[50]), "token 50"),
+        (admit(guesses=[1] * 15), "samples and guesses more than 16"),
+        (admit(tokens=[1] * 15, guesses=[1, 1]), "1 blocks do not hold 17"),
+        (admit(guesses=[1], sample=False), "need `sample`"),
+        (admit(guesses=[1], allowed=b"\xff"), "cannot go with `allowed`"),
         (Entry(slot=2, count=1), "holds no sequence"),
     ],
 )
@@ -69,3 +74,16 @@ def test_a_mask_restricts_the_choice_but_not_the_models_own_logprob(token, tempe
     (free,), (forced,) = (outcome.tokens for outcome in engine().run(step, may_admit=True).outcomes)
     assert forced.id == token
     assert forced.logprob == free.top_logprobs[list(free.top_ids).index(token)]
+
+
+@pytest.mark.parametrize("right", range(4))
+def test_each_right_guess_gives_one_more_token_and_changes_none(right):
+    sampling = Sampling(temperature=1, seed=3, frequency_penalty=0.5, logprobs=Sampling.PROCESSED, top_n=2)
+    plain, guessing = engine(), engine()
+    decodes = [Entry(slot=1, start=start, count=1, sample=True) for start in range(2, 6)]
+    steps = [Step(entries=[entry]) for entry in (admit(sampling=sampling), *decodes)]
+    expected = [plain.run(step, may_admit=True).outcomes[0].tokens[0] for step in steps]
+    guesses = [(token.id + (place == right)) % 50 for place, token in enumerate(expected[:3])]
+    entries = [admit(slot=0, blocks=[0], guesses=[7]), admit(sampling=sampling, guesses=guesses)]
+    assert guessing.run(Step(entries=entries), may_admit=True).outcomes[1].tokens == expected[: right + 1]
+    assert guessing.run(steps[right + 1], may_admit=False).outcomes[0].tokens == [expected[right + 1]]

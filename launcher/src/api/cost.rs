@@ -14,6 +14,8 @@ pub struct Timing {
     inference: Duration,
     per_token: Duration,
     generated: u32,
+    right_guesses: u32,
+    pub cached_tokens: usize,
 }
 
 impl Timing {
@@ -26,6 +28,8 @@ impl Timing {
             inference,
             per_token: inference / generated.max(1),
             generated,
+            right_guesses: times.right_guesses(),
+            cached_tokens: times.cached_tokens(),
         }
     }
 
@@ -37,8 +41,7 @@ impl Timing {
         histogram!("tgi_request_inference_duration").record(self.inference);
         histogram!("tgi_request_mean_time_per_token_duration").record(self.per_token);
         histogram!("tgi_request_generated_tokens").record(self.generated);
-        // TGI counts accepted draft tokens here, and dashboards expect the series.
-        histogram!("tgi_request_skipped_tokens").record(0);
+        histogram!("tgi_request_skipped_tokens").record(self.right_guesses);
     }
 }
 

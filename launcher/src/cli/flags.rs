@@ -1,11 +1,12 @@
 //! The flags as typed. Those that TGI has keep its names and variables.
 
 use bytesize::ByteSize;
-use clap::{Args, builder::BoolishValueParser};
+use clap::{ArgAction, Args, builder::BoolishValueParser};
 use std::{path::PathBuf, time::Duration};
 
 const MODEL: &str = "Model";
 const DEVICES: &str = "Devices";
+const SHORTCUTS: &str = "Shortcuts";
 const LIMITS: &str = "Limits";
 const SERVER: &str = "Server";
 const FAULTS: &str = "Faults and shutdown";
@@ -91,6 +92,13 @@ pub struct ServeFlags {
     /// The share to use of each GPU's memory
     #[arg(long, env, default_value_t = 1.0, value_name = "SHARE", help_heading = DEVICES)]
     pub cuda_memory_fraction: f64,
+
+    /// Reuse the cache of prompts and answers that began alike
+    #[arg(long, env, default_value = "true", action = ArgAction::Set, value_parser = BoolishValueParser::new(), help_heading = SHORTCUTS)]
+    pub prefix_caching: bool,
+    /// Where a text repeats itself, guess up to N tokens in each step; no answer changes
+    #[arg(long, env, default_value_t = 0, value_name = "N", help_heading = SHORTCUTS)]
+    pub speculate: u32,
 
     /// Queued and running generations; more are answered with 429
     #[arg(long, env, default_value_t = 128, value_name = "N", help_heading = LIMITS)]

@@ -35,7 +35,6 @@ const NO_WATERMARK: Verdict = Ignored("watermarks are not supported");
 const NO_TUNNEL: Verdict = Ignored("no tunnel is opened");
 
 const FLAGS: &[Flag] = &[
-    Flag { neutral: Some("0"), ..value("speculate", Refused) },
     value("kv-cache-dtype", Refused),
     value("lora-adapters", Refused),
     switch("ngrok", Refused),
@@ -55,9 +54,8 @@ const FLAGS: &[Flag] = &[
 ];
 
 /// TGI's variables that have no flag, and no meaning here.
-const VARIABLES: [(&str, &str); 5] = [
+const VARIABLES: [(&str, &str); 4] = [
     ("ATTENTION", "`--kernels` chooses the kernels"),
-    ("PREFIX_CACHING", "prompts' prefixes are not cached"),
     ("PREFILL_CHUNKING", "long prompts are always cut into chunks"),
     ("TGI_WIGGLE_ROOM", "`--cuda-memory-fraction` and `--max-gpu-memory` bound the memory"),
     ("MAX_IMAGE_FETCH_SIZE", "no image is ever fetched"),

@@ -5,6 +5,7 @@ use crate::{
     api,
     failure::{Failure, Name},
     proto::control,
+    scheduler::Shortcuts,
     supervisor::Policy,
     traces::Collector,
 };
@@ -39,6 +40,7 @@ pub struct Settings {
     pub probe: control::Settings,
     pub options: api::Options,
     pub policy: Policy,
+    pub shortcuts: Shortcuts,
     pub socket_prefix: Option<PathBuf>,
     pub drain_timeout: Duration,
 }
@@ -140,6 +142,7 @@ impl TryFrom<ServeFlags> for Settings {
             probe,
             options,
             policy: Policy { max_restarts: flags.max_restarts, step_timeout: flags.step_timeout },
+            shortcuts: Shortcuts { prefix_caching: flags.prefix_caching, guesses: flags.speculate as usize },
             socket_prefix: flags.shard_uds_path,
             drain_timeout: flags.graceful_termination_timeout,
         })
@@ -159,6 +162,7 @@ fn check_ranges(flags: &ServeFlags) -> Result<(), Failure> {
         ("max-client-batch-size", Some(flags.max_client_batch_size), 1..=MOST_TOKENS),
         ("max-best-of", Some(flags.max_best_of), 1..=MOST_TOKENS),
         ("max-choices", Some(flags.max_choices), 1..=MOST_TOKENS),
+        ("speculate", Some(flags.speculate), 0..=64),
         ("validation-workers", Some(flags.validation_workers), 1..=256),
     ];
     for (name, value, range) in counts {
@@ -205,6 +209,8 @@ fn check_combinations(flags: &ServeFlags, input: Option<u32>) -> Result<(), Fail
         "`--max-input-tokens` and `--max-input-length` are one setting: give only one".into()
     } else if flags.shards_only && flags.grpc_port.is_some() {
         "`--grpc-port` takes requests, and with `--shards-only` there is no scheduler to give them to".into()
+    } else if flags.shards_only && flags.speculate > 0 {
+        "`--speculate` is the scheduler's work, and with `--shards-only` there is no scheduler".into()
     } else if flags.sharded == Some(true) && flags.num_shard == Some(1) {
         "`--sharded true` contradicts `--num-shard 1`".into()
     } else if let Some((input, total)) = input.zip(total).filter(|(input, total)| input >= total) {

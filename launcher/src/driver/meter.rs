@@ -5,27 +5,53 @@ use crate::{
     telemetry,
 };
 use metrics::{counter, gauge, histogram};
-use std::{sync::OnceLock, time::Instant};
+use std::{
+    sync::{
+        OnceLock,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+    time::Instant,
+};
 
-/// The moments in one generation's life.
+/// The moments in one generation's life, and the work that it was spared.
 pub struct Times {
     pub arrived: Instant,
     pub queued: Instant,
-    started: OnceLock<Instant>,
+    /// With the tokens that were found in the cache then.
+    started: OnceLock<(Instant, usize)>,
+    right_guesses: AtomicU32,
 }
 
 impl Times {
     pub fn queued_now(arrived: Instant) -> Self {
-        Self { arrived, queued: Instant::now(), started: OnceLock::new() }
+        Self { arrived, queued: Instant::now(), started: OnceLock::new(), right_guesses: AtomicU32::new(0) }
     }
 
-    pub(super) fn note_start(&self) {
-        self.started.get_or_init(Instant::now);
+    pub(super) fn note_start(&self, cached_tokens: usize) {
+        if self.started.set((Instant::now(), cached_tokens)).is_ok() {
+            counter!(telemetry::CACHED_TOKENS).increment(cached_tokens as u64);
+        }
+    }
+
+    pub(super) fn note_guesses(&self, made: usize, right: usize) {
+        if made > 0 {
+            self.right_guesses.fetch_add(right as u32, Relaxed);
+            counter!(telemetry::GUESSES).increment(made as u64);
+            counter!(telemetry::RIGHT_GUESSES).increment(right as u64);
+        }
     }
 
     /// When its first step was sent.
     pub fn started(&self) -> Instant {
-        self.started.get().copied().unwrap_or(self.queued)
+        self.started.get().map_or(self.queued, |started| started.0)
+    }
+
+    pub fn cached_tokens(&self) -> usize {
+        self.started.get().map_or(0, |started| started.1)
+    }
+
+    pub fn right_guesses(&self) -> u32 {
+        self.right_guesses.load(Relaxed)
     }
 }
 

@@ -254,7 +254,7 @@ impl Driver {
         let mut began = Instant::now();
         while let Some(step) = self.scheduler.plan() {
             for admitted in step.entries.iter().filter(|entry| entry.admission.is_some()) {
-                self.clients[&admitted.sequence].times.note_start();
+                self.clients[&admitted.sequence].times.note_start(admitted.positions.start);
             }
             meter::planned(&step, std::mem::replace(&mut began, Instant::now()));
             let entries =
@@ -266,6 +266,11 @@ impl Driver {
 
     fn record(&mut self, step: Step, sent: Instant, outcomes: Vec<Outcome>) {
         let (method, answered) = (meter::method(&step), Instant::now());
+        for (entry, outcome) in step.entries.iter().zip(&outcomes) {
+            if let Some((client, produced)) = self.clients.get(&entry.sequence).zip(outcome.as_ref().ok()) {
+                client.times.note_guesses(entry.guesses.len(), produced.sampled.len().saturating_sub(1));
+            }
+        }
         let events = self.scheduler.record(step, outcomes);
         self.deliver(events);
         self.meter.answered(method, sent, answered);

@@ -20,6 +20,7 @@ pub fn entry(entry: &Entry, sampling: &shard::Sampling) -> shard::Entry {
         start: entry.positions.start as u32,
         count: entry.positions.len() as u32,
         sample: entry.sample,
+        guesses: entry.guesses.clone(),
     }
 }
 

@@ -4,6 +4,8 @@
 //! shards hold can be thrown away and computed again.
 
 mod blocks;
+mod guess;
+mod prefix;
 mod sequence;
 mod step;
 #[cfg(test)]
@@ -27,6 +29,17 @@ pub struct Limits {
     pub pools: Vec<PoolSpec>,
     /// A step costs a read of the offloaded weights however few its tokens, so steps should be few and full.
     pub offloaded: bool,
+    /// The most tokens that one step samples and guesses together.
+    pub outputs: usize,
+    pub shortcuts: Shortcuts,
+}
+
+/// Ways to save work that change no answer.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Shortcuts {
+    pub prefix_caching: bool,
+    /// The most for one sequence in one step.
+    pub guesses: usize,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -78,7 +91,9 @@ impl Scheduler {
         if self.waiting.len() + self.running.len() >= self.limits.requests {
             return Err(Refusal::Overloaded);
         }
-        self.waiting.push_back(Sequence::new(id, request));
+        let Shortcuts { prefix_caching, guesses } = self.limits.shortcuts;
+        let block_tokens = self.pools.shareable_block_tokens().filter(|_| prefix_caching);
+        self.waiting.push_back(Sequence::new(id, request, block_tokens, guesses > 0));
         Ok(())
     }
 
@@ -104,6 +119,10 @@ impl Scheduler {
         if self.in_flight() == if self.limits.offloaded { 1 } else { MOST_IN_FLIGHT } {
             return None;
         }
+        // A guess starts from the latest token, and nobody knows where its step ends.
+        if self.in_flight() > 0 && self.running.iter().any(Running::has_guess) {
+            return None;
+        }
         // These cannot be in two steps at once, so a second step would only split them into two batches.
         let all_guided = self.running.iter().all(|running| running.sequence.is_guided);
         if self.in_flight() > 0 && all_guided && self.admissible().is_none() {
@@ -117,15 +136,25 @@ impl Scheduler {
             self.preempt_youngest();
         }
         // A crash is only a suspect's own if no other step is in flight.
-        if self.in_flight() > 0 && self.admissible().is_some_and(Sequence::is_quarantined) {
+        if self.in_flight() > 0 && self.admissible().is_some_and(|at| self.waiting[at].is_quarantined()) {
             return None;
         }
         self.admit();
 
         let number = self.planned_steps + 1;
-        let entries: Vec<_> = (self.shares().into_iter())
-            .map(|(index, positions)| self.running[index].plan(positions, number))
-            .collect();
+        let shares = self.shares();
+        let planned: usize = shares.iter().map(|(_, positions)| positions.len()).sum();
+        let mut spare = (self.limits.step_tokens - planned).min(self.limits.outputs - shares.len());
+        let mut entries = Vec::new();
+        for (index, positions) in shares {
+            let running = &mut self.running[index];
+            let mut guesses = running.guess(spare.min(self.limits.shortcuts.guesses));
+            if !self.pools.grow(&mut running.tables, positions.end + guesses.len()) {
+                guesses.clear();
+            }
+            spare -= guesses.len();
+            entries.push(running.plan(positions, guesses, number));
+        }
         if entries.is_empty() {
             return None;
         }
@@ -146,6 +175,7 @@ impl Scheduler {
                 Ok(produced) => self.running[index].record(entry, produced),
                 Err(cause) => vec![Event::Failed(cause)],
             };
+            self.running[index].publish(&mut self.pools);
             if new.last().is_some_and(Event::is_last) {
                 self.retire(index);
             }
@@ -175,6 +205,7 @@ impl Scheduler {
                 self.waiting.push_front(sequence);
             }
         }
+        self.pools = Pools::new(&self.limits.pools);
         events
     }
 
@@ -217,29 +248,42 @@ impl Scheduler {
         self.preemptions += 1;
     }
 
-    /// First come, first served. A sequence gets blocks for all its known tokens at once, and only if a
-    /// block is left for everyone already running: else it would be computed only to be preempted.
-    fn admissible(&self) -> Option<&Sequence> {
-        let open = !self.free_slots.is_empty()
-            && !self.running.iter().any(|running| running.sequence.is_quarantined());
-        self.waiting.front().filter(|next| open && self.pools.has_room(next.tokens.len(), self.running.len()))
+    /// The place in the queue of the next to run: first come, first served. A sequence gets blocks for all its
+    /// known tokens at once, and only if a block is left for everyone already running: else it would be computed
+    /// only to be preempted. One whose next block another is computing waits to share it, and lets others pass.
+    fn admissible(&self) -> Option<usize> {
+        if self.free_slots.is_empty() || self.running.iter().any(|running| running.sequence.is_quarantined())
+        {
+            return None;
+        }
+        for (place, next) in self.waiting.iter().enumerate() {
+            let (keys, running) = (next.skippable(), &self.running);
+            let cached = self.pools.cached(keys);
+            let lacking = keys.get(cached.len());
+            if !lacking.is_some_and(|key| running.iter().any(|other| other.will_publish(cached.len(), key))) {
+                return self.pools.has_room(cached, next.tokens.len(), running.len()).then_some(place);
+            }
+        }
+        None
     }
 
     fn admit(&mut self) {
         let mut planned: usize = self.shares().iter().map(|(_, positions)| positions.len()).sum();
         let first_new = self.running.len();
-        while let Some(next) = self.admissible()
-            && if next.is_quarantined() {
+        while let Some(place) = self.admissible()
+            && if self.waiting[place].is_quarantined() {
                 self.running.len() == first_new
             } else {
                 planned < self.limits.step_tokens
             }
-            && let Some((slot, sequence)) = self.free_slots.pop().zip(self.waiting.pop_front())
+            && let Some((slot, sequence)) = self.free_slots.pop().zip(self.waiting.remove(place))
         {
-            let mut tables = self.pools.empty_tables();
+            let cached = self.pools.cached(sequence.skippable());
+            let (mut tables, shared) = (self.pools.share(cached), cached.len());
             self.pools.grow(&mut tables, sequence.tokens.len());
-            planned += sequence.tokens.len();
-            self.running.push(Running::new(sequence, slot, tables));
+            let running = Running::new(sequence, slot, tables, shared);
+            planned += running.next_positions(self.limits.step_tokens).len();
+            self.running.push(running);
         }
     }
 

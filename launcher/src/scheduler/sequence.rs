@@ -2,7 +2,9 @@
 //! decoding, and coming back from a preemption or a restart all just narrow that gap.
 
 use super::{
-    blocks::Tables,
+    blocks::{Pools, Tables},
+    guess::Guesser,
+    prefix::{Key, Prefixes},
     step::{Admission, End, Entry, Event, Mask, Part, Produced, Request, SequenceId},
 };
 use std::{cmp::Ordering, ops::Range};
@@ -18,6 +20,8 @@ pub struct Sequence {
     pub is_guided: bool,
     /// For the token after `tokens`. It stays until that token is known, through a restart too.
     pub mask: Option<Mask>,
+    prefixes: Prefixes,
+    guesser: Option<Guesser>,
 }
 
 /// The shards died while computing these positions, and the sequence has not got past them since.
@@ -28,10 +32,14 @@ pub struct Suspicion {
 }
 
 impl Sequence {
-    pub fn new(id: SequenceId, request: Request) -> Self {
+    /// `block_tokens` is given if blocks are shared.
+    pub fn new(id: SequenceId, request: Request, block_tokens: Option<usize>, guesses: bool) -> Self {
         let prompt_len = request.prompt.len();
         Self {
             id,
+            prefixes: Prefixes::new(block_tokens, &request.prompt),
+            // Under a grammar, each guess would need a mask of its own.
+            guesser: (guesses && request.mask.is_none()).then(|| Guesser::new(&request.prompt)),
             tokens: request.prompt,
             prompt_len,
             most_tokens: prompt_len + request.max_new_tokens,
@@ -59,6 +67,21 @@ impl Sequence {
         crashes_alone >= 2
     }
 
+    /// The blocks that need no computing if they are cached: those before the first logits that are wanted.
+    pub fn skippable(&self) -> &[Key] {
+        let first_wanted = if self.unscored.is_empty() { self.tokens.len() } else { self.unscored.start };
+        self.prefixes.within(first_wanted - 1)
+    }
+
+    fn push(&mut self, token: u32) {
+        self.tokens.push(token);
+        self.mask = None;
+        self.prefixes.follow(&self.tokens);
+        if let Some(guesser) = &mut self.guesser {
+            guesser.follow(&self.tokens);
+        }
+    }
+
     fn generates(&self) -> bool {
         self.most_tokens > self.prompt_len
     }
@@ -74,15 +97,56 @@ pub struct Running {
     admitted_len: usize,
     /// Tokens computed, or in a step that is in flight.
     planned: usize,
-    /// Tokens that steps in flight will sample.
+    /// Tokens computed by steps that have returned.
+    computed: usize,
+    /// Blocks that were found in the cache, or have been offered to it.
+    published: usize,
+    /// Tokens that steps in flight will sample, beside any that they have guessed.
     pending: usize,
+    /// 0 until a step names it.
     pub last_step: u64,
 }
 
 impl Running {
-    pub fn new(sequence: Sequence, slot: u32, tables: Tables) -> Self {
-        let (sent, admitted_len) = (vec![0; tables.len()], sequence.tokens.len());
-        Self { sequence, slot, tables, sent, admitted_len, planned: 0, pending: 0, last_step: 0 }
+    /// The first `shared` blocks of the tables are computed already.
+    pub fn new(sequence: Sequence, slot: u32, tables: Tables, shared: usize) -> Self {
+        let computed = sequence.prefixes.tokens_in(shared);
+        Self {
+            sent: vec![0; tables.len()],
+            admitted_len: sequence.tokens.len(),
+            sequence,
+            slot,
+            tables,
+            planned: computed,
+            computed,
+            published: shared,
+            pending: 0,
+            last_step: 0,
+        }
+    }
+
+    /// Whether this is the key of its `index`th block, which it has yet to compute.
+    pub fn will_publish(&self, index: usize, key: &Key) -> bool {
+        index >= self.published && self.sequence.prefixes.within(self.admitted_len).get(index) == Some(key)
+    }
+
+    pub fn publish(&mut self, pools: &mut Pools) {
+        for &key in &self.sequence.prefixes.within(self.computed)[self.published..] {
+            pools.publish(&self.tables, self.published, key);
+            self.published += 1;
+        }
+    }
+
+    pub fn has_guess(&self) -> bool {
+        self.computed >= self.admitted_len && self.sequence.guesser.as_ref().is_some_and(Guesser::has_guess)
+    }
+
+    /// What may follow its next position.
+    pub fn guess(&self, most: usize) -> Vec<u32> {
+        let Sequence { tokens, most_tokens, guesser, .. } = &self.sequence;
+        let guesser = guesser.as_ref().filter(|_| self.has_guess());
+        guesser
+            .map_or_else(Vec::new, |guesser| guesser.guess(tokens, most.min(most_tokens - tokens.len() - 1)))
     }
 
     /// The next positions to compute, at most `budget` of them.
@@ -94,11 +158,11 @@ impl Running {
         self.planned..if complete || lacks_mask { self.planned } else { length.min(self.planned + budget) }
     }
 
-    /// The tables must already hold the positions.
-    pub fn plan(&mut self, positions: Range<usize>, step: u64) -> Entry {
+    /// The tables must already hold the positions and the guesses.
+    pub fn plan(&mut self, positions: Range<usize>, guesses: Vec<u32>, step: u64) -> Entry {
         let sequence = &self.sequence;
         let sample = sequence.generates() && positions.end == sequence.tokens.len() + self.pending;
-        let admission = (self.planned == 0)
+        let admission = (self.last_step == 0)
             .then(|| Admission { tokens: sequence.tokens.clone(), scored: sequence.unscored.clone() });
         let mut new_blocks = Tables::new();
         if self.tables.iter().zip(&self.sent).any(|(table, &sent)| table.len() > sent) {
@@ -114,14 +178,30 @@ impl Running {
             Ordering::Greater => Part::Decode,
         };
         let mask = sequence.mask.clone().filter(|_| sample);
-        Entry { sequence: sequence.id, slot: self.slot, admission, new_blocks, positions, sample, mask, part }
+        Entry {
+            sequence: sequence.id,
+            slot: self.slot,
+            admission,
+            new_blocks,
+            positions,
+            guesses,
+            sample,
+            mask,
+            part,
+        }
     }
 
     pub fn record(&mut self, entry: &Entry, produced: Produced) -> Vec<Event> {
-        if produced.sampled.len() != usize::from(entry.sample) {
+        let least = usize::from(entry.sample);
+        if !(least..=least + entry.guesses.len()).contains(&produced.sampled.len()) {
             return vec![Event::Failed(format!("a step returned {} tokens", produced.sampled.len()))];
         }
-        let sequence = &mut self.sequence;
+        let (sequence, right) = (&mut self.sequence, produced.sampled.len() - least);
+        (self.computed, self.planned, self.pending) =
+            (entry.positions.end + right, self.planned + right, self.pending - least);
+        if let Some(guesser) = sequence.guesser.as_mut().filter(|_| !entry.guesses.is_empty()) {
+            guesser.learn(right);
+        }
         sequence.suspicion.take_if(|suspicion| entry.positions.end >= suspicion.positions.end);
         let mut events = Vec::new();
         if !produced.scored.is_empty() {
@@ -129,9 +209,7 @@ impl Running {
             events.push(Event::Scored(produced.scored));
         }
         for token in produced.sampled {
-            self.pending -= 1;
-            sequence.tokens.push(token.id);
-            sequence.mask = None;
+            sequence.push(token.id);
             events.push(if sequence.tokens.len() == sequence.most_tokens {
                 Event::Finished(Some(token), End::Length)
             } else if sequence.end_ids.contains(&token.id) {
@@ -139,6 +217,9 @@ impl Running {
             } else {
                 Event::Token(token)
             });
+            if events.last().is_some_and(Event::is_last) {
+                break;
+            }
         }
         if !sequence.generates() && entry.positions.end == sequence.prompt_len {
             events.push(Event::Finished(None, End::Length));

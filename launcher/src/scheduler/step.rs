@@ -48,6 +48,8 @@ pub struct Entry {
     pub new_blocks: Tables,
     /// The last may be that of a token which the step before is still sampling.
     pub positions: Range<usize>,
+    /// What may follow. The step samples one more token for each of them that proves right.
+    pub guesses: Vec<u32>,
     pub sample: bool,
     pub mask: Option<Mask>,
     pub part: Part,

@@ -10,8 +10,10 @@ const END: u32 = 0;
 const POISON: u32 = 1000;
 const FAULTY: u32 = 1001;
 
+/// Mostly repeats itself, so that some guesses are right.
 fn next_token(history: &[u32]) -> u32 {
-    history.iter().fold(7, |hash, token| (hash * 31 + token + 3) % 1009) % 23
+    let hash = history.iter().fold(7, |hash, token| (hash * 31 + token + 3) % 1009);
+    if hash % 5 > 0 && history.len() >= 3 { history[history.len() - 3] % 23 } else { hash % 23 }
 }
 
 /// Names the position that it is for.
@@ -69,12 +71,14 @@ impl FakeShard {
         if let Some(Admission { tokens, scored }) = &entry.admission {
             let slot = Slot { tokens: tokens.clone(), scored: scored.clone(), tables: vec![Vec::new(); 2] };
             self.slots.insert(entry.slot, slot);
-            self.state_owners.insert(entry.new_blocks[1][0], entry.sequence);
+            if let Some(state) = entry.new_blocks.get(1) {
+                self.state_owners.insert(state[0], entry.sequence);
+            }
         }
         let slot = self.slots.get_mut(&entry.slot).unwrap();
         slot.tables.iter_mut().zip(&entry.new_blocks).for_each(|(table, new)| table.extend(new));
-        assert_eq!(slot.tables[1].len(), 1);
-        assert_eq!(self.state_owners[&slot.tables[1][0]], entry.sequence);
+        assert!(slot.tables[1].len() <= 1);
+        assert!(slot.tables[1].iter().all(|state| self.state_owners[state] == entry.sequence));
         let Some(new) = slot.tokens.get(entry.positions.clone()) else {
             return Some(Err("after a failure".into()));
         };
@@ -84,8 +88,9 @@ impl FakeShard {
             return Some(Err("faulty".into()));
         }
         let place = |position: usize| (slot.tables[0][position / BLOCK_TOKENS], position % BLOCK_TOKENS);
-        self.cache.extend(entry.positions.clone().map(|position| (place(position), slot.tokens[position])));
-        let history: Vec<_> = (0..entry.positions.end)
+        let written = (entry.positions.start..).zip(new.iter().chain(&entry.guesses));
+        self.cache.extend(written.map(|(position, &token)| (place(position), token)));
+        let history: Vec<_> = (0..entry.positions.end + entry.guesses.len())
             .map(|position| self.cache.get(&place(position)).copied().unwrap_or(99))
             .collect();
         let scored =
@@ -95,8 +100,14 @@ impl FakeShard {
         if entry.sample {
             assert!(entry.mask.as_ref().is_none_or(|mask| *mask == mask_for(slot.tokens.len())));
             assert_eq!(entry.positions.end, slot.tokens.len());
-            slot.tokens.push(next_token(&history));
-            produced.sampled.push(token(next_token(&history)));
+            for guess in entry.guesses.iter().map(Some).chain([None]) {
+                let sampled = next_token(&history[..slot.tokens.len()]);
+                slot.tokens.push(sampled);
+                produced.sampled.push(token(sampled));
+                if guess != Some(&sampled) {
+                    break;
+                }
+            }
         }
         Some(Ok(produced))
     }
@@ -126,6 +137,8 @@ impl World {
                 step_tokens,
                 pools,
                 offloaded: false,
+                outputs: sequences.max(5),
+                shortcuts: Shortcuts { prefix_caching: true, guesses: 0 },
             }),
             shard: FakeShard::default(),
             in_flight: VecDeque::new(),
@@ -135,6 +148,15 @@ impl World {
             crashes: 0,
             owed_masks: VecDeque::new(),
         }
+    }
+
+    /// Drops the recurrent layer, which keeps blocks from being shared.
+    fn sharing(mut self, guesses: usize) -> Self {
+        let mut limits = self.scheduler.limits;
+        limits.pools.pop();
+        limits.shortcuts.guesses = guesses;
+        self.scheduler = Scheduler::new(limits);
+        self
     }
 
     fn submit(&mut self, request: Request) -> Result<SequenceId, Refusal> {
@@ -154,7 +176,10 @@ impl World {
         let step = self.scheduler.plan()?;
         let limits = &self.scheduler.limits;
         assert!(step.entries.len() <= limits.sequences);
-        assert!(step.entries.iter().map(|entry| entry.positions.len()).sum::<usize>() <= limits.step_tokens);
+        let guesses: usize = step.entries.iter().map(|entry| entry.guesses.len()).sum();
+        let known: usize = step.entries.iter().map(|entry| entry.positions.len()).sum();
+        assert!(known + guesses <= limits.step_tokens && step.entries.len() + guesses <= limits.outputs);
+        assert!(guesses == 0 || self.in_flight.is_empty());
         for entry in &step.entries {
             assert!(
                 !self.cancelled.contains(&entry.sequence) && self.transcripts[&entry.sequence].end.is_none()
@@ -212,14 +237,24 @@ impl World {
         }
     }
 
-    /// Every block has one owner or is free, and a step in flight names only sequences that own theirs.
+    /// Every block has owners or is free, and a step in flight names only sequences that own theirs.
     fn check_ownership(&self) {
         let holders = || self.scheduler.running.iter().chain(&self.scheduler.retired);
-        let held: Vec<_> = holders()
+        let held: HashSet<_> = holders()
             .flat_map(|holder| holder.tables.iter().enumerate())
             .flat_map(|(pool, table)| table.iter().map(move |block| (pool, block)))
             .collect();
-        assert_eq!(held.len(), held.iter().collect::<HashSet<_>>().len());
+        let mut written = HashSet::new();
+        for holder in holders() {
+            let own = self.in_flight.iter().flat_map(|step| &step.entries);
+            let own = own.filter(|entry| entry.sequence == holder.sequence.id);
+            let positions =
+                own.flat_map(|entry| entry.positions.start..entry.positions.end + entry.guesses.len());
+            written.extend(positions.map(|position| holder.tables[0][position / BLOCK_TOKENS]));
+        }
+        for block in written {
+            assert_eq!(holders().filter(|holder| holder.tables[0].contains(&block)).count(), 1);
+        }
         assert_eq!(held.len(), self.scheduler.counts().blocks_in_use);
         assert_eq!(holders().count() + self.scheduler.free_slots.len(), self.scheduler.limits.sequences);
         for entry in self.in_flight.iter().flat_map(|step| &step.entries) {
@@ -375,6 +410,62 @@ fn crashes_at_different_places_fail_nobody() {
     world.assert_undisturbed(id);
 }
 
+#[test]
+fn a_prefix_is_computed_once_and_an_answer_counts_as_one() {
+    let mut world = World::new(4, 64, 100).sharing(0);
+    let first = world.submit(request(10, 9)).unwrap();
+    world.run_to_end();
+    let prompt = [world.requests[0].prompt.clone(), world.transcripts[&first].sampled.clone()].concat();
+    let followers = [
+        (Request { prompt, ..request(1, 3) }, 16),
+        (request(8, 3), 4),
+        (Request { score_prompt: true, ..request(10, 3) }, 0),
+        (Request { prompt: vec![5, 6, 7, 8, 9], ..request(1, 3) }, 0),
+    ];
+    for (request, cached) in followers {
+        let id = world.submit(request).unwrap();
+        assert_eq!(world.plan().unwrap().entries[0].positions.start, cached);
+        world.run_to_end();
+        world.assert_undisturbed(id);
+    }
+    world.crash();
+    world.submit(request(10, 1)).unwrap();
+    assert_eq!(world.plan().unwrap().entries[0].positions, 0..10);
+}
+
+#[test]
+fn a_twin_waits_until_the_blocks_are_computed_and_lets_others_pass() {
+    let mut world = World::new(4, 64, 100).sharing(0);
+    for request in [request(10, 1), request(10, 1), request(3, 1)] {
+        world.submit(request).unwrap();
+    }
+    assert_eq!(shape(world.plan()), [(0, 10), (2, 3)]);
+    assert!(world.plan().is_none());
+    world.answer();
+    assert_eq!(shape(world.plan()), [(1, 2)]);
+}
+
+#[test]
+fn the_end_of_the_longest_unused_prefix_makes_room() {
+    let mut world = World::new(4, 64, 6).sharing(0);
+    let starts = [1, 11, 21, 11, 1].map(|first| {
+        world.submit(Request { prompt: (first..first + 9).collect(), ..request(1, 1) }).unwrap();
+        let start = world.plan().unwrap().entries[0].positions.start;
+        world.run_to_end();
+        start
+    });
+    assert_eq!(starts, [0, 0, 0, 8, 4]);
+}
+
+#[test]
+fn right_guesses_save_steps() {
+    let mut world = World::new(4, 64, 100).sharing(4);
+    let id = world.submit(request(5, 200)).unwrap();
+    world.run_to_end();
+    world.assert_undisturbed(id);
+    assert!(world.scheduler.planned_steps < 170, "{}", world.scheduler.planned_steps);
+}
+
 #[derive(Clone, Debug)]
 enum Action {
     Submit(Request),
@@ -387,7 +478,9 @@ enum Action {
 
 fn action() -> impl Strategy<Value = Action> {
     let token = prop_oneof![200 => 1..23u32, 1 => Just(POISON), 1 => Just(FAULTY)];
-    let request = (prop::collection::vec(token, 1..20), 0..20usize, any::<[bool; 3]>()).prop_map(
+    let prompt = (0..14u32, prop::collection::vec(token, 1..8))
+        .prop_map(|(common, own)| (1..=common).chain(own).collect::<Vec<_>>());
+    let request = (prompt, 0..20usize, any::<[bool; 3]>()).prop_map(
         |(prompt, max_new_tokens, [ends, score_prompt, guided])| Request {
             mask: guided.then(|| mask_for(prompt.len())),
             prompt,
@@ -414,9 +507,13 @@ proptest! {
         sequences in 1..7usize,
         step_tokens in 1..24usize,
         blocks in 3..24usize,
+        guesses in prop::option::weighted(0.7, 0..5usize),
         actions in prop::collection::vec(action(), 1..200),
     ) {
         let mut world = World::new(sequences, step_tokens, blocks);
+        if let Some(guesses) = guesses {
+            world = world.sharing(guesses);
+        }
         let mut chance_crashes = 0;
         for action in actions {
             match action {

@@ -27,6 +27,16 @@ class Placed:
     first_row: int
     outcome: protocol.Outcome
 
+    @property
+    def last_known_row(self) -> int:
+        """Those of its guesses follow."""
+        return self.first_row + self.entry.count - 1
+
+    def has_confirmed(self, guesses: int) -> bool:
+        """Whether the tokens that it has sampled are its first so many guesses."""
+        sampled = [token.id for token in self.outcome.tokens]
+        return len(sampled) == guesses and sampled == self.entry.guesses[:guesses]
+
 
 class Engine:
     # How many steps may have begun and not yet finished.
@@ -87,19 +97,22 @@ class Engine:
         """Gives the call that finishes the step. Here nothing is left for that to do."""
         result = protocol.StepResult(generation=step.generation, number=step.number)
         placed: dict[int, Placed] = {}
-        rows = 0
+        rows, spare_outputs = 0, self._capacity.outputs - sum(entry.sample for entry in step.entries)
         for entry in step.entries:
             outcome = result.outcomes.add()
             try:
                 if entry.slot in placed:
                     raise BadEntry(f"slot {entry.slot} is in this step twice")
                 slot = self._update_slot(entry, may_admit)
+                if entry.guesses:
+                    self._check_guesses(entry, spare_outputs)
                 self._place(entry, slot, len(placed), rows)
             except BadEntry as error:
                 outcome.error = str(error)
                 continue
             placed[entry.slot] = Placed(entry, slot, rows, outcome)
-            rows += entry.count
+            rows += entry.count + len(entry.guesses)
+            spare_outputs -= len(entry.guesses)
         if placed:
             self._compute(rows, [each for each in placed.values() if each.entry.sample])
             for each in placed.values():
@@ -142,13 +155,22 @@ class Engine:
         if (largest := max([*tokens, *entry.admission.sampling.logit_bias])) >= self._vocabulary:
             raise BadEntry(f"token {largest} is not below the vocabulary's {self._vocabulary}")
 
+    def _check_guesses(self, entry: protocol.Entry, spare_outputs: int) -> None:
+        if entry.allowed or not entry.sample:
+            raise BadEntry("`guesses` need `sample`, and cannot go with `allowed`")
+        if len(entry.guesses) > spare_outputs:
+            raise BadEntry(f"the step samples and guesses more than {self._capacity.outputs} tokens")
+        if max(entry.guesses) >= self._vocabulary:
+            raise BadEntry(f"token {max(entry.guesses)} is not below the vocabulary's {self._vocabulary}")
+
     def _place(self, entry: protocol.Entry, slot: Slot, index: int, row: int) -> None:
-        start, count = entry.start, entry.count
-        end = start + count
+        start, count = entry.start, entry.count + len(entry.guesses)
+        known, end = start + entry.count, start + count
         if (
-            count == 0
-            or end > min(slot.length, self._capacity.positions)
-            or (entry.sample and end != slot.length)
+            known == start
+            or known > slot.length
+            or end > self._capacity.positions
+            or (entry.sample and known != slot.length)
         ):
             raise BadEntry(f"positions {start} to {end} do not fit a sequence of {slot.length} tokens")
         if row + count > self._capacity.tokens:
@@ -158,18 +180,36 @@ class Engine:
         for group, held in zip(self._blocks, slot.block_counts, strict=True):
             if held < (1 if group.kind is CacheKind.RECURRENT else -(-end // BLOCK_TOKENS)):
                 raise BadEntry(f"{held} blocks do not hold {end} tokens")
-        self._token_ids[row : row + count] = slot.tokens[start:end]
+        self._token_ids[row : row + entry.count] = slot.tokens[start:known]
+        if entry.guesses:
+            self._token_ids[row + entry.count : row + count] = entry.guesses
         self._positions[row : row + count] = self._counting[start:end]
         self._spans[index] = (entry.slot, start, count)
 
-    def _logits(self, rows: int, sampling: Sequence[Placed]) -> Tensor:
-        self._picked[: len(sampling)] = [each.first_row + each.entry.count - 1 for each in sampling]
-        return self._runner.step(rows, len(sampling))
-
     def _compute(self, rows: int, sampling: Sequence[Placed]) -> None:
-        logits = self._logits(rows, sampling)
-        if not sampling:
-            return
+        picked = [each.last_known_row for each in sampling]
+        # Each guessing entry, with the row of logits that follows its first guess.
+        guessing = []
+        for each in sampling:
+            if guesses := each.entry.guesses:
+                guessing.append((each, len(picked)))
+                picked.extend(range(each.last_known_row + 1, each.last_known_row + 1 + len(guesses)))
+        self._picked[: len(picked)] = picked
+        logits = self._runner.step(rows, len(picked))
+        if sampling:
+            self._sample(logits[: len(sampling)], sampling)
+        right = 0
+        while guessing:
+            self._wait_for_tokens()
+            guessing = [(each, row) for each, row in guessing if each.has_confirmed(right + 1)]
+            if guessing:
+                self._sample(logits[[row + right for _, row in guessing]], [each for each, _ in guessing])
+            right += 1
+
+    def _wait_for_tokens(self) -> None:
+        """Until all that were sampled are in their outcomes, as here they are at once."""
+
+    def _sample(self, logits: Tensor, sampling: Sequence[Placed]) -> None:
         histories = [(each.slot.sampler, each.slot.tokens) for each in sampling]
         chosen = sample(self._backend, logits, histories, [each.entry.allowed for each in sampling])
         for each, token in zip(sampling, chosen, strict=True):

@@ -1,13 +1,14 @@
 """An engine that only queues each step, so that the next one can be queued while it runs.
 
 When a step's results are read differs from rank to rank, so no decision may depend on them. A sampled token
-takes its place in the slot at once, and reaches the next step on the device.
+takes its place in the slot at once, and reaches the next step on the device. Only a step with guesses waits.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 
 import numpy as np
+from torch import Tensor
 
 from shardline.engine.device_sampler import DeviceSampler, Row
 from shardline.engine.engine import NOT_FINITE, Engine, Placed
@@ -41,18 +42,23 @@ class OverlappedEngine(Engine):
         readers: list[Callable[[], None]] = []
         self._readers = readers
         result, wait = super().begin(step, may_admit), self._queue.mark()
-        has_partners = self._backend.collective.plan.ranks > 1
 
         def finish() -> protocol.StepResult:
-            # NCCL's calls only queue their work, so this is where a rank really waits for the others.
-            with PROGRESS.waiting_for_ranks() if has_partners else nullcontext():
-                wait()
-            PROGRESS.count += 1
-            for read in readers:
-                read()
+            self._read(wait, readers)
             return result()
 
         return finish
+
+    def _wait_for_tokens(self) -> None:
+        self._read(self._queue.mark(), self._readers)
+
+    def _read(self, wait: Callable[[], object], readers: list[Callable[[], None]]) -> None:
+        # NCCL's calls only queue their work, so this is where a rank really waits for the others.
+        with PROGRESS.waiting_for_ranks() if self._backend.collective.plan.ranks > 1 else nullcontext():
+            wait()
+        PROGRESS.count += 1
+        while readers:
+            readers.pop(0)()
 
     def _admit(self, entry: protocol.Entry) -> Slot:
         slot = super()._admit(entry)
@@ -64,10 +70,7 @@ class OverlappedEngine(Engine):
         if entry.start + entry.count == slot.length > slot.admitted:
             self._token_ids[row + entry.count - 1] = drawn_by(entry.slot)
 
-    def _compute(self, rows: int, sampling: Sequence[Placed]) -> None:
-        logits = self._logits(rows, sampling)
-        if not sampling:
-            return
+    def _sample(self, logits: Tensor, sampling: Sequence[Placed]) -> None:
         wanted = [
             Row(each.entry.slot, each.slot.sampler, each.slot.length, each.entry.allowed) for each in sampling
         ]

@@ -164,6 +164,7 @@ def _plan(
     deployment.dtype, deployment.cores = str(request.dtype).removeprefix("torch."), settings.cores
     deployment.max_total_tokens, deployment.max_step_tokens = plan.capacity.positions, plan.capacity.tokens
     deployment.max_sequences, deployment.cache_blocks = plan.capacity.sequences, plan.blocks
+    deployment.max_outputs = plan.capacity.outputs
     _choose_for_gpus(settings, devices, request.budget, deployment)
     if not plan.fits:
         raise memory.refusal(request, plan, build_ranks, placement.place, settings.offload)

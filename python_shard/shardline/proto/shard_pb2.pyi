@@ -76,7 +76,7 @@ class Step(_message.Message):
     def __init__(self, generation: _Optional[int] = ..., number: _Optional[int] = ..., entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ...) -> None: ...
 
 class Entry(_message.Message):
-    __slots__ = ("slot", "admission", "new_blocks", "start", "count", "sample", "allowed")
+    __slots__ = ("slot", "admission", "new_blocks", "start", "count", "sample", "allowed", "guesses")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     ADMISSION_FIELD_NUMBER: _ClassVar[int]
     NEW_BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +84,7 @@ class Entry(_message.Message):
     COUNT_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_FIELD_NUMBER: _ClassVar[int]
     ALLOWED_FIELD_NUMBER: _ClassVar[int]
+    GUESSES_FIELD_NUMBER: _ClassVar[int]
     slot: int
     admission: Admission
     new_blocks: _containers.RepeatedCompositeFieldContainer[Blocks]
@@ -91,7 +92,8 @@ class Entry(_message.Message):
     count: int
     sample: bool
     allowed: bytes
-    def __init__(self, slot: _Optional[int] = ..., admission: _Optional[_Union[Admission, _Mapping]] = ..., new_blocks: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., sample: bool = ..., allowed: _Optional[bytes] = ...) -> None: ...
+    guesses: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, slot: _Optional[int] = ..., admission: _Optional[_Union[Admission, _Mapping]] = ..., new_blocks: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., sample: bool = ..., allowed: _Optional[bytes] = ..., guesses: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Blocks(_message.Message):
     __slots__ = ("ids",)

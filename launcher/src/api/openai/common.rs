@@ -126,6 +126,7 @@ impl Common {
         }
         let model = fields.model.filter(|model| model != "tgi").unwrap_or_else(|| service.model_id.clone());
         let mut reply = Reply::new(model, choices, input.tokens);
+        reply.copies = n;
         reply.return_token_ids = fields.return_token_ids == Some(true);
         reply.include_usage = fields.stream_options.and_then(|options| options.include_usage) == Some(true);
         Ok(Translated { requests, constraint, reply, input, streaming: fields.stream == Some(true) })

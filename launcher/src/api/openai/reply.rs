@@ -38,6 +38,13 @@ struct Usage {
     prompt_tokens: usize,
     completion_tokens: usize,
     total_tokens: usize,
+    prompt_tokens_details: PromptDetails,
+}
+
+#[derive(Serialize, ToSchema)]
+struct PromptDetails {
+    /// Of `prompt_tokens`, those that were found in the prefix cache
+    cached_tokens: usize,
 }
 
 /// One choice of a reply, in its route's format.
@@ -60,11 +67,14 @@ pub trait Choice: Clone + Send + 'static {
 pub struct Reply<C> {
     pub return_token_ids: bool,
     pub include_usage: bool,
+    /// How many choices in a row have the same prompt, which counts once.
+    pub copies: usize,
     choices: Vec<C>,
     id: String,
     created: i64,
     model: String,
     prompt_tokens: usize,
+    cached_tokens: usize,
     completion_tokens: usize,
 }
 
@@ -73,11 +83,13 @@ impl<C: Choice> Reply<C> {
         Self {
             return_token_ids: false,
             include_usage: false,
+            copies: 1,
             choices,
             id: format!("{}-{:032x}", C::ID_PREFIX, fastrand::u128(..)),
             created: jiff::Timestamp::now().as_second(),
             model,
             prompt_tokens,
+            cached_tokens: 0,
             completion_tokens: 0,
         }
     }
@@ -122,6 +134,11 @@ impl<C: Choice> Reply<C> {
     fn choice(&mut self, index: usize, pieces: &[Piece], streaming: bool) -> Numbered<C::Part> {
         let ids: Vec<_> = pieces.iter().filter_map(|piece| Some(piece.token.as_ref()?.id)).collect();
         self.completion_tokens += ids.len();
+        if let Some(timing) = pieces.last().and_then(|last| last.timing)
+            && index.is_multiple_of(self.copies)
+        {
+            self.cached_tokens += timing.cached_tokens;
+        }
         let choice = &mut self.choices[index];
         let part = choice.render(pieces, streaming);
         let finish_reason = pieces.last().and_then(|last| last.finish).map(|finish| match finish {
@@ -138,9 +155,13 @@ impl<C: Choice> Reply<C> {
         choices: Vec<Numbered<C::Part>>,
         with_usage: bool,
     ) -> Envelope<C::Part> {
-        let Self { prompt_tokens, completion_tokens, .. } = *self;
-        let usage =
-            Usage { prompt_tokens, completion_tokens, total_tokens: prompt_tokens + completion_tokens };
+        let Self { prompt_tokens, cached_tokens, completion_tokens, .. } = *self;
+        let usage = Usage {
+            prompt_tokens,
+            completion_tokens,
+            total_tokens: prompt_tokens + completion_tokens,
+            prompt_tokens_details: PromptDetails { cached_tokens },
+        };
         Envelope {
             id: self.id.clone(),
             object,
