@@ -82,6 +82,15 @@ impl Element for Bf16 {
     }
 }
 
+/// Rounds neighbouring values to bf16, and puts each two in one word, as [`Simd::dot_pairs`] takes them.
+#[inline(always)]
+pub fn narrow_pairs(values: &[f32], factor: f32, words: &mut [f32]) {
+    let narrow = |value: f32| u32::from(Bf16::narrow(value * factor).0);
+    for (word, &[first, second]) in words.iter_mut().zip(values.as_chunks().0) {
+        *word = f32::from_bits(narrow(first) | narrow(second) << 16);
+    }
+}
+
 /// The ratio of the two formats' exponent biases, 2^(127 - 15).
 const F16_REBIAS: f32 = f32::from_bits((127 + 112) << 23);
 

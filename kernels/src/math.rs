@@ -75,7 +75,12 @@ fn reduce(values: &[f32], start: f32, term: impl Fn(f32) -> f32, join: impl Fn(f
     for (strand, &value) in strands.iter_mut().zip(rest) {
         *strand = join(*strand, term(value));
     }
-    strands.into_iter().fold(start, join)
+    for half in [8, 4, 2, 1] {
+        for strand in 0..half {
+            strands[strand] = join(strands[strand], strands[strand + half]);
+        }
+    }
+    strands[0]
 }
 
 #[inline(always)]

@@ -37,6 +37,12 @@ def isa(request):
     return request.param
 
 
+def attention_slack(isa, dtype, key_dim, latent=False):
+    """Products of pairs round the queries and the weights to bf16."""
+    paired = isa.startswith("avx512") and dtype == torch.bfloat16 and key_dim % 2 == 0 and not latent
+    return 2e-2 if paired else 2e-5
+
+
 def both(isa, dtype, weights, hidden, sequences, steps, window=0):
     backends = (loaded(weights, isa, dtype), loaded(weights, None, dtype))
     return [torch.cat(run_steps(backend, hidden, sequences, steps, window)) for backend in backends]
@@ -191,7 +197,8 @@ def test_attentions_variants(isa, dtype, options):
     weights, steps = Weights(), [(1, 50), (33, 1), (1, 1), (0, 17), (45, 2)]
     hidden = attention(weights, ShardPlan(0, 1).heads(7, 1), 6, 22, **options)
     found, expected = both(isa, dtype, weights, hidden, [range(80), range(71)], steps, options.get("window"))
-    torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
+    slack = attention_slack(isa, dtype, key_dim=6, latent=options.get("latent"))
+    torch.testing.assert_close(found, expected, atol=slack, rtol=0)
 
 
 @DTYPES
@@ -210,7 +217,19 @@ def test_attention(isa, dtype, group, kv_heads, rank, dims, steps):
     sequences = [
         [(slot + 5 * at) % 97 for at in range(sum(step[slot] for step in steps))] for slot in range(3)
     ]
-    torch.testing.assert_close(*both(isa, dtype, weights, hidden, sequences, steps), atol=2e-5, rtol=0)
+    found, expected = both(isa, dtype, weights, hidden, sequences, steps)
+    torch.testing.assert_close(found, expected, atol=attention_slack(isa, dtype, dims[0]), rtol=0)
+
+
+@DTYPES
+@pytest.mark.parametrize("latent", [False, True])
+def test_what_a_block_held_before_changes_nothing(isa, dtype, latent):
+    x, table = torch.randn(1, 32, generator=torch.Generator().manual_seed(0)), ints([0])
+    for stale in (0, torch.nan):
+        cache, out = torch.full((1, 512), stale, dtype=dtype), torch.zeros(1, 16)
+        arrays = [cache, out, x[:, : 16 + 16 * latent], x[:, :16], x[:, 16:], ints([0, 0, 1]), table]
+        Machine(isa, 1).run_once("attend", arrays, [*HEADS[:-1], latent], rows=1)
+        assert torch.equal(out, x[:, 16:].to(dtype).float())
 
 
 @DTYPES

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     Result,
     array::{Arguments, View},
-    element::{Bf16, Element},
+    element::{Element, narrow_pairs},
     machine::Machine,
     simd::Simd,
 };
@@ -21,6 +21,8 @@ use std::{
 };
 
 const TILE_ROWS: usize = 6;
+/// A tile's packed activations take turns, one cache line from each row.
+const LINE_FLOATS: usize = LINE_BYTES / size_of::<f32>();
 /// Weights that all tiles of a block use before moving on.
 const STRETCH_BYTES: usize = 64 << 10;
 /// How far a lone tile prefetches ahead of itself, in all its panels together.
@@ -50,11 +52,16 @@ impl<S: Simd, E: Element> Product<S, E> {
     const PAIR_DOT: bool = S::PAIR_DOT && E::PAIRED;
     /// Floats that a packed pair of activations takes.
     const PAIR_FLOATS: usize = if Self::PAIR_DOT { 1 } else { 2 };
+    const LINE_PAIRS: usize = LINE_FLOATS / Self::PAIR_FLOATS;
     /// Bytes of one panel for one pair of inputs.
     const PAIR_BYTES: usize = 2 * S::PANEL * size_of::<E>();
 
+    fn row_floats(&self) -> usize {
+        (self.matrix.pairs * Self::PAIR_FLOATS).next_multiple_of(LINE_FLOATS)
+    }
+
     fn run(&self, machine: &mut Machine, rows: usize) {
-        let row_floats = self.matrix.pairs * Self::PAIR_FLOATS;
+        let row_floats = self.row_floats();
         let tiling = Tiling::new(rows, TILE_ROWS);
         let activations = Activations(machine.packed_rows.floats(rows * row_floats).as_mut_ptr());
         machine.pool.run(tiling.tiles, &|tile, _| {
@@ -72,34 +79,32 @@ impl<S: Simd, E: Element> Product<S, E> {
             );
         });
 
-        self.output.fill(self.simd, &mut machine.pool, tiling, row_floats, |tiles, group, sums| {
+        self.output.fill(&mut machine.pool, tiling, row_floats, |tiles, group, sums| {
             self.multiply(activations, tiling, tiles, group, sums)
         });
     }
 
     #[inline(always)]
     fn pack_tile(&self, rows: Range<usize>, packed: &mut [f32]) {
-        let height = rows.len();
+        let (height, lines) = (rows.len(), packed.as_chunks_mut::<LINE_FLOATS>().0);
         for (place, row) in rows.enumerate() {
-            let (pairs, odd) = self.x.row(row).as_chunks::<2>();
-            let mut put = |pair: usize, [first, second]: [f32; 2]| {
-                if Self::PAIR_DOT {
-                    let bits = u32::from(Bf16::narrow(first).0) | u32::from(Bf16::narrow(second).0) << 16;
-                    packed[pair * height + place] = f32::from_bits(bits);
-                } else {
-                    packed.as_chunks_mut().0[pair * height + place] = [first, second];
+            let (x, mut padded) =
+                (self.x.row(row).chunks_exact(2 * Self::LINE_PAIRS), [0.0; 2 * LINE_FLOATS]);
+            let rest = x.remainder();
+            padded[..rest.len()].copy_from_slice(rest);
+            let last = (!rest.is_empty()).then_some(&padded[..]);
+            for (index, values) in x.chain(last).enumerate() {
+                let mut line = [0.0; LINE_FLOATS];
+                match Self::PAIR_DOT {
+                    true => narrow_pairs(&values[..2 * LINE_FLOATS], 1.0, &mut line),
+                    false => line.copy_from_slice(&values[..LINE_FLOATS]),
                 }
-            };
-            for (index, &pair) in pairs.iter().enumerate() {
-                put(index, pair);
-            }
-            if let [last] = *odd {
-                put(pairs.len(), [last, 0.0]);
+                lines[index * height + place] = line;
             }
         }
     }
 
-    /// Fills `sums`, `[rows, GROUP]`, with the products of these tiles and one group of outputs.
+    /// Delivers the products of these tiles and one group of outputs, by way of `sums`, `[rows, GROUP]`.
     fn multiply(
         &self,
         activations: Activations,
@@ -131,14 +136,14 @@ impl<S: Simd, E: Element> Product<S, E> {
                         1 => weights.wrapping_byte_add(STREAM_AHEAD_BYTES / panels),
                         turns => next_stretch.wrapping_byte_add(count * Self::PAIR_BYTES * turn / turns),
                     };
+                    let sums = &mut sums[(rows.start - first_row) * GROUP..][..rows.len() * GROUP];
                     let tile = Tile {
                         activations: activations
-                            .at((rows.start * pairs + first_pair * rows.len()) * Self::PAIR_FLOATS),
+                            .at(rows.start * self.row_floats() + first_pair * rows.len() * Self::PAIR_FLOATS),
                         weights,
                         panel_stride,
                         pairs: count,
-                        sums: sums[(rows.start - first_row) * GROUP..][..rows.len() * GROUP][column..]
-                            .as_mut_ptr(),
+                        sums: sums[column..].as_mut_ptr(),
                         resume: first_pair > 0,
                         prefetch: prefetch.cast(),
                         prefetch_step,
@@ -154,6 +159,9 @@ impl<S: Simd, E: Element> Product<S, E> {
                             5 => self.tile::<5>(&tile),
                             _ => self.tile::<6>(&tile),
                         }
+                    }
+                    if column + width == GROUP && first_pair + count == pairs {
+                        self.output.deliver(self.simd, sums, rows, group);
                     }
                 }
             }
@@ -185,7 +193,7 @@ impl<S: Simd, E: Element> Product<S, E> {
                 }
                 let (mut activations, mut weights, mut prefetch) =
                     (tile.activations, tile.weights, tile.prefetch);
-                for _ in 0..tile.pairs {
+                for pair in 0..tile.pairs {
                     for _ in 0..Self::PAIR_BYTES.div_ceil(LINE_BYTES) {
                         for panel in 0..panels {
                             simd.prefetch(prefetch.wrapping_add(panel * tile.panel_stride * size_of::<E>()));
@@ -201,7 +209,7 @@ impl<S: Simd, E: Element> Product<S, E> {
                             loaded[vector] = Self::weights(simd, panel, vector * S::LANES % S::PANEL, half);
                         }
                         for row in 0..ROWS {
-                            let x = simd.splat(*activations.add(row * Self::PAIR_FLOATS + half));
+                            let x = simd.splat(*activations.add(row * LINE_FLOATS + half));
                             for vector in 0..vectors {
                                 sums[row][vector] = match Self::PAIR_DOT {
                                     true => simd.dot_pairs(loaded[vector], x, sums[row][vector]),
@@ -210,7 +218,8 @@ impl<S: Simd, E: Element> Product<S, E> {
                             }
                         }
                     }
-                    activations = activations.add(ROWS * Self::PAIR_FLOATS);
+                    let ends_line = usize::from((pair + 1).is_multiple_of(Self::LINE_PAIRS));
+                    activations = activations.add(Self::PAIR_FLOATS + ends_line * (ROWS - 1) * LINE_FLOATS);
                     weights = weights.add(2 * S::PANEL);
                 }
                 for row in 0..ROWS {

@@ -57,10 +57,9 @@ pub struct Output {
 }
 
 impl Output {
-    /// `multiply` fills `[rows, GROUP]` sums with the products of some tiles and one group of outputs.
-    pub fn fill<S: Simd>(
+    /// `multiply` is given some tiles, a group of outputs and room for `[rows, GROUP]` sums, which it delivers.
+    pub fn fill(
         &self,
-        simd: S,
         pool: &mut Pool,
         tiling: Tiling,
         row_floats: usize,
@@ -72,30 +71,35 @@ impl Output {
         pool.run(blocks * groups, &|task, scratch| {
             let (block, group) = (task / groups, task % groups);
             let tiles = block * tiling.tiles / blocks..(block + 1) * tiling.tiles / blocks;
-            let rows = tiling.rows_of(tiles.clone());
-            let sums = scratch.floats(rows.len() * GROUP);
-            multiply(tiles, group, sums);
-            simd.enter(
-                #[inline(always)]
-                || self.deliver(sums, rows, group),
-            );
+            let rows = tiling.rows_of(tiles.clone()).len();
+            multiply(tiles, group, scratch.floats(rows * GROUP));
         });
     }
 
-    #[inline(always)]
-    fn deliver(&self, sums: &[f32], rows: Range<usize>, group: usize) {
+    /// Call it for one tile at a time: these stores miss the cache, and then drain behind the next tile.
+    pub fn deliver<S: Simd>(&self, simd: S, sums: &[f32], rows: Range<usize>, group: usize) {
         let columns = group * GROUP..self.out.width.min((group + 1) * GROUP);
-        for (row, sums) in rows.zip(sums.chunks_exact(GROUP)) {
-            // SAFETY: this task alone has these rows and columns.
-            let out = unsafe { self.out.part_mut(row, columns.clone()) };
-            match &self.bias {
-                Some(bias) => {
-                    for ((out, sum), bias) in out.iter_mut().zip(sums).zip(&bias.row(0)[columns.clone()]) {
-                        *out = sum + bias;
+        simd.enter(
+            #[inline(always)]
+            || {
+                for (row, sums) in rows.zip(sums.as_chunks::<GROUP>().0) {
+                    // SAFETY: `fill` gave these rows and columns to this task alone.
+                    let out = unsafe { self.out.part_mut(row, columns.clone()) };
+                    match &self.bias {
+                        Some(bias) => {
+                            let bias = &bias.row(0)[columns.clone()];
+                            out.iter_mut()
+                                .zip(sums)
+                                .zip(bias)
+                                .for_each(|((out, sum), bias)| *out = sum + bias);
+                        }
+                        None => match out.first_chunk_mut() {
+                            Some(whole) => *whole = *sums,
+                            None => out.copy_from_slice(&sums[..columns.len()]),
+                        },
                     }
                 }
-                None => out.copy_from_slice(&sums[..out.len()]),
-            }
-        }
+            },
+        );
     }
 }

@@ -4,6 +4,9 @@
 //! as `[16, value_dim padded to 16]`. A lane thus owns one token's score, and later one dimension of the
 //! result, and sums in order. Tokens that a query may not see weigh exactly zero and change no bit.
 //! A latent cache holds only keys, whose first dimensions are the values.
+//!
+//! Where bf16 is multiplied in pairs, a lane holds two neighbouring dimensions of a key, or one dimension
+//! of two neighbouring values. Queries and weights are then rounded to bf16.
 
 mod products;
 
@@ -11,7 +14,7 @@ use super::{Op, check_indexes};
 use crate::{
     Result,
     array::{Arguments, View},
-    element::Element,
+    element::{Element, narrow_pairs},
     machine::Machine,
     math,
     pool::Scratch,
@@ -47,7 +50,8 @@ pub fn attend<S: Simd, E: Element>(simd: S, arguments: &mut Arguments) -> Result
     let (own_key_dim, value_dim) = (keys.width / kv_heads, values.width / kv_heads);
     let (key_dim, padded_dim) =
         (own_key_dim + usize::from(latent) * value_dim, value_dim.next_multiple_of(16));
-    let shape = Shape { heads, kv_heads, group, skipped, key_dim, value_dim, padded_dim, latent };
+    let paired = S::PAIR_DOT && E::PAIRED && !latent && key_dim.is_multiple_of(2);
+    let shape = Shape { heads, kv_heads, group, skipped, key_dim, value_dim, padded_dim, latent, paired };
     let widths = [queries.width, keys.width, values.width, out.width, cache.width];
     let block_width = shape.head_offset(kv_heads);
     let expected =
@@ -100,6 +104,7 @@ struct Shape {
     value_dim: usize,
     padded_dim: usize,
     latent: bool,
+    paired: bool,
 }
 
 impl Shape {
@@ -173,14 +178,11 @@ impl<S: Simd, E: Element> Attention<S, E> {
             }
         }
         machine.pool.run(tasks.len(), &|task, scratch| {
-            let task = &tasks[task];
-            match task.queries.len() {
-                1 => self.tile::<1>(task, scratch),
-                2 => self.tile::<2>(task, scratch),
-                3 => self.tile::<3>(task, scratch),
-                4 => self.tile::<4>(task, scratch),
-                5 => self.tile::<5>(task, scratch),
-                _ => self.tile::<6>(task, scratch),
+            // The constant spares other types this code.
+            if const { S::PAIR_DOT && E::PAIRED } && self.shape.paired {
+                self.any_tile::<2>(&tasks[task], scratch)
+            } else {
+                self.any_tile::<1>(&tasks[task], scratch)
             }
         });
         Ok(())
@@ -209,7 +211,7 @@ impl<S: Simd, E: Element> Attention<S, E> {
     /// Stores positions that lie in one block.
     #[inline(always)]
     fn write(&self, span: &Span, positions: Range<usize>) {
-        let Shape { kv_heads, key_dim, value_dim, padded_dim, latent, .. } = self.shape;
+        let Shape { kv_heads, key_dim, value_dim, padded_dim, latent, paired, .. } = self.shape;
         let shared_dim = if latent { value_dim } else { 0 };
         // SAFETY: `run` checked that no other task writes this block, and nothing reads it meanwhile.
         let block = unsafe { self.cache.row_mut(span.blocks[positions.start / BLOCK_TOKENS] as usize) };
@@ -222,10 +224,25 @@ impl<S: Simd, E: Element> Attention<S, E> {
             for kv_head in 0..kv_heads {
                 let (keys, values) =
                     block[self.shape.head_offset(kv_head)..].split_at_mut(BLOCK_TOKENS * key_dim);
-                let (shared, keys) = keys.as_chunks_mut::<BLOCK_TOKENS>().0.split_at_mut(shared_dim);
                 let new_key = &self.keys.row(row)[kv_head * (key_dim - shared_dim)..];
-                keys.iter_mut().zip(new_key).for_each(|(lanes, &key)| lanes[lane] = E::narrow(key));
                 let new_value = &self.values.row(row)[kv_head * value_dim..][..value_dim];
+                if paired {
+                    let keys = keys.as_chunks_mut().0.as_chunks_mut::<BLOCK_TOKENS>().0;
+                    for (lanes, pair) in keys.iter_mut().zip(new_key.as_chunks::<2>().0) {
+                        lanes[lane] = pair.map(E::narrow);
+                    }
+                    let pairs = &mut values.as_chunks_mut().0[lane / 2 * padded_dim..];
+                    for (pair, &value) in pairs.iter_mut().zip(new_value) {
+                        // A pair is read whole, so no earlier sequence's NaN may stay in its second half.
+                        *pair = match lane % 2 {
+                            0 => [E::narrow(value), E::narrow(0.0)],
+                            _ => [pair[0], E::narrow(value)],
+                        };
+                    }
+                    continue;
+                }
+                let (shared, keys) = keys.as_chunks_mut::<BLOCK_TOKENS>().0.split_at_mut(shared_dim);
+                keys.iter_mut().zip(new_key).for_each(|(lanes, &key)| lanes[lane] = E::narrow(key));
                 if latent {
                     shared
                         .iter_mut()
@@ -239,7 +256,18 @@ impl<S: Simd, E: Element> Attention<S, E> {
         }
     }
 
-    fn tile<const ROWS: usize>(&self, task: &Task, scratch: &mut Scratch) {
+    fn any_tile<const IN_LANE: usize>(&self, task: &Task, scratch: &mut Scratch) {
+        match task.queries.len() {
+            1 => self.tile::<1, IN_LANE>(task, scratch),
+            2 => self.tile::<2, IN_LANE>(task, scratch),
+            3 => self.tile::<3, IN_LANE>(task, scratch),
+            4 => self.tile::<4, IN_LANE>(task, scratch),
+            5 => self.tile::<5, IN_LANE>(task, scratch),
+            _ => self.tile::<6, IN_LANE>(task, scratch),
+        }
+    }
+
+    fn tile<const ROWS: usize, const IN_LANE: usize>(&self, task: &Task, scratch: &mut Scratch) {
         let Task { span, kv_head, .. } = *task;
         let Shape { key_dim, value_dim, padded_dim, .. } = self.shape;
         let heads = self.shape.heads_of(kv_head);
@@ -250,22 +278,27 @@ impl<S: Simd, E: Element> Attention<S, E> {
         let position = |row: usize| span.positions.start + places[row].0;
         let first_block = self.scoring.visible_from(position(0)).start / BLOCK_TOKENS;
         let (first, blocks) = (first_block * BLOCK_TOKENS, &span.blocks[first_block..]);
-        let history = History { simd: self.simd, cache: self.cache, blocks, kv_head, shape: self.shape };
+        let history = History::<S, E, IN_LANE> {
+            simd: self.simd,
+            cache: self.cache,
+            blocks,
+            kv_head,
+            shape: self.shape,
+        };
         let longest = position(ROWS - 1) + 1 - first;
         // Room for a last pass of whole vectors; the extra line spreads the rows over the cache's sets.
         let stride = longest.next_multiple_of(MOST_VECTORS * 16) + 16;
-        let floats = scratch.floats(ROWS * (stride + padded_dim + key_dim));
+        let floats = scratch.floats(ROWS * (2 * stride + padded_dim + key_dim / IN_LANE));
         let (scores, rest) = floats.split_at_mut(ROWS * stride);
+        let (rounded, rest) = rest.split_at_mut(ROWS * stride);
         let (results, queries) = rest.split_at_mut(ROWS * padded_dim);
-        let queries = queries.as_chunks_mut::<ROWS>().0;
-        for (row, (token, head)) in places.into_iter().enumerate() {
-            let query = &self.queries.row(span.first_row + token)[head * key_dim..];
-            queries.iter_mut().zip(query).for_each(|(rows, value)| rows[row] = value * self.scoring.scale);
-        }
-
         self.simd.enter(
             #[inline(always)]
-            || history.score(longest, queries, scores),
+            || self.gather::<IN_LANE>(span, &places, queries),
+        );
+        self.simd.enter(
+            #[inline(always)]
+            || history.score::<ROWS>(longest, queries, scores),
         );
         let mut totals = [0.0; ROWS];
         self.simd.enter(
@@ -274,10 +307,13 @@ impl<S: Simd, E: Element> Attention<S, E> {
                 for (row, scores) in scores.chunks_exact_mut(stride).enumerate() {
                     let scores = &mut scores[..longest.next_multiple_of(BLOCK_TOKENS)];
                     totals[row] = self.scoring.weigh(scores, first, position(row), places[row].1);
+                    if IN_LANE == 2 {
+                        narrow_pairs(scores, 1.0, &mut rounded[row * stride..]);
+                    }
                 }
             },
         );
-        if self.shape.latent {
+        if IN_LANE == 1 && self.shape.latent {
             self.simd.enter(
                 #[inline(always)]
                 || history.mix_keys::<ROWS>(longest, scores, results),
@@ -285,17 +321,33 @@ impl<S: Simd, E: Element> Attention<S, E> {
         } else {
             self.simd.enter(
                 #[inline(always)]
-                || history.mix::<ROWS>(longest, scores, results),
+                || history.mix::<ROWS>(longest, if IN_LANE == 2 { rounded } else { scores }, results),
             );
         }
+        self.simd.enter(
+            #[inline(always)]
+            || {
+                for (row, (token, head)) in places.into_iter().enumerate() {
+                    let (columns, share) = (head * value_dim..(head + 1) * value_dim, 1.0 / totals[row]);
+                    // SAFETY: this task alone has this token's head.
+                    let out = unsafe { self.out.part_mut(span.first_row + token, columns) };
+                    let results = &results[row * padded_dim..];
+                    out.iter_mut().zip(results).for_each(|(out, result)| *out = result * share);
+                }
+            },
+        );
+    }
 
-        for (row, (token, head)) in places.into_iter().enumerate() {
-            // SAFETY: this task alone has this token's head.
-            let out = unsafe {
-                self.out.part_mut(span.first_row + token, head * value_dim..(head + 1) * value_dim)
-            };
-            let share = 1.0 / totals[row];
-            out.iter_mut().zip(&results[row * padded_dim..]).for_each(|(out, result)| *out = result * share);
+    /// Fills a row of `queries` for each token and head, with the scale applied.
+    #[inline(always)]
+    fn gather<const IN_LANE: usize>(&self, span: &Span, places: &[(usize, usize)], queries: &mut [f32]) {
+        let (key_dim, scale) = (self.shape.key_dim, self.scoring.scale);
+        for (&(token, head), scaled) in places.iter().zip(queries.chunks_exact_mut(key_dim / IN_LANE)) {
+            let query = &self.queries.row(span.first_row + token)[head * key_dim..][..key_dim];
+            match IN_LANE {
+                2 => narrow_pairs(query, scale, scaled),
+                _ => scaled.iter_mut().zip(query).for_each(|(scaled, value)| *scaled = value * scale),
+            }
         }
     }
 }

@@ -1,10 +1,10 @@
 //! Attention's inner loops: queries times keys, and weights times values.
 
 use super::{BLOCK_TOKENS, MOST_VECTORS, Shape};
-use crate::{array::View, element::Element, simd::Simd};
+use crate::{array::View, element::Element, ops::tiles::LINE_BYTES, simd::Simd};
 
-/// One KV head of one sequence, from some block on.
-pub struct History<'a, S, E> {
+/// One KV head of one sequence, from some block on. A lane holds one element, or two of bf16.
+pub struct History<'a, S, E, const IN_LANE: usize> {
     pub simd: S,
     pub cache: View<E>,
     pub blocks: &'a [i32],
@@ -12,7 +12,7 @@ pub struct History<'a, S, E> {
     pub shape: Shape,
 }
 
-impl<S: Simd, E: Element> History<'_, S, E> {
+impl<S: Simd, E: Element, const IN_LANE: usize> History<'_, S, E, IN_LANE> {
     /// Few rows take more vectors at once, to have enough independent sums.
     const fn vectors(rows: usize) -> usize {
         if rows <= 2 { MOST_VECTORS } else { S::TILE_VECTORS }
@@ -25,35 +25,53 @@ impl<S: Simd, E: Element> History<'_, S, E> {
         self.cache.row_ptr(block as usize).wrapping_add(self.shape.head_offset(self.kv_head))
     }
 
+    /// # Safety
+    /// `from` must point to a vector's worth of lanes.
+    #[inline(always)]
+    unsafe fn load(&self, from: *const E) -> S::Vector {
+        // SAFETY: the caller's promise.
+        unsafe { if IN_LANE == 2 { self.simd.load(from.cast()) } else { E::load(self.simd, from) } }
+    }
+
+    #[inline(always)]
+    fn add_product(&self, lanes: S::Vector, factor: f32, sum: S::Vector) -> S::Vector {
+        match IN_LANE {
+            2 => self.simd.dot_pairs(lanes, self.simd.splat(factor), sum),
+            _ => self.simd.mul_add(lanes, self.simd.splat(factor), sum),
+        }
+    }
+
     /// Fills each row of `scores` with its query's products with at least the first `tokens` keys.
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "constant bounds are what keeps the sums in registers")]
-    pub fn score<const ROWS: usize>(&self, tokens: usize, queries: &[[f32; ROWS]], scores: &mut [f32]) {
+    pub fn score<const ROWS: usize>(&self, tokens: usize, queries: &[f32], scores: &mut [f32]) {
         let (simd, vectors, stride) = (self.simd, Self::vectors(ROWS), scores.len() / ROWS);
+        let (steps, line) = (self.shape.key_dim / IN_LANE, BLOCK_TOKENS * IN_LANE);
+        let queries: [_; ROWS] = std::array::from_fn(|row| &queries[row * steps..][..steps]);
         for first in (0..tokens).step_by(vectors * S::LANES) {
             let (mut keys, mut coming) =
                 ([std::ptr::null::<E>(); MOST_VECTORS], [std::ptr::null::<E>(); MOST_VECTORS]);
             for vector in 0..vectors {
                 let token = first + vector * S::LANES;
-                keys[vector] = self.block(token / BLOCK_TOKENS).wrapping_add(token % BLOCK_TOKENS);
+                keys[vector] = self.block(token / BLOCK_TOKENS).wrapping_add(token % BLOCK_TOKENS * IN_LANE);
                 coming[vector] = self.block((token + MOST_VECTORS * S::LANES) / BLOCK_TOKENS);
             }
             let mut sums = [[simd.splat(0.0); MOST_VECTORS]; ROWS];
-            for (dim, query) in queries.iter().enumerate() {
+            for step in 0..steps {
                 let mut loaded = [simd.splat(0.0); MOST_VECTORS];
                 for vector in 0..vectors {
                     // Blocks lie anywhere, so the hardware cannot guess the next one.
                     if (vector * S::LANES).is_multiple_of(BLOCK_TOKENS) {
-                        simd.prefetch(coming[vector].wrapping_add(dim * BLOCK_TOKENS).cast());
+                        simd.prefetch(coming[vector].wrapping_add(step * line).cast());
                     }
                     // SAFETY: a block holds 16 tokens for each of the `key_dim` dimensions, and
                     // `LANES` divides 16.
-                    loaded[vector] = unsafe { E::load(simd, keys[vector].add(dim * BLOCK_TOKENS)) };
+                    loaded[vector] = unsafe { self.load(keys[vector].add(step * line)) };
                 }
                 for row in 0..ROWS {
                     for vector in 0..vectors {
                         sums[row][vector] =
-                            simd.mul_add(loaded[vector], simd.splat(query[row]), sums[row][vector]);
+                            self.add_product(loaded[vector], queries[row][step], sums[row][vector]);
                     }
                 }
             }
@@ -82,19 +100,24 @@ impl<S: Simd, E: Element> History<'_, S, E> {
             let mut sums = [[simd.splat(0.0); MOST_VECTORS]; ROWS];
             for block in 0..tokens.div_ceil(BLOCK_TOKENS) {
                 let (values, coming) = (values_of(block), values_of(block + 2));
-                for token in block * BLOCK_TOKENS..tokens.min((block + 1) * BLOCK_TOKENS) {
-                    let offset = token % BLOCK_TOKENS * padded_dim;
-                    simd.prefetch(coming.wrapping_add(offset + first).cast());
+                let first_token = block * BLOCK_TOKENS;
+                for step in 0..BLOCK_TOKENS.min(tokens - first_token).div_ceil(IN_LANE) {
+                    let lanes =
+                        |block: *const E, dim| block.wrapping_add((step * padded_dim + dim) * IN_LANE);
+                    for vector in (0..vectors).step_by(LINE_BYTES / (S::LANES * IN_LANE * size_of::<E>())) {
+                        simd.prefetch(lanes(coming, dims[vector]).cast());
+                    }
                     let mut loaded = [simd.splat(0.0); MOST_VECTORS];
                     for vector in 0..vectors {
                         // SAFETY: a block holds `padded_dim` values for each of its 16 tokens.
-                        loaded[vector] = unsafe { E::load(simd, values.add(offset + dims[vector])) };
+                        loaded[vector] = unsafe { self.load(lanes(values, dims[vector])) };
                     }
                     for row in 0..ROWS {
-                        // SAFETY: `token < tokens <= stride`, asserted above.
-                        let weight = simd.splat(unsafe { *weights.get_unchecked(row * stride + token) });
+                        let at = row * stride + first_token / IN_LANE + step;
+                        // SAFETY: this lies within the row, since `tokens <= stride` was asserted above.
+                        let weight = unsafe { *weights.get_unchecked(at) };
                         for vector in 0..vectors {
-                            sums[row][vector] = simd.mul_add(loaded[vector], weight, sums[row][vector]);
+                            sums[row][vector] = self.add_product(loaded[vector], weight, sums[row][vector]);
                         }
                     }
                 }

@@ -89,7 +89,7 @@ impl<S: Simd, const BITS: usize, const MODE: u8> Product<S, BITS, MODE> {
                 );
             }
         });
-        self.output.fill(self.simd, &mut machine.pool, tiling, self.pass_floats, |tiles, group, sums| {
+        self.output.fill(&mut machine.pool, tiling, self.pass_floats, |tiles, group, sums| {
             self.multiply(activations, tiling, tiles, group, sums)
         });
     }
@@ -155,6 +155,7 @@ impl<S: Simd, const BITS: usize, const MODE: u8> Product<S, BITS, MODE> {
                     }
                 }
             }
+            self.output.deliver(self.simd, sums, rows, group);
         }
     }
 

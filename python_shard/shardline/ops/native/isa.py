@@ -39,7 +39,9 @@ def start_machine(threads: int, dtype: torch.dtype) -> Machine:
     for isa in candidates()[:-1]:
         machine = Machine(isa, threads)
         found = _exercise(machine, dtype)
-        wrong = [op for op in found if not torch.allclose(found[op], expected[op], rtol=1e-3, atol=1e-3)]
+        # Attention's weights may be rounded to bf16.
+        slack = dict.fromkeys(found, 1e-3) | ({"attend": 4e-3} if dtype == torch.bfloat16 else {})
+        wrong = [op for op in found if not torch.allclose(found[op], expected[op], 1e-3, slack[op])]
         if not wrong:
             return machine
         logger.warning(f"The {isa} kernels get `{wrong[0]}` wrong on this CPU, so slower ones are used")
@@ -61,16 +63,19 @@ def _exercise(machine: Machine, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     names = ("linear", "attend", "rms_norm", "silu")
     results: dict[str, list[torch.Tensor]] = {name: [] for name in (*names, "linear_quantized")}
     quantized = [_quantized(coding, outputs, width) for coding in CODINGS]
+    cache, table = torch.zeros(3, 16 * 2 * width, dtype=dtype), torch.tensor([[2, 0, 1]], dtype=torch.int32)
+
+    def attend(out: torch.Tensor, x: torch.Tensor, start: int) -> None:
+        arrays = [cache, out, x, x, x, torch.tensor([[0, start, len(out)]], dtype=torch.int32), table]
+        machine.run_once("attend", arrays, [1, 1, 1, 0, 0.25, 0, 0, 0], rows=len(out))
+
+    attend(torch.zeros(20, width), values(20, width), start=0)
     for rows in (1, 2, 3, 4, 5, 6, most_rows):
         product, attended, normed, activated = (
             torch.zeros(rows, size) for size in (outputs, width, width, width)
         )
-        span = torch.tensor([[0, 20, rows]], dtype=torch.int32)
-        cache, table = values(3, 16 * 2 * width).to(dtype), torch.tensor([[2, 0, 1]], dtype=torch.int32)
         machine.run_once("linear", [packed, product, x], rows=rows)
-        machine.run_once(
-            "attend", [cache, attended, x, x, x, span, table], [1, 1, 1, 0, 0.25, 0, 0, 0], rows=rows
-        )
+        attend(attended, x, start=20)
         machine.run_once("rms_norm", [normed, x, x[:1]], [1e-5], rows=rows)
         machine.run_once("silu", [activated, x], rows=rows)
         for name, result in zip(names, (product, attended, normed, activated), strict=True):
