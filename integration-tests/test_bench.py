@@ -73,7 +73,7 @@ def test_requests_overlap_and_a_server_needs_no_usage(pace):
     def answer(number, body):
         if number:
             together.wait(PATIENCE)
-        return 200, events(None, None, "stop")
+        return 200, events(None, None, "stop") + 'data: {"usage": {"completion_tokens": null}}\n'
 
     with scripted(answer) as (url, bodies):
         ended = run(

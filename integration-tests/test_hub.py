@@ -177,3 +177,13 @@ def test_a_model_that_cannot_be_had(hub, flags, variables, cause):
     ended = run(*model_flags(MODEL, *flags), env=hub.env | variables)
     assert ended.last_line.startswith("Error: DownloadError: ")
     assert cause in ended.last_line
+
+
+@pytest.mark.slow
+def test_quantize_fetches_what_it_carries_and_nothing_else(hub, tmp_path):
+    carried = {"LICENSE": b"Ours", "additional_chat_templates/tool_use.jinja": b"{{ tools }}"}
+    hub.files |= carried | {"onnx/model.onnx_data": b"large"}
+    flags = ["--method", "rtn", "--seq-len", 8, "--device", "cpu"]
+    assert run("quantize", MODEL, tmp_path / "out", *flags, env=hub.env).status == 0
+    assert {name: (tmp_path / "out" / name).read_bytes() for name in carried} == carried
+    assert not list(hub.cache.rglob("*.onnx_data"))

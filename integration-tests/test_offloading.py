@@ -13,7 +13,7 @@ import families
 import full_size
 import metaseq
 import tiny_models
-from harness import Server, in_parallel, injecting, model_flags, run
+from harness import Server, completion, in_parallel, injecting, model_flags, run
 from quantized_models import awq, quantize
 
 PROMPT = list(range(30, 75))
@@ -77,6 +77,25 @@ def test_answers_are_those_of_the_resident_model_also_through_a_crash(tmp_path, 
         os.truncate(next((tmp_path / "cache").rglob("layer-*.packed")), 10)
         assert server.stream(PROMPT, 20).choices() == expected
         assert set(server.status()["kernels"].values()) == {"native"}
+
+
+@pytest.mark.slow
+def test_a_batch_file_is_answered_as_by_the_resident_model(tmp_path):
+    model, flags = awq_llama(tmp_path)
+    (tmp_path / "in").write_text("\n".join(json.dumps(completion(PROMPT[first:], 5)) for first in range(9)))
+
+    def answers(output, *flags):
+        ended = run(
+            "generate",
+            *model_flags(model, "--input", tmp_path / "in", "--output", output, *flags),
+            env=STEADY,
+        )
+        assert ("Plan: on disk" in ended.stderr) == ("--offload" in flags)
+        return [json.loads(line)["choices"] for line in output.read_text().splitlines()]
+
+    assert answers(tmp_path / "one", *tight(model, *flags), "--offload") == answers(
+        tmp_path / "other", *flags
+    )
 
 
 @pytest.fixture(scope="module")

@@ -104,11 +104,11 @@ def test_graphs_give_what_eager_steps_do(llama):
 
 @slow
 def test_guesses_and_a_cached_prefix_change_no_token(llama):
-    fields = {"logit_bias": {"70": 30, "71": 27}, "temperature": 2, "seed": 5, "frequency_penalty": 0.2}
+    fields = {"logit_bias": {"70": 100}, "temperature": 2, "seed": 5, "frequency_penalty": 0.2}
 
     def answers(*flags):
         with Server(llama, *sharded(1), *TRITON, *flags) as server:
-            found = [server.complete([*PROMPT[:17], 70, 70, 70], 10, **fields) for _ in range(2)]
+            found = [server.complete([*PROMPT[:15], 70, 70, 70, 71, 72], 10, **fields) for _ in range(2)]
             counts = ("cached_prompt_tokens", "accepted_guesses")
             return found, [server.metric(f"shardline_{name}_total") > 0 for name in counts]
 

@@ -2,7 +2,9 @@
 
 import errno
 import os
+import queue
 from itertools import cycle
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,9 +14,10 @@ import families
 import metaseq
 import quantized_models as formats
 import tiny_models
-from harness import DEVICE
+from harness import DEVICE, PATIENCE
 from shardline.offload import pieces, shelves
 from shardline.offload.loading import load_offloaded
+from shardline.offload.pager import Pager, Piece, Slot
 from shardline.offload.pieces import DISK, EMBEDDING, RAM, groups_of
 from shardline.ops.reference.backend import ReferenceBackend
 from shardline.ops.trace import Trace
@@ -102,9 +105,28 @@ def test_memory_that_cannot_be_pinned_is_used_as_it_is(monkeypatch, warnings):
     answers = iter([True, False])
     monkeypatch.setattr(shelves, "_pin", lambda memory, gpu: next(answers))
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    unpinned = []
+    monkeypatch.setattr(shelves, "_unpin", lambda memory: unpinned.append(memory.nbytes()))
     pinner = shelves.Pinner(torch.device("cuda"))
-    assert [len(pinner.memory(size)) for size in (5000, 6000, 7000)] == [5000, 6000, 7000]
-    assert len(warnings) == 1
+    views = [pinner.memory(size)[1000:] for size in (5000, 6000, 7000)]
+    assert ([len(view) for view in views], len(warnings), unpinned) == ([4000, 5000, 6000], 1, [])
+    views.clear()
+    assert unpinned == [5000]
+
+
+def test_later_pieces_are_read_while_one_is_in_use():
+    asked = queue.SimpleQueue()
+
+    class Watched(Slot):
+        def fill(self, piece):
+            asked.put(piece.offset)
+
+    storage = Mock(rooms=lambda matrix: [])
+    pager = Pager(storage, [Watched() for _ in range(pieces.SLOTS)])
+    pager.expect(Piece(None, None, offset, 0) for offset in range(9))
+    with pager.borrow():
+        assert {asked.get(timeout=PATIENCE) for _ in range(pieces.SLOTS)} == set(range(pieces.SLOTS))
+    assert asked.get(timeout=PATIENCE) == pieces.SLOTS
 
 
 def test_a_step_reads_only_the_experts_that_it_uses(tmp_path, monkeypatch):

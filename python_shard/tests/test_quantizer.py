@@ -299,3 +299,83 @@ def test_what_cannot_be_done_is_refused_before_anything_is_written(llama, tmp_pa
     quantize(llama, out, method="rtn")
     with pytest.raises(Problem, match="already quantized, with gptq"):
         quantize(out, tmp_path / "twice")
+
+
+def test_a_resumed_run_needs_no_room_for_the_source_or_for_leftovers(llama, tmp_path, monkeypatch):
+    out, examine, usage = tmp_path / "out", job.examine, shutil.disk_usage(tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        interrupt(patch, 3)
+        quantize(llama, out)
+    (leftover := out / WORK_FOLDER / "scratch" / "spilled").parent.mkdir()
+    leftover.touch()
+
+    def with_no_room_for_the_source(settings, resting):
+        findings = examine(settings, resting)
+        if settings.model.model_id == str(llama):
+            findings.problems.add(kind="disk", message="the disk is too full")
+        return findings
+
+    monkeypatch.setattr(job, "examine", with_no_room_for_the_source)
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda path: usage._replace(free=0) if leftover.exists() else usage
+    )
+    assert quantize(llama, out)["complete"]
+    with pytest.raises(job.Refused):
+        quantize(llama, tmp_path / "fresh")
+
+
+def test_a_source_that_is_offloaded_to_write_its_text_gives_the_same_bytes(llama, tmp_path, monkeypatch):
+    options, examine = {"calibration": None, "samples": 3, "seq_len": 12, "device": "cpu"}, job.examine
+    quantize(llama, tmp_path / "resident", **options)
+
+    def offloading(settings, resting):
+        findings = examine(settings, resting)
+        findings.deployment.offloaded.update(dict.fromkeys(["layer 0", "layer 2", "head"], "disk"))
+        return findings
+
+    monkeypatch.setattr(job, "examine", offloading)
+    quantize(llama, tmp_path / "offloaded", **options)
+    assert contents(tmp_path / "offloaded") == contents(tmp_path / "resident")
+
+
+def test_a_pickle_gives_what_safetensors_do(llama, tmp_path):
+    model = shutil.copytree(llama, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save(tensors_of(llama), model / "pytorch_model.bin")
+    assert quantize(model, tmp_path / "one")["layers"] == quantize(llama, tmp_path / "other")["layers"]
+    assert contents(tmp_path / "one").keys() == contents(tmp_path / "other").keys()
+
+
+def test_templates_code_and_the_chosen_tokenizer_are_carried_and_nothing_else(llama, tmp_path):
+    model, elsewhere = shutil.copytree(llama, tmp_path / "model"), tmp_path / "elsewhere"
+    carried = {"additional_chat_templates/tool_use.jinja", "code/layers.py"}
+    for path in [model / name for name in (*carried, "runs/events", ".git/hook.py")] + [
+        elsewhere / "hf_token.txt"
+    ]:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("{{ 1 }}")
+    quantize(model, tmp_path / "own", method="rtn")
+    assert {name for name in contents(tmp_path / "own") if "/" in name} == carried
+
+    (chosen := elsewhere / "mine.json").write_bytes((llama / "tokenizer.json").read_bytes() + b" ")
+    quantize(model, tmp_path / "other", method="rtn", tokenizer=str(chosen))
+    found = contents(tmp_path / "other")
+    assert found["tokenizer.json"] == chosen.read_bytes()
+    assert not found.keys() & {"hf_token.txt", "mine.json", "tokenizer_config.json"}
+
+
+def test_the_report_names_layers_that_were_ill_conditioned(llama, tmp_path, monkeypatch, warnings):
+    factor = gptq.Gptq._factor
+    monkeypatch.setattr(
+        gptq.Gptq,
+        "_factor",
+        lambda self, columns, tokens, damping: (
+            factor(self, columns, tokens, damping) if damping > 0.05 and len(self._order) != 67 else None
+        ),
+    )
+    layers = quantize(llama, tmp_path / "out")["layers"]
+    assert layers["model.layers.0.mlp.up_proj"]["damping"] == pytest.approx(0.1)
+    assert layers["model.layers.0.mlp.down_proj"]["method"] == "rtn"
+    assert warnings[-2:] == [
+        "Fallback to round-to-nearest in 3 of 21 layers, where its inputs are ill-conditioned at any damping",
+        "18 of 21 layers were ill-conditioned, and their damping was raised",
+    ]

@@ -75,8 +75,8 @@ class Client:
         if not finished:
             raise RequestFailed("the answer was not streamed to a `finish_reason`")
         counts = (
-            usage.get("prompt_tokens", len(prompt.split())),
-            usage.get("completion_tokens", len(arrivals)),
+            usage.get("prompt_tokens") or len(prompt.split()),
+            usage.get("completion_tokens") or len(arrivals),
         )
         return Stream(start, arrivals, time.perf_counter(), *counts)
 
@@ -89,10 +89,12 @@ class Client:
         payload = None if body is None else json.dumps(body).encode()
         try:
             request = urllib.request.Request(f"{base}/v1/{route}", payload, headers)
-            with urllib.request.urlopen(request, timeout=self.timeout) as response:
+            try:
+                response = urllib.request.urlopen(request, timeout=self.timeout)
+            except urllib.error.HTTPError as error:
+                raise RequestFailed(f"/v1/{route} answered {error.code}: {error.read(500)!r}") from error
+            with response:
                 yield response
-        except urllib.error.HTTPError as error:
-            raise RequestFailed(f"/v1/{route} answered {error.code}: {error.read(500)!r}") from error
         except (OSError, http.client.HTTPException) as error:
             raise RequestFailed(str(error)) from error
         except (ValueError, LookupError, TypeError, AttributeError) as error:

@@ -7,6 +7,7 @@ import mmap
 import os
 import tempfile
 import warnings
+import weakref
 import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -146,7 +147,10 @@ class Pinner:
             # A failure stays with its thread, where torch would take it for the next kernel's.
             with ThreadPoolExecutor(1) as elsewhere:
                 self._pins = elsewhere.submit(_pin, memory, torch.cuda.current_device()).result()
-            if not self._pins:
+            if self._pins:
+                # The quantizer goes on without its model, and must not be left with that memory locked.
+                weakref.finalize(memory, _unpin, memory.untyped_storage()).atexit = False
+            else:
                 logger.warning("No more memory can be pinned, so some weights reach the GPU more slowly")
         return memory
 
@@ -154,3 +158,7 @@ class Pinner:
 def _pin(memory: Tensor, gpu: int) -> bool:
     torch.cuda.set_device(gpu)
     return int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), len(memory), 0)) == 0
+
+
+def _unpin(memory: torch.UntypedStorage) -> None:
+    torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())

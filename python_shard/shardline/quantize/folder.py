@@ -59,12 +59,7 @@ class Folder:
                 f"`{self.path}` was started with other inputs: its {changed[0]} was {old}, and is now {new}"
             )
             raise Problem("output", str(self.path), message, FRESH_HINT)
-        self.work.mkdir(parents=True, exist_ok=True)
-        with (self.work / "lock").open("ab") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError as error:
-                raise Problem("output", str(self.path), f"another run is writing to `{self.path}`") from error
+        with self._locked():
             self.clear_scratch()
             if not self.state:
                 self.save(format_version=FORMAT_VERSION, inputs=inputs, blocks_done=0, files={}, layers={})
@@ -73,6 +68,22 @@ class Folder:
                 yield
             finally:
                 shutil.rmtree(self.work if self.state.get("complete") else self.scratch, ignore_errors=True)
+
+    def drop_leftovers(self) -> None:
+        """A killed run's scratch files would count against the room that this one needs."""
+        if self.scratch.exists():
+            with self._locked():
+                shutil.rmtree(self.scratch)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        self.work.mkdir(parents=True, exist_ok=True)
+        with (self.work / "lock").open("ab") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError as error:
+                raise Problem("output", str(self.path), f"another run is writing to `{self.path}`") from error
+            yield
 
     def clear_scratch(self) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)
@@ -102,7 +113,7 @@ class Folder:
         self.add(file, f"{WORK_FOLDER}/{name}.safetensors")
 
     def has(self, name: str) -> bool:
-        return f"{WORK_FOLDER}/{name}.safetensors" in self.state["files"]
+        return f"{WORK_FOLDER}/{name}.safetensors" in self.state.get("files", ())
 
     def kept(self, name: str, device: torch.device) -> list[Kept]:
         path = self.work / f"{name}.safetensors"

@@ -20,11 +20,12 @@ from shardline.problems import Problems, size_text
 from shardline.proto import control_pb2 as control
 from shardline.quantize.block_writer import BlockWriter, Tools
 from shardline.quantize.calibration import HELD_OUT_SAMPLES, Samples, Vocabulary, read_samples
+from shardline.quantize.companions import companions_of, is_companion
 from shardline.quantize.console import Console, time_left
 from shardline.quantize.folder import Folder, digest_of
 from shardline.quantize.gptq import USUAL_DAMPING
 from shardline.quantize.options import Options
-from shardline.quantize.outline import Outline, Shard, companions_in, is_companion
+from shardline.quantize.outline import Outline, Shard
 from shardline.quantize.passage import Chunks, embed, pass_through
 from shardline.quantize.products import Products
 from shardline.quantize.report import log_layers, summarise
@@ -79,8 +80,12 @@ class Job:
             samples = read_samples(Path(options.calibration).expanduser(), vocabulary, count, length)
             count, length = samples.calibration.shape
         needs = Needs.of(outline, options.method, count, length, self._device)
-        needs.check(outline, folder, self._budget, self._device)
-        self._check(options.source(), options.tokenizer, length)
+        folder.drop_leftovers()
+        if not folder.state.get("complete"):
+            needs.check(outline, folder, self._budget, self._device)
+            # Only the first run loads the whole source.
+            if not folder.has(SAMPLES):
+                self._check(options.source(), options.tokenizer, length)
         with folder.claimed(self._inputs(outline, samples, count, length)):
             if folder.state.get("complete"):
                 logger.info(f"`{folder.path}` is complete already")
@@ -93,7 +98,7 @@ class Job:
     def _check(
         self, source: control.ModelSource, tokenizer: str | None, length: int | None = None
     ) -> control.Findings:
-        """As `shardline check` does, for one shard in this process. With a length, within the budget."""
+        """As `shardline check` does, for one shard in this process. With a length, as it would be loaded."""
         host.return_free_memory()
         settings = control.Settings(
             model=source,
@@ -110,14 +115,15 @@ class Job:
             offload_dir=str(self._folder.scratch),
         )
         findings = examine(settings, host.resident_bytes())
-        for problem in findings.problems:
+        problems = [each for each in findings.problems if length or each.kind != "disk"]
+        for problem in problems:
             # The usual hints name flags that only `serve` has.
             problem.hint = HINTS.get(problem.kind, problem.hint)
-        if findings.problems:
-            raise Refused(list(findings.problems))
+        if problems:
+            raise Refused(problems)
         return findings
 
-    def _fetch(self, findings: control.Findings) -> list[Path]:
+    def _fetch(self, findings: control.Findings) -> dict[str, Path]:
         """Downloads what a hub model lacks, and returns the files that go into the output as they are."""
         if findings.HasField("commit"):
             from shardline.weights import download, hub
@@ -129,16 +135,8 @@ class Job:
                         model.fetch(name, model.commit)
             if findings.needs_download:
                 download.fetch_weights(self._options.source(), self._console.transfer)
-        folder, tokenizer = Path(findings.deployment.config_folder), Path(findings.text.tokenizer_path)
-        found = {path.name: path for path in companions_in(folder)}
-        if tokenizer.parent != folder:
-            wanted = ("token", "vocab", "merges", "chat_template")
-            found |= {
-                path.name: path
-                for path in companions_in(tokenizer.parent)
-                if any(map(path.name.count, wanted))
-            }
-        return list(found.values())
+        tokenizer = Path(findings.text.tokenizer_path) if self._options.tokenizer else None
+        return companions_of(Path(findings.deployment.config_folder), tokenizer, self._folder.path)
 
     def _inputs(self, outline: Outline, samples: Samples | None, count: int, length: int) -> dict[str, Any]:
         """By content, so that a run can continue on another machine or from another path."""
@@ -244,7 +242,7 @@ class Job:
             file.copy(name, tensor)
         return file
 
-    def _finish(self, outline: Outline, samples: Samples, companions: list[Path]) -> None:
+    def _finish(self, outline: Outline, samples: Samples, companions: dict[str, Path]) -> None:
         folder = self._folder
         folder.add(self._start(outline.rest), outline.rest.name)
         outline.describe(folder, companions)

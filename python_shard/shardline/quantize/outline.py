@@ -15,12 +15,12 @@ from shardline.models.decoder import Decoder
 from shardline.problems import Problem, Problems
 from shardline.quantize.blocks import Block, Names, blocks_of
 from shardline.quantize.feeds import Feed, feeds_of
-from shardline.quantize.folder import STATE_FILE, Folder
+from shardline.quantize.folder import Folder
 from shardline.quantize.grid import Scheme
 from shardline.quantize.options import Options
 from shardline.quantize.stored_form import StoredForm
 from shardline.quantize.tensor_file import Entry
-from shardline.weights.files import INDEX_FILES, OTHER_FORMATS
+from shardline.weights.files import INDEX_FILES
 from shardline.weights.formats.label import SIDE_FILES
 from shardline.weights.handles import Matrix, layer_number
 from shardline.weights.ledger import NOT_NEEDED
@@ -29,9 +29,6 @@ from shardline.weights.source import StoredTensor
 from shardline.weights.stored import Excerpt
 
 GROUP_SIZES = (128, 64, 32, 16, -1)
-WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".ot", ".tflite", *OTHER_FORMATS)
-# Anything larger is no tokenizer, code or licence.
-LARGEST_COMPANION = 100_000_000
 # Where the weights describe themselves, nothing else names their class.
 ARCHITECTURES = {"opt": ["OPTForCausalLM"]}
 
@@ -73,12 +70,13 @@ class Outline:
     def bytes(self) -> int:
         return sum(entry.bytes for shard in (*self.shards, self.rest) for entry in shard.entries.values())
 
-    def describe(self, folder: Folder, companions: list[Path]) -> None:
+    def describe(self, folder: Folder, companions: dict[str, Path]) -> None:
         """Writes all but the weights. `config.json` comes last, so that half a model never looks whole."""
-        for path in companions:
-            shutil.copyfile(path, folder.path / path.name)
+        for name, path in companions.items():
+            (folder.path / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, folder.path / name)
         config, settings = dict(self.recipe.config), self.form.settings()
-        if "generation_config.json" not in {path.name for path in companions}:
+        if "generation_config.json" not in companions:
             ids = {
                 key: config[key] for key in config if key.endswith("_token_id") and config[key] is not None
             }
@@ -141,14 +139,3 @@ class Outline:
                 if isinstance(feed.producer, str):
                     entries[feed.producer] = Entry(torch.float32, (len(feed.channels),))
             yield Shard(f"model-{index + 1:05}-of-{len(blocks):05}.safetensors", entries, own)
-
-
-def is_companion(name: str) -> bool:
-    """Whether a file of the source belongs in the output as it is: tokenizer, templates, code, licence."""
-    rewritten = ("config.json", STATE_FILE, *INDEX_FILES, *SIDE_FILES)
-    return not (name.startswith(".") or name.endswith((*WEIGHT_SUFFIXES, ".index.json")) or name in rewritten)
-
-
-def companions_in(folder: Path) -> list[Path]:
-    files = (path for path in sorted(folder.iterdir()) if is_companion(path.name) and path.is_file())
-    return [path for path in files if path.stat().st_size <= LARGEST_COMPANION]

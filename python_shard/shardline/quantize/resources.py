@@ -15,7 +15,7 @@ from shardline.quantize.outline import Outline
 from shardline.quantize.passage import CHUNK_TOKENS
 
 FLOAT_BYTES = 4
-# Measured: the code that torch maps as it is first used, and what the allocator cannot give back.
+# An allowance for the code that torch maps as it is first used, and what the allocator cannot give back.
 SLACK_BYTES = 96 << 20
 
 

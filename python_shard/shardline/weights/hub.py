@@ -24,6 +24,7 @@ SMALL_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
     "chat_template.json",
     "processor_config.json",
     *INDEX_FILES,
@@ -132,7 +133,9 @@ class HubModel:
 
     def _list_online(self) -> None:
         info = hub.model_info(self.id, revision=self.revision, timeout=LISTING_TIMEOUT_SECONDS)
-        self._names = sorted(file.rfilename for file in info.siblings or [] if "/" not in file.rfilename)
+        names = (file.rfilename for file in info.siblings or [])
+        # Weights in subfolders are other formats, or other models.
+        self._names = sorted(name for name in names if "/" not in name or name.endswith((".jinja", ".py")))
         self._offline, self.pipeline_tag = "", info.pipeline_tag
         self.folder = self.storage / "snapshots" / str(info.sha)
         revision = self.revision
@@ -140,7 +143,7 @@ class HubModel:
         for name in wanted + [name for name in self._names if self._trusted and name.endswith(CODE_SUFFIXES)]:
             # Asking once by the revision's name records its commit, for starts without a network.
             if name in self._names and not (self.has(name) and self._cached_folder() == self.folder):
-                self.folder = self.fetch(name, revision).parent
+                self.folder = self.fetch(name, revision).parents[name.count("/")]
                 revision = self.folder.name
 
     def _list_cached(self, cause: Problem) -> None:
