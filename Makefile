@@ -41,6 +41,7 @@ test test-full: install lint
 bench: install .venv/.test-$(TORCH)
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 	$(BIN)/python benchmarks/promises.py
+	$(BIN)/python benchmarks/shortcuts.py
 	$(BIN)/python benchmarks/quantized.py
 	$(BIN)/python benchmarks/offload.py
 	$(BIN)/python benchmarks/quantizer.py
@@ -50,8 +51,8 @@ gpu-bundle: install .venv/.test-$(TORCH)
 	$(BIN)/pip download --quiet --no-deps --only-binary :all: --dest gpu-bundle --requirement scripts/gpu-bundle.txt
 	cp dist/shardline-*.whl gpu-bundle
 
-# A GPU host has no `.venv`, and brings its own torch.
-gpu-check: $(if $(filter cpu,$(DEVICE)),gpu-bundle)
+# A GPU host has no `.venv` or Rust, and brings its own torch.
+gpu-check: $(and $(filter cpu,$(DEVICE)),$(shell command -v cargo),gpu-bundle)
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) scripts/gpu_check.py --device $(DEVICE) $(ARGS)
 
 gpu-compile: install .venv/.test-$(TORCH)

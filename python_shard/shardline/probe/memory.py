@@ -17,7 +17,7 @@ from shardline.weights.handles import Weight
 
 # Measured: the pages that a shard dirties or maps beyond the fork parent's (gRPC, threads, kernel code).
 CPU_SHARD_BYTES = 30 << 20
-# Measured: what importing transformers and a model's code adds to a shard.
+# An estimate of what importing transformers and a model's code adds to a shard.
 TRANSFORMERS_BYTES = 150 << 20
 # The CUDA context, NCCL's buffers and the slack. An estimate: a shard measures what is really free.
 GPU_SHARD_BYTES = (1 << 30) + footprint.CUDA_SLACK_BYTES
