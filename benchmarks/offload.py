@@ -95,7 +95,7 @@ def compare_with_accelerate(model: Path, folder: Path, evicted: bool, batches: l
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--page-cache", nargs="*", choices=["warm", "evicted"], default=["warm", "evicted"])
-    parser.add_argument("--batches", nargs="*", type=int, default=[64, 32], help="Accelerate's")
+    parser.add_argument("--batches", nargs="*", type=int, default=[16, 32, 64], help="Accelerate's")
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
     print(f"\nA 4 GB Falcon on {len(os.sched_getaffinity(0))} cores of {cpu_name()}\n")

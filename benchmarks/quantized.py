@@ -79,7 +79,7 @@ def print_speeds(rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="0 leaves out the speeds")
+    parser.add_argument("--rounds", type=int, default=9, help="0 leaves out the speeds")
     parser.add_argument("--text", type=Path, default=TEXT, help="for the perplexity")
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()

@@ -73,7 +73,7 @@ def unpack(wheels: Sequence[Path], site: Path, device: str) -> dict[str, str]:
 
 def part_of(test: str) -> str:
     owners = {name: part for part, names in TESTS.items() for name in names}
-    return owners.get(test.partition("[")[0]) or owners[test.partition("::")[0]]
+    return owners.get(test) or owners.get(test.partition("[")[0]) or owners[test.partition("::")[0]]
 
 
 def run_tests(
