@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -12,15 +13,17 @@ TOOLS = ROOT / ".tools"
 SCRIPTS = ROOT / "integration-tests/outside"
 
 
-def python_environment(name: str, *requirements: str) -> Path:
-    """The environment's `bin`. It is made again when the requirements change."""
-    folder, wanted = TOOLS / name, " ".join(requirements)
+def python_environment(name: str, *requirements: str, without: Sequence[str] = (), note: str = "") -> Path:
+    """The environment's `bin`. It is made again when the requirements or the note change."""
+    folder, wanted = TOOLS / name, " ".join(requirements) + note
     stamp = folder / "installed"
     if not stamp.exists() or stamp.read_text() != wanted:
         uv = shutil.which(os.environ.get("UV", "uv")) or TOOLS / "uv/bin/uv"
         subprocess.run([uv, "venv", "--quiet", "--clear", "--python", sys.executable, folder], check=True)
         install = [uv, "pip", "install", "--quiet", "--compile-bytecode", "--python", folder]
         subprocess.run([*install, *requirements], check=True)
+        if without:
+            subprocess.run([uv, "pip", "uninstall", "--quiet", "--python", folder, *without], check=True)
         stamp.write_text(wanted)
     return folder / "bin"
 
@@ -30,12 +33,29 @@ def peer_python() -> Path:
     return python_environment("peers", "gptqmodel==7.6.0", "accelerate", "transformers<5.28") / "python"
 
 
-def grpcurl() -> Path:
-    program = TOOLS / "grpcurl/bin/grpcurl"
+def llama_cpp_python() -> Path:
+    """llama.cpp is compiled for this CPU as it installs, so neither a cached build nor another CPU's will do."""
+    flags = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("flags"))
+    requirements = ("--no-cache", "llama-cpp-python", "gguf", "safetensors", "ml_dtypes")
+    return python_environment("llama-cpp", *requirements, note=flags) / "python"
+
+
+def openvino_python() -> Path:
+    requirements = ("openvino", "openvino-genai", "optimum-intel", "nncf")
+    # The first reports usage to Intel.
+    return (
+        python_environment("openvino", *requirements, without=["openvino-telemetry", "torchvision"])
+        / "python"
+    )
+
+
+def conda_program(name: str, package: str = "") -> Path:
+    package = package or name
+    program = TOOLS / package / "bin" / name
     if not program.exists():
-        assert shutil.which("micromamba"), "install micromamba, which fetches grpcurl from conda-forge"
+        assert shutil.which("micromamba"), f"install micromamba, which fetches {package} from conda-forge"
         create = ["micromamba", "create", "--yes", "--quiet", "--prefix", str(program.parents[1])]
-        subprocess.run([*create, "--channel", "conda-forge", "grpcurl"], check=True)
+        subprocess.run([*create, "--channel", "conda-forge", package], check=True)
     return program
 
 

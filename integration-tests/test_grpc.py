@@ -171,7 +171,14 @@ def test_health_reflection_the_key_and_overload_through_a_servers_life(llama, tm
 def test_grpcurl(llama):
     def call(method: str, request: dict | None = None, *flags: str) -> subprocess.CompletedProcess:
         data = ["-d", json.dumps(request)] if request is not None else []
-        command = [outside_tools.grpcurl(), "-plaintext", *data, *flags, server.grpc_target, *method.split()]
+        command = [
+            outside_tools.conda_program("grpcurl"),
+            "-plaintext",
+            *data,
+            *flags,
+            server.grpc_target,
+            *method.split(),
+        ]
         return subprocess.run(command, capture_output=True, text=True, timeout=180)
 
     key, request = ("-H", "authorization: Bearer sesame"), {"prompt": "Hello", "max_new_tokens": 12}

@@ -7,13 +7,13 @@ use crate::{
     driver,
     failure::Failure,
     proto::control::Deployment,
-    scheduler::Limits,
+    scheduler::{Kind, Limits},
     status::State,
     supervisor::{Processes, Sockets, Supervisor},
 };
 use axum::http::HeaderValue;
 use std::{convert::Infallible, sync::Arc, time::Instant};
-use tracing::info;
+use tracing::{info, warn};
 
 /// Call [`Self::stop`] on every path: it ends the processes first, and their files go after.
 #[derive(Default)]
@@ -64,6 +64,9 @@ impl Launch {
             app.status.clone(),
         );
         let (links, pools) = supervisor.start().await?;
+        if settings.shortcuts.guesses > 0 && pools.iter().any(|pool| pool.kind == Kind::Recurrent) {
+            warn!("`--speculate` is off for this model: its recurrent layers cannot take a wrong guess back");
+        }
         let limits = Limits {
             requests: queue_limit,
             sequences: deployment.max_sequences as usize,

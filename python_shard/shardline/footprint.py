@@ -19,11 +19,6 @@ def weight_bytes(weights: Sequence[Weight], dtype: torch.dtype) -> int:
     return sum(weight.bytes(dtype) for weight in weights)
 
 
-def block_bytes(trace: Trace, dtype: torch.dtype) -> int:
-    """One block of every layer's cache."""
-    return sum(cache.block_elements for cache in trace.caches) * dtype.itemsize
-
-
 def workspace_bytes(trace: Trace, capacity: Capacity, kernels: str, offloaded: bool = False) -> int:
     floats = sum(shape.rows(capacity) * shape.width for shape in trace.buffers)
     floats += sum(capacity.positions * table.width for table in trace.position_tables)

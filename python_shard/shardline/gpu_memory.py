@@ -1,10 +1,12 @@
 """How much cache a GPU has room for, from what a shard finds there. The plan could only estimate it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from shardline import footprint
+from shardline.cache_sizes import most_blocks
 from shardline.ops.interface import BLOCK_TOKENS
 from shardline.problems import Problem, size_text
 
@@ -40,8 +42,8 @@ def room_for_cache(first: Reading, now: Reading, budget: int, sharers: int, rest
     return min(now.free // sharers, budget // sharers - held) - slack
 
 
-def blocks_in(room: int, block_bytes: int, positions: int) -> int:
-    blocks = max(0, room) // block_bytes
+def blocks_in(room: int, cache_bytes: Callable[[int], int], positions: int) -> int:
+    blocks = most_blocks(lambda blocks: cache_bytes(blocks) <= room)
     if blocks * BLOCK_TOKENS < positions:
         message = (
             f"out of GPU memory: {size_text(max(0, room))} are left beside the weights and the workspace, "

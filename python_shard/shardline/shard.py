@@ -11,6 +11,7 @@ import torch
 from loguru import logger
 
 from shardline import footprint
+from shardline.cache_sizes import CacheSizes
 from shardline.engine.engine import Engine
 from shardline.gpu_memory import Reading, blocks_in, room_for_cache
 from shardline.models import Recipe, ServedModel
@@ -53,7 +54,8 @@ def read_recipe(deployment: control.Deployment, problems: Problems) -> Recipe:
     files, folder = open_local(Path(deployment.weights_path)), Path(deployment.config_folder)
     options = (deployment.quantize, deployment.trust_remote_code)
     recipe = Recipe.read(open_source(files, problems), folder, files.folder, *options, problems)
-    return recipe.with_rope_scaling(deployment.rope_scaling.kind, deployment.rope_scaling.factor)
+    recipe = recipe.with_rope_scaling(deployment.rope_scaling.kind, deployment.rope_scaling.factor)
+    return recipe.with_cache_dtype(deployment.cache_dtype)
 
 
 def load(
@@ -97,6 +99,7 @@ def load(
         blocks = min(
             blocks, _blocks_that_fit(job, device, first_reading, backend.collective, model, capacity, triton)
         )
+    most = CacheSizes(trace, dtype, capacity).pools(blocks)
     info = protocol.InfoResponse(
         rank=plan.rank,
         generation=job.generation,
@@ -105,7 +108,7 @@ def load(
         warnings=[*deployment.warnings, *(triton.warnings if triton else ())],
         block_tokens=BLOCK_TOKENS,
         caches=[
-            protocol.CacheGroup(kind=group.kind.name, window=group.window, blocks=blocks)
+            protocol.CacheGroup(kind=group.kind.name, window=group.window, blocks=most[group])
             for group in trace.groups
         ],
     )
@@ -190,7 +193,8 @@ def _blocks_that_fit(
     else:
         # The reference's attention takes more with each position, so its largest step is slow to try.
         left = room() - footprint.workspace_bytes(trace, capacity, deployment.kernels)
-    return blocks_in(left, footprint.block_bytes(trace, getattr(torch, deployment.dtype)), capacity.positions)
+    sizes = CacheSizes(trace, getattr(torch, deployment.dtype), capacity)
+    return blocks_in(left, sizes.bytes, capacity.positions)
 
 
 def _beat(channel: Channel, seconds: float) -> None:

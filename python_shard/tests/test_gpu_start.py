@@ -95,6 +95,6 @@ def test_the_cache_gets_what_is_left_of_the_card_or_of_the_budget():
     assert room_for_cache(first, now, 30 * GIB, 1, restarted=False) == 9 * GIB - unusable
     assert room_for_cache(first, now, 60 * GIB, 2, restarted=False) == 10 * GIB - unusable
     assert room_for_cache(first, now, 30 * GIB, 1, restarted=True) > 9 * GIB - unusable
-    assert blocks_in(1000, 99, 160) == 10
+    assert blocks_in(1000, lambda blocks: 99 * blocks, 160) == 10
     with pytest.raises(Problem, match="holds 160 tokens, and one request may have 161"):
-        blocks_in(1000, 99, 161)
+        blocks_in(1000, lambda blocks: 99 * blocks, 161)

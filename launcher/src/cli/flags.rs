@@ -40,6 +40,9 @@ pub struct ServeFlags {
     /// The type that weights and cache are kept in [default: the checkpoint's]
     #[arg(long, env, value_parser = ["bfloat16", "float16", "float32"], help_heading = MODEL)]
     pub dtype: Option<String>,
+    /// Keep keys and values in 8-bit floats, which halves their memory [default: as --dtype]
+    #[arg(long, env, value_parser = ["fp8_e4m3fn"], value_name = "DTYPE", help_heading = MODEL)]
+    pub kv_cache_dtype: Option<String>,
     /// `int8` or `int4` quantizes as the model loads; a quantized checkpoint needs no flag
     #[arg(long, env, value_name = "METHOD", help_heading = MODEL)]
     pub quantize: Option<String>,
@@ -52,6 +55,8 @@ pub struct ServeFlags {
     /// A Jinja chat template in place of the model's own
     #[arg(long, env = "SHARDLINE_CHAT_TEMPLATE", value_name = "FILE", help_heading = MODEL)]
     pub chat_template: Option<String>,
+    #[command(flatten, next_help_heading = MODEL)]
+    pub styles: crate::text::StyleFlags,
     /// Replaces the model's rotary scaling [default: linear, if --rope-factor is given]
     #[arg(long, env, value_parser = ["linear", "dynamic"], help_heading = MODEL)]
     pub rope_scaling: Option<String>,

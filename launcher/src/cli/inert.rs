@@ -35,7 +35,6 @@ const NO_WATERMARK: Verdict = Ignored("watermarks are not supported");
 const NO_TUNNEL: Verdict = Ignored("no tunnel is opened");
 
 const FLAGS: &[Flag] = &[
-    value("kv-cache-dtype", Refused),
     value("lora-adapters", Refused),
     switch("ngrok", Refused),
     Flag { from_tgi: false, neutral: Some("1"), ..value("nnodes", Refused) },

@@ -7,6 +7,7 @@ use crate::{
     proto::control,
     scheduler::Shortcuts,
     supervisor::Policy,
+    text::StyleFlags,
     traces::Collector,
 };
 use axum::http::{HeaderValue, Uri};
@@ -41,6 +42,7 @@ pub struct Settings {
     pub options: api::Options,
     pub policy: Policy,
     pub shortcuts: Shortcuts,
+    pub styles: StyleFlags,
     pub socket_prefix: Option<PathBuf>,
     pub drain_timeout: Duration,
 }
@@ -77,6 +79,7 @@ impl TryFrom<ServeFlags> for Settings {
             tokenizer_config: flags.tokenizer_config_path,
             chat_template: flags.chat_template,
             dtype: flags.dtype,
+            cache_dtype: flags.kv_cache_dtype,
             quantize: flags.quantize,
             shards: flags.num_shard.or((flags.sharded == Some(false)).then_some(1)),
             must_shard: flags.sharded == Some(true),
@@ -143,6 +146,7 @@ impl TryFrom<ServeFlags> for Settings {
             options,
             policy: Policy { max_restarts: flags.max_restarts, step_timeout: flags.step_timeout },
             shortcuts: Shortcuts { prefix_caching: flags.prefix_caching, guesses: flags.speculate as usize },
+            styles: flags.styles,
             socket_prefix: flags.shard_uds_path,
             drain_timeout: flags.graceful_termination_timeout,
         })

@@ -1,7 +1,7 @@
 //! The metrics of steps and tokens.
 
 use crate::{
-    scheduler::{Counts, Growth, Limits, Step},
+    scheduler::{Counts, Kind, Limits, Step},
     telemetry,
 };
 use metrics::{counter, gauge, histogram};
@@ -62,11 +62,8 @@ pub struct Meter {
 
 impl Meter {
     pub fn new(limits: &Limits) -> Self {
-        let capacities = limits.pools.iter().filter_map(|pool| match pool.growth {
-            Growth::Paged(block_tokens) => Some(pool.blocks * block_tokens),
-            Growth::Fixed => None,
-        });
-        let cache_tokens = capacities.min().unwrap_or(0);
+        let paged = limits.pools.iter().filter(|pool| pool.kind != Kind::Recurrent);
+        let cache_tokens = paged.map(|pool| pool.blocks * pool.block_tokens).max().unwrap_or(0);
         gauge!("tgi_batch_max_total_tokens").set(cache_tokens as f64);
         gauge!("tgi_batch_total_tokens").set(cache_tokens as f64);
         Self { last_answer: Instant::now(), cache_tokens }

@@ -2,7 +2,7 @@
 
 use crate::{
     proto::shard,
-    scheduler::{Entry, Growth, Outcome, PoolSpec, Produced, Token},
+    scheduler::{Entry, Kind, Outcome, PoolSpec, Produced, Token},
 };
 
 pub fn entry(entry: &Entry, sampling: &shard::Sampling) -> shard::Entry {
@@ -21,6 +21,8 @@ pub fn entry(entry: &Entry, sampling: &shard::Sampling) -> shard::Entry {
         count: entry.positions.len() as u32,
         sample: entry.sample,
         guesses: entry.guesses.clone(),
+        restore_state: entry.restore,
+        save_state: entry.save,
     }
 }
 
@@ -43,10 +45,12 @@ fn token(token: shard::Token) -> Token {
 /// Each pool is as large as the rank with the least room allows.
 pub fn pools(ranks: &[shard::InfoResponse]) -> Vec<PoolSpec> {
     let pool = |(index, cache): (usize, &shard::CacheGroup)| PoolSpec {
-        growth: match cache.kind() {
-            shard::cache_group::Kind::Recurrent => Growth::Fixed,
-            _ => Growth::Paged(ranks[0].block_tokens as usize),
+        kind: match cache.kind() {
+            shard::cache_group::Kind::Full => Kind::Full,
+            shard::cache_group::Kind::Windowed => Kind::Windowed(cache.window as usize),
+            shard::cache_group::Kind::Recurrent => Kind::Recurrent,
         },
+        block_tokens: ranks[0].block_tokens as usize,
         blocks: ranks.iter().map(|rank| rank.caches[index].blocks).min().unwrap_or(0) as usize,
     };
     ranks[0].caches.iter().enumerate().map(pool).collect()

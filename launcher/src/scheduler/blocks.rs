@@ -1,183 +1,166 @@
-//! The KV cache's blocks: one pool for each group of layers that keep the same kind of state.
-//!
-//! A full block that has been computed is published under the key of all tokens up to its end. Any number of
-//! sequences may then read it, and it stays after the last of them until its room is needed.
+//! Which blocks each sequence holds, in every pool.
 
-use super::prefix::Key;
-use std::collections::{BTreeMap, HashMap};
+use super::{
+    pool::{BlockId, Kind, Pool, PoolSpec},
+    prefix::Key,
+};
 
-pub type BlockId = u32;
-
-/// One list of blocks for each pool.
-pub type Tables = Vec<Vec<BlockId>>;
-
-#[derive(Clone, Copy, Debug)]
-pub enum Growth {
-    /// One block for every so many tokens.
-    Paged(usize),
-    /// One block, whatever the length: a recurrent layer's state.
-    Fixed,
+#[derive(Default)]
+pub struct Table {
+    pub blocks: Vec<BlockId>,
+    /// The blocks before this lie behind a window. They belong to others, and are never read.
+    pub first_held: usize,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct PoolSpec {
-    pub growth: Growth,
-    pub blocks: usize,
+#[derive(Default)]
+pub struct Holding {
+    /// One for each pool.
+    pub tables: Vec<Table>,
+    /// Blocks of the recurrent pool that a step is to copy the sequence's state from or to.
+    pub snapshots: Vec<BlockId>,
 }
 
-impl PoolSpec {
-    fn blocks_for(&self, tokens: usize) -> usize {
-        match self.growth {
-            Growth::Paged(block_tokens) => tokens.div_ceil(block_tokens),
-            Growth::Fixed => 1,
-        }
-    }
+pub struct Pools {
+    pools: Vec<Pool>,
+    step_tokens: usize,
 }
-
-#[derive(Clone, Default)]
-struct Block {
-    users: u32,
-    key: Option<Key>,
-    /// Its place in `Pool::idle`, while it is there.
-    released: u64,
-}
-
-struct Pool {
-    spec: PoolSpec,
-    blocks: Vec<Block>,
-    /// A stack: reusing the latest block first leaves the cache's other pages untouched.
-    free: Vec<BlockId>,
-    published: HashMap<Key, BlockId>,
-    /// Published and without users, the longest unused first.
-    idle: BTreeMap<u64, BlockId>,
-    releases: u64,
-}
-
-impl Pool {
-    fn new(spec: PoolSpec) -> Self {
-        Self {
-            spec,
-            blocks: vec![Block::default(); spec.blocks],
-            free: (0..spec.blocks as BlockId).rev().collect(),
-            published: HashMap::new(),
-            idle: BTreeMap::new(),
-            releases: 0,
-        }
-    }
-
-    fn available(&self) -> usize {
-        self.free.len() + self.idle.len()
-    }
-
-    fn take(&mut self) -> BlockId {
-        let id = self.free.pop().or_else(|| Some(self.idle.pop_first()?.1)).expect("a block is available");
-        let before = std::mem::replace(&mut self.blocks[id as usize], Block { users: 1, ..Block::default() });
-        if let Some(key) = before.key {
-            self.published.remove(&key);
-        }
-        id
-    }
-
-    fn share(&mut self, key: &Key) -> BlockId {
-        let id = self.published[key];
-        let block = &mut self.blocks[id as usize];
-        if block.users == 0 {
-            self.idle.remove(&block.released);
-        }
-        block.users += 1;
-        id
-    }
-
-    fn give_back(&mut self, id: BlockId) {
-        let block = &mut self.blocks[id as usize];
-        block.users -= 1;
-        match (block.users, block.key) {
-            (0, None) => self.free.push(id),
-            (0, Some(_)) => {
-                self.releases += 1;
-                block.released = self.releases;
-                self.idle.insert(self.releases, id);
-            }
-            _ => {}
-        }
-    }
-}
-
-pub struct Pools(Vec<Pool>);
 
 impl Pools {
-    pub fn new(specs: &[PoolSpec]) -> Self {
-        Self(specs.iter().copied().map(Pool::new).collect())
+    pub fn new(specs: &[PoolSpec], step_tokens: usize) -> Self {
+        Self { pools: specs.iter().copied().map(Pool::new).collect(), step_tokens }
     }
 
-    /// The tokens in a block, unless a layer keeps a state that cannot be resumed from the middle.
+    /// The tokens in a block, unless there is no room for a snapshot beside a sequence's own state.
     pub fn shareable_block_tokens(&self) -> Option<usize> {
-        let sizes = self.0.iter().map(|pool| match pool.spec.growth {
-            Growth::Paged(block_tokens) => Some(block_tokens),
-            Growth::Fixed => None,
-        });
-        sizes.min().flatten()
+        let cramped = self.specs().any(|spec| spec.kind == Kind::Recurrent && spec.blocks < 2);
+        self.specs().map(|spec| spec.block_tokens).next().filter(|_| !cramped)
+    }
+
+    pub fn has_states(&self) -> bool {
+        self.specs().any(|spec| spec.kind == Kind::Recurrent)
+    }
+
+    pub fn is_past_a_window(&self, position: usize) -> bool {
+        self.specs().any(|spec| matches!(spec.kind, Kind::Windowed(window) if position > window))
     }
 
     pub fn could_ever_hold(&self, tokens: usize) -> bool {
-        self.0.iter().all(|pool| pool.spec.blocks_for(tokens) <= pool.spec.blocks)
+        self.specs().all(|spec| spec.blocks_for(tokens).min(spec.most_held(self.step_tokens)) <= spec.blocks)
     }
 
-    /// The leading keys that every pool has a block for.
+    /// The most leading keys that a sequence can start after.
     pub fn cached<'a>(&self, keys: &'a [Key]) -> &'a [Key] {
-        let is_held = |key: &&Key| self.0.iter().all(|pool| pool.published.contains_key(*key));
-        &keys[..keys.iter().take_while(is_held).count()]
+        let mut skipped = self.seen(keys);
+        let missing =
+            |pool: &Pool, skipped| pool.spec.needed_to_skip(skipped).find(|&at| !pool.has(&keys[at]));
+        let partial = || self.pools.iter().filter(|pool| pool.spec.kind != Kind::Full);
+        while let Some(fewer) = partial().find_map(|pool| missing(pool, skipped)) {
+            skipped = fewer;
+        }
+        &keys[..skipped]
+    }
+
+    /// How many leading keys the layers that keep every token have blocks for.
+    pub fn seen(&self, keys: &[Key]) -> usize {
+        let full = || self.pools.iter().filter(|pool| pool.spec.kind == Kind::Full);
+        keys.iter().take_while(|key| full().all(|pool| pool.has(key))).count()
     }
 
     /// Whether a new sequence fits, leaving `spare` blocks in each pool that sequences grow into.
     pub fn has_room(&self, cached: &[Key], tokens: usize, spare: usize) -> bool {
-        self.0.iter().all(|pool| {
-            let spare = if matches!(pool.spec.growth, Growth::Fixed) { 0 } else { spare };
-            let in_use = cached.iter().filter(|&key| pool.blocks[pool.published[key] as usize].users > 0);
-            pool.spec.blocks_for(tokens) - in_use.count() + spare <= pool.available()
+        self.pools.iter().all(|pool| {
+            let (spec, shared) = (pool.spec, pool.spec.needed_to_skip(cached.len()));
+            let needed = match spec.kind {
+                Kind::Recurrent => 1 + shared.len(),
+                _ => (spec.blocks_for(tokens) - shared.start).min(spec.most_held(self.step_tokens)) + spare,
+            };
+            needed - cached[shared].iter().filter(|key| pool.is_in_use(key)).count() <= pool.available()
         })
     }
 
-    /// New tables that start with the `cached` blocks.
-    pub fn share(&mut self, cached: &[Key]) -> Tables {
-        self.0.iter_mut().map(|pool| cached.iter().map(|key| pool.share(key)).collect()).collect()
+    /// Starts after the `cached` blocks, with room for `tokens`; under a window, for one step's.
+    pub fn admit(&mut self, cached: &[Key], tokens: usize) -> Holding {
+        let mut holding = Holding::default();
+        for pool in &mut self.pools {
+            let needed = pool.spec.needed_to_skip(cached.len());
+            let shared = cached[needed.clone()].iter().map(|key| pool.share(key));
+            let blocks = std::iter::repeat_n(0, needed.start).chain(shared).collect();
+            let mut table = Table { blocks, first_held: needed.start };
+            if pool.spec.kind == Kind::Recurrent {
+                holding.snapshots.extend(std::mem::take(&mut table).blocks.pop());
+            }
+            holding.tables.push(table);
+        }
+        let step_tokens = self.step_tokens;
+        self.grow_each(&mut holding, |spec| match spec.kind {
+            Kind::Windowed(_) => tokens.min(cached.len() * spec.block_tokens + step_tokens),
+            _ => tokens,
+        });
+        holding
     }
 
     /// Grows the tables to hold this many tokens, or changes nothing and returns false.
-    pub fn grow(&mut self, tables: &mut Tables, tokens: usize) -> bool {
-        let lacking =
-            |pool: &Pool, table: &[BlockId]| pool.spec.blocks_for(tokens).saturating_sub(table.len());
-        if self.0.iter().zip(&*tables).any(|(pool, table)| lacking(pool, table) > pool.available()) {
+    pub fn grow(&mut self, holding: &mut Holding, tokens: usize) -> bool {
+        self.grow_each(holding, |_| tokens)
+    }
+
+    fn grow_each(&mut self, holding: &mut Holding, tokens: impl Fn(&PoolSpec) -> usize) -> bool {
+        let lacking = |pool: &Pool, table: &Table| {
+            pool.spec.blocks_for(tokens(&pool.spec)).saturating_sub(table.blocks.len())
+        };
+        if self.pools.iter().zip(&holding.tables).any(|(pool, table)| lacking(pool, table) > pool.available())
+        {
             return false;
         }
-        for (pool, table) in self.0.iter_mut().zip(tables) {
-            table.extend((0..lacking(pool, table)).map(|_| pool.take()));
+        for (pool, table) in self.pools.iter_mut().zip(&mut holding.tables) {
+            let count = lacking(pool, table);
+            table.blocks.extend((0..count).map(|_| pool.take()));
         }
         true
     }
 
-    /// Offers the tables' `index`th blocks to others. Where a pool has the key already, ours stays private.
-    pub fn publish(&mut self, tables: &Tables, index: usize, key: Key) {
-        for (pool, table) in self.0.iter_mut().zip(tables) {
-            pool.published.entry(key).or_insert_with(|| {
-                pool.blocks[table[index] as usize].key = Some(key);
-                table[index]
-            });
+    /// Offers the tables' `index`th blocks to others.
+    pub fn publish(&mut self, holding: &Holding, index: usize, key: Key) {
+        for (pool, table) in self.pools.iter_mut().zip(&holding.tables) {
+            if pool.spec.kind != Kind::Recurrent {
+                pool.publish(table.blocks[index], key);
+            }
+        }
+    }
+
+    /// Gives back the blocks that no position from `computed` on reads.
+    pub fn slide(&mut self, holding: &mut Holding, computed: usize) {
+        for (pool, table) in self.pools.iter_mut().zip(&mut holding.tables) {
+            while table.first_held < pool.spec.first_read(computed) {
+                pool.give_back(table.blocks[table.first_held]);
+                table.first_held += 1;
+            }
         }
     }
 
     /// From the end, so that a prefix outlasts what follows it.
-    pub fn release(&mut self, tables: Tables) {
-        for (pool, table) in self.0.iter_mut().zip(tables) {
-            table.into_iter().rev().for_each(|id| pool.give_back(id));
+    pub fn release(&mut self, holding: Holding) {
+        for (pool, table) in self.pools.iter_mut().zip(holding.tables) {
+            table.blocks[table.first_held..].iter().rev().for_each(|&id| pool.give_back(id));
+        }
+        if let Some(states) = self.states() {
+            holding.snapshots.into_iter().for_each(|id| states.give_back(id));
         }
     }
 
+    pub fn states(&mut self) -> Option<&mut Pool> {
+        self.pools.iter_mut().find(|pool| pool.spec.kind == Kind::Recurrent)
+    }
+
     pub fn total(&self) -> usize {
-        self.0.iter().map(|pool| pool.spec.blocks).sum()
+        self.specs().map(|spec| spec.blocks).sum()
     }
 
     pub fn in_use(&self) -> usize {
-        self.total() - self.0.iter().map(Pool::available).sum::<usize>()
+        self.total() - self.pools.iter().map(Pool::available).sum::<usize>()
+    }
+
+    fn specs(&self) -> impl Iterator<Item = &PoolSpec> {
+        self.pools.iter().map(|pool| &pool.spec)
     }
 }

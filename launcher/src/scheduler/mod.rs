@@ -5,14 +5,16 @@
 
 mod blocks;
 mod guess;
+mod pool;
 mod prefix;
 mod sequence;
+mod snapshots;
 mod step;
 #[cfg(test)]
 mod tests;
 
 use blocks::Pools;
-pub use blocks::{Growth, PoolSpec};
+pub use pool::{Kind, PoolSpec};
 use sequence::{Running, Sequence};
 use std::collections::VecDeque;
 pub use step::*;
@@ -70,7 +72,7 @@ pub struct Scheduler {
 impl Scheduler {
     pub fn new(limits: Limits) -> Self {
         Self {
-            pools: Pools::new(&limits.pools),
+            pools: Pools::new(&limits.pools, limits.step_tokens),
             free_slots: (0..limits.sequences as u32).rev().collect(),
             limits,
             waiting: VecDeque::new(),
@@ -93,7 +95,9 @@ impl Scheduler {
         }
         let Shortcuts { prefix_caching, guesses } = self.limits.shortcuts;
         let block_tokens = self.pools.shareable_block_tokens().filter(|_| prefix_caching);
-        self.waiting.push_back(Sequence::new(id, request, block_tokens, guesses > 0));
+        // A recurrent state cannot take a wrong guess back.
+        let guesses = guesses > 0 && !self.pools.has_states();
+        self.waiting.push_back(Sequence::new(id, request, block_tokens, guesses));
         Ok(())
     }
 
@@ -123,6 +127,9 @@ impl Scheduler {
         if self.in_flight() > 0 && self.running.iter().any(Running::has_guess) {
             return None;
         }
+        if self.running.iter().any(|running| running.awaits_its_window(&self.pools)) {
+            return None;
+        }
         // These cannot be in two steps at once, so a second step would only split them into two batches.
         let all_guided = self.running.iter().all(|running| running.sequence.is_guided);
         if self.in_flight() > 0 && all_guided && self.admissible().is_none() {
@@ -149,11 +156,11 @@ impl Scheduler {
         for (index, positions) in shares {
             let running = &mut self.running[index];
             let mut guesses = running.guess(spare.min(self.limits.shortcuts.guesses));
-            if !self.pools.grow(&mut running.tables, positions.end + guesses.len()) {
+            if !self.pools.grow(&mut running.holding, positions.end + guesses.len()) {
                 guesses.clear();
             }
             spare -= guesses.len();
-            entries.push(running.plan(positions, guesses, number));
+            entries.push(running.plan(positions, guesses, number, &mut self.pools));
         }
         if entries.is_empty() {
             return None;
@@ -175,7 +182,7 @@ impl Scheduler {
                 Ok(produced) => self.running[index].record(entry, produced),
                 Err(cause) => vec![Event::Failed(cause)],
             };
-            self.running[index].publish(&mut self.pools);
+            self.running[index].publish(entry, &mut self.pools);
             if new.last().is_some_and(Event::is_last) {
                 self.retire(index);
             }
@@ -205,7 +212,7 @@ impl Scheduler {
                 self.waiting.push_front(sequence);
             }
         }
-        self.pools = Pools::new(&self.limits.pools);
+        self.pools = Pools::new(&self.limits.pools, self.limits.step_tokens);
         events
     }
 
@@ -220,8 +227,8 @@ impl Scheduler {
         }
     }
 
-    /// Deals the step's tokens to the running sequences, oldest first. Only the youngest can be in the
-    /// middle of its prompt, so decoding comes first. A quarantined sequence gets the step to itself.
+    /// Deals the step's tokens to the running sequences, oldest first. The youngest are the ones in
+    /// the middle of a prompt, so decoding comes first. A quarantined sequence gets the step to itself.
     fn shares(&self) -> Vec<(usize, std::ops::Range<usize>)> {
         let alone = self.running.iter().position(|running| running.sequence.is_quarantined());
         let mut budget = self.limits.step_tokens;
@@ -238,7 +245,7 @@ impl Scheduler {
 
     fn grow_running(&mut self) -> bool {
         let mut shares = self.shares().into_iter();
-        shares.all(|(index, positions)| self.pools.grow(&mut self.running[index].tables, positions.end))
+        shares.all(|(index, positions)| self.pools.grow(&mut self.running[index].holding, positions.end))
     }
 
     fn preempt_youngest(&mut self) {
@@ -259,8 +266,7 @@ impl Scheduler {
         for (place, next) in self.waiting.iter().enumerate() {
             let (keys, running) = (next.skippable(), &self.running);
             let cached = self.pools.cached(keys);
-            let lacking = keys.get(cached.len());
-            if !lacking.is_some_and(|key| running.iter().any(|other| other.will_publish(cached.len(), key))) {
+            if !running.iter().any(|other| other.will_publish(keys, cached.len())) {
                 return self.pools.has_room(cached, next.tokens.len(), running.len()).then_some(place);
             }
         }
@@ -278,10 +284,7 @@ impl Scheduler {
             }
             && let Some((slot, sequence)) = self.free_slots.pop().zip(self.waiting.remove(place))
         {
-            let cached = self.pools.cached(sequence.skippable());
-            let (mut tables, shared) = (self.pools.share(cached), cached.len());
-            self.pools.grow(&mut tables, sequence.tokens.len());
-            let running = Running::new(sequence, slot, tables, shared);
+            let running = Running::new(sequence, slot, &mut self.pools);
             planned += running.next_positions(self.limits.step_tokens).len();
             self.running.push(running);
         }
@@ -301,7 +304,7 @@ impl Scheduler {
     }
 
     fn release(&mut self, running: Running) -> Sequence {
-        self.pools.release(running.tables);
+        self.pools.release(running.holding);
         self.free_slots.push(running.slot);
         running.sequence
     }

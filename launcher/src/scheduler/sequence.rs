@@ -2,9 +2,10 @@
 //! decoding, and coming back from a preemption or a restart all just narrow that gap.
 
 use super::{
-    blocks::{Pools, Tables},
+    blocks::{Holding, Pools},
     guess::Guesser,
     prefix::{Key, Prefixes},
+    snapshots::Snapshots,
     step::{Admission, End, Entry, Event, Mask, Part, Produced, Request, SequenceId},
 };
 use std::{cmp::Ordering, ops::Range};
@@ -91,7 +92,9 @@ impl Sequence {
 pub struct Running {
     pub sequence: Sequence,
     pub slot: u32,
-    pub tables: Tables,
+    pub holding: Holding,
+    /// If the model is recurrent and prefixes are shared.
+    snapshots: Option<Snapshots>,
     /// How much of each table the shards have been told.
     sent: Vec<usize>,
     admitted_len: usize,
@@ -108,15 +111,20 @@ pub struct Running {
 }
 
 impl Running {
-    /// The first `shared` blocks of the tables are computed already.
-    pub fn new(sequence: Sequence, slot: u32, tables: Tables, shared: usize) -> Self {
-        let computed = sequence.prefixes.tokens_in(shared);
+    /// The pools must have room for it.
+    pub fn new(sequence: Sequence, slot: u32, pools: &mut Pools) -> Self {
+        let Sequence { tokens, prefixes, .. } = &sequence;
+        let (seen, cached) = (pools.seen(sequence.skippable()), pools.cached(sequence.skippable()));
+        let (holding, shared) = (pools.admit(cached, tokens.len()), cached.len());
+        let (computed, is_shared) = (prefixes.tokens_in(shared), prefixes.tokens_in(1) > 0);
         Self {
-            sent: vec![0; tables.len()],
+            snapshots: (is_shared && pools.has_states())
+                .then(|| Snapshots::new(prefixes, seen, tokens.len())),
+            sent: vec![0; holding.tables.len()],
             admitted_len: sequence.tokens.len(),
             sequence,
             slot,
-            tables,
+            holding,
             planned: computed,
             computed,
             published: shared,
@@ -125,16 +133,32 @@ impl Running {
         }
     }
 
-    /// Whether this is the key of its `index`th block, which it has yet to compute.
-    pub fn will_publish(&self, index: usize, key: &Key) -> bool {
-        index >= self.published && self.sequence.prefixes.within(self.admitted_len).get(index) == Some(key)
+    /// Whether it has yet to compute a block with one of these keys, after the first `cached`.
+    pub fn will_publish(&self, keys: &[Key], cached: usize) -> bool {
+        let index = cached.max(self.published);
+        index < keys.len() && self.sequence.prefixes.within(self.admitted_len).get(index) == keys.get(index)
     }
 
-    pub fn publish(&mut self, pools: &mut Pools) {
+    /// Offers what the entry has computed to others, and gives back what is not needed any more.
+    pub fn publish(&mut self, entry: &Entry, pools: &mut Pools) {
+        if self.computed < entry.positions.end {
+            return;
+        }
         for &key in &self.sequence.prefixes.within(self.computed)[self.published..] {
-            pools.publish(&self.tables, self.published, key);
+            pools.publish(&self.holding, self.published, key);
             self.published += 1;
         }
+        pools.slide(&mut self.holding, self.computed);
+        if let Some((snapshots, states)) = self.snapshots.as_mut().zip(pools.states()) {
+            snapshots.record(entry, &self.sequence.prefixes, states, &mut self.holding);
+        }
+    }
+
+    /// Whether its next chunk would need blocks that the one in flight is about to free.
+    pub fn awaits_its_window(&self, pools: &Pools) -> bool {
+        self.computed < self.planned
+            && self.planned < self.admitted_len
+            && pools.is_past_a_window(self.planned)
     }
 
     pub fn has_guess(&self) -> bool {
@@ -155,21 +179,31 @@ impl Running {
         // The last token that may be sampled is never computed.
         let complete = self.sequence.generates() && length == self.sequence.most_tokens;
         let lacks_mask = self.sequence.is_guided && (self.pending > 0 || self.sequence.mask.is_none());
-        self.planned..if complete || lacks_mask { self.planned } else { length.min(self.planned + budget) }
+        let stop = self.snapshots.as_ref().and_then(|snapshots| snapshots.next_stop(self.planned));
+        let end = stop.unwrap_or(length).min(self.planned + budget);
+        self.planned..if complete || lacks_mask { self.planned } else { end }
     }
 
     /// The tables must already hold the positions and the guesses.
-    pub fn plan(&mut self, positions: Range<usize>, guesses: Vec<u32>, step: u64) -> Entry {
+    pub fn plan(
+        &mut self,
+        positions: Range<usize>,
+        guesses: Vec<u32>,
+        step: u64,
+        pools: &mut Pools,
+    ) -> Entry {
         let sequence = &self.sequence;
         let sample = sequence.generates() && positions.end == sequence.tokens.len() + self.pending;
         let admission = (self.last_step == 0)
             .then(|| Admission { tokens: sequence.tokens.clone(), scored: sequence.unscored.clone() });
-        let mut new_blocks = Tables::new();
-        if self.tables.iter().zip(&self.sent).any(|(table, &sent)| table.len() > sent) {
-            new_blocks
-                .extend(self.tables.iter().zip(&self.sent).map(|(table, &sent)| table[sent..].to_vec()));
-            self.sent = self.tables.iter().map(Vec::len).collect();
+        let (mut new_blocks, tables) = (Vec::new(), || self.holding.tables.iter().map(|table| &table.blocks));
+        if tables().zip(&self.sent).any(|(table, &sent)| table.len() > sent) {
+            new_blocks.extend(tables().zip(&self.sent).map(|(table, &sent)| table[sent..].to_vec()));
+            self.sent = tables().map(Vec::len).collect();
         }
+        let restore = self.holding.snapshots.first().copied().filter(|_| admission.is_some());
+        let save = (self.snapshots.as_ref().zip(pools.states()))
+            .and_then(|(snapshots, states)| snapshots.room_at(positions.end, states, &mut self.holding));
         (self.planned, self.last_step) = (positions.end, step);
         self.pending += usize::from(sample);
         let part = match positions.end.cmp(&self.admitted_len) {
@@ -183,6 +217,8 @@ impl Running {
             slot: self.slot,
             admission,
             new_blocks,
+            restore,
+            save,
             positions,
             guesses,
             sample,

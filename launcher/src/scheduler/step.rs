@@ -1,6 +1,6 @@
 //! What goes into the scheduler, and what comes out.
 
-use super::blocks::Tables;
+use super::pool::BlockId;
 use std::{ops::Range, sync::Arc};
 
 pub type SequenceId = u64;
@@ -44,8 +44,11 @@ pub struct Entry {
     pub sequence: SequenceId,
     pub slot: u32,
     pub admission: Option<Admission>,
-    /// Empty if there are none.
-    pub new_blocks: Tables,
+    /// A list for each pool, or no list at all.
+    pub new_blocks: Vec<Vec<BlockId>>,
+    /// Blocks of the recurrent pool that the state is copied from before the step, and to after it.
+    pub restore: Option<BlockId>,
+    pub save: Option<BlockId>,
     /// The last may be that of a token which the step before is still sampling.
     pub positions: Range<usize>,
     /// What may follow. The step samples one more token for each of them that proves right.

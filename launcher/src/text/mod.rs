@@ -5,6 +5,7 @@ mod decoder;
 mod grammar;
 mod schema;
 mod stop;
+mod styles;
 mod template;
 pub mod tools;
 
@@ -14,6 +15,7 @@ pub use decoder::Decoder;
 pub use grammar::{Grammar, Grammars, Guide};
 use std::{collections::HashSet, ops::Range, path::Path, sync::Arc};
 pub use stop::StopStrings;
+pub use styles::StyleFlags;
 use tokenizers::Tokenizer;
 use tracing::warn;
 
@@ -26,7 +28,11 @@ pub struct Text {
 
 impl Text {
     /// `model_vocabulary` is the number of ids that the model has, or 0 if that is unknown.
-    pub fn load(files: &TextFiles, model_vocabulary: u32) -> Result<Self, Vec<Problem>> {
+    pub fn load(
+        files: &TextFiles,
+        model_vocabulary: u32,
+        _styles: &StyleFlags,
+    ) -> Result<Self, Vec<Problem>> {
         // Some files make the library panic rather than fail.
         let parsed = std::panic::catch_unwind(|| Vocabulary::parse(&files.tokenizer_json));
         let vocabulary =

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
+
 from shardline.models import deepseek, falcon, gemma3, gpt2, llama, mistral, opt, phi3, qwen
 from shardline.models.config import FILE, Config
 from shardline.models.decoder import Decoder
@@ -33,6 +35,7 @@ FAMILIES: dict[str, Callable[[Config, Checkpoint], Decoder]] = {
     "deepseek_v2": deepseek.build_v2,
     "deepseek_v3": deepseek.build_v3,
 }
+CACHE_DTYPES = {"": None, "fp8_e4m3fn": torch.float8_e4m3fn}
 ROUNDINGS = {"int8": 8, "int4": 4}
 
 
@@ -60,6 +63,7 @@ class Recipe:
     trust_remote_code: bool
     # How many times longer `--rope-factor` makes the context.
     stretch: float = 1.0
+    cache_dtype: torch.dtype | None = None
 
     @staticmethod
     def read(
@@ -78,6 +82,13 @@ class Recipe:
         label = read_label(config, [folder, weights_folder], problems)
         file = FILE if needed else source.paths[0].name
         return Recipe(source, folder, config, file, label, quantize, trust_remote_code)
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        return self.config
+
+    def with_cache_dtype(self, name: str) -> "Recipe":
+        return replace(self, cache_dtype=CACHE_DTYPES[name])
 
     def with_rope_scaling(self, kind: str, factor: float) -> "Recipe":
         """An empty `kind` keeps the model's own."""

@@ -1,5 +1,6 @@
 """What a model may compute with, and what a back end must offer."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -46,6 +47,14 @@ class LayerCache:
     group: CacheGroup = CacheGroup()
     # The values are the keys' first dimensions, and are not stored again.
     latent: bool = False
+    # In place of the model's.
+    dtype: torch.dtype | None = None
+
+    def kept_as(self, dtype: torch.dtype) -> torch.dtype:
+        return self.dtype or dtype
+
+    def block_bytes(self, dtype: torch.dtype) -> int:
+        return self.block_elements * self.kept_as(dtype).itemsize
 
     @property
     def width(self) -> int:
@@ -55,6 +64,20 @@ class LayerCache:
     def block_elements(self) -> int:
         """Values are padded to whole vectors, which adds nothing at the usual head sizes."""
         return self.heads * BLOCK_TOKENS * (self.width + (0 if self.latent else -self.value_dim % 16))
+
+
+RECURRENT = CacheGroup(CacheKind.RECURRENT)
+
+
+@dataclass(frozen=True, eq=False)
+class LayerState:
+    """What a recurrent op keeps of one sequence on this rank. It is float32, since its errors would add up."""
+
+    shape: tuple[int, ...]
+    group: CacheGroup = RECURRENT
+
+    def block_bytes(self, dtype: torch.dtype) -> int:
+        return math.prod(self.shape) * torch.float32.itemsize
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,6 +14,7 @@ from shardline.ops.interface import (
     Capacity,
     Experts,
     LayerCache,
+    LayerState,
     Model,
     Rotary,
     Routing,
@@ -154,9 +155,11 @@ class Trace:
         self.buffer_of_node: list[int] = []
         self._assign_buffers(kept={hidden.producer, self.logits.producer})
         self.caches: list[LayerCache] = self._arguments_of_type(LayerCache)
+        self.states: list[LayerState] = self._arguments_of_type(LayerState)
+        self.kept: list[LayerCache | LayerState] = [*self.caches, *self.states]
         self.position_tables: list[Rotary | Alibi] = self._arguments_of_type(Rotary, Alibi)
         self.replayable = all(node.op != TORCH for node in self.nodes)
-        self.groups: list[CacheGroup] = list(dict.fromkeys(cache.group for cache in self.caches))
+        self.groups: list[CacheGroup] = list(dict.fromkeys(each.group for each in self.kept))
 
     def op_names(self) -> list[str]:
         return sorted({node.op for node in self.nodes}.difference(COLLECTIVES, [ROOM, TORCH]))

@@ -54,8 +54,9 @@ def examine(settings: control.Settings, resting_bytes: int) -> control.Findings:
         with problems.collecting():
             recipe = Recipe.read(source, files.folder, weights.folder, *options, problems)
             recipe = recipe.with_rope_scaling(settings.rope_scaling.kind, settings.rope_scaling.factor)
+            recipe = recipe.with_cache_dtype(settings.cache_dtype)
         with problems.collecting():
-            config = recipe.config if recipe else {}
+            config = recipe.text_config if recipe else {}
             findings.text.CopyFrom(
                 read_text_files(settings, files.folder, config, _tokenizer(settings, files), problems)
             )
@@ -64,6 +65,7 @@ def examine(settings: control.Settings, resting_bytes: int) -> control.Findings:
         deployment.weights_path = str(weights.description if isinstance(weights, Listed) else weights.folder)
         deployment.quantize, deployment.trust_remote_code = options
         deployment.rope_scaling.CopyFrom(settings.rope_scaling)
+        deployment.cache_dtype = settings.cache_dtype
         if recipe:
             _plan(settings, devices, recipe, resting_bytes, findings, problems)
     for problem in problems:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from shardline import footprint
+from shardline.cache_sizes import MOST_BLOCKS, CacheSizes, blocks_for, most_blocks
 from shardline.offload.pieces import PIECE_BYTES, SLOTS, groups_of
 from shardline.ops.interface import BLOCK_TOKENS, Capacity
 from shardline.ops.native.library import exchange_bytes
@@ -128,30 +129,25 @@ def _plan_for_context(request: Request, ranks: Sequence[Rank]) -> Plan:
             runtime_bytes=runtime,
         )
     fixed = [rank.weight_bytes + rank.workspace_bytes + rank.runtime_bytes for rank in report.ranks]
-    per_block = [footprint.block_bytes(rank.trace, request.dtype) for rank in ranks]
+    caches = [CacheSizes(rank.trace, request.dtype, capacity) for rank in ranks]
     # What shares one budget: all processes on a CPU, or the ranks on one GPU.
     places = 1 if on_cpu else min(len(ranks), len(request.devices.gpu_bytes) or len(ranks))
-    costs = [
-        (report.shared_bytes + sum(fixed[at::places]), sum(per_block[at::places])) for at in range(places)
-    ]
 
-    blocks = min((request.budget - held) // block for held, block in costs)
-    if request.cache_tokens:
-        blocks = min(blocks, _blocks_for(request.cache_tokens))
-    elif on_cpu:
-        blocks = min(blocks, request.budget // 4 // sum(per_block))
-    blocks = max(_blocks_for(least), min(blocks, sequences * _blocks_for(wanted)))
+    def fullest(blocks: int) -> int:
+        held = [own + cache.bytes(blocks) for own, cache in zip(fixed, caches, strict=True)]
+        return report.shared_bytes + max(sum(held[at::places]) for at in range(places))
+
+    room = request.budget
+    if on_cpu and not request.cache_tokens:
+        room = min(room, report.shared_bytes + sum(fixed) + request.budget // 4)
+    most = min(sequences * blocks_for(wanted), blocks_for(request.cache_tokens or 0) or MOST_BLOCKS)
+    blocks = max(blocks_for(least), min(most, most_blocks(lambda blocks: fullest(blocks) <= room)))
     report.cache_tokens = blocks * BLOCK_TOKENS
-    for planned, block in zip(report.ranks, per_block, strict=True):
-        planned.cache_bytes = blocks * block
-    needed = max(held + _blocks_for(least) * block for held, block in costs)
-    planned_bytes = max(held + blocks * block for held, block in costs)
+    for planned, cache in zip(report.ranks, caches, strict=True):
+        planned.cache_bytes = cache.bytes(blocks)
+    needed, planned_bytes = fullest(blocks_for(least)), fullest(blocks)
     capacity = replace(capacity, positions=min(wanted, report.cache_tokens))
     return Plan(capacity, blocks, report, needed, planned_bytes, least)
-
-
-def _blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
 
 
 def refusal(

@@ -44,7 +44,7 @@ class RopeScaling(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., factor: _Optional[float] = ...) -> None: ...
 
 class Settings(_message.Message):
-    __slots__ = ("model", "weights_folder", "tokenizer", "tokenizer_config", "chat_template", "device", "dtype", "kernels", "collective", "shards", "must_shard", "cores", "max_input_tokens", "max_total_tokens", "max_step_tokens", "max_cache_tokens", "max_sequences", "max_cpu_memory", "max_gpu_memory", "cuda_memory_fraction", "plan_only", "input_flag", "quantize", "cuda_graphs", "rope_scaling", "offload", "offload_dir")
+    __slots__ = ("model", "weights_folder", "tokenizer", "tokenizer_config", "chat_template", "device", "dtype", "kernels", "collective", "shards", "must_shard", "cores", "max_input_tokens", "max_total_tokens", "max_step_tokens", "max_cache_tokens", "max_sequences", "max_cpu_memory", "max_gpu_memory", "cuda_memory_fraction", "plan_only", "input_flag", "quantize", "cuda_graphs", "cache_dtype", "rope_scaling", "offload", "offload_dir")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FOLDER_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
@@ -69,6 +69,7 @@ class Settings(_message.Message):
     INPUT_FLAG_FIELD_NUMBER: _ClassVar[int]
     QUANTIZE_FIELD_NUMBER: _ClassVar[int]
     CUDA_GRAPHS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_DTYPE_FIELD_NUMBER: _ClassVar[int]
     ROPE_SCALING_FIELD_NUMBER: _ClassVar[int]
     OFFLOAD_FIELD_NUMBER: _ClassVar[int]
     OFFLOAD_DIR_FIELD_NUMBER: _ClassVar[int]
@@ -96,13 +97,14 @@ class Settings(_message.Message):
     input_flag: str
     quantize: str
     cuda_graphs: _containers.RepeatedScalarFieldContainer[int]
+    cache_dtype: str
     rope_scaling: RopeScaling
     offload: bool
     offload_dir: str
-    def __init__(self, model: _Optional[_Union[ModelSource, _Mapping]] = ..., weights_folder: _Optional[str] = ..., tokenizer: _Optional[str] = ..., tokenizer_config: _Optional[str] = ..., chat_template: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., must_shard: bool = ..., cores: _Optional[int] = ..., max_input_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_cache_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_cpu_memory: _Optional[int] = ..., max_gpu_memory: _Optional[int] = ..., cuda_memory_fraction: _Optional[float] = ..., plan_only: bool = ..., input_flag: _Optional[str] = ..., quantize: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., rope_scaling: _Optional[_Union[RopeScaling, _Mapping]] = ..., offload: bool = ..., offload_dir: _Optional[str] = ...) -> None: ...
+    def __init__(self, model: _Optional[_Union[ModelSource, _Mapping]] = ..., weights_folder: _Optional[str] = ..., tokenizer: _Optional[str] = ..., tokenizer_config: _Optional[str] = ..., chat_template: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., must_shard: bool = ..., cores: _Optional[int] = ..., max_input_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_cache_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_cpu_memory: _Optional[int] = ..., max_gpu_memory: _Optional[int] = ..., cuda_memory_fraction: _Optional[float] = ..., plan_only: bool = ..., input_flag: _Optional[str] = ..., quantize: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., cache_dtype: _Optional[str] = ..., rope_scaling: _Optional[_Union[RopeScaling, _Mapping]] = ..., offload: bool = ..., offload_dir: _Optional[str] = ...) -> None: ...
 
 class Deployment(_message.Message):
-    __slots__ = ("config_folder", "weights_path", "device", "dtype", "kernels", "collective", "shards", "cores", "max_total_tokens", "max_step_tokens", "max_sequences", "max_outputs", "cache_blocks", "gpus", "quantize", "trust_remote_code", "kernels_named", "graph_batches", "gpu_budget_bytes", "warnings", "rope_scaling", "offloaded", "offload_dir")
+    __slots__ = ("config_folder", "weights_path", "device", "dtype", "kernels", "collective", "shards", "cores", "max_total_tokens", "max_step_tokens", "max_sequences", "max_outputs", "cache_blocks", "cache_dtype", "gpus", "quantize", "trust_remote_code", "kernels_named", "graph_batches", "gpu_budget_bytes", "warnings", "rope_scaling", "offloaded", "offload_dir")
     class OffloadedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -123,6 +125,7 @@ class Deployment(_message.Message):
     MAX_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     MAX_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     CACHE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_DTYPE_FIELD_NUMBER: _ClassVar[int]
     GPUS_FIELD_NUMBER: _ClassVar[int]
     QUANTIZE_FIELD_NUMBER: _ClassVar[int]
     TRUST_REMOTE_CODE_FIELD_NUMBER: _ClassVar[int]
@@ -146,6 +149,7 @@ class Deployment(_message.Message):
     max_sequences: int
     max_outputs: int
     cache_blocks: int
+    cache_dtype: str
     gpus: int
     quantize: str
     trust_remote_code: bool
@@ -156,7 +160,7 @@ class Deployment(_message.Message):
     rope_scaling: RopeScaling
     offloaded: _containers.ScalarMap[str, str]
     offload_dir: str
-    def __init__(self, config_folder: _Optional[str] = ..., weights_path: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., cores: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_outputs: _Optional[int] = ..., cache_blocks: _Optional[int] = ..., gpus: _Optional[int] = ..., quantize: _Optional[str] = ..., trust_remote_code: bool = ..., kernels_named: bool = ..., graph_batches: _Optional[_Iterable[int]] = ..., gpu_budget_bytes: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., rope_scaling: _Optional[_Union[RopeScaling, _Mapping]] = ..., offloaded: _Optional[_Mapping[str, str]] = ..., offload_dir: _Optional[str] = ...) -> None: ...
+    def __init__(self, config_folder: _Optional[str] = ..., weights_path: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., cores: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_outputs: _Optional[int] = ..., cache_blocks: _Optional[int] = ..., cache_dtype: _Optional[str] = ..., gpus: _Optional[int] = ..., quantize: _Optional[str] = ..., trust_remote_code: bool = ..., kernels_named: bool = ..., graph_batches: _Optional[_Iterable[int]] = ..., gpu_budget_bytes: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., rope_scaling: _Optional[_Union[RopeScaling, _Mapping]] = ..., offloaded: _Optional[_Mapping[str, str]] = ..., offload_dir: _Optional[str] = ...) -> None: ...
 
 class Findings(_message.Message):
     __slots__ = ("problems", "deployment", "plan", "text", "vocabulary", "commit", "pipeline_tag", "needs_download", "files")
@@ -231,7 +235,7 @@ class RankPlan(_message.Message):
     def __init__(self, weight_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., workspace_bytes: _Optional[int] = ..., runtime_bytes: _Optional[int] = ...) -> None: ...
 
 class TextFiles(_message.Message):
-    __slots__ = ("tokenizer_path", "tokenizer_json", "chat_template_path", "chat_template", "special_tokens", "end_ids", "tool_template")
+    __slots__ = ("tokenizer_path", "tokenizer_json", "chat_template_path", "chat_template", "special_tokens", "end_ids", "tool_template", "sampling_defaults")
     class SpecialTokensEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -239,6 +243,13 @@ class TextFiles(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class SamplingDefaultsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     TOKENIZER_PATH_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_JSON_FIELD_NUMBER: _ClassVar[int]
     CHAT_TEMPLATE_PATH_FIELD_NUMBER: _ClassVar[int]
@@ -246,6 +257,7 @@ class TextFiles(_message.Message):
     SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     END_IDS_FIELD_NUMBER: _ClassVar[int]
     TOOL_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_DEFAULTS_FIELD_NUMBER: _ClassVar[int]
     tokenizer_path: str
     tokenizer_json: str
     chat_template_path: str
@@ -253,7 +265,8 @@ class TextFiles(_message.Message):
     special_tokens: _containers.ScalarMap[str, str]
     end_ids: _containers.RepeatedScalarFieldContainer[int]
     tool_template: str
-    def __init__(self, tokenizer_path: _Optional[str] = ..., tokenizer_json: _Optional[str] = ..., chat_template_path: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., end_ids: _Optional[_Iterable[int]] = ..., tool_template: _Optional[str] = ...) -> None: ...
+    sampling_defaults: _containers.ScalarMap[str, float]
+    def __init__(self, tokenizer_path: _Optional[str] = ..., tokenizer_json: _Optional[str] = ..., chat_template_path: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., end_ids: _Optional[_Iterable[int]] = ..., tool_template: _Optional[str] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class ShardJob(_message.Message):
     __slots__ = ("deployment", "rank", "generation", "socket_path", "rendezvous_path", "heartbeat_seconds", "gpu")

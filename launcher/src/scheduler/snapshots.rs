@@ -1,0 +1,52 @@
+//! A recurrent state cannot be cut back to a prefix, so copies are kept where another sequence is likely to
+//! start: where this one left a known prefix, at the end of its prompt, and at its answer's latest block.
+
+use super::{
+    blocks::Holding,
+    pool::{BlockId, Pool},
+    prefix::{Key, Prefixes},
+    step::Entry,
+};
+
+pub struct Snapshots {
+    block_tokens: usize,
+    /// The positions within the prompt.
+    stops: [usize; 2],
+    latest_of_answer: Option<Key>,
+}
+
+impl Snapshots {
+    /// Other sequences began with the first `seen` blocks too.
+    pub fn new(prefixes: &Prefixes, seen: usize, known: usize) -> Self {
+        let stops = [seen, prefixes.within(known - 1).len()].map(|blocks| prefixes.tokens_in(blocks));
+        Self { block_tokens: prefixes.tokens_in(1), stops, latest_of_answer: None }
+    }
+
+    /// A state is copied between steps, so a chunk that starts here must end there.
+    pub fn next_stop(&self, start: usize) -> Option<usize> {
+        self.stops.into_iter().find(|&stop| stop > start)
+    }
+
+    /// Where to keep the state after `end` tokens, if it is wanted and there is room.
+    pub fn room_at(&self, end: usize, states: &mut Pool, holding: &mut Holding) -> Option<BlockId> {
+        let wanted =
+            end.is_multiple_of(self.block_tokens) && (self.stops.contains(&end) || end > self.stops[1]);
+        (wanted && states.available() > 0).then(|| states.take()).inspect(|&id| holding.snapshots.push(id))
+    }
+
+    /// The entry has been computed.
+    pub fn record(&mut self, entry: &Entry, prefixes: &Prefixes, states: &mut Pool, holding: &mut Holding) {
+        if let Some((id, &key)) = entry.save.zip(prefixes.within(entry.positions.end).last()) {
+            states.publish(id, key);
+            if entry.positions.end > self.stops[1]
+                && let Some(earlier) = self.latest_of_answer.replace(key)
+            {
+                states.forget(&earlier);
+            }
+        }
+        for id in entry.restore.into_iter().chain(entry.save) {
+            holding.snapshots.retain(|&held| held != id);
+            states.give_back(id);
+        }
+    }
+}

@@ -1,0 +1,302 @@
+//! A scheduler with a fake model that really uses its blocks.
+
+use crate::scheduler::*;
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+pub const BLOCK_TOKENS: usize = 4;
+pub const END: u32 = 0;
+/// Computing this token crashes the fake shard; the next one fails its sequence.
+pub const POISON: u32 = 1000;
+pub const FAULTY: u32 = 1001;
+
+/// Mostly repeats itself, so that some guesses are right.
+fn next_token(history: &[u32]) -> u32 {
+    let hash = history.iter().fold(7, |hash, token| (hash * 31 + token + 3) % 1009);
+    if hash % 5 > 0 && history.len() >= 3 { history[history.len() - 3] % 23 } else { hash % 23 }
+}
+
+/// Names the position that it is for.
+pub fn mask_for(position: usize) -> Mask {
+    position.to_le_bytes().into()
+}
+
+fn token(id: u32) -> Token {
+    Token { id, ..Token::default() }
+}
+
+/// What a request yields when nothing disturbs it.
+pub fn undisturbed(request: &Request) -> Transcript {
+    let mut tokens = request.prompt.clone();
+    let mut end = End::Length;
+    for count in 1..=request.max_new_tokens {
+        tokens.push(next_token(&tokens));
+        if count < request.max_new_tokens && request.end_ids.contains(&tokens[tokens.len() - 1]) {
+            end = End::EndToken;
+            break;
+        }
+    }
+    let scored = if request.score_prompt { request.prompt[1..].to_vec() } else { Vec::new() };
+    Transcript { scored, sampled: tokens.split_off(request.prompt.len()), end: Some(Ok(end)) }
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Transcript {
+    scored: Vec<u32>,
+    pub sampled: Vec<u32>,
+    pub end: Option<Result<End, String>>,
+}
+
+struct Slot {
+    tokens: Vec<u32>,
+    scored: std::ops::Range<usize>,
+    tables: Vec<Vec<u32>>,
+}
+
+/// Reads each history back out of the caches, and so notices a block that is stale or another's.
+#[derive(Default)]
+struct FakeShard {
+    kinds: Vec<Kind>,
+    slots: HashMap<u32, Slot>,
+    /// By pool, block and place: the tokens up to there.
+    cache: HashMap<(usize, u32, usize), Vec<u32>>,
+    states: HashMap<u32, Vec<u32>>,
+}
+
+impl FakeShard {
+    fn new(pools: &[PoolSpec]) -> Self {
+        Self { kinds: pools.iter().map(|pool| pool.kind).collect(), ..Self::default() }
+    }
+
+    /// `None` is a crash.
+    fn run(&mut self, step: &Step) -> Option<Vec<Outcome>> {
+        step.entries.iter().map(|entry| self.run_entry(entry)).collect()
+    }
+
+    fn run_entry(&mut self, entry: &Entry) -> Option<Outcome> {
+        if let Some(Admission { tokens, scored }) = &entry.admission {
+            let tables = vec![Vec::new(); self.kinds.len()];
+            self.slots.insert(entry.slot, Slot { tokens: tokens.clone(), scored: scored.clone(), tables });
+        }
+        let slot = self.slots.get_mut(&entry.slot).unwrap();
+        slot.tables.iter_mut().zip(&entry.new_blocks).for_each(|(table, new)| table.extend(new));
+        if slot.tokens[..entry.positions.start.min(slot.tokens.len())].contains(&FAULTY) {
+            return Some(Err("after a failure".into()));
+        }
+        let Some(new) = slot.tokens.get(entry.positions.clone()) else {
+            return Some(Err("after a failure".into()));
+        };
+        if new.contains(&POISON) {
+            return None;
+        } else if new.contains(&FAULTY) {
+            return Some(Err("faulty".into()));
+        }
+        let history = [&slot.tokens[..entry.positions.end], &entry.guesses].concat();
+        let start = entry.positions.start;
+        for (pool, (kind, table)) in self.kinds.iter().zip(&slot.tables).enumerate() {
+            let oldest = match *kind {
+                Kind::Full => 0,
+                Kind::Windowed(window) => (start + 1).saturating_sub(window),
+                Kind::Recurrent => {
+                    let state = if start == 0 {
+                        &Vec::new()
+                    } else {
+                        &self.states[&entry.restore.unwrap_or(table[0])]
+                    };
+                    assert_eq!((state.as_slice(), table.len()), (&history[..start], 1));
+                    self.states.extend(entry.save.iter().chain(table).map(|&id| (id, history.clone())));
+                    continue;
+                }
+            };
+            let place = |position: usize| (pool, table[position / BLOCK_TOKENS], position % BLOCK_TOKENS);
+            self.cache.extend((start..history.len()).map(|at| (place(at), history[..=at].to_vec())));
+            (oldest..history.len()).for_each(|at| assert_eq!(self.cache[&place(at)], history[..=at]));
+        }
+        let scored =
+            entry.positions.clone().map(|position| position + 1).filter(|next| slot.scored.contains(next));
+        let mut produced =
+            Produced { scored: scored.map(|next| token(slot.tokens[next])).collect(), sampled: vec![] };
+        if entry.sample {
+            assert!(entry.mask.as_ref().is_none_or(|mask| *mask == mask_for(slot.tokens.len())));
+            assert_eq!(entry.positions.end, slot.tokens.len());
+            for guess in entry.guesses.iter().map(Some).chain([None]) {
+                let sampled = next_token(&history[..slot.tokens.len()]);
+                slot.tokens.push(sampled);
+                produced.sampled.push(token(sampled));
+                if guess != Some(&sampled) {
+                    break;
+                }
+            }
+        }
+        Some(Ok(produced))
+    }
+}
+
+pub struct World {
+    pub scheduler: Scheduler,
+    shard: FakeShard,
+    pub in_flight: VecDeque<Step>,
+    pub requests: Vec<Request>,
+    pub transcripts: BTreeMap<SequenceId, Transcript>,
+    pub cancelled: HashSet<SequenceId>,
+    pub crashes: usize,
+    owed_masks: VecDeque<(SequenceId, Mask)>,
+}
+
+impl World {
+    pub fn new(sequences: usize, step_tokens: usize, blocks: usize) -> Self {
+        Self::with_pools(sequences, step_tokens, &[(Kind::Full, blocks)])
+    }
+
+    pub fn with_pools(sequences: usize, step_tokens: usize, pools: &[(Kind, usize)]) -> Self {
+        let spec = |&(kind, blocks): &(Kind, usize)| PoolSpec { kind, block_tokens: BLOCK_TOKENS, blocks };
+        let pools: Vec<_> = pools.iter().map(spec).collect();
+        Self {
+            shard: FakeShard::new(&pools),
+            scheduler: Scheduler::new(Limits {
+                requests: 8,
+                sequences,
+                step_tokens,
+                pools,
+                offloaded: false,
+                outputs: sequences.max(5),
+                shortcuts: Shortcuts { prefix_caching: false, guesses: 0 },
+            }),
+            in_flight: VecDeque::new(),
+            requests: Vec::new(),
+            transcripts: BTreeMap::new(),
+            cancelled: HashSet::new(),
+            crashes: 0,
+            owed_masks: VecDeque::new(),
+        }
+    }
+
+    pub fn sharing(mut self, guesses: usize) -> Self {
+        self.scheduler.limits.shortcuts = Shortcuts { prefix_caching: true, guesses };
+        self
+    }
+
+    pub fn submit(&mut self, request: Request) -> Result<SequenceId, Refusal> {
+        let id = self.requests.len() as SequenceId;
+        self.scheduler.submit(id, request.clone())?;
+        self.requests.push(request);
+        self.transcripts.insert(id, Transcript::default());
+        Ok(id)
+    }
+
+    pub fn cancel(&mut self, id: SequenceId) {
+        self.scheduler.cancel(id);
+        self.cancelled.insert(id);
+    }
+
+    pub fn plan(&mut self) -> Option<&Step> {
+        let step = self.scheduler.plan()?;
+        let limits = &self.scheduler.limits;
+        assert!(step.entries.len() <= limits.sequences);
+        let guesses: usize = step.entries.iter().map(|entry| entry.guesses.len()).sum();
+        let known: usize = step.entries.iter().map(|entry| entry.positions.len()).sum();
+        assert!(known + guesses <= limits.step_tokens && step.entries.len() + guesses <= limits.outputs);
+        assert!(guesses == 0 || self.in_flight.is_empty());
+        for entry in &step.entries {
+            assert!(
+                !self.cancelled.contains(&entry.sequence) && self.transcripts[&entry.sequence].end.is_none()
+            );
+            assert!(entry.admission.is_none() || step.is_prefill());
+            let is_guided = self.requests[entry.sequence as usize].mask.is_some();
+            assert_eq!(entry.mask.is_some(), is_guided && entry.sample);
+            let index = self.scheduler.index_of(entry.sequence).unwrap();
+            if self.scheduler.running[index].sequence.is_quarantined() {
+                let mut others = self.in_flight.iter().chain([&step]).flat_map(|step| &step.entries);
+                assert!(others.all(|other| other.sequence == entry.sequence), "a suspect runs alone");
+            }
+        }
+        self.in_flight.push_back(step);
+        assert!(self.in_flight.len() <= 2);
+        self.in_flight.back()
+    }
+
+    pub fn answer(&mut self) {
+        let Some(step) = self.in_flight.front() else { return };
+        let Some(outcomes) = self.shard.run(step) else { return self.crash() };
+        let events = self.scheduler.record(self.in_flight.pop_front().unwrap(), outcomes);
+        self.deliver(events);
+    }
+
+    pub fn give_mask(&mut self) -> bool {
+        self.owed_masks.pop_front().map(|(id, mask)| self.scheduler.allow(id, mask)).is_some()
+    }
+
+    pub fn crash(&mut self) {
+        self.shard = FakeShard::new(&self.scheduler.limits.pools);
+        self.crashes += 1;
+        let events = self.scheduler.restart(self.in_flight.drain(..).collect());
+        self.deliver(events);
+    }
+
+    pub fn deliver(&mut self, events: Vec<(SequenceId, Event)>) {
+        for (id, event) in events {
+            let transcript = self.transcripts.get_mut(&id).unwrap();
+            assert!(transcript.end.is_none() && !self.cancelled.contains(&id));
+            match event {
+                Event::Scored(tokens) => transcript.scored.extend(tokens.iter().map(|token| token.id)),
+                Event::Token(token) => {
+                    transcript.sampled.push(token.id);
+                    let request = &self.requests[id as usize];
+                    let next = mask_for(request.prompt.len() + transcript.sampled.len());
+                    self.owed_masks.extend(request.mask.is_some().then_some((id, next)));
+                }
+                Event::Finished(token, end) => {
+                    transcript.sampled.extend(token.map(|token| token.id));
+                    transcript.end = Some(Ok(end));
+                }
+                Event::Failed(cause) => transcript.end = Some(Err(cause)),
+            }
+        }
+    }
+
+    /// Every block has owners or is free, and a step in flight names only sequences that own theirs.
+    pub fn check_ownership(&self) {
+        let holders = || self.scheduler.running.iter().chain(&self.scheduler.retired);
+        let mut held = HashMap::<_, usize>::new();
+        for (pool, spec) in self.scheduler.limits.pools.iter().enumerate() {
+            for holding in holders().map(|holder| &holder.holding) {
+                let own = &holding.tables[pool].blocks[holding.tables[pool].first_held..];
+                assert!(own.len() <= spec.most_held(self.scheduler.limits.step_tokens));
+                let snapshots = holding.snapshots.iter().filter(|_| spec.kind == Kind::Recurrent);
+                own.iter().chain(snapshots).for_each(|&block| *held.entry((pool, block)).or_default() += 1);
+            }
+            for holder in holders() {
+                let own = self.in_flight.iter().flat_map(|step| &step.entries);
+                for entry in own.filter(|entry| entry.sequence == holder.sequence.id) {
+                    for position in entry.positions.start..entry.positions.end + entry.guesses.len() {
+                        let written = holder.holding.tables[pool].blocks[spec.blocks_for(position + 1) - 1];
+                        assert_eq!(held[&(pool, written)], 1);
+                    }
+                }
+            }
+        }
+        assert_eq!(held.len(), self.scheduler.counts().blocks_in_use);
+        assert_eq!(holders().count() + self.scheduler.free_slots.len(), self.scheduler.limits.sequences);
+        for entry in self.in_flight.iter().flat_map(|step| &step.entries) {
+            assert!(
+                holders().any(|holder| holder.sequence.id == entry.sequence && holder.slot == entry.slot)
+            );
+        }
+    }
+
+    pub fn run_to_end(&mut self) {
+        for _ in 0..10_000 {
+            while self.give_mask() || self.plan().is_some() {}
+            if self.in_flight.is_empty() {
+                let counts = self.scheduler.counts();
+                return assert_eq!((counts.waiting, counts.running, counts.blocks_in_use), (0, 0, 0));
+            }
+            self.answer();
+            self.check_ownership();
+        }
+        panic!("the work does not end");
+    }
+
+    pub fn assert_undisturbed(&self, id: SequenceId) {
+        assert_eq!(self.transcripts[&id], undisturbed(&self.requests[id as usize]));
+    }
+}
