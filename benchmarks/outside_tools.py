@@ -34,7 +34,7 @@ def peer_python() -> Path:
 
 
 def llama_cpp_python() -> Path:
-    """llama.cpp is compiled for this CPU as it installs, so neither a cached build nor another CPU's will do."""
+    """llama.cpp is compiled for this CPU as it installs, so no build for another will do."""
     flags = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("flags"))
     requirements = ("--no-cache", "llama-cpp-python", "gguf", "safetensors", "ml_dtypes")
     return python_environment("llama-cpp", *requirements, note=flags) / "python"

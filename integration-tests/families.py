@@ -29,6 +29,22 @@ LATENT = {"kv_lora_rank": 22, "qk_nope_head_dim": 10, "qk_rope_head_dim": 6, "v_
 DEEPSEEK = LATENT | {"num_key_value_heads": 10, "moe_intermediate_size": 13, "first_k_dense_replace": 1}
 GROUPED = {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
 OPT = {"ffn_dim": 67}
+DELTA = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 10,
+    "linear_key_head_dim": 7,
+    "linear_value_head_dim": 9,
+}
+QWEN3_5 = DELTA | {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
+EXPERTS = {"num_experts": 5, "moe_intermediate_size": 11}
+GEMMA4 = {
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "sliding_window": 9,
+    "hidden_size_per_layer_input": 7,
+    "vocab_size_per_layer_input": COMMON["vocab_size"],
+    "layer_types": ["sliding_attention", "full_attention"],
+}
 # Each is a `model_type` and what differs from `BASE`.
 OURS = {
     "llama-yarn": ("llama", YARN),
@@ -92,7 +108,65 @@ OURS = {
         "deepseek_v3",
         DEEPSEEK | GROUPED | {"q_lora_rank": 17, "rope_interleave": False, "attention_bias": True},
     ),
+    "qwen3_5": ("qwen3_5_text", QWEN3_5),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        QWEN3_5
+        | EXPERTS
+        | {
+            "num_experts_per_tok": 2,
+            "shared_expert_intermediate_size": 13,
+            "linear_value_head_dim": 67,
+            "linear_conv_kernel_dim": 3,
+        },
+    ),
+    "gemma4": (
+        "gemma4_text",
+        GEMMA4
+        | {
+            "num_hidden_layers": 4,
+            "layer_types": GEMMA4["layer_types"] * 2,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "final_logit_softcapping": 3.0,
+        },
+    ),
+    "gemma4-experts": (
+        "gemma4_text",
+        GEMMA4
+        | EXPERTS
+        | {
+            "enable_moe_block": True,
+            "top_k_experts": 2,
+            "hidden_size_per_layer_input": 0,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+        },
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        YARN
+        | {
+            "head_dim": 8,
+            "sliding_window": 11,
+            "num_local_experts": 5,
+            "num_experts_per_tok": 2,
+            "swiglu_limit": 1.1,
+        },
+    ),
+    "glm4_moe": (
+        "glm4_moe",
+        GROUPED
+        | {
+            "head_dim": 12,
+            "moe_intermediate_size": 13,
+            "attention_bias": True,
+            "use_qk_norm": True,
+            "routed_scaling_factor": 2.5,
+        },
+    ),
 }
+NEWEST = ["qwen3_5", "qwen3_5_moe", "gemma4", "gemma4-experts", "gpt_oss", "glm4_moe"]
 HOSTED = {
     "olmo2": ("olmo2", {}),
     "starcoder2": ("starcoder2", {"sliding_window": 13}),
@@ -111,9 +185,36 @@ def make(name, folder, dtype=torch.float32, **changes):
     return save(transformers.AutoConfig.for_model(family, **values), folder, dtype, "1GB")
 
 
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 60}
+# By `model_type`: the text model, and the vision tower's settings.
+MULTIMODAL = {
+    "qwen3_5": ("qwen3_5", QWEN_VISION),
+    "qwen3_5_moe": ("qwen3_5_moe", QWEN_VISION),
+    "gemma4": ("gemma4", VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8}),
+    "gemma3": ("gemma3", VISION | {"image_size": 32}),
+    "mistral3": ("mistral", VISION | {"model_type": "pixtral", "head_dim": 8}),
+    "llava": ("llama-yarn", VISION | {"model_type": "clip_vision_model"}),
+}
+
+
+def make_multimodal(name, folder):
+    text, vision = MULTIMODAL[name]
+    family, own = OURS[text]
+    # Gemma 3's wrapper leaves the cap out.
+    own = own | {"final_logit_softcapping": None} if name == "gemma3" else own
+    values = json.loads(
+        json.dumps({"text_config": BASE | own | {"model_type": family}, "vision_config": vision})
+    )
+    config = transformers.AutoConfig.for_model(name, **values)
+    return save(config, folder, torch.float32, "1GB", transformers.AutoModelForImageTextToText)
+
+
 def rewrite_as_version_4(folder):
     """transformers 4 kept theta at the top, the scaling apart from it, and no `layer_types`."""
     config = json.loads((folder / "config.json").read_text())
+    if config["model_type"].startswith(("qwen3_5", "gemma4")):
+        return rewrite_as_first_released(folder, config)
     config["torch_dtype"] = config.pop("dtype")
     parameters = config.pop("rope_parameters", None) or {"rope_type": "default"}
     if near := parameters.get("sliding_attention"):
@@ -135,4 +236,13 @@ def rewrite_as_version_4(folder):
             config.pop("num_hidden_layers"),
         )
         config["n_head_kv"] = config.pop("num_kv_heads")
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def rewrite_as_first_released(folder, config):
+    if full := next(iter(config.pop("per_layer_config", {}).values()), None):
+        config["global_head_dim"] = full["head_dim"]
+        config["num_global_key_value_heads"] = full.get("num_key_value_heads")
+    else:
+        config |= {"layer_types": None, "full_attention_interval": 2}
     (folder / "config.json").write_text(json.dumps(config))

@@ -35,12 +35,15 @@ def gpt2(folder, dtype=torch.float32, **changes):
     return save(transformers.GPT2Config(**COMMON | sizes | changes), folder, dtype, "1GB")
 
 
-def save(config, folder, dtype, shard_size):
+def save(config, folder, dtype, shard_size, kind=transformers.AutoModelForCausalLM):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = kind.from_config(config)
     # Norms start as ones and biases as zeros, which would hide a mix-up among them.
     for parameter in model.parameters():
         parameter.data.normal_(0.5 if parameter.dim() == 1 else 0, 0.2)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("layer_scalar", "e_score_correction_bias")):
+            buffer.normal_(0.8, 0.1)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
 
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -69,11 +72,9 @@ def edit_tensors(path, change):
 
 
 class Reference:
-    def __init__(self, model, dtype=torch.float32, **options):
+    def __init__(self, model, dtype=torch.float32, kind=transformers.AutoModelForCausalLM, **options):
         # The grouped product refuses our odd widths.
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(
-            model, dtype=dtype, experts_implementation="eager", **options
-        )
+        self.model = kind.from_pretrained(model, dtype=dtype, experts_implementation="eager", **options)
 
     @torch.inference_mode()
     def distributions(self, ids):

@@ -1,6 +1,6 @@
 //! The number types that arrays hold.
 
-use crate::simd::Simd;
+use crate::simd::{Portable, Simd};
 
 /// Codes shared with `shardline.ops.native.library`.
 pub trait Scalar: Copy + Send + Sync + 'static {
@@ -26,6 +26,11 @@ pub struct Bf16(pub u16);
 #[repr(transparent)]
 pub struct F16(pub u16);
 
+/// e4m3, for caches. It has no infinity, and we write no NaN.
+#[derive(Clone, Copy, Default)]
+#[repr(transparent)]
+pub struct Fp8(pub u8);
+
 impl Scalar for f32 {
     const CODE: u32 = 0;
 }
@@ -40,6 +45,10 @@ impl Scalar for i32 {
 }
 impl Scalar for f64 {
     const CODE: u32 = 4;
+}
+
+impl Scalar for Fp8 {
+    const CODE: u32 = 5;
 }
 
 impl Element for f32 {
@@ -127,9 +136,45 @@ impl Element for F16 {
     }
 }
 
+impl Element for Fp8 {
+    #[inline(always)]
+    fn narrow(value: f32) -> Self {
+        let size = value.abs().min(448.0);
+        let magnitude = if size < 1.0 / 64.0 {
+            // Floats near 2^14 are spaced like FP8's subnormals.
+            (size + 16384.0).to_bits() - 16384f32.to_bits()
+        } else {
+            let bits = size.to_bits() - (120 << 23);
+            (bits + 0x7_ffff + ((bits >> 20) & 1)) >> 20
+        };
+        Self((value.to_bits() >> 24) as u8 & 0x80 | magnitude as u8)
+    }
+
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        Portable::<1, 1, false>.widen_fp8([f32::from_bits(u32::from(self.0) << 24)])[0]
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(simd: S, from: *const Self) -> S::Vector {
+        // SAFETY: the caller's promise is the one `load_bytes` asks for.
+        simd.widen_fp8(simd.shift_left(unsafe { simd.load_bytes(from.cast()) }, 24))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn fp8_rounds_to_even_and_holds_at_its_largest() {
+        for bits in 0..0x7e {
+            let halfway = (Fp8(bits).widen() + Fp8(bits + 1).widen()) / 2.0;
+            let found = [halfway.next_down(), halfway, -halfway.next_up()].map(|value| Fp8::narrow(value).0);
+            assert_eq!(found, [bits, bits + bits % 2, (bits + 1) | 0x80]);
+        }
+        assert_eq!(Fp8::narrow(f32::INFINITY).widen(), 448.0);
+    }
 
     #[test]
     fn every_half_survives_a_round_trip() {

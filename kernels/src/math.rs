@@ -32,6 +32,11 @@ pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
+/// ln(1 + e^x)
+pub fn softplus(x: f32) -> f32 {
+    x.max(0.0) + exp(-x.abs()).ln_1p()
+}
+
 /// Within 2e-7.
 #[inline(always)]
 pub fn tanh(x: f32) -> f32 {

@@ -1,4 +1,4 @@
-"""How many blocks each group of layers gets. One number sets them all: that of a layer that keeps every token."""
+"""How many blocks each group of layers gets, given those of a layer that keeps every token."""
 
 from bisect import bisect_right
 from collections import Counter

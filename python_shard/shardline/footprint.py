@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from shardline.ops.interface import BLOCK_TOKENS, Capacity
-from shardline.ops.reference.backend import ATTENTION_SCORES
+from shardline.ops.reference.attention import ATTENTION_SCORES
 from shardline.ops.reference.matrix import WIDENED_WEIGHTS
 from shardline.ops.trace import Trace
 from shardline.weights.handles import Weight
@@ -44,6 +44,6 @@ def workspace_bytes(trace: Trace, capacity: Capacity, kernels: str, offloaded: b
         )
     else:
         # Eager ops hold temporaries beside their results, and attention copies a sequence's cache.
-        widest = max(node.shape.width for node in trace.nodes if node.op == "attend")
+        widest = max(node.shape.width for node in trace.nodes if node.op in ("attend", "recur"))
         floats = 2 * floats + 4 * WIDENED_WEIGHTS + 2 * ATTENTION_SCORES + 4 * capacity.positions * widest
     return floats * FLOAT_BYTES

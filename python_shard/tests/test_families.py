@@ -24,7 +24,25 @@ def test_every_family_matches_transformers(tmp_path, name):
         assert_close(logits_of(model), expected)
 
 
-@pytest.mark.parametrize("name", ["mistral", "gemma3", "falcon-alibi", "qwen3_moe", "deepseek_v3"])
+@pytest.mark.parametrize("name", families.MULTIMODAL)
+def test_a_multimodal_checkpoint_serves_its_text_model_and_reads_no_more(tmp_path, name, warnings):
+    model = families.make_multimodal(name, tmp_path)
+    expected = Reference(model, kind=transformers.AutoModelForImageTextToText).distributions(PROMPT)
+
+    def spoil_the_rest(tensors):
+        rest = [tensor for name, tensor in tensors.items() if "vis" in name]
+        assert [tensor.fill_(torch.nan) for tensor in rest]
+
+    edit_tensors(model / "model.safetensors", spoil_the_rest)
+    for ranks in (1, 3):
+        assert_close(logits_of(model, ranks=ranks), expected)
+    assert not warnings
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["mistral", "gemma3", "falcon-alibi", "qwen3_moe", "deepseek_v3", "qwen3_5_moe", "gemma4", "gpt_oss"],
+)
 @pytest.mark.parametrize("quantize", ["", "int4"])
 def test_bits_do_not_depend_on_chunks(tmp_path, name, quantize):
     model = families.make(name, tmp_path, torch.bfloat16)
@@ -76,6 +94,9 @@ def test_mixtral_under_its_other_names(tmp_path, stacked):
             families.rope("longrope", short_factor=[1], long_factor=[1, 1, 1]),
             "rope_parameters.short_factor",
         ),
+        ("qwen3_5", {"linear_num_key_heads": 3}, "linear_num_key_heads"),
+        ("gemma4", {"num_kv_shared_layers": 3}, "num_kv_shared_layers"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("falcon-new", {"num_kv_heads": 3}, "num_kv_heads"),
         ("mistral", {"sliding_window": "wide"}, "sliding_window"),
     ],
@@ -91,7 +112,6 @@ def test_a_bad_setting_is_named(tmp_path, name, changes, subject):
         ("t5", {}, "it is no decoder-only language model"),
         ("mamba", {}, "it has layers of the type linear_attention"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "it has layers of the type conv"),
-        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}, "are not plain gated MLPs"),
         ("olmo2", families.rope("dynamic", factor=2.0), "its dynamic rotary scaling"),
         ("gptj", {}, "cannot be served through transformers"),
     ],

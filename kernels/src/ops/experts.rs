@@ -9,12 +9,14 @@ use super::{
 use crate::{Result, array::Arguments, math, simd::Simd};
 use std::mem;
 
-/// Arrays: routes, logits, and optionally a bias that sways the choice but not the weights.
-/// Numbers: whether scores are sigmoids rather than a softmax, groups, groups kept, how many of a group's
-/// best scores rank it, whether the weights are made to sum to 1, and a factor for them.
+/// Arrays: routes, logits, and optionally a bias that sways the choice but not the weights, and a factor for
+/// each expert. Numbers: whether there is a bias, whether scores are sigmoids rather than a softmax, groups,
+/// groups kept, how many of a group's best scores rank it, whether the weights are made to sum to 1, and a
+/// factor for them.
 pub fn route<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let (routes, logits) = (arguments.output::<f32>()?, arguments.input::<f32>(None)?);
-    let bias = arguments.optional::<f32>(Some(logits.width))?;
+    let bias = arguments.flag()?.then(|| arguments.table::<f32>(Some(logits.width))).transpose()?;
+    let factors = arguments.optional::<f32>(Some(logits.width))?;
     let (sigmoid, groups, kept) = (arguments.flag()?, arguments.count()?, arguments.count()?);
     let (ranking, normalize, factor) = (arguments.count()?, arguments.flag()?, arguments.number()? as f32);
     require!(kept <= groups && logits.width.is_multiple_of(groups), "the groups do not fit the experts");
@@ -33,7 +35,8 @@ pub fn route<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
             let total = experts.iter().map(|&expert| scores[expert]).sum::<f32>() + 1e-20;
             for (place, expert) in experts.into_iter().enumerate() {
                 routes[place] = expert as f32;
-                routes[chosen + place] = scores[expert] / if normalize { total } else { 1.0 } * factor;
+                let own = factors.as_ref().map_or(1.0, |factors| factors.row(0)[expert]);
+                routes[chosen + place] = scores[expert] / if normalize { total } else { 1.0 } * own * factor;
             }
         });
         Ok(())

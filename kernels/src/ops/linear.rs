@@ -6,12 +6,13 @@
 use super::{
     Op,
     matrix::{GROUP, Packed},
-    tiles::{Activations, LINE_BYTES, MOST_VECTORS, Output, Tiling, tile_width},
+    output::{Deliver, Output},
+    tiles::{Activations, LINE_BYTES, MOST_VECTORS, Tiling, tile_width},
 };
 use crate::{
     Result,
     array::{Arguments, View},
-    element::{Element, narrow_pairs},
+    element::Element,
     machine::Machine,
     simd::Simd,
 };
@@ -28,13 +29,12 @@ const STRETCH_BYTES: usize = 64 << 10;
 /// How far a lone tile prefetches ahead of itself, in all its panels together.
 const STREAM_AHEAD_BYTES: usize = 1024;
 
-/// Arrays: packed, out, x, and optionally a bias.
+/// Arrays: packed, and then as [`Output::take`] says.
 pub fn linear<S: Simd, E: Element>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let matrix = Packed::<E>::new(arguments.table(None)?)?;
-    let (out, x) = (arguments.output::<f32>()?, arguments.input::<f32>(None)?);
-    let bias = arguments.optional(Some(out.width))?;
-    matrix.check_shape(out.width, x.width)?;
-    let product = Product { simd, matrix, x, output: Output { out, bias } };
+    let (output, x) = Output::take(arguments)?;
+    matrix.check_shape(output.outputs(), x.width)?;
+    let product = Product { simd, matrix, x, output };
     Ok(Box::new(move |machine, rows| {
         product.run(machine, rows);
         Ok(())
@@ -79,8 +79,8 @@ impl<S: Simd, E: Element> Product<S, E> {
             );
         });
 
-        self.output.fill(&mut machine.pool, tiling, row_floats, |tiles, group, sums| {
-            self.multiply(activations, tiling, tiles, group, sums)
+        self.output.fill(self.simd, &mut machine.pool, tiling, row_floats, &|tiles, group, sums, deliver| {
+            self.multiply(activations, tiling, tiles, group, sums, deliver)
         });
     }
 
@@ -96,7 +96,7 @@ impl<S: Simd, E: Element> Product<S, E> {
             for (index, values) in x.chain(last).enumerate() {
                 let mut line = [0.0; LINE_FLOATS];
                 match Self::PAIR_DOT {
-                    true => narrow_pairs(&values[..2 * LINE_FLOATS], 1.0, &mut line),
+                    true => line = self.simd.narrow_line(&values.as_chunks().0[0]),
                     false => line.copy_from_slice(&values[..LINE_FLOATS]),
                 }
                 lines[index * height + place] = line;
@@ -112,6 +112,7 @@ impl<S: Simd, E: Element> Product<S, E> {
         tiles: Range<usize>,
         group: usize,
         sums: &mut [f32],
+        deliver: Deliver,
     ) {
         let pairs = self.matrix.pairs;
         let first_row = tiling.rows_of(tiles.clone()).start;
@@ -161,7 +162,7 @@ impl<S: Simd, E: Element> Product<S, E> {
                         }
                     }
                     if column + width == GROUP && first_pair + count == pairs {
-                        self.output.deliver(self.simd, sums, rows, group);
+                        deliver(sums, rows);
                     }
                 }
             }

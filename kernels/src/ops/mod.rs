@@ -6,14 +6,17 @@ mod draw;
 mod experts;
 mod linear;
 mod matrix;
+mod output;
 mod quantized;
+mod recurrent;
 mod rowwise;
+mod spans;
 mod tiles;
 
 use crate::{
     Result,
     array::Arguments,
-    element::{Bf16, F16, Scalar},
+    element::{Bf16, F16, Fp8, Scalar},
     limits,
     machine::Machine,
     math,
@@ -44,6 +47,11 @@ pub fn build<S: Simd>(simd: S, name: &str, arguments: &mut Arguments) -> Result<
         "experts" => experts::experts(simd, arguments),
         "scale" => rowwise::scale(simd, arguments),
         "tanh" => rowwise::activate(simd, arguments, math::tanh),
+        "sigmoid" => rowwise::activate(simd, arguments, math::sigmoid),
+        "clamped" => rowwise::clamped(simd, arguments),
+        "convolve" => recurrent::convolve(simd, arguments),
+        "recur" => recurrent::recur(simd, arguments),
+        "attend" if arguments.next_dtype() == Some(Fp8::CODE) => attention::attend::<S, Fp8>(simd, arguments),
         "attend" => for_element!(attention::attend, simd, arguments),
         "add" => rowwise::add(simd, arguments),
         "rms_norm" => rowwise::rms_norm(simd, arguments),

@@ -5,7 +5,7 @@ use crate::{
     Result,
     array::{Arguments, View},
     machine::Machine,
-    math::sum_of,
+    math::{sigmoid, sum_of},
     simd::Simd,
 };
 
@@ -132,16 +132,24 @@ pub fn layer_norm<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     })
 }
 
-/// `function(x)`, times a factor if one is given. Arrays: out, x, and optionally the factor.
+/// `function(x)`, times a factor if one is given. A lone column of `x` serves all.
+///
+/// Arrays: out, x, and optionally the factor.
 pub fn activate<S: Simd>(
     simd: S,
     arguments: &mut Arguments,
     function: impl Fn(f32) -> f32 + Sync + 'static,
 ) -> Result<Op> {
     let out = arguments.output()?;
-    let x = arguments.input::<f32>(Some(out.width))?;
+    let x = arguments.input::<f32>(None)?;
     let factor = arguments.next_dtype().map(|_| arguments.input::<f32>(Some(out.width))).transpose()?;
+    let fits = x.width == out.width || (x.width == 1 && factor.is_some());
+    require!(fits, "an array is {} wide, not {}", x.width, out.width);
     row_op!(simd, |row, out| match &factor {
+        Some(factor) if x.width == 1 => {
+            let gate = function(x.row(row)[0]);
+            out.iter_mut().zip(factor.row(row)).for_each(|(out, factor)| *out = gate * factor);
+        }
         Some(factor) => {
             for ((out, &x), factor) in out.iter_mut().zip(x.row(row)).zip(factor.row(row)) {
                 *out = function(x) * factor;
@@ -152,6 +160,18 @@ pub fn activate<S: Simd>(
                 *out = function(x);
             }
         }
+    })
+}
+
+/// gpt-oss's gate. Arrays: out, x, factor. Numbers: the slope and the limit.
+pub fn clamped<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
+    let out = arguments.output()?;
+    let (x, factor) = (arguments.input::<f32>(Some(out.width))?, arguments.input::<f32>(Some(out.width))?);
+    let (slope, limit) = (arguments.number()? as f32, arguments.number()? as f32);
+    require!(limit > 0.0, "the limit is {limit}");
+    row_op!(simd, |row, out| for ((out, x), factor) in out.iter_mut().zip(x.row(row)).zip(factor.row(row)) {
+        let x = x.clamp(f32::NEG_INFINITY, limit);
+        *out = x * sigmoid(slope * x) * (factor.clamp(-limit, limit) + 1.0);
     })
 }
 

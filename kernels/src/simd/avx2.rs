@@ -51,6 +51,28 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn add(self, a: __m256, b: __m256) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm256_add_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn max(self, a: __m256, b: __m256) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm256_max_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn fold(self, vector: __m256, join: impl Fn(__m256, __m256) -> __m256) -> f32 {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            let four = join(vector, _mm256_permute2f128_ps::<1>(vector, vector));
+            let two = join(four, _mm256_permute_ps::<0b0100_1110>(four));
+            _mm256_cvtss_f32(join(two, _mm256_permute_ps::<0b1011_0001>(two)))
+        }
+    }
+
+    #[inline(always)]
     fn min(self, a: __m256, b: __m256) -> __m256 {
         // SAFETY: `self` proves the features.
         unsafe { _mm256_min_ps(a, b) }
@@ -115,6 +137,17 @@ impl Simd for Avx2 {
         }
     }
 
+    #[inline(always)]
+    fn look_up_bytes(self, table: &[u8; 16], bytes: __m256) -> __m256 {
+        // SAFETY: `self` proves the features, and the load reads just the table.
+        unsafe {
+            lanes(_mm256_shuffle_epi8(
+                _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())),
+                ints(bytes),
+            ))
+        }
+    }
+
     fn has_vnni(self) -> bool {
         self.vnni
     }
@@ -161,6 +194,12 @@ impl Simd for Avx2 {
     unsafe fn load_f16(self, from: *const F16) -> __m256 {
         // SAFETY: as in `load`.
         unsafe { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_bytes(self, from: *const u8) -> __m256 {
+        // SAFETY: as in `load`.
+        unsafe { lanes(_mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast()))) }
     }
 
     #[inline(always)]

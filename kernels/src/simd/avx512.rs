@@ -68,6 +68,29 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     }
 
     #[inline(always)]
+    fn add(self, a: __m512, b: __m512) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_add_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn max(self, a: __m512, b: __m512) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_max_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn fold(self, vector: __m512, join: impl Fn(__m512, __m512) -> __m512) -> f32 {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            let eight = join(vector, _mm512_shuffle_f32x4::<0b0100_1110>(vector, vector));
+            let four = join(eight, _mm512_shuffle_f32x4::<0b1011_0001>(eight, eight));
+            let two = join(four, _mm512_permute_ps::<0b0100_1110>(four));
+            _mm512_cvtss_f32(join(two, _mm512_permute_ps::<0b1011_0001>(two)))
+        }
+    }
+
+    #[inline(always)]
     fn min(self, a: __m512, b: __m512) -> __m512 {
         // SAFETY: `self` proves the features.
         unsafe { _mm512_min_ps(a, b) }
@@ -130,6 +153,17 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         unsafe { _mm512_permutexvar_ps(ints(words), _mm512_loadu_ps(table.as_ptr())) }
     }
 
+    #[inline(always)]
+    fn look_up_bytes(self, table: &[u8; 16], bytes: __m512) -> __m512 {
+        // SAFETY: `self` proves the features, and the load reads just the table.
+        unsafe {
+            lanes(_mm512_shuffle_epi8(
+                _mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())),
+                ints(bytes),
+            ))
+        }
+    }
+
     fn has_vnni(self) -> bool {
         self.vnni
     }
@@ -160,6 +194,15 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     }
 
     #[inline(always)]
+    fn narrow_line(self, values: &[f32; 32]) -> [f32; 16] {
+        assert!(BF16, "only kernels that saw `PAIR_DOT` call this");
+        // SAFETY: `self` proves the features, the loads read just `values`, and the result is 64 plain bytes.
+        unsafe {
+            transmute(_mm512_cvtne2ps_pbh(self.load(values[16..].as_ptr()), self.load(values.as_ptr())))
+        }
+    }
+
+    #[inline(always)]
     fn prefetch(self, address: *const u8) {
         // SAFETY: a prefetch never faults.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
@@ -182,6 +225,12 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     unsafe fn load_f16(self, from: *const F16) -> __m512 {
         // SAFETY: as in `load`.
         unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_bytes(self, from: *const u8) -> __m512 {
+        // SAFETY: as in `load`.
+        unsafe { lanes(_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()))) }
     }
 
     #[inline(always)]

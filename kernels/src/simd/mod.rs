@@ -6,7 +6,7 @@ mod avx2;
 mod avx512;
 mod portable;
 
-use crate::element::{Bf16, F16};
+use crate::element::{Bf16, F16, narrow_pairs};
 pub use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub use {avx2::Avx2, avx512::Avx512};
@@ -32,7 +32,12 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// `a * b + sum`
     fn mul_add(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
     fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `b` where either is NaN, here and in `max`.
     fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Joins the lanes by halves, in a fixed order.
+    fn fold(self, lanes: Self::Vector, join: impl Fn(Self::Vector, Self::Vector) -> Self::Vector) -> f32;
 
     // From here on, lanes may hold 32-bit words instead of floats.
     fn and(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -42,7 +47,9 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn to_floats(self, words: Self::Vector) -> Self::Vector;
     /// The entry that each word's low four bits choose.
     fn look_up(self, table: &[f32; 16], words: Self::Vector) -> Self::Vector;
-    /// Adds the products of each lane's four codes, all below 16, with four signed bytes.
+    /// The entry that each byte chooses. All are below 16.
+    fn look_up_bytes(self, table: &[u8; 16], bytes: Self::Vector) -> Self::Vector;
+    /// Adds the products of each lane's four codes, all below 128, with four signed bytes.
     fn dot_nibbles(self, codes: Self::Vector, x: Self::Vector, sum: Self::Vector) -> Self::Vector;
     /// The same for any codes, less 128. No byte of `x` may be -128.
     fn dot_bytes(self, codes: Self::Vector, x: Self::Vector, sum: Self::Vector) -> Self::Vector;
@@ -80,6 +87,24 @@ pub trait Simd: Copy + Send + Sync + 'static {
         self.and(pairs, self.splat_word(0xffff_0000))
     }
 
+    /// Rounds 32 values to bf16, and puts each two neighbours in one word, as [`Self::dot_pairs`] takes them.
+    #[inline(always)]
+    fn narrow_line(self, values: &[f32; 32]) -> [f32; 16] {
+        let mut words = [0.0; 16];
+        narrow_pairs(values, 1.0, &mut words);
+        words
+    }
+
+    /// Widens the e4m3 float in each word's top byte, without the subnormal floats that slow some CPUs.
+    #[inline(always)]
+    fn widen_fp8(self, words: Self::Vector) -> Self::Vector {
+        let fields = self.and(self.shift_right(words, 4), self.splat_word(0x7f << 20));
+        let normal = self.add_words(fields, self.splat_word((127 - 7) << 23));
+        // This is the smaller of the two just where the exponent field is zero.
+        let subnormal = self.mul_add(normal, self.splat(2.0), self.splat(-1.0 / 64.0));
+        self.add_words(self.min(normal, subnormal), self.and(words, self.splat_word(1 << 31)))
+    }
+
     /// Adds both products of each lane's bf16 pairs to `sum`.
     #[inline(always)]
     fn dot_pairs(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector {
@@ -100,6 +125,11 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// # Safety
     /// See [`Self::load`].
     unsafe fn load_f16(self, from: *const F16) -> Self::Vector;
+    /// Each into a word of its own.
+    ///
+    /// # Safety
+    /// See [`Self::load`].
+    unsafe fn load_bytes(self, from: *const u8) -> Self::Vector;
     /// # Safety
     /// `to` must point to `LANES` writable elements.
     unsafe fn store(self, to: *mut f32, vector: Self::Vector);

@@ -39,6 +39,31 @@ impl<const N: usize, const TILE: usize, const DOT: bool> Simd for Portable<N, TI
     }
 
     #[inline(always)]
+    fn max(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
+        from_fn(|lane| if a[lane] > b[lane] { a[lane] } else { b[lane] })
+    }
+
+    #[inline(always)]
+    fn add(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
+        from_fn(|lane| a[lane] + b[lane])
+    }
+
+    #[inline(always)]
+    fn fold(self, mut lanes: [f32; N], join: impl Fn([f32; N], [f32; N]) -> [f32; N]) -> f32 {
+        for half in (0..N.ilog2()).rev() {
+            lanes = join(lanes, from_fn(|lane| lanes[lane ^ 1 << half]));
+        }
+        lanes[0]
+    }
+
+    #[inline(always)]
+    fn look_up_bytes(self, table: &[u8; 16], bytes: [f32; N]) -> [f32; N] {
+        from_fn(|lane| {
+            f32::from_le_bytes(bytes[lane].to_le_bytes().map(|byte| table[usize::from(byte % 16)]))
+        })
+    }
+
+    #[inline(always)]
     fn and(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
         from_words(|lane| a[lane].to_bits() & b[lane].to_bits())
     }
@@ -96,6 +121,13 @@ impl<const N: usize, const TILE: usize, const DOT: bool> Simd for Portable<N, TI
         // SAFETY: the caller promises `N` readable elements.
         let halves = unsafe { from.cast::<[F16; N]>().read() };
         from_fn(|lane| halves[lane].widen())
+    }
+
+    #[inline(always)]
+    unsafe fn load_bytes(self, from: *const u8) -> [f32; N] {
+        // SAFETY: the caller promises `N` readable elements.
+        let bytes = unsafe { from.cast::<[u8; N]>().read() };
+        from_words(|lane| bytes[lane].into())
     }
 
     #[inline(always)]

@@ -8,7 +8,16 @@ from torch import Tensor
 
 from shardline.engine.sampler import allowed_tokens, describe, sample
 from shardline.engine.slot import Slot
-from shardline.ops.interface import BLOCK_TOKENS, Backend, CacheGroup, CacheKind, Capacity, Model, StepInputs
+from shardline.ops.interface import (
+    BLOCK_TOKENS,
+    RECURRENT,
+    Backend,
+    CacheGroup,
+    CacheKind,
+    Capacity,
+    Model,
+    StepInputs,
+)
 from shardline.proto import shard_pb2 as protocol
 
 NOT_FINITE = "the model's logits are not finite; if its dtype is float16, try `--dtype bfloat16`"
@@ -106,6 +115,7 @@ class Engine:
                 slot = self._update_slot(entry, may_admit)
                 if entry.guesses:
                     self._check_guesses(entry, spare_outputs)
+                self._check_snapshots(entry)
                 self._place(entry, slot, len(placed), rows)
             except BadEntry as error:
                 outcome.error = str(error)
@@ -114,8 +124,13 @@ class Engine:
             rows += entry.count + len(entry.guesses)
             spare_outputs -= len(entry.guesses)
         if placed:
+            for each in placed.values():
+                if each.entry.HasField("restore_state"):
+                    self._runner.copy_state(each.entry.restore_state, self._own_state(each))
             self._compute(rows, [each for each in placed.values() if each.entry.sample])
             for each in placed.values():
+                if each.entry.HasField("save_state"):
+                    self._runner.copy_state(self._own_state(each), each.entry.save_state)
                 if each.entry.start < each.slot.scored.stop:
                     self._score(each)
         return lambda: result
@@ -156,12 +171,22 @@ class Engine:
             raise BadEntry(f"token {largest} is not below the vocabulary's {self._vocabulary}")
 
     def _check_guesses(self, entry: protocol.Entry, spare_outputs: int) -> None:
+        if RECURRENT in self._blocks:
+            raise BadEntry("a model with recurrent layers takes no `guesses`")
         if entry.allowed or not entry.sample:
             raise BadEntry("`guesses` need `sample`, and cannot go with `allowed`")
         if len(entry.guesses) > spare_outputs:
             raise BadEntry(f"the step samples and guesses more than {self._capacity.outputs} tokens")
         if max(entry.guesses) >= self._vocabulary:
             raise BadEntry(f"token {max(entry.guesses)} is not below the vocabulary's {self._vocabulary}")
+
+    def _check_snapshots(self, entry: protocol.Entry) -> None:
+        for name in ("restore_state", "save_state"):
+            if entry.HasField(name) and getattr(entry, name) >= (states := self._blocks.get(RECURRENT, 0)):
+                raise BadEntry(f"`{name}` names a block past the {states} recurrent ones there are")
+
+    def _own_state(self, placed: Placed) -> int:
+        return int(self._tables[list(self._blocks).index(RECURRENT)][placed.entry.slot, 0])
 
     def _place(self, entry: protocol.Entry, slot: Slot, index: int, row: int) -> None:
         start, count = entry.start, entry.count + len(entry.guesses)

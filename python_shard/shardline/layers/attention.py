@@ -26,8 +26,16 @@ class Interleaved:
     module: str
 
 
-# Or three modules, or one whose outputs are all queries, then all keys, then all values.
-Projections = Interleaved | tuple[str, str, str] | str
+@dataclass(frozen=True)
+class Gated:
+    """Three modules. In the first, each head's query is followed by a gate for its result."""
+
+    modules: tuple[str, ...]
+
+
+# Or one module whose outputs are all queries, then all keys, then all values. Or a module for each: where the
+# values have none they come from the keys', and where the keys have none either, from an earlier layer.
+Projections = Interleaved | Gated | str | tuple[str, ...]
 
 
 def cache_group(window: int | None) -> CacheGroup:
@@ -49,25 +57,36 @@ class Attention:
         scoring: Scoring | None = None,
         rotary: Rotary | None = None,
         window: int | None = None,
-        head_norms: tuple[Layer, Layer] | None = None,
+        head_norms: Sequence[Layer] = (),
+        cache: LayerCache | None = None,
     ) -> None:
+        """`head_norms` are for queries, keys and values, as far as they go. `cache` is an earlier layer's."""
         self.heads, self.dim = checkpoint.plan.heads(shape.heads, shape.kv_heads), shape.head_dim
         self.qkv = SplitOutputs(checkpoint, _parts(qkv, shape, self.heads), shape.hidden, storage)
         ours = columns_of(self.heads.queries, self.dim)
         self.output = SplitInputs(
             checkpoint, output, shape.heads * self.dim, ours, shape.hidden, output_storage or storage
         )
-        self.cache = LayerCache(len(self.heads.key_values), self.dim, self.dim, cache_group(window))
+        kept = (len(self.heads.key_values), self.dim, self.dim, cache_group(window))
+        self.cache = cache or LayerCache(*kept, dtype=checkpoint.cache_dtype)
         self.scoring, self.rotary, self.head_norms = scoring or Scoring(self.dim**-0.5), rotary, head_norms
+        self._widths = [
+            len(ours),
+            *[self.cache.heads * self.dim] * (len(qkv) - 1 if isinstance(qkv, tuple) else 2),
+        ]
+        self._widths += [len(ours)] * isinstance(qkv, Gated)
 
     def __call__(self, ops: Ops, x: Rows) -> Rows:
-        kv_width = self.cache.heads * self.dim
-        q, k, v = ops.columns(self.qkv(ops, x), [len(self.heads.queries) * self.dim, kv_width, kv_width])
-        if self.head_norms:
-            q, k = self.head_norms[0](ops, q), self.head_norms[1](ops, k)
+        parts = list(ops.columns(self.qkv(ops, x), self._widths))
+        gate = parts.pop() if len(parts) == 4 else None
+        parts += parts[1:] * (len(parts) == 2)
+        for index, norm in enumerate(self.head_norms):
+            parts[index] = norm(ops, parts[index])
         if self.rotary:
-            q, k = ops.rotate(q, self.rotary, self.dim), ops.rotate(k, self.rotary, self.dim)
-        return self.output(ops, ops.attend(q, k, v, self.cache, self.heads, self.scoring))
+            parts[:2] = (ops.rotate(part, self.rotary, self.dim) for part in parts[:2])
+        q, k, v = (*parts, None, None)[:3]
+        mixed = ops.attend(q, k, v, self.cache, self.heads, self.scoring)
+        return self.output(ops, mixed if gate is None else ops.activate(gate, "sigmoid", mixed))
 
 
 def _parts(qkv: Projections, shape: AttentionShape, heads: HeadShare) -> Sequence[Part]:
@@ -75,7 +94,16 @@ def _parts(qkv: Projections, shape: AttentionShape, heads: HeadShare) -> Sequenc
     sizes = (shape.heads * dim, shape.kv_heads * dim, shape.kv_heads * dim)
     ours = (heads.queries, heads.key_values, heads.key_values)
     if isinstance(qkv, tuple):
-        return [Part(qkv[i], sizes[i], columns_of(ours[i], dim)) for i in range(3)]
+        return [Part(module, sizes[i], columns_of(ours[i], dim)) for i, module in enumerate(qkv)]
+    if isinstance(qkv, Gated):
+        queries, gates = (
+            [
+                Part(qkv.modules[0], 2 * sizes[0], columns_of(range(1), dim, (2 * head + half) * dim))
+                for head in heads.queries
+            ]
+            for half in (0, 1)
+        )
+        return [*queries, *_parts(qkv.modules, shape, heads)[1:], *gates]
     if isinstance(qkv, str):
         return [Part(qkv, sum(sizes), columns_of(ours[i], dim, sum(sizes[:i]))) for i in range(3)]
     places = [head // group * (group + 2) + head % group for head in heads.queries]

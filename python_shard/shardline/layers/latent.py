@@ -71,7 +71,7 @@ class LatentAttention:
         self.output = SplitInputs(
             checkpoint, f"{at}.o_proj", shape.heads * shape.value_dim, inputs, shape.hidden, storage
         )
-        self.cache = LayerCache(1, key_dim, shape.rank, latent=True)
+        self.cache = LayerCache(1, key_dim, shape.rank, latent=True, dtype=checkpoint.cache_dtype)
 
     def __call__(self, ops: Ops, x: Rows) -> Rows:
         shape, q = self.shape, x

@@ -19,8 +19,16 @@ class Storage:
 class SplitOutputs:
     """This rank's outputs of one or more modules with the same input, side by side."""
 
-    def __init__(self, checkpoint: Checkpoint, parts: Sequence[Part], inputs: int, storage: Storage) -> None:
-        self.matrix = checkpoint.matrix(parts, inputs, range(inputs), storage.transposed)
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        parts: Sequence[Part],
+        inputs: int,
+        storage: Storage,
+        ours: range | None = None,
+    ) -> None:
+        """`ours` are the inputs that this rank has, if not all."""
+        self.matrix = checkpoint.matrix(parts, inputs, ours or range(inputs), storage.transposed)
         self.bias = checkpoint.vector(parts, "bias") if storage.bias else None
 
     @staticmethod

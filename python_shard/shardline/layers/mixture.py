@@ -1,10 +1,12 @@
 """A mixture of experts, in place of a block's MLP."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardline.layers import Layer
+from shardline.layers.linear import SplitOutputs, Storage
 from shardline.ops.interface import Activation, Experts, Ops, Routing, Rows
 from shardline.weights.checkpoint import Checkpoint, Part, Role
+from shardline.weights.stacked import Stacked
 
 USUAL_NAMES = ("gate_proj", "up_proj", "down_proj")
 
@@ -15,33 +17,82 @@ class MixtureShape:
     experts: int
     inner: int
     activation: Activation
+    # All have biases, and stacked experts are `[inputs, outputs]` with gate and up interleaved.
+    as_gpt_oss: bool = False
 
 
 def read_experts(
     checkpoint: Checkpoint, at: str, shape: MixtureShape, names: tuple[str, str, str] = USUAL_NAMES
 ) -> Experts:
     """Expert `e` is the gate, up and down modules under `{at}.{e}`, unless all are stacked in two tensors."""
-    hidden, count, inner = shape.hidden, shape.experts, shape.inner
-    if checkpoint.has(f"{at}.gate_up_proj") or checkpoint.has(f"{at}.down_proj"):
-        for stacked, sides, roles in (
-            ("gate_up_proj", (2 * inner, hidden), names[:2]),
-            ("down_proj", (hidden, inner), names[2:]),
-        ):
-            modules = [f"{at}.{expert}.{role}" for expert in range(count) for role in roles]
-            checkpoint.unstack(f"{at}.{stacked}", (count, *sides), modules)
-    ours, columns = checkpoint.plan.experts(count, inner)
+    hidden, inner = shape.hidden, shape.inner
+    storage = _unstack(checkpoint, at, shape, names)
+    ours, columns = checkpoint.plan.experts(shape.experts, inner)
     ups, downs = [], []
     for expert in ours:
         gate, up, down = (f"{at}.{expert}.{name}" for name in names)
         ups.append(
-            checkpoint.matrix([Part(gate, inner, columns), Part(up, inner, columns)], hidden, range(hidden))
+            SplitOutputs(checkpoint, [Part(gate, inner, columns), Part(up, inner, columns)], hidden, storage)
         )
-        downs.append(checkpoint.matrix([Part(down, hidden, range(hidden))], inner, columns))
-    return Experts(ours.start, ups, downs, shape.activation)
+        # Of the ranks that share an expert, one adds its bias.
+        own = replace(storage, bias=storage.bias and columns.start == 0)
+        downs.append(SplitOutputs(checkpoint, [Part(down, hidden, range(hidden))], inner, own, columns))
+    biases = {each.matrix: each.bias for each in (*ups, *downs) if each.bias}
+    matrices = [each.matrix for each in ups], [each.matrix for each in downs]
+    return Experts(ours.start, *matrices, shape.activation, biases)
+
+
+def _unstack(checkpoint: Checkpoint, at: str, shape: MixtureShape, names: tuple[str, str, str]) -> Storage:
+    ledger, count, interleaved = checkpoint.ledger, shape.experts, shape.as_gpt_oss
+    stacks = [
+        Stacked(ledger, at, "gate_up_proj", names[:2], count, shape.inner, shape.hidden, interleaved),
+        Stacked(ledger, at, "down_proj", names[2:], count, shape.hidden, shape.inner),
+    ]
+
+    def has(*suffixes: str) -> bool:
+        return any(checkpoint.has(f"{at}.{each.stack}{suffix}") for each in stacks for suffix in suffixes)
+
+    # Qwen3-VL's are `[inputs, outputs]` too.
+    swapped = shape.inner != shape.hidden and ledger.shape(f"{at}.down_proj") == (
+        count,
+        shape.inner,
+        shape.hidden,
+    )
+    dense, packed = has(""), has("_blocks", "_scales")
+    storage = Storage(bias=shape.as_gpt_oss, transposed=dense and (shape.as_gpt_oss or swapped))
+    for stack in stacks:
+        if dense:
+            stack.split_dense(storage.transposed)
+        elif packed:
+            stack.split_mxfp4()
+        if storage.bias and (dense or packed):
+            stack.split_biases()
+    return storage
+
+
+class Router:
+    """Every rank routes every token alike."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        module: str,
+        shape: MixtureShape,
+        routing: Routing,
+        sway: str | None = None,
+    ) -> None:
+        """`sway` names the bias that changes the choice and not the weights."""
+        whole = [Part(module, shape.experts, range(shape.experts))]
+        self.matrix = checkpoint.matrix(whole, shape.hidden, range(shape.hidden), role=Role.GATE)
+        self.bias = checkpoint.vector(whole, "bias") if shape.as_gpt_oss else None
+        self.routing, self.sway = routing, checkpoint.vector(whole, sway) if sway else None
+
+    def __call__(self, ops: Ops, x: Rows) -> Rows:
+        return ops.route(ops.linear(x, self.matrix, self.bias), self.routing, self.sway)
 
 
 class Mixture:
-    """Every rank routes every token alike. The ranks' results must be summed."""
+    """The ranks' results must be summed."""
 
     def __init__(
         self,
@@ -53,13 +104,11 @@ class Mixture:
         bias: str | None = None,
         shared: Layer | None = None,
     ) -> None:
-        router = [Part(f"{at}.gate", shape.experts, range(shape.experts))]
-        self.router = checkpoint.matrix(router, shape.hidden, range(shape.hidden), role=Role.ROUTER)
-        self.bias = checkpoint.vector(router, bias) if bias else None
-        self.experts = read_experts(checkpoint, f"{at}.experts", shape, names)
-        self.routing, self.shared = routing, shared
+        self.router = Router(
+            checkpoint, f"{at}.{'router' if shape.as_gpt_oss else 'gate'}", shape, routing, bias
+        )
+        self.experts, self.shared = read_experts(checkpoint, f"{at}.experts", shape, names), shared
 
     def __call__(self, ops: Ops, x: Rows) -> Rows:
-        routes = ops.route(ops.linear(x, self.router, None), self.routing, self.bias)
-        routed = ops.experts(x, routes, self.experts)
+        routed = ops.experts(x, self.router(ops, x), self.experts)
         return ops.add(routed, self.shared(ops, x)) if self.shared else routed

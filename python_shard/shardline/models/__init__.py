@@ -7,7 +7,21 @@ from typing import Any, Protocol
 
 import torch
 
-from shardline.models import deepseek, falcon, gemma3, gpt2, llama, mistral, opt, phi3, qwen
+from shardline.models import (
+    deepseek,
+    falcon,
+    gemma3,
+    gemma4,
+    glm4_moe,
+    gpt2,
+    gpt_oss,
+    llama,
+    mistral,
+    opt,
+    phi3,
+    qwen,
+    qwen3_5,
+)
 from shardline.models.config import FILE, Config
 from shardline.models.decoder import Decoder
 from shardline.models.rotary import rescaled
@@ -25,7 +39,16 @@ FAMILIES: dict[str, Callable[[Config, Checkpoint], Decoder]] = {
     "qwen2": qwen.build_qwen2,
     "qwen3": qwen.build_qwen3,
     "qwen3_moe": qwen.build_qwen3_moe,
+    "qwen3_5_text": qwen3_5.build,
+    "qwen3_5_moe_text": qwen3_5.build_moe,
+    **dict.fromkeys(["qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"], qwen.build_qwen2),
+    "qwen3_vl_text": qwen.build_qwen3,
+    "qwen3_vl_moe_text": qwen.build_qwen3_vl_moe,
     "gemma3_text": gemma3.build,
+    "gemma4_text": gemma4.build,
+    "gpt_oss": gpt_oss.build,
+    "glm4_moe": glm4_moe.build,
+    "glm4v_moe_text": glm4_moe.build,
     "phi3": phi3.build,
     "gpt2": gpt2.build,
     "opt": opt.build,
@@ -85,7 +108,16 @@ class Recipe:
 
     @property
     def text_config(self) -> dict[str, Any]:
-        return self.config
+        """Of a multimodal checkpoint whose text model is a family of ours, that model's. Else the config."""
+        text = self.config.get("text_config")
+        if not isinstance(text, dict):
+            return self.config
+        family = str(text.get("model_type") or f"{self.config.get('model_type')}_text")
+        if family not in FAMILIES:
+            return self.config
+        ends = {"eos_token_id": ids} if (ids := self.config.get("eos_token_id")) is not None else {}
+        tied = {"tie_word_embeddings": True} if self.config.get("tie_word_embeddings") else {}
+        return {**(llama.SIZES if family == "llama" else {}), **text, **ends, **tied, "model_type": family}
 
     def with_cache_dtype(self, name: str) -> "Recipe":
         return replace(self, cache_dtype=CACHE_DTYPES[name])
@@ -94,17 +126,21 @@ class Recipe:
         """An empty `kind` keeps the model's own."""
         if not kind:
             return self
-        family = str(self.config.get("model_type"))
+        family = str(self.text_config.get("model_type"))
         if family not in FAMILIES or family in ("gpt2", "opt") or self.config.get("alibi"):
             why = "has no rotary positions" if family in FAMILIES else "is served through transformers"
             message = f"`--rope-scaling` and `--rope-factor` cannot apply to this model, which {why}"
             raise Problem("arguments", "--rope-scaling", message, "Leave both flags out")
-        return replace(self, config=rescaled(Config(self.config), kind, factor), stretch=factor)
+        return replace(self, config=rescaled(Config(self.text_config), kind, factor), stretch=factor)
 
     def build(self, plan: ShardPlan, problems: Problems) -> tuple[ServedModel, Checkpoint]:
         """Adds every problem to `problems`, and raises one that leaves no model to speak of."""
-        checkpoint = Checkpoint(self.source, plan, problems, self.label, ROUNDINGS.get(self.quantize))
-        config, family = Config(self.config, self.config_file), self.config.get("model_type")
+        checkpoint = Checkpoint(
+            self.source, plan, problems, self.label, ROUNDINGS.get(self.quantize), self.cache_dtype
+        )
+        text = self.text_config
+        config = Config(text, self.config_file, path="" if text is self.config else "text_config.")
+        family = text.get("model_type")
         model: ServedModel
         try:
             if not isinstance(family, str):

@@ -1,10 +1,11 @@
 """The outline that the families fill in."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from shardline.layers import Layer
 from shardline.layers.embedding import Table
+from shardline.layers.mlp import Mlp
 from shardline.ops.interface import Ops, Rows
 
 
@@ -27,9 +28,22 @@ class Residual:
 
 
 @dataclass(frozen=True)
+class Fed:
+    """A layer that also takes the decoder's side input."""
+
+    layer: Callable[[Ops, Rows, Rows], Rows]
+
+
+def run_layers(layers: Sequence[Layer | Fed], ops: Ops, x: Rows, side: Rows) -> Rows:
+    for layer in layers:
+        x = layer.layer(ops, x, side) if isinstance(layer, Fed) else layer(ops, x)
+    return x
+
+
+@dataclass(frozen=True)
 class Decoder:
     tokens: Table
-    layers: Sequence[Layer]
+    layers: Sequence[Layer | Fed]
     # What comes between the last layer and the head.
     finish: Sequence[Layer]
     head: Table
@@ -39,6 +53,8 @@ class Decoder:
     # Applied to each rank's part of the tokens' embeddings, so it must be linear.
     embedded: Layer = unchanged
     logit_cap: float | None = None
+    # Makes the side input from the embeddings.
+    side: Layer = unchanged
 
     @property
     def vocabulary(self) -> int:
@@ -48,6 +64,12 @@ class Decoder:
     def context_is_fixed(self) -> bool:
         return self.positions is not None
 
+    @property
+    def _every_row(self) -> int:
+        """How many layers all tokens need. A last MLP feeds only the head."""
+        last = self.layers[-1]
+        return len(self.layers) - (isinstance(last, Residual) and isinstance(last.layer, Mlp))
+
     def embed(self, ops: Ops) -> Rows:
         x = self.embedded(ops, self.tokens.look_up(ops, "token"))
         if self.positions:
@@ -56,12 +78,10 @@ class Decoder:
 
     def hidden(self, ops: Ops) -> Rows:
         x = self.embed(ops)
-        for layer in self.layers:
-            x = layer(ops, x)
-        return x
+        return run_layers(self.layers[: self._every_row], ops, x, self.side(ops, x))
 
     def logits(self, ops: Ops, hidden: Rows) -> Rows:
-        x = ops.pick(hidden)
+        x = run_layers(self.layers[self._every_row :], ops, ops.pick(hidden), None)
         for layer in self.finish:
             x = layer(ops, x)
         logits = self.head.score(ops, x)

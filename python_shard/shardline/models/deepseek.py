@@ -1,5 +1,6 @@
 """DeepSeek-V2 and V3: latent attention, and experts that are routed by group beside shared ones."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from shardline.layers import Layer
@@ -11,7 +12,9 @@ from shardline.models.rotary import read_rotary, rotary_section, yarn_magnitude
 from shardline.models.stack import Stack
 from shardline.ops.interface import Routing
 from shardline.weights.checkpoint import Checkpoint
+from shardline.weights.handles import layer_number
 
+V3_BIAS = "e_score_correction_bias"
 V3_DEFAULTS = {
     "first_k_dense_replace": 3,
     "n_shared_experts": 1,
@@ -32,11 +35,36 @@ def build_v2(config: Config, checkpoint: Checkpoint) -> Decoder:
 
 def build_v3(config: Config, checkpoint: Checkpoint) -> Decoder:
     config = config.with_defaults(**V3_DEFAULTS).with_synonyms(n_routed_experts="num_local_experts")
+    return _build(config, checkpoint, v3_routing(config), V3_BIAS)
+
+
+def v3_routing(config: Config) -> Routing:
     config.choice("scoring_func", "sigmoid", {"sigmoid": None})
-    routing = replace(
-        _routing(config, True, ranked_by=2), sigmoid=True, normalize=config.flag("norm_topk_prob", True)
+    normalize = config.flag("norm_topk_prob", True)
+    return replace(_routing(config, True, ranked_by=2), sigmoid=True, normalize=normalize)
+
+
+def read_mlps(stack: Stack, routing: Routing, bias: str | None) -> Callable[[int, str], Layer]:
+    """Gives the MLP or the experts for a block's number and prefix."""
+    config = stack.config
+    inner, shared = config.count("moe_intermediate_size"), config.optional_count("n_shared_experts")
+    experts = MixtureShape(
+        stack.hidden, config.count("n_routed_experts", most=MOST_EXPERTS), inner, stack.activation
     )
-    return _build(config, checkpoint, routing, "e_score_correction_bias")
+    first_sparse = config.count("first_k_dense_replace", 0, least=0)
+    period = config.count("moe_layer_freq", 1)
+
+    def mlp(index: int, at: str) -> Layer:
+        if index < first_sparse or index % period:
+            return stack.mlp(at)
+        always = stack.mlp(f"{at}.shared_experts", shared * inner) if shared else None
+        return Mixture(stack.checkpoint, at, experts, routing, bias=bias, shared=always)
+
+    # The layers after the last guess further tokens, and change no answer.
+    guessers = range(stack.layers, stack.layers + config.count("num_nextn_predict_layers", 0, least=0))
+    ledger = stack.checkpoint.ledger
+    ledger.excuse(name for name in ledger.tensors if guessers and layer_number(name) in guessers)
+    return mlp
 
 
 def _routing(config: Config, grouped: bool, ranked_by: int = 1) -> Routing:
@@ -72,20 +100,7 @@ def _build(config: Config, checkpoint: Checkpoint, routing: Routing, bias: str |
     scale, section = (shape.plain_dim + shape.rotary_dim) ** -0.5, rotary_section(config)
     if strength := section.optional_number("mscale_all_dim"):
         scale *= yarn_magnitude(section.number("factor"), strength) ** 2
-    inner, shared = config.count("moe_intermediate_size"), config.optional_count("n_shared_experts")
-    experts = MixtureShape(
-        stack.hidden, config.count("n_routed_experts", most=MOST_EXPERTS), inner, stack.activation
-    )
-    first_sparse, period = (
-        config.count("first_k_dense_replace", 0, least=0),
-        config.count("moe_layer_freq", 1),
-    )
-
-    def mlp(index: int, at: str) -> Layer:
-        if index < first_sparse or index % period:
-            return stack.mlp(at)
-        always = stack.mlp(f"{at}.shared_experts", shared * inner) if shared else None
-        return Mixture(checkpoint, at, experts, routing, bias=bias, shared=always)
+    mlp = read_mlps(stack, routing, bias)
 
     def block(index: int, at: str) -> list[Residual]:
         attention = LatentAttention(

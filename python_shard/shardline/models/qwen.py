@@ -62,5 +62,10 @@ def build_qwen3_moe(config: Config, checkpoint: Checkpoint) -> Decoder:
     return stack.decoder(block)
 
 
+def build_qwen3_vl_moe(config: Config, checkpoint: Checkpoint) -> Decoder:
+    config.values = {**config.values, "norm_topk_prob": True}
+    return build_qwen3_moe(config, checkpoint)
+
+
 def _window(config: Config) -> int | None:
     return config.optional_count("sliding_window") if config.flag("use_sliding_window", False) else None

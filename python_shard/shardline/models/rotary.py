@@ -60,6 +60,14 @@ def read_rotary(config: Config, head_dim: int, section: Config | None = None) ->
     section = section or rotary_section(config)
     theta = section.number("rope_theta", config.number("rope_theta", 10_000.0))
     share = section.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
+    if section.values.get("rope_type") == "proportional":
+        # The whole head has its frequencies, and the slower of them are zero.
+        turns = torch.arange(head_dim // 2) < int(share * head_dim // 2)
+        return _fixed(
+            Unscaled(config, section, head_dim // 2 * 2, theta, 1).frequencies()
+            * turns
+            / section.number("factor", 1.0)
+        )
     width = int(head_dim * share)
     if width % 2 or not 0 < width <= head_dim:
         if not config.problems:
@@ -137,6 +145,8 @@ def _longrope(base: Unscaled) -> Rotary:
 
 SCALINGS: dict[str, Callable[[Unscaled], Rotary]] = {
     "default": lambda base: _fixed(base.frequencies()),
+    # An image's three axes all have a text token's one position.
+    "mrope": lambda base: _fixed(base.frequencies()),
     "linear": lambda base: _fixed(base.frequencies() / base.section.number("factor")),
     "dynamic": _dynamic,
     "llama3": _llama3,

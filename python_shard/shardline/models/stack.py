@@ -5,16 +5,18 @@ from dataclasses import replace
 from typing import Any
 
 from shardline.layers import Layer
-from shardline.layers.attention import Attention, AttentionShape
+from shardline.layers.attention import Attention, AttentionShape, Gated, Projections
 from shardline.layers.embedding import embedding_and_head
 from shardline.layers.linear import Storage
 from shardline.layers.mlp import Mlp
 from shardline.layers.norm import RmsNorm
 from shardline.models.config import ACTIVATIONS, MOST_LAYERS, Config
-from shardline.models.decoder import Decoder, Residual
+from shardline.models.decoder import Decoder, Fed, Residual
 from shardline.weights.checkpoint import Checkpoint
 
 IS_WINDOWED = {"full_attention": False, "sliding_attention": True}
+# Where multimodal checkpoints keep their text model.
+TEXT_ROOTS = ("model.language_model.", "language_model.model.")
 
 
 class Stack:
@@ -32,10 +34,11 @@ class Stack:
         if not config.problems and self.heads % self.kv_heads:
             config.refuse("num_key_value_heads", f"a divisor of `num_attention_heads` ({self.heads})")
         self._vocabulary, self._tied = config.count("vocab_size"), config.flag("tie_word_embeddings", False)
-        self._context, self._epsilon = (
+        self._context, self.epsilon = (
             config.count("max_position_embeddings", 2048),
             config.number("rms_norm_eps", 1e-6),
         )
+        self.root = _find_root(checkpoint)
         self.activation = config.choice("hidden_act", "silu", ACTIVATIONS)
         self.attention_storage = Storage(bias=config.flag("attention_bias", False))
         self._mlp_storage = Storage(bias=config.flag("mlp_bias", False))
@@ -51,14 +54,15 @@ class Stack:
         ]
 
     def norm(self, module: str, size: int | None = None) -> RmsNorm:
-        return RmsNorm(self.checkpoint, module, size or self.hidden, self._epsilon, self._norm_offset)
+        return RmsNorm(self.checkpoint, module, size or self.hidden, self.epsilon, self._norm_offset)
 
     def attention(
-        self, at: str, fused: bool = False, normed_heads: bool = False, **options: Any
+        self, at: str, fused: bool = False, normed_heads: bool = False, gated: bool = False, **options: Any
     ) -> Attention:
         """The options are `Attention`'s."""
         at = f"{at}.self_attn"
-        qkv = f"{at}.qkv_proj" if fused else (f"{at}.q_proj", f"{at}.k_proj", f"{at}.v_proj")
+        modules = (f"{at}.q_proj", f"{at}.k_proj", f"{at}.v_proj")
+        qkv: Projections = f"{at}.qkv_proj" if fused else Gated(modules) if gated else modules
         if normed_heads:
             options["head_norms"] = tuple(self.norm(f"{at}.{role}_norm", self.head_dim) for role in "qk")
         shape = AttentionShape(self.hidden, self.heads, self.kv_heads, self.head_dim)
@@ -75,12 +79,24 @@ class Stack:
             Residual(self.norm(f"{at}.post_attention_layernorm"), mlp),
         ]
 
-    def decoder(self, block: Callable[[int, str], Sequence[Layer]], **changes: Any) -> Decoder:
+    def decoder(self, block: Callable[[int, str], Sequence[Layer | Fed]], **changes: Any) -> Decoder:
         """`block` is given a block's number and its tensors' prefix."""
         self.config.finish()
-        root = self.checkpoint.prefix("model.")
+        root = self.root
+        head_module = "language_model.lm_head" if root.startswith("language_model.") else "lm_head"
         layers = [layer for index in range(self.layers) for layer in block(index, f"{root}layers.{index}")]
         tokens, head = embedding_and_head(
-            self.checkpoint, f"{root}embed_tokens", "lm_head", self._vocabulary, self.hidden, self._tied
+            self.checkpoint, f"{root}embed_tokens", head_module, self._vocabulary, self.hidden, self._tied
         )
         return replace(Decoder(tokens, layers, [self.norm(f"{root}norm")], head, self._context), **changes)
+
+
+def _find_root(checkpoint: Checkpoint) -> str:
+    """What lies outside the text model, such as a vision tower, is never read."""
+    names = checkpoint.ledger.tensors
+    root = next((root for root in TEXT_ROOTS if names and checkpoint.prefix(root)), None)
+    if root:
+        checkpoint.ledger.excuse(
+            name for name in names if not name.startswith(root) and "lm_head" not in name
+        )
+    return root or checkpoint.prefix("model.")

@@ -110,9 +110,9 @@ class _Borrowing:
         total = torch.zeros_like(tokens, dtype=torch.float32)
         for place, (ups, down) in zip(used, pairs, strict=True):
             rows, ranks = (places == place).nonzero(as_tuple=True)
-            both = self._product(ops.from_torch(tokens[rows], picked=False), ups)
+            both = self._product(ops.from_torch(tokens[rows], picked=False), ups, experts.biases.get(ups))
             gate, up = ops.columns(both, [down.inputs] * 2)
-            result = self._product(ops.activate(gate, experts.activation, up), down)
+            result = self._product(ops.activate(gate, experts.activation, up), down, experts.biases.get(down))
             total[rows] += ops.to_torch(result) * weights[rows, ranks, None]
         return ops.from_torch(total.to(tokens.dtype), picked=False)
 

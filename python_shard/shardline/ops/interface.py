@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -18,7 +18,17 @@ BLOCK_TOKENS = 16
 # `[rows, width]` activations. Only the back end that made them can look inside: while a step is being
 # recorded they are not tensors, so a stray torch call raises.
 Rows: TypeAlias = Any
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh"]
+
+
+@dataclass(frozen=True)
+class Clamped:
+    """gpt-oss's gate: `x * sigmoid(slope * x) * (times + 1)`, once both are held to the limit."""
+
+    slope: float
+    limit: float
+
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid"] | Clamped
 
 
 class CacheKind(Enum):
@@ -71,13 +81,16 @@ RECURRENT = CacheGroup(CacheKind.RECURRENT)
 
 @dataclass(frozen=True, eq=False)
 class LayerState:
-    """What a recurrent op keeps of one sequence on this rank. It is float32, since its errors would add up."""
+    """What a recurrent op keeps of one sequence on this rank. In float32, since errors would add up."""
 
     shape: tuple[int, ...]
     group: CacheGroup = RECURRENT
 
+    def kept_as(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32
+
     def block_bytes(self, dtype: torch.dtype) -> int:
-        return math.prod(self.shape) * torch.float32.itemsize
+        return math.prod(self.shape) * self.kept_as(dtype).itemsize
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,6 +133,8 @@ class Scoring:
     # If set, a score is `cap * tanh(score / cap)`.
     cap: float = 0.0
     alibi: Alibi | None = None
+    # For each head, the score of a key whose value is zero.
+    sinks: Vector | None = None
 
 
 @dataclass(frozen=True)
@@ -134,6 +149,8 @@ class Routing:
     # A group is ranked by the sum of so many of its best scores.
     ranked_by: int = 1
     factor: float = 1.0
+    # A further one for each expert.
+    factors: Vector | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,6 +161,7 @@ class Experts:
     gates_and_ups: Sequence[Matrix]
     downs: Sequence[Matrix]
     activation: Activation
+    biases: Mapping[Matrix, Vector] = field(default_factory=dict)
 
 
 class Ops(Protocol):
@@ -169,7 +187,8 @@ class Ops(Protocol):
 
     def layer_norm(self, x: Rows, weight: Vector, bias: Vector, epsilon: float) -> Rows: ...
 
-    def activate(self, x: Rows, function: Activation, times: Rows | None = None) -> Rows: ...
+    def activate(self, x: Rows, function: Activation, times: Rows | None = None) -> Rows:
+        """A lone column of `x` serves all those of `times`."""
 
     def rotate(self, x: Rows, rotary: Rotary, head_dim: int, first: int = 0) -> Rows:
         """Turns each head's dimensions from `first` on, as many as the rotary has."""
@@ -179,7 +198,24 @@ class Ops(Protocol):
     ) -> Rows:
         """Adds `k` and `v` to the cache, then attends causally over each row's own sequence.
 
-        For a latent cache, `k` is the part of the key that follows `v`.
+        For a latent cache, `k` is the part of the key that follows `v`. Both are `None` where an earlier
+        layer has filled the cache.
+        """
+
+    def convolve(self, x: Rows, taps: Vector, state: LayerState) -> Rows:
+        """SiLU of a weighted sum of each column's latest values. `taps` is `[taps, columns]`, oldest first.
+
+        The state is the rows before this step's, and counts as zeros at position 0, as in `recur`.
+        """
+
+    def recur(
+        self, qkv: Rows, gates: Rows, rates: Vector, offsets: Vector, state: LayerState, heads: HeadShare
+    ) -> Rows:
+        """The gated delta rule, over a state S of `[value heads, key_dim, value_dim]`.
+
+        `heads` has the value heads as its queries. `gates` holds each one's b, then each one's a. With q and
+        k at unit length, a token fades S by `exp(-rate * softplus(a + offset))`, adds
+        `sigmoid(b) * k (v - k S)` to it, and gives `q S / sqrt(key_dim)`.
         """
 
     def route(self, logits: Rows, routing: Routing, bias: Vector | None) -> Rows:
@@ -205,7 +241,7 @@ class Ops(Protocol):
 
 class Model(Protocol):
     def hidden(self, ops: Ops) -> Rows:
-        """The last block's output, for every token of the step."""
+        """For every token of the step, all that later tokens depend on."""
 
     def logits(self, ops: Ops, hidden: Rows) -> Rows:
         """The whole vocabulary's logits, for the picked rows."""
@@ -253,6 +289,9 @@ class Runner(Protocol):
 
     def more_logits(self, outputs: int) -> torch.Tensor:
         """For other picked rows of the last step."""
+
+    def copy_state(self, source: int, target: int) -> None:
+        """Between two blocks of the recurrent group, in every layer."""
 
 
 class Backend(Protocol):

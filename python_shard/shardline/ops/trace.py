@@ -62,6 +62,12 @@ def matrices_of(node: Node) -> list[Matrix]:
     return [each for each in node.arguments if isinstance(each, Matrix)]
 
 
+def vectors_of(node: Node) -> list[Vector]:
+    if node.op == "experts":
+        return list(node.arguments[2].biases.values())
+    return [each for each in node.arguments if isinstance(each, Vector)]
+
+
 class Recorder:
     """`Ops` that compute nothing."""
 
@@ -97,19 +103,36 @@ class Recorder:
         return self._record_alike("layer_norm", x, weight, bias, epsilon)
 
     def activate(self, x: Value, function: Activation, times: Value | None = None) -> Value:
-        return self._record_alike("activate", x, function, times)
+        return self._record("activate", Shape((times or x).width, x.picked), x, function, times)
 
     def rotate(self, x: Value, rotary: Rotary, head_dim: int, first: int = 0) -> Value:
         return self._record_alike("rotate", x, rotary, head_dim, first)
 
     def attend(
-        self, q: Value, k: Value, v: Value, cache: LayerCache, heads: HeadShare, scoring: Scoring
+        self,
+        q: Value,
+        k: Value | None,
+        v: Value | None,
+        cache: LayerCache,
+        heads: HeadShare,
+        scoring: Scoring,
     ) -> Value:
         shape = Shape(len(heads.queries) * cache.value_dim, False)
-        return self._record("attend", shape, q, k, v, cache, heads, scoring, scoring.alibi)
+        return self._record("attend", shape, q, k, v, cache, heads, scoring, scoring.alibi, scoring.sinks)
+
+    def convolve(self, x: Value, taps: Vector, state: LayerState) -> Value:
+        return self._record_alike("convolve", x, taps, state)
+
+    def recur(
+        self, qkv: Value, gates: Value, rates: Vector, offsets: Vector, state: LayerState, heads: HeadShare
+    ) -> Value:
+        shape = Shape(state.shape[0] * state.shape[2], False)
+        return self._record("recur", shape, qkv, gates, rates, offsets, state, heads)
 
     def route(self, logits: Value, routing: Routing, bias: Vector | None) -> Value:
-        return self._record("route", Shape(2 * routing.chosen, logits.picked), logits, bias, routing)
+        return self._record(
+            "route", Shape(2 * routing.chosen, logits.picked), logits, bias, routing, routing.factors
+        )
 
     def experts(self, x: Value, routes: Value, experts: Experts) -> Value:
         inner = experts.downs[0].inputs
@@ -176,7 +199,10 @@ class Trace:
         for index, node in enumerate(self.nodes):
             for argument in node.arguments:
                 if isinstance(argument, Value):
-                    last_reader[argument.producer] = index
+                    # A product may be fused with the next op, and then fills that one's buffer.
+                    last_reader[argument.producer] = max(
+                        last_reader[argument.producer], index + (node.op == "linear")
+                    )
         released_after = defaultdict(list)
         for producer, reader in enumerate(last_reader):
             if producer not in kept:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from shardline.layers import Layer
-from shardline.models.decoder import Decoder
-from shardline.ops.trace import Node, Recorder, matrices_of
+from shardline.models.decoder import Decoder, Fed, run_layers
+from shardline.ops.interface import LayerCache
+from shardline.ops.trace import Node, Recorder, matrices_of, vectors_of
 from shardline.weights.handles import Matrix, Slice, Vector, layer_number
 from shardline.weights.source import StoredTensor
 
@@ -70,13 +71,14 @@ def dense_slices(matrix: Matrix) -> list[Slice]:
 @dataclass
 class Block:
     number: int
-    layers: Sequence[Layer]
+    layers: Sequence[Layer | Fed]
     width: int
+    side_width: int
     names: Names
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return _record(self.layers, self.width)
+        return _record(self.layers, self.width, self.side_width)
 
     @cached_property
     def modules(self) -> dict[str, Module]:
@@ -85,22 +87,28 @@ class Block:
         return {module.name: module for matrix in matrices for module in self.names.modules(matrix)}
 
     def vectors(self) -> list[Vector]:
-        return [each for node in self.nodes for each in node.arguments if isinstance(each, Vector)]
+        return [each for node in self.nodes for each in vectors_of(node)]
+
+    def caches(self, written: bool) -> list[LayerCache]:
+        """Those that it fills, or those of earlier blocks that it reads."""
+        attending = (node.arguments for node in self.nodes if node.op == "attend")
+        return [cache for _, k, _, cache, *_ in attending if (k is not None) == written]
 
 
 def blocks_of(model: Decoder, names: Names) -> list[Block]:
-    width = model.embed(Recorder(1)).width
+    embedded = model.embed(recorder := Recorder(1))
+    widths = (embedded.width, model.side(recorder, embedded).width)
 
-    def number(layer: Layer) -> int:
-        matrix = next(matrix for node in _record([layer], width) for matrix in matrices_of(node))
+    def number(layer: Layer | Fed) -> int:
+        matrix = next(matrix for node in _record([layer], *widths) for matrix in matrices_of(node))
         return layer_number(dense_slices(matrix)[0].tensor.name) or 0
 
-    return [Block(key, list(layers), width, names) for key, layers in groupby(model.layers, number)]
+    return [Block(key, list(layers), *widths, names) for key, layers in groupby(model.layers, number)]
 
 
-def _record(layers: Sequence[Layer], width: int) -> list[Node]:
+def _record(layers: Sequence[Layer | Fed], *widths: int) -> list[Node]:
     recorder = Recorder(1)
-    x = recorder.from_torch(torch.empty(0, width), picked=False)
-    for layer in layers:
-        x = layer(recorder, x)
+    run_layers(
+        layers, recorder, *(recorder.from_torch(torch.empty(0, width), picked=False) for width in widths)
+    )
     return recorder.nodes

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardline.ops.interface import Clamped
 from shardline.ops.trace import Node, Value, matrices_of
 from shardline.quantize.blocks import Block
 from shardline.weights.handles import Matrix, Vector
@@ -45,7 +46,7 @@ def feeds_of(block: Block, stores_divisors: bool) -> dict[Matrix, Feed]:
 
 
 def _feeds(block: Block, node: Node, readers: Sequence[Node], stores_divisors: bool) -> Iterator[Feed]:
-    if node.op == "experts":
+    if node.op == "experts" and not isinstance(node.arguments[2].activation, Clamped):
         experts = node.arguments[2]
         for ups, down in zip(experts.gates_and_ups, experts.downs, strict=True):
             yield Feed([down], Outputs(ups, down.inputs), torch.arange(down.inputs))
@@ -56,6 +57,8 @@ def _feeds(block: Block, node: Node, readers: Sequence[Node], stores_divisors: b
         for reader in readers
         for matrix in (reader.arguments[2].gates_and_ups if reader.op == "experts" else matrices_of(reader))
     ]
+    if all(matrix.exact for matrix in matrices):
+        return
     channels, scaled = torch.arange(node.shape.width), None
     call: tuple[Any, ...] = (node.op, *node.arguments)
     match call:
@@ -70,5 +73,5 @@ def _feeds(block: Block, node: Node, readers: Sequence[Node], stores_divisors: b
             channels = (
                 channels // cache.value_dim // heads.group * cache.value_dim + channels % cache.value_dim
             )
-    if scaled:
+    if scaled and block.nodes[scaled.producer].op == "linear":
         yield Feed(matrices, Outputs(block.nodes[scaled.producer].arguments[1], scaled.start), channels)

@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from loguru import logger
 
 from shardline import shard
+from shardline.ops.interface import LayerCache
 from shardline.probe import host
 from shardline.probe.findings import examine
 from shardline.problems import Problems, size_text
@@ -26,7 +28,7 @@ from shardline.quantize.folder import Folder, digest_of
 from shardline.quantize.gptq import USUAL_DAMPING
 from shardline.quantize.options import Options
 from shardline.quantize.outline import Outline, Shard
-from shardline.quantize.passage import Chunks, embed, pass_through
+from shardline.quantize.passage import Carried, Chunks, embeddings, pass_through
 from shardline.quantize.products import Products
 from shardline.quantize.report import log_layers, summarise
 from shardline.quantize.resources import Needs
@@ -214,20 +216,29 @@ class Job:
         if first:
             logger.info(f"Resuming after block {first} of {count}")
         started, x = time.monotonic(), Chunks([])
+        lenders = _lenders(outline)
+        carried = Carried(Chunks([]), {cache: [] for cache in lenders})
         if len(samples.calibration) and first < count:
+            embedded, carried.side = embeddings(outline.model, tools, samples.calibration)
             saved = first and folder.kept(f"after-{first}", self._device)
-            x = Chunks(saved) if saved else embed(outline.model, tools, samples.calibration)
+            x = Chunks(saved or [spill.keep(part()) for part in embedded.parts])
+            for cache, names in lenders.items():
+                carried.shared[cache] = [
+                    Chunks(folder.kept(name, self._device)) for name in names if folder.has(name)
+                ]
         for index, block in list(enumerate(outline.blocks))[first:]:
             file = self._start(outline.shards[index])
             writer = BlockWriter(tools, block, outline.feeds[index], file)
             if x.parts:
-                x = pass_through(block, writer, tools, x, samples.calibration.shape[1])
+                x = pass_through(block, writer, tools, x, carried, samples.calibration.shape[1])
             else:
                 writer.round_all()
             folder.add(file, outline.shards[index].name)
             if x.parts and index + 1 < count:
-                shape = (samples.calibration.numel() // len(x.parts), block.width)
-                folder.keep(f"after-{index + 1}", x.parts, [Entry(torch.float32, shape)] * len(x.parts))
+                self._keep(f"after-{index + 1}", x)
+                for cache in filter(lenders.__contains__, block.caches(written=True)):
+                    for name, chunks in zip(lenders[cache], carried.shared[cache], strict=True):
+                        self._keep(name, chunks)
             layers = folder.state["layers"] | writer.facts
             folder.save_without([f"after-{index}"], blocks_done=index + 1, layers=layers)
             log_layers(writer.facts)
@@ -235,6 +246,10 @@ class Job:
             logger.info(f"Block {index + 1} of {count} is saved, {left}")
         if spill.written_bytes:
             logger.info(f"{size_text(spill.written_bytes)} of activations passed through the disk")
+
+    def _keep(self, name: str, chunks: Chunks) -> None:
+        entry = Entry(torch.float32, tuple(chunks.parts[0]().shape))
+        self._folder.keep(name, chunks.parts, [entry] * len(chunks.parts))
 
     def _start(self, shard: Shard) -> TensorFile:
         file = self._folder.draft(shard.entries)
@@ -253,5 +268,18 @@ class Job:
             logger.info(f"`check` passes on `{folder.path}`")
             after = speaker.perplexity(samples.held_out)
         folder.save_without(
-            [SAMPLES], perplexity=folder.state["perplexity"] | {"after": round(after, 4)}, complete=True
+            [SAMPLES, *chain(*_lenders(outline).values())],
+            perplexity=folder.state["perplexity"] | {"after": round(after, 4)},
+            complete=True,
         )
+
+
+def _lenders(outline: Outline) -> dict[LayerCache, list[str]]:
+    """The caches that later blocks read, and the names that their keys and values are kept under."""
+    read = {cache for block in outline.blocks for cache in block.caches(written=False)}
+    return {
+        cache: [f"keys-{block.number}", f"values-{block.number}"]
+        for block in outline.blocks
+        for cache in block.caches(written=True)
+        if cache in read
+    }

@@ -26,7 +26,6 @@ from shardline.weights.handles import Matrix, layer_number
 from shardline.weights.ledger import NOT_NEEDED
 from shardline.weights.plan import ShardPlan
 from shardline.weights.source import StoredTensor
-from shardline.weights.stored import Excerpt
 
 GROUP_SIZES = (128, 64, 32, 16, -1)
 # Where the weights describe themselves, nothing else names their class.
@@ -43,7 +42,7 @@ class Shard:
 
 class Outline:
     def __init__(self, recipe: Recipe, options: Options) -> None:
-        family = recipe.config.get("model_type")
+        family = recipe.text_config.get("model_type")
         if family not in FAMILIES:
             message = f"`{family}` is not one of Shardline's own families, which are all that it can quantize"
             raise Problem("config", "model_type", message, "`--quantize int4` works on it as it loads")
@@ -55,6 +54,8 @@ class Outline:
             )
         assert isinstance(model, Decoder)
         self.recipe, self.model, self._dtype = recipe, model, checkpoint.dtype()
+        # Stacked experts are written one by one.
+        self._stacks = checkpoint.ledger.stacks
         self.names = Names(checkpoint.ledger.tensors)
         self.blocks = blocks_of(model, self.names)
         is_awq = options.method == "awq"
@@ -90,9 +91,9 @@ class Outline:
         if "torch_dtype" not in config:
             defaults["dtype"] = str(self._dtype).removeprefix("torch.")
         config |= {key: value for key, value in defaults.items() if value and not config.get(key)}
-        folder.write_json(
-            "config.json", config | {"vocab_size": self.model.vocabulary, "quantization_config": settings}
-        )
+        rows = {"vocab_size": self.model.vocabulary}
+        config |= {"text_config": config["text_config"] | rows} if "text_config" in config else rows
+        folder.write_json("config.json", config | {"quantization_config": settings})
 
     def _group_size(self, options: Options) -> int:
         """GPTQ's layout names each input's group, so its last group may be short. AWQ's does not."""
@@ -114,12 +115,6 @@ class Outline:
 
     def _shards(self) -> Iterator[Shard]:
         tensors = self.names.tensors
-        # Stacked experts are written one by one.
-        stacks = {
-            id(each.base)
-            for name, each in tensors.items()
-            if isinstance(each, Excerpt) and ".experts." in name
-        }
         quantized = {f"{name}.weight" for block in self.blocks for name in block.modules}
         tied = self.model.head is self.model.tokens
         table = f"{self.names.module_of(self.model.tokens.matrix.slices[0].tensor)}.weight"  # type: ignore[union-attr]
@@ -127,7 +122,7 @@ class Outline:
         copied: dict[int | None, dict[str, StoredTensor]] = {number: {} for number in (*numbers, None)}
         for name, tensor in tensors.items():
             is_second_name = tied and name == "lm_head.weight" != table
-            if not (name in quantized or id(tensor) in stacks or is_second_name or NOT_NEEDED.search(name)):
+            if not (name in quantized or name in self._stacks or is_second_name or NOT_NEEDED.search(name)):
                 copied[number if (number := layer_number(name)) in numbers else None][name] = tensor
         blocks: list[Block | None] = [*self.blocks, None]
         for index, block in enumerate(blocks):

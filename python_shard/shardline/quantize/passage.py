@@ -7,18 +7,28 @@ block sees what the rounded weights give. One pass does it all, for every family
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from shardline.layers import Layer
-from shardline.models.decoder import Decoder
+from shardline.models.decoder import Decoder, Fed, run_layers, unchanged
 from shardline.offload.rows import look_up
 from shardline.ops.collective import Alone
-from shardline.ops.interface import BLOCK_TOKENS, Capacity, Experts, Ops, Rows, StepInputs
+from shardline.ops.interface import (
+    BLOCK_TOKENS,
+    RECURRENT,
+    Capacity,
+    Experts,
+    LayerCache,
+    Ops,
+    Rows,
+    StepInputs,
+)
 from shardline.ops.reference.backend import ReferenceBackend
-from shardline.ops.trace import Recorder, Trace, matrices_of
+from shardline.ops.trace import Recorder, Trace, matrices_of, vectors_of
 from shardline.quantize.block_writer import BlockWriter, Effect, Tools
 from shardline.quantize.blocks import Block, dense_slices
 from shardline.quantize.spill import Kept
@@ -35,11 +45,20 @@ class Chunks:
     parts: Sequence[Kept]
 
 
+@dataclass
+class Carried:
+    """What a block may need beside the last one's results."""
+
+    side: Chunks
+    # For each cache that later blocks read: its keys and values, once they are known.
+    shared: dict[LayerCache, list[Chunks]]
+
+
 class Passage:
     """`Ops` over `Chunks`. An op that has no matrix runs on each chunk as the reference does it."""
 
-    def __init__(self, plain: Ops, block: Block, writer: BlockWriter, tools: Tools) -> None:
-        self._plain, self._block, self._writer = plain, block, writer
+    def __init__(self, plain: Ops, block: Block, writer: BlockWriter, tools: Tools, carried: Carried) -> None:
+        self._plain, self._block, self._writer, self._shared = plain, block, writer, carried.shared
         self._products, self._keep = tools.products, tools.spill.keep
         self._has_latent = any(node.op == "linear_by_head" for node in block.nodes)
         self._latent, self._by_head = Chunks([]), dict[str, Effect]()
@@ -61,6 +80,13 @@ class Passage:
         if self._has_latent:
             self._latent = normed
         return normed
+
+    def attend(
+        self, q: Chunks, k: Chunks | None, v: Chunks | None, cache: LayerCache, *others: object
+    ) -> Chunks:
+        if k and v and cache in self._shared:
+            self._shared[cache] = [k, v]
+        return self._on_each(self._plain.attend, q, *self._shared.get(cache, (k, v)), cache, *others)
 
     def linear(self, x: Chunks, matrix: Matrix, bias: Vector | None) -> Chunks:
         effects, names = self._writer.round(matrix, x.parts), self._block.names
@@ -111,8 +137,8 @@ class Passage:
             taken = Chunks(
                 [self._keep(torch.cat([shares[at][number]() for at in batch])) for batch in batches]
             )
-            gate, up = self.columns(self.linear(taken, ups, None), [down.inputs] * 2)
-            given = self.linear(self.activate(gate, experts.activation, up), down, None)
+            gate, up = self.columns(self.linear(taken, ups, experts.biases.get(ups)), [down.inputs] * 2)
+            given = self.linear(self.activate(gate, experts.activation, up), down, experts.biases.get(down))
             for batch, part in zip(batches, given.parts, strict=True):
                 for at, rows in zip(batch, part().split([counts[at] for at in batch]), strict=True):
                     shares[at][number] = self._keep(rows.clone())
@@ -158,14 +184,12 @@ def _samples_in_a_chunk(samples: int, length: int) -> int:
 class _Stage:
     """A model that is only traced. Its runner lends the reference's ops, and a cache for one chunk."""
 
-    layers: Sequence[Layer]
-    width: int
+    layers: Sequence[Layer | Fed]
+    widths: tuple[int, int] = (1, 1)
 
     def hidden(self, ops: Ops) -> Rows:
-        x = ops.from_torch(torch.empty(0, self.width), picked=False)
-        for layer in self.layers:
-            x = layer(ops, x)
-        return x
+        x, side = (ops.from_torch(torch.empty(0, width), picked=False) for width in self.widths)
+        return run_layers(self.layers, ops, x, side)
 
     def logits(self, ops: Ops, hidden: Rows) -> Rows:
         return hidden
@@ -180,22 +204,22 @@ def _plain_ops(
     inputs = StepInputs(Capacity(samples * length, samples, length), groups)
     inputs.positions[:, 0] = torch.arange(length).repeat(samples)
     inputs.spans[:] = torch.tensor([[slot, 0, length] for slot in range(samples)])
-    for table in inputs.tables.values():
-        table[:] = torch.arange(samples * blocks).view(samples, blocks)
-    runner = backend.bind(stage, inputs, dict.fromkeys(groups, samples * blocks))
+    pools = {group: samples * (1 if group == RECURRENT else blocks) for group in groups}
+    for group, table in inputs.tables.items():
+        table[:] = torch.arange(pools[group]).view(samples, -1)
+    runner = backend.bind(stage, inputs, pools)
     runner.read_inputs(samples * length, 0)
     return runner
 
 
-def pass_through(block: Block, writer: BlockWriter, tools: Tools, x: Chunks, length: int) -> Chunks:
+def pass_through(
+    block: Block, writer: BlockWriter, tools: Tools, x: Chunks, carried: Carried, length: int
+) -> Chunks:
     """Each chunk of `x` holds whole samples of this length."""
-    stage, samples = _Stage(block.layers, block.width), len(x.parts[0]()) // length
-    ops = Passage(
-        _plain_ops(stage, block.vectors(), tools.products.device, samples, length), block, writer, tools
-    )
-    for layer in block.layers:
-        x = layer(ops, x)
-    return x
+    stage, samples = _Stage(block.layers, (block.width, block.side_width)), len(x.parts[0]()) // length
+    plain = _plain_ops(stage, block.vectors(), tools.products.device, samples, length)
+    result: Chunks = run_layers(block.layers, Passage(plain, block, writer, tools, carried), x, carried.side)
+    return result
 
 
 class _Embedding:
@@ -216,14 +240,19 @@ class _Embedding:
         return look_up(table, self._indexes[by], torch.float32, torch.float32).to(self._device)
 
 
-def embed(model: Decoder, tools: Tools, samples: Tensor) -> Chunks:
+def embeddings(model: Decoder, tools: Tools, samples: Tensor) -> tuple[Chunks, Chunks]:
+    """And the side input, which is large. Both are computed whenever they are read."""
     recorder, device, (count, length) = Recorder(1), tools.products.device, samples.shape
-    model.embed(recorder)
-    products = [matrix for node in recorder.nodes if node.op != "embed" for matrix in matrices_of(node)]
-    plain, together = (
-        _plain_ops(_Stage([], 1), products, device, 1, length),
-        _samples_in_a_chunk(count, length),
-    )
-    return Chunks(
-        [tools.spill.keep(model.embed(_Embedding(plain, some, device))) for some in samples.split(together)]
-    )
+    model.side(recorder, model.embed(recorder))
+    nodes = [node for node in recorder.nodes if node.op != "embed"]
+    weights: list[Weight] = [*chain(*map(matrices_of, nodes)), *chain(*map(vectors_of, nodes))]
+    plain = _plain_ops(_Stage([]), weights, device, 1, length)
+
+    def compute(layer: Layer, some: Tensor, first_row: int = 0) -> Tensor:
+        ops = _Embedding(plain, some, device)
+        rows: Tensor = layer(ops, model.embed(ops))
+        return rows[first_row:]
+
+    chunks = samples.split(_samples_in_a_chunk(count, length))
+    embedded, side = ([partial(compute, layer, some) for some in chunks] for layer in (unchanged, model.side))
+    return Chunks(embedded), Chunks(side)

@@ -2,10 +2,12 @@
 
 import shutil
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
-from shardline.ops.reference.backend import ATTENTION_SCORES
+from shardline.ops.reference.attention import ATTENTION_SCORES
+from shardline.ops.trace import Node
 from shardline.probe import host
 from shardline.problems import Problem, size_text
 from shardline.quantize.blocks import WEIGHTS_AT_ONCE, Block
@@ -78,10 +80,7 @@ def _of_block(
     chosen = max((node.arguments[2].chosen for node in block.nodes if node.op == "route"), default=0)
     # An expert's batch can be nearly two chunks.
     rows = min(tokens, max(length, CHUNK_TOKENS) * (2 if chosen else 1))
-    heads = max(len(node.arguments[4].queries) for node in block.nodes if node.op == "attend")
-    attending = 2 * min(ATTENTION_SCORES, heads * length * length) + 6 * rows * max(
-        heads * node.arguments[3].width // 2 for node in block.nodes if node.op == "attend"
-    )
+    attending = max(map(partial(_attending, rows=rows, length=length), block.nodes))
     factoring = 5 * inputs * min(inputs, panel_width(inputs)) if method == "gptq" else 0
     # The kernels keep a copy of their widest input.
     lasting = max(rows * inputs, factoring // 5)
@@ -90,3 +89,10 @@ def _of_block(
     activations = tokens * (2 * max(widths) + inputs + (4 + chosen) * block.width)
     kept = activations + weights + (inputs * inputs // 2 if method == "gptq" else 0)
     return packed + working * FLOAT_BYTES, kept * FLOAT_BYTES
+
+
+def _attending(node: Node, rows: int, length: int) -> int:
+    if node.op != "attend":
+        return 6 * rows * node.shape.width * (node.op == "recur")
+    cache, heads = node.arguments[3], len(node.arguments[4].queries)
+    return 2 * min(ATTENTION_SCORES, heads * length * length) + 3 * rows * heads * cache.width

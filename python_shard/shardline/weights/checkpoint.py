@@ -17,7 +17,6 @@ from shardline.weights.ledger import FLOATS, Ledger
 from shardline.weights.plan import ShardPlan
 from shardline.weights.quantized import Quantized
 from shardline.weights.source import Source
-from shardline.weights.stored import Excerpt
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,18 +35,24 @@ class Role(Enum):
     # Embedding and head keep 8 bits.
     VOCABULARY = auto()
     POSITIONS = auto()
-    # Stays in float32, since a small error can change which experts run.
-    ROUTER = auto()
+    # Stays in float32, since a small error can change which experts run, or what a state forgets.
+    GATE = auto()
 
 
 class Checkpoint:
     """One rank's view of a source. With `round_to` bits, dense modules are quantized as they load."""
 
     def __init__(
-        self, source: Source, plan: ShardPlan, problems: Problems, label: Label, round_to: int | None = None
+        self,
+        source: Source,
+        plan: ShardPlan,
+        problems: Problems,
+        label: Label,
+        round_to: int | None = None,
+        cache_dtype: torch.dtype | None = None,
     ) -> None:
         self.plan, self.problems, self._round_to = plan, problems, round_to
-        self.ledger = Ledger(source, problems)
+        self.cache_dtype, self.ledger = cache_dtype, Ledger(source, problems)
         self.formats = Formats(self.ledger, label)
         self.weights: list[Weight] = []
         self._dense_elements: Counter[torch.dtype] = Counter({torch.float32: 0})
@@ -80,7 +85,7 @@ class Checkpoint:
                 rounded = bits and QuantizedSlice(Rounded.of(found, transposed, bits), part.ours, ours)
                 slices.append(rounded or Slice(found, part.ours, ours, transposed))
         outputs = sum(len(part.ours) for part in parts)
-        self.weights.append(matrix := Matrix(tuple(slices), outputs, len(ours), exact=role is Role.ROUTER))
+        self.weights.append(matrix := Matrix(tuple(slices), outputs, len(ours), exact=role is Role.GATE))
         return matrix
 
     def head_matrices(
@@ -121,15 +126,19 @@ class Checkpoint:
         self.weights.append(vector := Constant((), size, value=value))
         return vector
 
-    def unstack(self, name: str, shape: tuple[int, int, int], modules: Sequence[str]) -> None:
-        """Lets equal runs of a stacked tensor's rows be asked for as modules of their own."""
-        tensor, rows = self.ledger.find(name, shape), shape[0] * shape[1] // len(modules)
-        if tensor is None:
-            # Its own problem has been noted, and would be buried under those of its pieces.
-            self.ledger.excuse(f"{module}.weight" for module in modules)
-            return
-        pieces = [Excerpt(name, (rows, shape[2]), tensor, index * rows) for index in range(len(modules))]
-        self.ledger.tensors.update(zip((f"{module}.weight" for module in modules), pieces, strict=True))
+    def repeated(self, name: str, size: int) -> Vector:
+        """A tensor of one number, so many times."""
+        slices = (Slice(tensor, range(1), range(1)),) if (tensor := self.ledger.find(name, (1,))) else ()
+        self.weights.append(vector := Vector(slices, size, lambda number: number.repeat(size)))
+        return vector
+
+    def taps(self, parts: Sequence[Part], count: int) -> Vector:
+        """Of a convolution that keeps its channels apart, as `[taps, channels]`."""
+        found = [(self.ledger.find(f"{part.module}.weight", (part.size, 1, count)), part) for part in parts]
+        slices = tuple(Slice(tensor, part.ours, range(count)) for tensor, part in found if tensor)
+        size = count * sum(len(part.ours) for part in parts)
+        self.weights.append(vector := Vector(slices, size, lambda taps: taps.view(-1, count).T.flatten()))
+        return vector
 
     def dtype(self) -> torch.dtype:
         """The type that most of the dense weights are stored in."""

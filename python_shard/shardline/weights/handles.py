@@ -95,7 +95,7 @@ class Widened:
         rows, columns = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
         coding, groups = self.module.coding(), self.module.groups(columns)
         used = range(int(groups.min()), int(groups.max()) + 1)
-        for first, (codes, scales, zeros) in QuantizedSlice(self.module, rows, columns).blocks(used):
+        for first, (codes, scales, zeros, _) in QuantizedSlice(self.module, rows, columns).blocks(used):
             zero = coding.zero if coding.zero is not None or zeros is None else zeros[:, groups - used.start]
             values = torch.from_numpy(
                 (coding.values().numpy()[codes] - zero) * scales[:, groups - used.start]

@@ -20,7 +20,7 @@ NOT_NEEDED = re.compile(
     # Saved by old versions of transformers, though they are computed rather than learnt.
     r"\.(attn\.bias|attention\.bias|masked_bias|rotary_emb\.inv_freq|version)$"
     # For quantizing activations and the cache, which we do not.
-    r"|\.((input|output|k|v|kv|q)_(scale|zero_point))$"
+    r"|\.((input|input_global|output|k|v|kv|q)_(scale|zero_point))$"
     # The shapes say the same.
     r"|\.weight_shape$|^gptq_"
 )
@@ -38,6 +38,8 @@ class Ledger:
             while name.startswith(WRAPPERS):
                 name = name.removeprefix(next(filter(name.startswith, WRAPPERS)))
             self.tensors[name] = tensor
+        # Those whose pieces have been added to `tensors`.
+        self.stacks: set[str] = set()
         self._asked: set[str] = set()
         self._missing: list[str] = []
 

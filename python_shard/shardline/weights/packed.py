@@ -7,6 +7,9 @@ its first four codes in the low bits of its bytes, and 4-bit words four more abo
 
 A header is the float32 scale. Where groups have their own zero points, those take its low byte, which
 leaves a float16 or bfloat16 scale exact.
+
+FP4's groups are too small for a header each. Its run has up to four, of which only the last may be short, and
+the header's bytes are their scales in FP8. One more line ends the panel: a float32 factor for all of them.
 """
 
 from dataclasses import dataclass
@@ -27,7 +30,7 @@ LONGEST_RUN = 128
 class Layout:
     coding: Coding
     runs: tuple[int, ...]
-    # Each run's group.
+    # Each run's first group.
     groups: Indexes
     # The input at each place, unless they are in order.
     order: Indexes | None
@@ -37,6 +40,11 @@ class Layout:
         groups = module.groups(inputs)
         order = np.argsort(groups, kind="stable").astype(np.int32) if (np.diff(groups) < 0).any() else None
         present, sizes = np.unique(groups, return_counts=True)
+        if (together := module.groups_in_a_run()) > 1:
+            firsts = np.unique([0, *range(int(sizes[0] < module.group_size), len(sizes), together)])
+            return Layout(
+                module.coding(), tuple(np.add.reduceat(sizes, firsts).tolist()), present[firsts], None
+            )
         runs = [min(LONGEST_RUN, size - at) for size in sizes.tolist() for at in range(0, size, LONGEST_RUN)]
         return Layout(module.coding(), tuple(runs), present.repeat(-(-sizes // LONGEST_RUN)), order)
 
@@ -50,10 +58,12 @@ class Layout:
         return alike and same_order and np.array_equal(self.groups, other.groups)
 
     def shape(self, outputs: int) -> tuple[int, int, int]:
-        return -(-outputs // GROUP) * GROUP // PANEL, _places(self.runs, self.coding.bits).lines, PANEL
+        lines = _places(self.runs, self.coding.bits).lines + bool(self.coding.fp4_group)
+        return -(-outputs // GROUP) * GROUP // PANEL, lines, PANEL
 
     def group_range(self) -> range:
-        return range(int(self.groups[0]), int(self.groups[-1]) + 1)
+        in_last_run = -(-self.runs[-1] // (self.coding.fp4_group or LONGEST_RUN))
+        return range(int(self.groups[0]), int(self.groups[-1]) + in_last_run)
 
     def write(self, panels: Indexes, first: int, block: Block) -> None:
         """Adds some outputs to panels that started out as zeros."""
@@ -65,22 +75,35 @@ class Layout:
         words = np.ascontiguousarray(codes).view(np.int32)
         if self.coding.bits == 4:
             words = words[:, ::2] | words[:, 1::2] << 4
+        skipped, end = first % PANEL, first % PANEL + len(codes)
+        lines = np.zeros((panels.shape[1], end + -end % PANEL), np.int32)
+        lines[places.header_lines, skipped:end] = self._headers(block).T
+        if self.coding.fp4_group and block.factors is not None:
+            lines[-1, skipped:end] = block.factors.view(np.int32)
+        lines[places.code_lines, skipped:end] = words.T
+        new = lines.reshape(len(lines), -1, PANEL).transpose(1, 0, 2)
+        panels[first // PANEL :][: len(new)] |= new
+
+    def _headers(self, block: Block) -> Indexes:
+        """`[outputs, runs]`"""
+        groups = self.groups - self.groups[0]
+        if self.coding.fp4_group and block.factors is not None:
+            small = torch.from_numpy(block.scales / block.factors[:, None]).to(torch.float8_e4m3fn)
+            fours = (groups[:, None] + np.arange(4)).flatten()
+            return small.view(torch.uint8).numpy().take(fours, axis=1, mode="clip").view(np.int32)
         headers = np.ascontiguousarray(block.scales).view(np.int32)
         if self.coding.zero is None and block.zeros is not None:
             headers = (headers + 0x80) & ~0xFF | block.zeros
-
-        skipped, end = first % PANEL, first % PANEL + len(codes)
-        lines = np.zeros((places.lines, end + -end % PANEL), np.int32)
-        lines[places.header_lines, skipped:end] = headers.T[self.groups - self.groups[0]]
-        lines[places.code_lines, skipped:end] = words.T
-        new = lines.reshape(places.lines, -1, PANEL).transpose(1, 0, 2)
-        panels[first // PANEL :][: len(new)] |= new
+        return headers[:, groups]
 
     def widen(self, words: torch.Tensor) -> torch.Tensor:
         """Turns `[outputs, lines]` into float32 weights, with the inputs in sorted order."""
         coding = self.coding
         line, shift, run, header_lines, values = _gathers(self.runs, coding, words.device)
         codes, headers = (words[:, line] >> shift) & (len(values) - 1), words[:, header_lines]
+        if coding.fp4_group:
+            small = headers.contiguous().view(torch.float8_e4m3fn).float()
+            return values[codes] * (small * words[:, -1:].view(torch.float32))[:, run]
         if coding.zero is None:
             return (codes - (headers & 0xFF)[:, run]) * (headers & ~0xFF).view(torch.float32)[:, run]
         return (values - coding.zero)[codes] * headers.view(torch.float32)[:, run]
@@ -91,6 +114,9 @@ def planned_bytes(module: Quantized, outputs: int, inputs: range) -> int:
     size, scattered = module.group_size, module.scattered_groups()
     groups = min(scattered, len(inputs)) or (inputs.stop - 1) // size - inputs.start // size + 1
     runs = min(groups * -(-size // LONGEST_RUN), groups + len(inputs) // LONGEST_RUN)
+    if (together := module.groups_in_a_run()) > 1:
+        cut = 2 * bool(inputs.start % size)
+        return 4 * outputs * (-(-groups // together) + 1 + cut + -(-len(inputs) * module.bits // 32))
     ragged = runs if len(inputs) < (scattered - 1) * size or size * module.bits % 32 else 0
     lines = runs + ragged + -(-len(inputs) * module.bits // 32)
     return 4 * (outputs * lines + (len(inputs) if scattered else 0))
@@ -106,8 +132,8 @@ class _Places:
         self.header_lines = np.cumsum(words + 1) - words - 1
         self.code_lines = np.delete(np.arange(self.lines), self.header_lines)
         self.run = np.arange(len(runs)).repeat(lengths)
-        within = np.arange(len(self.run)) - (np.cumsum(lengths) - lengths)[self.run]
-        self.slot = (np.cumsum(words) - words)[self.run] * in_word + within
+        self.within = np.arange(len(self.run)) - (np.cumsum(lengths) - lengths)[self.run]
+        self.slot = (np.cumsum(words) - words)[self.run] * in_word + self.within
         # Padding repeats some code, and meets activations of zero.
         self.place_of_slot = np.zeros(len(self.code_lines) * in_word, np.int32)
         self.place_of_slot[self.slot] = np.arange(len(self.slot))
@@ -120,7 +146,8 @@ _places = lru_cache(maxsize=16)(_Places)
 def _gathers(runs: tuple[int, ...], coding: Coding, device: torch.device) -> list[torch.Tensor]:
     places = _places(runs, coding.bits)
     word, index = np.divmod(places.slot, 32 // coding.bits)
-    arrays = (places.code_lines[word], 8 * (index % 4) + 4 * (index // 4), places.run, places.header_lines)
+    scale = 4 * places.run + places.within // coding.fp4_group if coding.fp4_group else places.run
+    arrays = (places.code_lines[word], 8 * (index % 4) + 4 * (index // 4), scale, places.header_lines)
     return [
         *(torch.tensor(array, dtype=torch.int32, device=device) for array in arrays),
         coding.values().to(device),

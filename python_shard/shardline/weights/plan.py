@@ -33,8 +33,8 @@ class ShardPlan:
             raise Problem("shards", "--num-shard", message, f"Every `--num-shard` from 1 to {size} works")
         return range(size * self.rank // self.ranks, size * (self.rank + 1) // self.ranks)
 
-    def heads(self, queries: int, key_values: int) -> HeadShare:
-        ours, group = self.share(queries, "query heads"), queries // key_values
+    def heads(self, queries: int, key_values: int, what: str = "query heads") -> HeadShare:
+        ours, group = self.share(queries, what), queries // key_values
         return HeadShare(ours, range(ours.start // group, (ours.stop - 1) // group + 1), group)
 
     def experts(self, count: int, inner: int) -> tuple[range, range]:

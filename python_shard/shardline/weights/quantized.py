@@ -22,6 +22,13 @@ class Meaning(IntEnum):
     INTEGER = 0
     TABLE = 1
     FP8 = 2
+    # e2m1 floats, in groups of 16 and of 32.
+    NVFP4 = 3
+    MXFP4 = 4
+
+
+FP4_GROUPS = {Meaning.NVFP4: 16, Meaning.MXFP4: 32}
+FP4_SIZES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 @dataclass(frozen=True)
@@ -32,8 +39,15 @@ class Coding:
     meaning: Meaning = Meaning.INTEGER
     table: tuple[float, ...] = ()
 
+    @property
+    def fp4_group(self) -> int:
+        """0 for other codes."""
+        return FP4_GROUPS.get(self.meaning, 0)
+
     def values(self) -> torch.Tensor:
         """What each code stands for."""
+        if self.fp4_group:
+            return torch.tensor([sign * size for sign in (1, -1) for size in FP4_SIZES], dtype=torch.float32)
         if self.meaning is Meaning.TABLE:
             return torch.tensor(self.table, dtype=torch.float32)
         codes = torch.arange(1 << self.bits, dtype=torch.uint8)
@@ -46,6 +60,8 @@ class Block(NamedTuple):
     codes: Bytes
     scales: Floats
     zeros: Bytes | None = None
+    # For FP4, a number for each output that its scales are FP8 multiples of.
+    factors: Floats | None = None
 
 
 @dataclass(eq=False)
@@ -66,6 +82,9 @@ class Quantized(ABC):
     def groups(self, inputs: range) -> Indexes:
         """The group of each input."""
         return np.arange(inputs.start, inputs.stop, dtype=np.int32) // self.group_size
+
+    def groups_in_a_run(self) -> int:
+        return 1
 
     def scattered_groups(self) -> int:
         """If any input may belong to any group, how many groups there are."""

@@ -86,6 +86,33 @@ class Transposed(View):
 
 
 @dataclass(frozen=True)
+class Alternate(View):
+    """Every second row or column of `base`, from the `first` on."""
+
+    first: int
+    by_column: bool
+
+    def read(self, rows: range, columns: range) -> Pieces:
+        if self.by_column:
+            for at, piece in self.base.read(rows, range(2 * columns.start, 2 * columns.stop)):
+                yield at, piece[:, self.first :: 2]
+            return
+        for at, some in _batches(rows, 2 * len(columns) * self.dtype.itemsize):
+            yield at, read_block(self.base, range(2 * some.start, 2 * some.stop), columns)[self.first :: 2]
+
+
+@dataclass(frozen=True)
+class Flattened(View):
+    """`base` with its last two dimensions as one."""
+
+    def read(self, rows: range, columns: range) -> Pieces:
+        lines = self.base.shape[-2]
+        for at, some in _batches(rows, self.shape[-1] * self.dtype.itemsize):
+            whole = read_block(self.base, range(some.start * lines, some.stop * lines)).view(len(some), -1)
+            yield at, whole[:, columns.start : columns.stop]
+
+
+@dataclass(frozen=True)
 class Joined(View):
     """`parts`, all shaped as `base`, one below the other or side by side."""
 

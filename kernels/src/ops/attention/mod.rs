@@ -9,18 +9,22 @@
 //! of two neighbouring values. Queries and weights are then rounded to bf16.
 
 mod products;
+mod scoring;
 
-use super::{Op, check_indexes};
+use super::{
+    Op, check_indexes,
+    spans::{self, Span},
+};
 use crate::{
     Result,
     array::{Arguments, View},
-    element::{Element, narrow_pairs},
+    element::{Element, Scalar, narrow_pairs},
     machine::Machine,
-    math,
     pool::Scratch,
     simd::Simd,
 };
 use products::History;
+use scoring::{STRETCH, Scoring};
 use std::ops::Range;
 
 const BLOCK_TOKENS: usize = 16;
@@ -30,68 +34,39 @@ const MOST_VECTORS: usize = 4;
 
 /// Writes the step's keys and values to the cache, and attends.
 ///
-/// Arrays: cache, out, queries, keys, values, spans, block tables, and optionally a bias for each head and
-/// key position. A span is a sequence's slot (its row of the tables), first position and token count; spans
-/// cover the step's rows in order. For a latent cache, `keys` holds only what follows the values.
+/// Arrays: cache, out, queries, keys and values (unless an earlier op has written them), spans, optionally a
+/// sink for each head, block tables, and optionally a bias for each head and key position. For a latent
+/// cache, `keys` holds only what follows the values.
 /// Numbers: query heads, KV heads, query heads per KV head, how many of the first KV head's query heads
 /// belong to another shard, the scale, the window and the scores' soft cap (0 for none), and whether the
 /// cache is latent.
 pub fn attend<S: Simd, E: Element>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let (cache, out) = (arguments.state::<E>()?, arguments.output()?);
-    let (queries, keys, values) = (arguments.input(None)?, arguments.input(None)?, arguments.input(None)?);
-    let (spans, tables, bias) =
-        (arguments.table(Some(3))?, arguments.table(None)?, arguments.optional(None)?);
+    let queries = arguments.input(None)?;
+    let writes = arguments.next_dtype() != Some(i32::CODE);
+    let new = if writes { Some((arguments.input(None)?, arguments.input(None)?)) } else { None };
+    let (spans, sinks) = (arguments.table(Some(3))?, arguments.optional(None)?);
+    let (tables, bias) = (arguments.table(None)?, arguments.optional(None)?);
     let (heads, kv_heads) = (arguments.count()?, arguments.count()?);
     let (group, skipped, scale) = (arguments.count()?, arguments.count()?, arguments.number()? as f32);
     let (window, cap, latent) = (arguments.count()?, arguments.number()? as f32, arguments.flag()?);
     let grouped = heads > 0 && skipped < group && (skipped + heads).div_ceil(group) == kv_heads;
     require!(grouped, "{heads} query heads do not use {kv_heads} KV heads");
     require!(bias.is_none_or(|bias| bias.rows == heads), "the bias lacks a row for each head");
-    let (own_key_dim, value_dim) = (keys.width / kv_heads, values.width / kv_heads);
-    let (key_dim, padded_dim) =
-        (own_key_dim + usize::from(latent) * value_dim, value_dim.next_multiple_of(16));
+    require!(sinks.is_none_or(|sinks| sinks.width == heads), "the sinks are not one for each head");
+    let (key_dim, value_dim) = (queries.width / heads, out.width / heads);
+    let (own_key_dim, padded_dim) =
+        (key_dim.saturating_sub(usize::from(latent) * value_dim), value_dim.next_multiple_of(16));
     let paired = S::PAIR_DOT && E::PAIRED && !latent && key_dim.is_multiple_of(2);
     let shape = Shape { heads, kv_heads, group, skipped, key_dim, value_dim, padded_dim, latent, paired };
-    let widths = [queries.width, keys.width, values.width, out.width, cache.width];
-    let block_width = shape.head_offset(kv_heads);
-    let expected =
-        [heads * key_dim, kv_heads * own_key_dim, kv_heads * value_dim, heads * value_dim, block_width];
+    let kept = (kv_heads * own_key_dim, kv_heads * value_dim);
+    let (keys, values) = new.map_or(kept, |(keys, values)| (keys.width, values.width));
+    let widths = [queries.width, keys, values, out.width, cache.width];
+    let expected = [heads * key_dim, kept.0, kept.1, heads * value_dim, shape.head_offset(kv_heads)];
     require!(widths == expected, "the widths are {widths:?}, not {expected:?}");
-    let scoring = Scoring { scale, window: if window == 0 { usize::MAX } else { window }, cap, bias };
-    let attention = Attention { simd, cache, out, queries, keys, values, spans, tables, shape, scoring };
+    let scoring = Scoring { scale, window: if window == 0 { usize::MAX } else { window }, cap, bias, sinks };
+    let attention = Attention { simd, cache, out, queries, new, spans, tables, shape, scoring };
     Ok(Box::new(move |machine, rows| attention.run(machine, rows)))
-}
-
-struct Scoring {
-    scale: f32,
-    window: usize,
-    cap: f32,
-    bias: Option<View<f32>>,
-}
-
-impl Scoring {
-    fn visible_from(&self, position: usize) -> Range<usize> {
-        (position + 1).saturating_sub(self.window)..position + 1
-    }
-
-    /// Turns the scores of the positions from `first` on into weights, and returns their sum.
-    #[inline(always)]
-    fn weigh(&self, scores: &mut [f32], first: usize, position: usize, head: usize) -> f32 {
-        let visible = self.visible_from(position);
-        if self.cap > 0.0 {
-            scores.iter_mut().for_each(|score| *score = self.cap * math::tanh(*score / self.cap));
-        }
-        if let Some(bias) = &self.bias {
-            scores.iter_mut().zip(&bias.row(head)[first..]).for_each(|(score, bias)| *score += bias);
-        }
-        scores[..visible.start - first].fill(f32::NEG_INFINITY);
-        scores[visible.end - first..].fill(f32::NEG_INFINITY);
-        let highest = math::max(scores);
-        for score in scores.iter_mut() {
-            *score = math::exp(*score - highest);
-        }
-        math::sum_of(scores, |weight| weight)
-    }
 }
 
 #[derive(Clone, Copy)]
@@ -120,13 +95,6 @@ impl Shape {
     }
 }
 
-/// One sequence's tokens in this step. Its blocks are known to lie inside the cache.
-struct Span<'a> {
-    first_row: usize,
-    positions: Range<usize>,
-    blocks: &'a [i32],
-}
-
 /// Some of the queries that one span puts to one KV head, counted by token and then by head.
 struct Task<'a> {
     span: &'a Span<'a>,
@@ -139,8 +107,8 @@ struct Attention<S, E> {
     cache: View<E>,
     out: View<f32>,
     queries: View<f32>,
-    keys: View<f32>,
-    values: View<f32>,
+    /// Keys and values.
+    new: Option<(View<f32>, View<f32>)>,
     spans: View<i32>,
     tables: View<i32>,
     shape: Shape,
@@ -151,16 +119,15 @@ impl<S: Simd, E: Element> Attention<S, E> {
     fn run(&self, machine: &mut Machine, rows: usize) -> Result<()> {
         let spans = self.checked_spans(rows)?;
         let mut writes = Vec::new();
-        for span in &spans {
+        for span in spans.iter().filter(|_| self.new.is_some()) {
             let Range { start, end } = span.positions;
             for block in start / BLOCK_TOKENS..end.div_ceil(BLOCK_TOKENS) {
                 writes.push((span, start.max(block * BLOCK_TOKENS)..end.min((block + 1) * BLOCK_TOKENS)));
             }
         }
-        let mut written: Vec<_> =
-            writes.iter().map(|(span, new)| span.blocks[new.start / BLOCK_TOKENS]).collect();
-        written.sort_unstable();
-        require!(written.windows(2).all(|pair| pair[0] != pair[1]), "a block is written twice");
+        spans::check_distinct(
+            writes.iter().map(|(span, new)| span.blocks[new.start / BLOCK_TOKENS]).collect(),
+        )?;
         machine.pool.run(writes.len(), &|task, _| {
             let (span, positions) = &writes[task];
             self.simd.enter(
@@ -189,21 +156,14 @@ impl<S: Simd, E: Element> Attention<S, E> {
     }
 
     fn checked_spans(&self, rows: usize) -> Result<Vec<Span<'_>>> {
-        let (mut spans, mut first_row) = (Vec::new(), 0);
-        while first_row < rows {
-            require!(spans.len() < self.spans.rows, "the spans cover fewer than {rows} rows");
-            let [slot, start, count] =
-                [0, 1, 2].map(|field| self.spans.row(spans.len())[field] as u32 as usize);
-            require!(slot < self.tables.rows, "slot {slot} is not below {}", self.tables.rows);
-            require!(count > 0 && first_row + count <= rows, "a span of {count} does not fit {rows} rows");
-            let blocks = self.tables.row(slot).get(..(start + count).div_ceil(BLOCK_TOKENS));
-            let blocks =
-                blocks.ok_or_else(|| format!("{} tokens are more than a table holds", start + count))?;
+        let mut spans = spans::read(&self.spans, &self.tables, rows)?;
+        for Span { positions, blocks, .. } in &mut spans {
+            let used = blocks.get(..positions.end.div_ceil(BLOCK_TOKENS));
+            *blocks = used.ok_or_else(|| format!("{} tokens are more than a table holds", positions.end))?;
             let biased = self.scoring.bias.map_or(usize::MAX, |bias| bias.width);
-            require!(start + count <= biased, "the bias covers only {biased} positions");
-            check_indexes("block", blocks.iter().copied(), self.cache.rows)?;
-            spans.push(Span { first_row, positions: start..start + count, blocks });
-            first_row += count;
+            require!(positions.end <= biased, "the bias covers only {biased} positions");
+            let first = self.scoring.visible_from(positions.start).start / BLOCK_TOKENS;
+            check_indexes("block", blocks[first..].iter().copied(), self.cache.rows)?;
         }
         Ok(spans)
     }
@@ -212,6 +172,7 @@ impl<S: Simd, E: Element> Attention<S, E> {
     #[inline(always)]
     fn write(&self, span: &Span, positions: Range<usize>) {
         let Shape { kv_heads, key_dim, value_dim, padded_dim, latent, paired, .. } = self.shape;
+        let Some((new_keys, new_values)) = &self.new else { return };
         let shared_dim = if latent { value_dim } else { 0 };
         // SAFETY: `run` checked that no other task writes this block, and nothing reads it meanwhile.
         let block = unsafe { self.cache.row_mut(span.blocks[positions.start / BLOCK_TOKENS] as usize) };
@@ -224,8 +185,8 @@ impl<S: Simd, E: Element> Attention<S, E> {
             for kv_head in 0..kv_heads {
                 let (keys, values) =
                     block[self.shape.head_offset(kv_head)..].split_at_mut(BLOCK_TOKENS * key_dim);
-                let new_key = &self.keys.row(row)[kv_head * (key_dim - shared_dim)..];
-                let new_value = &self.values.row(row)[kv_head * value_dim..][..value_dim];
+                let new_key = &new_keys.row(row)[kv_head * (key_dim - shared_dim)..];
+                let new_value = &new_values.row(row)[kv_head * value_dim..][..value_dim];
                 if paired {
                     let keys = keys.as_chunks_mut().0.as_chunks_mut::<BLOCK_TOKENS>().0;
                     for (lanes, pair) in keys.iter_mut().zip(new_key.as_chunks::<2>().0) {
@@ -288,9 +249,8 @@ impl<S: Simd, E: Element> Attention<S, E> {
         let longest = position(ROWS - 1) + 1 - first;
         // Room for a last pass of whole vectors; the extra line spreads the rows over the cache's sets.
         let stride = longest.next_multiple_of(MOST_VECTORS * 16) + 16;
-        let floats = scratch.floats(ROWS * (2 * stride + padded_dim + key_dim / IN_LANE));
+        let floats = scratch.floats(ROWS * (stride + padded_dim + key_dim / IN_LANE));
         let (scores, rest) = floats.split_at_mut(ROWS * stride);
-        let (rounded, rest) = rest.split_at_mut(ROWS * stride);
         let (results, queries) = rest.split_at_mut(ROWS * padded_dim);
         self.simd.enter(
             #[inline(always)]
@@ -305,11 +265,9 @@ impl<S: Simd, E: Element> Attention<S, E> {
             #[inline(always)]
             || {
                 for (row, scores) in scores.chunks_exact_mut(stride).enumerate() {
-                    let scores = &mut scores[..longest.next_multiple_of(BLOCK_TOKENS)];
-                    totals[row] = self.scoring.weigh(scores, first, position(row), places[row].1);
-                    if IN_LANE == 2 {
-                        narrow_pairs(scores, 1.0, &mut rounded[row * stride..]);
-                    }
+                    let (scores, head) = (&mut scores[..longest.next_multiple_of(STRETCH)], places[row].1);
+                    totals[row] =
+                        self.scoring.weigh::<S, IN_LANE>(self.simd, scores, first, position(row), head);
                 }
             },
         );
@@ -321,7 +279,7 @@ impl<S: Simd, E: Element> Attention<S, E> {
         } else {
             self.simd.enter(
                 #[inline(always)]
-                || history.mix::<ROWS>(longest, if IN_LANE == 2 { rounded } else { scores }, results),
+                || history.mix::<ROWS>(longest, scores, results),
             );
         }
         self.simd.enter(

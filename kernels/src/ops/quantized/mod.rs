@@ -1,36 +1,51 @@
 //! Matrices of 4- and 8-bit codes. `shardline.weights.packed` writes them, and describes the layout.
 
 mod product;
+mod rounding;
 
-use super::{Op, check_indexes, matrix::GROUP, rowwise::each_row, tiles::Output};
+use super::{Op, check_indexes, matrix::GROUP, output::Output, rowwise::each_row};
 use crate::{
     Result,
     array::{Arguments, View},
+    element::{Element, Fp8},
     simd::Simd,
 };
-use product::{FP8, INTEGERS, ROUNDED, TABLE, VNNI, build};
+use product::{FLOATS, ROUNDED, VNNI, build};
 
 /// Outputs in a line, one for each 32-bit word.
 const PANEL: usize = 16;
 /// The most inputs that share a header.
 const LONGEST_RUN: usize = 128;
 
-/// What a code stands for. Numbered as in `shardline.weights.quantized`.
-#[derive(Clone, Copy, PartialEq)]
-enum Meaning {
-    Integer,
-    Table,
-    Fp8,
+// What a code is.
+const NIBBLES: u8 = 0;
+const BYTES: u8 = 1;
+const TABLE: u8 = 2;
+const FP8: u8 = 3;
+const FP4: u8 = 4;
+
+const FP4_VALUES: [f32; 16] = [0., 0.5, 1., 1.5, 2., 3., 4., 6., 0., -0.5, -1., -1.5, -2., -3., -4., -6.];
+
+const fn bits_of(code: u8) -> usize {
+    if code == BYTES || code == FP8 { 8 } else { 4 }
+}
+
+/// Inputs that share a scale. For FP4 that is one group of a stored run.
+struct Run {
+    length: usize,
+    /// Lines of the panel.
+    header: usize,
+    first_word: usize,
+    /// For FP4, which of the header's bytes is the scale.
+    byte: usize,
 }
 
 struct Matrix {
     panels: View<i32>,
-    /// Each run's number of inputs.
-    runs: Vec<usize>,
+    runs: Vec<Run>,
     /// The input at each place, if that is not the place itself.
     order: Option<Vec<u32>>,
-    bits: usize,
-    meaning: Meaning,
+    code: u8,
     /// The header's bits that are the scale's. The others add to `zero`.
     scale_mask: u32,
     zero: f32,
@@ -38,59 +53,82 @@ struct Matrix {
 }
 
 impl Matrix {
-    /// Arrays: panels, run lengths, and optionally the order. Numbers: bits, meaning, the zero point (or
-    /// -1 if the headers hold it), and a table's 16 values.
+    /// Arrays: panels, run lengths, and optionally the order. Numbers: bits, the meaning as
+    /// `shardline.weights.quantized` numbers it, the zero point (or -1 if the headers hold it), and a table's
+    /// 16 values.
     fn take(arguments: &mut Arguments) -> Result<Self> {
         let (panels, runs) = (arguments.table::<i32>(None)?, arguments.table::<i32>(None)?);
         check_indexes("a run of", runs.row(0).iter().copied(), LONGEST_RUN + 1)?;
-        let runs: Vec<_> = runs.row(0).iter().map(|&length| length as usize).collect();
-        let order = arguments.optional::<i32>(Some(runs.iter().sum()))?;
+        let lengths = || runs.row(0).iter().map(|&length| length as usize);
+        let order = arguments.optional::<i32>(Some(lengths().sum()))?;
         if let Some(order) = &order {
             check_indexes("input", order.row(0).iter().copied(), order.width)?;
         }
         let order = order.map(|order| order.row(0).iter().map(|&input| input as u32).collect());
         let (bits, meaning, zero) = (arguments.count()?, arguments.count()?, arguments.number()? as f32);
-        let meaning = match (bits, meaning) {
-            (4 | 8, 0) => Meaning::Integer,
-            (4, 1) => Meaning::Table,
-            (8, 2) => Meaning::Fp8,
+        let (code, group) = match (bits, meaning) {
+            (4, 0) => (NIBBLES, LONGEST_RUN),
+            (8, 0) => (BYTES, LONGEST_RUN),
+            (4, 1) => (TABLE, LONGEST_RUN),
+            (8, 2) => (FP8, LONGEST_RUN),
+            (4, 3) => (FP4, 16),
+            (4, 4) => (FP4, 32),
             _ => return Err(format!("there is no code {meaning} of {bits} bits")),
         };
-        let mut table = [0.0; 16];
-        for entry in table.iter_mut().filter(|_| meaning == Meaning::Table) {
+        let mut table = FP4_VALUES;
+        for entry in table.iter_mut().filter(|_| code == TABLE) {
             *entry = arguments.number()? as f32;
         }
-        let lines: usize = runs.iter().map(|length| 1 + length.div_ceil(32 / bits)).sum();
+        let (mut header, mut all) = (0, Vec::new());
+        for length in lengths() {
+            require!(length <= 4 * group, "a run of {length} has more than four groups");
+            all.extend((0..length).step_by(group).enumerate().map(|(byte, first)| Run {
+                length: group.min(length - first),
+                header,
+                first_word: header + 1 + first * bits / 32,
+                byte,
+            }));
+            header += 1 + length.div_ceil(32 / bits);
+        }
+        let lines = header + usize::from(code == FP4);
         require!(
             panels.is_contiguous() && panels.width == lines * PANEL,
             "the panels do not hold these runs"
         );
         let scale_mask = if zero < 0.0 { !0xff } else { !0 };
-        Ok(Self { panels, runs, order, bits, meaning, scale_mask, zero: zero.max(0.0), table })
+        Ok(Self { panels, runs: all, order, code, scale_mask, zero: zero.max(0.0), table })
     }
 
     fn check_shape(&self, outputs: usize, inputs: usize) -> Result<()> {
         let fits = outputs.next_multiple_of(GROUP) == self.panels.rows * PANEL
-            && inputs == self.runs.iter().sum::<usize>();
+            && inputs == self.runs.iter().map(|run| run.length).sum::<usize>();
         require!(fits, "the packed matrix does not hold {outputs} outputs of {inputs} inputs");
         Ok(())
     }
 
+    /// Where FP4 keeps its factors.
+    #[inline(always)]
+    fn last_line(&self) -> usize {
+        self.panels.width / PANEL - 1
+    }
+
     fn write_row(&self, output: usize, out: &mut [f32]) {
-        let mut words = self.panels.row(output / PANEL)[output % PANEL..].iter().step_by(PANEL);
-        let mut next_word = || words.next().map_or(0, |&word| word as u32);
-        let mut place = 0;
-        for &length in &self.runs {
-            let (header, mut word) = (next_word(), 0);
-            let scale = f32::from_bits(header & self.scale_mask);
+        let word = |line: usize| self.panels.row(output / PANEL)[line * PANEL + output % PANEL] as u32;
+        let (bits, mut place) = (bits_of(self.code), 0);
+        for run in &self.runs {
+            let header = word(run.header);
+            let scale = match self.code {
+                FP4 => Fp8(header.to_le_bytes()[run.byte]).widen() * f32::from_bits(word(self.last_line())),
+                _ => f32::from_bits(header & self.scale_mask),
+            };
             let zero = self.zero + (header & !self.scale_mask) as f32;
-            for index in (0..length).map(|index| index % (32 / self.bits)) {
-                word = if index == 0 { next_word() } else { word };
-                let code = (word >> shift_of(index)) & ((1 << self.bits) - 1);
-                let value = match self.meaning {
-                    Meaning::Integer => code as f32 - zero,
-                    Meaning::Table => self.table[code as usize],
-                    Meaning::Fp8 => product::widen_fp8(code),
+            for index in 0..run.length {
+                let codes = word(run.first_word + index * bits / 32);
+                let code = (codes >> shift_of(index & (32 / bits - 1))) & ((1 << bits) - 1);
+                let value = match self.code {
+                    NIBBLES | BYTES => code as f32 - zero,
+                    FP8 => Fp8(code as u8).widen(),
+                    _ => self.table[code as usize],
                 };
                 out[self.order.as_ref().map_or(place, |order| order[place] as usize)] = value * scale;
                 place += 1;
@@ -105,22 +143,32 @@ const fn shift_of(index: usize) -> usize {
     8 * (index % 4) + 4 * (index / 4)
 }
 
-/// Arrays: the matrix's, out, x, and optionally a bias. Numbers: the matrix's, and whether activations may
-/// be rounded to 8 bits.
+/// The matrix's arrays and numbers, whether activations may be rounded to 8 bits, and then as
+/// [`Output::take`] says.
 pub fn linear<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let matrix = Matrix::take(arguments)?;
-    let (out, x) = (arguments.output::<f32>()?, arguments.input::<f32>(None)?);
-    let output = Output { out, bias: arguments.optional(Some(out.width))? };
-    matrix.check_shape(out.width, x.width)?;
-    let build = match (matrix.meaning, arguments.flag()?, simd.has_vnni(), matrix.bits) {
-        (Meaning::Table, ..) => build::<S, 4, TABLE>,
-        (Meaning::Fp8, ..) => build::<S, 8, FP8>,
-        (_, false, _, 4) => build::<S, 4, INTEGERS>,
-        (_, false, _, _) => build::<S, 8, INTEGERS>,
-        (_, true, false, 4) => build::<S, 4, ROUNDED>,
-        (_, true, false, _) => build::<S, 8, ROUNDED>,
-        (_, true, true, 4) => build::<S, 4, VNNI>,
-        (_, true, true, _) => build::<S, 8, VNNI>,
+    let way = match (arguments.flag()?, simd.has_vnni()) {
+        (false, _) => FLOATS,
+        (true, false) => ROUNDED,
+        (true, true) => VNNI,
+    };
+    let (output, x) = Output::take(arguments)?;
+    matrix.check_shape(output.outputs(), x.width)?;
+    macro_rules! any_way {
+        ($code:ident) => {
+            match way {
+                VNNI => build::<S, $code, VNNI>,
+                ROUNDED => build::<S, $code, ROUNDED>,
+                _ => build::<S, $code, FLOATS>,
+            }
+        };
+    }
+    let build = match matrix.code {
+        TABLE => build::<S, TABLE, FLOATS>,
+        FP8 => build::<S, FP8, FLOATS>,
+        NIBBLES => any_way!(NIBBLES),
+        BYTES => any_way!(BYTES),
+        _ => any_way!(FP4),
     };
     Ok(build(simd, matrix, x, output))
 }

@@ -2,11 +2,12 @@
 //!
 //! Each run gives `scale × (Σ code × x - zero × Σ x)`, and an output adds its runs in order. Activations
 //! are rounded by row and run, if at all. So neither tiles nor neighbours change a bit.
-//!
-//! An outlier leaves the rest of its run few of the 255 steps. What rounding lost there is rounded again,
-//! and added by a second pass over the run, in which the tile's other rows add exactly zero.
 
-use super::{LONGEST_RUN, Matrix, PANEL, shift_of};
+use super::{
+    BYTES, FP4, FP8, LONGEST_RUN, Matrix, NIBBLES, PANEL, Run, bits_of,
+    rounding::{HEADER_FLOATS, round_twice},
+    shift_of,
+};
 use crate::{
     array::View,
     machine::Machine,
@@ -14,45 +15,41 @@ use crate::{
     ops::{
         Op,
         matrix::GROUP,
-        tiles::{Activations, MOST_VECTORS, Output, Tiling, tile_width},
+        output::{Deliver, Output},
+        tiles::{Activations, MOST_VECTORS, Tiling, tile_width},
     },
-    simd::{Portable, Simd},
+    simd::Simd,
 };
 use std::{
     ops::Range,
     sync::atomic::{Ordering, compiler_fence},
 };
 
-// How codes meet activations: widened to floats in one of three ways, or as bytes in one of two.
-pub const INTEGERS: u8 = 0;
-pub const TABLE: u8 = 1;
-pub const FP8: u8 = 2;
-pub const ROUNDED: u8 = 3;
-pub const VNNI: u8 = 4;
+// How codes meet activations: widened to floats, or as bytes with or without VNNI's instruction.
+pub const FLOATS: u8 = 0;
+pub const ROUNDED: u8 = 1;
+pub const VNNI: u8 = 2;
 
-/// A run of packed activations starts with its scale, its sum and whether it has a second pass.
-const HEADER_FLOATS: usize = 3;
-/// A run whose bytes are smaller than this on average gets a second pass. Without any, SmolLM2's
-/// perplexity rises by 1.5%.
-const LEAST_MEAN_BYTE: usize = 12;
+/// FP4's values in halves, raised by 12.
+const FP4_BYTES: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
 const PREFETCH_LINES: usize = 8;
 
-pub fn build<S: Simd, const BITS: usize, const MODE: u8>(
+pub fn build<S: Simd, const CODE: u8, const WAY: u8>(
     simd: S,
     matrix: Matrix,
     x: View<f32>,
     output: Output,
 ) -> Op {
-    let pass_floats = matrix.runs.iter().map(|&length| Product::<S, BITS, MODE>::run_floats(length)).sum();
-    let row_floats = if MODE >= ROUNDED { 2 * pass_floats } else { pass_floats };
-    let product = Product::<S, BITS, MODE> { simd, matrix, x, output, pass_floats, row_floats };
+    let pass_floats = matrix.runs.iter().map(|run| Product::<S, CODE, WAY>::run_floats(run.length)).sum();
+    let row_floats = if WAY != FLOATS { 2 * pass_floats } else { pass_floats };
+    let product = Product::<S, CODE, WAY> { simd, matrix, x, output, pass_floats, row_floats };
     Box::new(move |machine, rows| {
         product.run(machine, rows);
         Ok(())
     })
 }
 
-struct Product<S, const BITS: usize, const MODE: u8> {
+struct Product<S, const CODE: u8, const WAY: u8> {
     simd: S,
     matrix: Matrix,
     x: View<f32>,
@@ -62,11 +59,12 @@ struct Product<S, const BITS: usize, const MODE: u8> {
     row_floats: usize,
 }
 
-impl<S: Simd, const BITS: usize, const MODE: u8> Product<S, BITS, MODE> {
-    const AS_BYTES: bool = MODE >= ROUNDED;
-    const CODES_IN_WORD: usize = 32 / BITS;
+impl<S: Simd, const CODE: u8, const WAY: u8> Product<S, CODE, WAY> {
+    const AS_BYTES: bool = WAY != FLOATS;
+    const HAS_ZERO: bool = Self::AS_BYTES || CODE == NIBBLES || CODE == BYTES;
+    const CODES_IN_WORD: usize = 32 / bits_of(CODE);
     /// Each step through a word of codes takes 32 bits of activations: a float, or four bytes.
-    const STEPS: usize = if Self::AS_BYTES { 8 / BITS } else { Self::CODES_IN_WORD };
+    const STEPS: usize = if Self::AS_BYTES { 8 / bits_of(CODE) } else { Self::CODES_IN_WORD };
     /// With 16 registers, unpacking leaves room for only four rows.
     const TILE_ROWS: usize = if S::TILE_VECTORS > 2 { 6 } else { 4 };
 
@@ -89,16 +87,20 @@ impl<S: Simd, const BITS: usize, const MODE: u8> Product<S, BITS, MODE> {
                 );
             }
         });
-        self.output.fill(&mut machine.pool, tiling, self.pass_floats, |tiles, group, sums| {
-            self.multiply(activations, tiling, tiles, group, sums)
-        });
+        self.output.fill(
+            self.simd,
+            &mut machine.pool,
+            tiling,
+            self.pass_floats,
+            &|tiles, group, sums, deliver| self.multiply(activations, tiling, tiles, group, sums, deliver),
+        );
     }
 
     #[inline(always)]
     fn pack_row(&self, x: &[f32], packed: &mut [f32]) {
         let (mut gathered, mut first, mut at) = ([0.0; LONGEST_RUN], 0, 0);
         let (first_pass, second_pass) = packed.split_at_mut(self.pass_floats);
-        for &length in &self.matrix.runs {
+        for &Run { length, .. } in &self.matrix.runs {
             let values = match &self.matrix.order {
                 Some(order) => {
                     for (value, &input) in gathered.iter_mut().zip(&order[first..][..length]) {
@@ -117,7 +119,7 @@ impl<S: Simd, const BITS: usize, const MODE: u8> Product<S, BITS, MODE> {
                 round_twice(values, body, &mut second_pass[run.clone()])
             } else {
                 body[..length].copy_from_slice(values);
-                [1.0, if MODE == INTEGERS { math::sum_of(values, |value| value) } else { 0.0 }, 0.0]
+                [1.0, if Self::HAS_ZERO { math::sum_of(values, |value| value) } else { 0.0 }, 0.0]
             });
             (at, first) = (run.end, first + length);
         }
@@ -130,6 +132,7 @@ impl<S: Simd, const BITS: usize, const MODE: u8> Product<S, BITS, MODE> {
         tiles: Range<usize>,
         group: usize,
         sums: &mut [f32],
+        deliver: Deliver,
     ) {
         sums.fill(0.0);
         let first_row = tiling.rows_of(tiles.clone()).start;
@@ -155,7 +158,7 @@ impl<S: Simd, const BITS: usize, const MODE: u8> Product<S, BITS, MODE> {
                     }
                 }
             }
-            self.output.deliver(self.simd, sums, rows, group);
+            deliver(sums, rows);
         }
     }
 
@@ -165,7 +168,7 @@ impl<S: Simd, const BITS: usize, const MODE: u8> Product<S, BITS, MODE> {
     unsafe fn tile<const ROWS: usize>(&self, tile: &Tile) {
         // SAFETY: the caller's promise. `VNNI` is chosen only where the CPU has it.
         unsafe {
-            if MODE == VNNI {
+            if WAY == VNNI {
                 self.simd.enter_vnni(
                     #[inline(always)]
                     || self.add_runs::<ROWS>(tile),
@@ -183,47 +186,51 @@ impl<S: Simd, const BITS: usize, const MODE: u8> Product<S, BITS, MODE> {
     /// As for [`Self::tile`].
     #[inline(always)]
     unsafe fn add_runs<const ROWS: usize>(&self, tile: &Tile) {
-        let mut run = *tile;
-        for &length in &self.matrix.runs {
-            let words = length.div_ceil(Self::CODES_IN_WORD);
-            // SAFETY: panels and rows both hold each run's header and then its words, as `Matrix::take`
-            // checked and `pack_row` wrote.
+        let mut tile = *tile;
+        for run in &self.matrix.runs {
+            // SAFETY: panels and rows both hold each run's header and its words, as `Matrix::take` checked
+            // and `pack_row` wrote.
             unsafe {
-                let mut pass = run;
-                loop {
-                    self.add_run::<ROWS>(&pass, words);
-                    let again = |row: usize| *pass.activations.add(row * self.row_floats + 2) != 0.0;
-                    if !(Self::AS_BYTES && (0..ROWS).any(again)) {
-                        break;
+                self.add_run::<ROWS, ROWS>(&tile, run);
+                for row in 0..if Self::AS_BYTES { ROWS } else { 0 } {
+                    let own = tile.activations.add(row * self.row_floats);
+                    if own.add(2).cast::<u32>().read() != 0 {
+                        let (activations, sums) = (own.add(self.pass_floats), tile.sums.add(row * GROUP));
+                        self.add_run::<1, ROWS>(&Tile { activations, sums, ..tile }, run);
                     }
-                    pass.activations = pass.activations.add(self.pass_floats);
                 }
-                run.activations = run.activations.add(HEADER_FLOATS + words * Self::STEPS);
-                run.lines = run.lines.wrapping_add((1 + words) * PANEL);
+                tile.activations = tile.activations.add(Self::run_floats(run.length));
             }
         }
     }
 
     /// # Safety
-    /// The pointers must be at the headers of a run of so many words, and cover a tile from there.
+    /// The activations must be at this run's header. The pointers must cover `ROWS` rows, and the width of a
+    /// tile of `HEIGHT`.
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "constant bounds are what keeps the sums in registers")]
-    unsafe fn add_run<const ROWS: usize>(&self, run: &Tile, words: usize) {
+    unsafe fn add_run<const ROWS: usize, const HEIGHT: usize>(&self, tile: &Tile, run: &Run) {
         let Self { simd, row_floats, ref matrix, .. } = *self;
-        let (vectors, panel_stride) = (const { tile_width::<S>(ROWS) / S::LANES }, matrix.panels.width);
+        let (vectors, panel_stride) = (const { tile_width::<S>(HEIGHT) / S::LANES }, matrix.panels.width);
         let offset = |vector: usize| vector * S::LANES / PANEL * panel_stride + vector * S::LANES % PANEL;
         let prefetch = |line: *const f32| {
             for vector in (0..vectors).step_by(PANEL / S::LANES) {
                 simd.prefetch(line.wrapping_add(offset(vector) + PREFETCH_LINES * PANEL).cast());
             }
         };
-        let common_zero = matrix.zero - if MODE == ROUNDED && BITS == 8 { 128.0 } else { 0.0 };
+        let common_zero = match (CODE, WAY) {
+            (BYTES, ROUNDED) => matrix.zero - 128.0,
+            (FP4, _) => f32::from(FP4_BYTES[0]),
+            _ => matrix.zero,
+        };
         // SAFETY: the caller's promise.
         unsafe {
-            prefetch(run.lines);
-            let (mut activations, mut line) = (run.activations.add(HEADER_FLOATS), run.lines.add(PANEL));
+            let headers = tile.lines.add(run.header * PANEL);
+            prefetch(headers);
+            let (mut activations, mut line) =
+                (tile.activations.add(HEADER_FLOATS), tile.lines.add(run.first_word * PANEL));
             let mut dots = [[simd.splat(0.0); MOST_VECTORS]; ROWS];
-            for _ in 0..words {
+            for _ in 0..run.length.div_ceil(Self::CODES_IN_WORD) {
                 prefetch(line);
                 for step in 0..Self::STEPS {
                     if ROWS > 1 {
@@ -239,10 +246,10 @@ impl<S: Simd, const BITS: usize, const MODE: u8> Product<S, BITS, MODE> {
                         let x = simd.splat(*activations.add(row * row_floats + step));
                         for vector in 0..vectors {
                             let (codes, dot) = (codes[vector], dots[row][vector]);
-                            dots[row][vector] = match (MODE, BITS) {
+                            dots[row][vector] = match (WAY, CODE) {
                                 (VNNI, _) => simd.dot_vnni(codes, x, dot),
-                                (ROUNDED, 4) => simd.dot_nibbles(codes, x, dot),
-                                (ROUNDED, _) => simd.dot_bytes(codes, x, dot),
+                                (ROUNDED, BYTES) => simd.dot_bytes(codes, x, dot),
+                                (ROUNDED, _) => simd.dot_nibbles(codes, x, dot),
                                 _ => simd.mul_add(codes, x, dot),
                             };
                         }
@@ -251,22 +258,29 @@ impl<S: Simd, const BITS: usize, const MODE: u8> Product<S, BITS, MODE> {
                 (activations, line) = (activations.add(Self::STEPS), line.wrapping_add(PANEL));
             }
             for vector in 0..vectors {
-                let header = simd.load(run.lines.add(offset(vector)));
-                let scale = simd.and(header, simd.splat_word(matrix.scale_mask));
-                let own_zero = simd.to_floats(simd.and(header, simd.splat_word(!matrix.scale_mask)));
-                let minus_zero = simd.mul_add(own_zero, simd.splat(-1.0), simd.splat(-common_zero));
+                let header = simd.load(headers.add(offset(vector)));
+                let (scale, minus_zero) = if CODE == FP4 {
+                    let factor = simd.load(tile.lines.add(matrix.last_line() * PANEL + offset(vector)));
+                    let factor = if Self::AS_BYTES { simd.mul(factor, simd.splat(0.5)) } else { factor };
+                    let own = simd.widen_fp8(simd.shift_left(header, 24 - 8 * run.byte));
+                    (simd.mul(own, factor), simd.splat(-common_zero))
+                } else {
+                    let own_zero = simd.to_floats(simd.and(header, simd.splat_word(!matrix.scale_mask)));
+                    let minus_zero = simd.mul_add(own_zero, simd.splat(-1.0), simd.splat(-common_zero));
+                    (simd.and(header, simd.splat_word(matrix.scale_mask)), minus_zero)
+                };
                 for row in 0..ROWS {
                     let [row_scale, row_sum] =
-                        run.activations.add(row * row_floats).cast::<[f32; 2]>().read();
+                        tile.activations.add(row * row_floats).cast::<[f32; 2]>().read();
                     let (dot, scale) = match Self::AS_BYTES {
                         true => (simd.to_floats(dots[row][vector]), simd.mul(scale, simd.splat(row_scale))),
                         false => (dots[row][vector], scale),
                     };
-                    let centred = match MODE {
-                        TABLE | FP8 => dot,
-                        _ => simd.mul_add(minus_zero, simd.splat(row_sum), dot),
+                    let centred = match Self::HAS_ZERO {
+                        false => dot,
+                        true => simd.mul_add(minus_zero, simd.splat(row_sum), dot),
                     };
-                    let sum = run.sums.add(row * GROUP + vector * S::LANES);
+                    let sum = tile.sums.add(row * GROUP + vector * S::LANES);
                     simd.store(sum, simd.mul_add(centred, scale, simd.load(sum)));
                 }
             }
@@ -276,12 +290,16 @@ impl<S: Simd, const BITS: usize, const MODE: u8> Product<S, BITS, MODE> {
     #[inline(always)]
     fn unpack(simd: S, words: S::Vector, step: usize, table: &[f32; 16]) -> S::Vector {
         let shifted = simd.shift_right(words, if Self::AS_BYTES { 4 * step } else { shift_of(step) });
-        match (MODE, BITS) {
-            (INTEGERS, _) => simd.to_floats(simd.and(shifted, simd.splat_word((1 << BITS) - 1))),
-            (TABLE, _) => simd.look_up(table, shifted),
-            (FP8, _) => fp8_to_floats(simd, simd.shift_left(words, 24 - 8 * step)),
-            (_, 4) => simd.and(shifted, simd.splat_word(0x0f0f_0f0f)),
-            _ => words,
+        let nibbles = simd.and(shifted, simd.splat_word(0x0f0f_0f0f));
+        match (CODE, Self::AS_BYTES) {
+            (NIBBLES, true) => nibbles,
+            (FP4, true) => simd.look_up_bytes(&FP4_BYTES, nibbles),
+            (_, true) => words,
+            (NIBBLES | BYTES, _) => {
+                simd.to_floats(simd.and(shifted, simd.splat_word((1 << bits_of(CODE)) - 1)))
+            }
+            (FP8, _) => simd.widen_fp8(simd.shift_left(words, 24 - 8 * step)),
+            _ => simd.look_up(table, shifted),
         }
     }
 }
@@ -293,53 +311,4 @@ struct Tile {
     lines: *const f32,
     /// Rows are `GROUP` apart.
     sums: *mut f32,
-}
-
-/// Fills the first pass's body and returns its header. `second` is that pass's header and body.
-#[inline(always)]
-fn round_twice(values: &[f32], body: &mut [f32], second: &mut [f32]) -> [f32; HEADER_FLOATS] {
-    // As integers, sizes keep their order and NaN is the largest, so that it reaches the result.
-    let largest = f32::from_bits(values.iter().fold(0, |largest, value| value.abs().to_bits().max(largest)));
-    let (scale, factor) = (largest / 127.0, if largest > 1e-30 { 127.0 / largest } else { 0.0 });
-    let (sum, size) = write_bytes(values, body, |value| value * factor);
-    let again = factor > 0.0 && size < LEAST_MEAN_BYTE * values.len();
-    let (header, body) = second.split_at_mut(HEADER_FLOATS);
-    header.fill(0.0);
-    if again {
-        body.fill(0.0);
-        let lost = |value: f32| (value * factor - (value * factor + ROUNDER - ROUNDER)) * 254.0;
-        (header[0], header[1]) = (scale / 254.0, write_bytes(values, body, lost).0);
-    }
-    [scale, sum, f32::from(again)]
-}
-
-/// Adding 1.5 × 2^23 rounds to an integer, and leaves that integer in the low bits.
-const ROUNDER: f32 = 12_582_912.0;
-
-/// `scaled` gives numbers from -127 to 127. Returns the bytes' sum, and the sum of their sizes.
-#[inline(always)]
-fn write_bytes(values: &[f32], body: &mut [f32], scaled: impl Fn(f32) -> f32) -> (f32, usize) {
-    // SAFETY: any bits are valid both as bytes and as floats.
-    let (_, bytes, _) = unsafe { body.align_to_mut::<i8>() };
-    let (mut sum, mut size) = (0, 0);
-    for (byte, &value) in bytes.iter_mut().zip(values) {
-        *byte = (scaled(value) + ROUNDER).to_bits() as i8;
-        sum += i32::from(*byte);
-        size += u32::from(byte.unsigned_abs());
-    }
-    (sum as f32, size as usize)
-}
-
-/// Widens the e4m3 float in each word's top byte, without the subnormal floats that slow some CPUs.
-#[inline(always)]
-fn fp8_to_floats<S: Simd>(simd: S, words: S::Vector) -> S::Vector {
-    let fields = simd.and(simd.shift_right(words, 4), simd.splat_word(0x7f << 20));
-    let normal = simd.add_words(fields, simd.splat_word((127 - 7) << 23));
-    // This is the smaller of the two just where the exponent field is zero.
-    let subnormal = simd.mul_add(normal, simd.splat(2.0), simd.splat(-1.0 / 64.0));
-    simd.add_words(simd.min(normal, subnormal), simd.and(words, simd.splat_word(1 << 31)))
-}
-
-pub fn widen_fp8(code: u32) -> f32 {
-    fp8_to_floats(Portable::<1, 1, false>, [f32::from_bits(code << 24)])[0]
 }

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardline.layers.attention import cache_group
 from shardline.ops.interface import LayerCache, Ops, Scoring
-from shardline.weights.plan import ShardPlan
+from shardline.weights.checkpoint import Checkpoint
 
 IMPLEMENTATION = "shardline"
 UNSUPPORTED_OPTIONS = {"s_aux": "attention sinks", "position_bias": "a position bias", "alibi": "ALiBi"}
@@ -25,8 +25,8 @@ class Mask:
 class PagedAttention:
     """All of one model's attention. The nth call of a step uses the nth cache."""
 
-    def __init__(self, plan: ShardPlan) -> None:
-        self._plan, self.calls = plan, 0
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._plan, self._dtype, self.calls = checkpoint.plan, checkpoint.cache_dtype, 0
         self._caches: list[LayerCache] = []
 
     def __call__(
@@ -35,7 +35,11 @@ class PagedAttention:
         """Takes `[1, heads, tokens, dim]`, and gives `[1, tokens, heads, dim]`."""
         heads, value_dim = self._plan.heads(q.shape[1], k.shape[1]), v.shape[3]
         if self.calls == len(self._caches):
-            self._caches.append(LayerCache(len(heads.key_values), k.shape[3], value_dim, cache_group(window)))
+            self._caches.append(
+                LayerCache(
+                    len(heads.key_values), k.shape[3], value_dim, cache_group(window), dtype=self._dtype
+                )
+            )
         cache = self._caches[self.calls]
         self.calls += 1
         ours = (

@@ -53,7 +53,7 @@ class Held:
 class Hosted:
     def __init__(self, model: Any, checkpoint: Checkpoint) -> None:
         self._model, self._checkpoint = model, checkpoint
-        self._attention, self._picked = PagedAttention(checkpoint.plan), False
+        self._attention, self._picked = PagedAttention(checkpoint), False
         self._ops: Ops = Recorder(1)
         self._held: list[Held] = []
         self._plain: list[tuple[nn.Module, str, Tensor, Vector | None]] = []
@@ -149,7 +149,7 @@ class Hosted:
         ):
             outputs, inputs = module.weight.shape
             ours = checkpoint.plan.share(outputs, f"outputs of `{name}`")
-            role = Role.ROUTER if name.endswith((".gate", ".router")) else Role.LINEAR
+            role = Role.GATE if name.endswith((".gate", ".router")) else Role.LINEAR
             matrix = checkpoint.matrix([Part(name, outputs, ours)], inputs, range(inputs), role=role)
             self._hold(name, module, nn.functional.linear, partial(self._multiply, matrix, ours, outputs))
         elif hasattr(module, "_apply_gate"):

@@ -8,6 +8,7 @@ from torch import Tensor
 from shardline.ops.collective import Collective, SharedMemory
 from shardline.ops.interface import CacheGroup, Model, StepInputs
 from shardline.ops.native.eager import EagerRunner
+from shardline.ops.native.fusion import fusions
 from shardline.ops.native.library import Machine, Program
 from shardline.ops.native.lowering import Lowering
 from shardline.ops.native.store import Store
@@ -49,6 +50,7 @@ class NativeRunner:
         self._trace, self._lowering, self._collective = trace, lowering, collective
         capacity = lowering.inputs.capacity
         self._buffers = [torch.zeros(shape.rows(capacity), shape.width) for shape in trace.buffers]
+        self._fusions = fusions(trace, lowering.store.matrices)
         self.segments = self._compile(0)
         self._head_segments = self._compile(trace.head_start)
         self._logits = self._tensor(trace.logits)
@@ -63,13 +65,25 @@ class NativeRunner:
             segment(0, outputs)
         return self._logits[:outputs]
 
+    def copy_state(self, source: int, target: int) -> None:
+        self._lowering.copy_state(source, target)
+
     def _compile(self, first_node: int) -> list[Segment]:
         """One program, unless collectives that are not ours have to run in between."""
         program = Program(self._lowering.machine)
         segments: list[Segment] = [program.run]
         for index, node in list(enumerate(self._trace.nodes))[first_node:]:
-            out = self._buffers[self._trace.buffer_of_node[index]]
-            if node.op in COLLECTIVES and not isinstance(self._collective, SharedMemory):
+            if index - 1 in self._fusions:
+                continue
+            fused = self._fusions.get(index)
+            out = self._buffers[self._trace.buffer_of_node[index + bool(fused)]]
+            if fused:
+                x, matrix, bias = node.arguments
+                operands = [self._tensor(each) for each in (x, fused.residual) if each]
+                self._lowering.push_fused(
+                    program, matrix, out, operands, bias, fused.finish, node.shape.picked
+                )
+            elif node.op in COLLECTIVES and not isinstance(self._collective, SharedMemory):
                 program = Program(self._lowering.machine)
                 segments += [self._collective_segment(node, out), program.run]
             else:

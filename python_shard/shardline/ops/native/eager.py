@@ -36,6 +36,9 @@ class EagerRunner(Recorder):
         self._outputs = outputs
         return self.to_torch(self._model.logits(self, self._hidden)) if outputs else torch.empty(0, 0)
 
+    def copy_state(self, source: int, target: int) -> None:
+        self._lowering.copy_state(source, target)
+
     def from_torch(self, x: Tensor, picked: bool) -> Value:
         return Computed(0, 0, x.shape[1], picked, x.float().contiguous())
 

@@ -19,6 +19,7 @@ CODINGS = (
     Coding(8, 128),
     Coding(4, 0, Meaning.TABLE, tuple(range(8, -8, -1))),
     Coding(8, 0, Meaning.FP8),
+    Coding(4, 0, Meaning.NVFP4),
 )
 
 
@@ -89,12 +90,11 @@ def _exercise(machine: Machine, dtype: torch.dtype) -> dict[str, torch.Tensor]:
 
 def _quantized(coding: Coding, outputs: int, inputs: int) -> Packed:
     random = np.random.default_rng(0)
-    layout = Layout(coding, (inputs - 19, 19), np.arange(2, dtype=np.int32), None)
+    layout = Layout(coding, (inputs - 19, 19), np.array([0, 2], dtype=np.int32), None)
     codes, zeros = (
-        random.integers(1 << coding.bits, size=(outputs, size), dtype=np.uint8) for size in (inputs, 2)
+        random.integers(1 << coding.bits, size=(outputs, size), dtype=np.uint8) for size in (inputs, 4)
     )
     panels = torch.zeros(layout.shape(outputs), dtype=torch.int32)
-    layout.write(
-        panels.numpy(), 0, Block(codes, random.random((outputs, 2), np.float32) / np.float32(100), zeros)
-    )
+    scales = random.random((outputs, 4), np.float32) / np.float32(100)
+    layout.write(panels.numpy(), 0, Block(codes, scales, zeros, scales.max(1)))
     return Packed.quantized(0, outputs, panels, layout)

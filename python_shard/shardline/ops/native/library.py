@@ -9,7 +9,14 @@ from pathlib import Path
 
 import torch
 
-DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3, torch.float64: 4}
+DTYPE_CODES = {
+    torch.float32: 0,
+    torch.bfloat16: 1,
+    torch.float16: 2,
+    torch.int32: 3,
+    torch.float64: 4,
+    torch.float8_e4m3fn: 5,
+}
 
 
 class _Array(ctypes.Structure):

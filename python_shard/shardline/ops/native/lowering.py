@@ -1,13 +1,21 @@
 """Turns a recorded op into the kernels' own."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardline.ops.interface import CacheGroup, Experts, StepInputs
+from shardline.ops.interface import (
+    RECURRENT,
+    Activation,
+    CacheGroup,
+    Clamped,
+    Experts,
+    LayerCache,
+    LayerState,
+    StepInputs,
+)
 from shardline.ops.native.library import Machine, Program
 from shardline.ops.native.store import Packed, Store, zero_pages
 from shardline.ops.trace import ROOM, Trace
@@ -27,11 +35,17 @@ class Lowering:
     ) -> None:
         self.machine, self.store, self.inputs = machine, store, inputs
         self._tables = {each: each.table(inputs.capacity.positions) for each in trace.position_tables}
-        pages = partial(zero_pages, dtype=store.dtype, huge=False)
-        self._caches = {
-            cache: pages(blocks[cache.group] * cache.block_elements).view(-1, cache.block_elements)
-            for cache in trace.caches
-        }
+        self._caches: dict[LayerCache | LayerState, Tensor] = {}
+        self._pools: dict[CacheGroup, Tensor] = {}
+        for group in trace.groups:
+            layers = [each for each in trace.kept if each.group == group]
+            sizes = [each.block_bytes(store.dtype) for each in layers]
+            self._pools[group] = pool = _pool(blocks[group], sum(sizes))
+            for layer, part in zip(layers, pool.split(sizes, dim=1), strict=True):
+                self._caches[layer] = part.view(layer.kept_as(store.dtype))
+
+    def copy_state(self, source: int, target: int) -> None:
+        self._pools[RECURRENT][target] = self._pools[RECURRENT][source]
 
     def push(self, program: Program, op: str, out: Tensor, arguments: Sequence[Any], picked: bool) -> None:
         """Activations among the arguments must be tensors by now."""
@@ -63,7 +77,7 @@ class Lowering:
                 )
                 for packed, head, result in heads:
                     self._product(
-                        program, packed, result[:, : packed.outputs], head[:, : matrix.inputs], None, picked
+                        program, packed, [result[:, : packed.outputs], head[:, : matrix.inputs]], picked
                     )
                     if head.shape[1] > matrix.inputs:
                         push("scale", [result[:, packed.outputs :], head[:, matrix.inputs :]], [1])
@@ -72,17 +86,23 @@ class Lowering:
             case (("scale" | "rms_norm" | "layer_norm"), *operands, number):
                 push(op, [out, *operands], [number])
             case "activate", x, function, times:
-                push(function, [out, x, times])
+                name, numbers = _activation(function)
+                push(name, [out, x, times], numbers)
             case "rotate", x, rotary, head_dim, first:
                 push(op, [out, x, inputs.positions, self._tables[rotary]], [head_dim, first, rotary.adjacent])
-            case "attend", q, k, v, cache, heads, scoring, alibi:
-                tables = [inputs.spans, inputs.tables[cache.group], self._tables.get(alibi)]
+            case "attend", q, k, v, cache, heads, scoring, alibi, sinks:
+                tables = [inputs.spans, sinks, inputs.tables[cache.group], self._tables.get(alibi)]
                 numbers = [len(heads.queries), cache.heads, heads.group, heads.skipped]
                 numbers += [scoring.scale, cache.group.window, scoring.cap, cache.latent]
                 push(op, [self._caches[cache], out, q, k, v, *tables], numbers)
-            case "route", logits, bias, how:
+            case "convolve", x, taps, state:
+                push(op, [self._caches[state], inputs.spans, inputs.tables[state.group], out, x, taps])
+            case "recur", qkv, gates, rates, offsets, state, heads:
+                kept = [self._caches[state], inputs.spans, inputs.tables[state.group]]
+                push(op, [*kept, out, qkv, gates, rates, offsets], [heads.group, heads.skipped])
+            case "route", logits, bias, how, factors:
                 numbers = [how.sigmoid, how.groups, how.groups_kept, how.ranked_by, how.normalize, how.factor]
-                push(op, [out, logits, bias], numbers)
+                push(op, [out, logits, bias, factors], [bias is not None, *numbers])
             case "experts", x, routes, experts, *room:
                 programs = [self._expert(experts, place, *room) for place in range(len(experts.downs))]
                 program.push(op, [out, x, routes, room[0], room[-1]], [experts.first], picked, programs)
@@ -104,24 +124,54 @@ class Lowering:
     ) -> None:
         for packed in self.store.matrices[matrix]:
             ours = slice(packed.first, packed.first + packed.outputs)
-            self._product(program, packed, out[:, ours], x, None if bias is None else bias[:, ours], picked)
+            self._product(program, packed, [out[:, ours], x, None if bias is None else bias[:, ours]], picked)
+
+    def push_fused(
+        self,
+        program: Program,
+        matrix: Matrix,
+        out: Tensor,
+        operands: Sequence[Tensor],
+        bias: Vector | None,
+        finish: int,
+        picked: bool,
+    ) -> None:
+        (packed,) = self.store.matrices[matrix]
+        self._product(
+            program, packed, [out, *operands, self.store.vectors[bias] if bias else None], picked, finish
+        )
 
     def _product(
-        self, program: Program, packed: Packed, out: Tensor, x: Tensor, bias: Tensor | None, picked: bool
+        self, program: Program, packed: Packed, given: Sequence[Tensor | None], picked: bool, finish: int = 0
     ) -> None:
-        arrays = [*packed.arrays, out, x, *([] if bias is None else [bias])]
+        arrays = [*packed.arrays, *(array for array in given if array is not None)]
         if packed.numbers:
-            program.push(
-                "linear_quantized", arrays, [*packed.numbers, self.store.dtype != torch.float32], picked
-            )
+            may_round = self.store.dtype != torch.float32
+            program.push("linear_quantized", arrays, [*packed.numbers, may_round, finish], picked)
         else:
-            program.push("linear", arrays, (), picked)
+            program.push("linear", arrays, [finish], picked)
 
     def _expert(
         self, experts: Experts, place: int, x: Tensor, halves: Tensor, inner: Tensor, out: Tensor
     ) -> Program:
         program = Program(self.machine)
-        self._linear(program, experts.gates_and_ups[place], halves, x)
-        program.push(experts.activation, [inner, *halves.chunk(2, 1)])
-        self._linear(program, experts.downs[place], out, inner)
+        ups, down = experts.gates_and_ups[place], experts.downs[place]
+        biases = [
+            self.store.vectors[bias] if (bias := experts.biases.get(each)) else None for each in (ups, down)
+        ]
+        name, numbers = _activation(experts.activation)
+        self._linear(program, ups, halves, x, biases[0])
+        program.push(name, [inner, *halves.chunk(2, 1)], numbers)
+        self._linear(program, down, out, inner, biases[1])
         return program
+
+
+def _activation(function: Activation) -> tuple[str, list[float]]:
+    return ("clamped", [function.slope, function.limit]) if isinstance(function, Clamped) else (function, [])
+
+
+def _pool(blocks: int, size: int) -> Tensor:
+    """A block's layers lie together, so huge pages are taken only as blocks are used."""
+    # At such a distance, one layer's blocks would all meet in a few sets of the CPU's caches.
+    stride = size + 4096 * (size >= 256 << 10 and size % (32 << 10) == 0)
+    return zero_pages(blocks * stride, torch.uint8, huge=True).view(blocks, stride)[:, :size]

@@ -1,6 +1,6 @@
 """Runs a model eagerly, one torch call after another."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Literal
 
@@ -12,16 +12,21 @@ from shardline.ops.collective import Collective
 from shardline.ops.draw import draw
 from shardline.ops.interface import (
     BLOCK_TOKENS,
+    RECURRENT,
     Activation,
     CacheGroup,
+    Clamped,
     Experts,
     LayerCache,
+    LayerState,
     Model,
     Rotary,
     Routing,
     Scoring,
     StepInputs,
 )
+from shardline.ops.reference import recurrent
+from shardline.ops.reference.attention import ATTENTION_SCORES, attention, cached_as, places_of
 from shardline.ops.reference.matrix import StoredMatrix, fill, load, rooms_of
 from shardline.ops.trace import Trace
 from shardline.progress import PROGRESS
@@ -35,9 +40,8 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
     "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
 }
-# Bounds what attention holds beside its inputs and output.
-ATTENTION_SCORES = 1 << 23
 
 
 class ReferenceBackend:
@@ -93,11 +97,17 @@ class ReferenceRunner:
         self._backend, self._model, self._inputs = backend, model, inputs
         self._device, self._vectors, self._matrices = backend.device, backend.vectors, backend.matrices
         trace = Trace(model, backend.collective.plan.ranks)
-        empty = partial(torch.empty, dtype=backend.dtype, device=self._device)
+        empty = partial(torch.empty, device=self._device)
         self.caches = {
-            cache: empty(blocks[cache.group] * BLOCK_TOKENS, cache.heads, cache.width)
+            cache: empty(
+                blocks[cache.group] * BLOCK_TOKENS,
+                cache.heads,
+                cache.width,
+                dtype=cache.kept_as(backend.dtype),
+            )
             for cache in trace.caches
         }
+        self.states = {state: empty(blocks[state.group], *state.shape) for state in trace.states}
         self.tables = {
             each: each.table(inputs.capacity.positions).to(self._device) for each in trace.position_tables
         }
@@ -120,9 +130,10 @@ class ReferenceRunner:
         # For each group and sequence, the cache row of every position so far.
         self._places = {
             group: [
-                _places(table[slot], start + count).to(self._device) for slot, start, count in self._spans
+                places_of(table[slot], start + count).to(self._device) for slot, start, count in self._spans
             ]
             for group, table in inputs.tables.items()
+            if group != RECURRENT
         }
         # Copied now: a copy to a GPU waits for all the work before it.
         self.pick_rows(outputs)
@@ -130,6 +141,10 @@ class ReferenceRunner:
     def more_logits(self, outputs: int) -> Tensor:
         self.pick_rows(outputs)
         return self._logits()
+
+    def copy_state(self, source: int, target: int) -> None:
+        for states in self.states.values():
+            states[target] = states[source]
 
     def pick_rows(self, outputs: int) -> None:
         self._picked = self._inputs.picked[:outputs, 0].to(self._device, torch.int64)
@@ -178,8 +193,12 @@ class ReferenceRunner:
         return normed.to(x.dtype)
 
     def activate(self, x: Tensor, function: Activation, times: Tensor | None = None) -> Tensor:
+        if isinstance(function, Clamped):
+            assert times is not None
+            x, times = x.clamp(max=function.limit), times.clamp(-function.limit, function.limit)
+            return x * (function.slope * x).sigmoid() * (times + 1)
         y = ACTIVATIONS[function](x)
-        return y if times is None else y * times
+        return y if times is None else (y * times).to(times.dtype)
 
     def rotate(self, x: Tensor, rotary: Rotary, head_dim: int, first: int = 0) -> Tensor:
         cos, sin = self.tables[rotary][self.indexes["position"], None].chunk(2, dim=2)
@@ -190,17 +209,26 @@ class ReferenceRunner:
         return heads.flatten(1)
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, heads: HeadShare, scoring: Scoring
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        cache: LayerCache,
+        heads: HeadShare,
+        scoring: Scoring,
     ) -> Tensor:
         kept, count_of_heads, window = self.caches[cache], len(heads.queries), cache.group.window
         kv_head = (torch.arange(count_of_heads, device=self._device) + heads.skipped) // heads.group
         queries = q.reshape(len(q), count_of_heads, -1).transpose(0, 1)
-        new = torch.cat(
-            [each.reshape(len(q), cache.heads, -1) for each in ((v, k) if cache.latent else (k, v))], dim=2
-        )
+        if k is not None and v is not None:
+            new = [each.reshape(len(q), cache.heads, -1) for each in ((v, k) if cache.latent else (k, v))]
+            written = [
+                own[start:] for (_, start, _), own in zip(self._spans, self._places[cache.group], strict=True)
+            ]
+            kept[torch.cat(written)] = cached_as(torch.cat(new, dim=2), kept.dtype)
+        sinks = self._vectors[scoring.sinks] if scoring.sinks else None
         results, row = [], 0
         for (_, start, count), places in zip(self._spans, self._places[cache.group], strict=True):
-            kept[places[start:]] = new[row : row + count].to(kept.dtype)
             oldest = max(0, start + 1 - window) if window else 0
             seen = kept[places[oldest:]].to(q.dtype).transpose(0, 1)
             seen = seen.expand(count_of_heads, -1, -1) if cache.heads == 1 else seen[kv_head]
@@ -215,9 +243,30 @@ class ReferenceRunner:
                 age = positions[start - oldest + first : start - oldest + last, None] - positions
                 visible = (age >= 0) & (age < window) if window else age >= 0
                 some = queries[:, row + first : row + last]
-                results.append(_attention(some, keys, values, visible, bias, scoring))
+                results.append(attention(some, keys, values, visible, bias, sinks, scoring))
             row += count
         return torch.cat(results, dim=1).transpose(0, 1).flatten(1)
+
+    def convolve(self, x: Tensor, taps: Vector, state: LayerState) -> Tensor:
+        parts = [recurrent.convolve(x[rows], own, self._vectors[taps]) for rows, own in self._states(state)]
+        return torch.cat(parts).to(x.dtype)
+
+    def recur(
+        self, qkv: Tensor, gates: Tensor, rates: Vector, offsets: Vector, state: LayerState, heads: HeadShare
+    ) -> Tensor:
+        learnt = (self._vectors[rates], self._vectors[offsets])
+        parts = [
+            recurrent.recur(qkv[rows], gates[rows], own, *learnt, heads) for rows, own in self._states(state)
+        ]
+        return torch.cat(parts).to(qkv.dtype)
+
+    def _states(self, state: LayerState) -> Iterator[tuple[slice, Tensor]]:
+        """Each sequence's rows, and its state before them."""
+        row = 0
+        for slot, start, count in self._spans:
+            own = self.states[state][int(self._inputs.tables[RECURRENT][slot, 0])]
+            yield slice(row, row + count), own if start else own.zero_()
+            row += count
 
     def route(self, logits: Tensor, routing: Routing, bias: Vector | None) -> Tensor:
         scores = logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(1)
@@ -232,6 +281,8 @@ class ReferenceRunner:
         weights = scores.gather(1, chosen)
         if routing.normalize:
             weights /= weights.sum(1, keepdim=True) + 1e-20
+        if routing.factors:
+            weights *= self._vectors[routing.factors][chosen]
         return torch.cat([chosen, weights * routing.factor], dim=1)
 
     def experts(self, x: Tensor, routes: Tensor, experts: Experts) -> Tensor:
@@ -240,8 +291,10 @@ class ReferenceRunner:
         for number in chosen.long().unique().tolist():
             if 0 <= (place := number - experts.first) < len(experts.downs):
                 rows, ranks = (chosen == number).nonzero(as_tuple=True)
-                gate, up = self.linear(x[rows], experts.gates_and_ups[place], None).chunk(2, dim=1)
-                result = self.linear(self.activate(gate, experts.activation, up), experts.downs[place], None)
+                ups, down = experts.gates_and_ups[place], experts.downs[place]
+                gate, up = self.linear(x[rows], ups, experts.biases.get(ups)).chunk(2, dim=1)
+                inner = self.activate(gate, experts.activation, up)
+                result = self.linear(inner, down, experts.biases.get(down))
                 total[rows] += result * weights[rows, ranks, None]
         return total.to(x.dtype)
 
@@ -261,22 +314,3 @@ class ReferenceRunner:
         if isinstance(x, Vector):
             return self._vectors[x].to(self._backend.compute_dtype)
         return self.indexes[x] if isinstance(x, str) else x
-
-
-def _attention(
-    queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, bias: Tensor | None, scoring: Scoring
-) -> Tensor:
-    if not scoring.cap and bias is None:
-        q, k, v = queries[None], keys[None], values[None]
-        return functional.scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scoring.scale)[0]
-    scores = (queries @ keys.mT).float() * scoring.scale
-    if scoring.cap:
-        scores = (scores / scoring.cap).tanh() * scoring.cap
-    if bias is not None:
-        scores += bias
-    return scores.masked_fill(~visible, -torch.inf).softmax(2).to(values.dtype) @ values
-
-
-def _places(blocks: Tensor, length: int) -> Tensor:
-    positions = torch.arange(length)
-    return blocks[positions // BLOCK_TOKENS].long() * BLOCK_TOKENS + positions % BLOCK_TOKENS

@@ -63,7 +63,7 @@ class Attention:
         self._queue.launch(
             rotary.write_cache,
             (kv_tiles + (tiles_in(rows * heads, at_once) if turn else 0),),
-            *(self._caches[cache], turned, q, front, back, step.positions, step.slots, blocks, table),
+            *(self._cache(cache), turned, q, front, back, step.positions, step.slots, blocks, table),
             *(*map(stride_of, (q, front, back, blocks)), rows, heads, cache.heads, kv_tiles),
             FRONT=dims[0],
             BACK=dims[1],
@@ -74,16 +74,25 @@ class Attention:
         )
         return turned
 
-    def attend(self, q: Tensor, cache: LayerCache, heads: HeadShare, scoring: Scoring) -> Tensor:
+    def attend(
+        self, q: Tensor, cache: LayerCache, heads: HeadShare, scoring: Scoring, sinks: Tensor | None
+    ) -> Tensor:
         out = self._queue.empty(len(q), len(heads.queries) * cache.value_dim, dtype=q.dtype)
         if self._step.span_count > self._step.single_spans:
-            self._attend(out, q, cache, heads, scoring, one_token=False)
+            self._attend(out, q, cache, heads, scoring, sinks, one_token=False)
         if self._step.single_spans:
-            self._attend(out, q, cache, heads, scoring, one_token=True)
+            self._attend(out, q, cache, heads, scoring, sinks, one_token=True)
         return out
 
     def _attend(
-        self, out: Tensor, q: Tensor, cache: LayerCache, share: HeadShare, scoring: Scoring, one_token: bool
+        self,
+        out: Tensor,
+        q: Tensor,
+        cache: LayerCache,
+        share: HeadShare,
+        scoring: Scoring,
+        sinks: Tensor | None,
+        one_token: bool,
     ) -> None:
         queue, step, heads = self._queue, self._step, len(share.queries)
         # Of a group that several ranks share, only our own heads need rows.
@@ -103,7 +112,7 @@ class Attention:
         queue.launch(
             attention.attend,
             (tiles * cache.heads, splits),
-            *(out, parts, masses, q, self._caches[cache], step.spans, blocks, alibi),
+            *(out, parts, masses, q, self._cache(cache), step.spans, blocks, alibi, sinks),
             *(*map(stride_of, (q, blocks, alibi)), step.single_spans, step.span_count),
             *(heads, cache.heads, group, skipped, min(cache.group.window or NO_WINDOW, NO_WINDOW), splits),
             *(float(scoring.scale), float(scoring.cap)),
@@ -132,3 +141,8 @@ class Attention:
                 SPLITS=MOST_KEY_SPLITS,
                 COLUMNS=columns,
             )
+
+    def _cache(self, cache: LayerCache) -> Tensor:
+        """The kernels convert FP8 themselves, so they need no card that has it."""
+        kept = self._caches[cache]
+        return kept.view(torch.uint8) if kept.dtype.itemsize == 1 else kept

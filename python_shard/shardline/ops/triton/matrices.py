@@ -69,6 +69,8 @@ class ExpertParts:
     first: Part
     places: Tensor
     most_runs: int
+    # A row for each expert, from the kind's first output on.
+    biases: Tensor | None
 
 
 def parts_of(matrix: StoredMatrix, inputs: int, card: Card) -> list[Part]:
@@ -84,7 +86,7 @@ def parts_of(matrix: StoredMatrix, inputs: int, card: Card) -> list[Part]:
     return parts
 
 
-def group_experts(experts: Sequence[Sequence[Part]]) -> list[ExpertParts]:
+def group_experts(experts: Sequence[Sequence[Part]], biases: Tensor | None) -> list[ExpertParts]:
     by_kind: defaultdict[Kind, dict[int, Part]] = defaultdict(dict)
     for expert, parts in enumerate(experts):
         for part in parts:
@@ -100,7 +102,8 @@ def group_experts(experts: Sequence[Sequence[Part]]) -> list[ExpertParts]:
             )
             places[expert] = [*(_distance(*pair) for pair in arrays), part.runs, part.lines]
         most_runs = max(part.runs for part in members.values())
-        groups.append(ExpertParts(first, torch.tensor(places, device=first.weights.device), most_runs))
+        ours = None if biases is None else biases[:, first.kind.first :]
+        groups.append(ExpertParts(first, torch.tensor(places, device=first.weights.device), most_runs, ours))
     return groups
 
 
@@ -116,7 +119,8 @@ def _packed_part(segment: Packed, first: int, inputs: int, quads: bool) -> Part:
     layout, panels = segment.layout, segment.panels
     coding, run = layout.coding, tile_of(max(layout.runs), CHUNK)
     ragged = min(layout.runs) < run
-    arranged = ragged or layout.order is not None
+    # FP4's codes cannot be put in the slots' order, since they would leave their groups.
+    arranged = ragged or layout.order is not None or bool(coding.fp4_group)
     kind = Kind(first, segment.outputs, inputs, panels.dtype, coding, run, ragged, arranged, quads)
     starts = sources = None
     if ragged:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from shardline.ops.collective import Collective, Distributed
-from shardline.ops.interface import Activation, Experts, LayerCache, Rotary, Routing, Scoring
+from shardline.ops.interface import Activation, Experts, LayerCache, LayerState, Rotary, Routing, Scoring
 from shardline.ops.reference.backend import ReferenceRunner
+from shardline.ops.triton import recurrent
 from shardline.ops.triton.attention import Attention
 from shardline.ops.triton.inputs import DeviceInputs
 from shardline.ops.triton.products import Products
@@ -33,6 +34,7 @@ class TritonOps:
         self._queue, self._store, self._step, self._collective = queue, store, step, collective
         self.products, self.rowwise = Products(queue, store.dtype), Rowwise(queue)
         self._attention = Attention(queue, step, reference.caches, reference.tables)
+        self._states = reference.states
 
     def embed(self, table: Matrix, first: int, by: Literal["token", "position"]) -> Tensor:
         (part,) = self._store.parts[table]
@@ -77,25 +79,42 @@ class TritonOps:
         return self._attention.rotate(x, rotary, head_dim, first)
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, heads: HeadShare, scoring: Scoring
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        cache: LayerCache,
+        heads: HeadShare,
+        scoring: Scoring,
     ) -> Tensor:
         return self.rotate_and_attend(q, k, v, cache, heads, scoring, None)
 
     def rotate_and_attend(
         self,
         q: Tensor,
-        k: Tensor,
-        v: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
         cache: LayerCache,
         heads: HeadShare,
         scoring: Scoring,
         rotary: Rotary | None,
     ) -> Tensor:
-        q = self._attention.write(self.rowwise.cast(q, self._store.dtype), k, v, cache, rotary)
-        return self._attention.attend(q, cache, heads, scoring)
+        q = self.rowwise.cast(q, self._store.dtype)
+        if k is not None and v is not None:
+            q = self._attention.write(q, k, v, cache, rotary)
+        return self._attention.attend(q, cache, heads, scoring, self._vector(scoring.sinks))
+
+    def convolve(self, x: Tensor, taps: Vector, state: LayerState) -> Tensor:
+        return recurrent.convolve(self._queue, self._step, x, self._store.vectors[taps], self._states[state])
+
+    def recur(
+        self, qkv: Tensor, gates: Tensor, rates: Vector, offsets: Vector, state: LayerState, heads: HeadShare
+    ) -> Tensor:
+        learnt = (self._store.vectors[rates], self._store.vectors[offsets])
+        return recurrent.recur(self._queue, self._step, qkv, gates, learnt, self._states[state], heads)
 
     def route(self, logits: Tensor, routing: Routing, bias: Vector | None) -> Tensor:
-        return self.rowwise.route(logits, routing, self._vector(bias))
+        return self.rowwise.route(logits, routing, self._vector(bias), self._vector(routing.factors))
 
     def experts(self, x: Tensor, routes: Tensor, experts: Experts) -> Tensor:
         ups, downs = self._store.experts(experts)

@@ -118,7 +118,7 @@ class Products:
             kind = group.first.kind
             ours = self._arranged_by_expert(x, group, members) if kind.arranged else x
             columns = out.narrow(1, kind.first, kind.outputs)
-            self._multiply(columns, ours, group.first, None, min(likely, 128), (group, members))
+            self._multiply(columns, ours, group.first, group.biases, min(likely, 128), (group, members))
         return out
 
     def mix(self, results: Tensor, members: Members) -> Tensor:

@@ -39,7 +39,7 @@ def plain(index: int, node: Node) -> Instruction:
     """A node lists its arguments in the native kernels' order, which differs here and there."""
     orders: dict[str, Callable[..., tuple[Any, ...]]] = {
         "scale": lambda x, factors, number: (x, number, factors),
-        "route": lambda logits, bias, routing: (logits, routing, bias),
+        "route": lambda logits, bias, routing, _: (logits, routing, bias),
         "attend": lambda *given: given[:6],
         "experts": lambda *given: given[:3],
         "gather_shards": lambda x, ours: (x, ours, node.shape.width),
@@ -109,8 +109,10 @@ class Program:
         if attend.method != "attend":
             return None
         q, k, v, cache, *rest = attend.arguments
-        if cache.latent or not all(
-            self._is_whole(x, "rotate") and self._readers[x.producer] == 1 for x in (q, k)
+        if (
+            cache.latent
+            or k is None
+            or not all(self._is_whole(x, "rotate") and self._readers[x.producer] == 1 for x in (q, k))
         ):
             return None
         (plain_q, *turn), (plain_k, *other_turn) = (self._nodes[x.producer].arguments for x in (q, k))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardline.ops.interface import Activation, Routing
+from shardline.ops.interface import Activation, Clamped, Routing
 from shardline.ops.triton.card import tile_of, tiles_in
 from shardline.ops.triton.kernels import experts, rowwise
 from shardline.ops.triton.queue import Queue
@@ -41,10 +41,16 @@ class Rowwise:
         out: Tensor | None = None,
     ) -> Tensor:
         """`function(x) * number * times + plus`."""
-        out = self._queue.empty(*x.shape, dtype=x.dtype) if out is None else out
-        strides = map(stride_of, (out, x, times, plus))
+        like = times if times is not None and times.dim() == 2 else x
+        out = self._queue.empty(*like.shape, dtype=like.dtype) if out is None else out
+        gate = function if isinstance(function, Clamped) else None
         self.launch(
-            rowwise.elementwise, out, x, times, plus, *strides, *x.shape, float(number), FUNCTION=function
+            rowwise.elementwise,
+            *(out, x, times, plus, *map(stride_of, (out, x, times, plus)), *like.shape, float(number)),
+            FUNCTION="clamped" if gate else function,
+            SLOPE=gate and gate.slope,
+            LIMIT=gate and gate.limit,
+            LONE_COLUMN=x.shape[1] < like.shape[1],
         )
         return out
 
@@ -70,13 +76,13 @@ class Rowwise:
         )
         return x if sums is None else sums, out
 
-    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> Tensor:
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None, factors: Tensor | None) -> Tensor:
         out = self._queue.empty(len(logits), 2 * routing.chosen, dtype=torch.float32)
         members, rows = logits.shape[1] // routing.groups, self._card.stretch**2
         self._queue.launch(
             experts.route,
             (tiles_in(len(out), rows),),
-            *(out, logits, bias, logits.stride(0), len(out), float(routing.factor)),
+            *(out, logits, bias, factors, logits.stride(0), len(out), float(routing.factor)),
             CHOSEN=routing.chosen,
             NORMALIZE=routing.normalize,
             SIGMOID=routing.sigmoid,

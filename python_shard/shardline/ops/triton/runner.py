@@ -79,6 +79,9 @@ class TritonRunner:
         self._run_head()
         return self._logits[:outputs]
 
+    def copy_state(self, source: int, target: int) -> None:
+        self.reference.copy_state(source, target)
+
     def _decode(self, batch: int) -> dict[int, Tensor]:
         self.inputs.shape_as(batch)
         self._run_body()

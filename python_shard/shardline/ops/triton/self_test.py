@@ -4,6 +4,7 @@ It meets every tile that a step can, so it also leaves nothing for a request to 
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
@@ -15,8 +16,10 @@ from shardline.ops.interface import (
     Capacity,
     Experts,
     LayerCache,
+    LayerState,
     Model,
     Rotary,
+    Routing,
     Scoring,
     StepInputs,
 )
@@ -74,12 +77,12 @@ class SelfTest:
         self._inputs = StepInputs(
             Capacity(most_tokens, CROWD + tiles_in(most_tokens, LONGEST), LONGEST), groups
         )
-        # Only attention reads the tables. It gets at most one prompt, and its crowd needs a block for each.
+        # An op that reads the tables gets at most one prompt. Attention's crowd needs a block for each.
         long, per_sequence = len(CONTEXTS) + 1, tiles_in(LONGEST, BLOCK_TOKENS)
         self._blocks = long * per_sequence + CROWD
         for table in self._inputs.tables.values():
             table[:CROWD, 0] = torch.arange(self._blocks - CROWD, self._blocks)
-            table[:long] = torch.arange(long * per_sequence).flip(0).view(per_sequence, -1).T
+            table[:long] = torch.arange(long * per_sequence).view(per_sequence, -1).flip(1).T
         self._runner = backend.bind(model, self._inputs, dict.fromkeys(groups, 1))
 
     def instructions(self) -> Iterator[Instruction]:
@@ -103,10 +106,10 @@ class SelfTest:
             # A tile goes by the rows that each expert can expect.
             _, routes, experts = instruction.arguments
             counts = [max(rows, rows * len(experts.downs) // routes.width) for rows in counts]
-        elif "attend" not in instruction.ops and not self._kinds(instruction):
-            counts = counts[1:2]
         elif "attend" in instruction.ops:
             counts = [counts[0], CROWD, counts[-1]]
+        elif not self._kinds(instruction):
+            counts = counts[1:2]
         return sorted({min(rows, self._most_tokens) for rows in counts})
 
     def _compare(self, instruction: Instruction, rows: int) -> str:
@@ -115,8 +118,14 @@ class SelfTest:
         given = self._activations(instruction, rows)
         # Only the layer under test has a cache of any size.
         layers = [each for each in instruction.arguments if isinstance(each, LayerCache)]
-        caches = [self._random(self._blocks * BLOCK_TOKENS, each.heads, each.width) for each in layers]
+        caches = [
+            self._random(self._blocks * BLOCK_TOKENS, each.heads, each.width).to(each.kept_as(self._dtype))
+            for each in layers
+        ]
         runner.reference.caches.update(zip(layers, caches, strict=True))
+        for state in (each for each in instruction.arguments if isinstance(each, LayerState)):
+            caches.append(self._random(len(CONTEXTS) + 1, *state.shape, dtype=torch.float32))
+            runner.reference.states[state] = caches[-1]
         before = [cache.clone() for cache in caches]
 
         found = dict(given)
@@ -133,7 +142,9 @@ class SelfTest:
 
         if instruction.method == "route":
             results, expected = ([*routes.chunk(2, dim=1)] for (routes,) in (results, expected))
-        rounded = any(runner.ops.products.rounds_to_fp8(kind, rows) for kind in self._kinds(instruction))
+        rounded = any(cache.dtype.itemsize == 1 for cache in caches) or any(
+            runner.ops.products.rounds_to_fp8(kind, rows) for kind in self._kinds(instruction)
+        )
         tolerance = FP8_TOLERANCE if rounded else TOLERANCES[expected[0].dtype]
         for ours, theirs in zip(results, expected, strict=True):
             if not (error := _worst_error(ours, theirs)) <= tolerance:
@@ -202,16 +213,20 @@ class SelfTest:
         match argument:
             case Value():
                 return argument.start, argument.width, self._runner.trace.nodes[argument.producer].shape.width
-            case Matrix() | Experts():
+            case Matrix():
                 return frozenset(self._kinds_of(argument))
+            case Experts():
+                return frozenset(self._kinds_of(argument)), argument.activation, len(argument.biases)
+            case Routing():
+                return replace(argument, factors=None)
             case Vector():
                 return argument.size
-            case LayerCache():
+            case LayerCache() | LayerState():
                 return tuple(vars(argument).values())
             case Rotary():
                 return argument.width, argument.adjacent
             case Scoring():
-                return argument.cap, argument.alibi is None
+                return argument.cap, argument.alibi is None, argument.sinks is None
         return argument
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from shardline.ops.interface import Experts
@@ -45,8 +46,13 @@ class Store:
         """Their gates and ups, and their downs. The first call copies to the device, and waits."""
         if experts not in self._experts:
             ups, downs = (
-                group_experts([self.parts[matrix] for matrix in matrices])
+                group_experts([self.parts[matrix] for matrix in matrices], self._biases(experts, matrices))
                 for matrices in (experts.gates_and_ups, experts.downs)
             )
             self._experts[experts] = ups, downs
         return self._experts[experts]
+
+    def _biases(self, experts: Experts, matrices: Sequence[Matrix]) -> Tensor | None:
+        if matrices[0] not in experts.biases:
+            return None
+        return torch.stack([self.vectors[experts.biases[matrix]] for matrix in matrices])

@@ -4,7 +4,7 @@ from collections import Counter
 
 import torch
 
-from shardline.weights.formats import awq, bitsandbytes, gptq, scaled
+from shardline.weights.formats import awq, bitsandbytes, fp4, gptq, scaled
 from shardline.weights.formats.label import Label
 from shardline.weights.formats.module import Module
 from shardline.weights.ledger import Ledger
@@ -18,10 +18,9 @@ FOREIGN = {
     "B": "Marlin",
     "W_q": "HQQ",
     "codebooks": "AQLM",
-    "weight_global_scale": "NVFP4",
-    "weight_scale_2": "NVFP4",
     "bitmask": "a sparse bitmask",
 }
+SCALES = ("weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale")
 
 
 class Formats:
@@ -48,14 +47,16 @@ class Formats:
             module.refuse_layout(role, FOREIGN[role])
             return None
         found: Quantized | None
-        if module.has("weight_packed") or (not weight and module.has("weight_shape")):
+        if fp4.is_fp4(module):
+            method, found = fp4.open_module(module)
+        elif module.has("weight_packed") or (not weight and module.has("weight_shape")):
             method, found = "compressed-tensors", scaled.open_packed(module)
         elif packed or (not weight and usually_quantized and method in ("gptq", "awq")):
             is_awq = awq.is_awq(module)
             method, found = ("awq", awq.open_module(module)) if is_awq else ("gptq", gptq.open_module(module))
         elif not weight:
             role = "weight_packed" if self._label.packs_weights and usually_quantized else "weight"
-            self._ledger.excuse(f"{name}.{other}" for other in ("weight_scale", "weight_scale_inv"))
+            self._ledger.excuse(f"{name}.{other}" for other in SCALES)
             return module.find(role, None)
         elif module.has("weight.absmax") or weight.dtype == torch.uint8:
             method, found = "bitsandbytes", bitsandbytes.open_four_bits(module)

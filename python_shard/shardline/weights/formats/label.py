@@ -9,7 +9,7 @@ from loguru import logger
 
 from shardline.problems import Problem, Problems, read_json
 
-SIDE_FILES = ("quantize_config.json", "quant_config.json")
+SIDE_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 HINT = "Serve the original model with `--quantize int8` or `int4`, or an export in GPTQ, AWQ or FP8"
 SYNONYMS = {
     "w_bit": "bits",
@@ -31,11 +31,15 @@ SUPPORTED: dict[str, dict[str, tuple[object, ...]]] = {
     "compressed-tensors": {
         "checkpoint_format": (
             *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
-            *("mixed-precision", "dense"),
+            *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision", "dense"),
         ),
         "transform_config": (),
     },
     "fp8": {"fmt": ("e4m3",), "weight_scale_semantics": ()},
+    "mxfp4": {},
+    "modelopt": {
+        "quant_algo": ("fp8", "fp8_per_channel_per_token", "nvfp4", "w4a16_nvfp4", "mixed_precision")
+    },
     "bitsandbytes": {"bnb_4bit_quant_type": ("nf4", "fp4")},
 }
 
@@ -114,11 +118,14 @@ def _statements(
         stated = {}
         with problems.collecting():
             stated = read_json(path, "config") if path.exists() else {}
-        yield path.name, stated
+        # ModelOpt's own file nests its settings.
+        yield path.name, _section(stated.get("quantization")) or stated
 
 
 def _guess_method(settings: dict[str, Any]) -> str:
     """For exports from before `quant_method`."""
+    if "quant_algo" in settings:
+        return "modelopt"
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         return "bitsandbytes"
     return "awq" if "zero_point" in settings or "version" in settings else "gptq"
@@ -142,5 +149,5 @@ def _label(method: str, settings: dict[str, Any], schemes: list[dict[str, Any]])
         act_order=any(each.get("desc_act") for each in overrides) or settings.get("desc_act"),
         plain_zeros=settings.get("checkpoint_format") == "gptq_v2",
         varies=bool(overrides or settings.get("dynamic_bits")),
-        packs_weights=settings.get("checkpoint_format") == "pack-quantized",
+        packs_weights=str(settings.get("checkpoint_format")).endswith("pack-quantized"),
     )

@@ -81,7 +81,7 @@ def read_words(
     )
 
 
-def unpack(words: Indexes, bits: int) -> Bytes:
+def unpack(words: Indexes | Bytes, bits: int) -> Bytes:
     """Each row is a little-endian bit stream."""
     stream = words.view(np.uint8)
     if bits == 8:

@@ -34,7 +34,7 @@ class Rounded(Quantized):
         weights = Slice(self.tensor, outputs, whole, self.transposed).read(torch.float32)
         if short := -len(whole) % size:
             weights = torch.nn.functional.pad(weights, (0, short))
-        codes, scales, zeros = round_groups(weights.view(len(outputs), -1, size), self.bits)
+        codes, scales, zeros, _ = round_groups(weights.view(len(outputs), -1, size), self.bits)
         ours = codes.reshape(len(outputs), -1)[:, inputs.start - whole.start : inputs.stop - whole.start]
         return Block(ours, scales, zeros)
 

@@ -1,4 +1,4 @@
-"""Rows of codes with a grid of scales: compressed-tensors, block FP8, and bitsandbytes' int8."""
+"""Rows of codes with a grid of scales: compressed-tensors, block and ModelOpt FP8, and bitsandbytes' int8."""
 
 import math
 from dataclasses import dataclass
@@ -85,9 +85,6 @@ class Scaled(Quantized):
 
 def open_packed(module: Module) -> Scaled | None:
     """compressed-tensors' `pack-quantized`."""
-    if (stored := module.peek("weight_packed")) and stored.dtype == torch.uint8:
-        module.refuse_layout("weight_packed", "MXFP4")
-        return None
     bits = 8 if module.sides("weight_packed")[1] == words_for(module.inputs, 8) else 4
     codes = module.find("weight_packed", (module.outputs, words_for(module.inputs, bits)), WORDS)
     return _assemble(module, codes, bits, "weight_scale")
@@ -96,6 +93,7 @@ def open_packed(module: Module) -> Scaled | None:
 def open_bytes(module: Module) -> tuple[str, Scaled | None]:
     """A `weight` of int8 or FP8, and the method that its scale's name belongs to."""
     names = {"compressed-tensors": "weight_scale", "fp8": "weight_scale_inv", "bitsandbytes": "SCB"}
+    names["modelopt"] = "weight_scale"
     method = max(names, key=lambda method: (module.has(names[method]), method == module.label.method))
     codes = module.find("weight", (module.outputs, module.inputs), (torch.int8, torch.float8_e4m3fn))
     found = _assemble(module, codes, 8, names[method])

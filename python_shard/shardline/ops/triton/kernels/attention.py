@@ -16,6 +16,7 @@ from shardline.ops.triton.kernels.common import (
     dot,
     follow_last_kernel,
     narrow,
+    small_fp8,
     tanh,
 )
 from shardline.ops.triton.kernels.rotary import BLOCK_TOKENS
@@ -31,9 +32,19 @@ LOWEST = tl.constexpr(-1e30)
 def load_dims(rows: Tile, live: Tile, FIRST: tl.constexpr, END: tl.constexpr, TILE: tl.constexpr) -> Tile:
     column = FIRST + tl.arange(0, TILE)[None, :]
     if FIRST + TILE > END:
-        values = tl.load(rows[:, None] + column, mask=live[:, None] & (column < END), other=0.0)
+        values = tl.load(rows[:, None] + column, mask=live[:, None] & (column < END), other=0)
     else:
-        values = tl.load(rows[:, None] + column, mask=live[:, None], other=0.0)
+        values = tl.load(rows[:, None] + column, mask=live[:, None], other=0)
+    return values
+
+
+@triton.jit
+def load_cached(
+    rows: Tile, live: Tile, FIRST: tl.constexpr, END: tl.constexpr, TILE: tl.constexpr, DTYPE: tl.constexpr
+) -> Tile:
+    values = load_dims(rows, live, FIRST, END, TILE)
+    if values.dtype == tl.uint8:
+        values = narrow(small_fp8(values.to(tl.int32)) * 256, DTYPE)
     return values
 
 
@@ -65,11 +76,13 @@ def attend_to_keys(
         live = key < end_key if MASKED else tl.full([KEYS], 1, tl.int1)
         block = tl.load(blocks + key // BLOCK_TOKENS, mask=live, other=0)
         places = cache + (block * BLOCK_TOKENS + key % BLOCK_TOKENS).to(tl.int64) * place_stride
-        front = load_dims(places, live, 0, FRONT_DIM, front_q.shape[1])
+        front = load_cached(places, live, 0, FRONT_DIM, front_q.shape[1], front_q.dtype)
         scores = dot(front_q, tl.trans(front), tl.zeros([front_q.shape[0], KEYS], tl.float32))
         if FRONT_DIM < KEY_DIM:
             scores = dot(
-                back_q, tl.trans(load_dims(places, live, FRONT_DIM, KEY_DIM, back_q.shape[1])), scores
+                back_q,
+                tl.trans(load_cached(places, live, FRONT_DIM, KEY_DIM, back_q.shape[1], front.dtype)),
+                scores,
             )
         if CAPPED:
             scores = tanh(scores * (scale / cap)) * (cap * LOG2_E)
@@ -82,7 +95,11 @@ def attend_to_keys(
             scores = tl.where(live[None, :] & (age >= 0) & (age < window), scores, MINUS_INFINITY)
         higher = tl.maximum(highest, tl.max(scores, 1))
         weights, fading = tl.exp2(scores - higher[:, None]), tl.exp2(highest - higher)
-        values = front if LATENT else load_dims(places, live, KEY_DIM, KEY_DIM + VALUE_DIM, total.shape[1])
+        values = (
+            front
+            if LATENT
+            else load_cached(places, live, KEY_DIM, KEY_DIM + VALUE_DIM, total.shape[1], front.dtype)
+        )
         total = dot(narrow(weights, values.dtype), values, total * fading[:, None])
         highest, mass = higher, mass * fading + tl.sum(weights, 1)
     return total, highest, mass
@@ -103,6 +120,7 @@ def attend(
     spans: Pointer,
     block_tables: Pointer,
     alibi: Pointer,
+    sinks: Pointer,
     q_stride: Number,
     table_stride: Number,
     alibi_stride: Number,
@@ -180,11 +198,13 @@ def attend(
     WIDTH: tl.constexpr = KEY_DIM if LATENT else KEY_DIM + VALUE_DIM
     keys = (cache + kv_head * WIDTH, block_tables + tl.load(span + SLOT) * table_stride, kv_heads * WIDTH)
     queries, position, scoring = (front_q, back_q), start + token, (scale, cap, window)
-    state = (
-        tl.zeros([ROWS, VALUE_TILE], tl.float32),
-        tl.full([ROWS], LOWEST, tl.float32),
-        tl.zeros([ROWS], tl.float32),
-    )
+    highest, mass = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
+    if sinks is not None:
+        # It is one more key of the first split.
+        has_sink = live & (tl.program_id(1) == 0)
+        highest = tl.where(has_sink, tl.load(sinks + head, has_sink, 0.0) * LOG2_E, highest)
+        mass = has_sink.to(tl.float32)
+    state = (tl.zeros([ROWS, VALUE_TILE], tl.float32), highest, mass)
     # fmt: off
     if not ONE_TOKEN and not WINDOWED:
         first_key = earliest // KEYS * KEYS

@@ -14,6 +14,7 @@ Several: TypeAlias = tl.tuple
 # The interpreter holds bfloat16 as integers. It can only widen them, and cuts where it should round.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 MINUS_INFINITY = tl.constexpr(float("-inf"))
+LARGEST_FP8 = tl.constexpr(448.0)
 
 
 @triton.jit
@@ -24,9 +25,27 @@ def follow_last_kernel() -> None:
 
 
 @triton.jit
+def small_fp8(codes: Tile) -> Tile:
+    """FP8's bits make a float16 that is 256 times smaller, on cards without FP8 too."""
+    return (
+        ((codes & 0x80) << 8 | (codes & 0x7F) << 7).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    )
+
+
+@triton.jit
+def fp8_bits(x: Tile) -> Tile:
+    """The other way round, for values that FP8 can hold."""
+    bits = (x * (1 / 256)).to(tl.float16).to(tl.uint16, bitcast=True).to(tl.int32)
+    rounded = ((bits & 0x3FFF) + 0x3F + (bits >> 7 & 1)) >> 7
+    return (bits >> 8 & 0x80 | rounded & 0x7F).to(tl.uint8)
+
+
+@triton.jit
 def narrow(x: Tile, DTYPE: tl.constexpr) -> Tile:
-    """Rounds float32 to the nearest."""
-    if INTERPRETED and DTYPE == tl.bfloat16:
+    """Rounds float32 to the nearest. Bytes stand for FP8."""
+    if DTYPE == tl.uint8:
+        result = fp8_bits(tl.minimum(tl.maximum(x, -LARGEST_FP8), LARGEST_FP8))
+    elif INTERPRETED and DTYPE == tl.bfloat16:
         bits = x.to(tl.uint32, bitcast=True)
         bits = tl.where(x == x, bits + 0x7FFF + (bits >> 16 & 1), bits | 0x400000)
         result = (bits >> 16).to(tl.uint16).to(DTYPE, bitcast=True)

@@ -33,6 +33,7 @@ def route(
     out: Pointer,
     logits: Pointer,
     bias: Pointer,
+    factors: Pointer,
     logits_stride: Number,
     rows: Number,
     factor: Number,
@@ -92,6 +93,8 @@ def route(
     if NORMALIZE:
         weights /= tl.sum(weights, 1, keep_dims=True) + 1e-20
     present = (row < rows) & (rank < CHOSEN)
+    if factors is not None:
+        weights *= tl.load(factors + numbers, present, 0.0)
     tl.store(out + row * (2 * CHOSEN) + rank, numbers.to(tl.float32), mask=present)
     tl.store(out + row * (2 * CHOSEN) + CHOSEN + rank, weights * factor, mask=present)
 

@@ -9,21 +9,24 @@ import triton.language as tl
 
 from shardline.ops.triton.kernels.common import (
     INTERPRETED,
+    LARGEST_FP8,
     Number,
     Pointer,
     Several,
     Tile,
     follow_last_kernel,
+    fp8_bits,
     narrow,
+    small_fp8,
 )
 from shardline.weights import packed
 from shardline.weights.quantized import Meaning
 
 PANEL = tl.constexpr(packed.PANEL)
 INTEGER, TABLE = tl.constexpr(Meaning.INTEGER.value), tl.constexpr(Meaning.TABLE.value)
+NVFP4, MXFP4 = tl.constexpr(Meaning.NVFP4.value), tl.constexpr(Meaning.MXFP4.value)
 # `$2 & 0x000F000F | $3` as two halves. Left to itself, the compiler takes four instructions for this one.
 MASK_AND_SPLIT = tl.constexpr("{ .reg .b32 t; lop3.b32 t, $2, 0x000F000F, $3, 0xEA; mov.b32 {$0, $1}, t; }")
-LARGEST_FP8 = tl.constexpr(448.0)
 
 
 @triton.jit
@@ -77,6 +80,27 @@ def nibbles_of(words: Tile, BASE: tl.constexpr, QUADS: tl.constexpr) -> Tile:
 
 
 @triton.jit
+def factors_of(columns: Tile, lines: Number, MEANING: tl.constexpr) -> Tile:
+    """What multiplies all of an output's scales."""
+    if MEANING >= NVFP4:
+        factors = tl.load(columns + (lines - 1) * PANEL).to(tl.float32, bitcast=True)
+    else:
+        factors = tl.full(columns.shape, 1.0, tl.float32)
+    return factors
+
+
+@triton.jit
+def widen_fp4(codes: Tile, headers: Tile, GROUP: tl.constexpr, QUADS: tl.constexpr) -> Tile:
+    """With their groups' scales, which leaves them exact in any dtype."""
+    slot = tl.arange(0, codes.shape[1])[None, :]
+    word = slot // 32 * 4 + slot // (4 if QUADS else 2) % 4
+    scales = small_fp8(headers[:, None] >> word * 8 // GROUP * 8)
+    # e2m1's bits make a float16 that is 2 ** 14 times smaller.
+    small = ((codes & 8) << 12 | (codes & 7) << 9).to(tl.int16).to(tl.float16, bitcast=True)
+    return small.to(tl.float32) * (scales * 2.0**22)
+
+
+@triton.jit
 def decode(
     headers: Tile,
     words: Tile,
@@ -111,10 +135,11 @@ def decode(
             wide -= (zeros | 0x4B000000).to(tl.float32, bitcast=True)[:, None]
         elif MEANING == TABLE:
             wide = tl.load(table + codes)
+        elif MEANING >= NVFP4:
+            wide = widen_fp4(codes, headers, 16 if MEANING == NVFP4 else 32, QUADS)
+            scales = tl.full(headers.shape, 1.0, tl.float32)
         else:
-            # FP8's bits make a float16 that is 256 times smaller, on cards without FP8 too.
-            small = ((codes & 0x80) << 8 | (codes & 0x7F) << 7).to(tl.int16).to(tl.float16, bitcast=True)
-            wide, scales = small.to(tl.float32), scales * 256
+            wide, scales = small_fp8(codes), scales * 256
         values = narrow(wide, DTYPE)
     return values, scales
 
@@ -145,10 +170,10 @@ def widen(
     if OVERLAP:
         follow_last_kernel()
     output, run = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), tl.program_id(1)
-    headers, words = read_run(
-        first_words(panels, first * OUTPUTS + output, outputs, lines), starts, run, BITS, RUN
-    )
+    columns = first_words(panels, first * OUTPUTS + output, outputs, lines)
+    headers, words = read_run(columns, starts, run, BITS, RUN)
     values, scales = decode(headers, words, table, tl.float32, BITS, MEANING, ZERO, QUADS)
+    scales *= factors_of(columns, lines, MEANING)
     source = run * RUN + tl.arange(0, RUN)
     if sources is not None:
         source = tl.load(sources + source)
@@ -183,10 +208,10 @@ def embed_packed(
     row, run = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     output = tl.load(indexes + row, mask=row < rows, other=0) - first
     held = (output >= 0) & (output < outputs)
-    headers, words = read_run(
-        first_words(panels, tl.where(held, output, 0), outputs, lines), starts, run, BITS, RUN
-    )
+    columns = first_words(panels, tl.where(held, output, 0), outputs, lines)
+    headers, words = read_run(columns, starts, run, BITS, RUN)
     values, scales = decode(headers, words, table, tl.float32, BITS, MEANING, ZERO, QUADS)
+    scales *= factors_of(columns, lines, MEANING)
     source = run * RUN + tl.arange(0, RUN)
     if sources is not None:
         source = tl.load(sources + source)
@@ -239,7 +264,4 @@ def round_to_fp8(
     largest = tl.max(tl.where(values == values, tl.abs(values), float("inf")), 1)[:, None]
     scale = tl.maximum(largest, 1e-30) / LARGEST_FP8
     tl.store(scales + run, scale, mask=live)
-    # As a float16 that is 256 times smaller, FP8 is the sign and the seven bits from the 14th down.
-    bits = (values * (1 / scale) * (1 / 256)).to(tl.float16).to(tl.uint16, bitcast=True).to(tl.int32)
-    rounded = ((bits & 0x3FFF) + 0x3F + (bits >> 7 & 1)) >> 7
-    tl.store(out + run.to(tl.int64) * RUN + slot, (bits >> 8 & 0x80 | rounded & 0x7F).to(tl.uint8), mask=live)
+    tl.store(out + run.to(tl.int64) * RUN + slot, fp8_bits(values * (1 / scale)), mask=live)

@@ -17,7 +17,7 @@ from shardline.ops.triton.kernels.common import (
     is_last_to_arrive,
     narrow,
 )
-from shardline.ops.triton.kernels.packed import decode, first_words, read_run
+from shardline.ops.triton.kernels.packed import decode, factors_of, first_words, read_run
 
 # An expert's row of `places`. Its arrays are so many `ALIGNMENT` elements after the first expert's.
 WEIGHTS, STARTS, SOURCES, RUNS, LINES, FIELDS = map(tl.constexpr, range(6))
@@ -150,6 +150,8 @@ def product(
         row = tl.load(members + expert * rows + first + tl.arange(0, ROWS), mask=live, other=0)
         x_row = row // pairs_a_row
         weights += tl.load(place + WEIGHTS) * ALIGNMENT
+        if bias is not None:
+            bias += expert * out_stride
         if starts is not None:
             starts += tl.load(place + STARTS) * ALIGNMENT
     output, split = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS), tl.program_id(2)
@@ -171,6 +173,7 @@ def product(
             BITS, MEANING, ZERO, QUADS, RUN, STAGES,
         )
         # fmt: on
+        total *= factors_of(columns, lines, MEANING)[:, None]
 
     if parts is not None:
         if splits > 1:

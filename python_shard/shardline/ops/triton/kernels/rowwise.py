@@ -45,6 +45,9 @@ def elementwise(
     width: Number,
     number: Number,
     FUNCTION: tl.constexpr,
+    SLOPE: tl.constexpr,
+    LIMIT: tl.constexpr,
+    LONE_COLUMN: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -55,8 +58,13 @@ def elementwise(
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     present = (row < rows) & (column < width)
-    y = tl.load(x + row * x_stride + column, present, 0.0).to(tl.float32)
-    if FUNCTION == "silu":
+    y = tl.load(x + row * x_stride + column * (0 if LONE_COLUMN else 1), present, 0.0).to(tl.float32)
+    if FUNCTION == "sigmoid":
+        y = 1 / (1 + tl.exp(-y))
+    elif FUNCTION == "clamped":
+        y = tl.where(y > LIMIT, LIMIT, y)
+        y = y / (1 + tl.exp(-SLOPE * y))
+    elif FUNCTION == "silu":
         y = y / (1 + tl.exp(-y))
     elif FUNCTION == "gelu":
         y = 0.5 * y * (1 + tl.erf(y * 0.7071067811865476))
@@ -70,7 +78,10 @@ def elementwise(
         tl.static_assert(FUNCTION is None)
     y *= number
     if times is not None:
-        y *= tl.load(times + row * times_stride + column, present, 0.0).to(tl.float32)
+        factor = tl.load(times + row * times_stride + column, present, 0.0).to(tl.float32)
+        if FUNCTION == "clamped":
+            factor = tl.where(factor > LIMIT, LIMIT, tl.where(factor < -LIMIT, -LIMIT, factor)) + 1
+        y *= factor
     if plus is not None:
         y += tl.load(plus + row * plus_stride + column, present, 0.0).to(tl.float32)
     tl.store(out + row * out_stride + column, narrow(y, out.dtype.element_ty), mask=present)

@@ -1,0 +1,108 @@
+//! From a query's scores to its weights.
+
+use crate::{array::View, math, simd::Simd};
+use std::{
+    f32::consts::{LN_2, LOG2_E},
+    ops::Range,
+};
+
+/// Scores are padded to this, so that they can be narrowed a line at a time.
+pub const STRETCH: usize = 32;
+
+pub struct Scoring {
+    pub scale: f32,
+    pub window: usize,
+    pub cap: f32,
+    pub bias: Option<View<f32>>,
+    pub sinks: Option<View<f32>>,
+}
+
+impl Scoring {
+    pub fn visible_from(&self, position: usize) -> Range<usize> {
+        (position + 1).saturating_sub(self.window)..position + 1
+    }
+
+    /// Turns the scores of the positions from `first` on into weights, and returns their sum. With two
+    /// `IN_LANE` they are left as pairs of bf16, in the first half.
+    ///
+    /// A lane sums the positions that are equal modulo the lanes, and `first` is a multiple of those.
+    #[inline(always)]
+    pub fn weigh<S: Simd, const IN_LANE: usize>(
+        &self,
+        simd: S,
+        scores: &mut [f32],
+        first: usize,
+        position: usize,
+        head: usize,
+    ) -> f32 {
+        let visible = self.visible_from(position);
+        if self.cap > 0.0 {
+            scores.iter_mut().for_each(|score| *score = self.cap * math::tanh(*score / self.cap));
+        }
+        if let Some(bias) = &self.bias {
+            scores.iter_mut().zip(&bias.row(head)[first..]).for_each(|(score, bias)| *score += bias);
+        }
+        scores[..visible.start - first].fill(f32::NEG_INFINITY);
+        scores[visible.end - first..].fill(f32::NEG_INFINITY);
+        let sink = self.sinks.as_ref().map_or(f32::NEG_INFINITY, |sinks| sinks.row(0)[head]);
+        // SAFETY: a stretch holds a whole number of vectors.
+        let load = |stretch: &[f32; STRETCH], at: usize| unsafe { simd.load(stretch.as_ptr().add(at)) };
+
+        let mut highest = [simd.splat(sink); 2];
+        for stretch in scores.as_chunks().0 {
+            for (turn, at) in (0..STRETCH).step_by(S::LANES).enumerate() {
+                highest[turn % 2] = simd.max(load(stretch, at), highest[turn % 2]);
+            }
+        }
+        let highest = simd.fold(
+            simd.max(highest[0], highest[1]),
+            #[inline(always)]
+            |a, b| simd.max(a, b),
+        );
+        let (lowering, mut total) = (simd.splat(-highest), simd.splat(0.0));
+        for index in 0..scores.len() / STRETCH {
+            let mut stretch = scores.as_chunks().0[index];
+            for at in (0..STRETCH).step_by(S::LANES) {
+                let weights = exp::<S, IN_LANE>(simd, simd.add(load(&stretch, at), lowering));
+                total = simd.add(total, weights);
+                // SAFETY: as for `load`.
+                unsafe { simd.store(stretch.as_mut_ptr().add(at), weights) };
+            }
+            match IN_LANE {
+                2 => scores.as_chunks_mut().0[index] = simd.narrow_line(&stretch),
+                _ => scores.as_chunks_mut().0[index] = stretch,
+            }
+        }
+        let total = simd.fold(
+            total,
+            #[inline(always)]
+            |a, b| simd.add(a, b),
+        );
+        if self.sinks.is_some() { total + math::exp(sink - highest) } else { total }
+    }
+}
+
+/// e^x for x up to 0, and exactly 0 below -88. Within 2e-7, or 6e-5 where it is then rounded to bf16.
+#[inline(always)]
+fn exp<S: Simd, const IN_LANE: usize>(simd: S, x: S::Vector) -> S::Vector {
+    // Adding 1.5 × 2^23 rounds to an integer and leaves that in the low bits, here as a float's exponent.
+    const ROUNDER: f32 = 12_582_912.0 + 127.0;
+    /// Taylor's, of 2^x.
+    const TERMS: [f32; 7] = {
+        let (mut terms, mut power) = ([1.0; 7], 1);
+        while power < terms.len() {
+            terms[power] = terms[power - 1] * LN_2 / power as f32;
+            power += 1;
+        }
+        terms
+    };
+    let doublings = simd.max(simd.splat(-127.0), simd.mul(x, simd.splat(LOG2_E)));
+    let rounded = simd.add(doublings, simd.splat(ROUNDER));
+    let rest = simd.mul_add(simd.add(rounded, simd.splat(-ROUNDER)), simd.splat(-1.0), doublings);
+    let degree = if IN_LANE == 2 { 4 } else { 6 };
+    let mut series = simd.splat(TERMS[degree]);
+    for power in (0..degree).rev() {
+        series = simd.mul_add(series, rest, simd.splat(TERMS[power]));
+    }
+    simd.mul(series, simd.shift_left(rounded, 23))
+}

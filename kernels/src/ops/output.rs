@@ -1,0 +1,136 @@
+//! Deals a product's tiles to threads, and finishes their sums on the way out.
+//!
+//! A gate or a residual gives the same bits here as in an op of its own, and spares a pass over memory.
+
+use super::{matrix::GROUP, tiles::Tiling};
+use crate::{
+    Result,
+    array::{Arguments, View},
+    math,
+    pool::Pool,
+    simd::Simd,
+};
+use std::ops::Range;
+
+/// Activations that meet every group of outputs before moving on. They stay in a second-level cache.
+const BLOCK_BYTES: usize = 192 << 10;
+
+/// Takes the sums of some rows, `[rows, GROUP]`. Call it for one tile at a time: its stores miss the cache,
+/// and then drain behind the next tile.
+pub type Deliver<'a> = &'a dyn Fn(&[f32], Range<usize>);
+
+#[derive(Clone, Copy)]
+enum Finish {
+    Plain,
+    Add(View<f32>),
+    /// The first half of the outputs, activated, times the second.
+    Silu,
+    GeluTanh,
+}
+
+pub struct Output {
+    out: View<f32>,
+    bias: Option<View<f32>>,
+    finish: Finish,
+}
+
+impl Output {
+    /// Arrays: out, x, a residual if the finish is `add`, and optionally a bias. Numbers: optionally the
+    /// finish, which is 1 for `add`, 2 for `silu` and 3 for `gelu_tanh`. Returns x too.
+    pub fn take(arguments: &mut Arguments) -> Result<(Self, View<f32>)> {
+        let (out, x) = (arguments.output::<f32>()?, arguments.input::<f32>(None)?);
+        let finish = match arguments.count().unwrap_or(0) {
+            0 => Finish::Plain,
+            1 => Finish::Add(arguments.input(Some(out.width))?),
+            2 => Finish::Silu,
+            3 => Finish::GeluTanh,
+            other => return Err(format!("there is no finish {other}")),
+        };
+        let mut output = Self { out, bias: None, finish };
+        require!(!output.is_gated() || out.width.is_multiple_of(GROUP), "a gate needs whole groups");
+        output.bias = arguments.optional(Some(output.outputs()))?;
+        Ok((output, x))
+    }
+
+    /// Of the matrix.
+    pub fn outputs(&self) -> usize {
+        self.out.width * (1 + usize::from(self.is_gated()))
+    }
+
+    fn is_gated(&self) -> bool {
+        matches!(self.finish, Finish::Silu | Finish::GeluTanh)
+    }
+
+    /// `multiply` is given some tiles, a group of outputs, and room for `[rows, GROUP]` sums.
+    pub fn fill<S: Simd>(
+        &self,
+        simd: S,
+        pool: &mut Pool,
+        tiling: Tiling,
+        row_floats: usize,
+        multiply: &(dyn Fn(Range<usize>, usize, &mut [f32], Deliver) + Sync),
+    ) {
+        let tile_bytes = tiling.rows.div_ceil(tiling.tiles) * row_floats * size_of::<f32>();
+        let blocks = tiling.tiles.div_ceil((BLOCK_BYTES / tile_bytes).clamp(8, 16));
+        let groups = self.out.width.div_ceil(GROUP);
+        pool.run(blocks * groups, &|task, scratch| {
+            let (block, group) = (task / groups, task % groups);
+            let tiles = block * tiling.tiles / blocks..(block + 1) * tiling.tiles / blocks;
+            let all = tiling.rows_of(tiles.clone());
+            let (sums, gates) = scratch.floats(2 * all.len() * GROUP).split_at_mut(all.len() * GROUP);
+            if self.is_gated() {
+                multiply(tiles.clone(), group, gates, &|_, _| ());
+            }
+            multiply(tiles, group + usize::from(self.is_gated()) * groups, sums, &|sums, rows| {
+                let gates = &gates[(rows.start - all.start) * GROUP..];
+                simd.enter(
+                    #[inline(always)]
+                    || self.deliver(sums.as_chunks().0, gates.as_chunks().0, rows, group),
+                )
+            });
+        });
+    }
+
+    #[inline(always)]
+    fn deliver(&self, sums: &[[f32; GROUP]], gates: &[[f32; GROUP]], rows: Range<usize>, group: usize) {
+        let columns = group * GROUP..self.out.width.min((group + 1) * GROUP);
+        for ((row, &sums), &gates) in rows.zip(sums).zip(gates) {
+            let mut values = self.biased(sums, columns.start + self.outputs() - self.out.width);
+            match &self.finish {
+                Finish::Plain => {}
+                Finish::Add(residual) => add(&mut values, &residual.row(row)[columns.start..]),
+                Finish::Silu => gate(&mut values, self.biased(gates, columns.start), math::silu),
+                Finish::GeluTanh => gate(&mut values, self.biased(gates, columns.start), math::gelu_tanh),
+            }
+            // SAFETY: `fill` gave these rows and columns to this task alone.
+            let out = unsafe { self.out.part_mut(row, columns.clone()) };
+            match out.first_chunk_mut() {
+                Some(whole) => *whole = values,
+                None => out.copy_from_slice(&values[..columns.len()]),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn biased(&self, mut sums: [f32; GROUP], first: usize) -> [f32; GROUP] {
+        if let Some(bias) = &self.bias {
+            add(&mut sums, &bias.row(0)[first..]);
+        }
+        sums
+    }
+}
+
+#[inline(always)]
+fn add(values: &mut [f32; GROUP], others: &[f32]) {
+    match others.first_chunk::<GROUP>() {
+        Some(whole) => values.iter_mut().zip(whole).for_each(|(value, other)| *value += other),
+        None => values.iter_mut().zip(others).for_each(|(value, other)| *value += other),
+    }
+}
+
+#[inline(always)]
+fn gate(values: &mut [f32; GROUP], gates: [f32; GROUP], function: impl Fn(f32) -> f32) {
+    for at in 0..GROUP {
+        values[at] *= function(gates[at]);
+    }
+}

@@ -1,0 +1,193 @@
+//! Gated DeltaNet's two ops, which `shardline.ops.interface` defines.
+//!
+//! Each goes through a sequence token by token and keeps its state in float32, so chunks change no bit.
+
+use super::{
+    Op, check_indexes,
+    spans::{self, Span},
+};
+use crate::{
+    Result,
+    array::{Arguments, View},
+    math,
+    simd::Simd,
+};
+use std::ops::Range;
+
+/// The first three arrays of both ops: a row of state for each block, the spans, and the block tables.
+struct States {
+    states: View<f32>,
+    spans: View<i32>,
+    tables: View<i32>,
+}
+
+impl States {
+    fn take(arguments: &mut Arguments) -> Result<Self> {
+        Ok(Self {
+            states: arguments.state()?,
+            spans: arguments.table(Some(3))?,
+            tables: arguments.table(None)?,
+        })
+    }
+
+    fn checked_spans(&self, rows: usize) -> Result<Vec<Span<'_>>> {
+        let spans = spans::read(&self.spans, &self.tables, rows)?;
+        let blocks: Vec<_> = spans.iter().map(|span| span.blocks[0]).collect();
+        check_indexes("block", blocks.iter().copied(), self.states.rows)?;
+        spans::check_distinct(blocks).map(|()| spans)
+    }
+
+    /// Part of the sequence's state before this step.
+    ///
+    /// # Safety
+    /// Nothing else may touch that part meanwhile.
+    #[inline(always)]
+    #[expect(clippy::mut_from_ref, reason = "threads write disjoint parts")]
+    unsafe fn open(&self, span: &Span, part: Range<usize>) -> &mut [f32] {
+        // SAFETY: the caller's promise.
+        let state = unsafe { self.states.part_mut(span.blocks[0] as usize, part) };
+        if span.positions.start == 0 {
+            state.fill(0.0);
+        }
+        state
+    }
+}
+
+/// Arrays: those of [`States`], out, x, taps.
+pub fn convolve<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
+    const COLUMNS: usize = 512;
+    let (kept, out) = (States::take(arguments)?, arguments.output::<f32>()?);
+    let (x, width) = (arguments.input::<f32>(Some(out.width))?, out.width);
+    let (taps, earlier) =
+        (arguments.table::<f32>(Some(kept.states.width + width))?, kept.states.width / width);
+    require!(kept.states.width.is_multiple_of(width), "the state does not hold whole rows");
+    let strips = width.div_ceil(COLUMNS);
+    Ok(Box::new(move |machine, rows| {
+        let spans = kept.checked_spans(rows)?;
+        machine.pool.run(spans.len() * strips, &|task, _| {
+            let (span, first) = (&spans[task / strips], task % strips * COLUMNS);
+            let columns = first..width.min(first + COLUMNS);
+            // The state of one strip lies together.
+            let own = first * earlier..columns.end * earlier;
+            simd.enter(
+                #[inline(always)]
+                || {
+                    // SAFETY: this task alone has these columns of this sequence.
+                    let state = unsafe { kept.open(span, own) };
+                    for row in span.rows() {
+                        // SAFETY: as above.
+                        let (out, new) =
+                            (unsafe { out.part_mut(row, columns.clone()) }, &x.row(row)[columns.clone()]);
+                        out.fill(0.0);
+                        for (tap, values) in state.chunks_exact(new.len()).chain([new]).enumerate() {
+                            let weighted = values.iter().zip(&taps.row(0)[tap * width + first..]);
+                            out.iter_mut()
+                                .zip(weighted)
+                                .for_each(|(out, (value, weight))| *out += value * weight);
+                        }
+                        out.iter_mut().for_each(|out| *out = math::silu(*out));
+                        state.copy_within(new.len().., 0);
+                        state[(earlier - 1) * new.len()..].copy_from_slice(new);
+                    }
+                },
+            )
+        });
+        Ok(())
+    }))
+}
+
+/// Arrays: those of [`States`], out, qkv, gates, rates, offsets. Numbers: value heads per key head, and how
+/// many of the first key head's belong to another shard.
+pub fn recur<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
+    let (kept, out, qkv) =
+        (States::take(arguments)?, arguments.output::<f32>()?, arguments.input::<f32>(None)?);
+    let (gates, rates) = (arguments.input::<f32>(None)?, arguments.table::<f32>(None)?);
+    let (heads, offsets) = (rates.width, arguments.table::<f32>(Some(rates.width))?);
+    let (group, skipped) = (arguments.count()?, arguments.count()?);
+    require!(skipped < group, "{skipped} heads of a group of {group} cannot be skipped");
+    let (key_dim, value_dim) = (kept.states.width / out.width, out.width / heads);
+    let keys_width = (skipped + heads).div_ceil(group) * key_dim;
+    let widths = [kept.states.width, out.width, qkv.width, gates.width];
+    let expected = [heads * key_dim * value_dim, heads * value_dim, 2 * keys_width + out.width, 2 * heads];
+    require!(widths == expected, "the widths are {widths:?}, not {expected:?}");
+    Ok(Box::new(move |machine, rows| {
+        let spans = kept.checked_spans(rows)?;
+        machine.pool.run(spans.len() * heads, &|task, _| {
+            let (span, head, size) = (&spans[task / heads], task % heads, key_dim * value_dim);
+            let (first_key, columns) =
+                ((skipped + head) / group * key_dim, head * value_dim..(head + 1) * value_dim);
+            simd.enter(
+                #[inline(always)]
+                || {
+                    // SAFETY: this task alone has this head of this sequence.
+                    let state = unsafe { kept.open(span, head * size..(head + 1) * size) };
+                    for row in span.rows() {
+                        let (qkv, gates) = (qkv.row(row), gates.row(row));
+                        let pace = math::softplus(gates[heads + head] + offsets.row(0)[head]);
+                        let token = Token {
+                            query: &qkv[first_key..][..key_dim],
+                            key: &qkv[keys_width + first_key..][..key_dim],
+                            value: &qkv[2 * keys_width..][columns.clone()],
+                            strength: math::sigmoid(gates[head]),
+                            fading: math::exp(-rates.row(0)[head] * pace),
+                        };
+                        // SAFETY: as above.
+                        token.apply(state, unsafe { out.part_mut(row, columns.clone()) });
+                    }
+                },
+            )
+        });
+        Ok(())
+    }))
+}
+
+/// One head's inputs. Query and key are not yet of unit length.
+struct Token<'a> {
+    query: &'a [f32],
+    key: &'a [f32],
+    value: &'a [f32],
+    strength: f32,
+    fading: f32,
+}
+
+impl Token<'_> {
+    #[inline(always)]
+    fn apply(&self, state: &mut [f32], out: &mut [f32]) {
+        let unit = |values| 1.0 / (math::sum_of(values, |value| value * value) + 1e-6).sqrt();
+        let scales = (unit(self.query) / (self.key.len() as f32).sqrt(), unit(self.key));
+        let whole = out.len() / 64 * 64;
+        for first in (0..whole).step_by(64) {
+            self.apply_to::<64>(first, scales, state, out);
+        }
+        for first in whole..out.len() {
+            self.apply_to::<1>(first, scales, state, out);
+        }
+    }
+
+    /// The state's columns do not depend on each other, so a few at a time keep their sums in registers.
+    #[inline(always)]
+    fn apply_to<const COLUMNS: usize>(
+        &self,
+        first: usize,
+        scales: (f32, f32),
+        state: &mut [f32],
+        out: &mut [f32],
+    ) {
+        let ((query_scale, key_scale), mut recalled, mut result) = (scales, [0.0; COLUMNS], [0.0; COLUMNS]);
+        for (row, key) in state.chunks_exact(out.len()).zip(self.key) {
+            let row = &row[first..][..COLUMNS];
+            (0..COLUMNS).for_each(|at| recalled[at] += row[at] * key);
+        }
+        let value = &self.value[first..][..COLUMNS];
+        let change: [f32; COLUMNS] = std::array::from_fn(|at| {
+            (value[at] - recalled[at] * (self.fading * key_scale)) * (self.strength * key_scale)
+        });
+        for ((row, key), query) in state.chunks_exact_mut(out.len()).zip(self.key).zip(self.query) {
+            let row = &mut row[first..][..COLUMNS];
+            let new: [f32; COLUMNS] = std::array::from_fn(|at| row[at] * self.fading + key * change[at]);
+            row.copy_from_slice(&new);
+            (0..COLUMNS).for_each(|at| result[at] += new[at] * query);
+        }
+        out[first..].iter_mut().zip(result).for_each(|(out, result)| *out = result * query_scale);
+    }
+}

@@ -1,0 +1,57 @@
+"""Gated DeltaNet, which stands in for attention and keeps a state of fixed size."""
+
+from dataclasses import dataclass
+
+import torch
+
+from shardline.layers.linear import SplitInputs, SplitOutputs, Storage
+from shardline.layers.norm import RmsNorm
+from shardline.ops.interface import LayerState, Ops, Rows
+from shardline.weights.checkpoint import Checkpoint, Part, Role
+from shardline.weights.plan import columns_of
+
+
+@dataclass(frozen=True)
+class DeltaShape:
+    hidden: int
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+
+
+class DeltaNet:
+    """Gives this rank's part of the result. A rank has whole value heads, and the key heads that they use."""
+
+    def __init__(self, checkpoint: Checkpoint, at: str, shape: DeltaShape, epsilon: float) -> None:
+        self.heads = heads = checkpoint.plan.heads(shape.value_heads, shape.key_heads, "recurrent heads")
+        keys, values = shape.key_heads * shape.key_dim, shape.value_heads * shape.value_dim
+        ours = columns_of(heads.queries, shape.value_dim)
+        channels = [columns_of(heads.key_values, shape.key_dim, first) for first in (0, keys)]
+        channels.append(columns_of(heads.queries, shape.value_dim, 2 * keys))
+
+        def parts(module: str) -> list[Part]:
+            return [Part(f"{at}.{module}", 2 * keys + values, some) for some in channels]
+
+        def by_head(module: str) -> Part:
+            return Part(module, shape.value_heads, heads.queries)
+
+        inputs = [*parts("in_proj_qkv"), Part(f"{at}.in_proj_z", values, ours)]
+        self.inputs = SplitOutputs(checkpoint, inputs, shape.hidden, Storage())
+        self._widths = [sum(map(len, channels)), len(ours)]
+        gates = [by_head(f"{at}.in_proj_{name}") for name in "ba"]
+        self.gates = checkpoint.matrix(gates, shape.hidden, range(shape.hidden), role=Role.GATE)
+        self.taps = checkpoint.taps(parts("conv1d"), shape.taps)
+        self.rates = checkpoint.vector([by_head(at)], "A_log", torch.exp)
+        self.offsets = checkpoint.vector([by_head(at)], "dt_bias")
+        self.norm = RmsNorm(checkpoint, f"{at}.norm", shape.value_dim, epsilon)
+        self.output = SplitInputs(checkpoint, f"{at}.out_proj", values, ours, shape.hidden, Storage())
+        self.latest = LayerState((shape.taps - 1, self._widths[0]))
+        self.state = LayerState((len(heads.queries), shape.key_dim, shape.value_dim))
+
+    def __call__(self, ops: Ops, x: Rows) -> Rows:
+        qkv, z = ops.columns(self.inputs(ops, x), self._widths)
+        qkv, gates = ops.convolve(qkv, self.taps, self.latest), ops.linear(x, self.gates, None)
+        mixed = ops.recur(qkv, gates, self.rates, self.offsets, self.state, self.heads)
+        return self.output(ops, ops.activate(z, "silu", self.norm(ops, mixed)))

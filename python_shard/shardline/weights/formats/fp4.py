@@ -1,0 +1,82 @@
+"""4-bit floats, two to a byte with the earlier one in the low bits, and a one-byte scale for each group.
+
+MXFP4's scale is a power of two. NVFP4's is FP8, beside a float32 one for the whole module, which
+compressed-tensors divides by and ModelOpt multiplies by.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from shardline.weights.formats.module import Module, read_floats, unpack
+from shardline.weights.handles import not_finite
+from shardline.weights.quantized import FP4_GROUPS, Block, Coding, Floats, Meaning, Quantized
+from shardline.weights.source import StoredTensor
+from shardline.weights.stored import read_block
+
+POWERS = (torch.uint8, torch.float8_e8m0fnu)
+# A power's bias, and the largest power of two in FP8.
+BIAS, TOP_POWER = 127, 8
+
+
+@dataclass(eq=False)
+class Fp4(Quantized):
+    scales: StoredTensor
+    overall: StoredTensor | None
+    divides: bool
+
+    def coding(self) -> Coding:
+        return Coding(4, 0, Meaning.NVFP4 if self.overall else Meaning.MXFP4)
+
+    def groups_in_a_run(self) -> int:
+        return 4
+
+    def read(self, outputs: range, inputs: range, groups: range) -> Block:
+        pairs = read_block(self.tensor, outputs, range(inputs.start // 2, -(-inputs.stop // 2))).numpy()
+        codes = unpack(pairs, 4)[:, inputs.start % 2 :][:, : len(inputs)]
+        scales, factors = self._nvfp4_scales(outputs) if self.overall else self._mxfp4_scales(outputs)
+        return Block(codes, scales[:, groups.start : groups.stop], None, factors)
+
+    def _nvfp4_scales(self, outputs: range) -> tuple[Floats, Floats]:
+        assert self.overall
+        overall = read_floats(self.overall, range(1), range(1))[0]
+        if not overall[0] > 0:
+            raise not_finite(self.overall)
+        factors = (np.reciprocal(overall) if self.divides else overall).repeat(len(outputs))
+        return read_floats(self.scales, outputs, range(self.scales.shape[1])) * factors[:, None], factors
+
+    def _mxfp4_scales(self, outputs: range) -> tuple[Floats, Floats]:
+        """FP8 holds them exactly down to 2^-17 of the output's largest, and the rest as zero."""
+        powers = read_block(self.scales, outputs).view(torch.uint8).numpy().astype(np.int32) - BIAS
+        if powers.max() > BIAS:
+            raise not_finite(self.scales)
+        factors = np.ldexp(np.float32(1), np.maximum(powers.max(1) - TOP_POWER, 1 - BIAS))
+        return np.ldexp(np.float32(1), powers), factors
+
+
+def is_fp4(module: Module) -> bool:
+    codes = module.peek("weight_packed") or module.peek("weight")
+    if not codes or codes.dtype != torch.uint8:
+        return False
+    signs = ("weight_packed", "weight_scale", "weight_scale_2")
+    return any(map(module.has, signs)) or module.label.method == "modelopt"
+
+
+def open_module(module: Module) -> tuple[str, Fp4 | None]:
+    """With the method that its names belong to."""
+    packed, stored = module.has("weight_packed"), module.peek("weight_scale")
+    role, overall_role = ("weight_packed", "weight_global_scale") if packed else ("weight", "weight_scale_2")
+    is_mxfp4 = stored.dtype in POWERS if stored else not module.has(overall_role)
+    size = FP4_GROUPS[Meaning.MXFP4 if is_mxfp4 else Meaning.NVFP4]
+    codes = module.find(role, (module.outputs, -(-module.inputs // 2)), [torch.uint8])
+    grid = (module.outputs, -(-module.inputs // size))
+    scales = module.find("weight_scale", grid, POWERS if is_mxfp4 else [torch.float8_e4m3fn])
+    overall = None
+    if not is_mxfp4:
+        is_scalar = not module.ledger.shape(f"{module.name}.{overall_role}")
+        overall = module.find(overall_role, () if is_scalar else (1,))
+    method = "mxfp4" if module.label.method == "mxfp4" else "compressed-tensors" if packed else "modelopt"
+    if not (codes and scales and (is_mxfp4 or overall)):
+        return method, None
+    return method, Fp4(codes, 4, size, scales, overall, divides=packed)
