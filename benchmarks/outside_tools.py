@@ -18,7 +18,7 @@ def python_environment(name: str, *requirements: str, without: Sequence[str] = (
     folder, wanted = TOOLS / name, " ".join(requirements) + note
     stamp = folder / "installed"
     if not stamp.exists() or stamp.read_text() != wanted:
-        uv = shutil.which(os.environ.get("UV", "uv")) or TOOLS / "uv/bin/uv"
+        uv = _uv()
         subprocess.run([uv, "venv", "--quiet", "--clear", "--python", sys.executable, folder], check=True)
         install = [uv, "pip", "install", "--quiet", "--compile-bytecode", "--python", folder]
         subprocess.run([*install, *requirements], check=True)
@@ -26,6 +26,20 @@ def python_environment(name: str, *requirements: str, without: Sequence[str] = (
             subprocess.run([uv, "pip", "uninstall", "--quiet", "--python", folder, *without], check=True)
         stamp.write_text(wanted)
     return folder / "bin"
+
+
+def python_packages(name: str, *requirements: str) -> Path:
+    """A folder for `PYTHONPATH`. What else the packages need comes from our environment."""
+    folder, wanted = TOOLS / name, " ".join(requirements)
+    if not (stamp := folder / "installed").exists() or stamp.read_text() != wanted:
+        install = [_uv(), "pip", "install", "--quiet", "--no-deps", "--python", sys.executable]
+        subprocess.run([*install, "--target", folder, *requirements], check=True)
+        stamp.write_text(wanted)
+    return folder
+
+
+def _uv() -> str:
+    return shutil.which(os.environ.get("UV", "uv")) or str(TOOLS / "uv/bin/uv")
 
 
 def peer_python() -> Path:

@@ -13,8 +13,9 @@ from tempfile import TemporaryDirectory
 import transformers
 from huggingface_hub import snapshot_download
 
+from engines import TEXT, WINDOW_TOKENS
 from outside_tools import peer_python
-from quantized import TEXT, WINDOW_TOKENS, perplexities
+from quantized import perplexities
 from random_models import save_4gb_falcon
 from serving import BINARY, SMOL, cpu_name, post, serving
 from watching import watch

@@ -1,12 +1,48 @@
 """Large models with random weights, which run as fast as trained ones. They use SmolLM2's tokenizer."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from outside_tools import TOOLS
 from serving import SMOL
+
+# Models that take minutes to make or convert are kept here between runs.
+CONVERTED = TOOLS / "models"
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """The operations that a Llama needs. Its last MLP and its head need only a step's last token."""
+
+    every_token: int
+    last_token: int
+    attention_width: int
+
+    @staticmethod
+    def of(model: Path) -> "Arithmetic":
+        config = transformers.AutoConfig.from_pretrained(model)
+        hidden, layers, mlp = config.hidden_size, config.num_hidden_layers, 3 * config.intermediate_size
+        projections = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
+        every, last = layers * (projections + mlp) - mlp, mlp + config.vocab_size
+        return Arithmetic(
+            2 * hidden * every, 2 * hidden * last, layers * config.num_attention_heads * config.head_dim
+        )
+
+    def products(self, count: int) -> int:
+        return count * self.every_token + self.last_token
+
+    def attention(self, start: int, count: int) -> float:
+        return 4 * self.attention_width * count * (start + count / 2)
+
+
+def the_1b_shape() -> Path:
+    if not (folder := CONVERTED / "1b-shape").exists():
+        save_1b_shape(folder.with_suffix(".draft")).replace(folder)
+    return folder
 
 
 def save_1b_shape(folder: Path) -> Path:

@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import snapshot_download
+
 BINARY = str(Path(sys.executable).with_name("shardline"))
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -64,6 +66,10 @@ def post(server: Server, path: str, body: object) -> Any:
     )
     with urllib.request.urlopen(request) as response:
         return json.load(response)
+
+
+def smol_folder() -> Path:
+    return Path(snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
 
 
 def cpu_name() -> str:

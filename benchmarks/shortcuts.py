@@ -10,10 +10,10 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from quantized import TEXT
+from engines import TEXT
 from serving import SMOL, Server, cpu_name, serving
 from shardline.bench.client import words
-from speed import spread
+from tables import spread
 from workloads import first_token, over_http
 
 NEW_TOKENS = 128

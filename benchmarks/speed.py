@@ -1,153 +1,144 @@
-"""Shardline through HTTP, interleaved with transformers' `generate()` and the machine's limits."""
+"""Shardline through HTTP beside llama.cpp, OpenVINO GenAI and transformers, interleaved on the same cores."""
 
 import argparse
-import os
+import json
 import random
 import statistics
-import time
+import subprocess
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 
-from serving import SMOL, cpu_name, serving
-from shardline.bench.client import Stream, words
-from shardline.ops.native import isa
-from shardline.ops.native.library import Machine
-from shardline.ops.native.store import zero_pages
-from workloads import WORKLOADS, Complete, over_http
+import engines
+import outside_tools
+from limits import Limits
+from random_models import CONVERTED, Arithmetic, the_1b_shape
+from serving import smol_folder
+from shardline.bench.client import words
+from tables import spread, table
+from workloads import WORKLOADS
 
-HEADINGS = {"single": "one stream, tok/s", "batch": "16 streams, tok/s", "prefill": "1,024-token prefill, ms"}
-ONE_SHARD, TWO_SHARDS = "Shardline, 1 shard", "Shardline, 2 shards"
-# A dtype of `generate()` that is this much slower than the other after one round sits the rest out.
-HOPELESS = 1.5
-READ_BYTES = 1 << 30
-
-
-class Generate:
-    """`generate()` in this process, which spares it HTTP and streaming."""
-
-    def __init__(self, model: str, dtype: torch.dtype) -> None:
-        self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model, padding_side="left")
-        self._tokenizer.pad_token = self._tokenizer.eos_token
-        self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
-        self._arrivals: list[float] = []
-
-    def complete(self, prompts: Sequence[str], tokens: int) -> list[Stream]:
-        start, self._arrivals = time.perf_counter(), []
-        inputs = self._tokenizer(list(prompts), return_tensors="pt", padding=True)
-        with torch.inference_mode():
-            self._model.generate(
-                **inputs, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False, streamer=self
-            )
-        # The streamer's first call brings the prompt.
-        stream = Stream(start, self._arrivals[1:], time.perf_counter(), inputs.input_ids.shape[1], tokens)
-        return [stream] * len(prompts)
-
-    def put(self, tokens: torch.Tensor) -> None:
-        self._arrivals.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
+HEADINGS = {"single": "One stream, tok/s", "batch": "16 streams, tok/s", "prefill": "1,024-token prefill, ms"}
+OURS, TWO_SHARDS, GENERATE = "Shardline", "Shardline, 2 shards", "transformers"
+SMOL, LARGER = "SmolLM2", "The 1B shape"
 
 
-class Limits:
-    """Measured with native loops, since torch reaches neither limit on every CPU."""
+@dataclass
+class Result:
+    weight_bytes: int
+    perplexity: float | None = None
+    figures: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
-    def __init__(self) -> None:
-        self.machine = Machine(isa.candidates()[0], len(os.sched_getaffinity(0)))
-        self._memory = zero_pages(READ_BYTES // 4, torch.float32, huge=True).view(256, -1).fill_(1)
-
-    def gigabytes_a_second(self) -> float:
-        def read() -> int:
-            self.machine.run_once("read", [self._memory], rows=len(self._memory))
-            return READ_BYTES
-
-        return _best_rate(read)
-
-    def gigaflops(self) -> float:
-        return _best_rate(self.machine.spend_flops)
+    def speed(self, workload: str) -> float:
+        """Higher is better, whatever the workload's unit."""
+        middle = statistics.median(self.figures[workload])
+        return 1 / middle if workload == "prefill" else middle
 
 
-def _best_rate(work: Callable[[], int]) -> float:
-    rates = []
-    for _ in range(8):
-        start = time.perf_counter()
-        rates.append(work() / (time.perf_counter() - start) / 1e9)
-    return max(rates)
+def race(name: str, model: Path, bits: int, rounds: int, limits: Limits) -> dict[str, Result]:
+    converted = CONVERTED / f"{model.name}-converted"
+    starters = {
+        OURS: engines.shardline(model, bits),
+        **({TWO_SHARDS: engines.shardline(model, bits, shards=2)} if (name, bits) == (SMOL, 16) else {}),
+        "llama.cpp": engines.llama_cpp(model, bits, converted),
+        "OpenVINO": engines.openvino(model, bits, converted),
+        **({GENERATE: engines.generate(model)} if bits == 16 else {}),
+    }
+    with ExitStack() as stack:
+        running: dict[str, engines.Engine] = {
+            own: stack.enter_context(each) for own, each in starters.items()
+        }
+        results = {own: Result(engine.weight_bytes) for own, engine in running.items()}
+        for own, engine in running.items():
+            # Some peers compile for each shape that they meet.
+            for count, length in ((1, 32), (16, 128), (1, 1024))[: 3 if own == "OpenVINO" else 1]:
+                engine.complete([words(random.Random(seed), length) for seed in range(count)], 2)
+        for turn in range(rounds):
+            print(f"{name} at {bits} bits: round {turn + 1} of {rounds}", flush=True)
+            limits.measure()
+            for workload in HEADINGS:
+                # It is far behind, and slow to show it again.
+                for own in (own for own in running if not (turn and own == GENERATE)):
+                    measured = WORKLOADS[workload](running[own].complete, random.Random(f"{turn}/{workload}"))
+                    results[own].figures[workload].append(next(iter(measured.values())))
+        ids = transformers.AutoTokenizer.from_pretrained(model).encode(engines.TEXT.read_text())
+        for own, engine in running.items():
+            if name == SMOL and engine.score and own != TWO_SHARDS:
+                results[own].perplexity = engines.perplexity(engine.score, ids)
+    return results
 
 
-def speed(workload: str, figures: Sequence[float]) -> float:
-    """Higher is better, whatever the workload's unit."""
-    return 1 / statistics.median(figures) if workload == "prefill" else statistics.median(figures)
+def fastest_possible(model: Arithmetic, bits: int, weight_bytes: int, limits: Limits) -> dict[str, float]:
+    """As `Result.speed` counts. Below 16 bits, products run at the 8-bit peak."""
+
+    def step(sequences: int, start: int, count: int) -> float:
+        computing = sequences * model.products(count) / limits.peak(bits < 16)
+        computing += sequences * model.attention(start, count) / limits.peak(False)
+        return max(computing, weight_bytes / limits.bandwidth)
+
+    batch = step(16, 0, 128) + sum(step(16, start, 1) for start in range(128, 191))
+    return {"single": 1 / step(1, 96, 1), "batch": 16 * 64 / batch, "prefill": 1e-3 / step(1, 0, 1024)}
 
 
-def spread(figures: Sequence[float]) -> str:
-    digits = 1 if statistics.median(figures) < 100 else 0
-    middle, low, high = (f"{pick(figures):,.{digits}f}" for pick in (statistics.median, min, max))
-    return middle if len(figures) == 1 else f"{middle} ({low} to {high})"
+def rows_of(model: Path, bits: int, results: dict[str, Result], limits: Limits) -> Iterator[list[str]]:
+    for own, result in results.items():
+        perplexity = f"{result.perplexity:.2f}" if result.perplexity else ""
+        figures = (spread(result.figures[workload]) for workload in HEADINGS)
+        yield [str(bits), own, *figures, f"{result.weight_bytes / 1e6:,.0f}", perplexity]
+    ours = results[OURS]
+    for peer in ("llama.cpp", "OpenVINO"):
+        ratios = (f"{ours.speed(workload) / results[peer].speed(workload):.2f}x" for workload in HEADINGS)
+        yield [str(bits), f"**Against {peer}**", *ratios, "", ""]
+    most = fastest_possible(Arithmetic.of(model), bits, ours.weight_bytes, limits)
+    yield [
+        str(bits),
+        "**Share of the limit**",
+        *(f"{ours.speed(each) / most[each]:.0%}" for each in HEADINGS),
+        "",
+        "",
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=SMOL)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument(
+        "--rounds", type=int, nargs=2, default=[5, 3], metavar=("SMOL", "1B"), help="0 leaves it out"
+    )
+    parser.add_argument("--bits", type=int, nargs="+", default=[16, 8, 4], choices=[16, 8, 4])
+    parser.add_argument("--report", type=Path, default=Path("bench-report"), help="the folder to write to")
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    arguments.report.mkdir(exist_ok=True)
 
-    limits, bandwidths, peaks = Limits(), [], []
-    figures: defaultdict[str, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    with ExitStack() as stack:
-        servers = [stack.enter_context(serving(arguments.model, "--num-shard", count)) for count in "12"]
-        weight_bytes = servers[0].status()["shards"][0]["weight_bytes"]
-        peers: dict[str, Complete] = {
-            f"`generate()`, {name}": Generate(arguments.model, getattr(torch, name)).complete
-            for name in ("bfloat16", "float32")
+    report, chart = "", dict[str, Any]()
+    for (name, folder), rounds in zip(
+        {SMOL: smol_folder, LARGER: the_1b_shape}.items(), arguments.rounds, strict=True
+    ):
+        if not rounds:
+            continue
+        model, limits = folder(), Limits()
+        widths = {bits: race(name, model, bits, rounds, limits) for bits in arguments.bits}
+        rows = [row for bits, results in widths.items() for row in rows_of(model, bits, results, limits)]
+        report += f"\n{name}: medians of {rounds} rounds (and their range), on {limits}\n\n"
+        report += table(["Bits", "", *HEADINGS.values(), "Weights, MB", "Perplexity"], rows)
+        (arguments.report / "speed.md").write_text(report)
+        chart[name] = {
+            heading: {
+                bits: {own: each.figures[workload] for own, each in results.items()}
+                for bits, results in widths.items()
+            }
+            for workload, heading in HEADINGS.items()
         }
-        engines = {
-            ONE_SHARD: over_http(servers[0].url),
-            TWO_SHARDS: over_http(servers[1].url),
-            **peers,
-        }
-        for complete in engines.values():
-            complete([words(random.Random(0), 8)], 4)
-
-        def best_peer(workload: str) -> float:
-            return max(speed(workload, figures[peer][workload]) for peer in peers)
-
-        for turn in range(arguments.rounds):
-            print(f"Round {turn + 1} of {arguments.rounds}", flush=True)
-            bandwidths.append(limits.gigabytes_a_second())
-            peaks.append(limits.gigaflops())
-            for workload in HEADINGS:
-                for name, complete in engines.items():
-                    so_far = figures[name][workload]
-                    if turn and name in peers and HOPELESS * speed(workload, so_far) < best_peer(workload):
-                        continue
-                    measured = WORKLOADS[workload](complete, random.Random(f"{turn}/{workload}"))
-                    so_far.append(next(iter(measured.values())))
-
-    ours = {workload: speed(workload, figures[ONE_SHARD][workload]) for workload in HEADINGS}
-    rows = [[name, *(spread(figures[name][workload]) for workload in HEADINGS)] for name in engines]
-    rows.append(
-        ["1 shard against the faster `generate()`", *(f"{ours[w] / best_peer(w):.1f}x" for w in HEADINGS)]
-    )
-    rows.append(
-        ["2 shards against 1", *(f"{speed(w, figures[TWO_SHARDS][w]) / ours[w]:.0%}" for w in HEADINGS)]
-    )
-    print(
-        f"\n{arguments.model} on {len(os.sched_getaffinity(0))} cores of {cpu_name()}, {limits.machine.isa}\n"
-    )
-    for row in [["median (range)", *HEADINGS.values()], ["---"] * 4, *rows]:
-        print("|", " | ".join(row), "|")
-    read = ours["single"] * weight_bytes / 1e9
-    print(f"\nMemory reads at {spread(bandwidths)} GB/s, and the peak is {spread(peaks)} GFLOP/s.")
-    share = read / statistics.median(bandwidths)
-    print(f"One stream reads its weights at {read:.1f} GB/s: {share:.0%} of that.")
+    print(report)
+    draw = [outside_tools.python_environment("chart", "matplotlib") / "python", engines.SCRIPTS / "chart.py"]
+    subprocess.run([*draw, arguments.report / "speed.png"], input=json.dumps(chart), text=True, check=True)
+    print(f"The table and the chart are in `{arguments.report}`")
 
 
 if __name__ == "__main__":

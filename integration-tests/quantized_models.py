@@ -95,6 +95,59 @@ def fp8(name, tile=None):
     return write
 
 
+def fp4(kind):
+    """`kind` is mxfp4, nvfp4 (both as compressed-tensors has them) or modelopt."""
+
+    def write(weight):
+        size = 32 if kind == "mxfp4" else 16
+        codes, grid = torch.randint(16, weight.shape), (len(weight), -(-weight.shape[1] // size))
+        values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8] * (1 - codes // 8 * 2)
+        pairs = stream(codes, 4).view(torch.uint8)[:, : -(-weight.shape[1] // 2)]
+        overall = (torch.rand(1) + 0.5) / 3000
+        if kind == "mxfp4":
+            stored = {
+                "weight_packed": pairs,
+                "weight_scale": torch.randint(119, 124, grid, dtype=torch.uint8),
+            }
+            scales = 2 ** (stored["weight_scale"] - 127.0)
+        else:
+            stored = {"weight_scale": (448 * torch.rand(grid) ** 4).to(torch.float8_e4m3fn)}
+            scales = stored["weight_scale"].float() * overall
+        if kind == "nvfp4":
+            stored |= {
+                "weight_packed": pairs,
+                "weight_global_scale": 1 / overall,
+                "input_global_scale": overall,
+            }
+        elif kind == "modelopt":
+            stored |= {"weight": pairs, "weight_scale_2": overall[0], "input_scale": overall[0]}
+        return stored, values * scales.repeat_interleave(size, 1)[:, : weight.shape[1]]
+
+    return write
+
+
+def gpt_oss_mxfp4(dense, folder):
+    """Writes a copy with experts as gpt-oss's own files have them. transformers makes `dense` its equal."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    torch.manual_seed(0)
+    shutil.copytree(dense, folder)
+    meant = {}
+
+    def replace(tensors):
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            grid = (experts, outputs, inputs // 32)
+            blocks = tensors[f"{name}_blocks"] = torch.randint(256, (*grid, 16), dtype=torch.uint8)
+            scales = tensors[f"{name}_scales"] = torch.randint(119, 124, grid, dtype=torch.uint8)
+            meant[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).data
+
+    edit_tensors(folder / "model.safetensors", replace)
+    edit_tensors(dense / "model.safetensors", lambda all: all.update(meant))
+    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    return folder
+
+
 def bitsandbytes(kind, **options):
     """Written and read back by the library itself."""
     from bitsandbytes import functional
@@ -123,7 +176,7 @@ def quantize(dense, folder, *writers, label=None, side_file=None):
             for name, tensor in tensors.items()
             if tensor.dim() == 2
             and (".layers." in name or ".h." in name)
-            and not name.endswith(".gate.weight")
+            and not name.endswith((".gate.weight", "router.proj.weight"))
         ]
         for index, module in enumerate(modules):
             if writer := writers[index % len(writers)]:

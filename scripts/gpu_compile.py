@@ -24,11 +24,11 @@ sys.path += [str(ROOT / "python_shard/tests")]
 
 import torch
 import triton
-from in_memory import Drawn, Weights, attention, run_steps
+from in_memory import Drawn, Weights, attention, recurrence, run_steps
 from triton.backends.compiler import GPUTarget
 
 from shardline.ops.collective import Alone
-from shardline.ops.interface import Alibi, Experts, LayerCache, Rotary, Routing, Scoring
+from shardline.ops.interface import RECURRENT, Alibi, Clamped, Experts, LayerCache, Rotary, Routing, Scoring
 from shardline.ops.triton import kernels
 from shardline.ops.triton.backend import TritonBackend
 from shardline.ops.triton.card import SHARED_BYTES, Card
@@ -173,6 +173,7 @@ def other_row_ops(weights: Any) -> Any:
         x = ops.rotate(ops.rotate(ops.embed(table, 0, "token"), turn, 96), adjacent, 192, 128)
         for function in ("gelu", "gelu_tanh", "relu", "tanh"):
             x = ops.activate(x, function)
+        x = ops.activate(ops.columns(x, [1, 12287])[0], "sigmoid", ops.activate(x, Clamped(1.702, 7.0), x))
         return ops.scale(ops.layer_norm(ops.add(x, x), norm, norm, 1e-6), 2.0, norm)
 
     return hidden, [[1]]
@@ -197,6 +198,11 @@ CASES: dict[str, Case] = {
     "experts-dense": mixture(None, Routing(2, True), 8),
     "experts-int4-act-order": mixture(INT4, Routing(2, False, False, 8, 3), 160, 100),
     "experts-fp8": mixture(FP8, Routing(8, True, True, 8, 4, 2), 256),
+    "nvfp4": product(Coding(4, 0, Meaning.NVFP4)),
+    "experts-mxfp4": mixture(Coding(4, 0, Meaning.MXFP4), Routing(4, True), 32),
+    "attention-fp8-cache": attending(32, 8, 128, 128, kept_as=torch.float8_e4m3fn),
+    "attention-sinks": lambda weights: attending(64, 8, 64, 64, sinks=weights.vector(64))(weights),
+    "recurrent": lambda weights: (recurrence(weights, ShardPlan(0, 1).heads(32, 16), 128, 128), [[1, 40]]),
     "by-head": by_head,
     "other-row-ops": other_row_ops,
     "heads-of-64-alibi": attending(71, 1, 64, 64, alibi=Alibi(torch.ones(71), 1.0)),
@@ -227,7 +233,13 @@ def compile_case(name: str, queue: CompilingQueue, dtype: torch.dtype) -> None:
     hidden, steps = CASES[name](weights)
     backend.load(weights.all, lambda _: None)
     sequences = [[0] * sum(counts) for counts in zip(*steps, strict=True)]
-    run_steps(backend, hidden, sequences, steps, 2047 if "windowed" in name else 0)
+    run_steps(
+        backend,
+        hidden,
+        sequences,
+        steps,
+        RECURRENT if name == "recurrent" else 2047 if "windowed" in name else 0,
+    )
 
 
 def launched_kernels() -> set[str]:

@@ -17,6 +17,7 @@ use std::{
     ffi::{CStr, CString, c_char, c_void},
     mem, ptr, slice,
     sync::atomic::Ordering::Relaxed,
+    time::Instant,
 };
 
 type Error = *const c_char;
@@ -147,6 +148,28 @@ pub unsafe extern "C" fn sl_program_run(
     report(program.run(machine, &[tokens, outputs]))
 }
 
+/// As [`sl_program_run`], and writes each op's time to `seconds`.
+///
+/// # Safety
+/// As there, and `seconds` must have room for all the program's ops.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn sl_program_time(
+    program: *const c_void,
+    machine: *mut c_void,
+    tokens: usize,
+    outputs: usize,
+    mut seconds: *mut f64,
+) -> Error {
+    // SAFETY: promised by the caller.
+    let (program, machine) = unsafe { (&*program.cast::<Program>(), &mut *machine.cast::<Machine>()) };
+    let mut began = Instant::now();
+    report(program.run_and(machine, &[tokens, outputs], || {
+        // SAFETY: promised by the caller.
+        unsafe { seconds.write(began.elapsed().as_secs_f64()) };
+        (seconds, began) = (seconds.wrapping_add(1), Instant::now());
+    }))
+}
+
 #[unsafe(no_mangle)]
 pub extern "C" fn sl_progress() -> u64 {
     PROGRESS.load(Relaxed)
@@ -162,8 +185,8 @@ pub extern "C" fn sl_waiting() -> bool {
 /// # Safety
 /// `machine` must be live.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sl_spend_flops(machine: *mut c_void) -> u64 {
+pub unsafe extern "C" fn sl_spend_flops(machine: *mut c_void, bytes: bool) -> u64 {
     // SAFETY: promised by the caller.
     let machine = unsafe { &mut *machine.cast::<Machine>() };
-    with_simd!(machine.isa, simd => limits::spend_flops(simd, &mut machine.pool))
+    with_simd!(machine.isa, simd => limits::spend_flops(simd, &mut machine.pool, bytes))
 }

@@ -31,26 +31,67 @@ pub fn read<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     }))
 }
 
-/// Runs the instruction that bf16 products are made of, and returns the operations done.
-pub fn spend_flops<S: Simd>(simd: S, pool: &mut Pool) -> u64 {
-    const CHAINS: usize = 12;
-    const ROUNDS: usize = 200_000;
-    let tasks = 64 * pool.threads();
-    pool.run(tasks, &|_, _| {
-        simd.enter(
+/// Runs the instruction that products of bf16 or of `bytes` are made of, and returns the operations done.
+pub fn spend_flops<S: Simd>(simd: S, pool: &mut Pool, bytes: bool) -> u64 {
+    let tasks = 16 * pool.threads();
+    pool.run(tasks, &|_, _| match (bytes, simd.has_vnni()) {
+        // SAFETY: the CPU has VNNI.
+        (true, true) => simd.enter_vnni(
             #[inline(always)]
             || {
-                let (a, b) = black_box((simd.splat(1e-3), simd.splat(1e-3)));
-                let mut sums = black_box([simd.splat(1.0); CHAINS]);
-                for _ in 0..ROUNDS {
-                    for sum in &mut sums {
-                        *sum =
-                            if S::PAIR_DOT { simd.dot_pairs(a, b, *sum) } else { simd.mul_add(a, *sum, b) };
-                    }
-                }
-                black_box(sums);
+                repeat(
+                    simd,
+                    #[inline(always)]
+                    |a, b, sum| unsafe { simd.dot_vnni(a, b, sum) },
+                )
             },
-        )
+        ),
+        (true, false) => simd.enter(
+            #[inline(always)]
+            || {
+                repeat(
+                    simd,
+                    #[inline(always)]
+                    |a, b, sum| simd.dot_nibbles(sum, a, b),
+                )
+            },
+        ),
+        _ if S::PAIR_DOT => simd.enter(
+            #[inline(always)]
+            || {
+                repeat(
+                    simd,
+                    #[inline(always)]
+                    |a, b, sum| simd.dot_pairs(a, b, sum),
+                )
+            },
+        ),
+        _ => simd.enter(
+            #[inline(always)]
+            || {
+                repeat(
+                    simd,
+                    #[inline(always)]
+                    |a, b, sum| simd.mul_add(a, sum, b),
+                )
+            },
+        ),
     });
-    (tasks * ROUNDS * CHAINS * S::LANES * if S::PAIR_DOT { 4 } else { 2 }) as u64
+    let products = if bytes { 4 } else { 1 + usize::from(S::PAIR_DOT) };
+    (tasks * ROUNDS * CHAINS * S::LANES * 2 * products) as u64
+}
+
+const CHAINS: usize = 12;
+const ROUNDS: usize = 200_000;
+
+#[inline(always)]
+fn repeat<S: Simd>(simd: S, step: impl Fn(S::Vector, S::Vector, S::Vector) -> S::Vector) {
+    let (a, b) = black_box((simd.splat(1e-3), simd.splat(1e-3)));
+    let mut sums = black_box([simd.splat(1.0); CHAINS]);
+    for _ in 0..ROUNDS {
+        for sum in &mut sums {
+            *sum = step(a, b, *sum);
+        }
+    }
+    black_box(sums);
 }

@@ -30,6 +30,15 @@ impl Program {
     }
 
     pub fn run(&self, machine: &mut Machine, row_counts: &[usize]) -> Result<()> {
+        self.run_and(machine, row_counts, || ())
+    }
+
+    pub fn run_and(
+        &self,
+        machine: &mut Machine,
+        row_counts: &[usize],
+        mut after_each: impl FnMut(),
+    ) -> Result<()> {
         for Instruction { name, op, counter, capacity } in &self.0 {
             let rows = *row_counts.get(*counter).ok_or_else(|| format!("`{name}` was given no row count"))?;
             require!(rows <= *capacity, "`{name}` has room for {capacity} rows, not {rows}");
@@ -37,6 +46,7 @@ impl Program {
                 op(machine, rows).map_err(|cause| format!("`{name}`: {cause}"))?;
             }
             PROGRESS.fetch_add(1, Relaxed);
+            after_each();
         }
         Ok(())
     }

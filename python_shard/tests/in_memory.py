@@ -8,7 +8,15 @@ import torch
 
 from shardline.layers.attention import cache_group
 from shardline.ops.collective import Alone
-from shardline.ops.interface import BLOCK_TOKENS, Capacity, LayerCache, Scoring, StepInputs
+from shardline.ops.interface import (
+    BLOCK_TOKENS,
+    RECURRENT,
+    Capacity,
+    LayerCache,
+    LayerState,
+    Scoring,
+    StepInputs,
+)
 from shardline.ops.native.backend import NativeBackend
 from shardline.ops.native.library import Machine
 from shardline.ops.reference.backend import ReferenceBackend
@@ -33,6 +41,7 @@ class Drawn(Quantized):
     """Random codes in groups of `size`, which act-order scatters."""
 
     def __init__(self, outputs, inputs, coding, size, scattered):
+        size, scattered = coding.fp4_group or size, scattered and not coding.fp4_group
         super().__init__(Stored(None), coding.bits, size)
         random, self._coding = np.random.default_rng(outputs * inputs), coding
         self._groups = (random.permutation(inputs) if scattered else np.arange(inputs)).astype(
@@ -45,6 +54,14 @@ class Drawn(Quantized):
         if coding.meaning is Meaning.FP8:
             self.codes[self.codes & 0x7F == 0x7F] = 0
         self.scales = ((random.random(grid) + 0.5) / top).astype(np.float16).astype(np.float32)
+        self.factors = self.scales[:, 0] / 256
+        if coding.fp4_group:
+            small = torch.from_numpy(self.scales * 256).to(torch.float8_e4m3fn).float().numpy()
+            self.scales = small * self.factors[:, None] * 16
+            self.factors *= 16
+
+    def groups_in_a_run(self):
+        return 4 if self._coding.fp4_group else 1
 
     def coding(self):
         return self._coding
@@ -54,7 +71,10 @@ class Drawn(Quantized):
 
     def read(self, outputs, inputs, groups):
         return Block(
-            self.codes[outputs][:, inputs], self.scales[outputs][:, groups], self.zeros[outputs][:, groups]
+            self.codes[outputs][:, inputs],
+            self.scales[outputs][:, groups],
+            self.zeros[outputs][:, groups],
+            self.factors[outputs],
         )
 
     def meant(self):
@@ -96,13 +116,28 @@ class Formula:
         return ops.pick(hidden)
 
 
-def attention(weights, heads, key_dim, value_dim, window=0, latent=False, **scoring):
+def attention(weights, heads, key_dim, value_dim, window=0, latent=False, kept_as=None, **scoring):
     """For a latent cache, `key_dim` is what follows the values."""
     kv_heads, query_dim = len(heads.key_values), key_dim + latent * value_dim
     widths = [len(heads.queries) * query_dim, kv_heads * key_dim, kv_heads * value_dim]
     table, scoring = weights.matrix(97, sum(widths)), Scoring(query_dim**-0.5, **scoring)
-    cache = LayerCache(kv_heads, query_dim, value_dim, cache_group(window), latent)
+    cache = LayerCache(kv_heads, query_dim, value_dim, cache_group(window), latent, kept_as)
     return lambda ops: ops.attend(*ops.columns(ops.embed(table, 0, "token"), widths), cache, heads, scoring)
+
+
+def recurrence(weights, heads, key_dim, value_dim, taps=4):
+    count = len(heads.queries)
+    widths = [2 * len(heads.key_values) * key_dim + count * value_dim, 2 * count]
+    table, learnt = weights.matrix(97, sum(widths)), (weights.vector(count), weights.vector(count))
+    learnt[0].slices[0].tensor.values.abs_()
+    latest, state = LayerState((taps - 1, widths[0])), LayerState((count, key_dim, value_dim))
+    taps = weights.vector(taps * widths[0])
+
+    def hidden(ops):
+        qkv, gates = ops.columns(ops.embed(table, 0, "token"), widths)
+        return ops.recur(ops.convolve(qkv, taps, latest), gates, *learnt, state, heads)
+
+    return hidden
 
 
 def loaded(weights, isa=None, dtype=torch.float32, threads=2):
@@ -116,8 +151,11 @@ def loaded(weights, isa=None, dtype=torch.float32, threads=2):
 
 
 def run_steps(backend, hidden, sequences, steps, window=0):
-    """Each step gives each sequence some more of its tokens. Returns every sequence's rows."""
-    longest, group = max(map(len, sequences)), cache_group(window)
+    """Each step gives each sequence some more of its tokens. Returns every sequence's rows.
+
+    `window` may be `RECURRENT`.
+    """
+    longest, group = max(map(len, sequences)), window if window is RECURRENT else cache_group(window)
     most_tokens = max(map(sum, steps))
     inputs = StepInputs(Capacity(most_tokens, max(most_tokens, len(sequences)), longest), [group])
     per_sequence = -(-longest // BLOCK_TOKENS)

@@ -7,9 +7,10 @@ import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from in_memory import Drawn, Formula, Weights, attention, loaded, run_steps
+from in_memory import Drawn, Formula, Weights, attention, loaded, recurrence, run_steps
 
 from shardline.ops.interface import (
+    RECURRENT,
     Alibi,
     CacheGroup,
     Capacity,
@@ -19,11 +20,12 @@ from shardline.ops.interface import (
     StepInputs,
 )
 from shardline.ops.native import isa as isa_module
+from shardline.ops.native.fusion import fusions
 from shardline.ops.native.library import KernelError, Machine, supports
 from shardline.ops.trace import Trace
 from shardline.problems import Problem
 from shardline.weights.plan import ShardPlan
-from shardline.weights.quantized import Coding
+from shardline.weights.quantized import Coding, Meaning
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=20)
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
@@ -66,7 +68,9 @@ def test_linear(isa, dtype, rows, outputs, inputs, bias, transposed):
     torch.testing.assert_close(*both(isa, dtype, weights, hidden, [range(rows)], [[rows]]), atol=3e-5, rtol=0)
 
 
-@pytest.mark.parametrize("coding", [*isa_module.CODINGS, Coding(4, 8), Coding(8, None)], ids=repr)
+@pytest.mark.parametrize(
+    "coding", [*isa_module.CODINGS, Coding(4, 8), Coding(8, None), Coding(4, 0, Meaning.MXFP4)], ids=repr
+)
 @settings(seeded, max_examples=8)
 @given(
     st.integers(1, 20),
@@ -189,12 +193,15 @@ def test_row_ops(isa, op, width):
         *({"window": window} for window in (1, 5, 16, 41)),
         {"cap": 0.8},
         {"latent": True},
+        {"sinks": 7},
+        {"kept_as": torch.float8_e4m3fn},
         {"alibi": Alibi(torch.linspace(0.01, 0.4, 7), 0.3)},
     ],
     ids=str,
 )
 def test_attentions_variants(isa, dtype, options):
     weights, steps = Weights(), [(1, 50), (33, 1), (1, 1), (0, 17), (45, 2)]
+    options = options | {"sinks": weights.vector(7, scale=3)} if "sinks" in options else options
     hidden = attention(weights, ShardPlan(0, 1).heads(7, 1), 6, 22, **options)
     found, expected = both(isa, dtype, weights, hidden, [range(80), range(71)], steps, options.get("window"))
     slack = attention_slack(isa, dtype, key_dim=6, latent=options.get("latent"))
@@ -219,6 +226,39 @@ def test_attention(isa, dtype, group, kv_heads, rank, dims, steps):
     ]
     found, expected = both(isa, dtype, weights, hidden, sequences, steps)
     torch.testing.assert_close(found, expected, atol=attention_slack(isa, dtype, dims[0]), rtol=0)
+
+
+@pytest.mark.parametrize(("key_dim", "value_dim", "taps"), [(5, 3, 2), (128, 128, 4), (16, 70, 5)])
+def test_the_recurrent_ops(isa, key_dim, value_dim, taps):
+    weights, sequences = Weights(), [range(40), range(50, 71)]
+    hidden = recurrence(weights, ShardPlan(1, 2).heads(9, 3), key_dim, value_dim, taps)
+    steps = [(1, 17), (2, 1), (1, 1), (0, 2), (36, 0)]
+    found, expected = both(isa, torch.float32, weights, hidden, sequences, steps, RECURRENT)
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+    whole = run_steps(loaded(weights, isa, threads=1), hidden, sequences, [(40, 21)], RECURRENT)
+    assert torch.equal(found, torch.cat(whole))
+
+
+@pytest.mark.parametrize("function", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("coding", [None, Coding(4, None)], ids=repr)
+def test_a_fused_gate_and_residual_change_no_bit(isa, function, coding, monkeypatch):
+    weights = Weights()
+    table, biases = weights.matrix(110, 70), (weights.vector(256), weights.vector(70))
+    up, down = (
+        weights.quantized(Drawn(*shape, coding, 32, False)) if coding else weights.matrix(*shape)
+        for shape in ((256, 70), (70, 128))
+    )
+
+    def hidden(ops):
+        x = ops.embed(table, 0, "token")
+        gate, factor = ops.columns(ops.linear(x, up, biases[0]), [128, 128])
+        return ops.add(x, ops.linear(ops.activate(gate, function, factor), down, biases[1]))
+
+    backend = loaded(weights, isa, torch.bfloat16)
+    assert len(fusions(Trace(Formula(hidden), 1), backend.storage.matrices)) == 2
+    (fused,) = run_steps(backend, hidden, [range(110)], [[1], [2], [107]])
+    monkeypatch.setattr("shardline.ops.native.backend.fusions", lambda *_: {})
+    assert torch.equal(fused, *run_steps(backend, hidden, [range(110)], [[110]]))
 
 
 @DTYPES

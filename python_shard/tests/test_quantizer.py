@@ -125,7 +125,8 @@ def uneven(tensors):
 
 
 DISTINCT = """mistral qwen2 qwen3 mixtral qwen3_moe gemma3 phi3-partial opt opt-projected opt-bare falcon-new
-falcon-multi-query falcon-alibi deepseek_v2 deepseek_v2-lite deepseek_v3-halves gpt2"""
+falcon-multi-query falcon-alibi deepseek_v2 deepseek_v2-lite deepseek_v3-halves gpt2 qwen3_5_moe gemma4
+gemma4-experts gpt_oss glm4_moe"""
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq"])
@@ -246,6 +247,21 @@ def test_a_run_that_is_stopped_anywhere_ends_with_the_same_bytes(llama, tmp_path
     quantize(llama, tmp_path / "out", **options)
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
     assert not (tmp_path / "out" / WORK_FOLDER).exists()
+
+
+def test_a_multimodal_model_with_shared_caches_resumes_and_keeps_its_other_parts(tmp_path, monkeypatch):
+    model, out = families.make_multimodal("gemma4", tmp_path / "model"), tmp_path / "out"
+    quantize(model, tmp_path / "whole")
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        interrupt(patch, 5)
+        quantize(model, out)
+    assert json.loads((out / STATE_FILE).read_text())["blocks_done"] == 3
+    quantize(model, out)
+    assert contents(out) == contents(tmp_path / "whole")
+    written = tensors_of(out)
+    assert all(
+        torch.equal(written[name], each) for name, each in tensors_of(model).items() if "vision" in name
+    )
 
 
 def test_spilling_everything_changes_no_byte(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from in_process import PROMPT, assert_close, logits_of, recipe_of
 from on_triton import for_a_thread
 
@@ -31,18 +32,44 @@ def test_every_family_matches_transformers(tmp_path, name):
     assert_close(found, Reference(model).distributions(tokens))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*families.NEWEST, "qwen3_5-multimodal", "gemma4-multimodal"])
+def test_the_newest_families_on_two_shards(tmp_path, name):
+    if name.endswith("-multimodal"):
+        model = families.make_multimodal(name.removesuffix("-multimodal"), tmp_path)
+        reference = Reference(model, kind=transformers.AutoModelForImageTextToText)
+    else:
+        reference = Reference(model := families.make(name, tmp_path))
+    found = logits_of(model, SHORT[:24], ranks=2, kernels=for_a_thread, chunks=(23,))
+    assert_close(found, reference.distributions(SHORT[:24]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4", "gpt_oss"])
+def test_the_self_test_passes_the_newest_ops(tmp_path, name):
+    path = families.make(name, tmp_path / "dense", hidden_size=64, intermediate_size=32)
+    path = formats.gpt_oss_mxfp4(path, tmp_path / "packed") if name == "gpt_oss" else path
+    recipe = recipe_of(path, Problems()).with_cache_dtype("fp8_e4m3fn" if name == "gemma4" else "")
+    model, checkpoint = recipe.build(Alone.plan, Problems())
+    backend = for_a_thread(torch.bfloat16, Alone())
+    backend.load(checkpoint.weights, lambda count: None)
+    assert not self_test.find_faults(backend, model, 64)
+
+
 WRITERS = {
     "gptq-act-order": [formats.gptq(4, 16, scattered=True)],
     "gptq-3-and-8-bits": [formats.gptq(3, 32), formats.gptq(8, 32), None],
     "compressed-tensors": [formats.packed(4, 32, symmetric=True), formats.packed(8, 16)],
     "fp8": [formats.fp8("weight_scale_inv", (16, 32))],
+    "fp4": [formats.fp4("mxfp4"), formats.fp4("nvfp4")],
 }
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(
-    ("family", "writers"), list(zip(["deepseek_v2", "qwen3", "mixtral", "mistral"], WRITERS, strict=True))
+    ("family", "writers"),
+    list(zip(["deepseek_v2", "qwen3", "mixtral", "mistral", "mixtral"], WRITERS, strict=True)),
 )
 def test_formats_on_uneven_shards(tmp_path, family, writers, dtype):
     sizes = {"hidden_size": 160, "intermediate_size": 96, "num_hidden_layers": 1}

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from in_memory import Drawn, Weights, attention, loaded
+from in_memory import Drawn, Weights, attention, loaded, recurrence
 from on_triton import (
     DEVICE,
     DTYPES,
@@ -16,7 +16,7 @@ from on_triton import (
 )
 
 from shardline.layers.attention import cache_group
-from shardline.ops.interface import Alibi, Experts, LayerCache, Rotary, Routing, Scoring
+from shardline.ops.interface import RECURRENT, Alibi, Experts, LayerCache, Rotary, Routing, Scoring
 from shardline.ops.native.isa import CODINGS
 from shardline.ops.triton import products
 from shardline.weights.handles import Matrix
@@ -259,16 +259,25 @@ def test_row_ops(case, dtype):
     assert_like_reference(weights, dtype, hidden, [range(7)], [[1], [6]])
 
 
-@each_dtype(["window-1", "window-21", "cap", "alibi", "latent"], quick=[1, 4])
+@each_dtype([(5, 3, 2), (16, 40, 4)])
+def test_the_recurrent_ops_in_padded_batches_too(case, dtype):
+    weights, steps = Weights(), [(18, 1), (1, 1), (0, 1), (2, 0)]
+    hidden = recurrence(weights, ShardPlan(1, 2).heads(6, 3), *case)
+    assert_like_reference(weights, dtype, hidden, [range(21), range(30, 33)], steps, RECURRENT, batches=[2])
+
+
+@each_dtype(["window-1", "window-21", "cap", "alibi", "latent", "sinks", "fp8"], quick=[1, 4, 5, 6])
 def test_attentions_variants(case, dtype):
+    weights, steps = Weights(), [(1, 50), (20, 1), (1, 1), (0, 19)]
     options = {
         "window-1": {"window": 1},
         "window-21": {"window": 21},
         "cap": {"cap": 0.8},
         "alibi": {"alibi": Alibi(torch.linspace(0.01, 0.4, 3), 0.3)},
         "latent": {"latent": True},
+        "sinks": {"sinks": weights.vector(3, scale=3)},
+        "fp8": {"kept_as": torch.float8_e4m3fn},
     }[case]
-    weights, steps = Weights(), [(1, 50), (20, 1), (1, 1), (0, 19)]
     hidden = attention(weights, ShardPlan(0, 1).heads(3, 1), 6, 22, **options)
     assert_like_reference(weights, dtype, hidden, [range(22), range(71)], steps, options.get("window"))
 

@@ -44,7 +44,8 @@ def _load() -> ctypes.CDLL:
         "sl_program_run": (c_char_p, [c_void_p, c_void_p, c_size_t, c_size_t]),
         "sl_progress": (c_uint64, []),
         "sl_waiting": (c_bool, []),
-        "sl_spend_flops": (c_uint64, [c_void_p]),
+        "sl_spend_flops": (c_uint64, [c_void_p, c_bool]),
+        "sl_program_time": (c_char_p, [c_void_p, c_void_p, c_size_t, c_size_t, POINTER(c_double)]),
     }
     for name, (result, arguments) in signatures.items():
         function = getattr(library, name)
@@ -101,8 +102,8 @@ class Machine:
         program.push(op, arrays, numbers)
         program.run(rows, 0)
 
-    def spend_flops(self) -> int:
-        return int(_library.sl_spend_flops(self.handle))
+    def spend_flops(self, in_bytes: bool = False) -> int:
+        return int(_library.sl_spend_flops(self.handle, in_bytes))
 
 
 class Program:
@@ -111,6 +112,7 @@ class Program:
     def __init__(self, machine: Machine) -> None:
         self._machine, self._handle = machine, _library.sl_program_new()
         self._tensors: list[torch.Tensor] = []
+        self._ops: list[str] = []
         weakref.finalize(self, _library.sl_program_free, self._handle)
 
     def push(
@@ -129,6 +131,13 @@ class Program:
             *((c_void_p * len(programs))(*(program._handle for program in programs)), len(programs)),
         )
         _check(_library.sl_program_push(self._handle, self._machine.handle, op.encode(), picked, *lists))
+        self._ops.append(op)
+
+    def time(self, tokens: int, outputs: int) -> list[tuple[str, float]]:
+        """Runs it, and gives each op's seconds."""
+        seconds = (c_double * len(self._ops))()
+        _check(_library.sl_program_time(self._handle, self._machine.handle, tokens, outputs, seconds))
+        return list(zip(self._ops, seconds, strict=True))
 
     def run(self, tokens: int, outputs: int) -> None:
         _check(_library.sl_program_run(self._handle, self._machine.handle, tokens, outputs))

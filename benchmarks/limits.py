@@ -1,0 +1,55 @@
+"""What this machine can do at most. Native loops measure it, since torch reaches neither limit on every CPU."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from serving import cpu_name
+from shardline.ops.native import isa
+from shardline.ops.native.library import Machine
+from shardline.ops.native.store import zero_pages
+
+READ_BYTES = 1 << 30
+
+
+class Limits:
+    def __init__(self) -> None:
+        self.cores = len(os.sched_getaffinity(0))
+        self.machine = Machine(isa.candidates()[0], self.cores)
+        self._memory = zero_pages(READ_BYTES // 4, torch.float32, huge=True).view(256, -1).fill_(1)
+        self._rates: dict[str, list[float]] = {"read": [], "floats": [], "bytes": []}
+
+    def measure(self) -> None:
+        """Call it in each round: a shared machine's limits move."""
+        works = (self._read, *(partial(self.machine.spend_flops, in_bytes) for in_bytes in (False, True)))
+        for rates, work in zip(self._rates.values(), works, strict=True):
+            rates.append(_best_rate(work))
+
+    @property
+    def bandwidth(self) -> float:
+        return statistics.median(self._rates["read"])
+
+    def peak(self, in_bytes: bool) -> float:
+        return statistics.median(self._rates["bytes" if in_bytes else "floats"])
+
+    def __str__(self) -> str:
+        return (
+            f"{self.cores} cores of {cpu_name()}, {self.machine.isa}. Memory reads at {self.bandwidth / 1e9:.1f} GB/s, "
+            f"and the peak is {self.peak(False) / 1e9:.0f} GFLOP/s, or {self.peak(True) / 1e9:.0f} GOP/s in 8 bits."
+        )
+
+    def _read(self) -> int:
+        self.machine.run_once("read", [self._memory], rows=len(self._memory))
+        return READ_BYTES
+
+
+def _best_rate(work: Callable[[], int]) -> float:
+    rates = []
+    for _ in range(8):
+        start = time.perf_counter()
+        rates.append(work() / (time.perf_counter() - start))
+    return max(rates)

@@ -1,0 +1,120 @@
+"""Where a step's time goes: op by op in this process, and what serving it over HTTP adds."""
+
+import argparse
+import random
+import statistics
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from limits import Limits
+from serving import serving, smol_folder
+from shardline import shard
+from shardline.ops.collective import Alone
+from shardline.ops.interface import BLOCK_TOKENS, Capacity, StepInputs
+from shardline.ops.native.backend import NativeBackend
+from shardline.ops.trace import Trace
+from shardline.problems import Problems
+from shardline.proto import control_pb2 as control
+from tables import table
+from workloads import over_http, single
+
+# Sequences, the tokens that each has already, and those that it adds.
+STEPS = {"One stream": (1, 96, 1), "16 streams": (16, 160, 1), "Prefill": (1, 512, 512)}
+KINDS = {"linear": "Products", "linear_quantized": "Products", "attend": "Attention"}
+
+
+class Bare:
+    """A model's recorded step, with nothing around it."""
+
+    def __init__(self, folder: Path, quantize: str, limits: Limits) -> None:
+        deployment = control.Deployment(
+            config_folder=str(folder), weights_path=str(folder), quantize=quantize
+        )
+        model, checkpoint = shard.read_recipe(deployment, Problems()).build(Alone.plan, Problems())
+        self._backend = NativeBackend(limits.machine, torch.bfloat16, Alone())
+        self._backend.load(checkpoint.weights, lambda count: None)
+        self._inputs = StepInputs(Capacity(512, 16, 1024), Trace(model, 1).groups)
+        blocks = 16 * 1024 // BLOCK_TOKENS
+        for blocks_of_slots in self._inputs.tables.values():
+            blocks_of_slots[:] = torch.arange(blocks).view(-1, 16).T
+        self._runner: Any = self._backend.bind(
+            model, self._inputs, dict.fromkeys(self._inputs.tables, blocks)
+        )
+        # Pages that were never written would all be read from one.
+        for start in range(0, 160, 32):
+            self.time(16, start, 32)
+        self.time(1, 0, 512)
+
+    def time(self, sequences: int, start: int, count: int) -> list[tuple[str, float]]:
+        inputs, rows = self._inputs, sequences * count
+        inputs.token_ids[:rows, 0] = torch.arange(rows) * 7 + 300
+        inputs.positions[:rows, 0] = torch.arange(start, start + count).repeat(sequences)
+        inputs.spans[:sequences] = torch.tensor([[slot, start, count] for slot in range(sequences)])
+        inputs.picked[:sequences, 0] = torch.arange(sequences) * count + count - 1
+        (segment,) = self._runner.segments
+        return list(segment.__self__.time(rows, sequences))
+
+    def stream_seconds(self) -> float:
+        """For each token of `workloads.single`, the choice of it included."""
+        greedy, spans = torch.zeros(1, 6, dtype=torch.float64), self._inputs.spans.numpy()
+        self.time(1, 32, 1)
+        began = time.perf_counter()
+        for position in range(32, 32 + 127):
+            spans[0, 1] = position
+            self._backend.draw(self._runner.step(1, 1), greedy)
+        return (time.perf_counter() - began) / 127
+
+
+def shares(bare: Bare, name: str, detailed: bool) -> list[str]:
+    runs = [bare.time(*STEPS[name]) for _ in range(5 if name == "Prefill" else 41)]
+    spent: Counter[str] = Counter()
+    for op in zip(*runs, strict=True):
+        spent[op[0][0] if detailed else KINDS.get(op[0][0], "Others")] += round(
+            1e9 * statistics.median(each[1] for each in op)
+        )
+    parts = ", ".join(
+        f"{kind.lower()} {nanoseconds / spent.total():.1%}" for kind, nanoseconds in spent.most_common()
+    )
+    return [name, f"{spent.total() / 1e6:.2f}", parts]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", type=Path)
+    parser.add_argument("--rounds", type=int, default=9, help="0 leaves out HTTP")
+    parser.add_argument("--detailed", action="store_true", help="list every op")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    folder, limits = arguments.model or smol_folder(), Limits()
+    for quantize in ("", "int4"):
+        limits.measure()
+        bare = Bare(folder, quantize, limits)
+        print(
+            table(
+                [quantize or "bf16", "ms", "Of which"],
+                [shares(bare, name, arguments.detailed) for name in STEPS],
+            )
+        )
+        if not arguments.rounds:
+            continue
+        with serving(str(folder), *(["--quantize", quantize] if quantize else [])) as server:
+            rounds = [
+                (
+                    bare.stream_seconds(),
+                    1 / single(over_http(server.url), random.Random(turn))["decode_tok_s"],
+                )
+                for turn in range(arguments.rounds)
+            ]
+        alone, served = (1e3 * statistics.median(each) for each in zip(*rounds, strict=True))
+        print(
+            f"A token takes {alone:.2f} ms here and {served:.2f} ms over HTTP: {1 - alone / served:.1%} is the rest\n"
+        )
+    print(limits)
+
+
+if __name__ == "__main__":
+    main()

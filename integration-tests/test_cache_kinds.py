@@ -1,0 +1,86 @@
+"""Recurrent, windowed and FP8 caches, through the real binary."""
+
+import json
+import os
+import random
+import signal
+
+import torch
+
+import families
+from harness import Server, completion, in_parallel, model_flags, run
+from tiny_models import Reference, assert_matches, echoed_logprobs
+
+SEEDED = {"temperature": 1, "seed": 7}
+
+
+def tokens(seed, count):
+    return random.Random(seed).choices(range(3, 200), k=count)
+
+
+def answer(server, prompt, count=60):
+    reply = server.ok("/v1/completions", completion(prompt, count, **SEEDED))
+    (choice,) = reply["choices"]
+    return (choice["token_ids"], choice["logprobs"]["token_logprobs"]), reply["usage"][
+        "prompt_tokens_details"
+    ]["cached_tokens"]
+
+
+def test_nothing_changes_a_recurrent_models_bits(tmp_path):
+    model, prompt = families.make("qwen3_5", tmp_path, torch.bfloat16), tokens(0, 70)
+    with Server(model, "--num-shard", 2, env={"PREFIX_CACHING": 0}) as server:
+        alone, _ = answer(server, prompt)
+        assert in_parallel(lambda own: answer(server, own), [prompt, tokens(1, 9), tokens(2, 90)])[0] == (
+            alone,
+            0,
+        )
+        turn = [*prompt, *alone[0], 5]
+        next_turn, _ = answer(server, turn)
+    flags = ["--max-batch-prefill-tokens", 19, "--max-batch-total-tokens", 320, "--speculate", 3]
+    with Server(model, "--num-shard", 2, *flags) as server:
+        assert "`--speculate` is off for this model" in server.log
+        assert answer(server, prompt) == (alone, 0)
+        assert answer(server, prompt) == (alone, 64)
+        assert answer(server, turn) == (next_turn, 128)
+        with server.held():
+            streams = [server.stream(prompt, 60, **SEEDED), server.stream(tokens(3, 30), 220)]
+        streams[0].read(5)
+        with server.held():
+            os.kill(server.shard_pid(1), signal.SIGKILL)
+        choices = [choice for (choice,) in streams[0].choices()]
+        assert [each["token_ids"][0] for each in choices] == alone[0]
+        assert [each["logprobs"]["token_logprobs"][0] for each in choices] == alone[1]
+        streams[1].all()
+        server.wait_for_restarts(1)
+
+
+def test_a_windowed_layer_holds_its_window_and_one_step(tmp_path):
+    window, step = 32, 16
+    model = families.make("mistral", tmp_path, sliding_window=window, max_position_embeddings=4096)
+    reference, prompt = Reference(model), tokens(0, 10 * window)
+    with Server(model, "--max-batch-prefill-tokens", step, "--max-batch-size", 1) as server:
+        # The whole pool, prefix cache included, is less than half of the prompt.
+        assert server.status()["kv_blocks"]["total"] == 9
+        assert_matches(server, reference, prompt, 20)
+        stream = server.stream(prompt, 3000).read(20)
+        with server.held():
+            assert 0 < server.status()["kv_blocks"]["in_use"] <= (window + step) // 16 + 1
+        stream.close()
+        assert answer(server, prompt, 1)[0] == answer(server, prompt, 1)[0]
+        assert answer(server, prompt, 1)[1] == 10 * window - 16
+
+
+def test_the_fp8_cache_takes_half_and_answers_nearly_alike(tmp_path):
+    model, prompt = families.make("mistral", tmp_path, torch.bfloat16, sliding_window=None), tokens(0, 100)
+    flag = ["--kv-cache-dtype", "fp8_e4m3fn"]
+    usual, small = (
+        json.loads(run("check", "--json", *model_flags(model, *flags)).stdout)["plan"]["ranks"][0][
+            "cache_bytes"
+        ]
+        for flags in ([], flag)
+    )
+    assert usual == 2 * small
+    with Server(model, *flag) as server:
+        found = echoed_logprobs(server.complete(prompt, 0, echo=True))
+    assert 0.005 < (found - Reference(model).logprobs(prompt)).abs().mean() < 0.1
+    assert "fp8_e4m3fn" in run(*model_flags(model, "--kv-cache-dtype", "fp8_e5m2")).stderr
