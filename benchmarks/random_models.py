@@ -21,6 +21,8 @@ class Arithmetic:
     every_token: int
     last_token: int
     attention_width: int
+    # For each token, in bf16.
+    cache_bytes: int
 
     @staticmethod
     def of(model: Path) -> "Arithmetic":
@@ -28,9 +30,11 @@ class Arithmetic:
         hidden, layers, mlp = config.hidden_size, config.num_hidden_layers, 3 * config.intermediate_size
         projections = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
         every, last = layers * (projections + mlp) - mlp, mlp + config.vocab_size
-        return Arithmetic(
-            2 * hidden * every, 2 * hidden * last, layers * config.num_attention_heads * config.head_dim
+        queries, keys = (
+            layers * config.head_dim * heads
+            for heads in (config.num_attention_heads, config.num_key_value_heads)
         )
+        return Arithmetic(2 * hidden * every, 2 * hidden * last, queries, 4 * keys)
 
     def products(self, count: int) -> int:
         return count * self.every_token + self.last_token

@@ -59,13 +59,13 @@ class Bare:
         return list(segment.__self__.time(rows, sequences))
 
     def stream_seconds(self) -> float:
-        """For each token of `workloads.single`, the choice of it included."""
-        greedy, spans = torch.zeros(1, 6, dtype=torch.float64), self._inputs.spans.numpy()
+        """For each token of `workloads.single`."""
+        spans = self._inputs.spans.numpy()
         self.time(1, 32, 1)
         began = time.perf_counter()
         for position in range(32, 32 + 127):
             spans[0, 1] = position
-            self._backend.draw(self._runner.step(1, 1), greedy)
+            self._runner.step(1, 1)
         return (time.perf_counter() - began) / 127
 
 

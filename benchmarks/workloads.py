@@ -27,10 +27,9 @@ def first_token(stream: Stream) -> Figures:
     return {"ttft_ms": 1000 * (stream.arrivals[0] - stream.start)}
 
 
-def single(complete: Complete, rng: random.Random) -> Figures:
-    """One stream of 128 tokens."""
-    (stream,) = complete([words(rng, 32)], 128)
-    return {"decode_tok_s": 127 / (stream.end - stream.arrivals[0])}
+def single(complete: Complete, rng: random.Random, tokens: int = 128) -> Figures:
+    (stream,) = complete([words(rng, 32)], tokens)
+    return {"decode_tok_s": (tokens - 1) / (stream.end - stream.arrivals[0])}
 
 
 def batch(complete: Complete, rng: random.Random, count: int = 16) -> Figures:

@@ -6,7 +6,7 @@ use crate::{
     cli::Settings,
     driver,
     failure::Failure,
-    proto::control::Deployment,
+    proto::control::{Deployment, MemoryPlan},
     scheduler::{Kind, Limits},
     status::State,
     supervisor::{Processes, Sockets, Supervisor},
@@ -74,6 +74,7 @@ impl Launch {
             pools,
             offloaded: !deployment.offloaded.is_empty(),
             outputs: deployment.max_outputs as usize,
+            rounds: rounds(&deployment, &plan),
             shortcuts: settings.shortcuts,
         };
         // Under `--shards-only` it is never given a request, and only notices a link that breaks.
@@ -109,6 +110,15 @@ impl Launch {
         }
         self.processes.stop().await;
     }
+}
+
+/// On a CPU a step's round trip takes about a millisecond from the kernels' own cores. A small model's tokens
+/// share one, and then arrive together: at most some 50 ms apart.
+fn rounds(deployment: &Deployment, plan: &MemoryPlan) -> usize {
+    const BYTES_A_STEP: u64 = 1_400_000_000;
+    let weights: u64 = plan.ranks.iter().map(|rank| rank.weight_bytes).sum();
+    let applies = deployment.kernels == "native" && deployment.offloaded.is_empty();
+    if applies { (BYTES_A_STEP / weights.max(1)).clamp(1, 4) as usize } else { 1 }
 }
 
 fn compute_type(deployment: &Deployment) -> HeaderValue {

@@ -24,10 +24,12 @@ use std::{
 const TILE_ROWS: usize = 6;
 /// A tile's packed activations take turns, one cache line from each row.
 const LINE_FLOATS: usize = LINE_BYTES / size_of::<f32>();
-/// Weights that all tiles of a block use before moving on.
-const STRETCH_BYTES: usize = 64 << 10;
-/// How far a lone tile prefetches ahead of itself, in all its panels together.
-const STREAM_AHEAD_BYTES: usize = 1024;
+/// Weights that all tiles of a block use before moving on. A few tiles must share them in the first-level
+/// cache to keep up with memory. Many tiles would rather put their sums down less often.
+const STRETCH_BYTES: [usize; 2] = [8 << 10, 64 << 10];
+const FEW_TILES: usize = 4;
+/// How far ahead weights are prefetched, at least.
+const AHEAD_BYTES: usize = 16 << 10;
 
 /// Arrays: packed, and then as [`Output::take`] says.
 pub fn linear<S: Simd, E: Element>(simd: S, arguments: &mut Arguments) -> Result<Op> {
@@ -119,24 +121,24 @@ impl<S: Simd, E: Element> Product<S, E> {
         // Only a lone tile has fewer than three rows, so all of these tiles are equally wide.
         let width = tile_width::<S>(tiling.rows);
         let (panels, panel_stride) = (width / S::PANEL, pairs * 2 * S::PANEL);
-        let stretch = if tiles.len() == 1 { pairs } else { STRETCH_BYTES / (panels * Self::PAIR_BYTES) };
-        // Together, the tiles of a stretch prefetch the next one at an even pace.
+        let longest = STRETCH_BYTES[usize::from(tiles.len() > FEW_TILES)] / (panels * Self::PAIR_BYTES);
+        let stretch = pairs.div_ceil(pairs.div_ceil(longest)).next_multiple_of(Self::LINE_PAIRS);
+        let (stretches, ahead) =
+            (pairs.div_ceil(stretch), AHEAD_BYTES.div_ceil(longest * panels * Self::PAIR_BYTES));
+        // Together, the tiles of a stretch prefetch a later one at an even pace.
         let prefetch_step = LINE_BYTES.div_ceil(tiles.len());
         for column in (0..GROUP).step_by(width) {
             let panel = self.matrix.panel::<S>(group * GROUP + column).cast_const();
-            for first_pair in (0..pairs).step_by(stretch) {
+            for (index, first_pair) in (0..pairs).step_by(stretch).enumerate() {
                 let count = stretch.min(pairs - first_pair);
                 let weights = panel.wrapping_add(first_pair * 2 * S::PANEL);
-                let next_stretch = match first_pair + count < pairs {
-                    true => weights.wrapping_add(count * 2 * S::PANEL),
-                    false => panel.wrapping_add(panels * panel_stride),
-                };
+                let (columns_on, later) = ((index + ahead) / stretches, (index + ahead) % stretches);
+                let later =
+                    panel.wrapping_add(columns_on * panels * panel_stride + later * stretch * 2 * S::PANEL);
                 for (turn, tile) in tiles.clone().enumerate() {
                     let rows = tiling.rows_of(tile..tile + 1);
-                    let prefetch = match tiles.len() {
-                        1 => weights.wrapping_byte_add(STREAM_AHEAD_BYTES / panels),
-                        turns => next_stretch.wrapping_byte_add(count * Self::PAIR_BYTES * turn / turns),
-                    };
+                    let prefetch =
+                        later.wrapping_byte_add(turn * count * Self::PAIR_BYTES * prefetch_step / LINE_BYTES);
                     let sums = &mut sums[(rows.start - first_row) * GROUP..][..rows.len() * GROUP];
                     let tile = Tile {
                         activations: activations
@@ -197,7 +199,9 @@ impl<S: Simd, E: Element> Product<S, E> {
                 for pair in 0..tile.pairs {
                     for _ in 0..Self::PAIR_BYTES.div_ceil(LINE_BYTES) {
                         for panel in 0..panels {
-                            simd.prefetch(prefetch.wrapping_add(panel * tile.panel_stride * size_of::<E>()));
+                            simd.prefetch_far(
+                                prefetch.wrapping_add(panel * tile.panel_stride * size_of::<E>()),
+                            );
                         }
                         prefetch = prefetch.wrapping_add(tile.prefetch_step);
                     }

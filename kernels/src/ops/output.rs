@@ -85,16 +85,30 @@ impl Output {
                 let gates = &gates[(rows.start - all.start) * GROUP..];
                 simd.enter(
                     #[inline(always)]
-                    || self.deliver(sums.as_chunks().0, gates.as_chunks().0, rows, group),
+                    || self.deliver(simd, sums.as_chunks().0, gates.as_chunks().0, rows, group),
                 )
             });
         });
     }
 
     #[inline(always)]
-    fn deliver(&self, sums: &[[f32; GROUP]], gates: &[[f32; GROUP]], rows: Range<usize>, group: usize) {
+    fn deliver<S: Simd>(
+        &self,
+        simd: S,
+        sums: &[[f32; GROUP]],
+        gates: &[[f32; GROUP]],
+        rows: Range<usize>,
+        group: usize,
+    ) {
         let columns = group * GROUP..self.out.width.min((group + 1) * GROUP);
         for ((row, &sums), &gates) in rows.zip(sums).zip(gates) {
+            // This thread's next task is usually the next group.
+            for at in (columns.end..self.out.width.min(columns.end + GROUP)).step_by(16) {
+                simd.prefetch_to_write(self.out.row_ptr(row).wrapping_add(at).cast());
+                if let Finish::Add(residual) = &self.finish {
+                    simd.prefetch_far(residual.row_ptr(row).wrapping_add(at).cast());
+                }
+            }
             let mut values = self.biased(sums, columns.start + self.outputs() - self.out.width);
             match &self.finish {
                 Finish::Plain => {}

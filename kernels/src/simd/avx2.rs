@@ -109,12 +109,15 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn dot_nibbles(self, codes: __m256, x: __m256, sum: __m256) -> __m256 {
+    fn dot_in_halves(self, codes: __m256, x: __m256, halves: __m256) -> __m256 {
         // SAFETY: `self` proves the features.
-        unsafe {
-            let pairs = _mm256_maddubs_epi16(ints(codes), ints(x));
-            self.add_words(sum, lanes(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
-        }
+        unsafe { lanes(_mm256_add_epi16(ints(halves), _mm256_maddubs_epi16(ints(codes), ints(x)))) }
+    }
+
+    #[inline(always)]
+    fn join_halves(self, halves: __m256) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe { lanes(_mm256_madd_epi16(ints(halves), _mm256_set1_epi16(1))) }
     }
 
     #[inline(always)]
@@ -174,6 +177,20 @@ impl Simd for Avx2 {
     fn prefetch(self, address: *const u8) {
         // SAFETY: a prefetch never faults.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    #[inline(always)]
+    fn prefetch_far(self, address: *const u8) {
+        // SAFETY: a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    }
+
+    #[inline(always)]
+    fn prefetch_to_write(self, address: *const u8) {
+        // SAFETY: a prefetch never faults, and the CPUs with AVX2 that lack this one skip it.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+        }
     }
 
     #[inline(always)]

@@ -127,12 +127,15 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     }
 
     #[inline(always)]
-    fn dot_nibbles(self, codes: __m512, x: __m512, sum: __m512) -> __m512 {
+    fn dot_in_halves(self, codes: __m512, x: __m512, halves: __m512) -> __m512 {
         // SAFETY: `self` proves the features.
-        unsafe {
-            let pairs = _mm512_maddubs_epi16(ints(codes), ints(x));
-            self.add_words(sum, lanes(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1))))
-        }
+        unsafe { lanes(_mm512_add_epi16(ints(halves), _mm512_maddubs_epi16(ints(codes), ints(x)))) }
+    }
+
+    #[inline(always)]
+    fn join_halves(self, halves: __m512) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { lanes(_mm512_madd_epi16(ints(halves), _mm512_set1_epi16(1))) }
     }
 
     #[inline(always)]
@@ -206,6 +209,20 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     fn prefetch(self, address: *const u8) {
         // SAFETY: a prefetch never faults.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    #[inline(always)]
+    fn prefetch_far(self, address: *const u8) {
+        // SAFETY: a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    }
+
+    #[inline(always)]
+    fn prefetch_to_write(self, address: *const u8) {
+        // SAFETY: a prefetch never faults, and the CPUs with AVX2 that lack this one skip it.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+        }
     }
 
     #[inline(always)]

@@ -50,7 +50,13 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// The entry that each byte chooses. All are below 16.
     fn look_up_bytes(self, table: &[u8; 16], bytes: Self::Vector) -> Self::Vector;
     /// Adds the products of each lane's four codes, all below 128, with four signed bytes.
-    fn dot_nibbles(self, codes: Self::Vector, x: Self::Vector, sum: Self::Vector) -> Self::Vector;
+    #[inline(always)]
+    fn dot_nibbles(self, codes: Self::Vector, x: Self::Vector, sum: Self::Vector) -> Self::Vector {
+        self.add_words(sum, self.join_halves(self.dot_in_halves(codes, x, self.splat(0.0))))
+    }
+    /// The same into a lane's two 16-bit halves, which have room for 32 inputs of codes below 16.
+    fn dot_in_halves(self, codes: Self::Vector, x: Self::Vector, halves: Self::Vector) -> Self::Vector;
+    fn join_halves(self, halves: Self::Vector) -> Self::Vector;
     /// The same for any codes, less 128. No byte of `x` may be -128.
     fn dot_bytes(self, codes: Self::Vector, x: Self::Vector, sum: Self::Vector) -> Self::Vector;
 
@@ -115,6 +121,14 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// A hint: any address will do.
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
+
+    /// Into the second-level cache, which can wait for several times as many lines from memory as the first.
+    #[inline(always)]
+    fn prefetch_far(self, _address: *const u8) {}
+
+    /// Takes the line from the core that read it last.
+    #[inline(always)]
+    fn prefetch_to_write(self, _address: *const u8) {}
 
     /// # Safety
     /// `from` must point to `LANES` readable elements, here and in the other loads.

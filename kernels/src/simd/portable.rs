@@ -94,7 +94,13 @@ impl<const N: usize, const TILE: usize, const DOT: bool> Simd for Portable<N, TI
     }
 
     #[inline(always)]
-    fn dot_nibbles(self, codes: [f32; N], x: [f32; N], sum: [f32; N]) -> [f32; N] {
+    fn join_halves(self, whole: [f32; N]) -> [f32; N] {
+        whole
+    }
+
+    // Whole words are as quick here.
+    #[inline(always)]
+    fn dot_in_halves(self, codes: [f32; N], x: [f32; N], sum: [f32; N]) -> [f32; N] {
         self.add_words(sum, from_words(|lane| dot_of_four(codes[lane], 0, x[lane])))
     }
 

@@ -21,6 +21,7 @@ pub fn entry(entry: &Entry, sampling: &shard::Sampling) -> shard::Entry {
         count: entry.positions.len() as u32,
         sample: entry.sample,
         guesses: entry.guesses.clone(),
+        further: entry.further as u32,
         restore_state: entry.restore,
         save_state: entry.save,
     }

@@ -21,6 +21,8 @@ pub use step::*;
 
 /// With a second step waiting on the shards, they never idle through a round trip.
 const MOST_IN_FLIGHT: u64 = 2;
+/// More sequences make each round longer, so a step has fewer.
+const MOST_TOKENS_OF_ROUNDS: usize = 32;
 
 #[derive(Clone, Debug)]
 pub struct Limits {
@@ -33,6 +35,8 @@ pub struct Limits {
     pub offloaded: bool,
     /// The most tokens that one step samples and guesses together.
     pub outputs: usize,
+    /// The most tokens that a decode step samples for a sequence, one after another.
+    pub rounds: usize,
     pub shortcuts: Shortcuts,
 }
 
@@ -127,6 +131,9 @@ impl Scheduler {
         if self.in_flight() > 0 && self.running.iter().any(Running::has_guess) {
             return None;
         }
+        if self.in_flight() > 0 && (self.rounds() > 1 || self.running.iter().any(|running| running.runs_on)) {
+            return None;
+        }
         if self.running.iter().any(|running| running.awaits_its_window(&self.pools)) {
             return None;
         }
@@ -152,15 +159,16 @@ impl Scheduler {
         let shares = self.shares();
         let planned: usize = shares.iter().map(|(_, positions)| positions.len()).sum();
         let mut spare = (self.limits.step_tokens - planned).min(self.limits.outputs - shares.len());
-        let mut entries = Vec::new();
+        let (mut entries, rounds) = (Vec::new(), self.rounds());
         for (index, positions) in shares {
             let running = &mut self.running[index];
             let mut guesses = running.guess(spare.min(self.limits.shortcuts.guesses));
-            if !self.pools.grow(&mut running.holding, positions.end + guesses.len()) {
-                guesses.clear();
+            let mut further = (rounds - 1).min(running.tokens_left().saturating_sub(1));
+            if !self.pools.grow(&mut running.holding, positions.end + guesses.len() + further) {
+                (guesses, further) = (Vec::new(), 0);
             }
             spare -= guesses.len();
-            entries.push(running.plan(positions, guesses, number, &mut self.pools));
+            entries.push(running.plan(positions, guesses, further, number, &mut self.pools));
         }
         if entries.is_empty() {
             return None;
@@ -241,6 +249,15 @@ impl Scheduler {
             }
         }
         shares
+    }
+
+    /// Above 1 only while all just decode, and nobody waits for the step's end.
+    fn rounds(&self) -> usize {
+        let plain = self.running.iter().all(Running::only_decodes) && !self.pools.has_states();
+        if !plain || self.running.is_empty() || !self.waiting.is_empty() {
+            return 1;
+        }
+        (MOST_TOKENS_OF_ROUNDS.min(self.limits.step_tokens) / self.running.len()).clamp(1, self.limits.rounds)
     }
 
     fn grow_running(&mut self) -> bool {

@@ -106,6 +106,8 @@ pub struct Running {
     published: usize,
     /// Tokens that steps in flight will sample, beside any that they have guessed.
     pending: usize,
+    /// Whether a step in flight samples further tokens for it.
+    pub runs_on: bool,
     /// 0 until a step names it.
     pub last_step: u64,
 }
@@ -129,6 +131,7 @@ impl Running {
             computed,
             published: shared,
             pending: 0,
+            runs_on: false,
             last_step: 0,
         }
     }
@@ -161,6 +164,18 @@ impl Running {
             && pools.is_past_a_window(self.planned)
     }
 
+    pub fn only_decodes(&self) -> bool {
+        let sequence = &self.sequence;
+        self.planned >= self.admitted_len
+            && !sequence.is_guided
+            && sequence.suspicion.is_none()
+            && !self.has_guess()
+    }
+
+    pub fn tokens_left(&self) -> usize {
+        self.sequence.most_tokens - self.sequence.tokens.len()
+    }
+
     pub fn has_guess(&self) -> bool {
         self.computed >= self.admitted_len && self.sequence.guesser.as_ref().is_some_and(Guesser::has_guess)
     }
@@ -184,11 +199,12 @@ impl Running {
         self.planned..if complete || lacks_mask { self.planned } else { end }
     }
 
-    /// The tables must already hold the positions and the guesses.
+    /// The tables must already hold the positions, and the guesses or further tokens.
     pub fn plan(
         &mut self,
         positions: Range<usize>,
         guesses: Vec<u32>,
+        further: usize,
         step: u64,
         pools: &mut Pools,
     ) -> Entry {
@@ -204,7 +220,7 @@ impl Running {
         let restore = self.holding.snapshots.first().copied().filter(|_| admission.is_some());
         let save = (self.snapshots.as_ref().zip(pools.states()))
             .and_then(|(snapshots, states)| snapshots.room_at(positions.end, states, &mut self.holding));
-        (self.planned, self.last_step) = (positions.end, step);
+        (self.planned, self.last_step, self.runs_on) = (positions.end, step, further > 0);
         self.pending += usize::from(sample);
         let part = match positions.end.cmp(&self.admitted_len) {
             Ordering::Less => Part::Chunk,
@@ -221,6 +237,7 @@ impl Running {
             save,
             positions,
             guesses,
+            further,
             sample,
             mask,
             part,
@@ -229,7 +246,7 @@ impl Running {
 
     pub fn record(&mut self, entry: &Entry, produced: Produced) -> Vec<Event> {
         let least = usize::from(entry.sample);
-        if !(least..=least + entry.guesses.len()).contains(&produced.sampled.len()) {
+        if !(least..=least + entry.guesses.len() + entry.further).contains(&produced.sampled.len()) {
             return vec![Event::Failed(format!("a step returned {} tokens", produced.sampled.len()))];
         }
         let (sequence, right) = (&mut self.sequence, produced.sampled.len() - least);

@@ -53,6 +53,8 @@ pub struct Entry {
     pub positions: Range<usize>,
     /// What may follow. The step samples one more token for each of them that proves right.
     pub guesses: Vec<u32>,
+    /// How many times the step goes on to compute the token just sampled, and to sample another.
+    pub further: usize,
     pub sample: bool,
     pub mask: Option<Mask>,
     pub part: Part,

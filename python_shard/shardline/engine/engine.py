@@ -115,6 +115,8 @@ class Engine:
                 slot = self._update_slot(entry, may_admit)
                 if entry.guesses:
                     self._check_guesses(entry, spare_outputs)
+                if entry.further:
+                    self._check_further(entry)
                 self._check_snapshots(entry)
                 self._place(entry, slot, len(placed), rows)
             except BadEntry as error:
@@ -133,7 +135,30 @@ class Engine:
                     self._runner.copy_state(self._own_state(each), each.entry.save_state)
                 if each.entry.start < each.slot.scored.stop:
                     self._score(each)
+            self._go_on([each for each in placed.values() if each.entry.further])
         return lambda: result
+
+    def _go_on(self, running: Sequence[Placed]) -> None:
+        """Samples their `further` tokens."""
+        while running := [each for each in running if each.entry.further]:
+            # One whose draw failed has no token to go on from. Where draws are read later, it has some.
+            if not (
+                running := [
+                    each for each in running if each.slot.length > each.entry.start + each.entry.count
+                ]
+            ):
+                return
+            for row, each in enumerate(running):
+                done, each.first_row = each.entry, row
+                each.entry = protocol.Entry(
+                    slot=done.slot,
+                    start=done.start + done.count,
+                    count=1,
+                    sample=True,
+                    further=done.further - 1,
+                )
+                self._place(each.entry, each.slot, row, row)
+            self._compute(len(running), running)
 
     def _update_slot(self, entry: protocol.Entry, may_admit: bool) -> Slot:
         if entry.HasField("admission"):
@@ -180,6 +205,12 @@ class Engine:
         if max(entry.guesses) >= self._vocabulary:
             raise BadEntry(f"token {max(entry.guesses)} is not below the vocabulary's {self._vocabulary}")
 
+    def _check_further(self, entry: protocol.Entry) -> None:
+        if entry.allowed or entry.guesses or entry.HasField("save_state") or not entry.sample:
+            raise BadEntry(
+                "`further` needs `sample`, and cannot go with `allowed`, `guesses` or `save_state`"
+            )
+
     def _check_snapshots(self, entry: protocol.Entry) -> None:
         for name in ("restore_state", "save_state"):
             if entry.HasField(name) and getattr(entry, name) >= (states := self._blocks.get(RECURRENT, 0)):
@@ -190,7 +221,7 @@ class Engine:
 
     def _place(self, entry: protocol.Entry, slot: Slot, index: int, row: int) -> None:
         start, count = entry.start, entry.count + len(entry.guesses)
-        known, end = start + entry.count, start + count
+        known, end = start + entry.count, start + count + entry.further
         if (
             known == start
             or known > slot.length
@@ -208,7 +239,7 @@ class Engine:
         self._token_ids[row : row + entry.count] = slot.tokens[start:known]
         if entry.guesses:
             self._token_ids[row + entry.count : row + count] = entry.guesses
-        self._positions[row : row + count] = self._counting[start:end]
+        self._positions[row : row + count] = self._counting[start : start + count]
         self._spans[index] = (entry.slot, start, count)
 
     def _compute(self, rows: int, sampling: Sequence[Placed]) -> None:

@@ -76,7 +76,7 @@ class Step(_message.Message):
     def __init__(self, generation: _Optional[int] = ..., number: _Optional[int] = ..., entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ...) -> None: ...
 
 class Entry(_message.Message):
-    __slots__ = ("slot", "admission", "new_blocks", "start", "count", "sample", "allowed", "guesses", "restore_state", "save_state")
+    __slots__ = ("slot", "admission", "new_blocks", "start", "count", "sample", "allowed", "guesses", "restore_state", "save_state", "further")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     ADMISSION_FIELD_NUMBER: _ClassVar[int]
     NEW_BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -87,6 +87,7 @@ class Entry(_message.Message):
     GUESSES_FIELD_NUMBER: _ClassVar[int]
     RESTORE_STATE_FIELD_NUMBER: _ClassVar[int]
     SAVE_STATE_FIELD_NUMBER: _ClassVar[int]
+    FURTHER_FIELD_NUMBER: _ClassVar[int]
     slot: int
     admission: Admission
     new_blocks: _containers.RepeatedCompositeFieldContainer[Blocks]
@@ -97,7 +98,8 @@ class Entry(_message.Message):
     guesses: _containers.RepeatedScalarFieldContainer[int]
     restore_state: int
     save_state: int
-    def __init__(self, slot: _Optional[int] = ..., admission: _Optional[_Union[Admission, _Mapping]] = ..., new_blocks: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., sample: bool = ..., allowed: _Optional[bytes] = ..., guesses: _Optional[_Iterable[int]] = ..., restore_state: _Optional[int] = ..., save_state: _Optional[int] = ...) -> None: ...
+    further: int
+    def __init__(self, slot: _Optional[int] = ..., admission: _Optional[_Union[Admission, _Mapping]] = ..., new_blocks: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., sample: bool = ..., allowed: _Optional[bytes] = ..., guesses: _Optional[_Iterable[int]] = ..., restore_state: _Optional[int] = ..., save_state: _Optional[int] = ..., further: _Optional[int] = ...) -> None: ...
 
 class Blocks(_message.Message):
     __slots__ = ("ids",)

@@ -23,7 +23,7 @@ use crate::{
     pool::Scratch,
     simd::Simd,
 };
-use products::History;
+use products::{AHEAD, History};
 use scoring::{STRETCH, Scoring};
 use std::ops::Range;
 
@@ -145,11 +145,12 @@ impl<S: Simd, E: Element> Attention<S, E> {
             }
         }
         machine.pool.run(tasks.len(), &|task, scratch| {
+            let stream = self.stream(&tasks[task], tasks.get(task + 1));
             // The constant spares other types this code.
             if const { S::PAIR_DOT && E::PAIRED } && self.shape.paired {
-                self.any_tile::<2>(&tasks[task], scratch)
+                self.any_tile::<2>(&tasks[task], &stream, scratch)
             } else {
-                self.any_tile::<1>(&tasks[task], scratch)
+                self.any_tile::<1>(&tasks[task], &stream, scratch)
             }
         });
         Ok(())
@@ -217,18 +218,40 @@ impl<S: Simd, E: Element> Attention<S, E> {
         }
     }
 
-    fn any_tile<const IN_LANE: usize>(&self, task: &Task, scratch: &mut Scratch) {
+    /// See [`History::stream`]. A head's later tasks find it in the CPU's caches.
+    fn stream<'a>(&self, task: &Task<'a>, next: Option<&Task<'a>>) -> Vec<*const E> {
+        let parts = |task: &Task<'a>, skipped: usize| {
+            let Span { positions, blocks, .. } = task.span;
+            let first = self.scoring.visible_from(positions.start).start / BLOCK_TOKENS;
+            let (cold, offset) = (task.queries.start == 0, self.shape.head_offset(task.kv_head) + skipped);
+            let blocks = if cold { &blocks[first..=positions.start / BLOCK_TOKENS] } else { &[] };
+            blocks
+                .iter()
+                .map(move |&block| self.cache.row_ptr(block as usize).wrapping_add(offset).cast_const())
+        };
+        let values = if self.shape.latent { 0 } else { BLOCK_TOKENS * self.shape.key_dim };
+        let next =
+            next.filter(|_| task.queries.start == 0).into_iter().flat_map(|next| parts(next, 0).take(AHEAD));
+        parts(task, 0).chain(parts(task, values)).chain(next).collect()
+    }
+
+    fn any_tile<const IN_LANE: usize>(&self, task: &Task, stream: &[*const E], scratch: &mut Scratch) {
         match task.queries.len() {
-            1 => self.tile::<1, IN_LANE>(task, scratch),
-            2 => self.tile::<2, IN_LANE>(task, scratch),
-            3 => self.tile::<3, IN_LANE>(task, scratch),
-            4 => self.tile::<4, IN_LANE>(task, scratch),
-            5 => self.tile::<5, IN_LANE>(task, scratch),
-            _ => self.tile::<6, IN_LANE>(task, scratch),
+            1 => self.tile::<1, IN_LANE>(task, stream, scratch),
+            2 => self.tile::<2, IN_LANE>(task, stream, scratch),
+            3 => self.tile::<3, IN_LANE>(task, stream, scratch),
+            4 => self.tile::<4, IN_LANE>(task, stream, scratch),
+            5 => self.tile::<5, IN_LANE>(task, stream, scratch),
+            _ => self.tile::<6, IN_LANE>(task, stream, scratch),
         }
     }
 
-    fn tile<const ROWS: usize, const IN_LANE: usize>(&self, task: &Task, scratch: &mut Scratch) {
+    fn tile<const ROWS: usize, const IN_LANE: usize>(
+        &self,
+        task: &Task,
+        stream: &[*const E],
+        scratch: &mut Scratch,
+    ) {
         let Task { span, kv_head, .. } = *task;
         let Shape { key_dim, value_dim, padded_dim, .. } = self.shape;
         let heads = self.shape.heads_of(kv_head);
@@ -245,6 +268,7 @@ impl<S: Simd, E: Element> Attention<S, E> {
             blocks,
             kv_head,
             shape: self.shape,
+            stream,
         };
         let longest = position(ROWS - 1) + 1 - first;
         // Room for a last pass of whole vectors; the extra line spreads the rows over the cache's sets.

@@ -2,6 +2,7 @@
 
 use super::{BLOCK_TOKENS, MOST_VECTORS, Shape};
 use crate::{array::View, element::Element, ops::tiles::LINE_BYTES, simd::Simd};
+use std::ops::Range;
 
 /// One KV head of one sequence, from some block on. A lane holds one element, or two of bf16.
 pub struct History<'a, S, E, const IN_LANE: usize> {
@@ -10,7 +11,13 @@ pub struct History<'a, S, E, const IN_LANE: usize> {
     pub blocks: &'a [i32],
     pub kv_head: usize,
     pub shape: Shape,
+    /// Empty unless this comes from memory. Then it is the keys of each block, the values of each, and the keys
+    /// of the next task's first blocks: all in the order in which they are read.
+    pub stream: &'a [*const E],
 }
+
+/// How many blocks of a stream are prefetched ahead.
+pub const AHEAD: usize = 8;
 
 impl<S: Simd, E: Element, const IN_LANE: usize> History<'_, S, E, IN_LANE> {
     /// Few rows take more vectors at once, to have enough independent sums.
@@ -23,6 +30,16 @@ impl<S: Simd, E: Element, const IN_LANE: usize> History<'_, S, E, IN_LANE> {
     fn block(&self, index: usize) -> *const E {
         let block = self.blocks[index.min(self.blocks.len() - 1)];
         self.cache.row_ptr(block as usize).wrapping_add(self.shape.head_offset(self.kv_head))
+    }
+
+    /// Blocks lie anywhere, so the hardware cannot guess the next one.
+    #[inline(always)]
+    fn prefetch(&self, place: usize, bytes: Range<usize>) {
+        if let Some(block) = self.stream.get(place + AHEAD) {
+            for at in bytes.step_by(LINE_BYTES) {
+                self.simd.prefetch_far(block.wrapping_byte_add(at).cast());
+            }
+        }
     }
 
     /// # Safety
@@ -56,11 +73,13 @@ impl<S: Simd, E: Element, const IN_LANE: usize> History<'_, S, E, IN_LANE> {
                 keys[vector] = self.block(token / BLOCK_TOKENS).wrapping_add(token % BLOCK_TOKENS * IN_LANE);
                 coming[vector] = self.block((token + MOST_VECTORS * S::LANES) / BLOCK_TOKENS);
             }
+            for token in (first..tokens.min(first + vectors * S::LANES)).step_by(BLOCK_TOKENS) {
+                self.prefetch(token / BLOCK_TOKENS, 0..steps * line * size_of::<E>());
+            }
             let mut sums = [[simd.splat(0.0); MOST_VECTORS]; ROWS];
             for step in 0..steps {
                 let mut loaded = [simd.splat(0.0); MOST_VECTORS];
                 for vector in 0..vectors {
-                    // Blocks lie anywhere, so the hardware cannot guess the next one.
                     if (vector * S::LANES).is_multiple_of(BLOCK_TOKENS) {
                         simd.prefetch(coming[vector].wrapping_add(step * line).cast());
                     }
@@ -100,7 +119,9 @@ impl<S: Simd, E: Element, const IN_LANE: usize> History<'_, S, E, IN_LANE> {
             let mut sums = [[simd.splat(0.0); MOST_VECTORS]; ROWS];
             for block in 0..tokens.div_ceil(BLOCK_TOKENS) {
                 let (values, coming) = (values_of(block), values_of(block + 2));
-                let first_token = block * BLOCK_TOKENS;
+                let (first_token, dim_bytes) = (block * BLOCK_TOKENS, BLOCK_TOKENS * size_of::<E>());
+                let end = padded_dim.min(first + vectors * S::LANES);
+                self.prefetch(tokens.div_ceil(BLOCK_TOKENS) + block, first * dim_bytes..end * dim_bytes);
                 for step in 0..BLOCK_TOKENS.min(tokens - first_token).div_ceil(IN_LANE) {
                     let lanes =
                         |block: *const E, dim| block.wrapping_add((step * padded_dim + dim) * IN_LANE);

@@ -1,7 +1,9 @@
 //! Matrices of 4- and 8-bit codes. `shardline.weights.packed` writes them, and describes the layout.
 
+mod direct;
 mod product;
 mod rounding;
+mod unpacked;
 
 use super::{Op, check_indexes, matrix::GROUP, output::Output, rowwise::each_row};
 use crate::{
@@ -31,6 +33,7 @@ const fn bits_of(code: u8) -> usize {
 }
 
 /// Inputs that share a scale. For FP4 that is one group of a stored run.
+#[derive(Clone, Copy)]
 struct Run {
     length: usize,
     /// Lines of the panel.
@@ -97,6 +100,19 @@ impl Matrix {
         );
         let scale_mask = if zero < 0.0 { !0xff } else { !0 };
         Ok(Self { panels, runs: all, order, code, scale_mask, zero: zero.max(0.0), table })
+    }
+
+    /// Cuts the runs into pieces of at most so many inputs, a whole number of words.
+    fn shorten_runs(&mut self, longest: usize) {
+        let bits = bits_of(self.code);
+        let pieces = |&run: &Run| {
+            (0..run.length).step_by(longest).map(move |first| Run {
+                length: longest.min(run.length - first),
+                first_word: run.first_word + first * bits / 32,
+                ..run
+            })
+        };
+        self.runs = self.runs.iter().flat_map(pieces).collect();
     }
 
     fn check_shape(&self, outputs: usize, inputs: usize) -> Result<()> {

@@ -5,6 +5,7 @@
 
 use super::{
     BYTES, FP4, FP8, LONGEST_RUN, Matrix, NIBBLES, PANEL, Run, bits_of,
+    direct::MOST_DIRECT_ROWS,
     rounding::{HEADER_FLOATS, round_twice},
     shift_of,
 };
@@ -15,15 +16,12 @@ use crate::{
     ops::{
         Op,
         matrix::GROUP,
-        output::{Deliver, Output},
+        output::Output,
         tiles::{Activations, MOST_VECTORS, Tiling, tile_width},
     },
     simd::Simd,
 };
-use std::{
-    ops::Range,
-    sync::atomic::{Ordering, compiler_fence},
-};
+use std::sync::atomic::{Ordering, compiler_fence};
 
 // How codes meet activations: widened to floats, or as bytes with or without VNNI's instruction.
 pub const FLOATS: u8 = 0;
@@ -32,14 +30,16 @@ pub const VNNI: u8 = 2;
 
 /// FP4's values in halves, raised by 12.
 const FP4_BYTES: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
-const PREFETCH_LINES: usize = 8;
 
 pub fn build<S: Simd, const CODE: u8, const WAY: u8>(
     simd: S,
-    matrix: Matrix,
+    mut matrix: Matrix,
     x: View<f32>,
     output: Output,
 ) -> Op {
+    if Product::<S, CODE, WAY>::IN_HALVES {
+        matrix.shorten_runs(32);
+    }
     let pass_floats = matrix.runs.iter().map(|run| Product::<S, CODE, WAY>::run_floats(run.length)).sum();
     let row_floats = if WAY != FLOATS { 2 * pass_floats } else { pass_floats };
     let product = Product::<S, CODE, WAY> { simd, matrix, x, output, pass_floats, row_floats };
@@ -49,26 +49,28 @@ pub fn build<S: Simd, const CODE: u8, const WAY: u8>(
     })
 }
 
-struct Product<S, const CODE: u8, const WAY: u8> {
-    simd: S,
-    matrix: Matrix,
+pub struct Product<S, const CODE: u8, const WAY: u8> {
+    pub simd: S,
+    pub matrix: Matrix,
     x: View<f32>,
     output: Output,
     /// A row holds all its runs for the first pass, and then, if it is rounded, for the second.
     pass_floats: usize,
-    row_floats: usize,
+    pub row_floats: usize,
 }
 
 impl<S: Simd, const CODE: u8, const WAY: u8> Product<S, CODE, WAY> {
     const AS_BYTES: bool = WAY != FLOATS;
     const HAS_ZERO: bool = Self::AS_BYTES || CODE == NIBBLES || CODE == BYTES;
-    const CODES_IN_WORD: usize = 32 / bits_of(CODE);
+    const IN_HALVES: bool = WAY == ROUNDED && CODE == NIBBLES;
+    pub const CODES_IN_WORD: usize = 32 / bits_of(CODE);
     /// Each step through a word of codes takes 32 bits of activations: a float, or four bytes.
-    const STEPS: usize = if Self::AS_BYTES { 8 / bits_of(CODE) } else { Self::CODES_IN_WORD };
-    /// With 16 registers, unpacking leaves room for only four rows.
-    const TILE_ROWS: usize = if S::TILE_VECTORS > 2 { 6 } else { 4 };
+    pub const STEPS: usize = if Self::AS_BYTES { 8 / bits_of(CODE) } else { Self::CODES_IN_WORD };
+    /// With 16 registers, a product of several instructions leaves room for only four rows.
+    const TILE_ROWS: usize = if S::TILE_VECTORS > 2 || WAY != ROUNDED || Self::IN_HALVES { 6 } else { 4 };
 
-    fn run_floats(length: usize) -> usize {
+    #[inline(always)]
+    pub fn run_floats(length: usize) -> usize {
         HEADER_FLOATS + length.div_ceil(Self::CODES_IN_WORD) * Self::STEPS
     }
 
@@ -92,7 +94,15 @@ impl<S: Simd, const CODE: u8, const WAY: u8> Product<S, CODE, WAY> {
             &mut machine.pool,
             tiling,
             self.pass_floats,
-            &|tiles, group, sums, deliver| self.multiply(activations, tiling, tiles, group, sums, deliver),
+            &|tiles, group, sums, deliver| {
+                sums.fill(0.0);
+                if rows <= MOST_DIRECT_ROWS {
+                    self.multiply_directly(activations, group, sums);
+                    deliver(sums, 0..rows)
+                } else {
+                    self.multiply_unpacked(activations, tiling, tiles, group, sums, deliver)
+                }
+            },
         );
     }
 
@@ -125,129 +135,64 @@ impl<S: Simd, const CODE: u8, const WAY: u8> Product<S, CODE, WAY> {
         }
     }
 
-    fn multiply(
+    /// Adds one run's products to `sums`, whose rows are `GROUP` apart, and then each row's second pass.
+    ///
+    /// # Safety
+    /// `activations` must be at the run's header in the first of `ROWS` rows. `sums` and `weights` must
+    /// cover the width of a tile of `HEIGHT`.
+    #[inline(always)]
+    pub unsafe fn add_run<const ROWS: usize, const HEIGHT: usize>(
         &self,
-        activations: Activations,
-        tiling: Tiling,
-        tiles: Range<usize>,
-        group: usize,
-        sums: &mut [f32],
-        deliver: Deliver,
+        activations: *const f32,
+        sums: *mut f32,
+        weights: &impl Weights<S>,
     ) {
-        sums.fill(0.0);
-        let first_row = tiling.rows_of(tiles.clone()).start;
-        for rows in tiles.map(|tile| tiling.rows_of(tile..tile + 1)) {
-            let sums = &mut sums[(rows.start - first_row) * GROUP..][..rows.len() * GROUP];
-            for column in (0..GROUP).step_by(tile_width::<S>(rows.len())) {
-                let panel = self.matrix.panels.row_ptr((group * GROUP + column) / PANEL);
-                let tile = Tile {
-                    activations: activations.at(rows.start * self.row_floats),
-                    lines: panel.wrapping_add(column % PANEL).cast(),
-                    sums: sums[column..].as_mut_ptr(),
-                };
-                // SAFETY: the pointers were just derived for these rows and one tile's width, and
-                // `check_shape` showed that the matrix has whole groups of outputs.
-                unsafe {
-                    match rows.len() {
-                        1 => self.tile::<1>(&tile),
-                        2 => self.tile::<2>(&tile),
-                        3 => self.tile::<3>(&tile),
-                        5 if Self::TILE_ROWS > 4 => self.tile::<5>(&tile),
-                        6 if Self::TILE_ROWS > 4 => self.tile::<6>(&tile),
-                        _ => self.tile::<4>(&tile),
-                    }
-                }
-            }
-            deliver(sums, rows);
-        }
-    }
-
-    /// # Safety
-    /// The tile's pointers must cover `ROWS` rows and `tile_width(ROWS)` outputs.
-    #[inline(always)]
-    unsafe fn tile<const ROWS: usize>(&self, tile: &Tile) {
-        // SAFETY: the caller's promise. `VNNI` is chosen only where the CPU has it.
+        // SAFETY: the caller's promise. `pack_row` wrote the second passes that it flagged.
         unsafe {
-            if WAY == VNNI {
-                self.simd.enter_vnni(
-                    #[inline(always)]
-                    || self.add_runs::<ROWS>(tile),
-                )
-            } else {
-                self.simd.enter(
-                    #[inline(always)]
-                    || self.add_runs::<ROWS>(tile),
-                )
-            }
-        }
-    }
-
-    /// # Safety
-    /// As for [`Self::tile`].
-    #[inline(always)]
-    unsafe fn add_runs<const ROWS: usize>(&self, tile: &Tile) {
-        let mut tile = *tile;
-        for run in &self.matrix.runs {
-            // SAFETY: panels and rows both hold each run's header and its words, as `Matrix::take` checked
-            // and `pack_row` wrote.
-            unsafe {
-                self.add_run::<ROWS, ROWS>(&tile, run);
-                for row in 0..if Self::AS_BYTES { ROWS } else { 0 } {
-                    let own = tile.activations.add(row * self.row_floats);
-                    if own.add(2).cast::<u32>().read() != 0 {
-                        let (activations, sums) = (own.add(self.pass_floats), tile.sums.add(row * GROUP));
-                        self.add_run::<1, ROWS>(&Tile { activations, sums, ..tile }, run);
-                    }
+            self.add_pass::<ROWS, HEIGHT, _>(activations, sums, weights);
+            for row in 0..if Self::AS_BYTES { ROWS } else { 0 } {
+                let own = activations.add(row * self.row_floats);
+                if own.add(2).cast::<u32>().read() != 0 {
+                    self.add_pass::<1, HEIGHT, _>(own.add(self.pass_floats), sums.add(row * GROUP), weights);
                 }
-                tile.activations = tile.activations.add(Self::run_floats(run.length));
             }
         }
     }
 
     /// # Safety
-    /// The activations must be at this run's header. The pointers must cover `ROWS` rows, and the width of a
-    /// tile of `HEIGHT`.
+    /// As for [`Self::add_run`].
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "constant bounds are what keeps the sums in registers")]
-    unsafe fn add_run<const ROWS: usize, const HEIGHT: usize>(&self, tile: &Tile, run: &Run) {
-        let Self { simd, row_floats, ref matrix, .. } = *self;
-        let (vectors, panel_stride) = (const { tile_width::<S>(HEIGHT) / S::LANES }, matrix.panels.width);
-        let offset = |vector: usize| vector * S::LANES / PANEL * panel_stride + vector * S::LANES % PANEL;
-        let prefetch = |line: *const f32| {
-            for vector in (0..vectors).step_by(PANEL / S::LANES) {
-                simd.prefetch(line.wrapping_add(offset(vector) + PREFETCH_LINES * PANEL).cast());
-            }
-        };
-        let common_zero = match (CODE, WAY) {
-            (BYTES, ROUNDED) => matrix.zero - 128.0,
-            (FP4, _) => f32::from(FP4_BYTES[0]),
-            _ => matrix.zero,
-        };
+    unsafe fn add_pass<const ROWS: usize, const HEIGHT: usize, W: Weights<S>>(
+        &self,
+        activations: *const f32,
+        sums: *mut f32,
+        weights: &W,
+    ) {
+        let (simd, row_floats, vectors) =
+            (self.simd, self.row_floats, const { tile_width::<S>(HEIGHT) / S::LANES });
+        let mut dots = [[simd.splat(0.0); MOST_VECTORS]; ROWS];
         // SAFETY: the caller's promise.
         unsafe {
-            let headers = tile.lines.add(run.header * PANEL);
-            prefetch(headers);
-            let (mut activations, mut line) =
-                (tile.activations.add(HEADER_FLOATS), tile.lines.add(run.first_word * PANEL));
-            let mut dots = [[simd.splat(0.0); MOST_VECTORS]; ROWS];
-            for _ in 0..run.length.div_ceil(Self::CODES_IN_WORD) {
-                prefetch(line);
-                for step in 0..Self::STEPS {
-                    if ROWS > 1 {
+            for line in 0..weights.lines() {
+                for step in 0..W::STEPS {
+                    if ROWS > 1 && W::STEPS > 1 {
                         // Makes each step load the words afresh. Keeping them would spill the sums.
                         compiler_fence(Ordering::SeqCst);
                     }
                     let mut codes = [simd.splat(0.0); MOST_VECTORS];
                     for vector in 0..vectors {
-                        let words = simd.load(line.add(offset(vector)));
-                        codes[vector] = Self::unpack(simd, words, step, &matrix.table);
+                        codes[vector] = weights.codes(line, step, vector);
                     }
                     for row in 0..ROWS {
-                        let x = simd.splat(*activations.add(row * row_floats + step));
+                        let x = simd.splat(
+                            *activations.add(row * row_floats + HEADER_FLOATS + line * W::STEPS + step),
+                        );
                         for vector in 0..vectors {
                             let (codes, dot) = (codes[vector], dots[row][vector]);
                             dots[row][vector] = match (WAY, CODE) {
                                 (VNNI, _) => simd.dot_vnni(codes, x, dot),
+                                (ROUNDED, NIBBLES) => simd.dot_in_halves(codes, x, dot),
                                 (ROUNDED, BYTES) => simd.dot_bytes(codes, x, dot),
                                 (ROUNDED, _) => simd.dot_nibbles(codes, x, dot),
                                 _ => simd.mul_add(codes, x, dot),
@@ -255,40 +200,61 @@ impl<S: Simd, const CODE: u8, const WAY: u8> Product<S, CODE, WAY> {
                         }
                     }
                 }
-                (activations, line) = (activations.add(Self::STEPS), line.wrapping_add(PANEL));
             }
             for vector in 0..vectors {
-                let header = simd.load(headers.add(offset(vector)));
-                let (scale, minus_zero) = if CODE == FP4 {
-                    let factor = simd.load(tile.lines.add(matrix.last_line() * PANEL + offset(vector)));
-                    let factor = if Self::AS_BYTES { simd.mul(factor, simd.splat(0.5)) } else { factor };
-                    let own = simd.widen_fp8(simd.shift_left(header, 24 - 8 * run.byte));
-                    (simd.mul(own, factor), simd.splat(-common_zero))
-                } else {
-                    let own_zero = simd.to_floats(simd.and(header, simd.splat_word(!matrix.scale_mask)));
-                    let minus_zero = simd.mul_add(own_zero, simd.splat(-1.0), simd.splat(-common_zero));
-                    (simd.and(header, simd.splat_word(matrix.scale_mask)), minus_zero)
-                };
+                let [scale, minus_zero] = weights.scale_and_minus_zero(vector);
                 for row in 0..ROWS {
-                    let [row_scale, row_sum] =
-                        tile.activations.add(row * row_floats).cast::<[f32; 2]>().read();
+                    let [row_scale, row_sum] = activations.add(row * row_floats).cast::<[f32; 2]>().read();
+                    let dot =
+                        if Self::IN_HALVES { simd.join_halves(dots[row][vector]) } else { dots[row][vector] };
                     let (dot, scale) = match Self::AS_BYTES {
-                        true => (simd.to_floats(dots[row][vector]), simd.mul(scale, simd.splat(row_scale))),
-                        false => (dots[row][vector], scale),
+                        true => (simd.to_floats(dot), simd.mul(scale, simd.splat(row_scale))),
+                        false => (dot, scale),
                     };
-                    let centred = match Self::HAS_ZERO {
-                        false => dot,
-                        true => simd.mul_add(minus_zero, simd.splat(row_sum), dot),
-                    };
-                    let sum = tile.sums.add(row * GROUP + vector * S::LANES);
+                    let centred =
+                        if Self::HAS_ZERO { simd.mul_add(minus_zero, simd.splat(row_sum), dot) } else { dot };
+                    let sum = sums.add(row * GROUP + vector * S::LANES);
                     simd.store(sum, simd.mul_add(centred, scale, simd.load(sum)));
                 }
             }
         }
     }
 
+    /// Runs `body` compiled for the instructions that the product needs.
     #[inline(always)]
-    fn unpack(simd: S, words: S::Vector, step: usize, table: &[f32; 16]) -> S::Vector {
+    pub fn enter(&self, body: impl FnOnce()) {
+        if WAY == VNNI { self.simd.enter_vnni(body) } else { self.simd.enter(body) }
+    }
+
+    /// # Safety
+    /// `lanes` must point to a vector's outputs in the first line of their panel.
+    #[inline(always)]
+    pub unsafe fn scale_and_minus_zero(&self, lanes: *const f32, run: &Run) -> [S::Vector; 2] {
+        let (simd, matrix) = (self.simd, &self.matrix);
+        // SAFETY: `Matrix::take` checked that a panel has these lines.
+        let line = |line: usize| unsafe { simd.load(lanes.add(line * PANEL)) };
+        let header = line(run.header);
+        if CODE == FP4 {
+            let own = simd.widen_fp8(simd.shift_left(header, 24 - 8 * run.byte));
+            let factor =
+                simd.mul(line(matrix.last_line()), simd.splat(if Self::AS_BYTES { 0.5 } else { 1.0 }));
+            return [simd.mul(own, factor), simd.splat(-f32::from(FP4_BYTES[0]))];
+        }
+        let common_zero = matrix.zero - if (CODE, WAY) == (BYTES, ROUNDED) { 128.0 } else { 0.0 };
+        let own_zero = simd.to_floats(simd.and(header, simd.splat_word(!matrix.scale_mask)));
+        let minus_zero = simd.mul_add(own_zero, simd.splat(-1.0), simd.splat(-common_zero));
+        [simd.and(header, simd.splat_word(matrix.scale_mask)), minus_zero]
+    }
+
+    /// Where this output is in the first line of its panel.
+    #[inline(always)]
+    pub fn lanes_of(&self, output: usize) -> *const f32 {
+        self.matrix.panels.row_ptr(output / PANEL).wrapping_add(output % PANEL).cast()
+    }
+
+    #[inline(always)]
+    pub fn unpack(&self, words: S::Vector, step: usize) -> S::Vector {
+        let (simd, table) = (self.simd, &self.matrix.table);
         let shifted = simd.shift_right(words, if Self::AS_BYTES { 4 * step } else { shift_of(step) });
         let nibbles = simd.and(shifted, simd.splat_word(0x0f0f_0f0f));
         match (CODE, Self::AS_BYTES) {
@@ -304,11 +270,15 @@ impl<S: Simd, const CODE: u8, const WAY: u8> Product<S, CODE, WAY> {
     }
 }
 
-#[derive(Clone, Copy)]
-struct Tile {
-    /// Rows are `row_floats` apart.
-    activations: *const f32,
-    lines: *const f32,
-    /// Rows are `GROUP` apart.
-    sums: *mut f32,
+/// One run's weights for the vectors across a tile.
+pub trait Weights<S: Simd> {
+    /// Each step through a line takes 32 bits of activations.
+    const STEPS: usize;
+    fn lines(&self) -> usize;
+    /// # Safety
+    /// The line and the vector must exist.
+    unsafe fn codes(&self, line: usize, step: usize, vector: usize) -> S::Vector;
+    /// # Safety
+    /// The vector must exist.
+    unsafe fn scale_and_minus_zero(&self, vector: usize) -> [S::Vector; 2];
 }

@@ -5,9 +5,9 @@
 
 /// A run of packed activations starts with its scale, its sum and whether it has a second pass.
 pub const HEADER_FLOATS: usize = 3;
-/// A run whose bytes are smaller than this on average gets a second pass. Without any, SmolLM2's
-/// perplexity rises by 1.5%.
-const LEAST_MEAN_BYTE: usize = 12;
+/// A run whose bytes are smaller than this on average gets a second pass. Against unrounded activations,
+/// SmolLM2's perplexity rises by 1.5% without any, by 0.9% at 6 and by under 0.3% from 8 on.
+const LEAST_MEAN_BYTE: usize = 9;
 
 /// Fills the first pass's body and returns its header. `second` is that pass's header and body.
 #[inline(always)]

@@ -190,6 +190,23 @@ fn right_guesses_save_steps() {
     assert!(world.scheduler.planned_steps < 170, "{}", world.scheduler.planned_steps);
 }
 
+#[test]
+fn a_step_has_several_rounds_while_nobody_waits() {
+    let mut world = World::new(2, 64, 100);
+    world.scheduler.limits.rounds = 4;
+    let further = |world: &mut World| {
+        let further: Vec<_> = world.plan().unwrap().entries.iter().map(|entry| entry.further).collect();
+        world.answer();
+        further
+    };
+    world.submit(request(3, 9)).unwrap();
+    assert_eq!([further(&mut world), further(&mut world)], [[0], [3]]);
+    world.submit(request(3, 9)).unwrap();
+    assert_eq!([further(&mut world), further(&mut world)], [[0, 0], [2, 3]]);
+    world.run_to_end();
+    [0, 1].into_iter().for_each(|id| world.assert_undisturbed(id));
+}
+
 /// Where each prompt starts, when they are answered one after another.
 fn starts<const N: usize>(world: &mut World, prompts: [Vec<u32>; N]) -> [usize; N] {
     prompts.map(|prompt| {
@@ -273,6 +290,7 @@ proptest! {
         sequences in 1..7usize,
         step_tokens in 1..24usize,
         blocks in 3..24usize,
+        rounds in prop_oneof![Just(1), 2..5usize],
         window in prop::option::of((1..14usize, 3..24usize)),
         states in prop::option::weighted(0.4, 1..7usize),
         guesses in prop::option::weighted(0.7, 0..5usize),
@@ -282,6 +300,7 @@ proptest! {
         pools.extend(window.map(|(window, blocks)| (Kind::Windowed(window), blocks)));
         pools.extend(states.map(|blocks| (Kind::Recurrent, blocks)));
         let mut world = World::with_pools(sequences, step_tokens, &pools);
+        world.scheduler.limits.rounds = rounds;
         if let Some(guesses) = guesses {
             world = world.sharing(guesses);
         }

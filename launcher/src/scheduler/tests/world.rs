@@ -69,7 +69,25 @@ impl FakeShard {
 
     /// `None` is a crash.
     fn run(&mut self, step: &Step) -> Option<Vec<Outcome>> {
-        step.entries.iter().map(|entry| self.run_entry(entry)).collect()
+        step.entries.iter().map(|entry| self.run_rounds(entry)).collect()
+    }
+
+    fn run_rounds(&mut self, entry: &Entry) -> Option<Outcome> {
+        let mut outcome = self.run_entry(entry)?;
+        for start in entry.positions.end..entry.positions.end + entry.further {
+            let next = Entry {
+                admission: None,
+                new_blocks: vec![],
+                positions: start..start + 1,
+                guesses: vec![],
+                mask: None,
+                ..*entry
+            };
+            if let (Ok(all), Ok(more)) = (&mut outcome, self.run_entry(&next)?) {
+                all.sampled.extend(more.sampled);
+            }
+        }
+        Some(outcome)
     }
 
     fn run_entry(&mut self, entry: &Entry) -> Option<Outcome> {
@@ -158,6 +176,7 @@ impl World {
                 step_tokens,
                 pools,
                 offloaded: false,
+                rounds: 1,
                 outputs: sequences.max(5),
                 shortcuts: Shortcuts { prefix_caching: false, guesses: 0 },
             }),
@@ -267,7 +286,9 @@ impl World {
             for holder in holders() {
                 let own = self.in_flight.iter().flat_map(|step| &step.entries);
                 for entry in own.filter(|entry| entry.sequence == holder.sequence.id) {
-                    for position in entry.positions.start..entry.positions.end + entry.guesses.len() {
+                    for position in
+                        entry.positions.start..entry.positions.end + entry.guesses.len() + entry.further
+                    {
                         let written = holder.holding.tables[pool].blocks[spec.blocks_for(position + 1) - 1];
                         assert_eq!(held[&(pool, written)], 1);
                     }

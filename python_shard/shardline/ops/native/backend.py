@@ -24,6 +24,7 @@ class NativeBackend:
 
     def __init__(self, machine: Machine, dtype: torch.dtype, collective: Collective) -> None:
         self.machine, self.collective, self.storage = machine, collective, Store(machine, dtype)
+        self._draw: Draw | None = None
 
     def load(self, weights: Sequence[Weight], advance: Callable[[int], None]) -> None:
         self.storage.load(weights, advance)
@@ -38,9 +39,27 @@ class NativeBackend:
         return EagerRunner(model, lowering, self.collective)
 
     def draw(self, logits: Tensor, settings: Tensor) -> list[int]:
-        tokens = torch.empty(len(logits), 1, dtype=torch.int32)
-        self.machine.run_once("draw", [tokens, logits, settings], rows=len(logits))
-        return [token for (token,) in tokens.tolist()]
+        if not (self._draw and self._draw.logits.is_set_to(logits)):
+            self._draw = Draw(self.machine, logits)
+        return self._draw.run(settings)
+
+
+class Draw:
+    """Recorded too, since step after step draws from the same buffer."""
+
+    def __init__(self, machine: Machine, logits: Tensor) -> None:
+        self.logits, self._program = logits, Program(machine)
+        tokens, settings = (
+            torch.empty(len(logits), 1, dtype=torch.int32),
+            torch.empty(len(logits), 6).double(),
+        )
+        self._program.push("draw", [tokens, logits, settings])
+        self._tokens, self._settings = tokens.numpy()[:, 0], settings.numpy()
+
+    def run(self, settings: Tensor) -> list[int]:
+        self._settings[:] = settings.numpy()
+        self._program.run(len(self._tokens), 0)
+        return list(self._tokens.tolist())
 
 
 class NativeRunner:

@@ -85,7 +85,7 @@ class Machine:
     """An instruction set and a pool of threads. Use it from one thread at a time."""
 
     def __init__(self, isa: str, threads: int) -> None:
-        self.isa, self.handle = isa, c_void_p()
+        self.isa, self.threads, self.handle = isa, threads, c_void_p()
         _check(_library.sl_machine_new(isa.encode(), threads, self.handle))
         weakref.finalize(self, _library.sl_machine_free, self.handle)
 

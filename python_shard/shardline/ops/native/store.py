@@ -1,7 +1,9 @@
 """Reads weights into the layouts that the kernels multiply from."""
 
 import mmap
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -12,6 +14,9 @@ from shardline.ops.native.library import Machine
 from shardline.weights.handles import Matrix, Vector, Weight
 from shardline.weights.packed import GROUP, Layout
 from shardline.weights.segments import Room, bytes_of, carve, segments_of
+
+# Each holds a few pieces of weights, in memory that the workspace will need only later.
+MOST_LOADERS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,16 +63,23 @@ class Store:
         sizes = [bytes_of(rooms) for rooms in plans.values()]
         # One run of huge pages, which a step reads from end to end.
         memories = iter(zero_pages(sum(sizes), torch.uint8, huge=True).split(sizes) if sizes else ())
-        for weight in weights:
+        places = {matrix: carve(next(memories), rooms) for matrix, rooms in plans.items()}
+        own = threading.local()
+
+        def read(weight: Weight) -> Weight:
             if isinstance(weight, Vector):
                 self.vectors[weight] = weight.load()[None]
-            else:
-                rooms = plans.pop(weight)
-                places = carve(next(memories), rooms)
-                for room, place in zip(rooms, places, strict=True):
-                    self.fill(room, place)
-                self.hold(weight, rooms, places)
-            advance(weight.bytes(self.dtype))
+                return weight
+            own.machine = getattr(own, "machine", None) or Machine(self.layout, 1)
+            for room, place in zip(plans[weight], places[weight], strict=True):
+                self.fill(room, place, own.machine)
+            self.hold(weight, plans.pop(weight), places.pop(weight))
+            return weight
+
+        # Reading, rounding and packing all release the interpreter's lock. A failure cancels the rest.
+        with ThreadPoolExecutor(min(self._machine.threads, MOST_LOADERS)) as loaders:
+            for weight in loaders.map(read, weights):
+                advance(weight.bytes(self.dtype))
 
     def rooms(self, matrix: Matrix) -> list[Room]:
         return [
@@ -77,12 +89,14 @@ class Store:
             for segment in segments_of(matrix, by_head=True)
         ]
 
-    def fill(self, room: Room, place: Tensor) -> None:
+    def fill(self, room: Room, place: Tensor, machine: Machine | None = None) -> None:
         if room.segment.layout:
             room.segment.pack(place)
             return
         for output, first_input, piece in room.segment.pieces(place.dtype):
-            self._machine.run_once("pack", [place, piece], [output, first_input], rows=len(piece))
+            (machine or self._machine).run_once(
+                "pack", [place, piece], [output, first_input], rows=len(piece)
+            )
 
     def hold(self, matrix: Matrix, rooms: Sequence[Room], places: Sequence[Tensor]) -> None:
         self.matrices[matrix] = [

@@ -1,0 +1,121 @@
+//! A few rows meet the codes as they stream from memory, unpacked in registers.
+
+use super::{
+    PANEL, Run,
+    product::{Product, Weights},
+};
+use crate::{
+    ops::{
+        matrix::GROUP,
+        tiles::{Activations, tile_width},
+    },
+    simd::Simd,
+};
+
+pub const MOST_DIRECT_ROWS: usize = 20;
+const TILE_ROWS: usize = 4;
+/// How far a lone tile prefetches ahead of itself, in each panel.
+const AHEAD_LINES: usize = 96;
+
+impl<S: Simd, const CODE: u8, const WAY: u8> Product<S, CODE, WAY> {
+    /// `sums` is `[rows, GROUP]`, for all the packed rows.
+    pub fn multiply_directly(&self, activations: Activations, group: usize, sums: &mut [f32]) {
+        let turns = sums.len().div_ceil(TILE_ROWS * GROUP);
+        for (turn, sums) in sums.chunks_mut(TILE_ROWS * GROUP).enumerate() {
+            let activations = Activations(activations.at(turn * TILE_ROWS * self.row_floats));
+            let tile = [
+                Self::direct_tile::<1>,
+                Self::direct_tile::<2>,
+                Self::direct_tile::<3>,
+                Self::direct_tile::<4>,
+            ];
+            tile[sums.len() / GROUP - 1](self, activations, group, sums, (turn, turns));
+        }
+    }
+
+    fn direct_tile<const ROWS: usize>(
+        &self,
+        activations: Activations,
+        group: usize,
+        sums: &mut [f32],
+        (mut turn, turns): (usize, usize),
+    ) {
+        let (lines, width) = (self.matrix.panels.width / PANEL, tile_width::<S>(ROWS));
+        let (near, skipped) = (AHEAD_LINES.min(lines), (width.div_ceil(PANEL) - 1) * lines);
+        self.enter(
+            #[inline(always)]
+            || {
+                for column in (0..GROUP).step_by(width) {
+                    let (lanes, mut at) = (self.lanes_of(group * GROUP + column), 0);
+                    for run in &self.matrix.runs {
+                        let ahead = match turns {
+                            // Past a panel's end, a lone tile goes on in the next panels.
+                            1 => near + if run.first_word + near < lines { 0 } else { skipped },
+                            // Several take turns at the next group's runs.
+                            _ => GROUP / PANEL * lines * usize::from(turn == 0),
+                        };
+                        turn = turn.checked_sub(1).unwrap_or(turns - 1);
+                        let weights = Stored { product: self, lanes, run, ahead: ahead * PANEL };
+                        // SAFETY: the rows hold each run in turn, and the matrix has whole groups of outputs.
+                        unsafe {
+                            self.add_run::<ROWS, ROWS>(
+                                activations.at(at),
+                                sums[column..].as_mut_ptr(),
+                                &weights,
+                            )
+                        };
+                        at += Self::run_floats(run.length);
+                    }
+                }
+            },
+        )
+    }
+}
+
+struct Stored<'a, S, const CODE: u8, const WAY: u8> {
+    product: &'a Product<S, CODE, WAY>,
+    lanes: *const f32,
+    run: &'a Run,
+    ahead: usize,
+}
+
+impl<S: Simd, const CODE: u8, const WAY: u8> Stored<'_, S, CODE, WAY> {
+    #[inline(always)]
+    fn lanes(&self, vector: usize) -> *const f32 {
+        let output = vector * S::LANES;
+        self.lanes.wrapping_add(output / PANEL * self.product.matrix.panels.width + output % PANEL)
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, line: usize, vector: usize) {
+        if (vector * S::LANES).is_multiple_of(PANEL) {
+            self.product.simd.prefetch_far(self.lanes(vector).wrapping_add(line * PANEL + self.ahead).cast());
+        }
+    }
+}
+
+impl<S: Simd, const CODE: u8, const WAY: u8> Weights<S> for Stored<'_, S, CODE, WAY> {
+    const STEPS: usize = Product::<S, CODE, WAY>::STEPS;
+
+    #[inline(always)]
+    fn lines(&self) -> usize {
+        self.run.length.div_ceil(Product::<S, CODE, WAY>::CODES_IN_WORD)
+    }
+
+    #[inline(always)]
+    unsafe fn codes(&self, line: usize, step: usize, vector: usize) -> S::Vector {
+        let line = self.run.first_word + line;
+        if step == 0 {
+            self.prefetch(line, vector);
+        }
+        // SAFETY: the caller's promise.
+        self.product.unpack(unsafe { self.product.simd.load(self.lanes(vector).add(line * PANEL)) }, step)
+    }
+
+    #[inline(always)]
+    unsafe fn scale_and_minus_zero(&self, vector: usize) -> [S::Vector; 2] {
+        self.prefetch(self.run.header, vector);
+        // SAFETY: the caller's promise.
+        unsafe { self.product.scale_and_minus_zero(self.lanes(vector), self.run) }
+    }
+}
