@@ -67,11 +67,21 @@ async function* chunks(response) {
 
 // Returns what to say below the answer.
 async function writeAnswer(content, signal) {
+  const thought = element("div", "content");
+  thought.dir = "auto";
+  const thinking = element("details", "thinking", element("summary", "", "Thinking"), thought);
+  thinking.open = true;
   const began = performance.now();
   let [tokens, finish] = [0, null];
   for await (const { choices, usage } of chunks(await request(signal))) {
     for (const choice of choices) {
-      following(() => content.append(choice.delta?.content ?? choice.text ?? ""));
+      following(() => {
+        if (choice.delta?.reasoning) {
+          if (!thinking.isConnected) content.before(thinking);
+          thought.append(choice.delta.reasoning);
+        }
+        content.append(choice.delta?.content ?? choice.text ?? "");
+      });
       finish = choice.finish_reason;
     }
     tokens = usage?.completion_tokens ?? tokens;

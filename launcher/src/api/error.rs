@@ -26,6 +26,8 @@ pub struct ApiError {
     pub kind: &'static str,
     pub message: String,
     pub field: Option<String>,
+    /// The tokens of a prompt that has too many, and the limit.
+    pub too_long: Option<(u32, u32)>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -50,9 +52,21 @@ struct ErrorDetails {
     http_status_code: u16,
 }
 
+#[derive(Serialize, ToSchema)]
+pub struct AnthropicError {
+    r#type: &'static str,
+    error: AnthropicDetails,
+}
+
+#[derive(Serialize, ToSchema)]
+struct AnthropicDetails {
+    r#type: &'static str,
+    message: String,
+}
+
 impl ApiError {
     pub fn new(status: StatusCode, kind: &'static str, message: impl Into<String>) -> Self {
-        Self { status, kind, message: message.into(), field: None }
+        Self { status, kind, message: message.into(), field: None, too_long: None }
     }
 
     /// `complaint` goes on from the field's name: "must be ...".
@@ -66,6 +80,23 @@ impl ApiError {
 
     pub fn of_kind(self, kind: &'static str) -> Self {
         Self { kind, ..self }
+    }
+
+    /// For a request that was translated: each pair is a name in the translation, and the client's own.
+    pub fn renamed(mut self, names: &[(&str, &str)]) -> Self {
+        for (ours, theirs) in names {
+            self.message = self.message.replace(&format!("`{ours}`"), &format!("`{theirs}`"));
+            self.field = self.field.map(|field| if field == *ours { (*theirs).into() } else { field });
+        }
+        self
+    }
+
+    /// The makers' own APIs refuse with 400, and agents try again after any other status.
+    pub fn with_makers_status(self) -> Self {
+        match self.status {
+            StatusCode::UNPROCESSABLE_ENTITY => Self { status: StatusCode::BAD_REQUEST, ..self },
+            _ => self,
+        }
     }
 
     pub fn unavailable(reason: impl Into<String>) -> Self {
@@ -100,6 +131,23 @@ impl ApiError {
         let (message, param, code) = (self.message.clone(), self.field.clone(), self.status.as_u16());
         let error = ErrorDetails { message, r#type: self.kind, param, code, http_status_code: code };
         OpenAiError { error, error_type: self.kind }
+    }
+
+    pub fn anthropic_body(&self) -> AnthropicError {
+        let r#type = match self.status.as_u16() {
+            401 => "authentication_error",
+            404 => "not_found_error",
+            413 => "request_too_large",
+            429 => "rate_limit_error",
+            503 => "overloaded_error",
+            424 | 500.. => "api_error",
+            _ => "invalid_request_error",
+        };
+        AnthropicError { r#type: "error", error: AnthropicDetails { r#type, message: self.message.clone() } }
+    }
+
+    pub fn into_anthropic_response(self) -> Response {
+        self.respond(self.anthropic_body())
     }
 
     fn respond(&self, body: impl Serialize) -> Response {

@@ -10,7 +10,10 @@ use crate::{
     driver::{Events, Times},
     proto::shard::Sampling,
     scheduler::{End, Event, Request, Token},
-    text::{Decoder, Guide, StopStrings},
+    text::{
+        Decoder, Guide, StopStrings,
+        thinking::{Budget, Reader, Split, Thinking},
+    },
     traces,
 };
 use futures_util::{
@@ -33,8 +36,10 @@ pub struct GenerationRequest {
     pub score_prompt: bool,
     /// The text begins a new message, rather than continuing the prompt's.
     pub starts_afresh: bool,
-    /// Special tokens to spell out in the text, because they mark tool calls.
+    /// Special tokens to spell out in the text, because they mark thinking or tool calls.
     pub markers: Vec<u32>,
+    /// Present if thinking is to be told from the answer.
+    pub thinking: Option<Thinking>,
 }
 
 impl GenerationRequest {
@@ -63,7 +68,12 @@ pub struct Piece {
     pub token: Option<Token>,
     /// What can be sent now, which may be less or more than the token's own text.
     pub text: String,
-    /// These two are in the last piece.
+    /// Thinking, which comes before `text`. Stop strings do not apply to it.
+    pub thought: String,
+    /// How many tokens, up to this one, have newly turned out to be thinking.
+    pub thought_tokens: usize,
+    /// These three are in the last piece.
+    pub stop_string: Option<String>,
     pub finish: Option<Finish>,
     pub timing: Option<Timing>,
 }
@@ -75,6 +85,7 @@ struct Generation {
     accepted: Accepted,
     events: Events,
     decoder: Decoder,
+    reader: Option<Reader>,
     stops: StopStrings,
     end_ids: Vec<u32>,
     markers: Vec<u32>,
@@ -117,12 +128,15 @@ async fn submit(accepted: &Accepted, request: GenerationRequest, guide: Option<G
     histogram!("tgi_request_input_length").record(prompt.len() as f64);
     histogram!("tgi_request_max_new_tokens").record(max_new_tokens as f64);
     let (times, trace) = (Arc::new(Times::queued_now(accepted.at)), accepted.trace.generation(prompt.len()));
+    let budget = request.thinking.and_then(|thinking| Budget::of(thinking, &service.text.vocabulary));
+    let guide = guide.map(|guide| guide.within(budget));
     let mask = guide.as_ref().map(Guide::first_mask);
     let sequence = Request { prompt, max_new_tokens, end_ids: end_ids.clone(), score_prompt, mask };
     let generation = Generation {
         events: service.driver.submit(sequence, request.sampling, guide, times.clone()).await?,
         accepted: accepted.clone(),
         decoder,
+        reader: request.thinking.map(Reader::new),
         stops: StopStrings::new(request.stops, request.keep_stop),
         end_ids,
         markers: request.markers,
@@ -166,7 +180,11 @@ impl Generation {
         if end.is_some() {
             text += &self.decoder.flush();
         }
-        let (mut text, stopped) = self.stops.push(&text);
+        let Split { thought, answer, thought_tokens } = match &mut self.reader {
+            Some(reader) => reader.push(&text, end.is_some()),
+            None => Split { answer: text, ..Split::default() },
+        };
+        let (mut text, stopped) = self.stops.push(&answer);
         let finish = match end {
             _ if stopped => Some(Finish::StopString),
             Some(End::Length) => Some(Finish::Length),
@@ -177,7 +195,8 @@ impl Generation {
             text += &self.stops.release();
         }
         histogram!("tgi_batch_decode_duration", "method" => method).record(began.elapsed());
-        Ok(Piece { scored, token, text, finish, timing: finish.map(|finish| self.succeed(finish)) })
+        let (stop_string, timing) = (self.stops.matched.take(), finish.map(|finish| self.succeed(finish)));
+        Ok(Piece { scored, token, text, thought, thought_tokens, stop_string, finish, timing })
     }
 
     fn succeed(&mut self, finish: Finish) -> Timing {

@@ -16,11 +16,16 @@ impl Key {
     }
 
     pub(super) fn check(&self, headers: &HeaderMap) -> Result<()> {
-        let header = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let message = match header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")) {
-            Some((_, given)) if given.trim().as_bytes().ct_eq(self.0.as_bytes()).into() => return Ok(()),
-            Some(_) => "The API key is wrong",
-            None => "This server needs its API key, as `Authorization: Bearer <key>`",
+        let header = |name| headers.get(name).and_then(|value| value.to_str().ok());
+        let bearer = header(AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
+        let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key);
+        // Anthropic's clients may send both, with a placeholder in one.
+        let given = [bearer, header("x-api-key")];
+        let is_right = |given: &&str| bool::from(given.trim().as_bytes().ct_eq(self.0.as_bytes()));
+        let message = match given {
+            _ if given.iter().flatten().any(is_right) => return Ok(()),
+            [None, None] => "This server needs its API key, as `Authorization: Bearer <key>` or `x-api-key`",
+            _ => "The API key is wrong",
         };
         Err(ApiError::new(StatusCode::UNAUTHORIZED, "authentication", message))
     }

@@ -2,6 +2,7 @@
 //! loaded.
 
 mod about;
+mod agents;
 mod body;
 mod connections;
 mod cost;

@@ -3,8 +3,8 @@
 #![expect(dead_code, reason = "these types are only described")]
 
 use super::{
-    App, about,
-    error::{OpenAiError, TgiError},
+    App, about, agents,
+    error::{AnthropicError, OpenAiError, TgiError},
     openai, tgi,
     validate::SamplingFields,
 };
@@ -17,14 +17,15 @@ use utoipa::{
 
 #[derive(OpenApi)]
 #[openapi(
-    info(title = "Shardline", description = "OpenAI's and TGI's routes for one language model."),
+    info(title = "Shardline", description = "OpenAI's, Anthropic's and TGI's routes for one language model."),
     paths(
-        openai::chat_completions, openai::completions, about::models,
+        openai::chat_completions, openai::completions, agents::responses, about::models,
+        agents::messages, agents::count_tokens,
         tgi::root, tgi::generate, tgi::generate_stream, tgi::invocations,
         tgi::tokenize::tokenize, tgi::tokenize::chat_tokenize,
         about::info, about::health, about::live, about::status, about::metrics,
     ),
-    components(schemas(TgiError, OpenAiError, tgi::StreamEvent)),
+    components(schemas(TgiError, OpenAiError, AnthropicError, tgi::StreamEvent)),
     servers((url = "..")),
 )]
 struct Description;
@@ -59,6 +60,16 @@ pub enum OpenAiErrors {
     /// The server is starting, restarting or stopping
     #[response(status = 503)]
     Unavailable(OpenAiError),
+}
+
+#[derive(IntoResponses)]
+pub enum AnthropicErrors {
+    /// The request was refused, or failed in the model. The message says why
+    #[response(status = "4XX")]
+    Refused(AnthropicError),
+    /// The server is starting, restarting or stopping
+    #[response(status = 503)]
+    Unavailable(AnthropicError),
 }
 
 #[derive(ToSchema)]
@@ -134,6 +145,8 @@ pub struct Message {
     #[schema(min_length = 1, examples("system", "user", "assistant", "tool"))]
     role: String,
     content: Option<Content>,
+    /// An earlier answer's thinking. It may also be named `reasoning_content`
+    reasoning: Option<String>,
     name: Option<String>,
     tool_calls: Option<Vec<openai::PastCall>>,
     tool_call_id: Option<String>,

@@ -1,6 +1,6 @@
 //! The HTTP routes, and who may call them.
 
-use super::{App, about, error::ApiError, openai, openapi, pages, tgi};
+use super::{App, about, agents, error::ApiError, openai, openapi, pages, tgi};
 use axum::{
     Router,
     extract::{Request, State},
@@ -27,6 +27,9 @@ pub fn router(app: App) -> Router {
         .route("/chat_tokenize", post(tgi::tokenize::chat_tokenize).route_layer(keyed()))
         .route("/v1/completions", post(openai::completions).route_layer(keyed()))
         .route("/v1/chat/completions", post(openai::chat_completions).route_layer(keyed()))
+        .route("/v1/responses", post(agents::responses).route_layer(keyed()))
+        .route("/v1/messages", post(agents::messages).route_layer(keyed()))
+        .route("/v1/messages/count_tokens", post(agents::count_tokens).route_layer(keyed()))
         .route("/v1/models", get(about::models))
         .route("/v1/models/{*model}", get(about::model))
         .route("/info", get(about::info))
@@ -49,6 +52,9 @@ pub fn router(app: App) -> Router {
 async fn require_key(State(app): State<App>, request: Request, next: Next) -> Response {
     match app.options.key.as_ref().map_or(Ok(()), |key| key.check(request.headers())) {
         Ok(()) => next.run(request).await,
+        Err(error) if request.uri().path().starts_with("/v1/messages") => {
+            error.counted().into_anthropic_response()
+        }
         Err(error) if request.uri().path().starts_with("/v1/") => error.counted().into_openai_response(),
         Err(error) => error.counted().into_response(),
     }

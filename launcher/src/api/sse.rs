@@ -20,3 +20,8 @@ pub fn respond(events: impl Stream<Item = Event> + Send + 'static) -> Response {
         Sse::new(events.map(Ok::<_, Infallible>)).keep_alive(KeepAlive::new().interval(COMMENT_EVERY));
     ([("x-accel-buffering", "no")], stream).into_response()
 }
+
+/// An event that is named by its `type`.
+pub fn typed_event(value: &serde_json::Value) -> Event {
+    Event::default().event(value["type"].as_str().unwrap_or("message")).data(crate::text::json_line(value))
+}

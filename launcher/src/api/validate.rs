@@ -75,6 +75,22 @@ pub struct SamplingFields {
 }
 
 impl SamplingFields {
+    /// Fills what the request left out.
+    pub fn complete_from(&mut self, defaults: &HashMap<String, f64>) {
+        let fields = [
+            ("temperature", &mut self.temperature),
+            ("top_p", &mut self.top_p),
+            ("typical_p", &mut self.typical_p),
+            ("repetition_penalty", &mut self.repetition_penalty),
+            ("frequency_penalty", &mut self.frequency_penalty),
+            ("presence_penalty", &mut self.presence_penalty),
+        ];
+        for (name, field) in fields {
+            *field = field.or(defaults.get(name).copied());
+        }
+        self.top_k = self.top_k.or(defaults.get("top_k").map(|&top_k| top_k as i64));
+    }
+
     /// Everything but the temperature and the log-probabilities, which the routes treat differently.
     pub fn sampling(&self, service: &Service) -> Result<Sampling> {
         let penalty =
@@ -163,7 +179,9 @@ pub fn prompt(service: &Service, field: &str, ids: &[u32]) -> Result<()> {
     if ids.is_empty() {
         Err(ApiError::invalid(field, "must not be empty"))
     } else if ids.len() > most {
-        Err(ApiError::invalid(field, format!("has {} tokens, and may have at most {most}", ids.len())))
+        let error =
+            ApiError::invalid(field, format!("has {} tokens, and may have at most {most}", ids.len()));
+        Err(ApiError { too_long: Some((ids.len() as u32, most as u32)), ..error })
     } else if let Some(id) = ids.iter().find(|&&id| id >= vocabulary) {
         Err(ApiError::invalid(
             field,

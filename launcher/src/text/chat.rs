@@ -1,11 +1,29 @@
 //! From a conversation in OpenAI's shape to the prompt that this model expects.
 
 use super::{
+    StyleFlags,
     template::{ChatTemplate, is_unfinished},
+    thinking,
     tools::{self, Format, Style},
 };
-use serde_json::{Map, Value};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 use std::collections::HashMap;
+
+/// Templates differ in where they look for an earlier turn's thinking, and clients in where they put it.
+pub const THOUGHT_KEYS: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize, utoipa::ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Effort {
+    None,
+    Minimal,
+    Low,
+    Medium,
+    High,
+    Xhigh,
+    Max,
+}
 
 pub struct Conversation {
     /// A call's `arguments` are JSON text, and a `content` is a string.
@@ -15,12 +33,13 @@ pub struct Conversation {
     pub tool_prompt: Option<String>,
     /// Further variables for the template.
     pub variables: Map<String, Value>,
+    pub effort: Option<Effort>,
 }
 
 impl Conversation {
-    /// Whether the reply goes on from the last message, rather than answering it.
-    pub fn is_unfinished(&self) -> bool {
-        self.messages.last().is_some_and(is_unfinished)
+    /// The last message's text, if the reply goes on from it rather than answering it.
+    pub fn unfinished(&self) -> Option<&str> {
+        self.messages.last().filter(|last| is_unfinished(last))?["content"].as_str()
     }
 }
 
@@ -28,6 +47,7 @@ pub struct Chat {
     usual: (ChatTemplate, Format),
     for_tools: Option<(ChatTemplate, Format)>,
     knows_developer: bool,
+    pub thinking: Option<thinking::Style>,
 }
 
 impl Chat {
@@ -45,7 +65,26 @@ impl Chat {
             usual: compile(source, &[])?,
             for_tools: tool_source.map(|source| compile(source, &[tools::sample_tool()])).transpose()?,
             knows_developer: source.contains("developer"),
+            thinking: [Some(source), tool_source]
+                .into_iter()
+                .flatten()
+                .find_map(thinking::Style::of_template),
         })
+    }
+
+    pub fn overruled(mut self, flags: &StyleFlags) -> Result<Self, String> {
+        self.thinking = flags.thinking(self.thinking)?;
+        let (_, format) = self.for_tools.as_mut().unwrap_or(&mut self.usual);
+        format.style = match flags.tool_call_parser {
+            Some(style) if format.lists_tools => Some(style),
+            Some(Style::Hermes) => None,
+            Some(_) => return Err("`--tool-call-parser` needs a chat template that lists the tools".into()),
+            // Harmony's calls are found by reading its channels.
+            None => format
+                .style
+                .filter(|&style| style != Style::Harmony || self.thinking == Some(thinking::Style::Harmony)),
+        };
+        Ok(self)
     }
 
     /// The style of calls that the model was trained on, if it is one that we read.
@@ -54,13 +93,29 @@ impl Chat {
     }
 
     pub fn render(&self, conversation: Conversation) -> Result<String, String> {
-        let Conversation { mut messages, tools, tool_prompt, variables } = conversation;
+        let Conversation { mut messages, mut tools, tool_prompt, mut variables, effort } = conversation;
+        let is_harmony = self.thinking == Some(thinking::Style::Harmony);
+        if let Some(effort) = effort {
+            // gpt-oss prints the word, and was taught only three.
+            let word = if is_harmony { effort.clamp(Effort::Low, Effort::High) } else { effort };
+            variables.entry("reasoning_effort").or_insert(json!(word));
+            variables.entry("enable_thinking").or_insert((effort != Effort::None).into());
+        }
+        for message in messages.iter_mut().filter(|message| message["role"] == "assistant") {
+            spread_thought(message, is_harmony);
+        }
         for message in
             messages.iter_mut().filter(|message| message["role"] == "developer" && !self.knows_developer)
         {
             message["role"] = "system".into();
         }
         let (template, format) = self.for_tools.as_ref().filter(|_| !tools.is_empty()).unwrap_or(&self.usual);
+        for tool in tools
+            .iter_mut()
+            .filter(|tool| format.needs_descriptions && tool["function"]["description"].is_null())
+        {
+            tool["function"]["description"] = "".into();
+        }
         match format.adapt(&messages).filter(|_| tools.is_empty() || format.style.is_some()) {
             Some(adapted) => template.render(adapted, &tools, &variables),
             None => self.usual.0.render(
@@ -69,5 +124,22 @@ impl Chat {
                 &variables,
             ),
         }
+    }
+}
+
+fn spread_thought(message: &mut Value, is_harmony: bool) {
+    let given =
+        THOUGHT_KEYS.iter().find_map(|key| message[key].as_str().filter(|thought| !thought.is_empty()));
+    let Some(mut thought) = given.map(String::from) else { return };
+    // gpt-oss's template shows either as analysis before a call, and refuses to be given both.
+    if let Some(said) = message["content"].as_str().filter(|said| !said.is_empty())
+        && is_harmony
+        && message.get("tool_calls").is_some()
+    {
+        thought = format!("{thought}\n{said}");
+        message["content"] = "".into();
+    }
+    for key in THOUGHT_KEYS {
+        message[key] = thought.as_str().into();
     }
 }

@@ -1,6 +1,6 @@
 //! Structured output: which tokens may come next under a grammar, as llguidance works it out.
 
-use super::{Vocabulary, schema::bounded};
+use super::{Vocabulary, schema::bounded, thinking::Budget};
 use llguidance::{
     Matcher, ParserFactory,
     api::TopLevelGrammar,
@@ -52,7 +52,7 @@ impl Grammars {
             Grammar::Lark(rules) => TopLevelGrammar::from_lark(rules),
         });
         let mut matcher = Matcher::new(Ok(parser.map_err(brief)?));
-        Ok(Guide { first_mask: mask(&mut matcher)?, matcher })
+        Ok(Guide { first_mask: mask(&mut matcher)?, matcher, budget: None })
     }
 
     fn build_factory(&self) -> Result<ParserFactory, String> {
@@ -76,23 +76,36 @@ impl Grammars {
 pub struct Guide {
     matcher: Matcher,
     first_mask: Arc<[u8]>,
+    budget: Option<Budget>,
 }
 
 impl Guide {
+    pub fn within(self, budget: Option<Budget>) -> Self {
+        Self { budget, ..self }
+    }
+
     pub fn first_mask(&self) -> Arc<[u8]> {
         self.first_mask.clone()
     }
 
     pub fn mask_after(&mut self, token: u32) -> Result<Arc<[u8]>, String> {
         self.matcher.consume_token(token).map_err(brief)?;
-        mask(&mut self.matcher)
+        let mask = mask(&mut self.matcher)?;
+        Ok(match &mut self.budget {
+            Some(budget) => budget.narrow(token, mask),
+            None => mask,
+        })
     }
 }
 
 impl Clone for Guide {
     /// A plain clone would share one lexer behind a lock.
     fn clone(&self) -> Self {
-        Self { matcher: self.matcher.deep_clone(), first_mask: self.first_mask() }
+        Self {
+            matcher: self.matcher.deep_clone(),
+            first_mask: self.first_mask(),
+            budget: self.budget.clone(),
+        }
     }
 }
 
@@ -114,24 +127,34 @@ fn brief(error: impl ToString) -> String {
 #[cfg(test)]
 pub mod tests {
     use super::*;
-    use crate::text::tests::sentencepiece;
+    use crate::text::tests::{sentencepiece, with_special};
     use serde_json::json;
+    use std::{collections::BTreeMap, sync::Mutex};
 
     /// Whether the grammar lets a model write this text and then end.
     pub fn admits(grammar: Grammar, text: &str) -> bool {
-        const END: u32 = 0;
-        static GRAMMARS: OnceLock<Grammars> = OnceLock::new();
-        let grammars = GRAMMARS.get_or_init(|| Grammars::new(sentencepiece(), 261, &[END]));
+        admits_in(&with_special(&[]), grammar, text)
+    }
+
+    /// The vocabulary must come from [`with_special`].
+    pub fn admits_in(vocabulary: &Arc<Vocabulary>, grammar: Grammar, text: &str) -> bool {
+        // Setting a vocabulary up takes far longer than a grammar does.
+        static KNOWN: Mutex<BTreeMap<String, Arc<Grammars>>> = Mutex::new(BTreeMap::new());
+        let end = vocabulary.special_id("</s>").unwrap();
+        let size = vocabulary.tokenizer.get_vocab_size(true) as u32;
+        let new = || Arc::new(Grammars::new(vocabulary.clone(), size, &[end]));
+        let specials = vocabulary.decode(&Vec::from_iter(end..size));
+        let grammars = KNOWN.lock().unwrap().entry(specials).or_insert_with(new).clone();
         let mut guide = grammars.compile(grammar).unwrap();
         let allows = |mask: &[u8], id: u32| mask[id as usize / 8] >> (id % 8) & 1 == 1;
         let mut mask = guide.first_mask();
-        for id in text.bytes().map(|byte| 5 + u32::from(byte)) {
+        for id in vocabulary.encode(text, false).unwrap() {
             if !allows(&mask, id) {
                 return false;
             }
             mask = guide.mask_after(id).unwrap();
         }
-        allows(&mask, END)
+        allows(&mask, end)
     }
 
     #[test]

@@ -3,17 +3,26 @@
 mod chat;
 mod decoder;
 mod grammar;
+mod lark;
 mod schema;
+#[cfg(test)]
+mod scripted;
 mod stop;
 mod styles;
 mod template;
+pub mod thinking;
 pub mod tools;
 
 use crate::proto::control::{Problem, TextFiles};
-pub use chat::{Chat, Conversation};
+pub use chat::{Chat, Conversation, Effort, THOUGHT_KEYS};
 pub use decoder::Decoder;
 pub use grammar::{Grammar, Grammars, Guide};
-use std::{collections::HashSet, ops::Range, path::Path, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    ops::Range,
+    path::Path,
+    sync::Arc,
+};
 pub use stop::StopStrings;
 pub use styles::StyleFlags;
 use tokenizers::Tokenizer;
@@ -24,15 +33,13 @@ pub struct Text {
     pub chat: Option<Chat>,
     pub grammars: Grammars,
     pub end_ids: Vec<u32>,
+    /// From `generation_config.json`, by the names of the request's fields.
+    pub sampling_defaults: HashMap<String, f64>,
 }
 
 impl Text {
     /// `model_vocabulary` is the number of ids that the model has, or 0 if that is unknown.
-    pub fn load(
-        files: &TextFiles,
-        model_vocabulary: u32,
-        _styles: &StyleFlags,
-    ) -> Result<Self, Vec<Problem>> {
+    pub fn load(files: &TextFiles, model_vocabulary: u32, styles: &StyleFlags) -> Result<Self, Vec<Problem>> {
         // Some files make the library panic rather than fail.
         let parsed = std::panic::catch_unwind(|| Vocabulary::parse(&files.tokenizer_json));
         let vocabulary =
@@ -60,9 +67,23 @@ impl Text {
             }
         };
 
+        let chat = match (chat, styles.first_given()) {
+            (Some(chat), _) => chat.overruled(styles).map(Some),
+            (None, Some(flag)) => Err(format!("`{flag}` needs a chat template, and the model has none")),
+            (None, None) => Ok(None),
+        };
+        let chat = chat.map_err(|message| {
+            let hint = "Leave the flag out, or give a template that suits it with `--chat-template`".into();
+            vec![Problem { kind: "chat_template".into(), subject: "chat_template".into(), message, hint }]
+        })?;
+
         let own_end =
             files.special_tokens.get("eos_token").and_then(|token| vocabulary.tokenizer.token_to_id(token));
         let mut end_ids: Vec<_> = files.end_ids.iter().copied().chain(own_end).collect();
+        if chat.as_ref().is_some_and(|chat| chat.thinking == Some(thinking::Style::Harmony)) {
+            end_ids
+                .extend(thinking::harmony::LAST_TOKENS.iter().filter_map(|last| vocabulary.special_id(last)));
+        }
         end_ids.sort_unstable();
         end_ids.dedup();
         let known = vocabulary.tokenizer.get_vocab_size(true);
@@ -78,7 +99,7 @@ impl Text {
         }
         let vocabulary = Arc::new(vocabulary);
         let grammars = Grammars::new(vocabulary.clone(), model_vocabulary, &end_ids);
-        Ok(Self { vocabulary, chat, grammars, end_ids })
+        Ok(Self { vocabulary, chat, grammars, end_ids, sampling_defaults: files.sampling_defaults.clone() })
     }
 }
 
@@ -230,6 +251,14 @@ pub mod tests {
         build(
             json!({"pre_tokenizer": level, "decoder": level, "model": {"type": "BPE", "vocab": vocab, "merges": ["Ġ Ã"]}}),
         )
+    }
+
+    /// Like [`byte_level`], with an end token `</s>` and these special tokens.
+    pub fn with_special(markers: &[&str]) -> Arc<Vocabulary> {
+        let mut description = serde_json::to_value(&byte_level().tokenizer).unwrap();
+        let token = |(content, id)| json!({"id": id, "content": content, "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false});
+        description["added_tokens"] = ["</s>"].iter().chain(markers).zip(257..).map(token).collect();
+        build(description)
     }
 
     fn numbered(pieces: impl Iterator<Item = String>) -> serde_json::Value {

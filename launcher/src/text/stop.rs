@@ -6,12 +6,13 @@ pub struct StopStrings {
     keep_match: bool,
     /// The longest end of the text so far that could begin a match.
     tail: String,
+    pub matched: Option<String>,
 }
 
 impl StopStrings {
     /// No string may be empty.
     pub fn new(strings: Vec<String>, keep_match: bool) -> Self {
-        Self { strings, keep_match, tail: String::new() }
+        Self { strings, keep_match, tail: String::new(), matched: None }
     }
 
     /// The text that may now be sent, and whether it ends at a match.
@@ -21,6 +22,7 @@ impl StopStrings {
         let matches =
             self.strings.iter().filter_map(|stop| text.find(stop).map(|start| (start, start + stop.len())));
         if let Some((start, end)) = matches.min() {
+            self.matched = Some(text[start..end].into());
             return (text[sent..if self.keep_match { end } else { start }].into(), true);
         }
         let may_begin = |&start: &usize| self.strings.iter().any(|stop| stop.starts_with(&text[start..]));

@@ -1,6 +1,7 @@
-"""Collects what the launcher needs to handle text: tokenizer, chat template and end tokens."""
+"""Collects what the launcher needs to handle text: tokenizer, chat template, end tokens and sampling."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,17 @@ from shardline.proto import control_pb2 as control
 
 TOKENIZER_FILE = "tokenizer.json"
 TOKENIZER_HINT = "Point `--tokenizer` at the base model's folder or hub id"
+# The values that a request could give, too.
+SAMPLING_SETTINGS: dict[str, Callable[[float], bool]] = {
+    "temperature": lambda value: value == 0 or 1e-30 <= value <= 1e30,
+    "top_k": lambda value: value % 1 == 0 and -1 <= value < 2**31,
+    "top_p": lambda value: 0 < value <= 1,
+    "typical_p": lambda value: 0 < value <= 1,
+    "repetition_penalty": lambda value: 1e-30 <= value <= 1e30,
+    "frequency_penalty": lambda value: -2 <= value <= 2,
+    "presence_penalty": lambda value: -2 <= value <= 2,
+}
+UNBUILT_SAMPLING_SETTINGS = ("min_p", "epsilon_cutoff", "eta_cutoff")
 
 
 def read_text_files(
@@ -48,7 +60,25 @@ def read_text_files(
     for name, values in (("generation_config.json", generation), ("config.json", model_config)):
         with problems.collecting():
             text.end_ids.extend(_end_ids(name, values))
+    text.sampling_defaults.update(_sampling_defaults(generation))
     return text
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
+    """A bad value only warns: a request can do without it."""
+    defaults = {}
+    for name, is_valid in SAMPLING_SETTINGS.items():
+        value = generation.get(name)
+        if isinstance(value, int | float) and not isinstance(value, bool) and is_valid(value):
+            defaults[name] = float(value)
+        elif value is not None:
+            shown = json.dumps(value)[:80]
+            logger.warning(f"`{name}` in `generation_config.json` cannot be {shown}, and is ignored")
+    for name in filter(generation.get, UNBUILT_SAMPLING_SETTINGS):
+        logger.warning(f"`{name}` in `generation_config.json` is not supported, and is ignored")
+    if generation.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    return defaults
 
 
 def _convert(

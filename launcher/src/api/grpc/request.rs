@@ -28,23 +28,26 @@ pub fn translate(
     if given.logprobs || sampling.top_n > 0 {
         sampling.set_logprobs(Logprobs::Raw);
     }
-    let (prompt, is_new_message) = prompt(service, &given)?;
+    let (prompt, prompted) = prompt(service, &given)?;
     sampling.count_from = prompt.len() as u32;
     let asked = given.max_new_tokens.map(i64::from);
-    let request = GenerationRequest {
+    let mut request = GenerationRequest {
         max_new_tokens: validate::new_tokens(service, "max_new_tokens", asked, 1, prompt.len())?,
         prompt,
         sampling,
         stops: fields.stops(service)?,
         ignore_eos: given.ignore_eos,
-        starts_afresh: is_new_message && !matches!(given.grammar, Some(Grammar::Regex(_))),
         ..Default::default()
     };
     let constraint = given.grammar.map(|grammar| match grammar {
         Grammar::JsonSchema(text) => structure::json_schema(service, "json_schema", text.into()),
         Grammar::Regex(pattern) => structure::regex(service, "regex", pattern),
     });
-    Ok((request, constraint.transpose()?))
+    let constraint = match prompted {
+        Some(prompted) => prompted.direct(service, &mut request, constraint.transpose()?)?.0,
+        None => constraint.transpose()?,
+    };
+    Ok((request, constraint))
 }
 
 fn sampling_fields(given: &GenerateRequest) -> SamplingFields {
@@ -62,16 +65,16 @@ fn sampling_fields(given: &GenerateRequest) -> SamplingFields {
     }
 }
 
-/// The ids, and whether the answer begins a new message.
-fn prompt(service: &Service, given: &GenerateRequest) -> Result<(Vec<u32>, bool)> {
-    let (field, ids, is_new_message) = match (&*given.prompt, &*given.prompt_ids, &*given.messages) {
-        (text, [], []) => ("prompt", service.encode("prompt", text, true)?, false),
-        ("", ids, []) => ("prompt_ids", ids.to_vec(), false),
+/// The ids, and the conversation if they come from one.
+fn prompt(service: &Service, given: &GenerateRequest) -> Result<(Vec<u32>, Option<Prompted>)> {
+    let (field, ids, prompted) = match (&*given.prompt, &*given.prompt_ids, &*given.messages) {
+        (text, [], []) => ("prompt", service.encode("prompt", text, true)?, None),
+        ("", ids, []) => ("prompt_ids", ids.to_vec(), None),
         ("", [], messages) => {
             let messages: Value =
                 messages.iter().map(|each| json!({"role": each.role, "content": each.content})).collect();
             let prompted = Prompted::read(service, &json!({"messages": messages}))?;
-            ("messages", service.encode("messages", &prompted.text, false)?, !prompted.continues)
+            ("messages", service.encode("messages", &prompted.text, false)?, Some(prompted))
         }
         _ => {
             return Err(ApiError::invalid(
@@ -81,5 +84,5 @@ fn prompt(service: &Service, given: &GenerateRequest) -> Result<(Vec<u32>, bool)
         }
     };
     validate::prompt(service, field, &ids)?;
-    Ok((ids, is_new_message))
+    Ok((ids, prompted))
 }

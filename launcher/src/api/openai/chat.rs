@@ -8,14 +8,16 @@ use super::{
 use crate::{
     api::{
         Service, body,
+        cost::Input,
         error::{ApiError, Result},
-        generation::Piece,
+        generation::{GenerationRequest, Piece},
+        structure::Constraint,
         validate,
     },
     proto::shard::sampling::Logprobs,
     scheduler::Token,
     text::{
-        Grammar, Vocabulary,
+        Vocabulary,
         tools::{CallParser, Part},
     },
 };
@@ -34,39 +36,57 @@ pub struct ChatFields {
     top_logprobs: Option<i64>,
 }
 
+/// A chat request, ready to be started once.
+pub struct Turn {
+    pub request: GenerationRequest,
+    pub constraint: Option<Constraint>,
+    /// Present if tools may be called.
+    pub parser: Option<CallParser>,
+    pub input: Input,
+    pub model: String,
+    pub streaming: bool,
+}
+
+impl Turn {
+    pub(in crate::api) fn read(service: &Service, body: &Value) -> Result<Self> {
+        let (Common { fields, mut request, constraint, input, .. }, parser) = read(service, body)?;
+        request.sampling.count_from = request.prompt.len() as u32;
+        let (model, streaming) = (fields.model_name(service), fields.stream == Some(true));
+        Ok(Self { request, constraint, parser, input, model, streaming })
+    }
+}
+
 pub fn translate(service: &Service, body: &Value) -> Result<Translated<ChatChoice>> {
-    let mut common = Common::read(service, body)?;
-    let mut request = common.request.clone();
+    let (common, parser) = read(service, body)?;
+    let (request, vocabulary) = (common.request.clone(), service.text.vocabulary.clone());
+    let logprobs = request.sampling.logprobs() == Logprobs::Raw;
+    common
+        .finish(service, vec![(request, ChatChoice { vocabulary, logprobs, begun: false, parser, calls: 0 })])
+}
+
+fn read(service: &Service, body: &Value) -> Result<(Common, Option<CallParser>)> {
+    let mut common = Common::read(service, body, &service.text.sampling_defaults)?;
+    let request = &mut common.request;
     body::refuse_unsupported(body, &[("echo", &["false"])])?;
     let ChatFields { max_completion_tokens, logprobs, top_logprobs } = body::parse(body)?;
     request.sampling.top_n = validate::top_n(service, "top_logprobs", top_logprobs)?;
-    let logprobs = logprobs == Some(true);
-    if logprobs {
+    if logprobs == Some(true) {
         request.sampling.set_logprobs(Logprobs::Raw);
     } else if request.sampling.top_n > 0 {
         return Err(ApiError::invalid("top_logprobs", "needs `logprobs` to be true"));
     }
 
-    let Prompted { text, continues, tools } = Prompted::read(service, body)?;
+    let prompted = Prompted::read(service, body)?;
     // A template writes its own start token, if the model wants one.
-    request.prompt = service.encode("messages", &text, false)?;
+    request.prompt = service.encode("messages", &prompted.text, false)?;
     validate::prompt(service, "messages", &request.prompt)?;
-    common.input.add(&text, &request.prompt);
+    common.input.add(&prompted.text, &request.prompt);
     let field = if max_completion_tokens.is_some() { "max_completion_tokens" } else { "max_tokens" };
     let asked = max_completion_tokens.or(common.fields.max_tokens);
     request.max_new_tokens = validate::new_tokens(service, field, asked, 1, request.prompt.len())?;
-    // A pattern may ask for the very space that a new message would lose.
-    let is_exact = common.constraint.as_ref().is_some_and(|given| matches!(given.grammar, Grammar::Regex(_)));
-    request.starts_afresh = !continues && !is_exact;
-
-    let vocabulary = service.text.vocabulary.clone();
-    let mut choice = ChatChoice { vocabulary, logprobs, begun: false, parser: None, calls: 0 };
-    if let Some(tools) = tools {
-        request.markers = tools.markers(&choice.vocabulary);
-        choice.parser = Some(tools.parser());
-        common.constraint = Some(tools.constraint(&choice.vocabulary, common.constraint.take())?);
-    }
-    common.finish(service, vec![(request, choice)])
+    let (constraint, parser) = prompted.direct(service, request, common.constraint.take())?;
+    common.constraint = constraint;
+    Ok((common, parser))
 }
 
 #[derive(Serialize, ToSchema)]
@@ -84,6 +104,12 @@ struct ReplyMessage {
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
     content: Option<String>,
+    /// The model's thinking
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning: Option<String>,
+    /// The same, under the name that other clients read
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning_content: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     tool_calls: Vec<ToolCall>,
 }
@@ -148,8 +174,13 @@ impl Choice for ChatChoice {
         let (text, tool_calls) = self.split(text, is_last, streaming);
         // Clients join the deltas' strings, the role's too.
         let role = (!std::mem::replace(&mut self.begun, true)).then_some("assistant");
-        let content = Some(text).filter(|text| !text.is_empty() || tool_calls.is_empty());
-        let message = Some(ReplyMessage { role, content, tool_calls });
+        let thought: String = pieces.iter().map(|piece| piece.thought.as_str()).collect();
+        // Some clients take any content, even an empty one, for the end of the thinking.
+        let is_thinking = streaming && pieces.iter().any(|piece| piece.thought_tokens > 0);
+        let content = Some(text).filter(|text| !text.is_empty() || (tool_calls.is_empty() && !is_thinking));
+        let reasoning = Some(thought).filter(|thought| !thought.is_empty());
+        let message =
+            Some(ReplyMessage { role, content, reasoning_content: reasoning.clone(), reasoning, tool_calls });
         let (message, delta) = if streaming { (None, message) } else { (message, None) };
         let tokens = pieces.iter().filter_map(|piece| piece.token.as_ref());
         let logprobs =

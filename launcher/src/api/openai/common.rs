@@ -11,6 +11,7 @@ use crate::api::{
 };
 use serde::Deserialize;
 use serde_json::Value;
+use std::collections::HashMap;
 use utoipa::ToSchema;
 
 /// Each of these would change the output, so none may be ignored. The later ones are other servers'.
@@ -20,7 +21,6 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("function_call", &["\"none\"", "\"auto\""]),
     ("modalities", &[r#"["text"]"#]),
     ("audio", &[]),
-    ("reasoning_effort", &[]),
     ("verbosity", &["\"medium\""]),
     ("web_search_options", &[]),
     ("min_p", &["0"]),
@@ -51,13 +51,19 @@ pub struct CommonFields {
     /// Answers for each prompt
     #[schema(minimum = 1)]
     n: Option<i64>,
-    stream: Option<bool>,
+    pub stream: Option<bool>,
     stream_options: Option<StreamOptions>,
     response_format: Option<Structure>,
     /// Goes on past end tokens
     ignore_eos: Option<bool>,
     /// Adds `token_ids` to each choice
     return_token_ids: Option<bool>,
+}
+
+impl CommonFields {
+    pub fn model_name(&self, service: &Service) -> String {
+        self.model.clone().filter(|model| model != "tgi").unwrap_or_else(|| service.model_id.clone())
+    }
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -83,12 +89,14 @@ pub struct Translated<C> {
 }
 
 impl Common {
-    pub fn read(service: &Service, body: &Value) -> Result<Self> {
+    /// `defaults` are for the sampling fields.
+    pub fn read(service: &Service, body: &Value, defaults: &HashMap<String, f64>) -> Result<Self> {
         body::refuse_unsupported(body, UNSUPPORTED)?;
         body::refuse_unsupported(body, &[("suffix", &[])])
             .map_err(|error| error.of_kind("suffix not supported"))?;
         let (mut fields, mut sampled): (CommonFields, SamplingFields) =
             (body::parse(body)?, body::parse(body)?);
+        sampled.complete_from(defaults);
         // Clients of other servers write "no limit" in these two ways.
         sampled.top_k = sampled.top_k.filter(|top_k| ![0, -1].contains(top_k));
         let mut sampling = sampled.sampling(service)?;
@@ -124,8 +132,7 @@ impl Common {
             requests.extend(request.copies(n));
             choices.extend(vec![choice; n]);
         }
-        let model = fields.model.filter(|model| model != "tgi").unwrap_or_else(|| service.model_id.clone());
-        let mut reply = Reply::new(model, choices, input.tokens);
+        let mut reply = Reply::new(fields.model_name(service), choices, input.tokens);
         reply.copies = n;
         reply.return_token_ids = fields.return_token_ids == Some(true);
         reply.include_usage = fields.stream_options.and_then(|options| options.include_usage) == Some(true);

@@ -37,8 +37,11 @@ enum Prompt {
 }
 
 pub fn translate(service: &Service, body: &Value) -> Result<Translated<TextChoice>> {
-    let mut common = Common::read(service, body)?;
-    body::refuse_unsupported(body, &[("tools", &[])])?;
+    let mut common = Common::read(service, body, &Default::default())?;
+    body::refuse_unsupported(
+        body,
+        &[("tools", &[]), ("reasoning_effort", &[]), ("thinking_token_budget", &[])],
+    )?;
     // As in TGI, this route reports the served model, whatever was asked for.
     common.fields.model = None;
     let CompletionFields { echo, logprobs } = body::parse(body)?;

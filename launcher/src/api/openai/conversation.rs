@@ -6,9 +6,12 @@ use crate::{
         Service,
         body::{self, excerpt},
         error::{ApiError, Result},
+        generation::GenerationRequest,
         openapi,
+        structure::{self, Constraint},
+        validate,
     },
-    text::Conversation,
+    text::{Conversation, Effort, Grammar, THOUGHT_KEYS, thinking::Thinking, tools::CallParser},
 };
 use axum::http::StatusCode;
 use serde::Deserialize;
@@ -31,6 +34,11 @@ pub struct ConversationFields {
     /// Further variables for the chat template, such as `enable_thinking`
     #[schema(value_type = Option<Object>)]
     chat_template_kwargs: Option<Map<String, Value>>,
+    /// Reaches the chat template, and sets `enable_thinking` there: false for `none`, else true
+    reasoning_effort: Option<Effort>,
+    /// The thinking is closed when it has taken so many tokens
+    #[schema(minimum = 1)]
+    thinking_token_budget: Option<i64>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -49,9 +57,10 @@ struct PastFunction {
 pub struct Prompted {
     pub text: String,
     /// Whether the reply goes on from the last message, rather than answering it.
-    pub continues: bool,
+    continues: bool,
+    thinking: Option<Thinking>,
     /// Absent if none may be called.
-    pub(super) tools: Option<Tools>,
+    tools: Option<Tools>,
 }
 
 impl Prompted {
@@ -79,15 +88,58 @@ impl Prompted {
             tools: tools.as_ref().map_or_else(Vec::new, |tools| tools.shown.clone()),
             tool_prompt: fields.tool_prompt.filter(|prompt| !prompt.is_empty()),
             variables: fields.chat_template_kwargs.unwrap_or_default(),
+            effort: fields.reasoning_effort,
         };
-        let continues = conversation.is_unfinished();
+        let continued = conversation.unfinished().map(String::from);
         let text = chat.render(conversation).map_err(|cause| {
             refuse(format!(
                 "The chat template refused `messages`: {}",
                 &cause[..cause.floor_char_boundary(500)]
             ))
         })?;
-        Ok(Self { text, continues, tools })
+        let budget =
+            validate::within("thinking_token_budget", fields.thinking_token_budget, 1..=i32::MAX.into())?;
+        let mut thinking = chat.thinking.map(|style| Thinking::after(style, &text, continued.as_deref()));
+        if let Some(thinking) = thinking.as_mut().filter(|thinking| thinking.may_think()) {
+            thinking.budget = budget.map(|budget| budget as usize);
+        }
+        Ok(Self { text, continues: continued.is_some(), thinking, tools })
+    }
+
+    /// Tells the request how to read its answer. Makes one constraint of the answer's format, the tools
+    /// and the thinking, and gives the parser for any calls.
+    pub(in crate::api) fn direct(
+        self,
+        service: &Service,
+        request: &mut GenerationRequest,
+        format: Option<Constraint>,
+    ) -> Result<(Option<Constraint>, Option<CallParser>)> {
+        let (Self { continues, thinking, tools, .. }, vocabulary) = (self, &service.text.vocabulary);
+        // A pattern may ask for the very space that a new message would lose.
+        let is_exact = format.as_ref().is_some_and(|given| matches!(given.grammar, Grammar::Regex(_)));
+        request.starts_afresh = !continues && !is_exact;
+        request.thinking = thinking;
+        let markers =
+            [thinking.map(|own| own.style.markers()), tools.as_ref().map(|own| own.style().markers())];
+        request.markers =
+            markers.iter().flatten().flatten().filter_map(|text| vocabulary.special_id(text)).collect();
+
+        if let Some(tools) = tools {
+            let parser = tools.parser()?;
+            return Ok((Some(tools.constraint(vocabulary, format, thinking)?), Some(parser)));
+        }
+        let constraint = match (thinking, format) {
+            (Some(thinking), Some(Constraint { field, grammar })) => {
+                Some(Constraint { field, grammar: thinking.before(Some(grammar), vocabulary) })
+            }
+            (Some(thinking), None) if thinking.budget.is_some() => {
+                let field = "thinking_token_budget";
+                structure::check_allowed(service, field, 0)?;
+                Some(Constraint { field, grammar: thinking.before(None, vocabulary) })
+            }
+            (_, format) => format,
+        };
+        Ok((constraint, None))
     }
 }
 
@@ -98,6 +150,11 @@ fn plain_message((index, mut message): (usize, Map<String, Value>)) -> Result<Va
     message.retain(|key, value| !(value.is_null() || (key == "tool_calls" && *value == json!([]))));
     if message.get("role").and_then(Value::as_str).is_none_or(str::is_empty) {
         return Err(invalid("role", "must be a string such as \"user\""));
+    }
+    // OpenAI's clients and Ollama's carry these beside the content.
+    let is_given = |key: &&str| message.get(*key).is_some_and(|value| *value != json!([]));
+    if let Some(key) = ["audio", "images"].into_iter().find(is_given) {
+        return Err(invalid(key, "is not supported: only text is"));
     }
     if let Some(calls) = message.get_mut("tool_calls") {
         let past = Vec::<PastCall>::deserialize(&*calls);
@@ -121,7 +178,9 @@ fn plain_message((index, mut message): (usize, Map<String, Value>)) -> Result<Va
             let joined: String = parts.iter().enumerate().map(text).collect::<Result<_>>()?;
             message.insert("content".into(), joined.into());
         }
-        None if message.contains_key("tool_calls") => _ = message.insert("content".into(), "".into()),
+        None if THOUGHT_KEYS.iter().chain(&["tool_calls"]).any(|key| message.contains_key(*key)) => {
+            _ = message.insert("content".into(), "".into())
+        }
         _ => return Err(invalid("content", "must be a string or a list of text parts")),
     }
     Ok(message.into())

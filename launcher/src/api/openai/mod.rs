@@ -22,8 +22,8 @@ use axum::{
     http::HeaderMap,
     response::{IntoResponse, Response},
 };
-pub use chat::ChatFields;
 use chat::ChatPart;
+pub use chat::{ChatFields, Turn};
 pub use common::CommonFields;
 use common::Translated;
 pub use completions::CompletionFields;

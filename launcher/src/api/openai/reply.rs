@@ -39,6 +39,13 @@ struct Usage {
     completion_tokens: usize,
     total_tokens: usize,
     prompt_tokens_details: PromptDetails,
+    completion_tokens_details: CompletionDetails,
+}
+
+#[derive(Serialize, ToSchema)]
+struct CompletionDetails {
+    /// Of `completion_tokens`, those of the thinking and its markers
+    reasoning_tokens: usize,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -76,6 +83,7 @@ pub struct Reply<C> {
     prompt_tokens: usize,
     cached_tokens: usize,
     completion_tokens: usize,
+    reasoning_tokens: usize,
 }
 
 impl<C: Choice> Reply<C> {
@@ -91,6 +99,7 @@ impl<C: Choice> Reply<C> {
             prompt_tokens,
             cached_tokens: 0,
             completion_tokens: 0,
+            reasoning_tokens: 0,
         }
     }
 
@@ -134,6 +143,7 @@ impl<C: Choice> Reply<C> {
     fn choice(&mut self, index: usize, pieces: &[Piece], streaming: bool) -> Numbered<C::Part> {
         let ids: Vec<_> = pieces.iter().filter_map(|piece| Some(piece.token.as_ref()?.id)).collect();
         self.completion_tokens += ids.len();
+        self.reasoning_tokens += pieces.iter().map(|piece| piece.thought_tokens).sum::<usize>();
         if let Some(timing) = pieces.last().and_then(|last| last.timing)
             && index.is_multiple_of(self.copies)
         {
@@ -155,12 +165,13 @@ impl<C: Choice> Reply<C> {
         choices: Vec<Numbered<C::Part>>,
         with_usage: bool,
     ) -> Envelope<C::Part> {
-        let Self { prompt_tokens, cached_tokens, completion_tokens, .. } = *self;
+        let Self { prompt_tokens, cached_tokens, completion_tokens, reasoning_tokens, .. } = *self;
         let usage = Usage {
             prompt_tokens,
             completion_tokens,
             total_tokens: prompt_tokens + completion_tokens,
             prompt_tokens_details: PromptDetails { cached_tokens },
+            completion_tokens_details: CompletionDetails { reasoning_tokens },
         };
         Envelope {
             id: self.id.clone(),

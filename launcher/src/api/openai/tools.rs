@@ -9,6 +9,7 @@ use crate::{
     },
     text::{
         Grammar, Vocabulary,
+        thinking::Thinking,
         tools::{CallParser, Function, Rules, Style},
     },
 };
@@ -58,6 +59,10 @@ pub struct Tools {
 
 fn refuse(field: &str, complaint: impl std::fmt::Display) -> ApiError {
     ApiError::invalid(field, complaint).of_kind("tool_error")
+}
+
+fn unenforceable(cause: String) -> ApiError {
+    ApiError::invalid("tools", format!("cannot be enforced: {cause}"))
 }
 
 impl Tools {
@@ -110,31 +115,28 @@ impl Tools {
         Ok(Some(Self { shown, rules: Rules { style, functions, must_call, several, answer: None } }))
     }
 
-    pub fn markers(&self, vocabulary: &Vocabulary) -> Vec<u32> {
-        self.rules
-            .style
-            .markers()
-            .into_iter()
-            .filter_map(|spelling| vocabulary.special_id(spelling))
-            .collect()
+    pub fn style(&self) -> Style {
+        self.rules.style
     }
 
-    pub fn parser(&self) -> CallParser {
-        CallParser::new(
-            self.rules.style,
-            self.rules.functions.iter().map(|function| function.name.clone()).collect(),
-        )
+    pub fn parser(&self) -> Result<CallParser> {
+        self.rules.parser().map_err(unenforceable)
     }
 
     /// `format` is that of an answer that calls nothing.
-    pub fn constraint(mut self, vocabulary: &Vocabulary, format: Option<Constraint>) -> Result<Constraint> {
+    pub fn constraint(
+        mut self,
+        vocabulary: &Vocabulary,
+        format: Option<Constraint>,
+        thinking: Option<Thinking>,
+    ) -> Result<Constraint> {
         let field = if format.is_some() { "tools` or `response_format" } else { "tools" };
         self.rules.answer = match format.map(|format| format.grammar) {
             None => None,
             Some(Grammar::Json(schema)) => Some(schema),
             Some(_) => return Err(refuse("response_format", "must be JSON to go with `tools`")),
         };
-        Ok(Constraint { field, grammar: self.rules.grammar(vocabulary) })
+        Ok(Constraint { field, grammar: self.rules.grammar(vocabulary, thinking).map_err(unenforceable)? })
     }
 }
 

@@ -9,7 +9,11 @@ const DESCRIPTION: &str = "Finds the sample";
 const ARGUMENT: &str = "sample_value";
 
 /// How each style writes the sample call.
-const SIGNS: [(Style, &str); 4] = [
+const SIGNS: [(Style, &str); 8] = [
+    (Style::QwenXml, r"<tool_call>\s*<function=find_sample>\s*<parameter=key>\s*sample_value"),
+    (Style::Glm, r"<tool_call>find_sample\s*<arg_key>key</arg_key>\s*<arg_value>sample_value"),
+    (Style::Gemma4, r#"<\|tool_call>call:find_sample\{key:<\|"\|>sample_value"#),
+    (Style::Harmony, r#"to=functions\.find_sample[^{]*<\|message\|>\{\s*"key":\s*"sample_value""#),
     (Style::MistralArgs, r#"\[TOOL_CALLS\]find_sample(\[CALL_ID\]\w+)?\[ARGS\]\{\s*"key":\s*"sample_value""#),
     (Style::Hermes, r#"<tool_call>\s*\{[^<]*"arguments":\s*\{\s*"key":\s*"sample_value""#),
     (Style::Mistral, r#"\[TOOL_CALLS\]\s*\[\s*\{[^\]]*"arguments":\s*\{\s*"key":\s*"sample_value""#),
@@ -25,6 +29,9 @@ pub struct Format {
     /// A message that only calls must have a `content` of `None`, not an empty one.
     null_content: bool,
     one_call_a_turn: bool,
+    pub lists_tools: bool,
+    /// It fails on a tool that has no description.
+    pub needs_descriptions: bool,
 }
 
 pub fn sample_tool() -> Value {
@@ -59,7 +66,15 @@ impl Format {
             let format = Self { shows_calls: true, text_arguments, null_content, ..Self::default() };
             Some((format, tried(format, 1)?))
         });
-        let Some((format, text)) = shown else { return Self::default() };
+        let listing = |tool| template.render(sample_conversation(0)[..1].into(), &[tool], &Map::new());
+        let lists_tools = listing(sample_tool()).is_ok_and(|text| text.contains(DESCRIPTION));
+        let mut undescribed = sample_tool();
+        undescribed["function"].as_object_mut().map(|function| function.remove("description"));
+        let needs_descriptions = lists_tools && listing(undescribed).is_err();
+        let Some((format, text)) = shown else {
+            return Self { lists_tools, needs_descriptions, ..Self::default() };
+        };
+        let format = Self { lists_tools, needs_descriptions, ..format };
         let is_written = |sign| Regex::new(sign).expect("the pattern is valid").is_match(&text);
         let style = SIGNS.into_iter().find(|(_, sign)| text.contains(DESCRIPTION) && is_written(sign));
         Self { style: style.map(|(style, _)| style), one_call_a_turn: tried(format, 2).is_none(), ..format }
@@ -111,8 +126,10 @@ fn one_call_a_turn(messages: &[Value]) -> Vec<Value> {
             continue;
         };
         for (index, call) in calls.iter().enumerate() {
-            let content = if index == 0 { first["content"].clone() } else { "".into() };
-            turns.push(json!({"role": first["role"], "content": content, "tool_calls": [call]}));
+            let mut turn =
+                if index == 0 { first.clone() } else { json!({"role": first["role"], "content": ""}) };
+            turn["tool_calls"] = json!([call]);
+            turns.push(turn);
             turns.extend(results.extract_if(.., |result| result["tool_call_id"] == call["id"]).take(1));
         }
         turns.extend(results);

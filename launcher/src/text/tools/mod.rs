@@ -1,10 +1,14 @@
 //! Tool calls: how a model is shown them, how it is held to them, and how they are read from its answer.
 
 mod format;
+mod gemma;
 mod parser;
 mod rules;
+mod shapes;
 mod spelled;
+mod tagged;
 
+use super::thinking::harmony;
 pub use format::{Format, sample_tool};
 pub use parser::{CallParser, Part};
 pub use rules::{Function, Rules};
@@ -22,6 +26,14 @@ pub enum Style {
     Mistral,
     /// `[TOOL_CALLS]name[ARGS]{...}` for each call, as Mistral's later models do.
     MistralArgs,
+    /// `<tool_call><function=name><parameter=key>value</parameter></function></tool_call>`, a line for each.
+    QwenXml,
+    /// `<tool_call>name<arg_key>key</arg_key><arg_value>value</arg_value></tool_call>`.
+    Glm,
+    /// `<|tool_call>call:name{key:value}<tool_call|>`.
+    Gemma4,
+    /// A message `to=functions.name` that holds JSON, and ends the answer.
+    Harmony,
 }
 
 const ARGUMENTS_MARKER: &str = "[ARGS]";
@@ -30,7 +42,9 @@ const CLOSING_TAG: &str = "</tool_call>";
 impl Style {
     pub fn opener(self) -> &'static str {
         match self {
-            Self::Hermes => "<tool_call>",
+            Self::Hermes | Self::QwenXml | Self::Glm => "<tool_call>",
+            Self::Gemma4 => "<|tool_call>",
+            Self::Harmony => harmony::CALL,
             Self::Llama3 => "<|python_tag|>",
             Self::Mistral | Self::MistralArgs => "[TOOL_CALLS]",
         }
@@ -39,7 +53,10 @@ impl Style {
     /// All that a tokenizer may have special tokens for.
     pub fn markers(self) -> Vec<&'static str> {
         match self {
-            Self::Hermes => vec![self.opener(), CLOSING_TAG],
+            Self::Hermes | Self::QwenXml => vec![self.opener(), CLOSING_TAG],
+            Self::Glm => [self.opener(), CLOSING_TAG].into_iter().chain(tagged::GLM_MARKERS).collect(),
+            Self::Gemma4 => vec![self.opener(), gemma::CLOSER, gemma::QUOTE],
+            Self::Harmony => harmony::MARKERS.into(),
             Self::MistralArgs => vec![self.opener(), ARGUMENTS_MARKER],
             Self::Llama3 | Self::Mistral => vec![self.opener()],
         }

@@ -1,8 +1,12 @@
 //! Splits an answer into text and calls, as it arrives. Where the pieces are cut makes no difference.
 
-use super::{ARGUMENTS_MARKER, CLOSING_TAG, Style};
+use super::{
+    ARGUMENTS_MARKER, CLOSING_TAG, Style, gemma, harmony,
+    tagged::{self, Types},
+};
 use serde::Deserialize;
 use serde_json::value::RawValue;
+use std::{collections::HashMap, sync::Arc};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Part {
@@ -17,8 +21,8 @@ pub enum Part {
 #[derive(Clone)]
 pub struct CallParser {
     style: Style,
-    /// Llama 3's calls have no marker, so only the name tells one from an answer in JSON.
-    names: Vec<String>,
+    /// By name. Llama 3's calls have no marker, so only the name tells one from an answer in JSON.
+    functions: Arc<HashMap<String, Types>>,
     held: String,
     after_call: bool,
     wrote_text: bool,
@@ -39,8 +43,14 @@ struct Written<'a> {
 }
 
 impl CallParser {
-    pub fn new(style: Style, names: Vec<String>) -> Self {
-        Self { style, names, held: String::new(), after_call: false, wrote_text: false }
+    pub(super) fn new(style: Style, functions: HashMap<String, Types>) -> Self {
+        Self {
+            style,
+            functions: Arc::new(functions),
+            held: String::new(),
+            after_call: false,
+            wrote_text: false,
+        }
     }
 
     pub fn style(&self) -> Style {
@@ -86,7 +96,7 @@ impl CallParser {
 
     /// What follows a call and belongs to it.
     fn trailer(&self) -> &'static str {
-        if self.style == Style::Hermes { CLOSING_TAG } else { ";" }
+        if matches!(self.style, Style::Hermes | Style::QwenXml) { CLOSING_TAG } else { ";" }
     }
 
     fn without_trailer<'a>(&self, text: &'a str) -> &'a str {
@@ -118,10 +128,24 @@ impl CallParser {
     }
 
     fn read(&self, written: &str) -> Reading {
-        let (name, body) = match written.split_once(ARGUMENTS_MARKER) {
-            _ if self.style != Style::MistralArgs => (None, written),
-            Some((name, body)) => (Some(name.trim()), body),
-            None => return Reading::Incomplete,
+        let call = match self.style {
+            Style::QwenXml | Style::Glm => tagged::read(self.style, written, &self.functions),
+            Style::Gemma4 => gemma::read(written),
+            Style::MistralArgs => return self.read_json(written, Some(ARGUMENTS_MARKER)),
+            Style::Harmony => return self.read_json(written, Some(harmony::MESSAGE)),
+            Style::Hermes | Style::Llama3 | Style::Mistral => return self.read_json(written, None),
+        };
+        call.map_or(Reading::Incomplete, |(name, arguments, rest)| {
+            Reading::Calls(vec![Part::Call { name: name.into(), arguments }], written.len() - rest.len())
+        })
+    }
+
+    /// With `after_name`, the name stands in front of that marker, and the JSON is only the arguments.
+    fn read_json(&self, written: &str, after_name: Option<&str>) -> Reading {
+        let (name, body) = match after_name.map(|marker| written.split_once(marker)) {
+            None => (None, written),
+            Some(Some((name, body))) => (Some(name.trim()), body),
+            Some(None) => return Reading::Incomplete,
         };
         if body.trim_start().starts_with(|first| !matches!(first, '{' | '[')) {
             return Reading::NoCall;
@@ -147,7 +171,7 @@ impl CallParser {
     }
 
     fn call(&self, Written { name, arguments }: Written) -> Option<Part> {
-        if self.style == Style::Llama3 && !self.names.contains(&name) {
+        if self.style == Style::Llama3 && !self.functions.contains_key(&name) {
             return None;
         }
         let json = arguments.map_or("{}", RawValue::get);
@@ -166,7 +190,7 @@ mod tests {
 
     /// Calls are shown as `«name arguments»`.
     fn parsed(style: Style, pieces: &[&str]) -> String {
-        let mut parser = CallParser::new(style, vec!["f".into()]);
+        let mut parser = CallParser::new(style, [("f".into(), Types::default())].into());
         let mut parts: Vec<_> = pieces.iter().flat_map(|piece| parser.push(piece, false)).collect();
         parts.extend(parser.push("", true));
         let shown = |part| match part {

@@ -1,7 +1,16 @@
 //! The grammar that holds a model to valid calls.
 
-use super::{ARGUMENTS_MARKER, CLOSING_TAG, Style};
-use crate::text::{Grammar, Vocabulary, schema::bounded};
+use super::{
+    ARGUMENTS_MARKER, CLOSING_TAG, CallParser, Style, gemma,
+    shapes::{Result, Shapes},
+    tagged::{self, Types},
+};
+use crate::text::{
+    Grammar, Vocabulary,
+    lark::{Lark, TEXT, either, quoted},
+    schema::bounded,
+    thinking::{Thinking, harmony},
+};
 use serde_json::{Value, json};
 
 pub struct Function {
@@ -9,6 +18,22 @@ pub struct Function {
     /// A JSON Schema, as an object.
     pub parameters: Value,
     pub strict: bool,
+}
+
+impl Function {
+    /// Arguments are an object, and a function that lists none takes none.
+    pub(super) fn arguments(&self) -> Value {
+        let mut schema = self.parameters.clone();
+        if schema["properties"] == json!({}) && schema.get("additionalProperties").is_none() {
+            schema["additionalProperties"] = false.into();
+        }
+        schema["type"] = "object".into();
+        schema
+    }
+
+    fn blamed(&self, cause: String) -> String {
+        format!("in `{}`, {cause}", &self.name[..self.name.floor_char_boundary(80)])
+    }
 }
 
 pub struct Rules {
@@ -21,63 +46,92 @@ pub struct Rules {
 }
 
 impl Rules {
-    pub fn grammar(&self, vocabulary: &Vocabulary) -> Grammar {
-        let Self { style, several, .. } = *self;
-        let marker =
-            |text: &str| vocabulary.special_id(text).map_or_else(|| quoted(text), |id| format!("<[{id}]>"));
-        let opener = marker(style.opener());
-        let repeated = |rule: &str| if several { format!("({rule})*") } else { String::new() };
-        let mut rules = vec![match style {
-            Style::Hermes => {
-                let block = format!("GAP? call GAP? {}", marker(CLOSING_TAG));
-                format!("opened: {block} {}", repeated(&format!("GAP? {opener} {block}")))
+    pub fn parser(&self) -> Result<CallParser> {
+        let typed = |function: &Function| {
+            let types = match self.style {
+                Style::QwenXml | Style::Glm => Types::of(&mut self.shapes(function)),
+                _ => Ok(Types::default()),
+            };
+            Ok((function.name.clone(), types.map_err(|cause| function.blamed(cause))?))
+        };
+        Ok(CallParser::new(self.style, self.functions.iter().map(typed).collect::<Result<_>>()?))
+    }
+
+    /// Harmony's calls need Harmony's thinking.
+    pub fn grammar(&self, vocabulary: &Vocabulary, thinking: Option<Thinking>) -> Result<Grammar> {
+        let mut lark = Lark::new(vocabulary);
+        let each =
+            |function| self.call(function, &mut lark).map_err(|cause| Function::blamed(function, cause));
+        let calls: Vec<_> = self.functions.iter().map(each).collect::<Result<_>>()?;
+        let call = lark.rule(either(&calls));
+        let format = self.answer.clone().map(|schema| lark.rule(format!("%json {}", bounded(schema, false))));
+        let start = match thinking {
+            Some(thinking) if self.style == Style::Harmony => {
+                let answer = (!self.must_call).then(|| format.as_deref().unwrap_or(TEXT));
+                thinking.then_messages(&mut lark, answer, Some(&call))
             }
-            Style::Llama3 => format!("opened: call {}", repeated("/; ?/ call")),
-            Style::Mistral => format!(r#"opened: GAP? "[" call {} "]""#, repeated("COMMA call")),
-            Style::MistralArgs => format!("opened: call {}", repeated(&format!("{opener} call"))),
-        }];
-        let calls = format!("{opener}{} opened", if style == Style::Llama3 { "?" } else { "" });
-        rules.push(match &self.answer {
-            _ if self.must_call => format!("start: {calls}"),
+            _ => {
+                let answer = self.answer(&call, format, &mut lark);
+                thinking.map(|thinking| thinking.then_answer(&mut lark, &answer)).unwrap_or(answer)
+            }
+        };
+        Ok(lark.finish(&start))
+    }
+
+    fn shapes(&self, function: &Function) -> Shapes {
+        Shapes::new(function, self.functions.len())
+    }
+
+    fn answer(&self, call: &str, format: Option<String>, lark: &mut Lark) -> String {
+        let (style, opener) = (self.style, lark.marker(self.style.opener()));
+        let repeated = |rule: String| if self.several { format!("({rule})*") } else { String::new() };
+        let opened = match style {
+            Style::Llama3 => format!("{call} {}", repeated(format!("/; ?/ {call}"))),
+            Style::Mistral => format!(r#"GAP? "[" {call} {} "]""#, repeated(format!("COMMA {call}"))),
+            Style::MistralArgs => format!("{call} {}", repeated(format!("{opener} {call}"))),
+            _ => format!("{call} {}", repeated(format!("GAP? {opener} {call}"))),
+        };
+        let calls = format!("{opener}{} {opened}", if style == Style::Llama3 { "?" } else { "" });
+        match format {
+            _ if self.must_call => calls,
             // Two grammars cannot both begin with a brace, so here even Llama 3's calls need their marker.
-            Some(schema) => {
-                format!("start: {opener} opened | answer\nanswer: %json {}", bounded(schema.clone(), false))
-            }
-            None if style == Style::Llama3 => format!(r"start: {calls} | /\s*[^\s{{](.|\n)*/"),
-            None if vocabulary.special_id(style.opener()).is_some() => format!("start: TEXT ({calls})?"),
-            None => format!("start: TEXT | lead opened\nlead[lazy]: TEXT {opener}"),
-        });
-
-        let mut alternatives = Vec::new();
-        for (index, function) in self.functions.iter().enumerate() {
-            let [name, key] = [&*function.name, style.arguments_key()].map(|text| quoted(&quoted(text)));
-            alternatives.push(match style {
-                Style::MistralArgs => {
-                    format!("{} {} arguments_{index}", quoted(&function.name), marker(ARGUMENTS_MARKER))
-                }
-                _ => format!(r#""{{" "\"name\"" COLON {name} COMMA {key} COLON arguments_{index} "}}""#),
-            });
-            let schema = bounded(as_arguments(function.parameters.clone()), !function.strict);
-            rules.push(format!("arguments_{index}: %json {schema}"));
+            Some(format) => format!("{opener} {opened} | {format}"),
+            None if style == Style::Llama3 => format!(r"{calls} | /\s*[^\s{{](.|\n)*/"),
+            None if lark.is_special(style.opener()) => format!("{TEXT} ({calls})?"),
+            None => format!("{TEXT} | {} {opened}", lark.until(TEXT, style.opener())),
         }
-        rules.push(format!("call: {}", alternatives.join(" | ")));
-        rules.extend([r"GAP: /[ \n]/", "COMMA: /, ?/", "COLON: /: ?/", r"TEXT: /(.|\n)*/"].map(String::from));
-        Grammar::Lark(rules.join("\n"))
     }
-}
 
-/// Lark's strings are JSON's.
-fn quoted(text: &str) -> String {
-    json!(text).to_string()
-}
-
-/// Arguments are an object, and a function that lists none takes none.
-fn as_arguments(mut schema: Value) -> Value {
-    if schema["properties"] == json!({}) && schema.get("additionalProperties").is_none() {
-        schema["additionalProperties"] = false.into();
+    /// One call of this function, after the style's opener.
+    fn call(&self, function: &Function, lark: &mut Lark) -> Result<String> {
+        let (style, name) = (self.style, quoted(&function.name));
+        let arguments =
+            |lark: &mut Lark| lark.rule(format!("%json {}", bounded(function.arguments(), !function.strict)));
+        let as_object = |lark: &mut Lark| {
+            let [name, key] = [&*function.name, style.arguments_key()].map(|text| quoted(&quoted(text)));
+            format!(r#""{{" "\"name\"" COLON {name} COMMA {key} COLON {} "}}""#, arguments(lark))
+        };
+        Ok(match style {
+            Style::Hermes => format!("GAP? {} GAP? {}", as_object(lark), lark.marker(CLOSING_TAG)),
+            Style::Llama3 | Style::Mistral => as_object(lark),
+            Style::MistralArgs => format!("{name} {} {}", lark.marker(ARGUMENTS_MARKER), arguments(lark)),
+            Style::QwenXml | Style::Glm => {
+                tagged::rule(style, &function.name, &mut self.shapes(function), lark)?
+            }
+            Style::Gemma4 => gemma::rule(&function.name, &mut self.shapes(function), lark)?,
+            Style::Harmony => {
+                let [channel, constrain, message] =
+                    [harmony::CHANNEL, harmony::CONSTRAIN, harmony::MESSAGE].map(|text| lark.marker(text));
+                let recipient = format!(r#"" " {} {name}"#, quoted(harmony::RECIPIENT));
+                let channel = format!(r#"{channel} ("commentary" | "analysis")"#);
+                let kind = format!(r#"(" " "json" | " "? {constrain} "json")?"#);
+                format!(
+                    "({channel} {recipient} | {recipient} {channel}) {kind} {message} {}",
+                    arguments(lark)
+                )
+            }
+        })
     }
-    schema["type"] = "object".into();
-    schema
 }
 
 #[cfg(test)]
@@ -108,9 +162,7 @@ mod tests {
             }
             Style::Llama3 => each.collect::<Vec<_>>().join("; "),
             Style::Mistral => format!("[TOOL_CALLS] [{}]", each.collect::<Vec<_>>().join(", ")),
-            Style::MistralArgs => {
-                names.iter().map(|name| format!("[TOOL_CALLS]{name}[ARGS]{arguments}")).collect()
-            }
+            _ => names.iter().map(|name| format!("[TOOL_CALLS]{name}[ARGS]{arguments}")).collect(),
         }
     }
 
@@ -122,8 +174,9 @@ mod tests {
             let (mistyped, extra) =
                 (calls(style, &["f"], r#"{"n": "1"}"#), calls(style, &["f"], r#"{"n": 1, "m": 2}"#));
             let texts = [&*one, &two, &unknown, &mistyped, &extra, "Hello <b>", r#"{"name": "x"}"#];
-            let admitted =
-                |rules: Rules| texts.map(|text| u8::from(admits(rules.grammar(&sentencepiece()), text)));
+            let admitted = |rules: Rules| {
+                texts.map(|text| u8::from(admits(rules.grammar(&sentencepiece(), None).unwrap(), text)))
+            };
             let json_is_text = u8::from(style != Style::Llama3);
             assert_eq!(admitted(rules(style)), [1, 1, 0, 0, 0, 1, json_is_text], "{style:?}");
             assert_eq!(
@@ -135,7 +188,7 @@ mod tests {
             let either = || Rules { answer: Some(answer.clone()), ..rules(style) };
             assert_eq!(admitted(either())[2..], [0, 0, 0, 0, 1], "{style:?}");
             let marked = style.opener().to_owned() + one.trim_start_matches(style.opener());
-            assert!(admits(either().grammar(&sentencepiece()), &marked), "{style:?}");
+            assert!(admits(either().grammar(&sentencepiece(), None).unwrap(), &marked), "{style:?}");
         }
     }
 }

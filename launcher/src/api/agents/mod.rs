@@ -1,0 +1,134 @@
+//! The APIs that agents speak: OpenAI's Responses and Anthropic's Messages. Each request is rewritten as
+//! a chat request, and each answer is a list of blocks that the API dresses in its own way.
+
+mod blocks;
+mod history;
+mod messages;
+mod openapi;
+mod place;
+mod responses;
+
+use super::{
+    App, Service,
+    error::{ApiError, Result},
+    generation::{self, Pieces},
+    openai::Turn,
+    openapi::{AnthropicErrors, OpenAiErrors},
+    service::aside,
+    sse,
+};
+use axum::{
+    Json,
+    extract::{Request, State},
+    response::{IntoResponse, Response, sse::Event},
+};
+use blocks::{Answer, Change};
+use futures_util::{Stream, StreamExt, stream};
+use openapi::{MessagesRequest, Prompt, ResponsesRequest, TypedEvent};
+use serde::Serialize;
+use serde_json::Value;
+use std::time::Duration;
+use tokio::time::{Instant, timeout_at};
+
+/// Agents give up on a stream without events, whatever comments it has. A long call is silent until it ends.
+const LONGEST_SILENCE: Duration = Duration::from_secs(15);
+
+/// One API's way of saying an answer. An event is a JSON object, and is named by its `type`.
+trait Dialect: Sized + Send + 'static {
+    fn read(service: &Service, body: Value) -> Result<(Turn, Self)>;
+    fn refusal(error: ApiError) -> Response;
+    /// Errors speak of the chat request's fields. Each pair is such a name, and this API's.
+    const NAMES: &[(&str, &str)];
+
+    fn whole(&self, answer: &Answer) -> impl Serialize;
+    fn opening(&mut self, answer: &Answer) -> Vec<Value>;
+    fn change(&mut self, answer: &Answer, change: Change) -> Vec<Value>;
+    fn sign_of_life(&mut self, answer: &Answer) -> Value;
+    fn closing(&mut self, answer: &Answer) -> Vec<Value>;
+    fn failure(&mut self, answer: &Answer, error: &ApiError) -> Vec<Value>;
+}
+
+/// Answer in OpenAI's Responses format
+///
+/// Nothing is stored, so each request carries the whole conversation.
+#[utoipa::path(post, path = "/v1/responses", tag = "OpenAI", request_body = ResponsesRequest, responses(
+    (status = OK, description = "The response, or its events", content(
+        (responses::ResponseObject = "application/json"), (TypedEvent = "text/event-stream"),
+    )),
+    OpenAiErrors,
+))]
+pub async fn responses(State(app): State<App>, request: Request) -> Response {
+    respond::<responses::Responses>(app, request).await.unwrap_or_else(refusal::<responses::Responses>)
+}
+
+/// Answer in Anthropic's Messages format
+#[utoipa::path(post, path = "/v1/messages", tag = "Anthropic", request_body = MessagesRequest, responses(
+    (status = OK, description = "The message, or its events", content(
+        (messages::MessageObject = "application/json"), (TypedEvent = "text/event-stream"),
+    )),
+    AnthropicErrors,
+))]
+pub async fn messages(State(app): State<App>, request: Request) -> Response {
+    respond::<messages::Messages>(app, request).await.unwrap_or_else(refusal::<messages::Messages>)
+}
+
+/// Count the tokens of the prompt that a Messages request makes
+#[utoipa::path(post, path = "/v1/messages/count_tokens", tag = "Anthropic", request_body = Prompt, responses(
+    (status = OK, description = "The count, to which no limit applies", body = messages::TokenCount),
+    AnthropicErrors,
+))]
+pub async fn count_tokens(State(app): State<App>, request: Request) -> Response {
+    let counted = async {
+        let (accepted, body) = app.accept(request).await?;
+        accepted.service.on_worker(body.bytes, |service| messages::count(service, body.json)).await
+    };
+    counted.await.map_or_else(refusal::<messages::Messages>, |count| Json(count).into_response())
+}
+
+fn refusal<D: Dialect>(error: ApiError) -> Response {
+    D::refusal(error.counted().renamed(D::NAMES).with_makers_status())
+}
+
+async fn respond<D: Dialect>(app: App, request: Request) -> Result<Response> {
+    let (accepted, body) = app.accept(request).await?;
+    let service = &accepted.service;
+    let (Turn { request, constraint, parser, input, model, streaming }, dialect) =
+        service.on_worker(body.bytes, |service| D::read(service, body.json)).await?;
+    let mut generations = generation::start(&accepted, vec![request], constraint).await?;
+    let mut answer = Answer::new(model, input.tokens, parser);
+    if streaming {
+        let events = events(dialect, answer, generations.remove(0));
+        return Ok((input.stream_headers(service), sse::respond(events)).into_response());
+    }
+    let answers = generation::collect(generations).await?;
+    let headers = input.whole_headers(service, &answers);
+    aside(move || {
+        for piece in answers.into_iter().flatten() {
+            answer.push(piece);
+        }
+        (headers, Json(dialect.whole(&answer))).into_response()
+    })
+    .await
+}
+
+fn events<D: Dialect>(mut dialect: D, answer: Answer, pieces: Pieces) -> impl Stream<Item = Event> {
+    let opening = dialect.opening(&answer);
+    let later = stream::unfold(Some((dialect, answer, pieces)), async |open| {
+        let (mut dialect, mut answer, mut pieces) = open?;
+        let (mut events, deadline) = (Vec::new(), Instant::now() + LONGEST_SILENCE);
+        while events.is_empty() {
+            match timeout_at(deadline, pieces.next()).await {
+                Err(_) => events.push(dialect.sign_of_life(&answer)),
+                Ok(Some(Ok(piece))) => {
+                    for change in answer.push(piece) {
+                        events.extend(dialect.change(&answer, change));
+                    }
+                }
+                Ok(Some(Err(error))) => return Some((dialect.failure(&answer, &error.counted()), None)),
+                Ok(None) => return Some((dialect.closing(&answer), None)),
+            }
+        }
+        Some((events, Some((dialect, answer, pieces))))
+    });
+    stream::iter([opening]).chain(later).flat_map(stream::iter).map(|event| sse::typed_event(&event))
+}

@@ -1,0 +1,260 @@
+//! OpenAI's `/v1/responses`: its replies and events.
+
+mod request;
+
+use super::{
+    Dialect,
+    blocks::{Answer, Change, Kind},
+};
+use crate::api::{
+    Service,
+    error::{ApiError, Result},
+    generation::Finish,
+    openai::Turn,
+};
+use axum::response::Response;
+use request::{CUSTOM_INPUT, Offered};
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+use std::collections::HashMap;
+use utoipa::ToSchema;
+
+/// It also repeats the request's settings
+#[derive(Serialize, ToSchema)]
+pub struct ResponseObject {
+    id: String,
+    object: &'static str,
+    created_at: i64,
+    model: String,
+    /// `in_progress`, `completed`, `incomplete` or `failed`
+    status: &'static str,
+    /// Items of the types `reasoning`, `message`, `function_call` and `custom_tool_call`
+    #[schema(value_type = Vec<Object>)]
+    output: Vec<Value>,
+    #[schema(value_type = Option<Object>)]
+    error: Option<Value>,
+    #[schema(value_type = Option<Object>)]
+    incomplete_details: Option<Value>,
+    usage: Option<ResponseUsage>,
+    /// Always false
+    store: bool,
+    #[serde(flatten)]
+    #[schema(value_type = HashMap<String, Value>)]
+    settings: Map<String, Value>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ResponseUsage {
+    input_tokens: usize,
+    input_tokens_details: InputDetails,
+    output_tokens: usize,
+    output_tokens_details: OutputDetails,
+    total_tokens: usize,
+}
+
+#[derive(Serialize, ToSchema)]
+struct InputDetails {
+    cached_tokens: usize,
+    cache_write_tokens: usize,
+}
+
+#[derive(Serialize, ToSchema)]
+struct OutputDetails {
+    reasoning_tokens: usize,
+}
+
+pub struct Responses {
+    created_at: i64,
+    settings: Map<String, Value>,
+    offered: HashMap<String, Offered>,
+    events: usize,
+}
+
+/// What a response repeats of its request.
+fn settings(body: &Value) -> Map<String, Value> {
+    let usual = json!({
+        "instructions": null, "max_output_tokens": null, "temperature": null, "top_p": null, "reasoning": null,
+        "tools": [], "tool_choice": "auto", "parallel_tool_calls": true, "text": {"format": {"type": "text"}},
+        "truncation": "disabled", "metadata": {}, "previous_response_id": null,
+    });
+    let given = |(name, usual): (&String, &Value)| {
+        (name.clone(), if body[name].is_null() { usual } else { &body[name] }.clone())
+    };
+    usual.as_object().into_iter().flatten().map(given).collect()
+}
+
+impl Dialect for Responses {
+    const NAMES: &[(&str, &str)] = &[
+        ("messages", "input"),
+        ("max_tokens", "max_output_tokens"),
+        ("response_format", "text.format"),
+        ("reasoning_effort", "reasoning.effort"),
+    ];
+
+    fn read(service: &Service, body: Value) -> Result<(Turn, Self)> {
+        let (settings, created_at) = (settings(&body), jiff::Timestamp::now().as_second());
+        let (chat, offered) = request::as_chat(body)?;
+        Ok((Turn::read(service, &chat)?, Self { created_at, settings, offered, events: 0 }))
+    }
+
+    fn refusal(error: ApiError) -> Response {
+        error.into_openai_response()
+    }
+
+    fn whole(&self, answer: &Answer) -> impl Serialize {
+        self.response(answer)
+    }
+
+    fn opening(&mut self, answer: &Answer) -> Vec<Value> {
+        vec![self.event("created", json!({"response": self.response(answer)})), self.sign_of_life(answer)]
+    }
+
+    fn change(&mut self, answer: &Answer, change: Change) -> Vec<Value> {
+        let (Change::Began(index) | Change::Grew(index, _) | Change::Ended(index)) = change;
+        let (kind, item) =
+            (&answer.blocks[index].kind, self.item(answer, index, matches!(change, Change::Ended(_))));
+        let (stem, key) = match kind {
+            Kind::Thought => ("reasoning_text", "text"),
+            Kind::Text => ("output_text", "text"),
+            Kind::Call { .. } if item["type"] == "function_call" => ("function_call_arguments", "arguments"),
+            Kind::Call { .. } => ("custom_tool_call_input", "input"),
+        };
+        let has_part = !matches!(kind, Kind::Call { .. });
+        let inside = |key: &str, value: Value| {
+            let mut fields = json!({"item_id": item["id"], "output_index": index, key: value});
+            if has_part {
+                fields["content_index"] = 0.into();
+            }
+            if *kind == Kind::Text && key != "part" {
+                fields["logprobs"] = json!([]);
+            }
+            fields
+        };
+        let (whole, mut events) = (|| json!({"output_index": index, "item": item}), Vec::new());
+        match change {
+            Change::Began(_) => {
+                events.push(self.event("output_item.added", whole()));
+                events.extend(
+                    has_part.then(|| self.event("content_part.added", inside("part", part(kind, "")))),
+                );
+            }
+            Change::Grew(_, text) => {
+                let delta = if key == "input" { custom_input(&text) } else { text };
+                events.push(self.event(&format!("{stem}.delta"), inside("delta", delta.into())));
+            }
+            Change::Ended(_) => {
+                let holder = if has_part { &item["content"][0] } else { &item };
+                let mut done = inside(key, holder[key].clone());
+                if key == "arguments" {
+                    done["name"] = item["name"].clone();
+                }
+                events.push(self.event(&format!("{stem}.done"), done));
+                events.extend(
+                    has_part.then(|| self.event("content_part.done", inside("part", holder.clone()))),
+                );
+                events.push(self.event("output_item.done", whole()));
+            }
+        }
+        events
+    }
+
+    fn sign_of_life(&mut self, answer: &Answer) -> Value {
+        self.event("in_progress", json!({"response": self.response(answer)}))
+    }
+
+    fn closing(&mut self, answer: &Answer) -> Vec<Value> {
+        let response = self.response(answer);
+        vec![self.event(response.status, json!({"response": response}))]
+    }
+
+    fn failure(&mut self, answer: &Answer, error: &ApiError) -> Vec<Value> {
+        let error = Some(json!({"code": "server_error", "message": error.message}));
+        let response = ResponseObject { status: "failed", error, ..self.response(answer) };
+        vec![self.event("failed", json!({"response": response}))]
+    }
+}
+
+impl Responses {
+    fn event(&mut self, name: &str, mut fields: Value) -> Value {
+        fields["type"] = format!("response.{name}").into();
+        fields["sequence_number"] = self.events.into();
+        self.events += 1;
+        fields
+    }
+
+    fn response(&self, answer: &Answer) -> ResponseObject {
+        let (status, incomplete_details) = match answer.finish {
+            None => ("in_progress", None),
+            Some(Finish::Length) => ("incomplete", Some(json!({"reason": "max_output_tokens"}))),
+            Some(_) => ("completed", None),
+        };
+        let usage = answer.finish.map(|_| ResponseUsage {
+            input_tokens: answer.prompt_tokens,
+            input_tokens_details: InputDetails { cached_tokens: answer.cached_tokens, cache_write_tokens: 0 },
+            output_tokens: answer.tokens,
+            output_tokens_details: OutputDetails { reasoning_tokens: answer.thought_tokens },
+            total_tokens: answer.prompt_tokens + answer.tokens,
+        });
+        ResponseObject {
+            id: format!("resp_{}", answer.id),
+            object: "response",
+            created_at: self.created_at,
+            model: answer.model.clone(),
+            status,
+            output: (0..answer.blocks.len()).map(|index| self.item(answer, index, true)).collect(),
+            error: None,
+            incomplete_details,
+            usage,
+            store: false,
+            settings: self.settings.clone(),
+        }
+    }
+
+    /// Without `filled`, as it is when it begins.
+    fn item(&self, answer: &Answer, index: usize, filled: bool) -> Value {
+        let block = &answer.blocks[index];
+        let (text, id) =
+            (if filled { &block.text } else { "" }, |prefix| format!("{prefix}_{}{index:02}", answer.id));
+        let is_last = index + 1 == answer.blocks.len() && !matches!(block.kind, Kind::Call { .. });
+        let status = match answer.finish {
+            _ if !filled => "in_progress",
+            None if is_last => "in_progress",
+            Some(Finish::Length) if is_last => "incomplete",
+            _ => "completed",
+        };
+        let content = Vec::from_iter(filled.then(|| part(&block.kind, text)));
+        let mut item = match &block.kind {
+            Kind::Thought => json!({"type": "reasoning", "id": id("rs"), "summary": [], "content": content}),
+            Kind::Text => {
+                json!({"type": "message", "id": id("msg"), "role": "assistant", "content": content})
+            }
+            Kind::Call { id: call_id, name } => {
+                let tool = self.offered.get(name);
+                let mut item = match tool.is_some_and(|tool| tool.is_custom) {
+                    true => json!({"type": "custom_tool_call", "id": id("ctc"), "input": custom_input(text)}),
+                    false => json!({"type": "function_call", "id": id("fc"), "arguments": text}),
+                };
+                item["call_id"] = json!(call_id);
+                item["name"] = json!(tool.map_or(name, |tool| &tool.name));
+                if let Some(namespace) = tool.and_then(|tool| tool.namespace.as_ref()) {
+                    item["namespace"] = json!(namespace);
+                }
+                item
+            }
+        };
+        item["status"] = status.into();
+        item
+    }
+}
+
+fn part(kind: &Kind, text: &str) -> Value {
+    match kind {
+        Kind::Thought => json!({"type": "reasoning_text", "text": text}),
+        _ => json!({"type": "output_text", "text": text, "annotations": [], "logprobs": []}),
+    }
+}
+
+fn custom_input(arguments: &str) -> String {
+    let arguments: Value = arguments.parse().unwrap_or_default();
+    arguments[CUSTOM_INPUT].as_str().unwrap_or_default().into()
+}
