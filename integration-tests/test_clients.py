@@ -111,8 +111,8 @@ def test_each_client_raises_its_own_errors(overloaded, stream):
         hub.chat_completion(**chat, top_p=3)
     with pytest.raises(errors.HfHubHTTPError, match="401"):
         hub_client(overloaded, "wrong").chat_completion(**chat)
-    with pytest.raises(openai.UnprocessableEntityError, match="`reasoning_effort` is not supported"):
-        client.chat.completions.create(**chat, reasoning_effort="high")
+    with pytest.raises(openai.UnprocessableEntityError, match="`verbosity` is not supported"):
+        client.chat.completions.create(**chat, verbosity="high")
     with pytest.raises(openai.RateLimitError):
         client.completions.create(model="any", prompt=PROMPT, stream=stream)
     with pytest.raises(openai.AuthenticationError):

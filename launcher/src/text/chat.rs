@@ -2,28 +2,16 @@
 
 use super::{
     StyleFlags,
+    effort::{Effort, Efforts},
     template::{ChatTemplate, is_unfinished},
     thinking,
     tools::{self, Format, Style},
 };
-use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 use std::collections::HashMap;
 
 /// Templates differ in where they look for an earlier turn's thinking, and clients in where they put it.
 pub const THOUGHT_KEYS: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize, utoipa::ToSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Effort {
-    None,
-    Minimal,
-    Low,
-    Medium,
-    High,
-    Xhigh,
-    Max,
-}
 
 pub struct Conversation {
     /// A call's `arguments` are JSON text, and a `content` is a string.
@@ -47,6 +35,7 @@ pub struct Chat {
     usual: (ChatTemplate, Format),
     for_tools: Option<(ChatTemplate, Format)>,
     knows_developer: bool,
+    efforts: Efforts,
     pub thinking: Option<thinking::Style>,
 }
 
@@ -61,8 +50,10 @@ impl Chat {
             let format = Format::of(&template);
             Ok::<_, String>((template, format))
         };
+        let usual = compile(source, &[])?;
         Ok(Self {
-            usual: compile(source, &[])?,
+            efforts: Efforts::of(&usual.0),
+            usual,
             for_tools: tool_source.map(|source| compile(source, &[tools::sample_tool()])).transpose()?,
             knows_developer: source.contains("developer"),
             thinking: [Some(source), tool_source]
@@ -74,15 +65,17 @@ impl Chat {
 
     pub fn overruled(mut self, flags: &StyleFlags) -> Result<Self, String> {
         self.thinking = flags.thinking(self.thinking)?;
+        let is_harmony = self.thinking == Some(thinking::Style::Harmony);
+        if is_harmony {
+            self.efforts = Efforts::of_harmony();
+        }
         let (_, format) = self.for_tools.as_mut().unwrap_or(&mut self.usual);
         format.style = match flags.tool_call_parser {
             Some(style) if format.lists_tools => Some(style),
             Some(Style::Hermes) => None,
             Some(_) => return Err("`--tool-call-parser` needs a chat template that lists the tools".into()),
             // Harmony's calls are found by reading its channels.
-            None => format
-                .style
-                .filter(|&style| style != Style::Harmony || self.thinking == Some(thinking::Style::Harmony)),
+            None => format.style.filter(|&style| style != Style::Harmony || is_harmony),
         };
         Ok(self)
     }
@@ -96,10 +89,7 @@ impl Chat {
         let Conversation { mut messages, mut tools, tool_prompt, mut variables, effort } = conversation;
         let is_harmony = self.thinking == Some(thinking::Style::Harmony);
         if let Some(effort) = effort {
-            // gpt-oss prints the word, and was taught only three.
-            let word = if is_harmony { effort.clamp(Effort::Low, Effort::High) } else { effort };
-            variables.entry("reasoning_effort").or_insert(json!(word));
-            variables.entry("enable_thinking").or_insert((effort != Effort::None).into());
+            self.efforts.ask(effort, &mut variables);
         }
         for message in messages.iter_mut().filter(|message| message["role"] == "assistant") {
             spread_thought(message, is_harmony);

@@ -2,6 +2,7 @@
 
 mod chat;
 mod decoder;
+mod effort;
 mod grammar;
 mod lark;
 mod schema;
@@ -14,8 +15,9 @@ pub mod thinking;
 pub mod tools;
 
 use crate::proto::control::{Problem, TextFiles};
-pub use chat::{Chat, Conversation, Effort, THOUGHT_KEYS};
+pub use chat::{Chat, Conversation, THOUGHT_KEYS};
 pub use decoder::Decoder;
+pub use effort::Effort;
 pub use grammar::{Grammar, Grammars, Guide};
 use std::{
     collections::{HashMap, HashSet},
