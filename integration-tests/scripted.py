@@ -75,6 +75,9 @@ class Scripted:
         script = [(self.ids(cue), [*self.ids(said), tiny_models.END]) for cue, said in lines.items()]
         (self.folder / "script.json").write_text(json.dumps(script))
 
+    def improvises(self):
+        (self.folder / "script.json").write_text("[]")
+
 
 @contextmanager
 def scripted(style, folder, *flags, context=4096, **generation):
@@ -86,7 +89,7 @@ def scripted(style, folder, *flags, context=4096, **generation):
     tokenizer.add_special_tokens(special)
     tokenizer.add_tokens(plain)
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "script.json").write_text(json.dumps([([], [tiny_models.END])]))
+    (folder / "script.json").write_text("[]")
     paths = filter(None, [str(HERE / "prompter"), os.environ.get("PYTHONPATH")])
     variables = {"PYTHONPATH": os.pathsep.join(paths), "SCRIPT": folder / "script.json"}
     with Server(folder, *flags, env=variables) as server:

@@ -3,10 +3,10 @@
 import json
 import os
 import signal
+from typing import get_args
 
 import anthropic
 import openai
-import pydantic
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 from openai.types.responses import Response, ResponseStreamEvent
@@ -21,7 +21,12 @@ QUESTION = [{"role": "user", "content": "The weather?"}]
 FUNCTION = {"type": "function", "name": "weather", "description": "Tells it", "parameters": WEATHER}
 TOOL = {"name": "weather", "description": "Tells it", "input_schema": WEATHER}
 CHAT_TOOL = {"type": "function", "function": {key: FUNCTION[key] for key in list(FUNCTION)[1:]}}
-EVENTS = {RESPONSES: ResponseStreamEvent, MESSAGES: RawMessageStreamEvent}
+# By name, since building a validator for the whole union takes seconds.
+EVENTS = {
+    get_args(event.model_fields["type"].annotation)[0]: event
+    for union in (ResponseStreamEvent, RawMessageStreamEvent)
+    for event in get_args(get_args(union)[0])
+}
 BODIES = {RESPONSES: {"input": "Hi"}, MESSAGES: {"messages": QUESTION, "max_tokens": 400}}
 
 
@@ -48,11 +53,11 @@ def ok(model, route, body):
 def events_of(model, route, body):
     """Each is named by its type, and is valid for its maker's client."""
     text = model.server.request(route, body | {"stream": True}, KEYED).text
-    events, adapter = [], pydantic.TypeAdapter(EVENTS[route])
+    events = []
     for name, data in (lines.split("\n") for lines in text.strip().split("\n\n") if lines[0] != ":"):
         events.append(json.loads(data.removeprefix("data: ")))
         assert name == f"event: {events[-1]['type']}"
-        adapter.validate_python(events[-1])
+        EVENTS[events[-1]["type"]].model_validate(events[-1])
     return events
 
 
@@ -403,5 +408,5 @@ def test_a_stream_that_waits_has_events_and_one_that_fails_says_why(llama):
         assert messages.read(2).seen[-1] == {"type": "ping"}
         os.kill(server.shard_pid(0), signal.SIGKILL)
         failed, error = responses.all()[-1], messages.all()[-1]
-    assert pydantic.TypeAdapter(ResponseStreamEvent).validate_python(failed).response.status == "failed"
+    assert EVENTS["response.failed"].model_validate(failed).response.status == "failed"
     assert error["type"] == "error" and error["error"]["message"] == failed["response"]["error"]["message"]

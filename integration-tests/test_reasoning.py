@@ -6,10 +6,9 @@ import jsonschema
 import openai
 import pytest
 
-from harness import Server, Stream, run
+from harness import Stream, run
 from scripted import ARGUMENTS, TOKENS, WEATHER, scripted
 from shardline.client import Client
-from tiny_models import edit_json
 
 CHAT = "/v1/chat/completions"
 QUESTION = [{"role": "user", "content": "Is <think> a tag? And the weather?"}]
@@ -17,6 +16,7 @@ TOOLS = [
     {"type": "function", "function": {"name": "weather", "description": "Tells it", "parameters": WEATHER}}
 ]
 THOUGHT = "Hm {é}.\n\nA <tool_call> may help."
+SAMPLING = {"temperature": 0.6, "top_k": 5, "top_p": 0.8, "repetition_penalty": 1.3}
 YES_OR_NO = {"type": "json_schema", "json_schema": {"name": "verdict", "schema": {"enum": ["yes", "no"]}}}
 
 
@@ -138,40 +138,46 @@ def test_earlier_thinking_calls_and_results_reach_the_prompt_as_in_transformers(
     assert "Look it up" in both and "One moment" in both
 
 
-def test_flags_overrule_the_template(tmp_path):
+@pytest.fixture(scope="module")
+def overruled(tmp_path_factory):
     flags = ["--reasoning-parser", "none", "--tool-call-parser", "hermes"]
-    with scripted("glm", tmp_path, *flags) as model:
-        call = '<tool_call>{"name": "weather", "arguments": {"city": "Bern"}}</tool_call>'
-        model.says(f"<think>Hm</think>{call}")
-        assert chat(model, tools=TOOLS) == (
-            None,
-            "<think>Hm</think>",
-            [("weather", {"city": "Bern"})],
-            "tool_calls",
-        )
+    with scripted(
+        "glm", tmp_path_factory.mktemp("overruled"), *flags, **SAMPLING, typical_p=7, min_p=0.1
+    ) as model:
+        yield model
 
 
+def test_flags_overrule_the_template(overruled):
+    overruled.says(
+        '<think>Hm</think><tool_call>{"name": "weather", "arguments": {"city": "Bern"}}</tool_call>'
+    )
+    thought, said, calls, _ = chat(overruled, tools=TOOLS)
+    assert (thought, said, calls) == (None, "<think>Hm</think>", [("weather", {"city": "Bern"})])
+
+
+@pytest.mark.slow
 def test_a_flag_that_the_template_cannot_serve_stops_the_start(llama):
     ended = run("check", "--model-id", llama, "--device", "cpu", "--tool-call-parser", "qwen3_coder")
     assert ended.status == 1
     assert "`--tool-call-parser` needs a chat template that lists the tools" in ended.last_line
 
 
-def test_the_chat_routes_take_what_a_request_leaves_out_from_the_generation_config(own_llama):
+def test_the_chat_routes_take_what_a_request_leaves_out_from_the_generation_config(overruled):
     def said(route=CHAT, **fields):
         asked = {"messages": QUESTION, "prompt": "Hi", "max_tokens": 30, "seed": 1, "return_token_ids": True}
         return server.ok(route, asked | fields)["choices"][0]["token_ids"]
 
-    own = {"temperature": 0.6, "top_k": 5, "top_p": 0.8, "repetition_penalty": 1.3}
-    neutral = {"temperature": 1, "top_k": -1, "top_p": 1, "repetition_penalty": 1}
-    edit_json(own_llama / "generation_config.json", **own, typical_p=7, min_p=0.1)
-    with Server(own_llama) as server:
-        assert said() == said(**own)
-        for name, value in neutral.items():
-            assert said() != said(**{name: value}) == said(**own | {name: value})
-        assert said("/v1/completions") == said("/v1/completions", **neutral)
-        message = server.ok("/v1/messages", {"messages": QUESTION, "max_tokens": 30, "seed": 1})
-        choice = server.ok(CHAT, {"messages": QUESTION, "max_tokens": 30, "seed": 1} | own)["choices"][0]
-        assert message["content"][0]["text"] == choice["message"]["content"]
-        assert "`typical_p` in `generation_config.json` cannot be 7" in server.log
-        assert "`min_p` in `generation_config.json` is not supported" in server.log
+    overruled.improvises()
+    server, neutral = overruled.server, {"temperature": 1, "top_k": -1, "top_p": 1, "repetition_penalty": 1}
+    assert said() == said(**SAMPLING)
+    for name, value in neutral.items():
+        assert said() != said(**{name: value}) == said(**SAMPLING | {name: value})
+    assert said("/v1/completions") == said("/v1/completions", **neutral)
+    asked = {"messages": QUESTION, "max_tokens": 30, "seed": 1}
+    (block,), (choice,) = (
+        server.ok("/v1/messages", asked)["content"],
+        server.ok(CHAT, asked | SAMPLING)["choices"],
+    )
+    assert block["text"] == choice["message"]["content"]
+    assert "`typical_p` in `generation_config.json` cannot be 7" in server.log
+    assert "`min_p` in `generation_config.json` is not supported" in server.log

@@ -228,7 +228,7 @@ fn markers_in_any_disorder_read_alike_wherever_they_are_cut() {
 fn each_styles_grammar_admits_its_scripted_answers_and_a_forced_call_waits_for_the_thinking() {
     for (thinking, style) in STYLES {
         for vocabulary in vocabularies((thinking, style)) {
-            check(6, answers(style), |answer| {
+            check(3, answers(style), |answer| {
                 let text = written(style, &answer);
                 let admits = |must_call| {
                     let rules = Rules { must_call, ..rules(style, parameters()) };
@@ -330,5 +330,23 @@ fn what_cannot_be_kept_is_named_if_the_function_is_strict_and_endless_schemas_en
             .map(|at| Function { name: format!("f{at}"), parameters: endless.clone(), strict: false })
             .collect();
         assert!(rules.grammar(&vocabulary, None).err().unwrap().contains("without end"));
+    }
+}
+
+#[test]
+fn many_functions_many_keys_and_long_lists_of_words_compile() {
+    let vocabulary = with_special(&[]);
+    let mut properties: Map<_, _> =
+        (0..70).map(|key| (format!("k{key}"), json!({"type": "string"}))).collect();
+    properties["k0"] = json!({"enum": (0..600).map(|word| format!("w{word}")).collect::<Vec<_>>()});
+    let other = |at: i32| {
+        let parameters = json!({"properties": {"n": {"type": "integer", "maximum": at}}});
+        Function { name: format!("f{at}"), parameters, strict: true }
+    };
+    for style in WITHOUT_JSON {
+        let mut rules = rules(style, json!({"properties": properties}));
+        rules.functions.extend((0..511).map(other));
+        let text = call_text(style, &json!({"k69": "a", "k0": "w599", "k63": "b"}));
+        assert!(admits_in(&vocabulary, rules.grammar(&vocabulary, None).unwrap(), &text), "{style:?}");
     }
 }

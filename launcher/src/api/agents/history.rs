@@ -3,30 +3,45 @@
 use super::place::Place;
 use crate::api::error::Result;
 use serde_json::{Value, json};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 /// Between texts that a client sent apart, and the model gets as one.
 pub const BREAK: &str = "\n\n";
 
 #[derive(Default)]
 pub struct History {
-    messages: Vec<Value>,
+    turns: Vec<Turn>,
+    /// For each call's id, its turn and its place among that turn's calls.
+    calls: HashMap<String, (usize, usize)>,
+}
+
+struct Turn {
+    message: Value,
+    /// By their calls' places, since most templates show no ids.
+    results: BTreeMap<usize, Value>,
 }
 
 impl History {
     pub fn finish(self) -> Value {
-        self.messages.into()
+        self.turns
+            .into_iter()
+            .flat_map(|turn| [turn.message].into_iter().chain(turn.results.into_values()))
+            .collect()
     }
 
     /// Most templates take instructions only in front, and drop or refuse later ones. So those join the
     /// message before them, which also keeps a tool loop one turn, and its prompt's prefix the same.
     pub fn instruct(&mut self, text: &str) {
-        let role = match self.messages.last().and_then(|last| last["role"].as_str()) {
-            _ if text.is_empty() => return,
-            None | Some("system") => "system",
-            Some("tool") => "tool",
-            Some(_) => "user",
-        };
-        self.say(role, text);
+        let last = self
+            .turns
+            .last_mut()
+            .map(|turn| turn.results.values_mut().next_back().unwrap_or(&mut turn.message));
+        match last {
+            _ if text.is_empty() => {}
+            None => self.say("system", text),
+            Some(last) if last["role"] == "assistant" => self.say("user", text),
+            Some(last) => append(&mut last["content"], text),
+        }
     }
 
     /// Messages of one role in a row are one turn.
@@ -42,35 +57,29 @@ impl History {
 
     pub fn call(&mut self, id: &str, name: &str, arguments: &str) {
         let call = json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
-        match &mut self.turn("assistant")["tool_calls"] {
+        let calls = &mut self.turn("assistant")["tool_calls"];
+        let place = calls.as_array().map_or(0, Vec::len);
+        match calls {
             Value::Array(calls) => calls.push(call),
             none => *none = json!([call]),
         }
+        self.calls.insert(id.into(), (self.turns.len() - 1, place));
     }
 
-    /// Most templates show no ids, so each result goes behind its call's turn, in the order of the calls.
     pub fn result(&mut self, id: &Place, text: &str) -> Result<()> {
-        let given = id.text()?;
-        let order =
-            |turn: &Value, id: &str| turn["tool_calls"].as_array()?.iter().position(|call| call["id"] == id);
-        let found =
-            self.messages.iter().enumerate().rev().find_map(|(at, turn)| Some((at, order(turn, given)?)));
-        let (at, own) = found.ok_or_else(|| id.invalid("names no earlier call"))?;
-        let turn = &self.messages[at];
-        let is_earlier =
-            |other: &&Value| other["tool_call_id"].as_str().is_some_and(|id| order(turn, id) <= Some(own));
-        let earlier = self.messages[at + 1..].iter().take_while(is_earlier).count();
-        let name = &turn["tool_calls"][own]["function"]["name"];
-        let result = json!({"role": "tool", "tool_call_id": given, "name": name, "content": text});
-        self.messages.insert(at + 1 + earlier, result);
+        let &(turn, place) = self.calls.get(id.text()?).ok_or_else(|| id.invalid("names no earlier call"))?;
+        let Turn { message, results } = &mut self.turns[turn];
+        let name = &message["tool_calls"][place]["function"]["name"];
+        let empty = || json!({"role": "tool", "tool_call_id": id.value, "name": name});
+        append(&mut results.entry(place).or_insert_with(empty)["content"], text);
         Ok(())
     }
 
     fn turn(&mut self, role: &str) -> &mut Value {
-        if self.messages.last().is_none_or(|last| last["role"] != role) {
-            self.messages.push(json!({"role": role, "content": ""}));
+        if self.turns.last().is_none_or(|last| last.message["role"] != role || !last.results.is_empty()) {
+            self.turns.push(Turn { message: json!({"role": role, "content": ""}), results: BTreeMap::new() });
         }
-        self.messages.last_mut().expect("there is one now")
+        &mut self.turns.last_mut().expect("there is one now").message
     }
 }
 
@@ -86,13 +95,14 @@ fn append(earlier: &mut Value, text: &str) {
 #[derive(Default)]
 pub struct Toolbox<'a> {
     functions: Vec<Value>,
+    names: HashSet<String>,
     web_search: Option<Place<'a>>,
 }
 
 impl<'a> Toolbox<'a> {
     /// `tool` has the description and `strict`.
     pub fn add(&mut self, name: &str, tool: &Place, parameters: &Value) -> Result<()> {
-        if name.is_empty() || self.functions.iter().any(|earlier| earlier["function"]["name"] == name) {
+        if name.is_empty() || !self.names.insert(name.into()) {
             return Err(tool.get("name").invalid("must be a name that no other tool has"));
         }
         let description = tool.get("description").given().map(|given| given.text()).transpose()?;
@@ -116,8 +126,9 @@ impl<'a> Toolbox<'a> {
         Ok(())
     }
 
-    pub fn keep_only(&mut self, names: &[String]) {
-        self.functions.retain(|tool| names.iter().any(|name| tool["function"]["name"] == *name));
+    pub fn keep_only(&mut self, names: &HashSet<String>) {
+        self.functions
+            .retain(|tool| tool["function"]["name"].as_str().is_some_and(|name| names.contains(name)));
     }
 
     pub fn finish(self) -> Result<Value> {

@@ -15,6 +15,8 @@ pub const RECIPIENT: &str = "to=functions.";
 pub const CALL: &str = "<|channel|>commentary to=functions.";
 /// A header begins with one of these.
 pub const HEADER_STARTS: [&str; 2] = ["<|", "to="];
+/// What goes on for more bytes is no header, and must not be lost.
+pub const LONGEST_HEADER: usize = 1024;
 
 /// The function that a header calls.
 pub fn called(header: &str) -> Option<&str> {

@@ -91,6 +91,10 @@ impl Reader {
             let may_follow = !last && harmony::HEADER_STARTS.iter().any(|start| start.starts_with(begun));
             return (!may_follow).then_some(Phase::Answering);
         }
+        let length = begun.find(harmony::MESSAGE).map_or(begun.len(), |end| end + harmony::MESSAGE.len());
+        if length > harmony::LONGEST_HEADER {
+            return Some(Phase::Answering);
+        }
         let (header, rest) = begun.split_once(harmony::MESSAGE)?;
         if let Some(name) = harmony::called(header) {
             split.answer.extend([harmony::CALL, name, harmony::MESSAGE]);

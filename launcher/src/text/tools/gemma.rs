@@ -1,7 +1,7 @@
 //! Gemma 4's calls: `call:name{key:value}`. Values are like JSON's, but keys are bare, and a string stands
 //! unescaped between two `<|"|>`.
 
-use super::shapes::{Fields, Result, Shapes, one_of};
+use super::shapes::{Fields, Result, Shapes, one_of, take_words};
 use crate::text::lark::{Lark, TEXT, quoted};
 use serde_json::{Value, json, value::RawValue};
 use std::collections::HashMap;
@@ -88,9 +88,12 @@ impl Writer<'_, '_> {
         }
         let name = self.lark.new_name("value");
         self.known.insert(schema.to_string(), name.clone());
-        let variants = self.shapes.variants(schema)?.into_iter();
-        let forms: Vec<_> =
-            variants.map(|variant| self.variant(variant, depth + 1)).collect::<Result<_>>()?;
+        let mut variants = self.shapes.variants(schema)?;
+        let words = take_words(&mut variants).map(|words| self.lark.terminal(words));
+        let mut forms = Vec::from_iter(words.map(|words| self.string(&words)));
+        for variant in variants {
+            forms.push(self.variant(variant, depth + 1)?);
+        }
         self.lark.define(&name, &one_of(&forms)?);
         Ok(name)
     }

@@ -13,7 +13,7 @@ pub type Result<T> = std::result::Result<T, String>;
 const TYPES: [&str; 6] = ["string", "number", "boolean", "null", "array", "object"];
 const CONDITIONS: [&str; 5] = ["not", "if", "dependencies", "dependentRequired", "dependentSchemas"];
 const ANNOTATIONS: [&str; 4] = ["title", "description", "default", "examples"];
-/// References can multiply a schema. All the functions of a request may grow by so many bytes.
+/// References can multiply a schema. Beyond what its size allows each, a request's functions share these bytes.
 const ROOM: usize = 16 << 20;
 
 pub struct Shapes {
@@ -46,7 +46,7 @@ pub fn one_of(alternatives: &[String]) -> Result<String> {
 impl Shapes {
     pub fn new(function: &Function, functions: usize) -> Self {
         let root = bounded(function.arguments(), !function.strict);
-        Self { room: ROOM / functions + 8 * root.to_string().len(), root, strict: function.strict }
+        Self { room: ROOM / functions + 64 * root.to_string().len(), root, strict: function.strict }
     }
 
     /// Each form that the arguments may take.
@@ -198,6 +198,13 @@ impl Shapes {
             .chain(pattern.flatten())
             .reduce(|length, pattern| format!("{length} & {pattern}")))
     }
+}
+
+/// Takes the constant strings out, as one terminal's body: a long `enum` is then one choice, not many.
+pub fn take_words(variants: &mut Vec<Value>) -> Option<String> {
+    let words = variants.extract_if(.., |variant| variant["const"].is_string());
+    let words: Vec<_> = words.map(|variant| variant["const"].to_string()).collect();
+    one_of(&words).ok()
 }
 
 pub fn type_of(value: &Value) -> &'static str {

@@ -3,7 +3,7 @@
 
 use super::{
     CLOSING_TAG, Style,
-    shapes::{Fields, Result, Shapes, one_of, type_of},
+    shapes::{Fields, Result, Shapes, one_of, take_words, type_of},
 };
 use crate::text::lark::{Lark, TEXT, either, quoted};
 use serde_json::Value;
@@ -135,10 +135,12 @@ pub fn rule(style: Style, name: &str, shapes: &mut Shapes, lark: &mut Lark) -> R
 fn value_rule(is_qwen: bool, schema: &Value, shapes: &mut Shapes, lark: &mut Lark) -> Result<String> {
     let bare_end = if is_qwen { QWEN_VALUE_END } else { GLM_MARKERS[3] };
     let end = if is_qwen { &format!("\n{bare_end}") } else { bare_end };
-    let (mut texts, mut others) = (Vec::new(), Vec::new());
-    for variant in shapes.variants(schema)? {
-        if let Some(constant) = variant["const"].as_str() {
-            texts.push(lark.until(&quoted(constant), end));
+    let (mut variants, mut others) = (shapes.variants(schema)?, Vec::new());
+    let words = take_words(&mut variants).map(|words| lark.terminal(words));
+    let mut texts = Vec::from_iter(words.map(|words| lark.until(&words, end)));
+    for variant in variants {
+        if variant["const"].is_number() {
+            others.push(quoted(&variant["const"].to_string()));
         } else if variant["type"] == "string" {
             // Whatever else the value may be is also text, and the reader tells them apart.
             let Some(text) = shapes.as_text(&variant)? else { return Ok(lark.until(TEXT, bare_end)) };

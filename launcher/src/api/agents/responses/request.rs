@@ -19,6 +19,7 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("context_management", &[]),
     ("moderation", &[]),
 ];
+const LONGEST_NAMESPACE: usize = 256;
 /// A custom tool takes free text. The model sees a function with this one argument.
 pub const CUSTOM_INPUT: &str = "input";
 
@@ -147,6 +148,10 @@ fn add_tool<'a>(
         }
         "namespace" if namespace.is_none() => {
             let (name, members) = (tool.get("name").text()?, tool.get("tools").items()?);
+            // Each member's name repeats it.
+            if name.len() > LONGEST_NAMESPACE {
+                return Err(tool.get("name").invalid(format!("may have at most {LONGEST_NAMESPACE} bytes")));
+            }
             return members.into_iter().try_for_each(|member| add_tool(member, Some(name), toolbox, offered));
         }
         _ => return toolbox.add_built_in(tool),
@@ -167,8 +172,7 @@ fn tool_choice(choice: &Place, toolbox: &mut Toolbox) -> Result<Value> {
         Value::Object(_) => match choice.kind()? {
             "function" | "custom" => Ok(json!({"function": {"name": called(choice)?}})),
             "allowed_tools" => {
-                toolbox
-                    .keep_only(&choice.get("tools").items()?.iter().map(called).collect::<Result<Vec<_>>>()?);
+                toolbox.keep_only(&choice.get("tools").items()?.iter().map(called).collect::<Result<_>>()?);
                 mode(&choice.get("mode"))
             }
             _ => Err(choice.unsupported("and only a function or a custom tool can be chosen")),
