@@ -301,7 +301,8 @@ def test_a_request_as_claude_code_sends_it(model):
 
 
 def test_custom_tools_and_namespaces(model):
-    patch = '<tool_call>\n<function=patch>\n<parameter=input>\n+ a\n- "b"\n</parameter>\n</function>\n</tool_call>'
+    argument = '<parameter=input>\n+ a\n- "b"\n</parameter>'
+    patch = f"<tool_call>\n<function=patch>\n{argument}\n</function>\n</tool_call>"
     model.says(model.thinking("Hm") + patch + model.call.replace("=weather", "=sky__weather"))
     tools = [
         {"type": "custom", "name": "patch"},

@@ -74,6 +74,8 @@ def chat(server: Server, streamed: bool, **fields: object):
     """The first choice, as OpenAI's client puts it together."""
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
     fields = {"model": "any", "messages": QUESTION, "tools": TOOLS, "temperature": 0} | fields
+    # A random model that may think would never stop.
+    fields["extra_body"] = {"thinking_token_budget": 1}
     if not streamed:
         return client.chat.completions.create(**fields).choices[0]
     with client.chat.completions.stream(**fields) as stream:

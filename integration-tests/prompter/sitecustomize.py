@@ -1,4 +1,4 @@
-"""Makes a model want to say what `scripted.py` wrote down. Masks apply afterwards, so a grammar still wins."""
+"""Makes a model want to say what `scripted.py` wrote down. Masks apply afterwards, so a grammar wins."""
 
 import json
 import os

@@ -52,7 +52,8 @@ mod tests {
 
     #[test]
     fn a_template_gets_the_nearest_effort_that_it_takes() {
-        let source = "{% if reasoning_effort not in ['none', 'medium', 'xhigh'] %}{{ raise_exception('No') }}{% endif %}.";
+        let source = "{% if reasoning_effort not in ['none', 'medium', 'xhigh'] %}\
+            {{ raise_exception('No') }}{% endif %}.";
         let efforts = Efforts::of(&ChatTemplate::new(source, &Default::default(), &[]).unwrap());
         let cases = [
             (Effort::None, "none"),

@@ -258,7 +258,10 @@ pub mod tests {
     /// Like [`byte_level`], with an end token `</s>` and these special tokens.
     pub fn with_special(markers: &[&str]) -> Arc<Vocabulary> {
         let mut description = serde_json::to_value(&byte_level().tokenizer).unwrap();
-        let token = |(content, id)| json!({"id": id, "content": content, "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false});
+        let token = |(content, id)| {
+            json!({"id": id, "content": content, "special": true, "single_word": false, "lstrip": false,
+                "rstrip": false, "normalized": false})
+        };
         description["added_tokens"] = ["</s>"].iter().chain(markers).zip(257..).map(token).collect();
         build(description)
     }

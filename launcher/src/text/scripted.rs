@@ -252,8 +252,8 @@ fn arguments_that_are_not_json_are_held_to_their_schema_and_typed_by_it() {
         "tree": {"$ref": "#/$defs/tree"},
     });
     let tree = json!({"type": "object", "properties": {"left": {"$ref": "#/$defs/tree"}}});
-    let others = json!({"type": "boolean"});
-    let schema = json!({"properties": properties, "required": ["id"], "additionalProperties": others, "$defs": {"tree": tree}});
+    let mut schema = json!({"properties": properties, "required": ["id"], "$defs": {"tree": tree}});
+    schema["additionalProperties"] = json!({"type": "boolean"});
     let valid = [
         json!({"id": "007"}),
         json!({"unit": null, "low": 1.5, "id": "1", "size": 12}),

@@ -166,6 +166,7 @@ impl Choice for ChatChoice {
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
     const VOLUNTEERS_USAGE: bool = false;
+    const READS_THINKING: bool = true;
     type Part = ChatPart;
 
     fn render(&mut self, pieces: &[Piece], streaming: bool) -> ChatPart {

@@ -129,6 +129,7 @@ impl Choice for TextChoice {
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = Self::OBJECT;
     const VOLUNTEERS_USAGE: bool = true;
+    const READS_THINKING: bool = false;
     type Part = TextPart;
 
     fn render(&mut self, pieces: &[Piece], _streaming: bool) -> TextPart {

@@ -39,7 +39,9 @@ struct Usage {
     completion_tokens: usize,
     total_tokens: usize,
     prompt_tokens_details: PromptDetails,
-    completion_tokens_details: CompletionDetails,
+    /// In a chat
+    #[serde(skip_serializing_if = "Option::is_none")]
+    completion_tokens_details: Option<CompletionDetails>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -61,6 +63,7 @@ pub trait Choice: Clone + Send + 'static {
     const CHUNK_OBJECT: &str;
     /// Whether a choice's last chunk has the usage so far even unasked, as in TGI.
     const VOLUNTEERS_USAGE: bool;
+    const READS_THINKING: bool;
     type Part: Serialize + Send;
 
     /// The route's own keys for the next pieces: one while streaming, else all.
@@ -171,7 +174,7 @@ impl<C: Choice> Reply<C> {
             completion_tokens,
             total_tokens: prompt_tokens + completion_tokens,
             prompt_tokens_details: PromptDetails { cached_tokens },
-            completion_tokens_details: CompletionDetails { reasoning_tokens },
+            completion_tokens_details: C::READS_THINKING.then_some(CompletionDetails { reasoning_tokens }),
         };
         Envelope {
             id: self.id.clone(),

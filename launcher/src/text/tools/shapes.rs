@@ -13,7 +13,7 @@ pub type Result<T> = std::result::Result<T, String>;
 const TYPES: [&str; 6] = ["string", "number", "boolean", "null", "array", "object"];
 const CONDITIONS: [&str; 5] = ["not", "if", "dependencies", "dependentRequired", "dependentSchemas"];
 const ANNOTATIONS: [&str; 4] = ["title", "description", "default", "examples"];
-/// References can multiply a schema. Beyond what its size allows each, a request's functions share these bytes.
+/// References can multiply a schema. Each function may grow by a factor, and all share these bytes besides.
 const ROOM: usize = 16 << 20;
 
 pub struct Shapes {
@@ -55,7 +55,7 @@ impl Shapes {
         forms.iter().filter(|form| form["type"] == "object").map(|form| self.fields(form)).collect()
     }
 
-    /// Schemas of which a value must fit one. Each has a single `type`, and no reference or choice at its top.
+    /// Schemas of which a value must fit one. Each has one `type`, and no reference or choice on top.
     pub fn variants(&mut self, schema: &Value) -> Result<Vec<Value>> {
         let (mut open, mut done) = (Vec::from_iter(self.merged(&Map::new(), schema)?), Vec::new());
         while let Some(mut schema) = open.pop() {

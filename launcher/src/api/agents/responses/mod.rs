@@ -73,9 +73,9 @@ pub struct Responses {
 /// What a response repeats of its request.
 fn settings(body: &Value) -> Map<String, Value> {
     let usual = json!({
-        "instructions": null, "max_output_tokens": null, "temperature": null, "top_p": null, "reasoning": null,
-        "tools": [], "tool_choice": "auto", "parallel_tool_calls": true, "text": {"format": {"type": "text"}},
-        "truncation": "disabled", "metadata": {}, "previous_response_id": null,
+        "instructions": null, "max_output_tokens": null, "temperature": null, "top_p": null,
+        "reasoning": null, "tools": [], "tool_choice": "auto", "parallel_tool_calls": true, "metadata": {},
+        "text": {"format": {"type": "text"}}, "truncation": "disabled", "previous_response_id": null,
     });
     let given = |(name, usual): (&String, &Value)| {
         (name.clone(), if body[name].is_null() { usual } else { &body[name] }.clone())
