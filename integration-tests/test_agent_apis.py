@@ -51,13 +51,11 @@ def ok(model, route, body):
 
 
 def events_of(model, route, body):
-    """Each is named by its type, and is valid for its maker's client."""
     text = model.server.request(route, body | {"stream": True}, KEYED).text
     events = []
     for name, data in (lines.split("\n") for lines in text.strip().split("\n\n") if lines[0] != ":"):
         events.append(json.loads(data.removeprefix("data: ")))
         assert name == f"event: {events[-1]['type']}"
-        EVENTS[events[-1]["type"]].model_validate(events[-1])
     return events
 
 
@@ -161,10 +159,25 @@ def test_each_client_raises_its_own_errors(model, stream):
         anthropic_client(model, "wrong").messages.create(**asked, max_tokens=1)
 
 
-def test_replies_and_events_have_their_makers_types_and_order(model):
+@pytest.mark.slow
+def test_replies_and_events_have_their_makers_types(model):
+    patch = "<tool_call>\n<function=patch>\n<parameter=input>\na\n</parameter>\n</function>\n</tool_call>"
+    model.says(model.thinking("Hm") + f"Both.\n\n{model.call}\n{patch}")
+    custom = {"type": "custom", "name": "patch"}
+    bodies = [
+        (RESPONSES, Response, {"input": "Hi", "tools": [FUNCTION, custom]}),
+        (RESPONSES, Response, {"input": "Hi", "max_output_tokens": 1}),
+        (MESSAGES, Message, BODIES[MESSAGES] | {"tools": [TOOL], "max_tokens": 200}),
+    ]
+    for route, whole, body in bodies:
+        whole.model_validate(ok(model, route, body))
+        for event in events_of(model, route, body):
+            EVENTS[event["type"]].model_validate(event)
+
+
+def test_events_come_in_their_makers_order(model):
     model.says(model.thinking("Hm") + f"Both.\n\n{model.call}\n{model.call}")
     body = {"input": "Hi", "tools": [FUNCTION]}
-    Response.model_validate(ok(model, RESPONSES, body))
     events = events_of(model, RESPONSES, body)
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     assert [e["item"] for e in events if e["type"] == "response.output_item.done"] == events[-1]["response"][
@@ -182,7 +195,6 @@ def test_replies_and_events_have_their_makers_types_and_order(model):
     assert kinds_of(events) == ["created", "in_progress", *middle, "completed"]
 
     body = {"messages": QUESTION, "max_tokens": 900, "tools": [TOOL]}
-    Message.model_validate(ok(model, MESSAGES, body))
     blocks = ["content_block_start", "content_block_delta", "content_block_stop"] * 4
     assert kinds_of(events_of(model, MESSAGES, body)) == [
         "message_start",

@@ -165,7 +165,7 @@ def test_a_flag_that_the_template_cannot_serve_stops_the_start(llama):
 def test_the_chat_routes_take_what_a_request_leaves_out_from_the_generation_config(overruled):
     def said(route=CHAT, **fields):
         asked = {"messages": QUESTION, "prompt": "Hi", "max_tokens": 30, "seed": 1, "return_token_ids": True}
-        return server.ok(route, asked | fields)["choices"][0]["token_ids"]
+        return [choice["token_ids"] for choice in server.ok(route, asked | {"n": 6} | fields)["choices"]]
 
     overruled.improvises()
     server, neutral = overruled.server, {"temperature": 1, "top_k": -1, "top_p": 1, "repetition_penalty": 1}

@@ -130,12 +130,14 @@ def test_tools_calls_and_results_reach_the_prompt(styled):
 
 @pytest.mark.parametrize("streamed", [False, True])
 def test_each_tool_choice_is_kept(styled, streamed):
-    _, server, _ = styled
+    style, server, _ = styled
     named = chat(server, streamed, tool_choice={"type": "function", "function": {"name": "weather"}})
     assert ([name for name, _ in calls_of(named)], named.finish_reason) == (["weather"], "tool_calls")
     assert not named.message.content
     assert len(calls_of(chat(server, streamed, tool_choice="required", parallel_tool_calls=False))) == 1
-    free = chat(server, streamed, max_tokens=9, logit_bias={"70": 100})
+    # That template opens the thinking itself.
+    thinking = len("g</think>") if style == "deepseek" else 0
+    free = chat(server, streamed, max_tokens=thinking + 9, logit_bias={"70": 100})
     assert (free.message.content, calls_of(free), free.finish_reason) == ("g" * 9, [], "length")
 
 
