@@ -1,4 +1,4 @@
-"""What this machine can do at most. Native loops measure it, since torch reaches neither limit on every CPU."""
+"""What this machine can do at most. Native loops measure it, since torch may reach neither limit."""
 
 import os
 import statistics
@@ -25,7 +25,11 @@ class Limits:
 
     def measure(self) -> None:
         """Call it in each round: a shared machine's limits move."""
-        works = (self._read, *(partial(self.machine.spend_flops, in_bytes) for in_bytes in (False, True)))
+        works: list[Callable[[], int]] = [
+            self._read,
+            self.machine.spend_flops,
+            partial(self.machine.spend_flops, True),
+        ]
         for rates, work in zip(self._rates.values(), works, strict=True):
             rates.append(_best_rate(work))
 
@@ -37,9 +41,10 @@ class Limits:
         return statistics.median(self._rates["bytes" if in_bytes else "floats"])
 
     def __str__(self) -> str:
+        read, floats, integers = (each / 1e9 for each in (self.bandwidth, self.peak(False), self.peak(True)))
         return (
-            f"{self.cores} cores of {cpu_name()}, {self.machine.isa}. Memory reads at {self.bandwidth / 1e9:.1f} GB/s, "
-            f"and the peak is {self.peak(False) / 1e9:.0f} GFLOP/s, or {self.peak(True) / 1e9:.0f} GOP/s in 8 bits."
+            f"{self.cores} cores of {cpu_name()}, {self.machine.isa}. Memory reads at {read:.1f} GB/s, "
+            f"and the peak is {floats:.0f} GFLOP/s, or {integers:.0f} GOP/s in 8 bits."
         )
 
     def _read(self) -> int:

@@ -20,7 +20,7 @@ def python_environment(name: str, *requirements: str, without: Sequence[str] = (
     if not stamp.exists() or stamp.read_text() != wanted:
         uv = _uv()
         subprocess.run([uv, "venv", "--quiet", "--clear", "--python", sys.executable, folder], check=True)
-        install = [uv, "pip", "install", "--quiet", "--compile-bytecode", "--python", folder]
+        install = [uv, "pip", "install", "--quiet", "--compile-bytecode", "--python", str(folder)]
         subprocess.run([*install, *requirements], check=True)
         if without:
             subprocess.run([uv, "pip", "uninstall", "--quiet", "--python", folder, *without], check=True)
@@ -55,7 +55,15 @@ def llama_cpp_python() -> Path:
 
 
 def openvino_python() -> Path:
-    requirements = ("openvino", "openvino-genai", "optimum-intel", "nncf")
+    # Its export needs `torch.jit.trace`, which later versions of torch lack.
+    requirements = (
+        "--no-compile-bytecode",
+        "openvino",
+        "openvino-genai",
+        "optimum-intel",
+        "nncf",
+        "torch==2.11.*",
+    )
     # The first reports usage to Intel.
     return (
         python_environment("openvino", *requirements, without=["openvino-telemetry", "torchvision"])

@@ -110,9 +110,8 @@ def main() -> None:
                 for turn in range(arguments.rounds)
             ]
         alone, served = (1e3 * statistics.median(each) for each in zip(*rounds, strict=True))
-        print(
-            f"A token takes {alone:.2f} ms here and {served:.2f} ms over HTTP: {1 - alone / served:.1%} is the rest\n"
-        )
+        print(f"A token takes {alone:.2f} ms here and {served:.2f} ms over HTTP", end=": ")
+        print(f"{1 - alone / served:.1%} is the rest\n")
     print(limits)
 
 

@@ -192,6 +192,10 @@ MULTIMODAL = {
     "qwen3_5": ("qwen3_5", QWEN_VISION),
     "qwen3_5_moe": ("qwen3_5_moe", QWEN_VISION),
     "gemma4": ("gemma4", VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8}),
+    "qwen2_5_vl": ("qwen2", QWEN_VISION | {"fullatt_block_indexes": [0]}),
+    "qwen3_vl": ("qwen3", QWEN_VISION | {"deepstack_visual_indexes": []}),
+    "qwen3_vl_moe": ("qwen3_moe-normed", QWEN_VISION | {"deepstack_visual_indexes": []}),
+    "glm4v_moe": ("glm4_moe", QWEN_VISION),
     "gemma3": ("gemma3", VISION | {"image_size": 32}),
     "mistral3": ("mistral", VISION | {"model_type": "pixtral", "head_dim": 8}),
     "llava": ("llama-yarn", VISION | {"model_type": "clip_vision_model"}),
@@ -201,6 +205,13 @@ MULTIMODAL = {
 def make_multimodal(name, folder):
     text, vision = MULTIMODAL[name]
     family, own = OURS[text]
+    if name.endswith(("_vl", "_vl_moe", "v_moe")):
+        family, share = f"{name}_text", 0.5 if name == "glm4v_moe" else 1.0
+        own = (
+            own
+            | {"use_qk_norm": False}
+            | rope("default", mrope_section=[1, 1, 1], partial_rotary_factor=share)
+        )
     # Gemma 3's wrapper leaves the cap out.
     own = own | {"final_logit_softcapping": None} if name == "gemma3" else own
     values = json.loads(

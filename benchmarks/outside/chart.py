@@ -1,10 +1,10 @@
-"""Draws `{model: {workload: {bits: {engine: figures}}}}` from standard input, as medians with their ranges."""
+"""Draws `{model: {workload: {bits: {engine: figures}}}}` from standard input, as medians and ranges."""
 
 import json
 import sys
 from statistics import median
 
-import matplotlib.pyplot as plot
+import matplotlib.pyplot as plot  # type: ignore[import-not-found]
 
 COLOURS = {"Shardline": "#0b6bcb", "llama.cpp": "#e39a2d", "OpenVINO": "#6aa36f", "transformers": "#999999"}
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import gguf
-import llama_cpp as llama
-import ml_dtypes  # noqa: F401 (teaches numpy bfloat16)
+import gguf  # type: ignore[import-not-found]
+import llama_cpp as llama  # type: ignore[import-not-found]
+import ml_dtypes  # type: ignore[import-not-found]  # noqa: F401 (teaches numpy bfloat16)
 import numpy as np
 from safetensors.numpy import load_file
 from worker import logprobs, serve

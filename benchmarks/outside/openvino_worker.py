@@ -7,8 +7,8 @@ from itertools import count
 from pathlib import Path
 
 import numpy as np
-import openvino
-import openvino_genai as genai
+import openvino  # type: ignore[import-not-found]
+import openvino_genai as genai  # type: ignore[import-not-found]
 from worker import logprobs, serve
 
 FORMATS = {16: ["fp16"], 8: ["int8"], 4: ["int4", "--group-size", "64", "--ratio", "1.0"]}

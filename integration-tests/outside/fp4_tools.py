@@ -8,8 +8,12 @@ from compressed_tensors.compressors.nvfp4.base import NVFP4PackedCompressor
 from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from compressed_tensors.quantization import dequantize, preset_name_to_scheme
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
-from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
 from safetensors.torch import load_file
+
+# ModelOpt decorates a helper with this, which torch has dropped.
+torch.jit.script = lambda function: function
+
+from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor  # noqa: E402
 
 
 def compressed(preset, compressor, weight):

@@ -27,6 +27,11 @@ TOOLS = [
     "omegaconf",
     "antlr4-python3-runtime==4.9.*",
     "psutil",
+    "pulp<4",
+    "nvidia-ml-py",
+    "requests",
+    "urllib3",
+    "charset-normalizer",
     "scipy",
 ]
 

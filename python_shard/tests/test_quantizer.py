@@ -139,12 +139,15 @@ def test_what_is_written_computes_what_calibration_saw(tmp_path, monkeypatch, na
     edit_tensors(model / "model.safetensors", uneven)
     prepare = Products.prepare
     monkeypatch.setattr(Products, "prepare", lambda self, weights, dtype=None: prepare(self, weights))
-    seen, embed, pass_through = {}, job.embed, job.pass_through
-    monkeypatch.setattr(job, "embed", lambda *given: embed(*given[:2], seen.setdefault("tokens", given[2])))
+    seen, embed, pass_through = {}, job.embeddings, job.pass_through
+    monkeypatch.setattr(
+        job, "embeddings", lambda *given: embed(*given[:2], seen.setdefault("tokens", given[2]))
+    )
     monkeypatch.setattr(job, "pass_through", lambda *given: seen.update(x=pass_through(*given)) or seen["x"])
     report = quantize(model, tmp_path / "out", method=method, group_size=16 if method == "gptq" else None)
     assert all(0 < layer["error"] < 0.3 for layer in report["layers"].values())
 
+    monkeypatch.setattr(Decoder, "_every_row", None)
     monkeypatch.setattr(Decoder, "logits", lambda self, ops, hidden: ops.pick(hidden))
     tokens, expected = seen["tokens"][0].tolist(), seen["x"].parts[0]()[:30].cpu()
     written, dense = (

@@ -99,4 +99,6 @@ def _find_root(checkpoint: Checkpoint) -> str:
         checkpoint.ledger.excuse(
             name for name in names if not name.startswith(root) and "lm_head" not in name
         )
+    # Qwen2-VL keeps its text model in the usual place.
+    checkpoint.ledger.excuse(name for name in names if name.startswith("visual."))
     return root or checkpoint.prefix("model.")

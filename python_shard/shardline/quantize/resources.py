@@ -95,4 +95,4 @@ def _attending(node: Node, rows: int, length: int) -> int:
     if node.op != "attend":
         return 6 * rows * node.shape.width * (node.op == "recur")
     cache, heads = node.arguments[3], len(node.arguments[4].queries)
-    return 2 * min(ATTENTION_SCORES, heads * length * length) + 3 * rows * heads * cache.width
+    return 2 * min(ATTENTION_SCORES, heads * length * length) + 3 * rows * heads * int(cache.width)

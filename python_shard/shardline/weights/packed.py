@@ -90,7 +90,8 @@ class Layout:
         if self.coding.fp4_group and block.factors is not None:
             small = torch.from_numpy(block.scales / block.factors[:, None]).to(torch.float8_e4m3fn)
             fours = (groups[:, None] + np.arange(4)).flatten()
-            return small.view(torch.uint8).numpy().take(fours, axis=1, mode="clip").view(np.int32)
+            packed: Indexes = small.view(torch.uint8).numpy().take(fours, axis=1, mode="clip").view(np.int32)
+            return packed
         headers = np.ascontiguousarray(block.scales).view(np.int32)
         if self.coding.zero is None and block.zeros is not None:
             headers = (headers + 0x80) & ~0xFF | block.zeros

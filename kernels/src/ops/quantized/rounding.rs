@@ -5,9 +5,9 @@
 
 /// A run of packed activations starts with its scale, its sum and whether it has a second pass.
 pub const HEADER_FLOATS: usize = 3;
-/// A run whose bytes are smaller than this on average gets a second pass. Against unrounded activations,
-/// SmolLM2's perplexity rises by 1.5% without any, by 0.9% at 6 and by under 0.3% from 8 on.
-const LEAST_MEAN_BYTE: usize = 9;
+/// A run whose bytes beside the largest are smaller than this on average gets a second pass. Against
+/// unrounded activations, SmolLM2's perplexity rises by 1.5% without any, and by 0.9% at half of this.
+const LEAST_MEAN_BYTE: usize = 8;
 
 /// Fills the first pass's body and returns its header. `second` is that pass's header and body.
 #[inline(always)]
@@ -16,7 +16,7 @@ pub fn round_twice(values: &[f32], body: &mut [f32], second: &mut [f32]) -> [f32
     let largest = f32::from_bits(values.iter().fold(0, |largest, value| value.abs().to_bits().max(largest)));
     let (scale, factor) = (largest / 127.0, if largest > 1e-30 { 127.0 / largest } else { 0.0 });
     let (sum, size) = write_bytes(values, body, |value| value * factor);
-    let again = factor > 0.0 && size < LEAST_MEAN_BYTE * values.len();
+    let again = factor > 0.0 && size < 127 + LEAST_MEAN_BYTE * (values.len() - 1);
     let (header, body) = second.split_at_mut(HEADER_FLOATS);
     header.fill(0.0);
     if again {

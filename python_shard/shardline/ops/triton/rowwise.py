@@ -46,7 +46,8 @@ class Rowwise:
         gate = function if isinstance(function, Clamped) else None
         self.launch(
             rowwise.elementwise,
-            *(out, x, times, plus, *map(stride_of, (out, x, times, plus)), *like.shape, float(number)),
+            out,
+            *(x, times, plus, *map(stride_of, (out, x, times, plus)), *like.shape, float(number)),
             FUNCTION="clamped" if gate else function,
             SLOPE=gate and gate.slope,
             LIMIT=gate and gate.limit,

@@ -201,7 +201,7 @@ def attend(
     highest, mass = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
     if sinks is not None:
         # It is one more key of the first split.
-        has_sink = live & (tl.program_id(1) == 0)
+        has_sink = live & (head < tl.where(tl.program_id(1) == 0, heads, 0))
         highest = tl.where(has_sink, tl.load(sinks + head, has_sink, 0.0) * LOG2_E, highest)
         mass = has_sink.to(tl.float32)
     state = (tl.zeros([ROWS, VALUE_TILE], tl.float32), highest, mass)

@@ -34,10 +34,13 @@ def small_fp8(codes: Tile) -> Tile:
 
 @triton.jit
 def fp8_bits(x: Tile) -> Tile:
-    """The other way round, for values that FP8 can hold."""
-    bits = (x * (1 / 256)).to(tl.float16).to(tl.uint16, bitcast=True).to(tl.int32)
-    rounded = ((bits & 0x3FFF) + 0x3F + (bits >> 7 & 1)) >> 7
-    return (bits >> 8 & 0x80 | rounded & 0x7F).to(tl.uint8)
+    """Rounds float32 of a size that FP8 can hold."""
+    size, sign = tl.abs(x), x.to(tl.int32, bitcast=True) >> 24 & 0x80
+    bits = size.to(tl.int32, bitcast=True) - (120 << 23)
+    # Floats near 2 ** 14 are spaced like FP8's subnormals.
+    small = (size + 16384.0).to(tl.int32, bitcast=True)
+    rounded = tl.where(size < 1 / 64, small, (bits + 0x7FFFF + (bits >> 20 & 1)) >> 20)
+    return (sign | rounded & 0x7F).to(tl.uint8)
 
 
 @triton.jit

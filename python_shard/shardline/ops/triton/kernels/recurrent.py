@@ -19,7 +19,9 @@ def inputs_at(token: Tile, live: Tile, sources: Several, EARLIER: tl.constexpr) 
     """Tokens before the span's first are in the state."""
     x, x_stride, state, width, start = sources
     new = tl.load(x + token.to(tl.int64) * x_stride, live & (token >= 0), 0.0).to(tl.float32)
-    return new + tl.load(state + (token + EARLIER) * width, live & (token < 0) & (start > 0), 0.0)
+    return new + tl.load(
+        state + (token + EARLIER) * width, live & (token < tl.where(start > 0, 0, -EARLIER)), 0.0
+    )
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -54,7 +56,7 @@ def convolve(
         result = narrow(total / (1 + tl.exp(-total)), out.dtype.element_ty)
         tl.store(out + (first_row + token) * width + column, result, mask=live)
     # A span that only pads the batch has no state.
-    kept = (row < EARLIER) & (column < width) & (start >= 0)
+    kept = (row < tl.where(start < 0, 0, EARLIER)) & (column < width)
     latest = inputs_at(count - EARLIER + row, kept, sources, EARLIER)
     tl.debug_barrier()
     tl.store(state + row * width, latest, mask=kept)
@@ -99,7 +101,7 @@ def recur(
     column = (tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS))[None, None, :]
     has_key, has_value = (head < heads) & (dim < KEY_DIM), (head < heads) & (column < VALUE_DIM)
     places = states + ((block * heads + head) * KEY_DIM + dim) * VALUE_DIM + column
-    state = tl.load(places, has_key & has_value & (start > 0), 0.0)
+    state = tl.load(places, has_value & (dim < tl.where(start > 0, KEY_DIM, 0)), 0.0)
     rate, offset = tl.load(rates + head, head < heads, 0.0), tl.load(offsets + head, head < heads, 0.0)
     query_at, value_at = (head + skipped) // group * KEY_DIM + dim, head * VALUE_DIM + column
     for token in range(count):
@@ -115,4 +117,4 @@ def recur(
         tl.store(
             out + row * heads * VALUE_DIM + value_at, narrow(result, out.dtype.element_ty), mask=has_value
         )
-    tl.store(places, state, mask=has_key & has_value & (start >= 0))
+    tl.store(places, state, mask=has_value & (dim < tl.where(start < 0, 0, KEY_DIM)))
