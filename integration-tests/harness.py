@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -53,6 +54,12 @@ def run(*arguments, env=None, prefix=(), binary=BINARY):
 
 def model_flags(model, *flags):
     return ["--model-id", model, "--port", 0, "--device", DEVICE, *flags]
+
+
+def free_port():
+    """For a program that cannot take one itself, or whose port must be known before it starts."""
+    with socket.create_server(("127.0.0.1", 0)) as trial:
+        return trial.getsockname()[1]
 
 
 def wait_until(condition):

@@ -2,7 +2,7 @@ use std::{env, fs, path::Path};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=../proto");
-    let files = protox::compile(["shard.proto", "control.proto"], ["../proto"])?;
+    let files = protox::compile(["shard.proto", "control.proto", "hosts.proto"], ["../proto"])?;
     tonic_prost_build::configure()
         .build_server(false)
         .type_attribute(".shardline.control.Problem", "#[derive(serde::Serialize)]")

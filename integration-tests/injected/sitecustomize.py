@@ -92,5 +92,8 @@ def begin(engine, step, *_):
         ctypes.string_at(0)
     if is_faulty() and FAULTS.get("hang_on_token") in admitted:
         time.sleep(3600)
+    if is_faulty() and any(entry.start == FAULTS.get("position") for entry in step.entries):
+        while Path(FAULTS["position_waits_while"]).exists():
+            time.sleep(0.01)
     if is_faulty() and FAULTS.get("raise_on_token") in admitted:
         raise ValueError("planted in a step")

@@ -26,6 +26,8 @@ pub struct Facts {
     pub cause: String,
     pub details: Vec<String>,
     pub hint: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<u32>,
     pub rank: Option<u32>,
     pub phase: Option<String>,
     pub signal: Option<String>,
@@ -34,6 +36,9 @@ pub struct Facts {
     /// Starting the shards again cannot help.
     #[serde(skip)]
     pub permanent: bool,
+    /// A whole host has gone, which is waited for and not counted.
+    #[serde(skip)]
+    pub host_is_lost: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -54,11 +59,13 @@ impl Failure {
             cause: logging::one_line(cause.as_ref()),
             details: Vec::new(),
             hint: None,
+            host: None,
             rank: None,
             phase: None,
             signal: None,
             status: 1,
             permanent: false,
+            host_is_lost: false,
         }))
     }
 

@@ -1,4 +1,4 @@
-//! Starts the model and keeps it alive, for `serve` and `generate`.
+//! Starts the model and keeps it alive, for `serve` and `generate`; or, on a worker, this host's part of it.
 
 use crate::{
     api::{App, Service, Workers},
@@ -6,13 +6,15 @@ use crate::{
     cli::Settings,
     driver,
     failure::Failure,
-    proto::control::Deployment,
+    proto::control::{Deployment, Findings},
     scheduler::{Kind, Limits},
     status::State,
-    supervisor::{Processes, Sockets, Supervisor},
+    supervisor::{self, Cluster, Processes, Roster, Sockets, Supervisor, Worker},
+    text::Text,
 };
 use axum::http::HeaderValue;
-use std::{convert::Infallible, sync::Arc, time::Instant};
+use std::{collections::HashMap, convert::Infallible, sync::Arc, time::Instant};
+use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 /// Call [`Self::stop`] on every path: it ends the processes first, and their files go after.
@@ -20,6 +22,16 @@ use tracing::{info, warn};
 pub struct Launch {
     processes: Processes,
     sockets: Option<Sockets>,
+    roster: Option<Roster>,
+}
+
+/// A model that has passed the check, and whose files are on this host.
+struct Prepared {
+    findings: Findings,
+    deployment: Deployment,
+    text: Text,
+    /// What other hosts must agree with, if there are any.
+    terms: HashMap<String, String>,
 }
 
 impl Launch {
@@ -31,39 +43,24 @@ impl Launch {
         queue_limit: usize,
         announce: impl FnOnce(&Service, &Sockets),
     ) -> Result<Infallible, Failure> {
-        let launched = Instant::now();
-        let begin = |activity: &str| app.status.send_modify(|status| status.reason = activity.into());
-        begin("checking the model");
-        let Inspection { findings, ready } = check::inspect(&mut self.processes, settings).await?;
-        let (Some((text, sockets)), Some(deployment), Some(plan)) =
-            (ready, findings.deployment, findings.plan)
-        else {
-            return Err(check::failure(&findings.problems));
-        };
-        let sockets = self.sockets.insert(sockets);
-        info!("Finished checking in {:.2} s", launched.elapsed().as_secs_f64());
-        check::describe(&deployment, &plan).iter().for_each(|line| info!("Plan: {line}"));
-
-        if findings.needs_download {
-            begin("downloading the weights");
-            let (began, mut source) = (Instant::now(), settings.probe.model.clone().unwrap_or_default());
-            // The branch may have moved since it was checked.
-            source.revision = findings.commit.clone();
-            self.processes.download(source).await?;
-            info!("Finished downloading in {:.2} s", began.elapsed().as_secs_f64());
+        if let Some(cluster) = &settings.cluster {
+            self.roster = Some(Roster::open(cluster, &app.status).await?);
         }
-
-        begin("loading the weights");
-        app.status.send_modify(|status| status.collective = Some(deployment.collective.clone()));
+        let Prepared { findings, deployment, text, terms } = self.prepare(settings, app).await?;
+        let (sockets, roster) = (self.sockets.as_ref().expect("it was prepared"), self.roster.as_ref());
+        roster.inspect(|roster| roster.admit_on(terms));
+        app.status.send_modify(|status| status.reason = "loading the weights".into());
         let mut supervisor = Supervisor::new(
             &mut self.processes,
-            deployment.clone(),
+            deployment,
             &findings.files,
             sockets,
+            roster,
             settings.policy,
             app.status.clone(),
         );
         let (links, pools) = supervisor.start().await?;
+        let deployment = supervisor.deployment.clone();
         if settings.shortcuts.guesses > 0 && pools.iter().any(|pool| pool.kind == Kind::Recurrent) {
             warn!("`--speculate` is off for this model: its recurrent layers cannot take a wrong guess back");
         }
@@ -100,12 +97,70 @@ impl Launch {
         Err(supervisor.keep_alive(&driver, links, driving).await)
     }
 
+    /// Runs the shards that the leader orders, until it dismisses this host or `leaving` lets it go.
+    pub async fn work(
+        &mut self,
+        settings: &Settings,
+        cluster: &Cluster,
+        app: &App,
+        leaving: &CancellationToken,
+    ) -> Result<(), Failure> {
+        let Prepared { findings, deployment, terms, .. } =
+            match leaving.run_until_cancelled(self.prepare(settings, app)).await {
+                Some(Ok(prepared)) => prepared,
+                Some(Err(failure)) => {
+                    supervisor::report_to_leader(cluster, &failure).await;
+                    return Err(failure);
+                }
+                None => return Ok(()),
+            };
+        let sockets = self.sockets.as_ref().expect("it was prepared");
+        let worker =
+            Worker::new(&mut self.processes, deployment, &findings.files, sockets, app.status.clone());
+        worker.follow(cluster, terms, leaving).await
+    }
+
+    async fn prepare(&mut self, settings: &Settings, app: &App) -> Result<Prepared, Failure> {
+        let launched = Instant::now();
+        let begin = |activity: &str| app.status.send_modify(|status| status.reason = activity.into());
+        begin("checking the model");
+        let Inspection { mut findings, ready } = check::inspect(&mut self.processes, settings).await?;
+        let (Some((text, sockets)), Some(deployment), Some(plan)) =
+            (ready, findings.deployment.take(), findings.plan.take())
+        else {
+            return Err(check::failure(&findings.problems));
+        };
+        self.sockets = Some(sockets);
+        info!("Finished checking in {:.2} s", launched.elapsed().as_secs_f64());
+        check::describe(&deployment, &plan).iter().for_each(|line| info!("Plan: {line}"));
+
+        if findings.needs_download {
+            begin("downloading the weights");
+            let (began, mut source) = (Instant::now(), settings.probe.model.clone().unwrap_or_default());
+            // The branch may have moved since it was checked.
+            source.revision = findings.commit.clone();
+            self.processes.download(source).await?;
+            info!("Finished downloading in {:.2} s", began.elapsed().as_secs_f64());
+        }
+        let mut terms = HashMap::new();
+        if settings.cluster.is_some() {
+            begin("sampling the checkpoint");
+            terms = self.processes.identify(deployment.clone()).await?;
+            terms.extend(supervisor::terms::of(&settings.probe, &deployment));
+        }
+        app.status.send_modify(|status| status.collective = Some(deployment.collective.clone()));
+        Ok(Prepared { findings, deployment, text, terms })
+    }
+
     /// Ends the open requests with an error that gives this outcome's cause, and then the processes.
     pub async fn stop(&mut self, app: &App, outcome: &Result<(), Failure>) {
         app.status.send_modify(|status| status.enter(State::Draining));
         if let Some(service) = app.service.get() {
             let cause = outcome.as_ref().err().map_or("it was told to shut down", |failure| &failure.cause);
             service.driver.close(format!("The server stopped before this answer was complete: {cause}"));
+        }
+        if let Some(roster) = &self.roster {
+            roster.dismiss_all(outcome).await;
         }
         self.processes.stop().await;
     }

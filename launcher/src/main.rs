@@ -41,6 +41,7 @@ fn run(command: Command) -> Result<(), Failure> {
         .build()
         .map_err(|error| Failure::new(Name::WebserverCannotStart, format!("no event loop: {error}")))?;
     let outcome = match command {
+        Command::Serve(settings) if settings.is_worker() => runtime.block_on(serve::work(settings)),
         Command::Serve(settings) => runtime.block_on(serve::serve(settings)),
         Command::Check { settings, json } => runtime.block_on(check::check(settings, json)),
         Command::Generate { settings, files } => runtime.block_on(batch::generate(settings, files)),

@@ -9,6 +9,11 @@ pub mod control {
     tonic::include_proto!("shardline.control");
 }
 
+#[expect(clippy::large_enum_variant, reason = "generated")]
+pub mod hosts {
+    tonic::include_proto!("shardline.hosts");
+}
+
 pub mod inference {
     tonic::include_proto!("shardline.v1");
 

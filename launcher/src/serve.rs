@@ -16,6 +16,7 @@ use std::{
     time::{Duration, Instant},
 };
 use tokio::{net::TcpListener, time::timeout};
+use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 /// How long clients get to read their last events before the process ends.
@@ -54,10 +55,35 @@ pub async fn serve(settings: Settings) -> Result<(), Failure> {
     let mut launch = Launch::default();
     let outcome = tokio::select! {
         failure = launch.run(&settings, &app, app.options.max_concurrent_requests, announce) => failure.map(|never| match never {}),
-        () = drain(&mut signals, &app, settings.drain_timeout) => Ok(()),
+        () = drain(&mut signals, &app, settings.drain_timeout, || ()) => Ok(()),
     };
     let _ = tokio::join!(biased; launch.stop(&app, &outcome), timeout(FLUSH_TIMEOUT, connections.close()));
     exporter.flush().await;
+    outcome.inspect(|()| info!("Stopped"))
+}
+
+/// `serve` on a host other than the leader.
+pub async fn work(settings: Settings) -> Result<(), Failure> {
+    let (mut signals, leaving) = (Signals::listen()?, CancellationToken::new());
+    raise_open_file_limit();
+    let cluster = settings.cluster.as_ref().expect("a worker has one");
+    let (listener, address) = open(settings.address, "--port")?;
+    let (app, connections) =
+        (AppState::new(settings.model_id.clone(), settings.options.clone()), Connections::default());
+    connections.serve(listener, Protocol::Http, api::worker_router(app.clone()), app.options.client_timeout);
+    info!("Listening on http://{address}, for probes and metrics only");
+
+    let leave = async {
+        // It stands for the leader's requests, which end only when the work does.
+        let _needed = app.accepted.token();
+        drain(&mut signals, &app, settings.drain_timeout, || leaving.cancel()).await;
+    };
+    let mut launch = Launch::default();
+    let outcome = tokio::select! {
+        outcome = launch.work(&settings, cluster, &app, &leaving) => outcome,
+        () = leave => Ok(()),
+    };
+    launch.stop(&app, &outcome).await;
     outcome.inspect(|()| info!("Stopped"))
 }
 
@@ -82,14 +108,15 @@ fn example_request(address: SocketAddr, service: &Service) -> String {
 }
 
 /// Waits for a signal, and then for the accepted requests, the deadline or a second signal.
-async fn drain(signals: &mut Signals, app: &App, deadline: Duration) {
+async fn drain(signals: &mut Signals, app: &App, deadline: Duration, on_signal: impl FnOnce()) {
     let name = signals.next().await;
+    on_signal();
     app.status.send_modify(|status| status.enter(State::Draining));
     app.accepted.close();
     info!("Received {name}: finishing accepted requests, for at most {} s", deadline.as_secs_f64());
     tokio::select! {
         finished = timeout(deadline, app.accepted.wait()) => if finished.is_err() {
-            warn!("`--graceful-termination-timeout` has passed: ending the open requests with an error");
+            warn!("`--graceful-termination-timeout` has passed: stopping, though requests are open");
         },
         name = signals.next() => warn!("Received {name} again: stopping at once"),
     }

@@ -42,7 +42,10 @@ pub enum State {
 #[derive(Clone, Serialize, ToSchema)]
 pub struct ShardStatus {
     pub rank: u32,
-    pub pid: u32,
+    /// The `--node-rank` of its host.
+    pub host: u32,
+    /// On that host. Absent until another host has said.
+    pub pid: Option<u32>,
     pub device: String,
     pub phase: String,
     pub weight_bytes: u64,

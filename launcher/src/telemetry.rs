@@ -7,6 +7,8 @@ use std::time::Duration;
 pub const CHUNKS: &str = "shardline_prefill_chunks_total";
 pub const PREEMPTIONS: &str = "shardline_preemptions_total";
 pub const RESTARTS: &str = "shardline_restarts_total";
+pub const READY: &str = "shardline_ready";
+pub const MISSING_HOSTS: &str = "shardline_missing_hosts";
 pub const BLOCKS: &str = "shardline_kv_blocks";
 pub const BLOCKS_IN_USE: &str = "shardline_kv_blocks_in_use";
 pub const TOKENS: &str = "shardline_generated_tokens_total";
@@ -42,6 +44,8 @@ pub fn start() -> PrometheusHandle {
     describe_histogram!(FIRST_TOKEN, "Seconds from a request's arrival to its first token");
     describe_histogram!(BETWEEN_TOKENS, "Seconds between two tokens of one answer");
     let gauges = [
+        (READY, "1 while /health is 200"),
+        (MISSING_HOSTS, "Hosts that the leader is waiting for"),
         (BLOCKS, "Blocks in the KV cache"),
         (BLOCKS_IN_USE, "Blocks held by live requests"),
         (LOADED_BYTES, "Bytes done, of the latest download or loading"),

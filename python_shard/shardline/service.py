@@ -1,6 +1,7 @@
 """The shard's gRPC service. Its threads only pass messages; the main thread begins every step."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,8 +19,8 @@ from shardline.proto import shard_pb2_grpc
 
 SERVICE = protocol.DESCRIPTOR.services_by_name["Shard"].full_name
 MOST_CALLS_AT_ONCE = 16
-# Unix sockets need no probing of their bandwidth, and the pings would cost a wake-up on every step.
-OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.http2.bdp_probe", 0))
+# Steps are too small to need the bandwidth probed, and the pings would cost a wake-up on each.
+OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.http2.bdp_probe", 0), ("grpc.so_reuseport", 0))
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,8 @@ class ShardService:
         self._failure: BaseException | None = None
         self._health = health.HealthServicer()
 
-    def listen(self, path: str) -> None:
+    def listen(self, path: str, address: str | None = None) -> int:
+        """Given an IP address, it also listens on a free port there, and returns that."""
         self._server = grpc.server(ThreadPoolExecutor(MOST_CALLS_AT_ONCE), options=OPTIONS)
         shard_pb2_grpc.add_ShardServicer_to_server(self, self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
@@ -52,7 +54,11 @@ class ShardService:
         )
         self._set_health(serving=False)
         self._server.add_insecure_port(f"unix:{quote(path)}")
+        port = 0
+        if address:
+            port = self._server.add_insecure_port(f"[{address}]:0" if ":" in address else f"{address}:0")
         self._server.start()
+        return port
 
     def run(self) -> NoReturn:
         """Runs steps in the order of their numbers. An exception here ends the shard."""
@@ -74,16 +80,20 @@ class ShardService:
                 step, may_admit, replies = self._arrived.pop(self._next_number)
                 self._next_number += 1
                 self._unfinished += 1
+            began = time.time_ns() if step.timed else None
             finish = engine.begin(step, may_admit)
             if engine.most_unfinished > 1:
                 # Waiting here would keep the next step from the device until this one had ended.
-                finisher.submit(self._finish, finish, replies)
+                finisher.submit(self._finish, finish, began, replies)
             else:
-                self._finish(finish, replies)
+                self._finish(finish, began, replies)
 
-    def _finish(self, finish: Callable[[], protocol.StepResult], replies: Replies) -> None:
+    def _finish(self, finish: Callable[[], protocol.StepResult], began: int | None, replies: Replies) -> None:
         try:
-            replies.put(finish())
+            result = finish()
+            if began:
+                result.timing.began, result.timing.ended = began, time.time_ns()
+            replies.put(result)
         except BaseException as error:
             self._failure = self._failure or error
         with self._changed:

@@ -16,7 +16,14 @@ from shardline.engine.engine import Engine
 from shardline.gpu_memory import Reading, blocks_in, room_for_cache
 from shardline.models import Recipe, ServedModel
 from shardline.offload.loading import load_offloaded
-from shardline.ops.collective import Alone, Collective, Distributed, SharedMemory, check_collective
+from shardline.ops.collective import (
+    Alone,
+    Collective,
+    Distributed,
+    NetworkRendezvous,
+    SharedMemory,
+    check_collective,
+)
 from shardline.ops.interface import BLOCK_TOKENS, Backend, Capacity
 from shardline.ops.native import library
 from shardline.ops.native.backend import NativeBackend
@@ -42,11 +49,12 @@ class Reporter(Protocol):
     def transfer(self, label: str, total: int) -> Callable[[int], None]: ...
 
 
-def serve(job: control.ShardJob, channel: Channel, shared_memory: int | None) -> NoReturn:
+def serve(job: control.ShardJob, channel: Channel, inherited: int | None) -> NoReturn:
+    """`inherited` is the shared memory or, for rank 0 of several hosts, the rendezvous's socket."""
     threading.Thread(target=_beat, args=(channel, job.heartbeat_seconds), daemon=True).start()
-    service = ShardService(*load(job, channel, shared_memory))
-    service.listen(job.socket_path)
-    channel.send(control.Report(listening=True))
+    service = ShardService(*load(job, channel, inherited))
+    port = service.listen(job.socket_path, job.network.address if job.deployment.host else None)
+    channel.send(control.Report(listening=port))
     service.run()
 
 
@@ -59,7 +67,7 @@ def read_recipe(deployment: control.Deployment, problems: Problems) -> Recipe:
 
 
 def load(
-    job: control.ShardJob, channel: Reporter, shared_memory: int | None
+    job: control.ShardJob, channel: Reporter, inherited: int | None
 ) -> tuple[protocol.InfoResponse, Callable[[Sequence[int]], Engine]]:
     """What this rank holds, and the function that starts its engine with so many blocks in each cache."""
     deployment, plan = job.deployment, ShardPlan(job.rank, job.deployment.shards)
@@ -68,7 +76,7 @@ def load(
 
     channel.begin("joining")
     first_reading = _open_gpu(deployment, device)
-    backend, triton = _start_backend(job, plan, device, dtype, shared_memory)
+    backend, triton = _start_backend(job, plan, device, dtype, inherited)
 
     channel.begin("loading")
     problems = Problems()
@@ -127,6 +135,10 @@ def load(
     return info, start_engine
 
 
+def _ranks_here(deployment: control.Deployment) -> int:
+    return deployment.shards // (deployment.hosts or 1)
+
+
 def _open_gpu(deployment: control.Deployment, device: torch.device) -> Reading | None:
     if device.type != "cuda":
         return None
@@ -142,10 +154,12 @@ def _start_backend(
     plan: ShardPlan,
     device: torch.device,
     dtype: torch.dtype,
-    shared_memory: int | None,
+    inherited: int | None,
 ) -> tuple[Backend, TritonStart | None]:
     deployment = job.deployment
-    threads = len(plan.share(deployment.cores, "cores")) if deployment.cores >= plan.ranks else 1
+    neighbours = _ranks_here(deployment)
+    on_host = ShardPlan(plan.rank % neighbours, neighbours)
+    threads = len(on_host.share(deployment.cores, "cores")) if deployment.cores >= neighbours else 1
     native = deployment.kernels == "native"
     # Beside the native kernels, torch's own threads would only compete for the cores.
     torch.set_num_threads(1 if native else threads)
@@ -154,8 +168,12 @@ def _start_backend(
         logger.info(f"Computing with {machine.isa} kernels on {threads} of {deployment.cores} cores")
 
     collective: Collective = Alone()
-    if shared_memory is not None:
-        collective = SharedMemory(plan, machine, shared_memory, crowded=plan.ranks > deployment.cores)
+    if job.HasField("network"):
+        network = job.network
+        rendezvous = NetworkRendezvous(network.leader, network.rendezvous_port, network.interface, inherited)
+        collective = Distributed(plan, deployment.collective, rendezvous, device)
+    elif inherited is not None:
+        collective = SharedMemory(plan, machine, inherited, crowded=plan.ranks > deployment.cores)
     elif plan.ranks > 1:
         collective = Distributed(plan, deployment.collective, job.rendezvous_path, device)
     check_collective(collective, device)
@@ -177,7 +195,8 @@ def _blocks_that_fit(
     triton: TritonStart | None,
 ) -> int:
     deployment = job.deployment
-    trace, sharers = Trace(model, deployment.shards), len(range(job.gpu, deployment.shards, deployment.gpus))
+    trace = Trace(model, deployment.shards)
+    sharers = len(range(job.gpu, _ranks_here(deployment), deployment.gpus))
 
     def room() -> int:
         # Ranks may share a card, so none may allocate or free while another measures.

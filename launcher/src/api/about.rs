@@ -4,15 +4,28 @@ use super::{
     App,
     error::{ApiError, Result, TgiError},
 };
-use crate::status::Status;
+use crate::{status::Status, telemetry};
 use axum::{
-    Json,
+    Json, Router,
     extract::State,
     http::{StatusCode, header::CONTENT_TYPE},
     response::IntoResponse,
+    routing::get,
 };
 use serde::Serialize;
 use utoipa::ToSchema;
+
+/// All that a host other than the leader answers.
+pub fn worker_router(app: App) -> Router {
+    let reason = "this host only runs shards: send requests to the one with `--node-rank 0`";
+    Router::new()
+        .route("/live", get(live))
+        .route("/health", get(health))
+        .route("/status", get(status))
+        .route("/metrics", get(metrics))
+        .fallback(async move || ApiError::new(StatusCode::NOT_FOUND, "route", reason))
+        .with_state(app)
+}
 
 /// Whether the launcher works
 #[utoipa::path(get, path = "/live", tag = "Server", responses((status = OK, description = "It does")))]
@@ -39,6 +52,7 @@ pub async fn status(State(app): State<App>) -> Json<Status> {
 /// Prometheus metrics
 #[utoipa::path(get, path = "/metrics", tag = "Server", responses((status = OK, description = "The metrics", body = String)))]
 pub async fn metrics(State(app): State<App>) -> impl IntoResponse {
+    metrics::gauge!(telemetry::READY).set(u8::from(app.status.borrow().unready_because().is_none()));
     ([(CONTENT_TYPE, "text/plain; version=0.0.4")], app.metrics.render())
 }
 

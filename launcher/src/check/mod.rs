@@ -7,7 +7,7 @@ use crate::{
     failure::Failure,
     logging::size,
     proto::control::{Deployment, Findings, MemoryPlan, Problem},
-    supervisor::{Processes, Sockets},
+    supervisor::{self, Processes, Sockets},
     text::Text,
 };
 use serde_json::json;
@@ -66,6 +66,9 @@ pub async fn check(mut settings: Settings, as_json: bool) -> Result<(), Failure>
     let ports = [(Some(settings.address), "--port"), (settings.grpc_address, "--grpc-port")];
     let opened = ports.map(|(address, flag)| address.map(|address| bind(address, flag)));
     problems.extend(opened.into_iter().filter_map(|listener| listener?.err()));
+    if let Some(cluster) = settings.cluster.as_ref().filter(|cluster| cluster.host == 0) {
+        problems.extend(cluster.listen().await.err());
+    }
     let planned = deployment.as_ref().zip(plan.as_ref());
 
     let report = if as_json {
@@ -112,7 +115,14 @@ pub fn describe(deployment: &Deployment, plan: &MemoryPlan) -> Vec<String> {
     let Deployment { device, dtype, kernels, collective, shards, max_total_tokens, .. } = deployment;
     let group = if *shards == 1 { "1 shard".into() } else { format!("{shards} shards over {collective}") };
     let mut lines = vec![format!("{group} on {device}, in {dtype}, with {kernels} kernels")];
-    for (rank, planned) in plan.ranks.iter().enumerate() {
+    let ranks = supervisor::ranks_of(deployment, deployment.host);
+    if deployment.hosts > 1 {
+        lines.push(format!(
+            "this is host {} of {}, and the rest is its share",
+            deployment.host, deployment.hosts
+        ));
+    }
+    for (rank, planned) in ranks.zip(&plan.ranks) {
         let [weights, cache, workspace, runtime] =
             [planned.weight_bytes, planned.cache_bytes, planned.workspace_bytes, planned.runtime_bytes]
                 .map(size);

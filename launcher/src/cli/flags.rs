@@ -6,6 +6,7 @@ use std::{path::PathBuf, time::Duration};
 
 const MODEL: &str = "Model";
 const DEVICES: &str = "Devices";
+const HOSTS: &str = "Several hosts";
 const SHORTCUTS: &str = "Shortcuts";
 const LIMITS: &str = "Limits";
 const SERVER: &str = "Server";
@@ -64,7 +65,7 @@ pub struct ServeFlags {
     #[arg(long, env, value_name = "FACTOR", help_heading = MODEL)]
     pub rope_factor: Option<f64>,
 
-    /// How many shards to split the model over [default: one per GPU, or one on a CPU]
+    /// How many shards to split the model over, on all hosts together [default: one per GPU, or one per CPU host]
     #[arg(long, env, value_name = "N", help_heading = DEVICES)]
     pub num_shard: Option<u32>,
     /// `true` demands several shards; `false` makes one the default
@@ -79,7 +80,7 @@ pub struct ServeFlags {
     /// The decode batch sizes to record as CUDA graphs; 0 records none [default: up to --max-batch-size]
     #[arg(long, env, value_delimiter = ',', value_name = "N,N,...", help_heading = DEVICES)]
     pub cuda_graphs: Vec<u32>,
-    /// How shards add up their results; `auto` is shm on a CPU and nccl on GPUs
+    /// How shards add up their results; `auto` is nccl on GPUs, shm on one CPU host and gloo on several
     #[arg(long, env = "SHARDLINE_COLLECTIVE", default_value = "auto", value_parser = ["auto", "shm", "gloo", "nccl"], help_heading = DEVICES)]
     pub collective: String,
     /// The most that all our processes hold together, such as 900MiB or 4GB [default: what is free]
@@ -97,6 +98,19 @@ pub struct ServeFlags {
     /// The share to use of each GPU's memory
     #[arg(long, env, default_value_t = 1.0, value_name = "SHARE", help_heading = DEVICES)]
     pub cuda_memory_fraction: f64,
+
+    /// How many hosts share the model; each needs the same secret in SHARDLINE_CLUSTER_TOKEN
+    #[arg(long, env = "SHARDLINE_NNODES", default_value_t = 1, value_name = "N", help_heading = HOSTS)]
+    pub nnodes: u32,
+    /// This host's number; host 0 leads, and takes the requests
+    #[arg(long, alias = "node_rank", env = "SHARDLINE_NODE_RANK", default_value_t = 0, value_name = "N", help_heading = HOSTS)]
+    pub node_rank: u32,
+    /// The leader's name or address, on which it listens for the other hosts [default: 127.0.0.1]
+    #[arg(long, alias = "master_addr", env, value_name = "HOST", help_heading = HOSTS)]
+    pub master_addr: Option<String>,
+    /// The leader's port for the other hosts; there, 0 takes a free one [default: 29500]
+    #[arg(long, alias = "master_port", env, value_name = "PORT", help_heading = HOSTS)]
+    pub master_port: Option<u16>,
 
     /// Reuse the cache of prompts and answers that began alike
     #[arg(long, env, default_value = "true", action = ArgAction::Set, value_parser = BoolishValueParser::new(), help_heading = SHORTCUTS)]
@@ -151,7 +165,7 @@ pub struct ServeFlags {
     #[arg(long, env = "SHARDLINE_CLIENT_TIMEOUT", default_value = "30", value_parser = seconds, value_name = "SECONDS", help_heading = LIMITS)]
     pub client_timeout: Duration,
 
-    /// The address to listen on; a HOSTNAME variable counts if it is an IP address [default: 127.0.0.1]
+    /// The address to listen on; a HOSTNAME variable counts if it is an IP address [default: SHARDLINE_DEFAULT_HOSTNAME, or 127.0.0.1]
     #[arg(long, help_heading = SERVER)]
     pub hostname: Option<String>,
     /// The HTTP port; 0 takes a free one

@@ -13,8 +13,6 @@ use Verdict::{Ignored, Refused};
 
 struct Flag {
     name: &'static str,
-    /// TGI's flags are also read from their variables.
-    from_tgi: bool,
     takes_value: bool,
     /// The value that asks for what we do anyway.
     neutral: Option<&'static str>,
@@ -22,7 +20,7 @@ struct Flag {
 }
 
 const fn value(name: &'static str, verdict: Verdict) -> Flag {
-    Flag { name, from_tgi: true, takes_value: true, neutral: None, verdict }
+    Flag { name, takes_value: true, neutral: None, verdict }
 }
 
 const fn switch(name: &'static str, verdict: Verdict) -> Flag {
@@ -30,20 +28,15 @@ const fn switch(name: &'static str, verdict: Verdict) -> Flag {
 }
 
 const CHUNKED: Verdict = Ignored("prompts are cut into chunks that ride along with running requests");
-const ONE_HOST: Verdict = Ignored("the shards of one host meet through a private file");
 const NO_WATERMARK: Verdict = Ignored("watermarks are not supported");
 const NO_TUNNEL: Verdict = Ignored("no tunnel is opened");
 
 const FLAGS: &[Flag] = &[
     value("lora-adapters", Refused),
     switch("ngrok", Refused),
-    Flag { from_tgi: false, neutral: Some("1"), ..value("nnodes", Refused) },
-    Flag { from_tgi: false, neutral: Some("0"), ..value("node-rank", Refused) },
     switch("disable-custom-kernels", Ignored("`--kernels reference` runs plain torch")),
     value("waiting-served-ratio", CHUNKED),
     value("max-waiting-tokens", CHUNKED),
-    value("master-addr", ONE_HOST),
-    value("master-port", ONE_HOST),
     value("prometheus-port", Ignored("/metrics is on the main port")),
     value("watermark-gamma", NO_WATERMARK),
     value("watermark-delta", NO_WATERMARK),
@@ -76,8 +69,7 @@ impl Flag {
 
 pub fn arguments() -> impl Iterator<Item = Arg> {
     FLAGS.iter().map(|flag| {
-        let argument = Arg::new(flag.name).long(flag.name).hide(true);
-        let argument = if flag.from_tgi { argument.env(flag.variable()) } else { argument };
+        let argument = Arg::new(flag.name).long(flag.name).env(flag.variable()).hide(true);
         match flag.takes_value {
             true => argument.action(ArgAction::Append),
             false => argument.action(ArgAction::SetTrue).value_parser(BoolishValueParser::new()),
@@ -88,7 +80,7 @@ pub fn arguments() -> impl Iterator<Item = Arg> {
 /// The flag reference's table.
 pub fn rows() -> String {
     let flags = FLAGS.iter().map(|flag| {
-        let variable = if flag.from_tgi { format!(", `{}`", flag.variable()) } else { String::new() };
+        let variable = format!(", `{}`", flag.variable());
         let unless = flag.neutral.map(|value| format!(" unless it is `{value}`")).unwrap_or_default();
         match flag.verdict {
             Refused => format!("| `--{}`{variable} | Refused{unless} |\n", flag.name),

@@ -1,5 +1,6 @@
 //! From the command line to one validated [`Command`].
 
+mod cluster;
 mod flags;
 mod host;
 mod inert;
@@ -82,6 +83,10 @@ fn command(matches: &ArgMatches, log_level: Option<String>) -> Result<Command, F
             let settings = settings(matches, log_level)?;
             if settings.options.shards_only || settings.grpc_address.is_some() {
                 let cause = "`generate` serves nobody, so it takes neither `--shards-only` nor `--grpc-port`";
+                return Err(Failure::new(Name::ArgumentValidation, cause));
+            }
+            if settings.is_worker() {
+                let cause = "`generate` runs on the host with `--node-rank 0`, and `serve` on the others";
                 return Err(Failure::new(Name::ArgumentValidation, cause));
             }
             Ok(Command::Generate { settings, files: batch::Files::from_arg_matches(matches).map_err(usage)? })

@@ -1,12 +1,15 @@
 //! The flags, checked against each other and sorted by who needs them.
 
-use super::flags::{HubFlags, ServeFlags};
+use super::{
+    cluster::cluster,
+    flags::{HubFlags, ServeFlags},
+};
 use crate::{
     api,
     failure::{Failure, Name},
     proto::control,
     scheduler::Shortcuts,
-    supervisor::Policy,
+    supervisor::{Cluster, Policy},
     text::StyleFlags,
     traces::Collector,
 };
@@ -37,6 +40,8 @@ pub struct Settings {
     pub model_id: String,
     pub address: SocketAddr,
     pub grpc_address: Option<SocketAddr>,
+    /// Present if the model spans hosts.
+    pub cluster: Option<Cluster>,
     pub collector: Option<Collector>,
     pub probe: control::Settings,
     pub options: api::Options,
@@ -47,7 +52,13 @@ pub struct Settings {
     pub drain_timeout: Duration,
 }
 
-fn invalid(cause: impl AsRef<str>) -> Failure {
+impl Settings {
+    pub fn is_worker(&self) -> bool {
+        self.cluster.as_ref().is_some_and(|cluster| cluster.host > 0)
+    }
+}
+
+pub(super) fn invalid(cause: impl AsRef<str>) -> Failure {
     Failure::new(Name::ArgumentValidation, cause)
 }
 
@@ -68,6 +79,7 @@ impl TryFrom<ServeFlags> for Settings {
         check_ranges(&flags)?;
         let max_input_tokens = flags.max_input_tokens.or(flags.max_input_length);
         check_combinations(&flags, max_input_tokens)?;
+        let cluster = cluster(&flags)?;
         let chosen = |choice: &String| Some(choice.clone()).filter(|choice| choice != "auto");
         let probe = control::Settings {
             model: Some(model_source(&flags.model_id, &flags.hub)),
@@ -102,6 +114,8 @@ impl TryFrom<ServeFlags> for Settings {
             }),
             offload: flags.offload || flags.offload_dir.is_some(),
             offload_dir: flags.offload_dir,
+            hosts: flags.nnodes,
+            host: flags.node_rank,
             plan_only: false,
             input_flag: if flags.max_input_length.is_some() {
                 "--max-input-length"
@@ -137,6 +151,7 @@ impl TryFrom<ServeFlags> for Settings {
         Ok(Self {
             address,
             grpc_address: flags.grpc_port.map(|port| SocketAddr::new(address.ip(), port)),
+            cluster,
             collector: flags
                 .otlp_endpoint
                 .map(|endpoint| collector(endpoint, flags.otlp_service_name))
@@ -156,6 +171,7 @@ impl TryFrom<ServeFlags> for Settings {
 fn check_ranges(flags: &ServeFlags) -> Result<(), Failure> {
     let counts = [
         ("num-shard", flags.num_shard, 1..=MOST_SHARDS),
+        ("nnodes", Some(flags.nnodes), 1..=MOST_SHARDS),
         ("max-concurrent-requests", Some(flags.max_concurrent_requests), 1..=MOST_TOKENS),
         ("max-input-tokens", flags.max_input_tokens, 1..=MOST_TOKENS),
         ("max-input-length", flags.max_input_length, 1..=MOST_TOKENS),
@@ -255,11 +271,21 @@ fn collector(endpoint: String, service_name: String) -> Result<Collector, Failur
     Ok(Collector { endpoint, service_name })
 }
 
+/// An image sets this, since its own `HOSTNAME` would be overwritten.
+fn default_address() -> Result<IpAddr, Failure> {
+    match std::env::var("SHARDLINE_DEFAULT_HOSTNAME").ok().filter(|given| !given.is_empty()) {
+        Some(given) => given.parse().map_err(|_| {
+            invalid(format!("`SHARDLINE_DEFAULT_HOSTNAME` is `{given}`, which is no IP address"))
+        }),
+        None => Ok(Ipv4Addr::LOCALHOST.into()),
+    }
+}
+
 fn address(hostname: Option<&str>, port: u16) -> Result<SocketAddr, Failure> {
     let Some(hostname) = hostname else {
         // Docker and Kubernetes set this variable to the container's name.
         let variable = std::env::var("HOSTNAME").ok().and_then(|name| name.parse::<IpAddr>().ok());
-        return Ok((variable.unwrap_or(Ipv4Addr::LOCALHOST.into()), port).into());
+        return Ok((variable.map_or_else(default_address, Ok)?, port).into());
     };
     let found =
         (hostname, port).to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));

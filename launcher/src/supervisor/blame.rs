@@ -39,17 +39,18 @@ pub fn exit(who: &str, phase: &str, exit: &Exit, oom_killed: bool) -> Failure {
     })
 }
 
-pub fn stall(stall: &Stall, phase: &str, waited: Duration) -> Failure {
+/// `who` is the rank that the stall names.
+pub fn stall(stall: &Stall, who: &str, phase: &str, waited: Duration) -> Failure {
     let when = format!("for {} s while {}", waited.as_secs_f64(), phase.replace('_', " "));
     let (rank, cause, hint) = match *stall {
         Stall::Silent(rank) => (
             Some(rank),
-            format!("rank {rank} was frozen, and made no progress {when}"),
+            format!("{who} was frozen, and made no progress {when}"),
             "Look for whatever stopped the process: SIGSTOP, a debugger, or a frozen cgroup",
         ),
         Stall::Stuck(rank) => (
             Some(rank),
-            format!("rank {rank} made no progress {when}"),
+            format!("{who} made no progress {when}"),
             "Check its device and the model's storage; if it is only slow, raise `--step-timeout`",
         ),
         Stall::Collective => (

@@ -58,7 +58,8 @@ impl Exit {
 
 pub struct Child {
     pub pid: u32,
-    watcher: JoinHandle<()>,
+    /// Ends with whether the fork parent reported the exit.
+    watcher: JoinHandle<bool>,
 }
 
 impl Child {
@@ -86,7 +87,9 @@ impl Child {
             // A program that the child started may keep the pipe open.
             let last_output = timeout(Duration::from_millis(200), last_output).await;
             exit.last_output = last_output.ok().and_then(Result::ok).unwrap_or_default();
+            let was_reaped = exit.status.is_some();
             send(Event::Exit(exit));
+            was_reaped
         });
         Self { pid, watcher }
     }
@@ -96,6 +99,11 @@ impl Child {
         if let Some(pid) = Pid::from_raw(self.pid as i32).filter(|_| !self.watcher.is_finished()) {
             let _ = kill_process(pid, Signal::KILL);
         }
+    }
+
+    /// False if the fork parent is dead or frozen.
+    pub async fn reaped(self) -> bool {
+        self.watcher.await.unwrap_or(false)
     }
 }
 

@@ -43,7 +43,7 @@ pub fn python(module: &str) -> Command {
     // -P: a file in the working directory must not stand in for one of our modules.
     command.args(["-P", "-m", module]);
     // A model's own code may run there.
-    command.env_remove("API_KEY").env_remove("NGROK_AUTHTOKEN");
+    command.env_remove("API_KEY").env_remove("NGROK_AUTHTOKEN").env_remove(super::TOKEN_VARIABLE);
     command
 }
 
@@ -109,10 +109,10 @@ impl ForkParent {
     pub async fn fork(
         &mut self,
         job: Job,
-        memory: Option<BorrowedFd<'_>>,
+        inherited: Option<BorrowedFd<'_>>,
         events: Events,
     ) -> Result<Child, Failure> {
-        match self.request(memory) {
+        match self.request(inherited) {
             Ok((channel, output)) => {
                 if let Some((pid, exit)) = self.forked.recv().await {
                     return Ok(Child::watch(pid, job, channel, output, exit, events));
@@ -135,11 +135,11 @@ impl ForkParent {
         Err(Failure::new(Name::ShardCannotStart, cause).with_hint(PYTHON_HINT))
     }
 
-    fn request(&self, memory: Option<BorrowedFd>) -> io::Result<(UnixStream, pipe::Receiver)> {
+    fn request(&self, inherited: Option<BorrowedFd>) -> io::Result<(UnixStream, pipe::Receiver)> {
         let (channel, their_channel) = std::os::unix::net::UnixStream::pair()?;
         let (output, their_output) = io::pipe()?;
         let descriptors: Vec<_> =
-            [their_channel.as_fd(), their_output.as_fd()].into_iter().chain(memory).collect();
+            [their_channel.as_fd(), their_output.as_fd()].into_iter().chain(inherited).collect();
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
         let mut rights = SendAncillaryBuffer::new(&mut space);
         rights.push(SendAncillaryMessage::ScmRights(&descriptors));

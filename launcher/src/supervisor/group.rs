@@ -2,9 +2,11 @@
 
 use super::{
     blame,
-    child::{Child, Event, Exit},
-    fork_parent::{ForkParent, REAPING},
+    child::{Event, Exit},
+    fork_parent::ForkParent,
+    hosts::{self, HostEvent, Member},
     oom::OomKills,
+    ranks::{self, Ranks, SERVING},
     sockets::Sockets,
     watchdog::{Stall, Watchdog},
 };
@@ -13,21 +15,21 @@ use crate::{
     failure::{Failure, Name},
     logging::Progress,
     proto::{
-        control::{Deployment, Job, ShardJob, job, report::Report},
+        control::{Deployment, ShardJob, report::Report},
+        hosts::Start,
         shard::{InfoRequest, WarmupRequest, shard_client::ShardClient},
     },
     scheduler::PoolSpec,
-    status::{ShardStatus, SharedStatus},
+    status::SharedStatus,
 };
 use futures_util::future::try_join_all;
-use rustix::fs::{MemfdFlags, memfd_create};
 use std::{
-    os::fd::AsFd,
+    net::SocketAddr,
     time::{Duration, Instant},
 };
 use tokio::{
     sync::mpsc,
-    time::{Interval, MissedTickBehavior, interval, timeout},
+    time::{Interval, MissedTickBehavior, interval},
 };
 use tracing::info;
 
@@ -37,28 +39,60 @@ const CAUSE_WAIT: Duration = Duration::from_secs(3);
 const JOINING_PATIENCE: Duration = Duration::from_secs(120);
 
 const LOADED: &str = "loaded";
-const SERVING: &str = "serving";
 
 struct Shard {
-    child: Child,
     phase: String,
     phase_began: Instant,
     /// Bytes read, and to read.
     loading: (u64, u64),
+    /// On another host, the port that it takes steps on.
+    port: u16,
     exited: bool,
+}
+
+struct Death {
+    failure: Failure,
+    /// It is probably the echo of another.
+    is_knock_on: bool,
+}
+
+enum Happening {
+    Tick,
+    Here(u32, Event),
+    Elsewhere(HostEvent),
+}
+
+struct Inbox {
+    here: mpsc::UnboundedReceiver<(u32, Event)>,
+    elsewhere: mpsc::UnboundedReceiver<HostEvent>,
+    ticks: Interval,
+}
+
+impl Inbox {
+    async fn next(&mut self) -> Happening {
+        tokio::select! {
+            biased;
+            Some((rank, event)) = self.here.recv() => Happening::Here(rank, event),
+            Some(event) = self.elsewhere.recv() => Happening::Elsewhere(event),
+            _ = self.ticks.tick() => Happening::Tick,
+        }
+    }
 }
 
 pub struct Group {
     generation: u32,
+    /// Of all hosts.
     shards: Vec<Shard>,
-    events: mpsc::UnboundedReceiver<(u32, Event)>,
+    own: Ranks,
+    /// Hosts 1 and up.
+    workers: Vec<Member>,
+    /// Those of them that were told to shut down.
+    leaving: Vec<u32>,
+    inbox: Inbox,
     watchdog: Watchdog,
-    ticks: Interval,
     step_timeout: Duration,
     oom_kills: OomKills,
     progress: Progress,
-    /// Whether an exit came without a status, which means that the fork parent is dead or frozen.
-    lost_parent: bool,
     status: SharedStatus,
 }
 
@@ -67,54 +101,50 @@ impl Group {
         parent: &mut ForkParent,
         deployment: &Deployment,
         sockets: &Sockets,
+        workers: Vec<Member>,
         step_timeout: Duration,
         status: SharedStatus,
     ) -> Result<Self, Failure> {
         let generation = status.borrow().restarts;
         let watchdog = Watchdog::new(deployment.shards, step_timeout);
-        let oom_kills = OomKills::new();
-        // Nameless, so it goes with the last shard that holds it.
-        let memory = (deployment.collective == "shm").then(|| memfd_create("shardline", MemfdFlags::CLOEXEC));
-        let memory = memory
-            .transpose()
-            .map_err(|error| Failure::new(Name::ShardFailed, format!("no shared memory: {error}")))?;
-        let (sender, events) = mpsc::unbounded_channel();
-        let mut shards = Vec::new();
-        sockets.clear();
+        let (heartbeat_seconds, oom_kills) = (watchdog.period().as_secs_f64(), OomKills::new());
+        let (network, rendezvous) = workers.first().map(hosts::open_rendezvous).transpose()?.unzip();
+        let rendezvous_port = network.as_ref().map_or(0, |network| network.rendezvous_port);
+        let deployed = Some(deployment.clone());
+        let start = Start { generation, deployment: deployed.clone(), rendezvous_port, heartbeat_seconds };
+        let job =
+            ShardJob { deployment: deployed, generation, heartbeat_seconds, network, ..Default::default() };
+        let ((own_events, here), (host_events, elsewhere)) =
+            (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         metrics::gauge!(crate::telemetry::LOADED_BYTES).set(0);
-        for rank in 0..deployment.shards {
-            let gpu = rank.checked_rem(deployment.gpus);
-            let job = ShardJob {
-                deployment: Some(deployment.clone()),
-                rank,
-                generation,
-                socket_path: sockets.path(rank),
-                rendezvous_path: sockets.rendezvous(generation),
-                heartbeat_seconds: watchdog.period().as_secs_f64(),
-                gpu: gpu.unwrap_or(0),
-            };
-            let job = Job { job: Some(job::Job::Shard(job)) };
-            let child = parent.fork(job, memory.as_ref().map(AsFd::as_fd), sender.clone()).await?;
-            let (pid, phase) = (child.pid, String::from("starting"));
-            let device = gpu.map_or_else(|| deployment.device.clone(), |gpu| format!("cuda:{gpu}"));
-            status.send_modify(|status| {
-                status.shards.push(ShardStatus { rank, pid, device, phase: phase.clone(), weight_bytes: 0 })
-            });
-            shards.push(Shard { child, phase, phase_began: Instant::now(), loading: (0, 0), exited: false });
-        }
+        let own = Ranks::fork(parent, job, sockets, rendezvous, own_events).await?;
+        status.send_modify(|status| {
+            status.shards = own.statuses.clone();
+            let others = own.statuses.len() as u32..deployment.shards;
+            status.shards.extend(others.map(|rank| ranks::status_of(deployment, rank)));
+        });
+        workers.iter().for_each(|worker| worker.start(start.clone(), host_events.clone()));
+
+        let starting = |_| Shard {
+            phase: ranks::STARTING.into(),
+            phase_began: Instant::now(),
+            loading: (0, 0),
+            port: 0,
+            exited: false,
+        };
         let mut ticks = interval(watchdog.period());
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let progress = Progress::default();
         Ok(Self {
             generation,
-            shards,
-            events,
+            shards: (0..deployment.shards).map(starting).collect(),
+            own,
+            workers,
+            leaving: Vec::new(),
+            inbox: Inbox { here, elsewhere, ticks },
             watchdog,
-            ticks,
             step_timeout,
             oom_kills,
-            progress,
-            lost_parent: false,
+            progress: Progress::default(),
             status,
         })
     }
@@ -126,14 +156,16 @@ impl Group {
         earlier: Option<&[PoolSpec]>,
     ) -> Result<(Links, Vec<PoolSpec>), Failure> {
         while self.shards.iter().any(|shard| shard.phase != LOADED) {
-            self.handle_next().await?;
+            let happening = self.inbox.next().await;
+            self.handle(happening).await?;
         }
         self.progress = Progress::default();
 
         let ranks = 0..self.shards.len() as u32;
         let broken = |rank, error: &dyn std::fmt::Display| BrokenLink { rank, cause: error.to_string() };
-        let connections = try_join_all(ranks.clone().map(|rank| async move {
-            let client = ShardClient::connect(format!("unix://{}", sockets.path(rank))).await;
+        let targets: Vec<_> = ranks.clone().map(|rank| self.target(rank, sockets)).collect();
+        let connections = try_join_all(ranks.clone().zip(targets).map(|(rank, target)| async move {
+            let client = ShardClient::connect(target).await;
             let mut client =
                 client.map_err(|error| broken(rank, &error))?.max_decoding_message_size(usize::MAX);
             let info = client.info(InfoRequest {}).await.map_err(|status| broken(rank, &status.message()))?;
@@ -168,6 +200,8 @@ impl Group {
             }));
         self.supervise(warm_ups).await?;
         ranks.for_each(|rank| self.enter(rank, SERVING));
+        let weight_bytes: Vec<_> = infos.iter().map(|info| info.weight_bytes).collect();
+        self.workers.iter().for_each(|worker| worker.announce_serving(weight_bytes.clone()));
         Ok((Links::open(self.generation, clients), pools))
     }
 
@@ -180,7 +214,7 @@ impl Group {
         let broken = loop {
             tokio::select! {
                 biased;
-                event = Self::next(&mut self.events, &mut self.ticks) => self.handle(event).await?,
+                happening = self.inbox.next() => self.handle(happening).await?,
                 outcome = &mut work => match outcome {
                     Ok(value) => return Ok(value),
                     Err(broken) => break broken,
@@ -189,49 +223,49 @@ impl Group {
         };
         let BrokenLink { rank, cause } = broken;
         let phase = self.shards[rank as usize].phase.clone();
-        let symptom =
-            Failure::new(Name::ShardFailed, format!("the link to rank {rank} broke while {phase}: {cause}"));
-        Err(self.cause_of(symptom.with(|facts| (facts.rank, facts.phase) = (Some(rank), Some(phase)))).await)
+        let cause = format!("the link to {} broke while {phase}: {cause}", self.name(rank));
+        let symptom = Failure::new(Name::ShardFailed, cause).with(|facts| facts.phase = Some(phase));
+        Err(self.cause_of(self.pin_on(rank, symptom)).await)
     }
 
-    /// Kills every rank and waits for it. Returns whether the fork parent saw to them all.
-    pub async fn stop(mut self) -> bool {
-        self.shards.iter().filter(|shard| !shard.exited).for_each(|shard| shard.child.kill());
-        let reap = async {
-            while let Some((_, event)) = self.events.recv().await {
-                self.lost_parent |= matches!(event, Event::Exit(Exit { status: None, .. }));
-            }
-        };
-        timeout(REAPING, reap).await.is_ok() && !self.lost_parent
+    /// Kills every rank, and waits for this host's. Returns whether the fork parent saw to them all.
+    pub async fn stop(self) -> bool {
+        self.workers.iter().for_each(Member::stop);
+        self.own.stop().await
     }
 
-    /// The next event, or `None` for a tick.
-    async fn next(
-        events: &mut mpsc::UnboundedReceiver<(u32, Event)>,
-        ticks: &mut Interval,
-    ) -> Option<(u32, Event)> {
-        tokio::select! {
-            biased;
-            Some(event) = events.recv() => Some(event),
-            _ = ticks.tick() => None,
+    async fn handle(&mut self, happening: Happening) -> Result<(), Failure> {
+        if let Happening::Tick = happening {
+            return self.tick();
+        }
+        match self.note(happening) {
+            Some(Death { failure, is_knock_on: true }) => Err(self.cause_of(failure).await),
+            Some(Death { failure, .. }) => Err(failure),
+            None => Ok(()),
         }
     }
 
-    async fn handle_next(&mut self) -> Result<(), Failure> {
-        let event = Self::next(&mut self.events, &mut self.ticks).await;
-        self.handle(event).await
-    }
-
-    async fn handle(&mut self, event: Option<(u32, Event)>) -> Result<(), Failure> {
-        match event {
-            None => return self.tick(),
-            Some((rank, Event::Report(report))) => self.hear(rank, *report),
-            Some((rank, Event::Exit(exit))) => {
-                let failure = self.failure_of(rank, &exit);
-                return Err(if is_knock_on(&exit) { self.cause_of(failure).await } else { failure });
+    fn note(&mut self, happening: Happening) -> Option<Death> {
+        use Happening::{Elsewhere, Here, Tick};
+        match happening {
+            Tick => {}
+            Here(rank, Event::Report(report)) | Elsewhere(HostEvent::Report(rank, report)) => {
+                self.hear(rank, *report)
             }
+            Here(rank, Event::Exit(exit)) => {
+                return Some(self.death(rank, &exit, self.oom_kills.happened_lately()));
+            }
+            Elsewhere(HostEvent::Exit { rank, exit, oom_killed }) => {
+                return Some(self.death(rank, &exit, oom_killed));
+            }
+            Elsewhere(HostEvent::Failed(failure)) => return Some(Death { failure, is_knock_on: false }),
+            Elsewhere(HostEvent::Leaving(host)) => self.leaving.push(host),
+            Elsewhere(HostEvent::Forked(rank, forked)) => self.status.send_modify(|status| {
+                let shard = &mut status.shards[rank as usize];
+                (shard.pid, shard.device) = (Some(forked.pid), forked.device);
+            }),
         }
-        Ok(())
+        None
     }
 
     fn hear(&mut self, rank: u32, report: Report) {
@@ -239,7 +273,10 @@ impl Group {
             Report::Heartbeat(heartbeat) => self.watchdog.hear(rank, heartbeat),
             // The launcher may have seen the warm-up end before it hears that it began.
             Report::Phase(phase) if self.shards[rank as usize].phase != SERVING => self.enter(rank, &phase),
-            Report::Listening(_) => self.enter(rank, LOADED),
+            Report::Listening(port) => {
+                self.shards[rank as usize].port = port as u16;
+                self.enter(rank, LOADED);
+            }
             Report::Transfer(transfer) => {
                 self.shards[rank as usize].loading = (transfer.done_bytes, transfer.total_bytes);
                 if self.shards.iter().all(|shard| shard.loading.1 > 0) {
@@ -259,7 +296,9 @@ impl Group {
         let ended = std::mem::replace(&mut shard.phase, phase.into());
         let took = std::mem::replace(&mut shard.phase_began, Instant::now()).elapsed();
         // The last rank to leave a phase is the one that the group waited for.
-        if !["starting", LOADED].contains(&&*ended) && self.shards.iter().all(|shard| shard.phase != ended) {
+        if ![ranks::STARTING, LOADED].contains(&&*ended)
+            && self.shards.iter().all(|shard| shard.phase != ended)
+        {
             info!("Finished {} in {:.2} s", ended.replace('_', " "), took.as_secs_f64());
         }
         self.watchdog.note_progress();
@@ -268,6 +307,7 @@ impl Group {
 
     fn tick(&mut self) -> Result<(), Failure> {
         self.oom_kills.refresh();
+        self.release_leavers();
         let stepping = self.status.borrow().step_in_flight;
         let phase_of = |rank: u32| self.shards[rank as usize].phase.as_str();
         let all_loaded = self.shards.iter().all(|shard| shard.phase == LOADED);
@@ -280,13 +320,23 @@ impl Group {
         let patience = if joining { self.step_timeout.max(JOINING_PATIENCE) } else { self.step_timeout };
         match self.watchdog.tick(working, patience) {
             Some(stall @ (Stall::Silent(rank) | Stall::Stuck(rank))) => {
-                Err(blame::stall(&stall, phase_of(rank), patience))
+                Err(self.pin_on(rank, blame::stall(&stall, &self.name(rank), phase_of(rank), patience)))
             }
-            Some(stall) => Err(blame::stall(&stall, phase_of(0), patience)),
+            Some(stall) => Err(blame::stall(&stall, "", phase_of(0), patience)),
             None => {
-                self.status.send_modify(|status| status.worry = self.watchdog.worry());
+                let leaving = self.leaving.first().map(|host| format!("host {host} is shutting down"));
+                let worry = self.watchdog.worry(|rank| self.name(rank)).or(leaving);
+                self.status.send_modify(|status| status.worry = worry);
                 Ok(())
             }
+        }
+    }
+
+    /// A host that is shutting down stays for as long as a request needs its shards.
+    fn release_leavers(&self) {
+        let status = self.status.borrow();
+        if status.kv_blocks.in_use == 0 && !status.step_in_flight {
+            self.leaving.iter().for_each(|host| self.workers[*host as usize - 1].release());
         }
     }
 
@@ -295,28 +345,51 @@ impl Group {
         let symptom_is_death = self.shards.iter().any(|shard| shard.exited);
         let mut knock_on = None;
         let deadline = tokio::time::Instant::now() + CAUSE_WAIT;
-        while let Ok(Some((rank, event))) = tokio::time::timeout_at(deadline, self.events.recv()).await {
-            if let Event::Exit(exit) = event {
-                let failure = self.failure_of(rank, &exit);
-                if !is_knock_on(&exit) {
-                    return failure;
-                }
-                knock_on.get_or_insert(failure);
+        while let Ok(happening) = tokio::time::timeout_at(deadline, self.inbox.next()).await {
+            match self.note(happening) {
+                Some(Death { failure, is_knock_on: false }) => return failure,
+                Some(Death { failure, .. }) => _ = knock_on.get_or_insert(failure),
+                None => {}
             }
         }
         knock_on.filter(|_| !symptom_is_death).unwrap_or(symptom)
     }
 
-    fn failure_of(&mut self, rank: u32, exit: &Exit) -> Failure {
-        let shard = &mut self.shards[rank as usize];
-        shard.exited = true;
-        self.lost_parent |= exit.status.is_none();
-        let phase = if shard.phase == LOADED { "loading" } else { &shard.phase };
-        blame::exit(&format!("rank {rank}"), phase, exit, self.oom_kills.happened_lately())
-            .with(|facts| facts.rank = Some(rank))
+    fn death(&mut self, rank: u32, exit: &Exit, oom_killed: bool) -> Death {
+        self.shards[rank as usize].exited = true;
+        let phase = Some(&*self.shards[rank as usize].phase).filter(|phase| *phase != LOADED);
+        let failure = blame::exit(&self.name(rank), phase.unwrap_or("loading"), exit, oom_killed);
+        let is_knock_on = exit.fault.as_ref().is_some_and(|fault| fault.knock_on);
+        Death { failure: self.pin_on(rank, failure), is_knock_on }
     }
-}
 
-fn is_knock_on(exit: &Exit) -> bool {
-    exit.fault.as_ref().is_some_and(|fault| fault.knock_on)
+    fn host_of(&self, rank: u32) -> u32 {
+        rank / self.own.statuses.len() as u32
+    }
+
+    fn worker_of(&self, rank: u32) -> Option<&Member> {
+        self.workers.get(self.host_of(rank).checked_sub(1)? as usize)
+    }
+
+    fn target(&self, rank: u32, sockets: &Sockets) -> String {
+        match self.worker_of(rank) {
+            Some(worker) => {
+                format!("http://{}", SocketAddr::new(worker.address, self.shards[rank as usize].port))
+            }
+            None => format!("unix://{}", sockets.path(rank)),
+        }
+    }
+
+    fn name(&self, rank: u32) -> String {
+        match self.worker_of(rank) {
+            Some(worker) => format!("rank {rank} on {worker}"),
+            None if self.workers.is_empty() => format!("rank {rank}"),
+            None => format!("rank {rank} on host 0"),
+        }
+    }
+
+    fn pin_on(&self, rank: u32, failure: Failure) -> Failure {
+        let host = (!self.workers.is_empty()).then(|| self.host_of(rank));
+        failure.with(|facts| (facts.host, facts.rank) = (host, Some(rank)))
+    }
 }

@@ -4,7 +4,10 @@ mod blame;
 mod child;
 mod fork_parent;
 mod group;
+mod hosts;
 mod oom;
+mod processes;
+mod ranks;
 mod sockets;
 mod stamps;
 mod watchdog;
@@ -12,29 +15,27 @@ mod watchdog;
 use crate::{
     driver::{self, Links},
     failure::{Failure, Name},
-    logging::Progress,
-    proto::control::{self, Deployment, Findings, Job, ModelSource, job, report::Report},
+    proto::control::Deployment,
     scheduler::PoolSpec,
     status::{SharedStatus, State},
     telemetry,
 };
-use child::Event;
-use fork_parent::ForkParent;
 pub use fork_parent::{no_python, python};
 use group::Group;
-use oom::OomKills;
+pub use hosts::{Cluster, Roster, TOKEN_VARIABLE, Token, Worker, report_to_leader, terms};
+pub use processes::{Processes, download_weights};
+pub use ranks::ranks_of;
 pub use sockets::Sockets;
 use stamps::Stamps;
 use std::{
     convert::Infallible,
     time::{Duration, Instant},
 };
-use tokio::{sync::mpsc, task::JoinHandle};
+use tokio::task::JoinHandle;
 use tracing::{info, warn};
 
 /// A group that has served this long did not fail to start, even if nobody asked it anything.
 const PROVEN_AFTER: Duration = Duration::from_secs(60);
-const SLOW_CHECK: Duration = Duration::from_secs(30);
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 
@@ -44,97 +45,13 @@ pub struct Policy {
     pub step_timeout: Duration,
 }
 
-/// Call [`Self::stop`] on every path. Only a launcher that is killed outright relies on the kernel.
-#[derive(Default)]
-pub struct Processes {
-    parent: Option<ForkParent>,
-}
-
-impl Processes {
-    pub async fn probe(&mut self, settings: control::Settings) -> Result<Findings, Failure> {
-        let probing = self.run_job(job::Job::Probe(settings), "checking the model");
-        let findings =
-            tokio::select! { findings = probing => findings, never = warn_while_slow() => match never {} };
-        let findings =
-            findings.map_err(|failure| failure.with(|facts| facts.name = Name::ShardCannotStart))?;
-        findings.ok_or_else(|| Failure::new(Name::ShardCannotStart, "the check ended without a result"))
-    }
-
-    pub async fn download(&mut self, source: ModelSource) -> Result<(), Failure> {
-        let outcome = self.run_job(job::Job::Download(source), "downloading").await;
-        outcome.map(drop).map_err(|failure| failure.with(|facts| facts.name = Name::DownloadError))
-    }
-
-    pub async fn stop(&mut self) {
-        if let Some(parent) = self.parent.take() {
-            parent.stop().await;
-        }
-    }
-
-    async fn parent(&mut self) -> Result<&mut ForkParent, Failure> {
-        if self.parent.as_ref().is_some_and(|parent| !parent.is_alive()) {
-            self.stop().await;
-        }
-        let parent = self.parent.take().map_or_else(ForkParent::spawn, Ok)?;
-        Ok(self.parent.insert(parent))
-    }
-
-    async fn run_job(&mut self, job: job::Job, phase: &str) -> Result<Option<Findings>, Failure> {
-        let (sender, mut events) = mpsc::unbounded_channel();
-        let (oom_kills, mut progress, mut findings) = (OomKills::new(), Progress::default(), None);
-        self.parent().await?.fork(Job { job: Some(job) }, None, sender).await?;
-        while let Some((_, event)) = events.recv().await {
-            match event {
-                Event::Report(report) => match *report {
-                    Report::Findings(found) => findings = Some(found),
-                    Report::Transfer(transfer) => {
-                        progress.show(&transfer.label, transfer.done_bytes, transfer.total_bytes)
-                    }
-                    _ => {}
-                },
-                Event::Exit(exit) if exit.status.is_some_and(|status| status.success()) => break,
-                Event::Exit(exit) => {
-                    return Err(match exit.fault.as_ref().filter(|fault| fault.permanent) {
-                        Some(fault) => {
-                            Failure::new(Name::ShardCannotStart, &fault.cause).with_hint(&fault.hint)
-                        }
-                        None => blame::exit("a helper process", phase, &exit, oom_kills.happened_lately()),
-                    });
-                }
-            }
-        }
-        Ok(findings)
-    }
-}
-
-/// The check has no deadline, since a slow network or disk is no fault, but it must not hang unexplained.
-async fn warn_while_slow() -> Infallible {
-    let began = Instant::now();
-    loop {
-        tokio::time::sleep(SLOW_CHECK).await;
-        let waited = began.elapsed().as_secs();
-        warn!(
-            "Still checking after {waited} s: the model's storage, the hub or the GPU driver may not be answering"
-        );
-    }
-}
-
-pub async fn download_weights(source: ModelSource) -> Result<(), Failure> {
-    if std::path::Path::new(&source.model_id).is_dir() {
-        info!("`{}` is a folder, so there is nothing to download", source.model_id.escape_debug());
-        return Ok(());
-    }
-    let mut processes = Processes::default();
-    let outcome = processes.download(source).await;
-    processes.stop().await;
-    outcome
-}
-
 /// Keeps one group of shards alive.
 pub struct Supervisor<'a> {
     processes: &'a mut Processes,
-    deployment: Deployment,
+    /// Its limits are final once the shards have started.
+    pub deployment: Deployment,
     sockets: &'a Sockets,
+    roster: Option<&'a Roster>,
     stamps: Stamps,
     policy: Policy,
     status: SharedStatus,
@@ -148,6 +65,7 @@ impl<'a> Supervisor<'a> {
         deployment: Deployment,
         files: &[String],
         sockets: &'a Sockets,
+        roster: Option<&'a Roster>,
         policy: Policy,
         status: SharedStatus,
     ) -> Self {
@@ -155,6 +73,7 @@ impl<'a> Supervisor<'a> {
             processes,
             deployment,
             sockets,
+            roster,
             stamps: Stamps::take(files),
             policy,
             status,
@@ -163,9 +82,13 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    /// The first start is not retried: what fails now would fail again.
+    /// The first start is not retried, unless a host was lost: what else fails now would fail again.
     pub async fn start(&mut self) -> Result<(Links, Vec<PoolSpec>), Failure> {
-        let started = self.start_group().await;
+        let mut started = self.start_group().await;
+        while let Some(lost) = started.as_ref().err().filter(|failure| failure.host_is_lost) {
+            warn!("The shards will start again when every host is back, because {}", lost.cause);
+            started = self.restart_after(Duration::ZERO).await;
+        }
         let links = started.map_err(|failure| failure.with(|facts| facts.name = Name::ShardCannotStart))?;
         Ok((links, self.pools.clone().unwrap_or_default()))
     }
@@ -190,7 +113,7 @@ impl<'a> Supervisor<'a> {
                 Ok(links) => (self.serve(driver, links).await, began.elapsed()),
                 Err(failure) => (failure, Duration::ZERO),
             };
-            if self.policy.max_restarts == 0 {
+            if self.policy.max_restarts == 0 && !failure.host_is_lost {
                 return failure;
             }
             self.status.send_modify(|status| {
@@ -200,6 +123,11 @@ impl<'a> Supervisor<'a> {
             // The time that it took to notice a stall was not spent serving.
             if driver.detach().await || served > PROVEN_AFTER + self.policy.step_timeout {
                 (in_a_row, first_failure) = (0, None);
+            }
+            if failure.host_is_lost {
+                warn!("The shards will restart when every host is back, because {}", failure.cause);
+                started = self.restart_after(Duration::ZERO).await;
+                continue;
             }
             if failure.permanent || in_a_row == self.policy.max_restarts {
                 return give_up(failure, first_failure, in_a_row);
@@ -217,12 +145,16 @@ impl<'a> Supervisor<'a> {
                 pause.as_millis()
             );
             first_failure.get_or_insert(failure);
-            self.stop_group().await;
-            tokio::time::sleep(pause).await;
-            metrics::counter!(telemetry::RESTARTS).increment(1);
-            self.status.send_modify(|status| status.restarts += 1);
-            started = self.start_group().await;
+            started = self.restart_after(pause).await;
         }
+    }
+
+    async fn restart_after(&mut self, pause: Duration) -> Result<Links, Failure> {
+        self.stop_group().await;
+        tokio::time::sleep(pause).await;
+        metrics::counter!(telemetry::RESTARTS).increment(1);
+        self.status.send_modify(|status| status.restarts += 1);
+        self.start_group().await
     }
 
     async fn serve(&mut self, driver: &driver::Handle, links: Links) -> Failure {
@@ -246,12 +178,17 @@ impl<'a> Supervisor<'a> {
     }
 
     async fn start_group(&mut self) -> Result<Links, Failure> {
+        let workers = match self.roster {
+            Some(roster) => roster.gather(&mut self.deployment, &self.status).await,
+            None => Vec::new(),
+        };
         self.stamps.check()?;
         let parent = self.processes.parent().await?;
         let group = Group::fork(
             parent,
             &self.deployment,
             self.sockets,
+            workers,
             self.policy.step_timeout,
             self.status.clone(),
         );

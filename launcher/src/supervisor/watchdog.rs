@@ -74,9 +74,10 @@ impl Watchdog {
     }
 
     /// What is wrong already, though it is too early for a restart.
-    pub fn worry(&self) -> Option<String> {
-        let silent =
-            self.silent_for(UNREADY_AFTER_SILENCE).map(|rank| format!("rank {rank} has stopped answering"));
+    pub fn worry(&self, name: impl Fn(u32) -> String) -> Option<String> {
+        let silent = self
+            .silent_for(UNREADY_AFTER_SILENCE)
+            .map(|rank| format!("{} has stopped answering", name(rank)));
         let standing = self.standstill > UNREADY_AFTER_STANDSTILL.min(self.timeout / 2);
         silent.or(standing.then(|| "a step is making no progress".into()))
     }

@@ -4,11 +4,13 @@ import mmap
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Protocol
 
 import torch
 import torch.distributed as distributed
+from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from shardline.ops.native.library import Machine, exchange_bytes
 from shardline.problems import Problem, size_text
@@ -73,21 +75,35 @@ def map_shared_memory(descriptor: int, ranks: int) -> mmap.mmap:
         raise Problem("shared_memory", "--collective", message, hint) from error
 
 
+@dataclass(frozen=True)
+class NetworkRendezvous:
+    """Where the ranks of several hosts meet, and the interface through which they then talk."""
+
+    leader: str
+    port: int
+    interface: str
+    # Rank 0's: the socket that listens there. torch's own would listen on every interface.
+    listener: int | None
+
+
 class Distributed:
     """NCCL or gloo. They share this code, so that tests on a CPU cover all but the transport."""
 
-    def __init__(self, plan: ShardPlan, transport: str, rendezvous: str, device: torch.device) -> None:
+    def __init__(
+        self, plan: ShardPlan, transport: str, rendezvous: str | NetworkRendezvous, device: torch.device
+    ) -> None:
+        """A `rendezvous` on one host is the path of a file."""
         self.plan, self.transport = plan, transport
         self._wire = device if transport == "nccl" else torch.device("cpu")
-        # All ranks are on this host, so nothing should listen beyond it.
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        # If all ranks are on this host, nothing should listen beyond it.
+        interface = "lo" if isinstance(rendezvous, str) else rendezvous.interface
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        # Without the sign, NCCL takes the name as a prefix.
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         with _waiting():
-            store = distributed.FileStore(rendezvous, plan.ranks)  # type: ignore[attr-defined]
-            store.set_timeout(NO_TIMEOUT)
             distributed.init_process_group(
                 transport,
-                store=store,
+                store=_open_store(rendezvous, plan),
                 rank=plan.rank,
                 world_size=plan.ranks,
                 timeout=NO_TIMEOUT,
@@ -123,6 +139,22 @@ class Distributed:
         with _waiting():
             distributed.all_gather(parts, part)
         return parts
+
+
+def _open_store(rendezvous: str | NetworkRendezvous, plan: ShardPlan) -> Store:
+    if isinstance(rendezvous, str):
+        store = FileStore(rendezvous, plan.ranks)
+        store.set_timeout(NO_TIMEOUT)
+        return store
+    return TCPStore(
+        rendezvous.leader,
+        rendezvous.port,
+        plan.ranks,
+        is_master=plan.rank == 0,
+        timeout=NO_TIMEOUT,
+        wait_for_workers=False,
+        master_listen_fd=rendezvous.listener,
+    )
 
 
 @contextmanager

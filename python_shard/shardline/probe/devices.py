@@ -18,6 +18,7 @@ from shardline.proto import control_pb2 as control
 @dataclass(frozen=True)
 class Devices:
     kind: str
+    # On all hosts together.
     shards: int
     kernels: str
     collective: str
@@ -42,11 +43,13 @@ def choose_devices(settings: control.Settings, problems: Problems) -> Devices:
         problems.add(Problem("gpus", "--device", f"no GPU can be used: {complaint}", hint))
 
     kind = settings.device or ("cuda" if gpus else "cpu")
-    shards = settings.shards or max(1, len(gpus))
+    hosts = settings.hosts or 1
+    shards = settings.shards or hosts * max(1, len(gpus))
+    here = shards // hosts
     if settings.must_shard and shards == 1:
         message = f"`--sharded true` needs at least 2 GPUs or a `--num-shard`, and there are {len(gpus)} GPUs"
         problems.add(Problem("gpus", "--sharded", message))
-    has_bfloat16 = planning or all(major >= 8 for _, major in gpus[:shards])
+    has_bfloat16 = planning or all(major >= 8 for _, major in gpus[:here])
     kernels = settings.kernels or ("native" if kind == "cpu" else "triton" if has_bfloat16 else "reference")
     if kernels == "triton" and not has_bfloat16:
         message = "`--kernels triton` cannot run `linear`, or any other op, on a GPU below sm_80"
@@ -54,15 +57,15 @@ def choose_devices(settings: control.Settings, problems: Problems) -> Devices:
     elif kernels == "triton" and not planning and (gpus or kind == "cpu"):
         for problem in triton_problems(compiles=kind == "cuda"):
             problems.add(problem)
-    collective = settings.collective or ("nccl" if kind == "cuda" else "shm")
+    collective = settings.collective or ("nccl" if kind == "cuda" else "shm" if hosts == 1 else "gloo")
     if kind == "cuda" and kernels == "native":
         message = "`--kernels native` cannot run `linear`, or any other op, on a GPU"
         problems.add(Problem("arguments", "--kernels", message, "Use `--kernels auto` or `--device cpu`"))
     if collective == ("shm" if kind == "cuda" else "nccl"):
         message = f"`--collective {collective}` does not work on the device `{kind}`"
         problems.add(Problem("arguments", "--collective", message, "Use `--collective auto` or `gloo`"))
-    if gpus and shards > len(gpus) and collective == "nccl" and not planning:
-        message = f"{shards} shards need {shards} GPUs, and there are {len(gpus)}"
+    if gpus and here > len(gpus) and collective == "nccl" and not planning:
+        message = f"{here} shards{' on this host' * (hosts > 1)} need {here} GPUs, and there are {len(gpus)}"
         problems.add(
             Problem("gpus", "--num-shard", message, "Lower `--num-shard`, or check `CUDA_VISIBLE_DEVICES`")
         )

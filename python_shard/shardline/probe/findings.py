@@ -118,13 +118,17 @@ def _plan(
 
     @cache
     def build_ranks(shards: int, quantize: str) -> list[memory.Rank]:
+        """This host's."""
+        here, uneven = divmod(shards, settings.hosts or 1)
+        if uneven:
+            raise Problem("arguments", "--num-shard", f"{settings.hosts} hosts cannot share {shards} shards")
         if (shards, quantize) == (1, recipe.quantize):
             return [memory.Rank(whole.weights, Trace(model, 1))]
         logger.disable("shardline")
         try:
             built = (
                 replace(recipe, quantize=quantize).build(ShardPlan(rank, shards), Problems())
-                for rank in range(shards)
+                for rank in range(settings.host * here, (settings.host + 1) * here)
             )
             return [memory.Rank(checkpoint.weights, Trace(part, shards)) for part, checkpoint in built]
         finally:
@@ -162,6 +166,7 @@ def _plan(
         devices.shards,
         len(devices.gpu_bytes),
     )
+    deployment.hosts, deployment.host = settings.hosts, settings.host
     deployment.kernels, deployment.collective = devices.kernels, devices.collective
     deployment.dtype, deployment.cores = str(request.dtype).removeprefix("torch."), settings.cores
     deployment.max_total_tokens, deployment.max_step_tokens = plan.capacity.positions, plan.capacity.tokens
@@ -229,7 +234,8 @@ def _budget(settings: control.Settings, devices: Devices, resting_bytes: int) ->
         if settings.HasField("max_gpu_memory") or settings.cuda_memory_fraction < 1:
             logger.warning("`--max-gpu-memory` and `--cuda-memory-fraction` have no effect on a CPU")
         return settings.max_cpu_memory or host.free_bytes() + resting_bytes
-    card = min(devices.gpu_bytes[: devices.shards], default=settings.max_gpu_memory)
+    here = devices.shards // (settings.hosts or 1)
+    card = min(devices.gpu_bytes[:here], default=settings.max_gpu_memory)
     # Other programs may hold part of a card.
-    free = [torch.cuda.mem_get_info(gpu)[0] for gpu in range(min(devices.shards, len(devices.gpu_bytes)))]
+    free = [torch.cuda.mem_get_info(gpu)[0] for gpu in range(min(here, len(devices.gpu_bytes)))]
     return min(int(card * settings.cuda_memory_fraction), settings.max_gpu_memory or card, *free)

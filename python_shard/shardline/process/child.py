@@ -12,7 +12,7 @@ import torch
 
 from shardline import shard
 from shardline.ops.collective import CollectiveError
-from shardline.probe import findings, host
+from shardline.probe import findings, host, identity
 from shardline.problems import Problem
 from shardline.process.channel import Channel, sendable
 from shardline.proto import control_pb2 as control
@@ -37,7 +37,7 @@ def run(parent: int, descriptors: list[int]) -> NoReturn:
         os._exit(status)
 
 
-def _work(channel_descriptor: int, output: int, shared_memory: int | None = None) -> int:
+def _work(channel_descriptor: int, output: int, inherited: int | None = None) -> int:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(output, 1)
     os.dup2(output, 2)
@@ -48,9 +48,11 @@ def _work(channel_descriptor: int, output: int, shared_memory: int | None = None
     job = channel.receive_job()
     try:
         if job.HasField("shard"):
-            shard.serve(job.shard, channel, shared_memory)
+            shard.serve(job.shard, channel, inherited)
         elif job.HasField("probe"):
             channel.send(control.Report(findings=findings.examine(job.probe, host.resting_bytes())))
+        elif job.HasField("identify"):
+            channel.send(control.Report(findings=control.Findings(identity=identity.describe(job.identify))))
         else:
             # Only this job needs an HTTP client.
             from shardline.weights import download

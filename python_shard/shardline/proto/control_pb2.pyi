@@ -14,14 +14,16 @@ class ParentEvent(_message.Message):
     def __init__(self, pid: _Optional[int] = ..., wait_status: _Optional[int] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("probe", "download", "shard")
+    __slots__ = ("probe", "download", "shard", "identify")
     PROBE_FIELD_NUMBER: _ClassVar[int]
     DOWNLOAD_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
+    IDENTIFY_FIELD_NUMBER: _ClassVar[int]
     probe: Settings
     download: ModelSource
     shard: ShardJob
-    def __init__(self, probe: _Optional[_Union[Settings, _Mapping]] = ..., download: _Optional[_Union[ModelSource, _Mapping]] = ..., shard: _Optional[_Union[ShardJob, _Mapping]] = ...) -> None: ...
+    identify: Deployment
+    def __init__(self, probe: _Optional[_Union[Settings, _Mapping]] = ..., download: _Optional[_Union[ModelSource, _Mapping]] = ..., shard: _Optional[_Union[ShardJob, _Mapping]] = ..., identify: _Optional[_Union[Deployment, _Mapping]] = ...) -> None: ...
 
 class ModelSource(_message.Message):
     __slots__ = ("model_id", "revision", "hub_cache", "trust_remote_code")
@@ -44,7 +46,7 @@ class RopeScaling(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., factor: _Optional[float] = ...) -> None: ...
 
 class Settings(_message.Message):
-    __slots__ = ("model", "weights_folder", "tokenizer", "tokenizer_config", "chat_template", "device", "dtype", "kernels", "collective", "shards", "must_shard", "cores", "max_input_tokens", "max_total_tokens", "max_step_tokens", "max_cache_tokens", "max_sequences", "max_cpu_memory", "max_gpu_memory", "cuda_memory_fraction", "plan_only", "input_flag", "quantize", "cuda_graphs", "cache_dtype", "rope_scaling", "offload", "offload_dir")
+    __slots__ = ("model", "weights_folder", "tokenizer", "tokenizer_config", "chat_template", "device", "dtype", "kernels", "collective", "shards", "must_shard", "cores", "max_input_tokens", "max_total_tokens", "max_step_tokens", "max_cache_tokens", "max_sequences", "max_cpu_memory", "max_gpu_memory", "cuda_memory_fraction", "plan_only", "input_flag", "quantize", "cuda_graphs", "cache_dtype", "rope_scaling", "offload", "offload_dir", "hosts", "host")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FOLDER_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
@@ -73,6 +75,8 @@ class Settings(_message.Message):
     ROPE_SCALING_FIELD_NUMBER: _ClassVar[int]
     OFFLOAD_FIELD_NUMBER: _ClassVar[int]
     OFFLOAD_DIR_FIELD_NUMBER: _ClassVar[int]
+    HOSTS_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
     model: ModelSource
     weights_folder: str
     tokenizer: str
@@ -101,10 +105,12 @@ class Settings(_message.Message):
     rope_scaling: RopeScaling
     offload: bool
     offload_dir: str
-    def __init__(self, model: _Optional[_Union[ModelSource, _Mapping]] = ..., weights_folder: _Optional[str] = ..., tokenizer: _Optional[str] = ..., tokenizer_config: _Optional[str] = ..., chat_template: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., must_shard: bool = ..., cores: _Optional[int] = ..., max_input_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_cache_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_cpu_memory: _Optional[int] = ..., max_gpu_memory: _Optional[int] = ..., cuda_memory_fraction: _Optional[float] = ..., plan_only: bool = ..., input_flag: _Optional[str] = ..., quantize: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., cache_dtype: _Optional[str] = ..., rope_scaling: _Optional[_Union[RopeScaling, _Mapping]] = ..., offload: bool = ..., offload_dir: _Optional[str] = ...) -> None: ...
+    hosts: int
+    host: int
+    def __init__(self, model: _Optional[_Union[ModelSource, _Mapping]] = ..., weights_folder: _Optional[str] = ..., tokenizer: _Optional[str] = ..., tokenizer_config: _Optional[str] = ..., chat_template: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., must_shard: bool = ..., cores: _Optional[int] = ..., max_input_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_cache_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_cpu_memory: _Optional[int] = ..., max_gpu_memory: _Optional[int] = ..., cuda_memory_fraction: _Optional[float] = ..., plan_only: bool = ..., input_flag: _Optional[str] = ..., quantize: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., cache_dtype: _Optional[str] = ..., rope_scaling: _Optional[_Union[RopeScaling, _Mapping]] = ..., offload: bool = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ...) -> None: ...
 
 class Deployment(_message.Message):
-    __slots__ = ("config_folder", "weights_path", "device", "dtype", "kernels", "collective", "shards", "cores", "max_total_tokens", "max_step_tokens", "max_sequences", "max_outputs", "cache_blocks", "cache_dtype", "gpus", "quantize", "trust_remote_code", "kernels_named", "graph_batches", "gpu_budget_bytes", "warnings", "rope_scaling", "offloaded", "offload_dir")
+    __slots__ = ("config_folder", "weights_path", "device", "dtype", "kernels", "collective", "shards", "cores", "max_total_tokens", "max_step_tokens", "max_sequences", "max_outputs", "cache_blocks", "cache_dtype", "gpus", "quantize", "trust_remote_code", "kernels_named", "graph_batches", "gpu_budget_bytes", "warnings", "rope_scaling", "offloaded", "offload_dir", "hosts", "host")
     class OffloadedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -136,6 +142,8 @@ class Deployment(_message.Message):
     ROPE_SCALING_FIELD_NUMBER: _ClassVar[int]
     OFFLOADED_FIELD_NUMBER: _ClassVar[int]
     OFFLOAD_DIR_FIELD_NUMBER: _ClassVar[int]
+    HOSTS_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
     config_folder: str
     weights_path: str
     device: str
@@ -160,10 +168,19 @@ class Deployment(_message.Message):
     rope_scaling: RopeScaling
     offloaded: _containers.ScalarMap[str, str]
     offload_dir: str
-    def __init__(self, config_folder: _Optional[str] = ..., weights_path: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., cores: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_outputs: _Optional[int] = ..., cache_blocks: _Optional[int] = ..., cache_dtype: _Optional[str] = ..., gpus: _Optional[int] = ..., quantize: _Optional[str] = ..., trust_remote_code: bool = ..., kernels_named: bool = ..., graph_batches: _Optional[_Iterable[int]] = ..., gpu_budget_bytes: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., rope_scaling: _Optional[_Union[RopeScaling, _Mapping]] = ..., offloaded: _Optional[_Mapping[str, str]] = ..., offload_dir: _Optional[str] = ...) -> None: ...
+    hosts: int
+    host: int
+    def __init__(self, config_folder: _Optional[str] = ..., weights_path: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., cores: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_outputs: _Optional[int] = ..., cache_blocks: _Optional[int] = ..., cache_dtype: _Optional[str] = ..., gpus: _Optional[int] = ..., quantize: _Optional[str] = ..., trust_remote_code: bool = ..., kernels_named: bool = ..., graph_batches: _Optional[_Iterable[int]] = ..., gpu_budget_bytes: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., rope_scaling: _Optional[_Union[RopeScaling, _Mapping]] = ..., offloaded: _Optional[_Mapping[str, str]] = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ...) -> None: ...
 
 class Findings(_message.Message):
-    __slots__ = ("problems", "deployment", "plan", "text", "vocabulary", "commit", "pipeline_tag", "needs_download", "files")
+    __slots__ = ("problems", "deployment", "plan", "text", "vocabulary", "commit", "pipeline_tag", "needs_download", "files", "identity")
+    class IdentityEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     PROBLEMS_FIELD_NUMBER: _ClassVar[int]
     DEPLOYMENT_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
@@ -173,6 +190,7 @@ class Findings(_message.Message):
     PIPELINE_TAG_FIELD_NUMBER: _ClassVar[int]
     NEEDS_DOWNLOAD_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
     problems: _containers.RepeatedCompositeFieldContainer[Problem]
     deployment: Deployment
     plan: MemoryPlan
@@ -182,7 +200,8 @@ class Findings(_message.Message):
     pipeline_tag: str
     needs_download: bool
     files: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, problems: _Optional[_Iterable[_Union[Problem, _Mapping]]] = ..., deployment: _Optional[_Union[Deployment, _Mapping]] = ..., plan: _Optional[_Union[MemoryPlan, _Mapping]] = ..., text: _Optional[_Union[TextFiles, _Mapping]] = ..., vocabulary: _Optional[int] = ..., commit: _Optional[str] = ..., pipeline_tag: _Optional[str] = ..., needs_download: bool = ..., files: _Optional[_Iterable[str]] = ...) -> None: ...
+    identity: _containers.ScalarMap[str, str]
+    def __init__(self, problems: _Optional[_Iterable[_Union[Problem, _Mapping]]] = ..., deployment: _Optional[_Union[Deployment, _Mapping]] = ..., plan: _Optional[_Union[MemoryPlan, _Mapping]] = ..., text: _Optional[_Union[TextFiles, _Mapping]] = ..., vocabulary: _Optional[int] = ..., commit: _Optional[str] = ..., pipeline_tag: _Optional[str] = ..., needs_download: bool = ..., files: _Optional[_Iterable[str]] = ..., identity: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Problem(_message.Message):
     __slots__ = ("kind", "subject", "message", "hint")
@@ -269,7 +288,7 @@ class TextFiles(_message.Message):
     def __init__(self, tokenizer_path: _Optional[str] = ..., tokenizer_json: _Optional[str] = ..., chat_template_path: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., end_ids: _Optional[_Iterable[int]] = ..., tool_template: _Optional[str] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class ShardJob(_message.Message):
-    __slots__ = ("deployment", "rank", "generation", "socket_path", "rendezvous_path", "heartbeat_seconds", "gpu")
+    __slots__ = ("deployment", "rank", "generation", "socket_path", "rendezvous_path", "heartbeat_seconds", "gpu", "network")
     DEPLOYMENT_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
@@ -277,6 +296,7 @@ class ShardJob(_message.Message):
     RENDEZVOUS_PATH_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     GPU_FIELD_NUMBER: _ClassVar[int]
+    NETWORK_FIELD_NUMBER: _ClassVar[int]
     deployment: Deployment
     rank: int
     generation: int
@@ -284,7 +304,20 @@ class ShardJob(_message.Message):
     rendezvous_path: str
     heartbeat_seconds: float
     gpu: int
-    def __init__(self, deployment: _Optional[_Union[Deployment, _Mapping]] = ..., rank: _Optional[int] = ..., generation: _Optional[int] = ..., socket_path: _Optional[str] = ..., rendezvous_path: _Optional[str] = ..., heartbeat_seconds: _Optional[float] = ..., gpu: _Optional[int] = ...) -> None: ...
+    network: Network
+    def __init__(self, deployment: _Optional[_Union[Deployment, _Mapping]] = ..., rank: _Optional[int] = ..., generation: _Optional[int] = ..., socket_path: _Optional[str] = ..., rendezvous_path: _Optional[str] = ..., heartbeat_seconds: _Optional[float] = ..., gpu: _Optional[int] = ..., network: _Optional[_Union[Network, _Mapping]] = ...) -> None: ...
+
+class Network(_message.Message):
+    __slots__ = ("address", "interface", "leader", "rendezvous_port")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    INTERFACE_FIELD_NUMBER: _ClassVar[int]
+    LEADER_FIELD_NUMBER: _ClassVar[int]
+    RENDEZVOUS_PORT_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    interface: str
+    leader: str
+    rendezvous_port: int
+    def __init__(self, address: _Optional[str] = ..., interface: _Optional[str] = ..., leader: _Optional[str] = ..., rendezvous_port: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("log", "phase", "heartbeat", "transfer", "findings", "fault", "listening")
@@ -301,8 +334,8 @@ class Report(_message.Message):
     transfer: Transfer
     findings: Findings
     fault: Fault
-    listening: bool
-    def __init__(self, log: _Optional[_Union[Log, _Mapping]] = ..., phase: _Optional[str] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., findings: _Optional[_Union[Findings, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., listening: bool = ...) -> None: ...
+    listening: int
+    def __init__(self, log: _Optional[_Union[Log, _Mapping]] = ..., phase: _Optional[str] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., findings: _Optional[_Union[Findings, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., listening: _Optional[int] = ...) -> None: ...
 
 class Log(_message.Message):
     __slots__ = ("level", "message")

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bshardline/proto/shard.proto\x12\x12shardline.shard.v1\"\r\n\x0bInfoRequest\"\xa1\x02\n\x0cInfoResponse\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x12\n\ngeneration\x18\x02 \x01(\r\x12\x14\n\x0cweight_bytes\x18\x03 \x01(\x04\x12>\n\x07kernels\x18\x04 \x03(\x0b\x32-.shardline.shard.v1.InfoResponse.KernelsEntry\x12\x14\n\x0c\x62lock_tokens\x18\x05 \x01(\r\x12.\n\x06\x63\x61\x63hes\x18\x06 \x03(\x0b\x32\x1e.shardline.shard.v1.CacheGroup\x12\x10\n\x08warnings\x18\x07 \x03(\t\x12\x11\n\tnext_step\x18\x08 \x01(\x04\x1a.\n\x0cKernelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x8e\x01\n\nCacheGroup\x12\x31\n\x04kind\x18\x01 \x01(\x0e\x32#.shardline.shard.v1.CacheGroup.Kind\x12\x0e\n\x06window\x18\x02 \x01(\r\x12\x0e\n\x06\x62locks\x18\x03 \x01(\r\"-\n\x04Kind\x12\x08\n\x04\x46ULL\x10\x00\x12\x0c\n\x08WINDOWED\x10\x01\x12\r\n\tRECURRENT\x10\x02\"\x1f\n\rWarmupRequest\x12\x0e\n\x06\x62locks\x18\x01 \x03(\r\"\x10\n\x0eWarmupResponse\"V\n\x04Step\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12*\n\x07\x65ntries\x18\x03 \x03(\x0b\x32\x19.shardline.shard.v1.Entry\"\x9d\x02\n\x05\x45ntry\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x30\n\tadmission\x18\x02 \x01(\x0b\x32\x1d.shardline.shard.v1.Admission\x12.\n\nnew_blocks\x18\x03 \x03(\x0b\x32\x1a.shardline.shard.v1.Blocks\x12\r\n\x05start\x18\x04 \x01(\r\x12\r\n\x05\x63ount\x18\x05 \x01(\r\x12\x0e\n\x06sample\x18\x06 \x01(\x08\x12\x0f\n\x07\x61llowed\x18\x07 \x01(\x0c\x12\x0f\n\x07guesses\x18\x08 \x03(\r\x12\x1a\n\rrestore_state\x18\t \x01(\rH\x00\x88\x01\x01\x12\x17\n\nsave_state\x18\n \x01(\rH\x01\x88\x01\x01\x42\x10\n\x0e_restore_stateB\r\n\x0b_save_state\"\x15\n\x06\x42locks\x12\x0b\n\x03ids\x18\x01 \x03(\r\"t\n\tAdmission\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12.\n\x08sampling\x18\x02 \x01(\x0b\x32\x1c.shardline.shard.v1.Sampling\x12\x12\n\nscore_from\x18\x03 \x01(\r\x12\x13\n\x0bscore_until\x18\x04 \x01(\r\"\xea\x03\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\x12\n\x05top_p\x18\x03 \x01(\x02H\x00\x88\x01\x01\x12\x16\n\ttypical_p\x18\x04 \x01(\x02H\x01\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x05 \x01(\x02H\x02\x88\x01\x01\x12\x19\n\x11\x66requency_penalty\x18\x06 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x02\x12\x12\n\ncount_from\x18\x08 \x01(\r\x12?\n\nlogit_bias\x18\t \x03(\x0b\x32+.shardline.shard.v1.Sampling.LogitBiasEntry\x12\x0c\n\x04seed\x18\n \x01(\x04\x12\x37\n\x08logprobs\x18\x0b \x01(\x0e\x32%.shardline.shard.v1.Sampling.Logprobs\x12\r\n\x05top_n\x18\x0c \x01(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\",\n\x08Logprobs\x12\x08\n\x04NONE\x10\x00\x12\x07\n\x03RAW\x10\x01\x12\r\n\tPROCESSED\x10\x02\x42\x08\n\x06_top_pB\x0c\n\n_typical_pB\x15\n\x13_repetition_penalty\"_\n\nStepResult\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12-\n\x08outcomes\x18\x03 \x03(\x0b\x32\x1b.shardline.shard.v1.Outcome\"n\n\x07Outcome\x12)\n\x06scored\x18\x01 \x03(\x0b\x32\x19.shardline.shard.v1.Token\x12)\n\x06tokens\x18\x02 \x03(\x0b\x32\x19.shardline.shard.v1.Token\x12\r\n\x05\x65rror\x18\x03 \x01(\t\"\\\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\r\x12\x14\n\x07logprob\x18\x02 \x01(\x02H\x00\x88\x01\x01\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\x42\n\n\x08_logprob2\xb4\x02\n\x05Shard\x12I\n\x04Info\x12\x1f.shardline.shard.v1.InfoRequest\x1a .shardline.shard.v1.InfoResponse\x12O\n\x06Warmup\x12!.shardline.shard.v1.WarmupRequest\x1a\".shardline.shard.v1.WarmupResponse\x12G\n\x07Prefill\x12\x18.shardline.shard.v1.Step\x1a\x1e.shardline.shard.v1.StepResult(\x01\x30\x01\x12\x46\n\x06\x44\x65\x63ode\x12\x18.shardline.shard.v1.Step\x1a\x1e.shardline.shard.v1.StepResult(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bshardline/proto/shard.proto\x12\x12shardline.shard.v1\"\r\n\x0bInfoRequest\"\xa1\x02\n\x0cInfoResponse\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x12\n\ngeneration\x18\x02 \x01(\r\x12\x14\n\x0cweight_bytes\x18\x03 \x01(\x04\x12>\n\x07kernels\x18\x04 \x03(\x0b\x32-.shardline.shard.v1.InfoResponse.KernelsEntry\x12\x14\n\x0c\x62lock_tokens\x18\x05 \x01(\r\x12.\n\x06\x63\x61\x63hes\x18\x06 \x03(\x0b\x32\x1e.shardline.shard.v1.CacheGroup\x12\x10\n\x08warnings\x18\x07 \x03(\t\x12\x11\n\tnext_step\x18\x08 \x01(\x04\x1a.\n\x0cKernelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x8e\x01\n\nCacheGroup\x12\x31\n\x04kind\x18\x01 \x01(\x0e\x32#.shardline.shard.v1.CacheGroup.Kind\x12\x0e\n\x06window\x18\x02 \x01(\r\x12\x0e\n\x06\x62locks\x18\x03 \x01(\r\"-\n\x04Kind\x12\x08\n\x04\x46ULL\x10\x00\x12\x0c\n\x08WINDOWED\x10\x01\x12\r\n\tRECURRENT\x10\x02\"\x1f\n\rWarmupRequest\x12\x0e\n\x06\x62locks\x18\x01 \x03(\r\"\x10\n\x0eWarmupResponse\"e\n\x04Step\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12*\n\x07\x65ntries\x18\x03 \x03(\x0b\x32\x19.shardline.shard.v1.Entry\x12\r\n\x05timed\x18\x0f \x01(\x08\"\x9d\x02\n\x05\x45ntry\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x30\n\tadmission\x18\x02 \x01(\x0b\x32\x1d.shardline.shard.v1.Admission\x12.\n\nnew_blocks\x18\x03 \x03(\x0b\x32\x1a.shardline.shard.v1.Blocks\x12\r\n\x05start\x18\x04 \x01(\r\x12\r\n\x05\x63ount\x18\x05 \x01(\r\x12\x0e\n\x06sample\x18\x06 \x01(\x08\x12\x0f\n\x07\x61llowed\x18\x07 \x01(\x0c\x12\x0f\n\x07guesses\x18\x08 \x03(\r\x12\x1a\n\rrestore_state\x18\t \x01(\rH\x00\x88\x01\x01\x12\x17\n\nsave_state\x18\n \x01(\rH\x01\x88\x01\x01\x42\x10\n\x0e_restore_stateB\r\n\x0b_save_state\"\x15\n\x06\x42locks\x12\x0b\n\x03ids\x18\x01 \x03(\r\"t\n\tAdmission\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12.\n\x08sampling\x18\x02 \x01(\x0b\x32\x1c.shardline.shard.v1.Sampling\x12\x12\n\nscore_from\x18\x03 \x01(\r\x12\x13\n\x0bscore_until\x18\x04 \x01(\r\"\xea\x03\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\x12\n\x05top_p\x18\x03 \x01(\x02H\x00\x88\x01\x01\x12\x16\n\ttypical_p\x18\x04 \x01(\x02H\x01\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x05 \x01(\x02H\x02\x88\x01\x01\x12\x19\n\x11\x66requency_penalty\x18\x06 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x02\x12\x12\n\ncount_from\x18\x08 \x01(\r\x12?\n\nlogit_bias\x18\t \x03(\x0b\x32+.shardline.shard.v1.Sampling.LogitBiasEntry\x12\x0c\n\x04seed\x18\n \x01(\x04\x12\x37\n\x08logprobs\x18\x0b \x01(\x0e\x32%.shardline.shard.v1.Sampling.Logprobs\x12\r\n\x05top_n\x18\x0c \x01(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\",\n\x08Logprobs\x12\x08\n\x04NONE\x10\x00\x12\x07\n\x03RAW\x10\x01\x12\r\n\tPROCESSED\x10\x02\x42\x08\n\x06_top_pB\x0c\n\n_typical_pB\x15\n\x13_repetition_penalty\"\x8b\x01\n\nStepResult\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12-\n\x08outcomes\x18\x03 \x03(\x0b\x32\x1b.shardline.shard.v1.Outcome\x12*\n\x06timing\x18\x0f \x01(\x0b\x32\x1a.shardline.shard.v1.Timing\"&\n\x06Timing\x12\r\n\x05\x62\x65gan\x18\x01 \x01(\x06\x12\r\n\x05\x65nded\x18\x02 \x01(\x06\"n\n\x07Outcome\x12)\n\x06scored\x18\x01 \x03(\x0b\x32\x19.shardline.shard.v1.Token\x12)\n\x06tokens\x18\x02 \x03(\x0b\x32\x19.shardline.shard.v1.Token\x12\r\n\x05\x65rror\x18\x03 \x01(\t\"\\\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\r\x12\x14\n\x07logprob\x18\x02 \x01(\x02H\x00\x88\x01\x01\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\x42\n\n\x08_logprob2\xb4\x02\n\x05Shard\x12I\n\x04Info\x12\x1f.shardline.shard.v1.InfoRequest\x1a .shardline.shard.v1.InfoResponse\x12O\n\x06Warmup\x12!.shardline.shard.v1.WarmupRequest\x1a\".shardline.shard.v1.WarmupResponse\x12G\n\x07Prefill\x12\x18.shardline.shard.v1.Step\x1a\x1e.shardline.shard.v1.StepResult(\x01\x30\x01\x12\x46\n\x06\x44\x65\x63ode\x12\x18.shardline.shard.v1.Step\x1a\x1e.shardline.shard.v1.StepResult(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,25 +40,27 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_WARMUPRESPONSE']._serialized_start=536
   _globals['_WARMUPRESPONSE']._serialized_end=552
   _globals['_STEP']._serialized_start=554
-  _globals['_STEP']._serialized_end=640
-  _globals['_ENTRY']._serialized_start=643
-  _globals['_ENTRY']._serialized_end=928
-  _globals['_BLOCKS']._serialized_start=930
-  _globals['_BLOCKS']._serialized_end=951
-  _globals['_ADMISSION']._serialized_start=953
-  _globals['_ADMISSION']._serialized_end=1069
-  _globals['_SAMPLING']._serialized_start=1072
-  _globals['_SAMPLING']._serialized_end=1562
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1421
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1469
-  _globals['_SAMPLING_LOGPROBS']._serialized_start=1471
-  _globals['_SAMPLING_LOGPROBS']._serialized_end=1515
-  _globals['_STEPRESULT']._serialized_start=1564
-  _globals['_STEPRESULT']._serialized_end=1659
-  _globals['_OUTCOME']._serialized_start=1661
-  _globals['_OUTCOME']._serialized_end=1771
-  _globals['_TOKEN']._serialized_start=1773
-  _globals['_TOKEN']._serialized_end=1865
-  _globals['_SHARD']._serialized_start=1868
-  _globals['_SHARD']._serialized_end=2176
+  _globals['_STEP']._serialized_end=655
+  _globals['_ENTRY']._serialized_start=658
+  _globals['_ENTRY']._serialized_end=943
+  _globals['_BLOCKS']._serialized_start=945
+  _globals['_BLOCKS']._serialized_end=966
+  _globals['_ADMISSION']._serialized_start=968
+  _globals['_ADMISSION']._serialized_end=1084
+  _globals['_SAMPLING']._serialized_start=1087
+  _globals['_SAMPLING']._serialized_end=1577
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1436
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1484
+  _globals['_SAMPLING_LOGPROBS']._serialized_start=1486
+  _globals['_SAMPLING_LOGPROBS']._serialized_end=1530
+  _globals['_STEPRESULT']._serialized_start=1580
+  _globals['_STEPRESULT']._serialized_end=1719
+  _globals['_TIMING']._serialized_start=1721
+  _globals['_TIMING']._serialized_end=1759
+  _globals['_OUTCOME']._serialized_start=1761
+  _globals['_OUTCOME']._serialized_end=1871
+  _globals['_TOKEN']._serialized_start=1873
+  _globals['_TOKEN']._serialized_end=1965
+  _globals['_SHARD']._serialized_start=1968
+  _globals['_SHARD']._serialized_end=2276
 # @@protoc_insertion_point(module_scope)

@@ -66,14 +66,16 @@ class WarmupResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("generation", "number", "entries")
+    __slots__ = ("generation", "number", "entries", "timed")
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    TIMED_FIELD_NUMBER: _ClassVar[int]
     generation: int
     number: int
     entries: _containers.RepeatedCompositeFieldContainer[Entry]
-    def __init__(self, generation: _Optional[int] = ..., number: _Optional[int] = ..., entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ...) -> None: ...
+    timed: bool
+    def __init__(self, generation: _Optional[int] = ..., number: _Optional[int] = ..., entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., timed: bool = ...) -> None: ...
 
 class Entry(_message.Message):
     __slots__ = ("slot", "admission", "new_blocks", "start", "count", "sample", "allowed", "guesses", "restore_state", "save_state")
@@ -161,14 +163,24 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., count_from: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., logprobs: _Optional[_Union[Sampling.Logprobs, str]] = ..., top_n: _Optional[int] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("generation", "number", "outcomes")
+    __slots__ = ("generation", "number", "outcomes", "timing")
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     OUTCOMES_FIELD_NUMBER: _ClassVar[int]
+    TIMING_FIELD_NUMBER: _ClassVar[int]
     generation: int
     number: int
     outcomes: _containers.RepeatedCompositeFieldContainer[Outcome]
-    def __init__(self, generation: _Optional[int] = ..., number: _Optional[int] = ..., outcomes: _Optional[_Iterable[_Union[Outcome, _Mapping]]] = ...) -> None: ...
+    timing: Timing
+    def __init__(self, generation: _Optional[int] = ..., number: _Optional[int] = ..., outcomes: _Optional[_Iterable[_Union[Outcome, _Mapping]]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
+
+class Timing(_message.Message):
+    __slots__ = ("began", "ended")
+    BEGAN_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
+    began: int
+    ended: int
+    def __init__(self, began: _Optional[int] = ..., ended: _Optional[int] = ...) -> None: ...
 
 class Outcome(_message.Message):
     __slots__ = ("scored", "tokens", "error")

@@ -1,0 +1,299 @@
+//! A host other than the leader. It decides nothing: it runs the shards that it is told to, and reports.
+
+use super::{
+    Cluster, REMINDER, TOKEN_VARIABLE,
+    link::{HANDSHAKE, Link, LinkError, Side},
+    network,
+    terms::{self, Terms},
+};
+use crate::{
+    failure::{Failure, Name},
+    proto::{
+        control::{self, Deployment, ShardJob, report::Report},
+        hosts::{
+            self, Forked, Hello, News, Order, RankNews, Start, dismissal::Reason, news, order, rank_news,
+        },
+    },
+    status::{SharedStatus, State},
+    supervisor::{
+        Processes, Sockets,
+        child::Event,
+        oom::OomKills,
+        ranks::{Ranks, SERVING},
+        stamps::Stamps,
+    },
+    telemetry,
+};
+use std::{
+    os::unix::process::ExitStatusExt,
+    time::{Duration, Instant},
+};
+use tokio::{
+    net::TcpStream,
+    sync::mpsc,
+    time::{sleep, timeout},
+};
+use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
+
+const REDIAL: Duration = Duration::from_millis(250);
+
+type LeaderLink = Link<News, Order>;
+
+struct Running {
+    generation: u32,
+    ranks: Ranks,
+    events: mpsc::UnboundedReceiver<(u32, Event)>,
+    oom_kills: OomKills,
+}
+
+pub struct Worker<'a> {
+    processes: &'a mut Processes,
+    deployment: Deployment,
+    sockets: &'a Sockets,
+    stamps: Stamps,
+    status: SharedStatus,
+    running: Option<Running>,
+    has_run: bool,
+}
+
+impl<'a> Worker<'a> {
+    pub fn new(
+        processes: &'a mut Processes,
+        deployment: Deployment,
+        files: &[String],
+        sockets: &'a Sockets,
+        status: SharedStatus,
+    ) -> Self {
+        Self {
+            processes,
+            deployment,
+            sockets,
+            stamps: Stamps::take(files),
+            status,
+            running: None,
+            has_run: false,
+        }
+    }
+
+    /// Joins the leader, and again whenever it is lost. Once `leaving`, it stays only while it is needed.
+    pub async fn follow(
+        mut self,
+        cluster: &Cluster,
+        terms: Terms,
+        leaving: &CancellationToken,
+    ) -> Result<(), Failure> {
+        let hello =
+            Hello { host: cluster.host, terms, deployment: Some(self.deployment.clone()), trouble: None };
+        while let Some(link) = leaving.run_until_cancelled(dial(cluster, &self.status)).await {
+            let mut link = link?;
+            link.send(News { news: Some(news::News::Hello(hello.clone())), generation: 0 });
+            match self.obey(&mut link, leaving).await {
+                Ok(outcome) => return outcome,
+                Err(lost) => warn!("Lost the leader at {cluster}: {lost}"),
+            }
+            drop(link);
+            self.stop_ranks("the leader was lost").await;
+        }
+        Ok(())
+    }
+
+    /// Until this host's work ends, with that outcome; or until the link does.
+    async fn obey(
+        &mut self,
+        link: &mut LeaderLink,
+        leaving: &CancellationToken,
+    ) -> Result<Result<(), Failure>, LinkError> {
+        let mut has_asked_to_leave = false;
+        loop {
+            let order = tokio::select! {
+                order = link.receive() => order?.order,
+                Some(event) = async { self.running.as_mut()?.events.recv().await } => {
+                    self.pass_on(link, event);
+                    None
+                }
+                () = leaving.cancelled(), if !has_asked_to_leave => {
+                    has_asked_to_leave = true;
+                    self.running.iter().for_each(|running| running.tell(link, news::News::Leaving(true)));
+                    None
+                }
+            };
+            match order {
+                Some(order::Order::Dismissal(dismissal)) => return Ok(outcome_of(dismissal.reason)),
+                Some(order::Order::Welcome(_)) => {
+                    info!("Joined the leader as host {}", self.deployment.host);
+                    self.status.send_modify(|status| status.reason = "waiting for the other hosts".into());
+                }
+                Some(order::Order::Start(start)) => {
+                    let generation = start.generation;
+                    if let Err(failure) = self.start_ranks(link, start).await {
+                        warn!("The shards cannot be started: {}", failure.cause);
+                        // Some of them may have been forked.
+                        self.processes.stop().await;
+                        link.send(News { news: Some(news::News::Trouble((&failure).into())), generation });
+                    }
+                }
+                Some(order::Order::Serving(serving)) => self.note_serving(&serving.weight_bytes),
+                Some(order::Order::Stop(_)) => {
+                    self.stop_ranks("the leader said so, and its log says why").await
+                }
+                None => {}
+            }
+            if has_asked_to_leave && self.running.is_none() {
+                return Ok(Ok(()));
+            }
+        }
+    }
+
+    async fn start_ranks(&mut self, link: &LeaderLink, start: Start) -> Result<(), Failure> {
+        self.stop_ranks("the leader said so, and its log says why").await;
+        self.stamps.check()?;
+        let job = ShardJob {
+            deployment: Some(terms::localize(start.deployment.unwrap_or_default(), &self.deployment)),
+            generation: start.generation,
+            heartbeat_seconds: start.heartbeat_seconds,
+            network: Some(network(link.own_address, link.peer_address, start.rendezvous_port)?),
+            ..ShardJob::default()
+        };
+        let ((sender, events), oom_kills) = (mpsc::unbounded_channel(), OomKills::new());
+        let ranks = Ranks::fork(self.processes.parent().await?, job, self.sockets, None, sender).await?;
+        let is_restart = std::mem::replace(&mut self.has_run, true);
+        metrics::counter!(telemetry::RESTARTS).increment(is_restart.into());
+        self.status.send_modify(|status| {
+            status.restarts += u32::from(is_restart);
+            (status.shards, status.reason) = (ranks.statuses.clone(), "loading the weights".into());
+        });
+        let running = self.running.insert(Running { generation: start.generation, ranks, events, oom_kills });
+        for shard in &running.ranks.statuses {
+            let forked = Forked { pid: shard.pid.unwrap_or_default(), device: shard.device.clone() };
+            running.tell_of(link, shard.rank, rank_news::Event::Forked(forked));
+        }
+        Ok(())
+    }
+
+    async fn stop_ranks(&mut self, reason: &str) {
+        let Some(running) = self.running.take() else { return };
+        info!("Stopping the shards, because {reason}");
+        self.status.send_modify(|status| {
+            status.enter(State::Recovering);
+            (status.shards, status.reason) = (Vec::new(), reason.into());
+        });
+        if !running.ranks.stop().await {
+            self.processes.stop().await;
+        }
+    }
+
+    fn pass_on(&mut self, link: &LeaderLink, (rank, event): (u32, Event)) {
+        let Some(running) = &mut self.running else { return };
+        running.oom_kills.refresh();
+        let event = match event {
+            Event::Report(report) => {
+                match &*report {
+                    Report::Phase(phase) => self.status.send_modify(|status| {
+                        let shards = status.shards.iter_mut();
+                        // The leader may say that it serves before we hear that it is warming up.
+                        let mut starting = shards.filter(|shard| shard.phase != SERVING);
+                        starting
+                            .find(|shard| shard.rank == rank)
+                            .into_iter()
+                            .for_each(|shard| shard.phase = phase.clone());
+                    }),
+                    // The files may have changed while they were being read.
+                    Report::Listening(_) if let Err(failure) = self.stamps.check() => {
+                        return running.tell(link, news::News::Trouble((&failure).into()));
+                    }
+                    _ => {}
+                }
+                rank_news::Event::Report(control::Report { report: Some(*report) })
+            }
+            Event::Exit(exit) => {
+                warn!("Rank {rank} {}", exit.verb_phrase());
+                rank_news::Event::Exit(hosts::Exit {
+                    wait_status: exit.status.map(ExitStatusExt::into_raw),
+                    fault: exit.fault,
+                    last_output: exit.last_output,
+                    oom_killed: running.oom_kills.happened_lately(),
+                })
+            }
+        };
+        running.tell_of(link, rank, event);
+    }
+
+    fn note_serving(&self, weight_bytes: &[u64]) {
+        info!("Ready: this host's shards are serving");
+        self.status.send_modify(|status| {
+            status.enter(State::Ready);
+            for shard in &mut status.shards {
+                shard.phase = SERVING.into();
+                shard.weight_bytes = weight_bytes.get(shard.rank as usize).copied().unwrap_or(0);
+            }
+        });
+    }
+}
+
+impl Running {
+    fn tell(&self, link: &LeaderLink, news: news::News) {
+        link.send(News { news: Some(news), generation: self.generation });
+    }
+
+    fn tell_of(&self, link: &LeaderLink, rank: u32, event: rank_news::Event) {
+        self.tell(link, news::News::Rank(RankNews { rank, event: Some(event) }));
+    }
+}
+
+fn outcome_of(dismissal: Option<Reason>) -> Result<(), Failure> {
+    match dismissal {
+        Some(Reason::Refusal(why)) => {
+            Err(why.into_failure(Name::ShardCannotStart, "the leader refused this host"))
+        }
+        Some(Reason::Failure(why)) => Err(why.into_failure(Name::ShardFailed, "the leader gave up")),
+        None => {
+            info!("The leader has dismissed this host");
+            Ok(())
+        }
+    }
+}
+
+/// A leader that is not there yet is no failure, however long it takes.
+async fn dial(cluster: &Cluster, status: &SharedStatus) -> Result<LeaderLink, Failure> {
+    let mut said_at = None::<Instant>;
+    loop {
+        let refused = |error, hint| {
+            let cause = format!("the leader at {cluster} cannot be joined: {error}");
+            Err(Failure::new(Name::ShardCannotStart, cause).with_hint(hint))
+        };
+        match connect(cluster).await {
+            Ok(link) => return Ok(link),
+            Err(error @ LinkError::WrongToken) => {
+                return refused(error, format!("Give every host the same `{TOKEN_VARIABLE}`"));
+            }
+            Err(error @ LinkError::Stranger) => {
+                return refused(error, "Check `--master-addr` and `--master-port`".into());
+            }
+            Err(error) => {
+                status.send_modify(|status| {
+                    status.reason = format!("waiting for the leader at {cluster}: {error}")
+                });
+                if said_at.is_none_or(|at| at.elapsed() > REMINDER) {
+                    said_at = Some(Instant::now());
+                    info!("Waiting for the leader at {cluster}: {error}");
+                }
+            }
+        }
+        sleep(REDIAL).await;
+    }
+}
+
+async fn connect(cluster: &Cluster) -> Result<LeaderLink, LinkError> {
+    let stream = timeout(HANDSHAKE, TcpStream::connect((&*cluster.leader, cluster.port))).await;
+    let stream = stream.map_err(|_| LinkError::Silent(HANDSHAKE))??;
+    Link::open(stream, Side::Worker, &cluster.token, cluster.patience()).await
+}
+
+/// Tells the leader, if it is there to be told, why this host will not be joining.
+pub async fn report_to_leader(cluster: &Cluster, failure: &Failure) {
+    if let Ok(link) = connect(cluster).await {
+        let hello = Hello { host: cluster.host, trouble: Some(failure.into()), ..Hello::default() };
+        link.close_with(News { news: Some(news::News::Hello(hello)), generation: 0 }).await;
+    }
+}

@@ -1,0 +1,111 @@
+//! This host's Python processes, and the short jobs that they do before any shard starts.
+
+use super::{blame, child::Event, fork_parent::ForkParent, oom::OomKills};
+use crate::{
+    failure::{Failure, Name},
+    logging::Progress,
+    proto::control::{self, Deployment, Findings, Job, ModelSource, job, report::Report},
+};
+use std::{
+    collections::HashMap,
+    convert::Infallible,
+    time::{Duration, Instant},
+};
+use tokio::sync::mpsc;
+use tracing::{info, warn};
+
+const SLOW_CHECK: Duration = Duration::from_secs(30);
+
+/// Call [`Self::stop`] on every path. Only a launcher that is killed outright relies on the kernel.
+#[derive(Default)]
+pub struct Processes {
+    parent: Option<ForkParent>,
+}
+
+impl Processes {
+    pub async fn probe(&mut self, settings: control::Settings) -> Result<Findings, Failure> {
+        let probing = self.run_job(job::Job::Probe(settings), "checking the model");
+        let findings =
+            tokio::select! { findings = probing => findings, never = warn_while_slow() => match never {} };
+        let findings =
+            findings.map_err(|failure| failure.with(|facts| facts.name = Name::ShardCannotStart))?;
+        findings.ok_or_else(|| Failure::new(Name::ShardCannotStart, "the check ended without a result"))
+    }
+
+    pub async fn download(&mut self, source: ModelSource) -> Result<(), Failure> {
+        let outcome = self.run_job(job::Job::Download(source), "downloading").await;
+        outcome.map(drop).map_err(|failure| failure.with(|facts| facts.name = Name::DownloadError))
+    }
+
+    /// What another host's checkpoint and software must equal. The weights must be on this host.
+    pub async fn identify(&mut self, deployment: Deployment) -> Result<HashMap<String, String>, Failure> {
+        let findings = self.run_job(job::Job::Identify(deployment), "sampling the checkpoint").await;
+        let findings =
+            findings.map_err(|failure| failure.with(|facts| facts.name = Name::ShardCannotStart))?;
+        Ok(findings.unwrap_or_default().identity)
+    }
+
+    pub async fn stop(&mut self) {
+        if let Some(parent) = self.parent.take() {
+            parent.stop().await;
+        }
+    }
+
+    pub(super) async fn parent(&mut self) -> Result<&mut ForkParent, Failure> {
+        if self.parent.as_ref().is_some_and(|parent| !parent.is_alive()) {
+            self.stop().await;
+        }
+        let parent = self.parent.take().map_or_else(ForkParent::spawn, Ok)?;
+        Ok(self.parent.insert(parent))
+    }
+
+    async fn run_job(&mut self, job: job::Job, phase: &str) -> Result<Option<Findings>, Failure> {
+        let (sender, mut events) = mpsc::unbounded_channel();
+        let (oom_kills, mut progress, mut findings) = (OomKills::new(), Progress::default(), None);
+        self.parent().await?.fork(Job { job: Some(job) }, None, sender).await?;
+        while let Some((_, event)) = events.recv().await {
+            match event {
+                Event::Report(report) => match *report {
+                    Report::Findings(found) => findings = Some(found),
+                    Report::Transfer(transfer) => {
+                        progress.show(&transfer.label, transfer.done_bytes, transfer.total_bytes)
+                    }
+                    _ => {}
+                },
+                Event::Exit(exit) if exit.status.is_some_and(|status| status.success()) => break,
+                Event::Exit(exit) => {
+                    return Err(match exit.fault.as_ref().filter(|fault| fault.permanent) {
+                        Some(fault) => {
+                            Failure::new(Name::ShardCannotStart, &fault.cause).with_hint(&fault.hint)
+                        }
+                        None => blame::exit("a helper process", phase, &exit, oom_kills.happened_lately()),
+                    });
+                }
+            }
+        }
+        Ok(findings)
+    }
+}
+
+/// The check has no deadline, since a slow network or disk is no fault, but it must not hang unexplained.
+async fn warn_while_slow() -> Infallible {
+    let began = Instant::now();
+    loop {
+        tokio::time::sleep(SLOW_CHECK).await;
+        let waited = began.elapsed().as_secs();
+        warn!(
+            "Still checking after {waited} s: the model's storage, the hub or the GPU driver may not be answering"
+        );
+    }
+}
+
+pub async fn download_weights(source: ModelSource) -> Result<(), Failure> {
+    if std::path::Path::new(&source.model_id).is_dir() {
+        info!("`{}` is a folder, so there is nothing to download", source.model_id.escape_debug());
+        return Ok(());
+    }
+    let mut processes = Processes::default();
+    let outcome = processes.download(source).await;
+    processes.stop().await;
+    outcome
+}
