@@ -25,6 +25,7 @@ use crate::{
     status::{SharedStatus, State, Status},
     telemetry, traces,
 };
+pub use about::worker_router;
 use axum::{
     extract::Request,
     http::{HeaderMap, StatusCode},
