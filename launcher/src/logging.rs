@@ -41,6 +41,14 @@ pub fn is_json() -> bool {
     JSON.get() == Some(&true)
 }
 
+/// A line for each request is what a log collector wants, and would drown a person's terminal.
+macro_rules! request_line {
+    ($($fields:tt)+) => {
+        if $crate::logging::is_json() { tracing::info!($($fields)+) } else { tracing::debug!($($fields)+) }
+    };
+}
+pub(crate) use request_line;
+
 /// Logs a Python process's record. `level` is on Python's scale.
 pub fn forward(rank: Option<u32>, level: u32, message: &str) {
     let (rank, message) = match rank {

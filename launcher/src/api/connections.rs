@@ -1,6 +1,14 @@
-//! Accepts connections, and closes those that stall for `--client-timeout`.
+//! Accepts connections, gives each request an id, and closes those that stall for `--client-timeout`.
 
-use axum::{Router, serve::Listener};
+use crate::{logging::request_line, traces::REQUEST_ID};
+use axum::{
+    Router,
+    extract::Request,
+    http::{HeaderValue, Method},
+    middleware::{Next, from_fn},
+    response::Response,
+    serve::Listener,
+};
 use hyper::server::conn::{http1, http2};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
@@ -15,6 +23,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 /// Also bounds what is kept for a client that does not read.
 const BUFFER_BYTES: usize = 64 << 10;
 const MOST_CALLS_PER_CONNECTION: u32 = 1024;
+const LONGEST_ID: usize = 128;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Protocol {
@@ -31,6 +40,7 @@ pub struct Connections {
 impl Connections {
     pub fn serve(&self, mut listener: TcpListener, protocol: Protocol, routes: Router, patience: Duration) {
         let (closing, open) = (self.closing.clone(), GracefulShutdown::new());
+        let routes = routes.layer(from_fn(identify));
         self.listeners.spawn(async move {
             while let Some((socket, _)) = closing.run_until_cancelled(Listener::accept(&mut listener)).await {
                 let mut socket = TimeoutStream::new(socket);
@@ -69,4 +79,23 @@ impl Connections {
         self.listeners.close();
         self.listeners.wait().await;
     }
+}
+
+/// The caller's `x-request-id` is kept, if it is fit for a log.
+async fn identify(mut request: Request, next: Next) -> Response {
+    let is_fit = |id: &&HeaderValue| {
+        (1..=LONGEST_ID).contains(&id.len()) && id.as_bytes().iter().all(u8::is_ascii_graphic)
+    };
+    let id = request.headers().get(REQUEST_ID).filter(is_fit).cloned();
+    let id = id.unwrap_or_else(|| format!("{:032x}", fastrand::u128(..)).parse().expect("it is plain text"));
+    request.headers_mut().insert(REQUEST_ID, id.clone());
+    // A probe that is told 503 is no news.
+    let asked = (request.method() == Method::POST).then(|| request.uri().clone());
+    let mut response = next.run(request).await;
+    if let Some(asked) = asked.filter(|_| !response.status().is_success()) {
+        let (request_id, status) = (id.to_str().unwrap_or_default(), response.status().as_u16());
+        request_line!(request_id, route = asked.path(), status, "Answered with an error");
+    }
+    response.headers_mut().insert(REQUEST_ID, id);
+    response
 }

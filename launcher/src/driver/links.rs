@@ -18,9 +18,11 @@ pub struct BrokenLink {
 
 type Reply = (u32, Result<shard::StepResult, String>);
 
-struct InFlight {
-    step: Step,
-    sent: Instant,
+pub struct InFlight {
+    pub step: Step,
+    pub sent: Instant,
+    /// By rank, if the step was timed.
+    pub timings: Vec<(u32, shard::Timing)>,
     answer: Option<shard::StepResult>,
     ranks_left: usize,
 }
@@ -51,8 +53,8 @@ impl Links {
         Self { generation, prefills, decodes, replies, in_flight: VecDeque::new(), _streams: streams }
     }
 
-    pub fn send(&mut self, step: Step, entries: Vec<shard::Entry>) {
-        let message = shard::Step { generation: self.generation, number: step.number, entries };
+    pub fn send(&mut self, step: Step, entries: Vec<shard::Entry>, timed: bool) {
+        let message = shard::Step { generation: self.generation, number: step.number, entries, timed };
         let streams = if step.is_prefill() { &self.prefills } else { &self.decodes };
         for stream in streams {
             // A stream that has ended has already said why.
@@ -61,21 +63,23 @@ impl Links {
         self.in_flight.push_back(InFlight {
             step,
             sent: Instant::now(),
+            timings: Vec::new(),
             answer: None,
             ranks_left: streams.len(),
         });
     }
 
-    /// The oldest step in flight and when it was sent, once every rank has answered it. Safe to cancel.
-    pub async fn answered(&mut self) -> Result<(Step, Instant, Vec<Outcome>), BrokenLink> {
+    /// The oldest step in flight, once every rank has answered it. Safe to cancel.
+    pub async fn answered(&mut self) -> Result<(InFlight, Vec<Outcome>), BrokenLink> {
         loop {
-            if let Some(done) = self.in_flight.pop_front_if(|oldest| oldest.ranks_left == 0) {
-                let outcomes = done.answer.into_iter().flat_map(|answer| answer.outcomes).map(wire::outcome);
-                return Ok((done.step, done.sent, outcomes.collect()));
+            if let Some(mut done) = self.in_flight.pop_front_if(|oldest| oldest.ranks_left == 0) {
+                let outcomes =
+                    done.answer.take().into_iter().flat_map(|answer| answer.outcomes).map(wire::outcome);
+                return Ok((done, outcomes.collect()));
             }
             let (rank, reply) =
                 self.replies.recv().await.unwrap_or((0, Err("its streams are closed".into())));
-            reply.and_then(|answer| self.note(answer)).map_err(|cause| BrokenLink { rank, cause })?;
+            reply.and_then(|answer| self.note(rank, answer)).map_err(|cause| BrokenLink { rank, cause })?;
         }
     }
 
@@ -83,11 +87,11 @@ impl Links {
         !self.in_flight.is_empty()
     }
 
-    pub fn into_lost_steps(self) -> Vec<Step> {
-        self.in_flight.into_iter().map(|lost| lost.step).collect()
+    pub fn into_lost_steps(self) -> Vec<InFlight> {
+        self.in_flight.into()
     }
 
-    fn note(&mut self, answer: shard::StepResult) -> Result<(), String> {
+    fn note(&mut self, rank: u32, answer: shard::StepResult) -> Result<(), String> {
         let awaited = |flight: &&mut InFlight| {
             (flight.step.number, flight.step.entries.len()) == (answer.number, answer.outcomes.len())
         };
@@ -96,6 +100,7 @@ impl Links {
         if flight.answer.as_ref().is_some_and(|first| !sampled(first).eq(sampled(&answer))) {
             return Err("it sampled other tokens than another rank did".into());
         }
+        flight.timings.extend(answer.timing.map(|timing| (rank, timing)));
         flight.answer.get_or_insert(answer);
         flight.ranks_left -= 1;
         Ok(())

@@ -2,7 +2,7 @@
 
 use crate::{
     scheduler::{Counts, Kind, Limits, Step},
-    telemetry,
+    telemetry, traces,
 };
 use metrics::{counter, gauge, histogram};
 use std::{
@@ -20,11 +20,22 @@ pub struct Times {
     /// With the tokens that were found in the cache then.
     started: OnceLock<(Instant, usize)>,
     right_guesses: AtomicU32,
+    pub(super) steps: OnceLock<traces::Steps>,
 }
 
 impl Times {
     pub fn queued_now(arrived: Instant) -> Self {
-        Self { arrived, queued: Instant::now(), started: OnceLock::new(), right_guesses: AtomicU32::new(0) }
+        Self {
+            arrived,
+            queued: Instant::now(),
+            started: OnceLock::new(),
+            right_guesses: AtomicU32::new(0),
+            steps: OnceLock::new(),
+        }
+    }
+
+    pub fn trace_steps(&self, steps: Option<traces::Steps>) {
+        let _ = steps.map(|steps| self.steps.set(steps));
     }
 
     pub(super) fn note_start(&self, cached_tokens: usize) {

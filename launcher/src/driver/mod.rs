@@ -8,10 +8,12 @@ mod wire;
 
 use crate::{
     proto::shard::Sampling,
-    scheduler::{Event, Limits, Outcome, Refusal, Request, Scheduler, SequenceId, Step},
+    scheduler::{Event, Limits, Outcome, Part, Refusal, Request, Scheduler, SequenceId},
     status::{Blocks, SharedStatus},
     text::Guide,
+    traces::StepSpan,
 };
+use links::InFlight;
 pub use links::{BrokenLink, Links};
 use masks::Masks;
 use meter::Meter;
@@ -197,7 +199,7 @@ impl Driver {
                     self.allow(done);
                 },
                 Some(answer) = async { Some(links?.answered().await) } => match answer {
-                    Ok((step, sent, outcomes)) => self.record(step, sent, outcomes),
+                    Ok((flight, outcomes)) => self.record(flight, outcomes),
                     Err(broken) => _ = self.on_broken.take().map(|supervisor| supervisor.send(broken)),
                 },
             }
@@ -234,8 +236,11 @@ impl Driver {
             Command::Detach(answer) => {
                 self.on_broken = None;
                 let lost = self.links.take().map_or_else(Vec::new, Links::into_lost_steps);
-                lost.iter().for_each(meter::lost);
-                let failed = self.scheduler.restart(lost);
+                for flight in &lost {
+                    meter::lost(&flight.step);
+                    self.trace(flight, false);
+                }
+                let failed = self.scheduler.restart(lost.into_iter().map(|flight| flight.step).collect());
                 self.deliver(failed);
                 let _ = answer.send(std::mem::take(&mut self.progressed));
             }
@@ -260,11 +265,32 @@ impl Driver {
             let entries =
                 step.entries.iter().map(|entry| wire::entry(entry, &self.clients[&entry.sequence].sampling));
             let entries = entries.collect();
-            links.send(step, entries);
+            let timed =
+                step.entries.iter().any(|entry| self.clients[&entry.sequence].times.steps.get().is_some());
+            links.send(step, entries, timed);
         }
     }
 
-    fn record(&mut self, step: Step, sent: Instant, outcomes: Vec<Outcome>) {
+    fn trace(&self, InFlight { step, sent, timings, .. }: &InFlight, was_answered: bool) {
+        for entry in &step.entries {
+            if let Some(steps) = self.clients.get(&entry.sequence).and_then(|client| client.times.steps.get())
+            {
+                steps.record(&StepSpan {
+                    method: meter::method(step),
+                    number: step.number,
+                    sequences: step.entries.len(),
+                    tokens: entry.positions.len() + entry.guesses.len(),
+                    is_decoding: entry.part == Part::Decode,
+                    sent: *sent,
+                    timings: was_answered.then_some(timings),
+                });
+            }
+        }
+    }
+
+    fn record(&mut self, flight: InFlight, outcomes: Vec<Outcome>) {
+        self.trace(&flight, true);
+        let InFlight { step, sent, .. } = flight;
         let (method, answered) = (meter::method(&step), Instant::now());
         for (entry, outcome) in step.entries.iter().zip(&outcomes) {
             if let Some((client, produced)) = self.clients.get(&entry.sequence).zip(outcome.as_ref().ok()) {

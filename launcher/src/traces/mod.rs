@@ -1,0 +1,102 @@
+//! What one request leaves behind: a line in the log and, with `--otlp-endpoint`, OpenTelemetry spans for the
+//! request, each of its generations, and their steps. They hold ids, counts and times, never text.
+
+mod export;
+mod steps;
+
+use crate::logging::request_line;
+use axum::http::{HeaderMap, HeaderName};
+pub use export::{Collector, Exporter};
+use opentelemetry::{
+    Context, KeyValue, global,
+    propagation::TextMapPropagator,
+    trace::{SpanKind, Status, TraceContextExt, Tracer},
+};
+use opentelemetry_sdk::propagation::TraceContextPropagator;
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+pub use steps::{StepSpan, Steps};
+
+pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+const TRACER: &str = "shardline";
+
+/// Ends when its last clone is dropped.
+#[derive(Clone)]
+pub struct Request {
+    context: Context,
+    /// Absent for a line of a batch file.
+    id: Option<Arc<str>>,
+    route: Arc<str>,
+    began: Instant,
+}
+
+impl Request {
+    pub fn begin(route: &str, headers: &HeaderMap) -> Self {
+        let header = |name: &str| Some((name.to_owned(), headers.get(name)?.to_str().ok()?.to_owned()));
+        let carried: HashMap<_, _> = ["traceparent", "tracestate"].into_iter().filter_map(header).collect();
+        let (caller, tracer) = (TraceContextPropagator::new().extract(&carried), global::tracer(TRACER));
+        let id = headers.get(REQUEST_ID).and_then(|id| id.to_str().ok()).map(Arc::<str>::from);
+        let span = tracer
+            .span_builder(route.to_owned())
+            .with_kind(SpanKind::Server)
+            .with_attributes(id.clone().map(|id| KeyValue::new("request_id", id)))
+            .start_with_context(&tracer, &caller);
+        Self { context: caller.with_span(span), id, route: route.into(), began: Instant::now() }
+    }
+
+    pub fn generation(&self, prompt_tokens: usize) -> Generation {
+        let context =
+            self.context.with_span(global::tracer(TRACER).start_with_context("generation", &self.context));
+        context.span().set_attribute(KeyValue::new("gen_ai.usage.input_tokens", prompt_tokens as i64));
+        Generation { request: Self { context, ..self.clone() }, prompt_tokens }
+    }
+}
+
+pub struct Generation {
+    /// With the generation's span in place of the request's.
+    request: Request,
+    prompt_tokens: usize,
+}
+
+impl Generation {
+    /// Absent unless this trace is being recorded.
+    pub fn steps(&self) -> Option<Steps> {
+        let span = self.request.context.span();
+        span.is_recording().then(|| Steps::under(span.span_context().clone()))
+    }
+
+    pub fn succeed(&mut self, generated_tokens: u32, finish: &str, queued: Duration) {
+        let span = self.request.context.span();
+        span.set_attribute(KeyValue::new("gen_ai.usage.output_tokens", i64::from(generated_tokens)));
+        span.set_attribute(KeyValue::new("finish_reason", finish.to_owned()));
+        span.set_attribute(KeyValue::new("queue_seconds", queued.as_secs_f64()));
+        self.end("Finished a generation", finish, Some((generated_tokens, queued)));
+    }
+
+    pub fn fail(&mut self, kind: &'static str) {
+        self.request.context.span().set_status(Status::error(kind));
+        self.end("A generation ended early", kind, None);
+    }
+
+    fn end(&self, message: &str, outcome: &str, finished: Option<(u32, Duration)>) {
+        let Request { context, id, route, began } = &self.request;
+        let span = context.span();
+        if let Some(request_id) = id.as_deref() {
+            request_line!(
+                request_id,
+                trace_id = span.span_context().is_valid().then(|| span.span_context().trace_id().to_string()),
+                route = &**route,
+                outcome,
+                prompt_tokens = self.prompt_tokens,
+                generated_tokens = finished.map(|(tokens, _)| tokens),
+                queue_seconds = finished.map(|(_, queued)| queued.as_secs_f64()),
+                seconds = began.elapsed().as_secs_f64(),
+                "{message}"
+            );
+        }
+        span.end();
+    }
+}
