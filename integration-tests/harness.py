@@ -131,8 +131,41 @@ class Stream:
         return [event.get("choices", event) for event in self.all()]
 
 
-class Server:
+class Client:
+    address = "127.0.0.1"
+
+    def __init__(self, port, address=address):
+        self.port, self.address = port, address
+
+    def send(self, path, body=None, headers=None):
+        connection = http.client.HTTPConnection(self.address, self.port, timeout=PATIENCE)
+        payload = body if isinstance(body, bytes | None) else json.dumps(body)
+        headers = {"Content-Type": "application/json"} if headers is None else headers
+        connection.request("GET" if body is None else "POST", path, payload, headers)
+        return connection
+
+    def request(self, path, body=None, headers=None):
+        with closing(self.send(path, body, headers)) as connection:
+            response = connection.getresponse()
+            return Reply(response.status, response.headers, response.read().decode())
+
+    def ok(self, path, body=None):
+        reply = self.request(path, body)
+        assert reply.status == 200, reply.text
+        return reply.json
+
+    def complete(self, prompt, max_tokens, **fields):
+        (choice,) = self.ok("/v1/completions", completion(prompt, max_tokens, **fields))["choices"]
+        return choice
+
+    def stream(self, prompt, max_tokens, **fields):
+        return Stream(self.send("/v1/completions", completion(prompt, max_tokens, stream=True, **fields)))
+
+
+class Server(Client):
     """A launcher on a free loopback port, which is killed when the `with` block ends."""
+
+    listens_on = "127.0.0.1"
 
     def __init__(self, model, *flags, env=None, ready=True, prefix=(), binary=BINARY, cwd=None):
         """Without a model, the flags are the whole command line."""
@@ -143,7 +176,7 @@ class Server:
         self.lines, self._logged, self._closed = [], threading.Condition(), False
         threading.Thread(target=self._read_log, daemon=True).start()
         try:
-            self.port = int(self.wait_for_log(r"Listening on http://127.0.0.1:(\d+)")[1])
+            self.port = int(self.wait_for_log(rf"Listening on http://{self.listens_on}:(\d+)")[1])
             self.url = f"http://127.0.0.1:{self.port}"
             if ready:
                 self.wait_for_log("Ready at")
@@ -194,30 +227,6 @@ class Server:
         with self._logged:
             self._logged.wait_for(lambda: self._closed, PATIENCE)
         return Ended(status, "", self.log)
-
-    def send(self, path, body=None, headers=None):
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
-        payload = body if isinstance(body, bytes | None) else json.dumps(body)
-        headers = {"Content-Type": "application/json"} if headers is None else headers
-        connection.request("GET" if body is None else "POST", path, payload, headers)
-        return connection
-
-    def request(self, path, body=None, headers=None):
-        with closing(self.send(path, body, headers)) as connection:
-            response = connection.getresponse()
-            return Reply(response.status, response.headers, response.read().decode())
-
-    def ok(self, path, body=None):
-        reply = self.request(path, body)
-        assert reply.status == 200, reply.text
-        return reply.json
-
-    def complete(self, prompt, max_tokens, **fields):
-        (choice,) = self.ok("/v1/completions", completion(prompt, max_tokens, **fields))["choices"]
-        return choice
-
-    def stream(self, prompt, max_tokens, **fields):
-        return Stream(self.send("/v1/completions", completion(prompt, max_tokens, stream=True, **fields)))
 
     def status(self):
         return self.ok("/status")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import Server
+from harness import Client, Server
 
 CLONE_NEWNET = 0x40000000
 
@@ -28,6 +28,10 @@ class Host:
     def plug(self, state):
         ip("-netns", self.name, "link", "set", "cable", state)
 
+    def get(self, other, port, path):
+        """Over the cable."""
+        return self.call(lambda: Client(port, other.address).request(path))
+
     def call(self, function):
         """A socket stays in the namespace of the thread that made it."""
 
@@ -41,9 +45,9 @@ class Host:
 
 
 class ServerOn(Server):
-    def __init__(self, host, *arguments, **options):
-        self.host = host
-        super().__init__(*arguments, prefix=["ip", "netns", "exec", host.name], **options)
+    def __init__(self, host, *arguments, prefix=(), listens_on=Server.listens_on, **options):
+        self.host, self.listens_on = host, listens_on
+        super().__init__(*arguments, prefix=["ip", "netns", "exec", host.name, *prefix], **options)
 
     def send(self, *arguments):
         return self.host.call(lambda: Server.send(self, *arguments))
