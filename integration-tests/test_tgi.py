@@ -5,14 +5,12 @@ import re
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import grpc
 import pytest
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 import tiny_models
+from collector import collecting
 from harness import BINARY, Server, Stream, model_flags, run
 from tiny_models import Reference, edit_json, tokenizer_of
 
@@ -140,23 +138,10 @@ def test_every_metric_appears(tiny_server):
     assert found == set(METRICS.split())
 
 
-class Collector(trace_service_pb2_grpc.TraceServiceServicer):
-    def __init__(self) -> None:
-        self.received: list[trace_service_pb2.ExportTraceServiceRequest] = []
-
-    def Export(self, request, context):
-        self.received.append(request)
-        return trace_service_pb2.ExportTraceServiceResponse()
-
-
 @pytest.fixture
 def collector():
-    collector, server = Collector(), grpc.server(ThreadPoolExecutor(1))
-    trace_service_pb2_grpc.add_TraceServiceServicer_to_server(collector, server)
-    port = server.add_insecure_port("127.0.0.1:0")
-    server.start()
-    yield collector, f"127.0.0.1:{port}"
-    server.stop(None)
+    with collecting() as opened:
+        yield opened
 
 
 def test_a_whole_launcher_command_line_under_its_own_name(llama, link, collector):
@@ -185,15 +170,10 @@ def test_a_whole_launcher_command_line_under_its_own_name(llama, link, collector
     assert "The variable `ATTENTION` is ignored" in log
     assert re.search(r"Shardline \S+ for \w+, on Linux \d", log)
 
-    batches = [batch for request in collector.received for batch in request.resource_spans]
-    spans = {span.name: span for batch in batches for scope in batch.scope_spans for span in scope.spans}
-    request, generation = spans["/generate"], spans["generation"]
-    assert (request.trace_id.hex(), request.parent_span_id.hex()) == (trace, caller)
-    assert generation.parent_span_id == request.span_id
-    assert {each.key: each.value.int_value for each in generation.attributes}[
-        "gen_ai.usage.output_tokens"
-    ] == 8
-    assert "front" in [each.value.string_value for each in batches[0].resource.attributes]
+    (request,) = collector.under(caller)
+    (generation,) = collector.under(request.id)
+    assert (request.name, request.trace, request.service) == ("/generate", trace, "front")
+    assert (generation.name, generation.attributes["gen_ai.usage.output_tokens"]) == ("generation", 8)
 
 
 def test_the_servers_command_line_runs_shards_for_the_example_to_drive(llama, link, tmp_path):
