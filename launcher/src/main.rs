@@ -6,6 +6,7 @@ mod check;
 mod cli;
 mod driver;
 mod failure;
+mod heap;
 mod launch;
 mod logging;
 mod proto;

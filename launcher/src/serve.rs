@@ -5,6 +5,7 @@ use crate::{
     check,
     cli::Settings,
     failure::{Failure, Name},
+    heap,
     launch::Launch,
     signals::Signals,
     status::State,
@@ -41,6 +42,8 @@ pub async fn serve(settings: Settings) -> Result<(), Failure> {
         info!("Listening for gRPC on {address}");
     }
     info!("Listening on http://{address}");
+    let accepted = app.accepted.clone();
+    tokio::spawn(heap::trim_while(move || accepted.is_empty()));
 
     let announce = |service: &Service, sockets: &Sockets| {
         info!("Ready at http://{address} after {:.2} s", launched.elapsed().as_secs_f64());

@@ -94,6 +94,7 @@ impl<'a> Worker<'a> {
             }
             drop(link);
             self.stop_ranks("the leader was lost").await;
+            sleep(REDIAL).await;
         }
         Ok(())
     }
