@@ -1,5 +1,5 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-# More flags for `shardline`, for pytest or for the benchmark, depending on the target.
+# More flags for `shardline`, for pytest, for the soak or for the benchmark, depending on the target.
 ARGS ?=
 PYTHON ?= python3
 # `cpu` takes torch's small CPU build, in place of the CUDA one.
@@ -17,12 +17,18 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find launcher kernels proto/. python_shard/shardline -name __pycache__ -prune -o -print)
 GENERATED := python_shard/shardline/proto
 
-.PHONY: run install lint test test-full bench gpu-bundle gpu-check gpu-compile proto flags lock toolchain
+.PHONY: run install dist lint test test-full soak bench gpu-bundle gpu-check gpu-compile proto flags lock toolchain
 
 run: install
 	exec $(BIN)/shardline --model-id '$(MODEL)' $(ARGS)
 
 install: .venv/.shardline
+
+# It needs no torch. The wheel's manylinux tag is the oldest that this host's glibc allows.
+dist: | toolchain $(UV)
+	rm -rf dist
+	$(UV) tool run --python $(PYTHON) --constraints requirements.lock \
+		maturin build --release --compatibility pypi --auditwheel check --out dist
 
 lint: .venv/.test-$(TORCH)
 	$(BIN)/ruff check
@@ -37,6 +43,9 @@ test-full: PYTEST_ARGS = -m 'not thorough'
 test test-full: install lint
 	cargo test --locked
 	UV='$(UV)' OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS) $(ARGS)
+
+soak: install .venv/.test-$(TORCH)
+	PYTHONPATH=integration-tests:benchmarks $(BIN)/python -m soak --model-id '$(MODEL)' $(ARGS)
 
 bench: install .venv/.test-$(TORCH)
 	$(BIN)/python benchmarks/speed.py $(ARGS)
