@@ -117,9 +117,9 @@ async fn submit(accepted: &Accepted, request: GenerationRequest, guide: Option<G
     histogram!("tgi_request_input_length").record(prompt.len() as f64);
     histogram!("tgi_request_max_new_tokens").record(max_new_tokens as f64);
     let (times, trace) = (Arc::new(Times::queued_now(accepted.at)), accepted.trace.generation(prompt.len()));
-    times.trace_steps(trace.steps());
     let mask = guide.as_ref().map(Guide::first_mask);
     let sequence = Request { prompt, max_new_tokens, end_ids: end_ids.clone(), score_prompt, mask };
+    times.trace_steps(trace.steps());
     let generation = Generation {
         events: service.driver.submit(sequence, request.sampling, guide, times.clone()).await?,
         accepted: accepted.clone(),
