@@ -14,11 +14,13 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from shardline.engine.engine import Engine
+from shardline.probe import host
 from shardline.proto import shard_pb2 as protocol
 from shardline.proto import shard_pb2_grpc
 
 SERVICE = protocol.DESCRIPTOR.services_by_name["Shard"].full_name
 MOST_CALLS_AT_ONCE = 16
+IDLE_SECONDS = 1
 # Steps are too small to need the bandwidth probed, and the pings would cost a wake-up on each.
 OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.http2.bdp_probe", 0), ("grpc.so_reuseport", 0))
 
@@ -69,12 +71,15 @@ class ShardService:
         self._warm.set()
         finisher = ThreadPoolExecutor(1)
 
-        def may_begin() -> bool:
-            return self._next_number in self._arrived and self._unfinished < engine.most_unfinished
+        def may_go_on() -> bool:
+            may_begin = self._next_number in self._arrived and self._unfinished < engine.most_unfinished
+            return may_begin or self._failure is not None
 
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._failure or may_begin())
+                if not self._changed.wait_for(may_go_on, IDLE_SECONDS):
+                    host.return_free_memory()
+                    self._changed.wait_for(may_go_on)
                 if self._failure:
                     raise self._failure
                 step, may_admit, replies = self._arrived.pop(self._next_number)
