@@ -56,6 +56,14 @@ def test_a_model_is_required_and_help_is_no_error():
     assert run("--version").stdout.startswith("shardline ")
 
 
+def test_an_images_default_address_yields_to_the_users_own(llama):
+    ended = run(*model_flags(llama), env={"SHARDLINE_DEFAULT_HOSTNAME": "everywhere"})
+    assert ended.last_line.endswith("`SHARDLINE_DEFAULT_HOSTNAME` is `everywhere`, which is no IP address")
+    variables = {"SHARDLINE_DEFAULT_HOSTNAME": "127.0.0.2", "HOSTNAME": "127.0.0.1"}
+    with Server(llama, env=variables, ready=False) as server:
+        assert server.request("/live").status == 200
+
+
 def test_a_secret_is_never_repeated(llama):
     secrets = {"API_KEY": "sesamé", "NGROK_AUTHTOKEN": "sesame"}
     refused, helped = run(*model_flags(llama), env=secrets), run("--help", env=secrets)
