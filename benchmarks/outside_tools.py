@@ -18,7 +18,7 @@ def python_environment(name: str, *requirements: str, without: Sequence[str] = (
     folder, wanted = TOOLS / name, " ".join(requirements) + note
     stamp = folder / "installed"
     if not stamp.exists() or stamp.read_text() != wanted:
-        uv = shutil.which(os.environ.get("UV", "uv")) or TOOLS / "uv/bin/uv"
+        uv = _uv()
         subprocess.run([uv, "venv", "--quiet", "--clear", "--python", sys.executable, folder], check=True)
         install = [uv, "pip", "install", "--quiet", "--compile-bytecode", "--python", folder]
         subprocess.run([*install, *requirements], check=True)
@@ -28,13 +28,27 @@ def python_environment(name: str, *requirements: str, without: Sequence[str] = (
     return folder / "bin"
 
 
+def python_packages(name: str, *requirements: str) -> Path:
+    """A folder for `PYTHONPATH`. What else the packages need comes from our environment."""
+    folder, wanted = TOOLS / name, " ".join(requirements)
+    if not (stamp := folder / "installed").exists() or stamp.read_text() != wanted:
+        install = [_uv(), "pip", "install", "--quiet", "--no-deps", "--python", sys.executable]
+        subprocess.run([*install, "--target", folder, *requirements], check=True)
+        stamp.write_text(wanted)
+    return folder
+
+
+def _uv() -> str:
+    return shutil.which(os.environ.get("UV", "uv")) or str(TOOLS / "uv/bin/uv")
+
+
 def peer_python() -> Path:
     """For GPTQModel and Accelerate."""
     return python_environment("peers", "gptqmodel==7.6.0", "accelerate", "transformers<5.28") / "python"
 
 
 def llama_cpp_python() -> Path:
-    """llama.cpp is compiled for this CPU as it installs, so neither a cached build nor another CPU's will do."""
+    """llama.cpp is compiled for this CPU as it installs, so no build for another will do."""
     flags = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("flags"))
     requirements = ("--no-cache", "llama-cpp-python", "gguf", "safetensors", "ml_dtypes")
     return python_environment("llama-cpp", *requirements, note=flags) / "python"

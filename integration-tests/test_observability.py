@@ -36,7 +36,7 @@ def watched(llama):
     route, prompt = "/v1/completions", "a private prompt: 29 tokens."
     with collecting() as (collector, endpoint), Server(llama, *flags, "--otlp-endpoint", endpoint) as server:
         replies = [
-            server.request(route, completion(prompt, 100), headers(WHOLE, "order-66")),
+            server.request(route, completion(prompt, 400), headers(WHOLE, "order-66")),
             server.request(route, completion(prompt, 5), headers(UNSAMPLED, "two words", sampled="00")),
             server.request(route, completion(prompt, -1)),
         ]
@@ -62,12 +62,10 @@ def steps_of(collector, trace):
 def test_one_trace_runs_from_the_caller_to_each_rank(watched):
     request, steps = steps_of(watched.collector, WHOLE)
     assert (request.name, request.attributes["request_id"]) == ("/v1/completions", "order-66")
-    # Of the 99 decode steps, the first 16 and the 65th.
-    assert [(step.name, step.attributes["tokens"]) for step in steps] == [
-        ("prefill", 16),
-        ("prefill", 13),
-        *[("decode", 1)] * 17,
-    ]
+    assert [step.name for step in steps] == ["prefill"] * 2 + ["decode"] * (len(steps) - 2)
+    assert steps[0].attributes["tokens"] == 16
+    # A decode step gives one to four tokens. The first 16 have a span, and then one in 64.
+    assert 16 + 1 <= len(steps) - 2 <= 16 + 400 // 64
     for step in steps:
         ranks = watched.collector.under(step.id)
         assert sorted(span.attributes["rank"] for span in ranks) == [0, 1]
@@ -85,7 +83,7 @@ def test_a_step_that_was_lost_shows_in_the_trace(watched):
         "lost with the shards",
         [],
     )
-    assert [step.name for step in later if not step.error] == ["prefill", "decode", "decode"]
+    assert [step.name for step in later if watched.collector.under(step.id)][:1] == ["prefill"]
 
 
 def test_each_request_has_an_id_in_its_reply_and_in_the_log(watched):
@@ -93,7 +91,7 @@ def test_each_request_has_an_id_in_its_reply_and_in_the_log(watched):
     assert given == "order-66"
     assert all(re.fullmatch("[0-9a-f]{32}", made) for made in (replaced, refused, called))
     records = {record.get("request_id"): record for record in map(json.loads, watched.log.splitlines())}
-    expected = {"trace_id": WHOLE, "route": "/v1/completions", "prompt_tokens": 29, "generated_tokens": 100}
+    expected = {"trace_id": WHOLE, "route": "/v1/completions", "prompt_tokens": 29, "generated_tokens": 400}
     assert records[given].items() >= expected.items()
     assert (records[replaced]["trace_id"], records[refused]["status"]) == (UNSAMPLED, 422)
     assert records[called]["generated_tokens"] == 2

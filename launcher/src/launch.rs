@@ -6,7 +6,7 @@ use crate::{
     cli::Settings,
     driver,
     failure::Failure,
-    proto::control::{Deployment, Findings},
+    proto::control::{Deployment, Findings, MemoryPlan},
     scheduler::{Kind, Limits},
     status::State,
     supervisor::{self, Cluster, Processes, Roster, Sockets, Supervisor, Worker},
@@ -29,6 +29,7 @@ pub struct Launch {
 struct Prepared {
     findings: Findings,
     deployment: Deployment,
+    plan: MemoryPlan,
     text: Text,
     /// What other hosts must agree with, if there are any.
     terms: HashMap<String, String>,
@@ -46,7 +47,7 @@ impl Launch {
         if let Some(cluster) = &settings.cluster {
             self.roster = Some(Roster::open(cluster, &app.status).await?);
         }
-        let Prepared { findings, deployment, text, terms } = self.prepare(settings, app).await?;
+        let Prepared { findings, deployment, plan, text, terms } = self.prepare(settings, app).await?;
         let (sockets, roster) = (self.sockets.as_ref().expect("it was prepared"), self.roster.as_ref());
         roster.inspect(|roster| roster.admit_on(terms));
         app.status.send_modify(|status| status.reason = "loading the weights".into());
@@ -71,6 +72,7 @@ impl Launch {
             pools,
             offloaded: !deployment.offloaded.is_empty(),
             outputs: deployment.max_outputs as usize,
+            rounds: rounds(&deployment, &plan),
             shortcuts: settings.shortcuts,
         };
         // Under `--shards-only` it is never given a request, and only notices a link that breaks.
@@ -149,7 +151,7 @@ impl Launch {
             terms.extend(supervisor::terms::of(&settings.probe, &deployment));
         }
         app.status.send_modify(|status| status.collective = Some(deployment.collective.clone()));
-        Ok(Prepared { findings, deployment, text, terms })
+        Ok(Prepared { findings, deployment, plan, text, terms })
     }
 
     /// Ends the open requests with an error that gives this outcome's cause, and then the processes.
@@ -164,6 +166,16 @@ impl Launch {
         }
         self.processes.stop().await;
     }
+}
+
+/// On a CPU a step's round trip takes about a millisecond from the kernels' own cores. A small model's tokens
+/// share one, and then arrive together: at most some 50 ms apart.
+fn rounds(deployment: &Deployment, plan: &MemoryPlan) -> usize {
+    const BYTES_A_STEP: u64 = 1_400_000_000;
+    let weights: u64 = plan.ranks.iter().map(|rank| rank.weight_bytes).sum();
+    // Between hosts the collectives take the time, however small the model.
+    let applies = deployment.kernels == "native" && deployment.offloaded.is_empty() && deployment.hosts <= 1;
+    if applies { (BYTES_A_STEP / weights.max(1)).clamp(1, 4) as usize } else { 1 }
 }
 
 fn compute_type(deployment: &Deployment) -> HeaderValue {

@@ -6,12 +6,13 @@
 use super::{
     Op,
     matrix::{GROUP, Packed},
-    tiles::{Activations, LINE_BYTES, MOST_VECTORS, Output, Tiling, tile_width},
+    output::{Deliver, Output},
+    tiles::{Activations, LINE_BYTES, MOST_VECTORS, Tiling, tile_width},
 };
 use crate::{
     Result,
     array::{Arguments, View},
-    element::{Element, narrow_pairs},
+    element::Element,
     machine::Machine,
     simd::Simd,
 };
@@ -23,18 +24,19 @@ use std::{
 const TILE_ROWS: usize = 6;
 /// A tile's packed activations take turns, one cache line from each row.
 const LINE_FLOATS: usize = LINE_BYTES / size_of::<f32>();
-/// Weights that all tiles of a block use before moving on.
-const STRETCH_BYTES: usize = 64 << 10;
-/// How far a lone tile prefetches ahead of itself, in all its panels together.
-const STREAM_AHEAD_BYTES: usize = 1024;
+/// Weights that all tiles of a block use before moving on. A few tiles must share them in the first-level
+/// cache to keep up with memory. Many tiles would rather put their sums down less often.
+const STRETCH_BYTES: [usize; 2] = [8 << 10, 64 << 10];
+const FEW_TILES: usize = 4;
+/// How far ahead weights are prefetched, at least.
+const AHEAD_BYTES: usize = 16 << 10;
 
-/// Arrays: packed, out, x, and optionally a bias.
+/// Arrays: packed, and then as [`Output::take`] says.
 pub fn linear<S: Simd, E: Element>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let matrix = Packed::<E>::new(arguments.table(None)?)?;
-    let (out, x) = (arguments.output::<f32>()?, arguments.input::<f32>(None)?);
-    let bias = arguments.optional(Some(out.width))?;
-    matrix.check_shape(out.width, x.width)?;
-    let product = Product { simd, matrix, x, output: Output { out, bias } };
+    let (output, x) = Output::take(arguments)?;
+    matrix.check_shape(output.outputs(), x.width)?;
+    let product = Product { simd, matrix, x, output };
     Ok(Box::new(move |machine, rows| {
         product.run(machine, rows);
         Ok(())
@@ -79,8 +81,8 @@ impl<S: Simd, E: Element> Product<S, E> {
             );
         });
 
-        self.output.fill(&mut machine.pool, tiling, row_floats, |tiles, group, sums| {
-            self.multiply(activations, tiling, tiles, group, sums)
+        self.output.fill(self.simd, &mut machine.pool, tiling, row_floats, &|tiles, group, sums, deliver| {
+            self.multiply(activations, tiling, tiles, group, sums, deliver)
         });
     }
 
@@ -96,7 +98,7 @@ impl<S: Simd, E: Element> Product<S, E> {
             for (index, values) in x.chain(last).enumerate() {
                 let mut line = [0.0; LINE_FLOATS];
                 match Self::PAIR_DOT {
-                    true => narrow_pairs(&values[..2 * LINE_FLOATS], 1.0, &mut line),
+                    true => line = self.simd.narrow_line(&values.as_chunks().0[0]),
                     false => line.copy_from_slice(&values[..LINE_FLOATS]),
                 }
                 lines[index * height + place] = line;
@@ -112,30 +114,31 @@ impl<S: Simd, E: Element> Product<S, E> {
         tiles: Range<usize>,
         group: usize,
         sums: &mut [f32],
+        deliver: Deliver,
     ) {
         let pairs = self.matrix.pairs;
         let first_row = tiling.rows_of(tiles.clone()).start;
         // Only a lone tile has fewer than three rows, so all of these tiles are equally wide.
         let width = tile_width::<S>(tiling.rows);
         let (panels, panel_stride) = (width / S::PANEL, pairs * 2 * S::PANEL);
-        let stretch = if tiles.len() == 1 { pairs } else { STRETCH_BYTES / (panels * Self::PAIR_BYTES) };
-        // Together, the tiles of a stretch prefetch the next one at an even pace.
+        let longest = STRETCH_BYTES[usize::from(tiles.len() > FEW_TILES)] / (panels * Self::PAIR_BYTES);
+        let stretch = pairs.div_ceil(pairs.div_ceil(longest)).next_multiple_of(Self::LINE_PAIRS);
+        let (stretches, ahead) =
+            (pairs.div_ceil(stretch), AHEAD_BYTES.div_ceil(longest * panels * Self::PAIR_BYTES));
+        // Together, the tiles of a stretch prefetch a later one at an even pace.
         let prefetch_step = LINE_BYTES.div_ceil(tiles.len());
         for column in (0..GROUP).step_by(width) {
             let panel = self.matrix.panel::<S>(group * GROUP + column).cast_const();
-            for first_pair in (0..pairs).step_by(stretch) {
+            for (index, first_pair) in (0..pairs).step_by(stretch).enumerate() {
                 let count = stretch.min(pairs - first_pair);
                 let weights = panel.wrapping_add(first_pair * 2 * S::PANEL);
-                let next_stretch = match first_pair + count < pairs {
-                    true => weights.wrapping_add(count * 2 * S::PANEL),
-                    false => panel.wrapping_add(panels * panel_stride),
-                };
+                let (columns_on, later) = ((index + ahead) / stretches, (index + ahead) % stretches);
+                let later =
+                    panel.wrapping_add(columns_on * panels * panel_stride + later * stretch * 2 * S::PANEL);
                 for (turn, tile) in tiles.clone().enumerate() {
                     let rows = tiling.rows_of(tile..tile + 1);
-                    let prefetch = match tiles.len() {
-                        1 => weights.wrapping_byte_add(STREAM_AHEAD_BYTES / panels),
-                        turns => next_stretch.wrapping_byte_add(count * Self::PAIR_BYTES * turn / turns),
-                    };
+                    let prefetch =
+                        later.wrapping_byte_add(turn * count * Self::PAIR_BYTES * prefetch_step / LINE_BYTES);
                     let sums = &mut sums[(rows.start - first_row) * GROUP..][..rows.len() * GROUP];
                     let tile = Tile {
                         activations: activations
@@ -161,7 +164,7 @@ impl<S: Simd, E: Element> Product<S, E> {
                         }
                     }
                     if column + width == GROUP && first_pair + count == pairs {
-                        self.output.deliver(self.simd, sums, rows, group);
+                        deliver(sums, rows);
                     }
                 }
             }
@@ -196,7 +199,9 @@ impl<S: Simd, E: Element> Product<S, E> {
                 for pair in 0..tile.pairs {
                     for _ in 0..Self::PAIR_BYTES.div_ceil(LINE_BYTES) {
                         for panel in 0..panels {
-                            simd.prefetch(prefetch.wrapping_add(panel * tile.panel_stride * size_of::<E>()));
+                            simd.prefetch_far(
+                                prefetch.wrapping_add(panel * tile.panel_stride * size_of::<E>()),
+                            );
                         }
                         prefetch = prefetch.wrapping_add(tile.prefetch_step);
                     }

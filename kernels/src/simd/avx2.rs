@@ -51,6 +51,28 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn add(self, a: __m256, b: __m256) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm256_add_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn max(self, a: __m256, b: __m256) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm256_max_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn fold(self, vector: __m256, join: impl Fn(__m256, __m256) -> __m256) -> f32 {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            let four = join(vector, _mm256_permute2f128_ps::<1>(vector, vector));
+            let two = join(four, _mm256_permute_ps::<0b0100_1110>(four));
+            _mm256_cvtss_f32(join(two, _mm256_permute_ps::<0b1011_0001>(two)))
+        }
+    }
+
+    #[inline(always)]
     fn min(self, a: __m256, b: __m256) -> __m256 {
         // SAFETY: `self` proves the features.
         unsafe { _mm256_min_ps(a, b) }
@@ -87,12 +109,15 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn dot_nibbles(self, codes: __m256, x: __m256, sum: __m256) -> __m256 {
+    fn dot_in_halves(self, codes: __m256, x: __m256, halves: __m256) -> __m256 {
         // SAFETY: `self` proves the features.
-        unsafe {
-            let pairs = _mm256_maddubs_epi16(ints(codes), ints(x));
-            self.add_words(sum, lanes(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
-        }
+        unsafe { lanes(_mm256_add_epi16(ints(halves), _mm256_maddubs_epi16(ints(codes), ints(x)))) }
+    }
+
+    #[inline(always)]
+    fn join_halves(self, halves: __m256) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe { lanes(_mm256_madd_epi16(ints(halves), _mm256_set1_epi16(1))) }
     }
 
     #[inline(always)]
@@ -112,6 +137,17 @@ impl Simd for Avx2 {
             let low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table.as_ptr()), ints(words));
             let high = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table[8..].as_ptr()), ints(words));
             _mm256_blendv_ps(low, high, self.shift_left(words, 28))
+        }
+    }
+
+    #[inline(always)]
+    fn look_up_bytes(self, table: &[u8; 16], bytes: __m256) -> __m256 {
+        // SAFETY: `self` proves the features, and the load reads just the table.
+        unsafe {
+            lanes(_mm256_shuffle_epi8(
+                _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())),
+                ints(bytes),
+            ))
         }
     }
 
@@ -144,6 +180,20 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn prefetch_far(self, address: *const u8) {
+        // SAFETY: a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    }
+
+    #[inline(always)]
+    fn prefetch_to_write(self, address: *const u8) {
+        // SAFETY: a prefetch never faults, and the CPUs with AVX2 that lack this one skip it.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+        }
+    }
+
+    #[inline(always)]
     unsafe fn load(self, from: *const f32) -> __m256 {
         // SAFETY: `self` proves the features, and the caller promises 8 readable elements.
         unsafe { _mm256_loadu_ps(from) }
@@ -161,6 +211,12 @@ impl Simd for Avx2 {
     unsafe fn load_f16(self, from: *const F16) -> __m256 {
         // SAFETY: as in `load`.
         unsafe { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_bytes(self, from: *const u8) -> __m256 {
+        // SAFETY: as in `load`.
+        unsafe { lanes(_mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast()))) }
     }
 
     #[inline(always)]

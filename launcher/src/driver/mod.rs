@@ -279,7 +279,7 @@ impl Driver {
                     method: meter::method(step),
                     number: step.number,
                     sequences: step.entries.len(),
-                    tokens: entry.positions.len() + entry.guesses.len(),
+                    tokens: entry.positions.len() + entry.guesses.len() + entry.further,
                     is_decoding: entry.part == Part::Decode,
                     sent: *sent,
                     timings: was_answered.then_some(timings),

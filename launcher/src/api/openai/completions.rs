@@ -37,8 +37,11 @@ enum Prompt {
 }
 
 pub fn translate(service: &Service, body: &Value) -> Result<Translated<TextChoice>> {
-    let mut common = Common::read(service, body)?;
-    body::refuse_unsupported(body, &[("tools", &[])])?;
+    let mut common = Common::read(service, body, &Default::default())?;
+    body::refuse_unsupported(
+        body,
+        &[("tools", &[]), ("reasoning_effort", &[]), ("thinking_token_budget", &[])],
+    )?;
     // As in TGI, this route reports the served model, whatever was asked for.
     common.fields.model = None;
     let CompletionFields { echo, logprobs } = body::parse(body)?;
@@ -126,6 +129,7 @@ impl Choice for TextChoice {
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = Self::OBJECT;
     const VOLUNTEERS_USAGE: bool = true;
+    const READS_THINKING: bool = false;
     type Part = TextPart;
 
     fn render(&mut self, pieces: &[Piece], _streaming: bool) -> TextPart {

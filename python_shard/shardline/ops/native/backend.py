@@ -8,6 +8,7 @@ from torch import Tensor
 from shardline.ops.collective import Collective, SharedMemory
 from shardline.ops.interface import CacheGroup, Model, StepInputs
 from shardline.ops.native.eager import EagerRunner
+from shardline.ops.native.fusion import fusions
 from shardline.ops.native.library import Machine, Program
 from shardline.ops.native.lowering import Lowering
 from shardline.ops.native.store import Store
@@ -23,6 +24,7 @@ class NativeBackend:
 
     def __init__(self, machine: Machine, dtype: torch.dtype, collective: Collective) -> None:
         self.machine, self.collective, self.storage = machine, collective, Store(machine, dtype)
+        self._draw: Draw | None = None
 
     def load(self, weights: Sequence[Weight], advance: Callable[[int], None]) -> None:
         self.storage.load(weights, advance)
@@ -37,9 +39,27 @@ class NativeBackend:
         return EagerRunner(model, lowering, self.collective)
 
     def draw(self, logits: Tensor, settings: Tensor) -> list[int]:
-        tokens = torch.empty(len(logits), 1, dtype=torch.int32)
-        self.machine.run_once("draw", [tokens, logits, settings], rows=len(logits))
-        return [token for (token,) in tokens.tolist()]
+        if not (self._draw and self._draw.logits.is_set_to(logits)):
+            self._draw = Draw(self.machine, logits)
+        return self._draw.run(settings)
+
+
+class Draw:
+    """Recorded too, since step after step draws from the same buffer."""
+
+    def __init__(self, machine: Machine, logits: Tensor) -> None:
+        self.logits, self._program = logits, Program(machine)
+        tokens, settings = (
+            torch.empty(len(logits), 1, dtype=torch.int32),
+            torch.empty(len(logits), 6).double(),
+        )
+        self._program.push("draw", [tokens, logits, settings])
+        self._tokens, self._settings = tokens.numpy()[:, 0], settings.numpy()
+
+    def run(self, settings: Tensor) -> list[int]:
+        self._settings[:] = settings.numpy()
+        self._program.run(len(self._tokens), 0)
+        return list(self._tokens.tolist())
 
 
 class NativeRunner:
@@ -49,6 +69,7 @@ class NativeRunner:
         self._trace, self._lowering, self._collective = trace, lowering, collective
         capacity = lowering.inputs.capacity
         self._buffers = [torch.zeros(shape.rows(capacity), shape.width) for shape in trace.buffers]
+        self._fusions = fusions(trace, lowering.store.matrices)
         self.segments = self._compile(0)
         self._head_segments = self._compile(trace.head_start)
         self._logits = self._tensor(trace.logits)
@@ -63,13 +84,25 @@ class NativeRunner:
             segment(0, outputs)
         return self._logits[:outputs]
 
+    def copy_state(self, source: int, target: int) -> None:
+        self._lowering.copy_state(source, target)
+
     def _compile(self, first_node: int) -> list[Segment]:
         """One program, unless collectives that are not ours have to run in between."""
         program = Program(self._lowering.machine)
         segments: list[Segment] = [program.run]
         for index, node in list(enumerate(self._trace.nodes))[first_node:]:
-            out = self._buffers[self._trace.buffer_of_node[index]]
-            if node.op in COLLECTIVES and not isinstance(self._collective, SharedMemory):
+            if index - 1 in self._fusions:
+                continue
+            fused = self._fusions.get(index)
+            out = self._buffers[self._trace.buffer_of_node[index + bool(fused)]]
+            if fused:
+                x, matrix, bias = node.arguments
+                operands = [self._tensor(each) for each in (x, fused.residual) if each]
+                self._lowering.push_fused(
+                    program, matrix, out, operands, bias, fused.finish, node.shape.picked
+                )
+            elif node.op in COLLECTIVES and not isinstance(self._collective, SharedMemory):
                 program = Program(self._lowering.machine)
                 segments += [self._collective_segment(node, out), program.run]
             else:

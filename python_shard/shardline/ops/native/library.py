@@ -9,7 +9,14 @@ from pathlib import Path
 
 import torch
 
-DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3, torch.float64: 4}
+DTYPE_CODES = {
+    torch.float32: 0,
+    torch.bfloat16: 1,
+    torch.float16: 2,
+    torch.int32: 3,
+    torch.float64: 4,
+    torch.float8_e4m3fn: 5,
+}
 
 
 class _Array(ctypes.Structure):
@@ -37,7 +44,8 @@ def _load() -> ctypes.CDLL:
         "sl_program_run": (c_char_p, [c_void_p, c_void_p, c_size_t, c_size_t]),
         "sl_progress": (c_uint64, []),
         "sl_waiting": (c_bool, []),
-        "sl_spend_flops": (c_uint64, [c_void_p]),
+        "sl_spend_flops": (c_uint64, [c_void_p, c_bool]),
+        "sl_program_time": (c_char_p, [c_void_p, c_void_p, c_size_t, c_size_t, POINTER(c_double)]),
     }
     for name, (result, arguments) in signatures.items():
         function = getattr(library, name)
@@ -77,7 +85,7 @@ class Machine:
     """An instruction set and a pool of threads. Use it from one thread at a time."""
 
     def __init__(self, isa: str, threads: int) -> None:
-        self.isa, self.handle = isa, c_void_p()
+        self.isa, self.threads, self.handle = isa, threads, c_void_p()
         _check(_library.sl_machine_new(isa.encode(), threads, self.handle))
         weakref.finalize(self, _library.sl_machine_free, self.handle)
 
@@ -94,8 +102,8 @@ class Machine:
         program.push(op, arrays, numbers)
         program.run(rows, 0)
 
-    def spend_flops(self) -> int:
-        return int(_library.sl_spend_flops(self.handle))
+    def spend_flops(self, in_bytes: bool = False) -> int:
+        return int(_library.sl_spend_flops(self.handle, in_bytes))
 
 
 class Program:
@@ -104,6 +112,7 @@ class Program:
     def __init__(self, machine: Machine) -> None:
         self._machine, self._handle = machine, _library.sl_program_new()
         self._tensors: list[torch.Tensor] = []
+        self._ops: list[str] = []
         weakref.finalize(self, _library.sl_program_free, self._handle)
 
     def push(
@@ -122,6 +131,13 @@ class Program:
             *((c_void_p * len(programs))(*(program._handle for program in programs)), len(programs)),
         )
         _check(_library.sl_program_push(self._handle, self._machine.handle, op.encode(), picked, *lists))
+        self._ops.append(op)
+
+    def time(self, tokens: int, outputs: int) -> list[tuple[str, float]]:
+        """Runs it, and gives each op's seconds."""
+        seconds = (c_double * len(self._ops))()
+        _check(_library.sl_program_time(self._handle, self._machine.handle, tokens, outputs, seconds))
+        return list(zip(self._ops, seconds, strict=True))
 
     def run(self, tokens: int, outputs: int) -> None:
         _check(_library.sl_program_run(self._handle, self._machine.handle, tokens, outputs))
