@@ -49,6 +49,9 @@ soak: install .venv/.test-$(TORCH)
 
 bench: install .venv/.test-$(TORCH)
 	$(BIN)/python benchmarks/speed.py $(ARGS)
+	$(BIN)/python benchmarks/steps.py
+	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/newest_families.py
 	$(BIN)/python benchmarks/promises.py
 	$(BIN)/python benchmarks/shortcuts.py
 	$(BIN)/python benchmarks/quantized.py

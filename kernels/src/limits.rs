@@ -35,13 +35,13 @@ pub fn read<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
 pub fn spend_flops<S: Simd>(simd: S, pool: &mut Pool, bytes: bool) -> u64 {
     let tasks = 16 * pool.threads();
     pool.run(tasks, &|_, _| match (bytes, simd.has_vnni()) {
-        // SAFETY: the CPU has VNNI.
         (true, true) => simd.enter_vnni(
             #[inline(always)]
             || {
                 repeat(
                     simd,
                     #[inline(always)]
+                    // SAFETY: the CPU has VNNI.
                     |a, b, sum| unsafe { simd.dot_vnni(a, b, sum) },
                 )
             },

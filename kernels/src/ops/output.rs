@@ -18,6 +18,8 @@ const BLOCK_BYTES: usize = 192 << 10;
 /// Takes the sums of some rows, `[rows, GROUP]`. Call it for one tile at a time: its stores miss the cache,
 /// and then drain behind the next tile.
 pub type Deliver<'a> = &'a dyn Fn(&[f32], Range<usize>);
+/// Is given some tiles, a group of outputs, and room for `[rows, GROUP]` sums.
+type Multiply<'a> = &'a (dyn Fn(Range<usize>, usize, &mut [f32], Deliver) + Sync);
 
 #[derive(Clone, Copy)]
 enum Finish {
@@ -61,14 +63,13 @@ impl Output {
         matches!(self.finish, Finish::Silu | Finish::GeluTanh)
     }
 
-    /// `multiply` is given some tiles, a group of outputs, and room for `[rows, GROUP]` sums.
     pub fn fill<S: Simd>(
         &self,
         simd: S,
         pool: &mut Pool,
         tiling: Tiling,
         row_floats: usize,
-        multiply: &(dyn Fn(Range<usize>, usize, &mut [f32], Deliver) + Sync),
+        multiply: Multiply,
     ) {
         let tile_bytes = tiling.rows.div_ceil(tiling.tiles) * row_floats * size_of::<f32>();
         let blocks = tiling.tiles.div_ceil((BLOCK_BYTES / tile_bytes).clamp(8, 16));

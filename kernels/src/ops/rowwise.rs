@@ -168,7 +168,7 @@ pub fn clamped<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let out = arguments.output()?;
     let (x, factor) = (arguments.input::<f32>(Some(out.width))?, arguments.input::<f32>(Some(out.width))?);
     let (slope, limit) = (arguments.number()? as f32, arguments.number()? as f32);
-    require!(limit > 0.0, "the limit is {limit}");
+    require!((0.0..).contains(&limit), "the limit is {limit}");
     row_op!(simd, |row, out| for ((out, x), factor) in out.iter_mut().zip(x.row(row)).zip(factor.row(row)) {
         let x = x.clamp(f32::NEG_INFINITY, limit);
         *out = x * sigmoid(slope * x) * (factor.clamp(-limit, limit) + 1.0);

@@ -81,7 +81,7 @@ def check_host(request: Request, ranks: Sequence[Rank], plan: Plan) -> None:
 def check_disk(deployment: control.Deployment, ranks: Sequence[Rank], request: Request) -> None:
     """Files that are there already are reused or replaced."""
     needed = 0
-    for number, rank in enumerate(ranks):
+    for number, rank in enumerate(ranks, deployment.host * len(ranks)):
         for group, size in rank.group_bytes(request.dtype).items():
             if deployment.offloaded.get(group) == DISK and group != EMBEDDING:
                 path = folder_of(deployment, number) / file_name(group)

@@ -12,12 +12,14 @@ use crate::{
     simd::Simd,
 };
 
-pub const MOST_DIRECT_ROWS: usize = 20;
 const TILE_ROWS: usize = 4;
 /// How far a lone tile prefetches ahead of itself, in each panel.
 const AHEAD_LINES: usize = 96;
 
 impl<S: Simd, const CODE: u8, const WAY: u8> Product<S, CODE, WAY> {
+    /// Beyond these, unpacking once is faster.
+    pub const MOST_DIRECT_ROWS: usize = if S::TILE_VECTORS > 2 { 20 } else { 8 };
+
     /// `sums` is `[rows, GROUP]`, for all the packed rows.
     pub fn multiply_directly(&self, activations: Activations, group: usize, sums: &mut [f32]) {
         let turns = sums.len().div_ceil(TILE_ROWS * GROUP);

@@ -5,7 +5,6 @@
 
 use super::{
     BYTES, FP4, FP8, LONGEST_RUN, Matrix, NIBBLES, PANEL, Run, bits_of,
-    direct::MOST_DIRECT_ROWS,
     rounding::{HEADER_FLOATS, round_twice},
     shift_of,
 };
@@ -96,7 +95,7 @@ impl<S: Simd, const CODE: u8, const WAY: u8> Product<S, CODE, WAY> {
             self.pass_floats,
             &|tiles, group, sums, deliver| {
                 sums.fill(0.0);
-                if rows <= MOST_DIRECT_ROWS {
+                if rows <= Self::MOST_DIRECT_ROWS {
                     self.multiply_directly(activations, group, sums);
                     deliver(sums, 0..rows)
                 } else {
