@@ -196,36 +196,39 @@ impl<S: Simd, E: Element> Product<S, E> {
                 }
                 let (mut activations, mut weights, mut prefetch) =
                     (tile.activations, tile.weights, tile.prefetch);
-                for pair in 0..tile.pairs {
-                    for _ in 0..Self::PAIR_BYTES.div_ceil(LINE_BYTES) {
-                        for panel in 0..panels {
-                            simd.prefetch_far(
-                                prefetch.wrapping_add(panel * tile.panel_stride * size_of::<E>()),
-                            );
+                for first in (0..tile.pairs).step_by(Self::LINE_PAIRS) {
+                    for _ in 0..Self::LINE_PAIRS.min(tile.pairs - first) {
+                        for _ in 0..Self::PAIR_BYTES.div_ceil(LINE_BYTES) {
+                            for panel in 0..panels {
+                                simd.prefetch_far(
+                                    prefetch.wrapping_add(panel * tile.panel_stride * size_of::<E>()),
+                                );
+                            }
+                            prefetch = prefetch.wrapping_add(tile.prefetch_step);
                         }
-                        prefetch = prefetch.wrapping_add(tile.prefetch_step);
-                    }
-                    for half in 0..Self::PAIR_FLOATS {
-                        // Makes each half load the pairs afresh. Keeping them would spill the sums.
-                        compiler_fence(Ordering::SeqCst);
-                        let mut loaded = [simd.splat(0.0); MOST_VECTORS];
-                        for vector in 0..vectors {
-                            let panel = weights.add(vector * S::LANES / S::PANEL * tile.panel_stride);
-                            loaded[vector] = Self::weights(simd, panel, vector * S::LANES % S::PANEL, half);
-                        }
-                        for row in 0..ROWS {
-                            let x = simd.splat(*activations.add(row * LINE_FLOATS + half));
+                        for half in 0..Self::PAIR_FLOATS {
+                            // Makes each half load the pairs afresh. Keeping them would spill the sums.
+                            compiler_fence(Ordering::SeqCst);
+                            let mut loaded = [simd.splat(0.0); MOST_VECTORS];
                             for vector in 0..vectors {
-                                sums[row][vector] = match Self::PAIR_DOT {
-                                    true => simd.dot_pairs(loaded[vector], x, sums[row][vector]),
-                                    false => simd.mul_add(loaded[vector], x, sums[row][vector]),
-                                };
+                                let panel = weights.add(vector * S::LANES / S::PANEL * tile.panel_stride);
+                                loaded[vector] =
+                                    Self::weights(simd, panel, vector * S::LANES % S::PANEL, half);
+                            }
+                            for row in 0..ROWS {
+                                let x = simd.splat(*activations.add(row * LINE_FLOATS + half));
+                                for vector in 0..vectors {
+                                    sums[row][vector] = match Self::PAIR_DOT {
+                                        true => simd.dot_pairs(loaded[vector], x, sums[row][vector]),
+                                        false => simd.mul_add(loaded[vector], x, sums[row][vector]),
+                                    };
+                                }
                             }
                         }
+                        activations = activations.add(Self::PAIR_FLOATS);
+                        weights = weights.add(2 * S::PANEL);
                     }
-                    let ends_line = usize::from((pair + 1).is_multiple_of(Self::LINE_PAIRS));
-                    activations = activations.add(Self::PAIR_FLOATS + ends_line * (ROWS - 1) * LINE_FLOATS);
-                    weights = weights.add(2 * S::PANEL);
+                    activations = activations.wrapping_add((ROWS - 1) * LINE_FLOATS);
                 }
                 for row in 0..ROWS {
                     for vector in 0..vectors {
