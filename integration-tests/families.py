@@ -143,6 +143,10 @@ OURS = {
             "num_global_key_value_heads": 1,
         },
     ),
+    "gemma4-unified": (
+        "gemma4_unified_text",
+        {key: each for key, each in GEMMA4.items() if "per_layer" not in key},
+    ),
     "gpt_oss": (
         "gpt_oss",
         YARN
@@ -198,6 +202,7 @@ MULTIMODAL = {
     "glm4v_moe": ("glm4_moe", QWEN_VISION),
     "gemma3": ("gemma3", VISION | {"image_size": 32}),
     "mistral3": ("mistral", VISION | {"model_type": "pixtral", "head_dim": 8}),
+    "idefics3": ("llama-yarn", VISION | {"image_size": 32}),
     "llava": ("llama-yarn", VISION | {"model_type": "clip_vision_model"}),
 }
 

@@ -21,6 +21,11 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
+def block_stride(size: int) -> int:
+    """Unpadded, one layer's blocks could all meet in a few sets of a CPU's caches."""
+    return size + 4096 * (size >= 256 << 10 and size % (32 << 10) == 0)
+
+
 def most_blocks(fits: Callable[[int], bool]) -> int:
     return max(0, bisect_right(range(MOST_BLOCKS), False, key=lambda blocks: not fits(blocks)) - 1)
 
@@ -38,7 +43,8 @@ class CacheSizes:
         for group in self._block_bytes:
             if group.kind is CacheKind.WINDOWED:
                 window = blocks_for(group.window) + 2
-                windows = min(2 * capacity.sequences, max(ENOUGH_SEQUENCES, blocks // (4 * window)))
+                sequences = blocks // min(4 * window, blocks_for(capacity.positions))
+                windows = min(2 * capacity.sequences, max(ENOUGH_SEQUENCES, sequences))
                 pools[group] = min(blocks, windows * window + blocks_for(capacity.tokens))
             elif group.kind is CacheKind.FULL:
                 pools[group] = blocks
@@ -52,4 +58,4 @@ class CacheSizes:
         return self._bytes(self.pools(blocks))
 
     def _bytes(self, pools: dict[CacheGroup, int]) -> int:
-        return sum(count * self._block_bytes[group] for group, count in pools.items())
+        return sum(count * block_stride(self._block_bytes[group]) for group, count in pools.items())

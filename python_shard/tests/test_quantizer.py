@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -262,6 +263,16 @@ def test_a_multimodal_model_with_shared_caches_resumes_and_keeps_its_other_parts
     quantize(model, out)
     assert contents(out) == contents(tmp_path / "whole")
     written = tensors_of(out)
+    spared = json.loads((out / "config.json").read_text())["quantization_config"]["dynamic"]
+    modules = {
+        name.rpartition(".")[0]: name.endswith("qweight")
+        for name in written
+        if re.search(r"q_proj.*weight", name)
+    }
+    assert set(modules.values()) == {True, False}
+    assert all(
+        any(re.match(each[2:], module) for each in spared) != packed for module, packed in modules.items()
+    )
     assert all(
         torch.equal(written[name], each) for name, each in tensors_of(model).items() if "vision" in name
     )

@@ -46,6 +46,7 @@ FAMILIES: dict[str, Callable[[Config, Checkpoint], Decoder]] = {
     "qwen3_vl_moe_text": qwen.build_qwen3_vl_moe,
     "gemma3_text": gemma3.build,
     "gemma4_text": gemma4.build,
+    "gemma4_unified_text": gemma4.build_unified,
     "gpt_oss": gpt_oss.build,
     "glm4_moe": glm4_moe.build,
     "glm4v_moe_text": glm4_moe.build,
@@ -57,6 +58,12 @@ FAMILIES: dict[str, Callable[[Config, Checkpoint], Decoder]] = {
     "RefinedWebModel": falcon.build,
     "deepseek_v2": deepseek.build_v2,
     "deepseek_v3": deepseek.build_v3,
+}
+# Those of the 7B models, which LLaVA's `text_config` leaves out.
+SEVEN_B = {"hidden_size": 4096, "num_attention_heads": 32, "num_hidden_layers": 32, "vocab_size": 32_000}
+OMITTED_SIZES = {
+    "llama": SEVEN_B | {"intermediate_size": 11_008},
+    "mistral": SEVEN_B | {"intermediate_size": 14_336},
 }
 CACHE_DTYPES = {"": None, "fp8_e4m3fn": torch.float8_e4m3fn}
 ROUNDINGS = {"int8": 8, "int4": 4}
@@ -117,7 +124,7 @@ class Recipe:
             return self.config
         ends = {"eos_token_id": ids} if (ids := self.config.get("eos_token_id")) is not None else {}
         tied = {"tie_word_embeddings": True} if self.config.get("tie_word_embeddings") else {}
-        return {**(llama.SIZES if family == "llama" else {}), **text, **ends, **tied, "model_type": family}
+        return {**OMITTED_SIZES.get(family, {}), **text, **ends, **tied, "model_type": family}
 
     def with_cache_dtype(self, name: str) -> "Recipe":
         return replace(self, cache_dtype=CACHE_DTYPES[name])
@@ -131,7 +138,10 @@ class Recipe:
             why = "has no rotary positions" if family in FAMILIES else "is served through transformers"
             message = f"`--rope-scaling` and `--rope-factor` cannot apply to this model, which {why}"
             raise Problem("arguments", "--rope-scaling", message, "Leave both flags out")
-        return replace(self, config=rescaled(Config(self.text_config), kind, factor), stretch=factor)
+        config = Config(self.text_config).with_defaults(
+            **gemma4.ROTARY if family.startswith("gemma4") else {}
+        )
+        return replace(self, config=rescaled(config, kind, factor), stretch=factor)
 
     def build(self, plan: ShardPlan, problems: Problems) -> tuple[ServedModel, Checkpoint]:
         """Adds every problem to `problems`, and raises one that leaves no model to speak of."""

@@ -15,16 +15,18 @@ from shardline.models.stack import Stack
 from shardline.ops.interface import LayerCache, Ops, Rotary, Routing, Rows, Scoring
 from shardline.weights.checkpoint import Checkpoint, Part
 
+ROTARY = {
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+    },
+}
 DEFAULTS = {
     "head_dim": 256,
     "hidden_size_per_layer_input": 256,
     "max_position_embeddings": 131_072,
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
-    "rope_parameters": {
-        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
-        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
-    },
     "sliding_window": 512,
     "tie_word_embeddings": True,
     "vocab_size": 262_144,
@@ -32,7 +34,7 @@ DEFAULTS = {
 
 
 def build(config: Config, checkpoint: Checkpoint) -> Decoder:
-    config = config.with_defaults(**DEFAULTS)
+    config = config.with_defaults(**DEFAULTS, **ROTARY)
     stack = Stack(config, checkpoint)
     stack.activation = config.choice("hidden_activation", "gelu_pytorch_tanh", ACTIVATIONS)
     config.choice("use_bidirectional_attention", "vision", {"vision": None})
@@ -69,6 +71,11 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
         logit_cap=cap,
         side=own_inputs or unchanged,
     )
+
+
+def build_unified(config: Config, checkpoint: Checkpoint) -> Decoder:
+    sizes = {"hidden_size_per_layer_input": 0, "sliding_window": 1024, "max_position_embeddings": 262_144}
+    return build(config.with_defaults(**sizes), checkpoint)
 
 
 @dataclass(frozen=True)
@@ -187,7 +194,9 @@ def _with_experts(stack: Stack, at: str, dense: Residual, shape: MixtureShape, r
     )
     factors = checkpoint.vector([Part(f"{at}.router", count, range(count))], "per_expert_scale")
     router = Router(checkpoint, f"{at}.router.proj", shape, replace(routing, factors=factors))
-    experts = read_experts(checkpoint, f"{at}.experts", shape)
+    # Some quantizers add a level.
+    nested = checkpoint.formats.is_stored(f"{at}.moe.experts.0.gate_proj")
+    experts = read_experts(checkpoint, f"{at}.moe.experts" if nested else f"{at}.experts", shape)
     names = ("post_feedforward_layernorm_1", "pre_feedforward_layernorm_2", "post_feedforward_layernorm_2")
     after_mlp, before_experts, after_experts = (stack.norm(f"{at}.{name}") for name in names)
 

@@ -6,9 +6,6 @@ from shardline.models.rotary import read_rotary
 from shardline.models.stack import Stack
 from shardline.weights.checkpoint import Checkpoint
 
-# The 7B model's, which LLaVA's `text_config` leaves out.
-SIZES = {"hidden_size": 4096, "intermediate_size": 11_008, "num_attention_heads": 32, "num_hidden_layers": 32}
-
 
 def build(config: Config, checkpoint: Checkpoint) -> Decoder:
     stack = Stack(config, checkpoint)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from shardline.models.config import Config
 from shardline.ops.interface import Rotary
+from shardline.problems import Problem
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,12 @@ def rescaled(config: Config, kind: str, factor: float) -> dict[str, Any]:
 
     def replaced(section: Config) -> dict[str, Any]:
         kept = {key: section.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-        return kept | {"rope_type": kind, "factor": factor}
+        if section.values.get("rope_type") != "proportional":
+            return kept | {"rope_type": kind, "factor": factor}
+        if kind != "linear":
+            message = f"`--rope-scaling {kind}` cannot apply to this model's proportional rotary positions"
+            raise Problem("arguments", "--rope-scaling", message, "Use `--rope-scaling linear`")
+        return {**section.values, "factor": factor}
 
     by_kind = config.section("rope_parameters")
     if "full_attention" in by_kind.values:

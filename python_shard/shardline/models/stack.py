@@ -15,8 +15,13 @@ from shardline.models.decoder import Decoder, Fed, Residual
 from shardline.weights.checkpoint import Checkpoint
 
 IS_WINDOWED = {"full_attention": False, "sliding_attention": True}
-# Where multimodal checkpoints keep their text model.
-TEXT_ROOTS = ("model.language_model.", "language_model.model.")
+# Where multimodal checkpoints keep their text model. Some versions of transformers saved the first.
+TEXT_ROOTS = (
+    "model." + 3 * "language_model.",
+    "model.language_model.",
+    "language_model.model.",
+    "model.text_model.",
+)
 
 
 class Stack:

@@ -76,7 +76,7 @@ class Outline:
         for name, path in companions.items():
             (folder.path / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, folder.path / name)
-        config, settings = dict(self.recipe.config), self.form.settings()
+        config, settings = dict(self.recipe.config), self.form.settings(self._left_dense())
         if "generation_config.json" not in companions:
             ids = {
                 key: config[key] for key in config if key.endswith("_token_id") and config[key] is not None
@@ -94,6 +94,13 @@ class Outline:
         rows = {"vocab_size": self.model.vocabulary}
         config |= {"text_config": config["text_config"] | rows} if "text_config" in config else rows
         folder.write_json("config.json", config | {"quantization_config": settings})
+
+    def _left_dense(self) -> list[str]:
+        """Linear modules that another reader would expect to be quantized. All know to spare a router."""
+        copied = (pair for shard in (*self.shards, self.rest) for pair in shard.copied.items())
+        matrices = (name for name, tensor in copied if len(tensor.shape) == 2 and name.endswith(".weight"))
+        modules = (name.removesuffix(".weight") for name in matrices if layer_number(name) is not None)
+        return sorted(module for module in modules if not module.endswith((".gate", ".router")))
 
     def _group_size(self, options: Options) -> int:
         """GPTQ's layout names each input's group, so its last group may be short. AWQ's does not."""

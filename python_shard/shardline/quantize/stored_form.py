@@ -1,5 +1,7 @@
 """A rounded module as the tensors of GPTQ's or AWQ's layout, and the settings that describe them."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
@@ -34,7 +36,16 @@ class StoredForm:
         } | ({} if self.is_awq else {"g_idx": Entry(torch.int32, (inputs,))})
         return {f"{module.name}.{role}": entry for role, entry in entries.items()}
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self, dense: Sequence[str]) -> dict[str, Any]:
+        """`dense` are the modules that were left as they were."""
+        if not dense:
+            return self._settings()
+        if self.is_awq:
+            return self._settings() | {"modules_to_not_convert": list(dense)}
+        patterns = (re.sub(r"\d+", r"\\d+", re.escape(module)) for module in dense)
+        return self._settings() | {"dynamic": {f"-:{pattern}$": {} for pattern in patterns}}
+
+    def _settings(self) -> dict[str, Any]:
         """`quantization_config`."""
         scheme = self.scheme
         common = {"bits": scheme.bits, "group_size": scheme.group_size}

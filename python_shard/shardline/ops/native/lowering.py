@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardline.cache_sizes import block_stride
 from shardline.ops.interface import (
     RECURRENT,
     Activation,
@@ -172,6 +173,5 @@ def _activation(function: Activation) -> tuple[str, list[float]]:
 
 def _pool(blocks: int, size: int) -> Tensor:
     """A block's layers lie together, so huge pages are taken only as blocks are used."""
-    # At such a distance, one layer's blocks would all meet in a few sets of the CPU's caches.
-    stride = size + 4096 * (size >= 256 << 10 and size % (32 << 10) == 0)
+    stride = block_stride(size)
     return zero_pages(blocks * stride, torch.uint8, huge=True).view(blocks, stride)[:, :size]

@@ -35,6 +35,9 @@ def copy_turned(
         other = tl.load(heads + FIRST + partner, turns, 0.0).to(tl.float32)
         cos, sin = tl.load(angles + pair, turns, 1.0), tl.load(angles + PAIRS + pair, turns, 0.0)
         x = x * cos + tl.where(is_low, -other, other) * sin
+    if out_heads.dtype.element_ty == tl.uint8:
+        # As the reference does, since FP8's steps are too wide to round differently.
+        x = narrow(x, heads.dtype.element_ty).to(tl.float32)
     tl.store(out_heads + column, narrow(x, out_heads.dtype.element_ty), mask=present)
 
 
