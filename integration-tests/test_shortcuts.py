@@ -81,7 +81,8 @@ def test_guesses_save_steps_and_stop_when_they_fail(quick):
         ]
 
     steps, guessed, accepted = work(logit_bias={"70": 100})
-    assert (steps + accepted, guessed) == (399, accepted)
+    # The first step has nothing to guess from, and makes four tokens in one round trip.
+    assert (steps + 3 + accepted, guessed) == (399, accepted)
     assert steps < 90
     # Six tokens at random: nearly every pair has occurred before, and tells nothing.
     assert work(logit_bias=dict.fromkeys(map(str, range(70, 76)), 100), temperature=2, seed=0)[1] < 150

@@ -31,8 +31,8 @@ def most_blocks(fits: Callable[[int], bool]) -> int:
 
 
 class CacheSizes:
-    def __init__(self, trace: Trace, dtype: torch.dtype, capacity: Capacity) -> None:
-        self._capacity = capacity
+    def __init__(self, trace: Trace, dtype: torch.dtype, capacity: Capacity, kernels: str) -> None:
+        self._capacity, self._is_padded = capacity, kernels == "native"
         self._block_bytes: Counter[CacheGroup] = Counter()
         for each in trace.kept:
             self._block_bytes[each.group] += each.block_bytes(dtype)
@@ -58,4 +58,5 @@ class CacheSizes:
         return self._bytes(self.pools(blocks))
 
     def _bytes(self, pools: dict[CacheGroup, int]) -> int:
-        return sum(count * block_stride(self._block_bytes[group]) for group, count in pools.items())
+        sizes = ((count, self._block_bytes[group]) for group, count in pools.items())
+        return sum(count * (block_stride(size) if self._is_padded else size) for count, size in sizes)

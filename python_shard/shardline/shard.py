@@ -107,7 +107,7 @@ def load(
         blocks = min(
             blocks, _blocks_that_fit(job, device, first_reading, backend.collective, model, capacity, triton)
         )
-    most = CacheSizes(trace, dtype, capacity).pools(blocks)
+    most = CacheSizes(trace, dtype, capacity, deployment.kernels).pools(blocks)
     info = protocol.InfoResponse(
         rank=plan.rank,
         generation=job.generation,
@@ -212,7 +212,7 @@ def _blocks_that_fit(
     else:
         # The reference's attention takes more with each position, so its largest step is slow to try.
         left = room() - footprint.workspace_bytes(trace, capacity, deployment.kernels)
-    sizes = CacheSizes(trace, getattr(torch, deployment.dtype), capacity)
+    sizes = CacheSizes(trace, getattr(torch, deployment.dtype), capacity, deployment.kernels)
     return blocks_in(left, sizes.bytes, capacity.positions)
 
 

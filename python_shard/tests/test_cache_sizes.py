@@ -12,7 +12,9 @@ FULL, WINDOWED = cache_group(None), cache_group(1024)
 
 
 def pools(blocks, positions, *kept):
-    return CacheSizes(SimpleNamespace(kept=kept), torch.bfloat16, Capacity(512, 128, positions)).pools(blocks)
+    return CacheSizes(
+        SimpleNamespace(kept=kept), torch.bfloat16, Capacity(512, 128, positions), "native"
+    ).pools(blocks)
 
 
 def test_windowed_layers_shrink_only_where_contexts_outgrow_them():

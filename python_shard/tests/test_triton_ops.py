@@ -112,8 +112,7 @@ def test_fp8_products_round_each_run_of_activations_as_torch_does(dtype, inputs)
         pytest.skip("this card has no FP8")
     x = weights.all[-1].slices[0].read(dtype).float()
     scales = torch.cat([run.abs().amax(1, keepdim=True).expand_as(run) for run in x.split(128, 1)], 1) / 448
-    # Through float16, which now and then rounds the other way.
-    rounded = (x * (1 / scales) / 256).half().float().mul(256).to(torch.float8_e4m3fn).float() * scales
+    rounded = (x * (1 / scales)).to(torch.float8_e4m3fn).float() * scales
     found = rows_of(backend, hidden, [range(131)], [[131]])
     assert_rows_close(found, rounded @ module.meant().T, 1.5e-2)
     assert 0.01 < (found - x @ module.meant().T).norm() / found.norm() < 0.04

@@ -129,7 +129,7 @@ def _plan_for_context(request: Request, ranks: Sequence[Rank]) -> Plan:
             runtime_bytes=runtime,
         )
     fixed = [rank.weight_bytes + rank.workspace_bytes + rank.runtime_bytes for rank in report.ranks]
-    caches = [CacheSizes(rank.trace, request.dtype, capacity) for rank in ranks]
+    caches = [CacheSizes(rank.trace, request.dtype, capacity, request.devices.kernels) for rank in ranks]
     # What shares one budget: all processes on a CPU, or the ranks on one GPU.
     places = 1 if on_cpu else min(len(ranks), len(request.devices.gpu_bytes) or len(ranks))
 
