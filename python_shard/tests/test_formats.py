@@ -21,6 +21,8 @@ from quantized_models import (
     quantize,
     third_party,
 )
+from shardline.ops.interface import LayerCache
+from shardline.ops.trace import Trace
 from shardline.problems import Problem, Problems
 from shardline.weights.handles import Matrix
 from shardline.weights.plan import ShardPlan
@@ -265,6 +267,20 @@ def test_quantizing_at_load_gives_the_same_weights_on_any_shard_count(tmp_path, 
         assert_close(logits_of(model, ranks=2, kernels="reference", quantize=method), alone)
         errors[method] = ((alone - exact).norm() / exact.norm()).item()
     assert 0 < 3 * errors["int8"] < errors["int4"] < 0.5
+
+
+@pytest.mark.parametrize("family", ["qwen2", "phi3-partial", "falcon-new", "qwen3_5"])
+def test_int4_keeps_attentions_values_at_8_bits_however_they_are_stored(tmp_path, family):
+    model = families.make(family, tmp_path)
+    dense = recipe_of(model, Problems()).build(ShardPlan(0, 1), Problems())[0]
+    rounded = recipe_of(model, Problems(), "int4").build(ShardPlan(0, 1), Problems())[1]
+    values = [each.heads * each.value_dim for each in Trace(dense, 1).kept if isinstance(each, LayerCache)]
+    kept = [
+        sum(len(part.outputs) for part in matrix.slices if part.module.bits == 8)
+        for matrix in rounded.weights
+        if isinstance(matrix, Matrix) and len(segments_of(matrix, by_head=False)) > 1
+    ]
+    assert kept == values != []
 
 
 @pytest.mark.parametrize("layout", ["gptq", "gptq-act-order", "gptq-2-bits", "compressed-8", "nf4"])

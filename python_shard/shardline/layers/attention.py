@@ -36,6 +36,7 @@ class Gated:
 # Or one module whose outputs are all queries, then all keys, then all values. Or a module for each: where the
 # values have none they come from the keys', and where the keys have none either, from an earlier layer.
 Projections = Interleaved | Gated | str | tuple[str, ...]
+VALUES = 2
 
 
 def cache_group(window: int | None) -> CacheGroup:
@@ -94,7 +95,7 @@ def _parts(qkv: Projections, shape: AttentionShape, heads: HeadShare) -> Sequenc
     sizes = (shape.heads * dim, shape.kv_heads * dim, shape.kv_heads * dim)
     ours = (heads.queries, heads.key_values, heads.key_values)
     if isinstance(qkv, tuple):
-        return [Part(module, sizes[i], columns_of(ours[i], dim)) for i, module in enumerate(qkv)]
+        return [Part(module, sizes[i], columns_of(ours[i], dim), i == VALUES) for i, module in enumerate(qkv)]
     if isinstance(qkv, Gated):
         queries, gates = (
             [
@@ -105,10 +106,14 @@ def _parts(qkv: Projections, shape: AttentionShape, heads: HeadShare) -> Sequenc
         )
         return [*queries, *_parts(qkv.modules, shape, heads)[1:], *gates]
     if isinstance(qkv, str):
-        return [Part(qkv, sum(sizes), columns_of(ours[i], dim, sum(sizes[:i]))) for i in range(3)]
+        return [
+            Part(qkv, sum(sizes), columns_of(ours[i], dim, sum(sizes[:i])), i == VALUES) for i in range(3)
+        ]
     places = [head // group * (group + 2) + head % group for head in heads.queries]
-    places += [head * (group + 2) + role for role in (group, group + 1) for head in heads.key_values]
+    places += [head * (group + 2) + group for head in heads.key_values]
     runs = (
         [place for _, place in run] for _, run in groupby(enumerate(places), lambda pair: pair[1] - pair[0])
     )
-    return [Part(qkv.module, sum(sizes), columns_of(range(run[0], run[-1] + 1), dim)) for run in runs]
+    parts = [Part(qkv.module, sum(sizes), columns_of(range(run[0], run[-1] + 1), dim)) for run in runs]
+    values = (columns_of(range(1), dim, (head * (group + 2) + group + 1) * dim) for head in heads.key_values)
+    return parts + [Part(qkv.module, sum(sizes), each, is_delicate=True) for each in values]

@@ -26,6 +26,8 @@ class Part:
     module: str
     size: int
     ours: range
+    # Attention's values keep 8 bits under `--quantize int4`. They are few, and cause a quarter of its error.
+    is_delicate: bool = False
 
 
 class Role(Enum):
@@ -82,8 +84,11 @@ class Checkpoint:
                 slices.append(QuantizedSlice(found, part.ours, ours))
             elif found:
                 self._dense_elements[found.dtype] += math.prod(found.shape)
-                rounded = bits and QuantizedSlice(Rounded.of(found, transposed, bits), part.ours, ours)
-                slices.append(rounded or Slice(found, part.ours, ours, transposed))
+                if bits:
+                    rounded = Rounded.of(found, transposed, 8 if part.is_delicate else bits)
+                    slices.append(QuantizedSlice(rounded, part.ours, ours))
+                else:
+                    slices.append(Slice(found, part.ours, ours, transposed))
         outputs = sum(len(part.ours) for part in parts)
         self.weights.append(matrix := Matrix(tuple(slices), outputs, len(ours), exact=role is Role.GATE))
         return matrix
