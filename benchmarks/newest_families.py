@@ -21,7 +21,7 @@ from shardline.proto import control_pb2 as control
 from tables import spread, table
 from workloads import over_http, single
 
-ROUNDS = 3
+ROUNDS = 7
 COMMON = {"vocab_size": 49_152, "hidden_size": 1536, "num_hidden_layers": 12, "eos_token_id": 2}
 DELTA = {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16}
 GEMMA = {"num_key_value_heads": 1, "vocab_size_per_layer_input": 49_152}
@@ -65,9 +65,11 @@ def main() -> None:
                 / 2
             )
             with serving(str(folder), "--max-total-tokens", "512") as server:
+                # Random weights may repeat a token that has no text.
+                complete = over_http(server.url, return_token_ids=True)
                 for turn in range(ROUNDS):
                     limits.measure()
-                    speeds.append(single(over_http(server.url), random.Random(turn), 48)["decode_tok_s"])
+                    speeds.append(single(complete, random.Random(turn), 48)["decode_tok_s"])
             used = bytes_used(folder)
         share = statistics.median(speeds) * used / limits.bandwidth
         rows.append(

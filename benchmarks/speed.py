@@ -26,6 +26,8 @@ from workloads import WORKLOADS
 HEADINGS = {"single": "One stream, tok/s", "batch": "16 streams, tok/s", "prefill": "1,024-token prefill, ms"}
 OURS, TWO_SHARDS, GENERATE = "Shardline", "Shardline, 2 shards", "transformers"
 SMOL, LARGER = "SmolLM2", "The 1B shape"
+# What takes only a second is at the mercy of the machine's other users, so it is measured more often.
+ROUND = {SMOL: ["single", "prefill", "batch", "single", "prefill"], LARGER: list(HEADINGS)}
 
 
 @dataclass
@@ -61,10 +63,12 @@ def race(name: str, model: Path, bits: int, rounds: int, limits: Limits) -> dict
         for turn in range(rounds):
             print(f"{name} at {bits} bits: round {turn + 1} of {rounds}", flush=True)
             limits.measure()
-            for workload in HEADINGS:
+            for place, workload in enumerate(ROUND[name]):
                 # It is far behind, and slow to show it again.
-                for own in (own for own in running if not (turn and own == GENERATE)):
-                    measured = WORKLOADS[workload](running[own].complete, random.Random(f"{turn}/{workload}"))
+                for own in (
+                    own for own in running if own != GENERATE or workload not in results[own].figures
+                ):
+                    measured = WORKLOADS[workload](running[own].complete, random.Random(f"{turn}/{place}"))
                     results[own].figures[workload].append(next(iter(measured.values())))
         ids = transformers.AutoTokenizer.from_pretrained(model).encode(engines.TEXT.read_text())
         for own, engine in running.items():

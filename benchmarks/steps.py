@@ -85,7 +85,7 @@ def shares(bare: Bare, name: str, detailed: bool) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", type=Path)
-    parser.add_argument("--rounds", type=int, default=9, help="0 leaves out HTTP")
+    parser.add_argument("--rounds", type=int, default=21, help="0 leaves out HTTP")
     parser.add_argument("--detailed", action="store_true", help="list every op")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
@@ -111,7 +111,8 @@ def main() -> None:
             ]
         alone, served = (1e3 * statistics.median(each) for each in zip(*rounds, strict=True))
         print(f"A token takes {alone:.2f} ms here and {served:.2f} ms over HTTP", end=": ")
-        print(f"{1 - alone / served:.1%} is the rest\n")
+        rest = statistics.median(1 - without / over for without, over in rounds)
+        print(f"round by round, {rest:.1%} is the rest\n")
     print(limits)
 
 

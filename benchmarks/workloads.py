@@ -29,6 +29,7 @@ def first_token(stream: Stream) -> Figures:
 
 def single(complete: Complete, rng: random.Random, tokens: int = 128) -> Figures:
     (stream,) = complete([words(rng, 32)], tokens)
+    assert len(stream.arrivals) > 0.9 * tokens, "tokens without text came unseen, and so were not timed"
     return {"decode_tok_s": (tokens - 1) / (stream.end - stream.arrivals[0])}
 
 

@@ -24,10 +24,10 @@ use std::{
 const TILE_ROWS: usize = 6;
 /// A tile's packed activations take turns, one cache line from each row.
 const LINE_FLOATS: usize = LINE_BYTES / size_of::<f32>();
-/// Weights that all tiles of a block use before moving on. A few tiles must share them in the first-level
-/// cache to keep up with memory. Many tiles would rather put their sums down less often.
-const STRETCH_BYTES: [usize; 2] = [8 << 10, 64 << 10];
-const FEW_TILES: usize = 4;
+/// Weights that all tiles of a block use before moving on. Two tiles must share them in the first-level
+/// cache to keep up with memory. More would rather put their sums down less often.
+const STRETCH_BYTES: [usize; 2] = [8 << 10, 128 << 10];
+const FEW_TILES: usize = 2;
 /// How far ahead weights are prefetched, at least.
 const AHEAD_BYTES: usize = 16 << 10;
 

@@ -32,7 +32,7 @@ class RequestFailed(Exception):
 @dataclass(frozen=True)
 class Stream:
     start: float
-    # When each chunk with text, or an early finish, arrived.
+    # When each chunk with text or token ids, or an early finish, arrived.
     arrivals: list[float]
     end: float
     prompt_tokens: int
@@ -70,7 +70,7 @@ class Client:
                 usage = event.get("usage") or usage
                 for choice in event.get("choices") or []:
                     finished |= bool(choice.get("finish_reason"))
-                    if choice.get("text") or (finished and not arrivals):
+                    if choice.get("text") or choice.get("token_ids") or (finished and not arrivals):
                         arrivals.append(now)
         if not finished:
             raise RequestFailed("the answer was not streamed to a `finish_reason`")

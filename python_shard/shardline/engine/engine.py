@@ -253,7 +253,7 @@ class Engine:
         self._picked[: len(picked)] = picked
         logits = self._runner.step(rows, len(picked))
         if sampling:
-            self._sample(logits[: len(sampling)], sampling)
+            self._sample(logits[: len(sampling)] if guessing else logits, sampling)
         right = 0
         while guessing:
             self._wait_for_tokens()

@@ -55,6 +55,8 @@ class Sampler:
             _add(logits[row], *self.bias)
 
     def draw_settings(self, position: int) -> tuple[float, ...]:
+        if self._filters[0] == 0:
+            return (*self._filters, 0, 0)
         digest = hashlib.blake2b(struct.pack("<QQ", self._seed, position), digest_size=8).digest()
         return (*self._filters, *struct.unpack("<II", digest))
 
@@ -83,9 +85,9 @@ def sample(
         if mask:
             ruled_out = torch.from_numpy(~allowed_tokens(mask, logits.shape[1]))
             logits[row].masked_fill_(ruled_out.to(logits.device), -torch.inf)
-    settings = np.array([sampler.draw_settings(len(tokens)) for sampler, tokens in rows], dtype=np.float64)
+    settings = [sampler.draw_settings(len(tokens)) for sampler, tokens in rows]
     chosen: list[protocol.Token | None] = []
-    for row, token in enumerate(backend.draw(logits, torch.from_numpy(settings))):
+    for row, token in enumerate(backend.draw(logits, settings)):
         sampler = rows[row][0]
         if token == NO_TOKEN:
             chosen.append(None)

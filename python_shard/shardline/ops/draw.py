@@ -1,12 +1,15 @@
 """Choosing tokens from logits, in plain torch. This defines what every back end's `draw` does."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 NO_TOKEN = -1
+DrawSettings = Sequence[tuple[float, ...]]
 
 
-def draw(logits: Tensor, settings: Tensor) -> list[int]:
+def draw(logits: Tensor, settings: DrawSettings) -> list[int]:
     """Chooses a token for each row, or `NO_TOKEN` if it holds NaN or has no finite maximum.
 
     A row of settings is temperature (0 for greedy), top-k, top-p, typical-p and two 32-bit keys. Each
@@ -14,7 +17,7 @@ def draw(logits: Tensor, settings: Tensor) -> list[int]:
     were drawn from: shifted, scaled, and minus infinity where a filter removed the token.
     """
     highest, tokens = logits.max(dim=1)
-    for row, (temperature, top_k, top_p, typical_p, key, second_key) in enumerate(settings.tolist()):
+    for row, (temperature, top_k, top_p, typical_p, key, second_key) in enumerate(settings):
         if temperature == 0:
             continue
         scaled = logits[row].sub_(highest[row]).div_(torch.tensor(temperature, device=logits.device))

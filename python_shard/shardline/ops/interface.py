@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 import torch
 
 from shardline.ops.collective import Collective
+from shardline.ops.draw import DrawSettings
 from shardline.weights.handles import Matrix, Vector, Weight
 from shardline.weights.plan import HeadShare
 from shardline.weights.segments import Storage
@@ -307,5 +308,5 @@ class Backend(Protocol):
     def bind(self, model: Model, inputs: StepInputs, blocks: Mapping[CacheGroup, int]) -> Runner:
         """Allocates the cache and the workspace."""
 
-    def draw(self, logits: torch.Tensor, settings: torch.Tensor) -> list[int]:
+    def draw(self, logits: torch.Tensor, settings: DrawSettings) -> list[int]:
         """See `shardline.ops.draw`."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from shardline.ops.collective import Collective, SharedMemory
+from shardline.ops.draw import DrawSettings
 from shardline.ops.interface import CacheGroup, Model, StepInputs
 from shardline.ops.native.eager import EagerRunner
 from shardline.ops.native.fusion import fusions
@@ -38,8 +39,8 @@ class NativeBackend:
             return NativeRunner(trace, lowering, self.collective)
         return EagerRunner(model, lowering, self.collective)
 
-    def draw(self, logits: Tensor, settings: Tensor) -> list[int]:
-        if not (self._draw and self._draw.logits.is_set_to(logits)):
+    def draw(self, logits: Tensor, settings: DrawSettings) -> list[int]:
+        if not (self._draw and (self._draw.logits is logits or self._draw.logits.is_set_to(logits))):
             self._draw = Draw(self.machine, logits)
         return self._draw.run(settings)
 
@@ -56,8 +57,8 @@ class Draw:
         self._program.push("draw", [tokens, logits, settings])
         self._tokens, self._settings = tokens.numpy()[:, 0], settings.numpy()
 
-    def run(self, settings: Tensor) -> list[int]:
-        self._settings[:] = settings.numpy()
+    def run(self, settings: DrawSettings) -> list[int]:
+        self._settings[:] = settings
         self._program.run(len(self._tokens), 0)
         return list(self._tokens.tolist())
 
@@ -72,17 +73,19 @@ class NativeRunner:
         self._fusions = fusions(trace, lowering.store.matrices)
         self.segments = self._compile(0)
         self._head_segments = self._compile(trace.head_start)
-        self._logits = self._tensor(trace.logits)
+        # A step empties the CPU's caches, after which any call into torch takes some 50 microseconds.
+        logits = self._tensor(trace.logits)
+        self._logits = [logits[:rows] for rows in range(len(logits) + 1)]
 
     def step(self, tokens: int, outputs: int) -> Tensor:
         for segment in self.segments:
             segment(tokens, outputs)
-        return self._logits[:outputs]
+        return self._logits[outputs]
 
     def more_logits(self, outputs: int) -> Tensor:
         for segment in self._head_segments:
             segment(0, outputs)
-        return self._logits[:outputs]
+        return self._logits[outputs]
 
     def copy_state(self, source: int, target: int) -> None:
         self._lowering.copy_state(source, target)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardline.ops.collective import Collective
-from shardline.ops.draw import draw
+from shardline.ops.draw import DrawSettings, draw
 from shardline.ops.interface import (
     BLOCK_TOKENS,
     RECURRENT,
@@ -84,7 +84,7 @@ class ReferenceBackend:
     def bind(self, model: Model, inputs: StepInputs, blocks: Mapping[CacheGroup, int]) -> "ReferenceRunner":
         return ReferenceRunner(self, model, inputs, blocks)
 
-    def draw(self, logits: Tensor, settings: Tensor) -> list[int]:
+    def draw(self, logits: Tensor, settings: DrawSettings) -> list[int]:
         return draw(logits, settings)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardline.ops.collective import Collective
-from shardline.ops.draw import draw
+from shardline.ops.draw import DrawSettings, draw
 from shardline.ops.interface import CacheGroup, Model, StepInputs
 from shardline.ops.reference.backend import ReferenceBackend
 from shardline.ops.triton.queue import Queue
@@ -38,6 +38,6 @@ class TritonBackend:
         runner.record(self.graph_batches)
         return runner
 
-    def draw(self, logits: Tensor, settings: Tensor) -> list[int]:
+    def draw(self, logits: Tensor, settings: DrawSettings) -> list[int]:
         """Waits for the device. An engine only comes here if the sampling kernels failed their test."""
         return draw(logits, settings)
