@@ -31,12 +31,12 @@ class Tile:
 
     @property
     def options(self) -> dict[str, int | None]:
-        # Without a limit of its own, ptxas would rather spill than go above 128 registers.
-        return {
-            "num_warps": self.warps,
-            "num_stages": self.stages,
-            "maxnreg": 255 if self.warps == 8 else None,
-        }
+        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.most_registers}
+
+    @property
+    def most_registers(self) -> int | None:
+        """Without a limit of its own, ptxas may spill in order to stay at 96 or 128."""
+        return 255 if self.warps == 8 else None
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,11 @@ class ProductTile(Tile):
     run: int
     # How many programs fill a multiprocessor. With fewer than that, the inputs are split. 0 never splits.
     resident: int
+
+    @property
+    def most_registers(self) -> int | None:
+        # Three programs of four warps share a multiprocessor's 65,536.
+        return 168 if self.resident == 3 else super().most_registers
 
 
 @dataclass(frozen=True)
