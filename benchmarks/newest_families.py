@@ -65,8 +65,7 @@ def main() -> None:
                 / 2
             )
             with serving(str(folder), "--max-total-tokens", "512") as server:
-                # Random weights may repeat a token that has no text.
-                complete = over_http(server.url, return_token_ids=True)
+                complete = over_http(server.url)
                 for turn in range(ROUNDS):
                     limits.measure()
                     speeds.append(single(complete, random.Random(turn), 48)["decode_tok_s"])

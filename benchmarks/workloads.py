@@ -15,7 +15,9 @@ Complete = Callable[[Sequence[str], int], list[Stream]]
 
 def over_http(url: str, **fields: object) -> Complete:
     def complete(prompts: Sequence[str], tokens: int) -> list[Stream]:
-        results = load.send(Client(url, extra=fields), prompts, tokens, len(prompts))
+        # Without ids, a token that has no text would come unseen.
+        client = Client(url, extra={"return_token_ids": True, **fields})
+        results = load.send(client, prompts, tokens, len(prompts))
         streams = [each for each in results if isinstance(each, Stream) and each.output_tokens == tokens]
         assert streams == results, results
         return streams
@@ -29,7 +31,7 @@ def first_token(stream: Stream) -> Figures:
 
 def single(complete: Complete, rng: random.Random, tokens: int = 128) -> Figures:
     (stream,) = complete([words(rng, 32)], tokens)
-    assert len(stream.arrivals) > 0.9 * tokens, "tokens without text came unseen, and so were not timed"
+    assert len(stream.arrivals) == tokens
     return {"decode_tok_s": (tokens - 1) / (stream.end - stream.arrivals[0])}
 
 
