@@ -14,7 +14,7 @@ use crate::{
 
 const TILE_ROWS: usize = 4;
 /// How far a lone tile prefetches ahead of itself, in each panel.
-const AHEAD_LINES: usize = 96;
+const AHEAD_LINES: usize = 32;
 
 impl<S: Simd, const CODE: u8, const WAY: u8> Product<S, CODE, WAY> {
     /// Beyond these, unpacking once is faster.
