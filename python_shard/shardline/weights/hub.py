@@ -138,13 +138,16 @@ class HubModel:
         self._names = sorted(name for name in names if "/" not in name or name.endswith((".jinja", ".py")))
         self._offline, self.pipeline_tag = "", info.pipeline_tag
         self.folder = self.storage / "snapshots" / str(info.sha)
-        revision = self.revision
         wanted = [*SMALL_FILES, *(() if "tokenizer.json" in self._names else OLD_TOKENIZER_FILES)]
-        for name in wanted + [name for name in self._names if self._trusted and name.endswith(CODE_SUFFIXES)]:
-            # Asking once by the revision's name records its commit, for starts without a network.
-            if name in self._names and not (self.has(name) and self._cached_folder() == self.folder):
-                self.folder = self.fetch(name, revision).parents[name.count("/")]
-                revision = self.folder.name
+        wanted += [name for name in self._names if self._trusted and name.endswith(CODE_SUFFIXES)]
+        wanted = [name for name in wanted if name in self._names]
+        if wanted and self._cached_folder() != self.folder:
+            # Asking by the revision's name records its commit, for starts without a network. That commit may
+            # be newer than the listing's, so it is settled before we look at what the cache holds.
+            self.folder = self.fetch(wanted[0], self.revision).parents[wanted[0].count("/")]
+        for name in wanted:
+            if not self.has(name):
+                self.fetch(name, self.folder.name)
 
     def _list_cached(self, cause: Problem) -> None:
         folder = self._cached_folder()
