@@ -23,7 +23,7 @@ class Handler(BaseHTTPRequestHandler):
         route = re.match(r"/(api/models/)?([^/]+/[^/]+)/(?:revision|resolve)/([^/?]+)/?([^?]*)", self.path)
         if not route or route[2] != MODEL:
             return self.answer(404, {"X-Error-Code": "RepoNotFound"})
-        if route[3] not in ("main", COMMIT, hub.head):
+        if route[3] not in ("main", hub.head):
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         if route[1]:
             siblings = [{"rfilename": name} for name in hub.files]
@@ -32,8 +32,7 @@ class Handler(BaseHTTPRequestHandler):
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.answer(401, {"X-Error-Code": "GatedRepo"})
         content = hub.files[route[4]]
-        commit = hub.head if route[3] == "main" else route[3]
-        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}
+        headers = {"X-Repo-Commit": hub.head, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
         if not wanted:
             return self.answer(200, headers, content)
@@ -120,16 +119,13 @@ def test_check_reads_only_headers_and_serve_then_downloads(hub):
     assert "Using the cached copy" in server.log
 
 
-@pytest.mark.parametrize("recorded", [True, False])
-def test_a_branch_that_is_ahead_of_its_listing_is_fetched_whole(hub, recorded):
-    """As behind a mirror whose listing lags, when another program has cached a few files."""
+def test_a_branch_that_is_ahead_of_its_listing_is_fetched_whole(hub):
+    """As behind a mirror whose listing lags, when another program has cached a few of the older files."""
     assert run("check", *model_flags(MODEL), env=hub.env).status == 0
     cached_weights(hub).with_name("generation_config.json").unlink()
-    if not recorded:
-        (hub.cache / "models--tiny--llama" / "refs" / "main").unlink()
     hub.head = "beef" + "0" * 36
     with Server(MODEL, env=hub.env) as server:
-        assert server.ok("/info")["model_sha"] == (COMMIT if recorded else hub.head)
+        assert server.ok("/info")["model_sha"] == hub.head
     assert run("check", *model_flags(MODEL), env=hub.env | {"HF_HUB_OFFLINE": 1}).status == 0
 
 
@@ -177,6 +173,8 @@ def test_a_gated_model(hub):
     allowed = run("download-weights", MODEL, env=hub.env | {"HF_TOKEN": hub.token, "LOG_LEVEL": "debug"})
     assert allowed.status == 0
     assert hub.token not in allowed.stderr
+    # What is cached needs no token.
+    assert run("check", *model_flags(MODEL), env=hub.env).status == 0
 
 
 @pytest.mark.parametrize(

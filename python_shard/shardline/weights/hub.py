@@ -141,7 +141,7 @@ class HubModel:
         wanted = [*SMALL_FILES, *(() if "tokenizer.json" in self._names else OLD_TOKENIZER_FILES)]
         wanted += [name for name in self._names if self._trusted and name.endswith(CODE_SUFFIXES)]
         wanted = [name for name in wanted if name in self._names]
-        if wanted and self._cached_folder() != self.folder:
+        if wanted:
             # Asking by the revision's name records its commit, for starts without a network. That commit may
             # be newer than the listing's, so it is settled before we look at what the cache holds.
             self.folder = self.fetch(wanted[0], self.revision).parents[wanted[0].count("/")]
