@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import os
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -26,6 +27,7 @@ class Handler(BaseHTTPRequestHandler):
         if route[3] not in ("main", hub.head):
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         if route[1]:
+            hub.on_listing()
             siblings = [{"rfilename": name} for name in hub.files]
             listing = {"id": MODEL, "sha": COMMIT, "pipeline_tag": "text-generation", "siblings": siblings}
             return self.answer(200, {}, json.dumps(listing).encode())
@@ -80,6 +82,7 @@ def hub(files, tmp_path):
             [],
             0,
         )
+        server.on_listing = lambda: None
         server.head, server.cache = COMMIT, tmp_path / "cache"
         server.env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": tmp_path / "home"}
         server.env |= {"HUGGINGFACE_HUB_CACHE": server.cache, "HF_TOKEN": "", "HF_HUB_OFFLINE": 0}
@@ -127,6 +130,23 @@ def test_a_branch_that_is_ahead_of_its_listing_is_fetched_whole(hub):
     with Server(MODEL, env=hub.env) as server:
         assert server.ok("/info")["model_sha"] == hub.head
     assert run("check", *model_flags(MODEL), env=hub.env | {"HF_HUB_OFFLINE": 1}).status == 0
+
+
+def test_the_hub_is_asked_once_and_while_torch_is_imported(hub, tmp_path):
+    # The import of torch and the listing each wait for the other, at a named pipe.
+    os.mkfifo(meeting := tmp_path / "meeting")
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\n"
+        "class Waiter:\n"
+        "    def find_spec(name, *_):\n"
+        f"        if name == 'torch': open({str(meeting)!r}).read(); Waiter.find_spec = lambda *_: None\n"
+        "sys.meta_path.insert(0, Waiter)\n"
+    )
+    listings = []
+    hub.on_listing = lambda: listings.append(meeting.write_text("") if not listings else None)
+    with Server(MODEL, env=hub.env | {"PYTHONPATH": tmp_path}) as server:
+        assert "Downloaded" in server.log
+    assert len(listings) == 1
 
 
 def test_a_pickle_is_checked_by_range_too(hub):

@@ -81,8 +81,8 @@ impl Launch {
         let service = app.service.get_or_init(|| {
             Arc::new(Service {
                 model_id: settings.model_id.clone(),
-                commit: findings.commit,
-                pipeline_tag: findings.pipeline_tag,
+                commit: findings.listing.as_ref().map(|listing| listing.commit.clone()),
+                pipeline_tag: findings.listing.and_then(|listing| listing.pipeline_tag),
                 compute_type: compute_type(&deployment),
                 dtype: deployment.dtype,
                 shards: deployment.shards,
@@ -140,7 +140,7 @@ impl Launch {
             begin("downloading the weights");
             let (began, mut source) = (Instant::now(), settings.probe.model.clone().unwrap_or_default());
             // The branch may have moved since it was checked.
-            source.revision = findings.commit.clone();
+            source.listing = findings.listing.clone();
             self.processes.download(source).await?;
             info!("Finished downloading in {:.2} s", began.elapsed().as_secs_f64());
         }

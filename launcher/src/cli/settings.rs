@@ -69,6 +69,7 @@ pub fn model_source(model_id: &str, hub: &HubFlags) -> control::ModelSource {
         revision,
         hub_cache,
         trust_remote_code: hub.trust_remote_code,
+        listing: None,
     }
 }
 

@@ -3,7 +3,7 @@
 use super::child::{self, Child, Events};
 use crate::{
     failure::{Failure, Name},
-    proto::control::{Job, ParentEvent},
+    proto::control::{Job, ParentEvent, job},
 };
 use prost::Message;
 use rustix::{
@@ -112,7 +112,8 @@ impl ForkParent {
         inherited: Option<BorrowedFd<'_>>,
         events: Events,
     ) -> Result<Child, Failure> {
-        match self.request(inherited) {
+        let packet = if matches!(job.job, Some(job::Job::LookUp(_))) { b"-" } else { b"+" };
+        match self.request(packet, inherited) {
             Ok((channel, output)) => {
                 if let Some((pid, exit)) = self.forked.recv().await {
                     return Ok(Child::watch(pid, job, channel, output, exit, events));
@@ -135,7 +136,11 @@ impl ForkParent {
         Err(Failure::new(Name::ShardCannotStart, cause).with_hint(PYTHON_HINT))
     }
 
-    fn request(&self, inherited: Option<BorrowedFd>) -> io::Result<(UnixStream, pipe::Receiver)> {
+    fn request(
+        &self,
+        packet: &[u8],
+        inherited: Option<BorrowedFd>,
+    ) -> io::Result<(UnixStream, pipe::Receiver)> {
         let (channel, their_channel) = std::os::unix::net::UnixStream::pair()?;
         let (output, their_output) = io::pipe()?;
         let descriptors: Vec<_> =
@@ -143,7 +148,7 @@ impl ForkParent {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
         let mut rights = SendAncillaryBuffer::new(&mut space);
         rights.push(SendAncillaryMessage::ScmRights(&descriptors));
-        net::sendmsg(&self.socket, &[IoSlice::new(b"+")], &mut rights, SendFlags::NOSIGNAL)?;
+        net::sendmsg(&self.socket, &[IoSlice::new(packet)], &mut rights, SendFlags::NOSIGNAL)?;
         channel.set_nonblocking(true)?;
         Ok((UnixStream::from_std(channel)?, pipe::Receiver::from_owned_fd(output.into())?))
     }

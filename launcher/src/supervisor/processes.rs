@@ -4,7 +4,7 @@ use super::{blame, child::Event, fork_parent::ForkParent, oom::OomKills};
 use crate::{
     failure::{Failure, Name},
     logging::Progress,
-    proto::control::{self, Deployment, Findings, Job, ModelSource, job, report::Report},
+    proto::control::{self, Deployment, Findings, HubListing, Job, ModelSource, job, report::Report},
 };
 use std::{
     collections::HashMap,
@@ -23,8 +23,13 @@ pub struct Processes {
 }
 
 impl Processes {
-    pub async fn probe(&mut self, settings: control::Settings) -> Result<Findings, Failure> {
-        let probing = self.run_job(job::Job::Probe(settings), "checking the model");
+    pub async fn probe(&mut self, mut settings: control::Settings) -> Result<Findings, Failure> {
+        let probing = async {
+            if let Some(source) = &mut settings.model {
+                source.listing = self.look_up(source.clone()).await;
+            }
+            self.run_job(job::Job::Probe(settings), "checking the model").await
+        };
         let findings =
             tokio::select! { findings = probing => findings, never = warn_while_slow() => match never {} };
         let findings =
@@ -57,6 +62,20 @@ impl Processes {
         }
         let parent = self.parent.take().map_or_else(ForkParent::spawn, Ok)?;
         Ok(self.parent.insert(parent))
+    }
+
+    /// Runs while the fork parent imports torch. If it fails, the probe does its work and explains the fault.
+    async fn look_up(&mut self, source: ModelSource) -> Option<HubListing> {
+        let (sender, mut events) = mpsc::unbounded_channel();
+        let job = Job { job: Some(job::Job::LookUp(source)) };
+        self.parent().await.ok()?.fork(job, None, sender).await.ok()?;
+        // Its exit is not awaited: the parent reports that only after its imports.
+        while let (_, Event::Report(report)) = events.recv().await? {
+            if let Report::Findings(found) = *report {
+                return found.listing;
+            }
+        }
+        None
     }
 
     async fn run_job(&mut self, job: job::Job, phase: &str) -> Result<Option<Findings>, Failure> {

@@ -16,10 +16,10 @@ from shardline.probe import host, memory, placement
 from shardline.probe.devices import Devices, choose_devices, graph_batches
 from shardline.probe.text import read_text_files
 from shardline.problems import Problem, Problems
-from shardline.process.channel import sendable
+from shardline.process.channel import problem_message
 from shardline.proto import control_pb2 as control
 from shardline.weights.checkpoint import Checkpoint
-from shardline.weights.files import Files, Folder, Listed, open_local
+from shardline.weights.files import Files, Folder, Listed, is_hub_id, open_local
 from shardline.weights.headers import open_source
 from shardline.weights.plan import ShardPlan
 from shardline.weights.source import Source
@@ -38,9 +38,7 @@ def examine(settings: control.Settings, resting_bytes: int) -> control.Findings:
     with problems.collecting():
         files = _open(settings.model)
         if not isinstance(files, Folder):
-            findings.commit = files.commit
-            if files.pipeline_tag:
-                findings.pipeline_tag = files.pipeline_tag
+            findings.listing.CopyFrom(files.listing)
         weights: Files = (
             Folder(Path(settings.weights_folder).absolute()) if settings.weights_folder else files
         )
@@ -68,26 +66,24 @@ def examine(settings: control.Settings, resting_bytes: int) -> control.Findings:
         deployment.cache_dtype = settings.cache_dtype
         if recipe:
             _plan(settings, devices, recipe, resting_bytes, findings, problems)
-    for problem in problems:
-        fields = {name: sendable(text) for name, text in vars(problem).items()}
-        findings.problems.add(**fields)
+    findings.problems.extend(map(problem_message, problems))
     return findings
 
 
 def _open(source: control.ModelSource) -> "Folder | HubModel":
+    if is_hub_id(source.model_id):
+        # Only a hub model needs an HTTP client, which is slow to import.
+        from shardline.weights.hub import HubModel
+
+        return HubModel(source)
     path = Path(source.model_id).expanduser()
-    if path.exists():
-        if source.revision:
-            logger.warning(f"`--revision` has no effect, since `{path}` is not on the hub")
-        return open_local(path)
-    if source.model_id.startswith(("/", ".", "~")) or path.suffix == ".json":
+    if not path.exists():
         raise Problem(
             "file", str(path), f"the {'file' if path.suffix == '.json' else 'folder'} `{path}` does not exist"
         )
-    # Only a hub model needs an HTTP client, which is slow to import.
-    from shardline.weights.hub import HubModel
-
-    return HubModel(source)
+    if source.revision:
+        logger.warning(f"`--revision` has no effect, since `{path}` is not on the hub")
+    return open_local(path)
 
 
 def _tokenizer(settings: control.Settings, files: Files) -> Path:

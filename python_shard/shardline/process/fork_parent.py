@@ -5,16 +5,19 @@ reports exit statuses; `proto/control.proto` describes the messages.
 """
 
 import gc
+import importlib
 import os
 import selectors
 import signal
 import socket
 from collections.abc import Iterator
+from functools import cache
 
 from shardline.process import child
 from shardline.proto import control_pb2 as control
 
 MOST_DESCRIPTORS = 3
+NEEDS_NO_TORCH = b"-"
 
 
 def main() -> None:
@@ -26,8 +29,6 @@ def main() -> None:
     selector = selectors.SelectSelector()
     selector.register(launcher, selectors.EVENT_READ)
     selector.register(exits, selectors.EVENT_READ)
-    # A collection in a child would write to every object, and so copy the pages that we share.
-    gc.freeze()
     parent = os.getpid()
     while True:
         for key, _ in selector.select():
@@ -39,6 +40,8 @@ def main() -> None:
             packet, descriptors, _, _ = socket.recv_fds(launcher, 1, MOST_DESCRIPTORS)
             if not packet:
                 os._exit(0)
+            if packet != NEEDS_NO_TORCH:
+                _import_jobs()
             if (pid := os.fork()) == 0:
                 signal.set_wakeup_fd(-1)
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -46,6 +49,15 @@ def main() -> None:
             for descriptor in descriptors:
                 os.close(descriptor)
             launcher.send(control.ParentEvent(pid=pid).SerializeToString())
+            # While a child that needs no torch does its work.
+            _import_jobs()
+
+
+@cache
+def _import_jobs() -> None:
+    importlib.import_module("shardline.process.jobs")
+    # A collection in a child would write to every object, and so copy the pages that we share.
+    gc.freeze()
 
 
 def _reap() -> Iterator[tuple[int, int]]:

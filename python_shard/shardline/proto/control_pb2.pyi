@@ -14,28 +14,46 @@ class ParentEvent(_message.Message):
     def __init__(self, pid: _Optional[int] = ..., wait_status: _Optional[int] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("probe", "download", "shard", "identify")
+    __slots__ = ("probe", "download", "shard", "identify", "look_up")
     PROBE_FIELD_NUMBER: _ClassVar[int]
     DOWNLOAD_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     IDENTIFY_FIELD_NUMBER: _ClassVar[int]
+    LOOK_UP_FIELD_NUMBER: _ClassVar[int]
     probe: Settings
     download: ModelSource
     shard: ShardJob
     identify: Deployment
-    def __init__(self, probe: _Optional[_Union[Settings, _Mapping]] = ..., download: _Optional[_Union[ModelSource, _Mapping]] = ..., shard: _Optional[_Union[ShardJob, _Mapping]] = ..., identify: _Optional[_Union[Deployment, _Mapping]] = ...) -> None: ...
+    look_up: ModelSource
+    def __init__(self, probe: _Optional[_Union[Settings, _Mapping]] = ..., download: _Optional[_Union[ModelSource, _Mapping]] = ..., shard: _Optional[_Union[ShardJob, _Mapping]] = ..., identify: _Optional[_Union[Deployment, _Mapping]] = ..., look_up: _Optional[_Union[ModelSource, _Mapping]] = ...) -> None: ...
 
 class ModelSource(_message.Message):
-    __slots__ = ("model_id", "revision", "hub_cache", "trust_remote_code")
+    __slots__ = ("model_id", "revision", "hub_cache", "trust_remote_code", "listing")
     MODEL_ID_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     HUB_CACHE_FIELD_NUMBER: _ClassVar[int]
     TRUST_REMOTE_CODE_FIELD_NUMBER: _ClassVar[int]
+    LISTING_FIELD_NUMBER: _ClassVar[int]
     model_id: str
     revision: str
     hub_cache: str
     trust_remote_code: bool
-    def __init__(self, model_id: _Optional[str] = ..., revision: _Optional[str] = ..., hub_cache: _Optional[str] = ..., trust_remote_code: bool = ...) -> None: ...
+    listing: HubListing
+    def __init__(self, model_id: _Optional[str] = ..., revision: _Optional[str] = ..., hub_cache: _Optional[str] = ..., trust_remote_code: bool = ..., listing: _Optional[_Union[HubListing, _Mapping]] = ...) -> None: ...
+
+class HubListing(_message.Message):
+    __slots__ = ("commit", "names", "pipeline_tag", "offline", "problem")
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    PIPELINE_TAG_FIELD_NUMBER: _ClassVar[int]
+    OFFLINE_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    commit: str
+    names: _containers.RepeatedScalarFieldContainer[str]
+    pipeline_tag: str
+    offline: str
+    problem: Problem
+    def __init__(self, commit: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ..., pipeline_tag: _Optional[str] = ..., offline: _Optional[str] = ..., problem: _Optional[_Union[Problem, _Mapping]] = ...) -> None: ...
 
 class RopeScaling(_message.Message):
     __slots__ = ("kind", "factor")
@@ -173,7 +191,7 @@ class Deployment(_message.Message):
     def __init__(self, config_folder: _Optional[str] = ..., weights_path: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., cores: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_outputs: _Optional[int] = ..., cache_blocks: _Optional[int] = ..., cache_dtype: _Optional[str] = ..., gpus: _Optional[int] = ..., quantize: _Optional[str] = ..., trust_remote_code: bool = ..., kernels_named: bool = ..., graph_batches: _Optional[_Iterable[int]] = ..., gpu_budget_bytes: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., rope_scaling: _Optional[_Union[RopeScaling, _Mapping]] = ..., offloaded: _Optional[_Mapping[str, str]] = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ...) -> None: ...
 
 class Findings(_message.Message):
-    __slots__ = ("problems", "deployment", "plan", "text", "vocabulary", "commit", "pipeline_tag", "needs_download", "files", "identity")
+    __slots__ = ("problems", "deployment", "plan", "text", "vocabulary", "listing", "needs_download", "files", "identity")
     class IdentityEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -186,8 +204,7 @@ class Findings(_message.Message):
     PLAN_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     VOCABULARY_FIELD_NUMBER: _ClassVar[int]
-    COMMIT_FIELD_NUMBER: _ClassVar[int]
-    PIPELINE_TAG_FIELD_NUMBER: _ClassVar[int]
+    LISTING_FIELD_NUMBER: _ClassVar[int]
     NEEDS_DOWNLOAD_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
@@ -196,12 +213,11 @@ class Findings(_message.Message):
     plan: MemoryPlan
     text: TextFiles
     vocabulary: int
-    commit: str
-    pipeline_tag: str
+    listing: HubListing
     needs_download: bool
     files: _containers.RepeatedScalarFieldContainer[str]
     identity: _containers.ScalarMap[str, str]
-    def __init__(self, problems: _Optional[_Iterable[_Union[Problem, _Mapping]]] = ..., deployment: _Optional[_Union[Deployment, _Mapping]] = ..., plan: _Optional[_Union[MemoryPlan, _Mapping]] = ..., text: _Optional[_Union[TextFiles, _Mapping]] = ..., vocabulary: _Optional[int] = ..., commit: _Optional[str] = ..., pipeline_tag: _Optional[str] = ..., needs_download: bool = ..., files: _Optional[_Iterable[str]] = ..., identity: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    def __init__(self, problems: _Optional[_Iterable[_Union[Problem, _Mapping]]] = ..., deployment: _Optional[_Union[Deployment, _Mapping]] = ..., plan: _Optional[_Union[MemoryPlan, _Mapping]] = ..., text: _Optional[_Union[TextFiles, _Mapping]] = ..., vocabulary: _Optional[int] = ..., listing: _Optional[_Union[HubListing, _Mapping]] = ..., needs_download: bool = ..., files: _Optional[_Iterable[str]] = ..., identity: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Problem(_message.Message):
     __slots__ = ("kind", "subject", "message", "hint")

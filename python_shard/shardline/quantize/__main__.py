@@ -11,7 +11,7 @@ import sys
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 from shardline.problems import Problem
-from shardline.process.child import describe
+from shardline.process.jobs import describe
 from shardline.quantize.console import Console
 from shardline.quantize.job import Job, Refused
 from shardline.quantize.options import Options

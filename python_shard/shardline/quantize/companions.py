@@ -6,8 +6,7 @@ from pathlib import Path
 from shardline.probe import old_tokenizers
 from shardline.probe.text import TOKENIZER_FILE
 from shardline.quantize.folder import STATE_FILE
-from shardline.weights.files import INDEX_FILES, OTHER_FORMATS
-from shardline.weights.formats.label import SIDE_FILES
+from shardline.weights.files import INDEX_FILES, OTHER_FORMATS, SIDE_FILES
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".ot", ".tflite", *OTHER_FORMATS)
 # Anything larger is no tokenizer, code or licence.

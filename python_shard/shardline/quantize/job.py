@@ -127,16 +127,18 @@ class Job:
 
     def _fetch(self, findings: control.Findings) -> dict[str, Path]:
         """Downloads what a hub model lacks, and returns the files that go into the output as they are."""
-        if findings.HasField("commit"):
+        if findings.HasField("listing"):
             from shardline.weights import download, hub
 
-            model = hub.HubModel(self._options.source())
+            source = self._options.source()
+            source.listing.CopyFrom(findings.listing)
+            model = hub.HubModel(source)
             with model.explained():
                 for name in model.names():
                     if is_companion(name) and not model.has(name):
                         model.fetch(name, model.commit)
             if findings.needs_download:
-                download.fetch_weights(self._options.source(), self._console.transfer)
+                download.fetch_weights(source, self._console.transfer)
         tokenizer = Path(findings.text.tokenizer_path) if self._options.tokenizer else None
         return companions_of(Path(findings.deployment.config_folder), tokenizer, self._folder.path)
 

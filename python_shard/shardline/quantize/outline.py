@@ -20,8 +20,7 @@ from shardline.quantize.grid import Scheme
 from shardline.quantize.options import Options
 from shardline.quantize.stored_form import StoredForm
 from shardline.quantize.tensor_file import Entry
-from shardline.weights.files import INDEX_FILES
-from shardline.weights.formats.label import SIDE_FILES
+from shardline.weights.files import INDEX_FILES, SIDE_FILES
 from shardline.weights.handles import Matrix, layer_number
 from shardline.weights.ledger import NOT_NEEDED
 from shardline.weights.plan import ShardPlan

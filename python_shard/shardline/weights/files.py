@@ -15,6 +15,8 @@ STANDARD_FILES = (
     "pytorch_model.bin.index.json",
 )
 INDEX_FILES = STANDARD_FILES[1::2]
+# Where quantizers describe their work, besides the config.
+SIDE_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 PART_NUMBER = re.compile(r"(?<=model_part-)\d+")
 # Tried in turn where no file has a standard name.
 OTHER_NAMES = (r".*model_part-\d+.*\.pt", r".*\.safetensors", r".*\.(bin|pt|pth)")
@@ -79,6 +81,11 @@ class Listed(Folder):
         super().__init__(
             max(folders, key=lambda folder: any(folder.glob("*tokenizer*")) or any(folder.glob("vocab.json")))
         )
+
+
+def is_hub_id(model_id: str) -> bool:
+    path = Path(model_id).expanduser()
+    return not (path.exists() or model_id.startswith(("/", ".", "~")) or path.suffix == ".json")
 
 
 def open_local(path: Path) -> Folder:

@@ -14,8 +14,7 @@ from loguru import logger
 
 from shardline.problems import Problem
 from shardline.proto import control_pb2 as control
-from shardline.weights.files import INDEX_FILES, SINGLE_FILE, Folder
-from shardline.weights.formats.label import SIDE_FILES
+from shardline.weights.files import INDEX_FILES, SIDE_FILES, SINGLE_FILE, Folder
 
 SMALL_FILES = (
     "config.json",
@@ -48,23 +47,22 @@ class HubModel:
         self.revision = source.revision or "main"
         self.cache = Path(source.hub_cache or constants.HF_HUB_CACHE).absolute()
         self.storage = self.cache / f"models--{self.id.replace('/', '--')}"
-        self.pipeline_tag: str | None = None
-        try:
-            with self.explained():
-                self._list_online()
-        except Unreachable as problem:
-            self._list_cached(problem)
-        self.commit = self.folder.name
+        self.listing = source.listing if source.HasField("listing") else self._list()
+        if self.listing.HasField("problem"):
+            found = self.listing.problem
+            raise Problem(found.kind, found.subject, found.message, found.hint)
+        self.commit = self.listing.commit
+        self.folder = self.storage / "snapshots" / self.commit
 
     def names(self) -> list[str]:
-        return self._names
+        return list(self.listing.names)
 
     def open(self, name: str) -> BinaryIO:
         if self.has(name):
             return Folder(self.folder).open(name)
-        if self._offline:
-            raise Unreachable("download", name, f"`{name}` is not in the cache, and {self._offline}")
-        if name not in self._names:
+        if self.listing.offline:
+            raise Unreachable("download", name, f"`{name}` is not in the cache, and {self.listing.offline}")
+        if name not in self.listing.names:
             raise Problem("file", name, f"`{name}` is missing from `{self.id}` on the hub")
         return io.BufferedReader(RemoteFile(self, name), READ_AHEAD_BYTES)
 
@@ -131,35 +129,42 @@ class HubModel:
                 raise Problem("download", self.id, message, hint) from error
             raise
 
-    def _list_online(self) -> None:
+    def _list(self) -> control.HubListing:
+        try:
+            with self.explained():
+                return self._list_online()
+        except Unreachable as problem:
+            return self._list_cached(problem)
+
+    def _list_online(self) -> control.HubListing:
         info = hub.model_info(self.id, revision=self.revision, timeout=LISTING_TIMEOUT_SECONDS)
-        names = (file.rfilename for file in info.siblings or [])
+        listed = (file.rfilename for file in info.siblings or [])
         # Weights in subfolders are other formats, or other models.
-        self._names = sorted(name for name in names if "/" not in name or name.endswith((".jinja", ".py")))
-        self._offline, self.pipeline_tag = "", info.pipeline_tag
-        self.folder = self.storage / "snapshots" / str(info.sha)
-        wanted = [*SMALL_FILES, *(() if "tokenizer.json" in self._names else OLD_TOKENIZER_FILES)]
-        wanted += [name for name in self._names if self._trusted and name.endswith(CODE_SUFFIXES)]
-        wanted = [name for name in wanted if name in self._names]
+        names = sorted(name for name in listed if "/" not in name or name.endswith((".jinja", ".py")))
+        wanted = [*SMALL_FILES, *(() if "tokenizer.json" in names else OLD_TOKENIZER_FILES)]
+        wanted += [name for name in names if self._trusted and name.endswith(CODE_SUFFIXES)]
+        wanted = [name for name in wanted if name in names]
+        commit = info.sha
         if wanted:
             # Asking by the revision's name records its commit, for starts without a network. That commit may
-            # be newer than the listing's, so it is settled before we look at what the cache holds.
-            self.folder = self.fetch(wanted[0], self.revision).parents[wanted[0].count("/")]
-        for name in wanted:
-            if not self.has(name):
-                self.fetch(name, self.folder.name)
+            # be newer than the listing's. Asked by commit, the client sends no request for a cached file.
+            commit = self.fetch(wanted[0], self.revision).parents[wanted[0].count("/")].name
+            for name in wanted[1:]:
+                self.fetch(name, commit)
+        return control.HubListing(commit=commit, names=names, pipeline_tag=info.pipeline_tag or None)
 
-    def _list_cached(self, cause: Problem) -> None:
+    def _list_cached(self, cause: Problem) -> control.HubListing:
         folder = self._cached_folder()
         if folder is None:
             message = f"`{self.id}` is not a folder or in the cache at `{self.cache}`, and {cause}"
             hint = "Where there is a network, run `shardline download-weights` with the same cache"
             raise Problem("download", self.id, message, hint) from cause
         logger.info(f"Using the cached copy of `{self.id}`, because {cause}")
-        self.folder, self._names, self._offline = folder, Folder(folder).names(), cause.message
+        names = Folder(folder).names()
         # Weights that were never fetched should be reported as that, and not as a damaged model.
-        if not any(kind in name for name in self._names for kind in (".safetensors", ".bin", ".pt")):
-            self._names.append(SINGLE_FILE)
+        if not any(kind in name for name in names for kind in (".safetensors", ".bin", ".pt")):
+            names.append(SINGLE_FILE)
+        return control.HubListing(commit=folder.name, names=names, offline=cause.message)
 
     def _cached_folder(self) -> Path | None:
         reference = self.storage / "refs" / self.revision

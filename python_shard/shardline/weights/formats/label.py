@@ -8,8 +8,8 @@ from typing import Any
 from loguru import logger
 
 from shardline.problems import Problem, Problems, read_json
+from shardline.weights.files import SIDE_FILES
 
-SIDE_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 HINT = "Serve the original model with `--quantize int8` or `int4`, or an export in GPTQ, AWQ or FP8"
 SYNONYMS = {
     "w_bit": "bits",
