@@ -63,7 +63,13 @@ def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, stop):
     model = tiny_models.llama(tmp_path / "model", num_hidden_layers=40)
     flags = ["--groupsize", 16, "--percdamp", 0.05, "--act-order", *CALIBRATED]
     assert run("quantize", model, tmp_path / "whole", *flags).status == 0
-    command = [BINARY, *map(str, ["quantize", model, tmp_path / "out", *flags])]
+    # Tests that run as a shell's background job inherit SIGINT as ignored.
+    command = [
+        "env",
+        "--default-signal=INT",
+        BINARY,
+        *map(str, ["quantize", model, tmp_path / "out", *flags]),
+    ]
     with subprocess.Popen(command, env=environment(), stderr=subprocess.PIPE, text=True) as process:
         next(line for line in process.stderr if "Block 3 of 40" in line)
         os.kill(process.pid, signal.SIGSTOP)
