@@ -45,10 +45,10 @@ def read_text_files(
             family = str(model_config.get("model_type"))
             _convert(path.parent, config, family, settings.model.trust_remote_code, text)
     older = _read_optional(path.with_name("special_tokens_map.json"), "tokenizer", problems)
-    for name, token in [*older.items(), *config.items()]:
-        content = token.get("content") if isinstance(token, dict) else token
-        if name.endswith("_token") and isinstance(content, str):
-            text.special_tokens[name] = content
+    text.special_tokens.update(_special_tokens(config, older))
+    for key in ("response_template", "response_schema"):
+        if config.get(key) is not None:
+            setattr(text, key, json.dumps(config[key]))
 
     with problems.collecting():
         source, named = _find_chat_templates(settings, path.parent, config_path, config)
@@ -62,6 +62,20 @@ def read_text_files(
             text.end_ids.extend(_end_ids(name, values))
     text.sampling_defaults.update(_sampling_defaults(generation))
     return text
+
+
+def _special_tokens(config: dict[str, Any], older: dict[str, Any]) -> dict[str, str]:
+    """By name. As in transformers, `special_tokens_map.json` overrules only a config of its own age."""
+    tokens = {}
+    for file in (older, config) if "added_tokens_decoder" in config else (config, older):
+        named = {name: token for name, token in file.items() if name.endswith("_token")}
+        if isinstance(file.get("extra_special_tokens"), dict):
+            named |= file["extra_special_tokens"]
+        for name, token in named.items():
+            content = token.get("content") if isinstance(token, dict) else token
+            if isinstance(content, str):
+                tokens[name] = content
+    return tokens
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
