@@ -47,6 +47,14 @@ def peer_python() -> Path:
     return python_environment("peers", "gptqmodel==7.6.0", "accelerate", "transformers<5.28") / "python"
 
 
+def frameworks_python() -> Path:
+    """For the libraries that people build agents with."""
+    frameworks = ("litellm", "langchain", "langchain-openai", "langchain-anthropic", "openai-agents")
+    # They hold thousands of modules, of which a test imports few.
+    requirements = ("--no-compile-bytecode", *frameworks, "pydantic-ai-slim[openai]")
+    return python_environment("frameworks", *requirements) / "python"
+
+
 def llama_cpp_python() -> Path:
     """llama.cpp is compiled for this CPU as it installs, so no build for another will do."""
     flags = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("flags"))
