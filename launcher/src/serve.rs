@@ -105,7 +105,8 @@ fn example_request(address: SocketAddr, service: &Service) -> String {
         ),
         None => ("completions", r#""prompt": "Once upon a time""#),
     };
-    let key = if service.options.key.is_some() { r#" -H "Authorization: Bearer $API_KEY""# } else { "" };
+    let key =
+        if service.options.keys.are_required() { r#" -H "Authorization: Bearer $API_KEY""# } else { "" };
     let body = format!(r#"{{{input}, "max_tokens": 60, "temperature": 0, "stream": true}}"#);
     format!("curl -N http://{address}/v1/{route}{key} -H 'Content-Type: application/json' -d '{body}'")
 }

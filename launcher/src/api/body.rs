@@ -5,6 +5,7 @@ use super::{
     error::{ApiError, Result},
     service::{LONG_BODY, aside},
 };
+use crate::scheduler::Salt;
 use axum::{
     body::HttpBody,
     http::{HeaderMap, StatusCode, header::CONTENT_TYPE},
@@ -53,6 +54,19 @@ impl Body {
             length if length > LONG_BODY => aside(move || Self::decode_here(&bytes)).await?,
             _ => Self::decode_here(&bytes),
         }
+    }
+
+    /// The caller's salt, and that of any `cache_salt`, which divides the caller's part of the cache further.
+    pub fn salts(&self, caller: Salt) -> Result<Vec<Salt>> {
+        let mut salts = vec![caller];
+        for given in [&self.json["cache_salt"], &self.json["parameters"]["cache_salt"]] {
+            match given {
+                Value::Null => {}
+                Value::String(text) if !text.is_empty() => salts.push(Salt::new(0, "cache_salt", text)),
+                _ => return Err(ApiError::invalid("cache_salt", "must be a string that is not empty")),
+            }
+        }
+        Ok(salts)
     }
 
     fn decode_here(bytes: &[u8]) -> Result<Self> {

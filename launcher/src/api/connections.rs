@@ -1,5 +1,6 @@
 //! Accepts connections, gives each request an id, and closes those that stall for `--client-timeout`.
 
+use super::Peer;
 use crate::{logging::request_line, traces::REQUEST_ID};
 use axum::{
     Router,
@@ -9,7 +10,11 @@ use axum::{
     response::Response,
     serve::Listener,
 };
-use hyper::server::conn::{http1, http2};
+use hyper::{
+    body::Incoming,
+    server::conn::{http1, http2},
+    service::{Service, service_fn},
+};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     server::graceful::GracefulShutdown,
@@ -42,13 +47,19 @@ impl Connections {
         let (closing, open) = (self.closing.clone(), GracefulShutdown::new());
         let routes = routes.layer(from_fn(identify));
         self.listeners.spawn(async move {
-            while let Some((socket, _)) = closing.run_until_cancelled(Listener::accept(&mut listener)).await {
+            while let Some((socket, peer)) =
+                closing.run_until_cancelled(Listener::accept(&mut listener)).await
+            {
                 let mut socket = TimeoutStream::new(socket);
                 socket.set_write_timeout(Some(patience));
                 // A gRPC client that is alive answers our pings. An HTTP client is silent while it waits.
                 socket.set_read_timeout((protocol == Protocol::Grpc).then_some(3 * patience));
                 let (socket, routes) =
                     (TokioIo::new(Box::pin(socket)), TowerToHyperService::new(routes.clone()));
+                let routes = service_fn(move |mut request: Request<Incoming>| {
+                    request.extensions_mut().insert(Peer(peer.ip()));
+                    routes.call(request)
+                });
                 match protocol {
                     Protocol::Http => {
                         let mut http = http1::Builder::new();

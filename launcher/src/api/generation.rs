@@ -131,7 +131,8 @@ async fn submit(accepted: &Accepted, request: GenerationRequest, guide: Option<G
     let budget = request.thinking.and_then(|thinking| Budget::of(thinking, &service.text.vocabulary));
     let guide = guide.map(|guide| guide.within(budget));
     let mask = guide.as_ref().map(Guide::first_mask);
-    let sequence = Request { prompt, max_new_tokens, end_ids: end_ids.clone(), score_prompt, mask };
+    let salts = accepted.salts.clone();
+    let sequence = Request { prompt, salts, max_new_tokens, end_ids: end_ids.clone(), score_prompt, mask };
     times.trace_steps(trace.steps());
     let generation = Generation {
         events: service.driver.submit(sequence, request.sampling, guide, times.clone()).await?,

@@ -4,12 +4,12 @@
 mod about;
 mod agents;
 mod body;
+mod caller;
 mod connections;
 mod cost;
 mod error;
 mod generation;
 pub mod grpc;
-mod key;
 mod openai;
 mod openapi;
 mod pages;
@@ -22,7 +22,7 @@ mod validate;
 
 use crate::{
     driver::Rejection,
-    scheduler::Refusal,
+    scheduler::{Refusal, Salt},
     status::{SharedStatus, State, Status},
     telemetry, traces,
 };
@@ -32,9 +32,10 @@ use axum::{
     http::{HeaderMap, StatusCode},
 };
 use body::Body;
+pub use caller::Keys;
+use caller::Peer;
 pub use connections::{Connections, Protocol};
 use error::{ApiError, Result};
-pub use key::Key;
 use metrics_exporter_prometheus::PrometheusHandle;
 pub use openai::answer_line;
 pub use routes::router;
@@ -65,6 +66,8 @@ pub struct AppState {
 struct Accepted {
     service: Arc<Service>,
     status: SharedStatus,
+    /// They keep the request to its caller's part of the prefix cache.
+    salts: Vec<Salt>,
     at: Instant,
     trace: traces::Request,
     /// Shared, since a token's own clone would count as another request.
@@ -102,10 +105,11 @@ impl AppState {
         let (head, content) = request.into_parts();
         // Read first: a client that stalls in its body must not hold a shutdown up.
         let body = Body::read(self, &head.headers, content).await?;
-        Ok((self.admit(head.uri.path(), &head.headers)?, body))
+        let caller = self.options.keys.caller(&head.headers, head.extensions.get::<Peer>())?;
+        Ok((self.admit(head.uri.path(), &head.headers, body.salts(caller)?)?, body))
     }
 
-    fn admit(&self, route: &str, headers: &HeaderMap) -> Result<Accepted> {
+    fn admit(&self, route: &str, headers: &HeaderMap, salts: Vec<Salt>) -> Result<Accepted> {
         if self.status.borrow().state == State::Draining {
             return Err(self.unavailable());
         }
@@ -115,7 +119,14 @@ impl AppState {
             return Err(Rejection::Refused(Refusal::Overloaded).into());
         }
         let trace = traces::Request::begin(route, headers);
-        Ok(Accepted { service, status, at: Instant::now(), trace, _token: Arc::new(self.accepted.token()) })
+        Ok(Accepted {
+            service,
+            status,
+            salts,
+            at: Instant::now(),
+            trace,
+            _token: Arc::new(self.accepted.token()),
+        })
     }
 }
 

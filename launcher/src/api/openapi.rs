@@ -32,7 +32,7 @@ struct Description;
 
 pub async fn schema(State(app): State<App>) -> Json<utoipa::openapi::OpenApi> {
     let mut schema = Description::openapi();
-    if app.options.key.is_some() {
+    if app.options.keys.are_required() {
         let scheme = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
         schema.components.get_or_insert_default().add_security_scheme("api_key", scheme);
         for operation in schema.paths.paths.values_mut().filter_map(|path| path.post.as_mut()) {

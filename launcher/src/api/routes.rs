@@ -50,8 +50,8 @@ pub fn router(app: App) -> Router {
 }
 
 async fn require_key(State(app): State<App>, request: Request, next: Next) -> Response {
-    match app.options.key.as_ref().map_or(Ok(()), |key| key.check(request.headers())) {
-        Ok(()) => next.run(request).await,
+    match app.options.keys.check(request.headers()) {
+        Ok(_) => next.run(request).await,
         Err(error) if request.uri().path().starts_with("/v1/messages") => {
             error.counted().into_anthropic_response()
         }

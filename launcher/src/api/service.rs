@@ -1,7 +1,7 @@
 //! What generation routes work with, once the model is known.
 
 use super::{
-    Key,
+    Keys,
     error::{ApiError, Result},
 };
 use crate::{driver, text::Text};
@@ -31,7 +31,7 @@ pub struct Options {
     /// Without one, a request waits for as long as restarts go on.
     pub recovery_timeout: Option<Duration>,
     pub client_timeout: Duration,
-    pub key: Option<Key>,
+    pub keys: Keys,
     pub cors_origins: Vec<HeaderValue>,
 }
 

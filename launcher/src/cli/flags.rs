@@ -174,9 +174,9 @@ pub struct ServeFlags {
     /// Also serve `shardline.v1.Inference`, on this port; 0 takes a free one
     #[arg(long, env = "SHARDLINE_GRPC_PORT", value_name = "PORT", help_heading = SERVER)]
     pub grpc_port: Option<u16>,
-    /// The bearer token that generating and tokenizing need; the variable keeps it out of `ps`
+    /// A bearer token that requests need; may be repeated. The variable takes one on each line, and keeps them out of `ps`
     #[arg(long, env, value_name = "KEY", allow_hyphen_values = true, help_heading = SERVER)]
-    pub api_key: Option<String>,
+    pub api_key: Vec<String>,
     /// An origin whose pages may call the server, or `*`; may be repeated [default: none]
     #[arg(long, env, value_name = "ORIGIN", help_heading = SERVER)]
     pub cors_allow_origin: Vec<String>,

@@ -124,6 +124,8 @@ fn definition() -> clap::Command {
         )
         .subcommand(
             serving(batch::Files::augment_args(named("generate")))
+                // It serves nobody, so the variable is not meant for it.
+                .mut_arg("api_key", |argument| argument.env(Resettable::Reset))
                 .about("Answer a JSON Lines file of requests"),
         )
         .subcommand(
@@ -144,11 +146,12 @@ fn definition() -> clap::Command {
 }
 
 /// A repeated flag's last value wins, and an empty variable, as compose files leave them, counts as unset.
+/// An empty `API_KEY` stays, to be refused: a secret that failed to arrive must not open the server.
 fn tidy(command: clap::Command) -> clap::Command {
     command.args_override_self(true).mut_args(|argument| {
         let is_empty = argument.get_env().and_then(std::env::var_os).is_some_and(|value| value.is_empty());
         let takes_value = argument.get_action().takes_values();
-        if is_empty { argument.env(Resettable::Reset) } else { argument }
+        if is_empty && argument.get_id() != "api_key" { argument.env(Resettable::Reset) } else { argument }
             .hide_env_values(takes_value)
             .allow_negative_numbers(takes_value)
     })

@@ -141,7 +141,7 @@ impl TryFrom<ServeFlags> for Settings {
             shards_only: flags.shards_only,
             recovery_timeout: Some(flags.recovery_timeout),
             client_timeout: flags.client_timeout,
-            key: flags.api_key.as_deref().map(key).transpose()?,
+            keys: keys(&flags.api_key)?,
             cors_origins: flags
                 .cors_allow_origin
                 .iter()
@@ -246,8 +246,11 @@ fn check_combinations(flags: &ServeFlags, input: Option<u32>) -> Result<(), Fail
     Err(invalid(cause))
 }
 
-fn key(text: &str) -> Result<api::Key, Failure> {
-    api::Key::new(text).ok_or_else(|| invalid("`--api-key` must be printable ASCII, and not empty"))
+fn keys(values: &[String]) -> Result<api::Keys, Failure> {
+    api::Keys::new(values).ok_or_else(|| {
+        invalid("`API_KEY` or `--api-key` must be printable ASCII, and not empty")
+            .with_hint("To serve without a key, unset the variable and leave the flag out")
+    })
 }
 
 /// A browser sends an origin in lower case and without a path, and no other spelling would ever match.

@@ -15,6 +15,7 @@ mod tests;
 
 use blocks::Pools;
 pub use pool::{Kind, PoolSpec};
+pub use prefix::Salt;
 use sequence::{Running, Sequence};
 use std::collections::VecDeque;
 pub use step::*;

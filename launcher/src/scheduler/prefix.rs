@@ -1,7 +1,7 @@
-//! Names each full block of a sequence by all the tokens up to its end.
+//! Names each full block of a sequence by all the tokens and salts up to its end.
 
 use std::{
-    hash::{BuildHasher, RandomState},
+    hash::{BuildHasher, Hash, RandomState},
     sync::LazyLock,
 };
 
@@ -10,15 +10,36 @@ pub type Key = [u64; 2];
 
 static SECRET: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 
+fn key_of(contents: impl Hash) -> Key {
+    [0u8, 1].map(|half| SECRET.hash_one((half, &contents)))
+}
+
+/// Something beside the tokens that must be the same for two sequences to share a block: who may see the
+/// block, or what else its contents depend on.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub struct Salt {
+    position: usize,
+    digest: Key,
+}
+
+impl Salt {
+    /// The salt counts for the block that holds `position`, and so for all later ones. Salts of different
+    /// kinds differ whatever their values.
+    pub fn new(position: usize, kind: &'static str, value: impl Hash) -> Self {
+        Self { position, digest: key_of((kind, value)) }
+    }
+}
+
 pub struct Prefixes {
     /// `None` where nothing is shared. There are no keys then.
     block_tokens: Option<usize>,
+    salts: Vec<Salt>,
     keys: Vec<Key>,
 }
 
 impl Prefixes {
-    pub fn new(block_tokens: Option<usize>, tokens: &[u32]) -> Self {
-        let mut prefixes = Self { block_tokens, keys: Vec::new() };
+    pub fn new(block_tokens: Option<usize>, salts: Vec<Salt>, tokens: &[u32]) -> Self {
+        let mut prefixes = Self { block_tokens, salts, keys: Vec::new() };
         prefixes.follow(tokens);
         prefixes
     }
@@ -27,8 +48,9 @@ impl Prefixes {
     pub fn follow(&mut self, tokens: &[u32]) {
         let Some(block_tokens) = self.block_tokens else { return };
         for block in tokens.chunks_exact(block_tokens).skip(self.keys.len()) {
-            let before = self.keys.last();
-            self.keys.push([0u8, 1].map(|half| SECRET.hash_one((half, before, block))));
+            let is_here = |salt: &&Salt| salt.position / block_tokens == self.keys.len();
+            let salts: Vec<_> = self.salts.iter().filter(is_here).collect();
+            self.keys.push(key_of((self.keys.last(), salts, block)));
         }
     }
 

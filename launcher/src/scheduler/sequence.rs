@@ -38,7 +38,7 @@ impl Sequence {
         let prompt_len = request.prompt.len();
         Self {
             id,
-            prefixes: Prefixes::new(block_tokens, &request.prompt),
+            prefixes: Prefixes::new(block_tokens, request.salts, &request.prompt),
             // Under a grammar, each guess would need a mask of its own.
             guesser: (guesses && request.mask.is_none()).then(|| Guesser::new(&request.prompt)),
             tokens: request.prompt,

@@ -1,6 +1,6 @@
 //! What goes into the scheduler, and what comes out.
 
-use super::pool::BlockId;
+use super::{pool::BlockId, prefix::Salt};
 use std::{ops::Range, sync::Arc};
 
 pub type SequenceId = u64;
@@ -11,6 +11,8 @@ pub type Mask = Arc<[u8]>;
 #[derive(Clone, Debug)]
 pub struct Request {
     pub prompt: Vec<u32>,
+    /// They enter the keys of the prefix cache, beside the tokens.
+    pub salts: Vec<Salt>,
     /// May be 0, to score the prompt only.
     pub max_new_tokens: usize,
     pub end_ids: Vec<u32>,

@@ -3,7 +3,7 @@
 use super::request;
 use crate::{
     api::{
-        Accepted, App,
+        Accepted, App, Peer,
         generation::{self, Finish, Piece, Pieces},
         tgi::tokenize::placed_tokens,
     },
@@ -96,7 +96,9 @@ impl inference_server::Inference for Inference {
 impl Inference {
     fn accept<T>(&self, call: &str, request: Request<T>) -> Result<(Accepted, T)> {
         metrics::counter!("tgi_request_count").increment(1);
-        Ok((self.0.admit(call, request.metadata().as_ref())?, request.into_inner()))
+        let headers = request.metadata().as_ref();
+        let caller = self.0.options.keys.caller(headers, request.extensions().get::<Peer>())?;
+        Ok((self.0.admit(call, headers, vec![caller])?, request.into_inner()))
     }
 
     async fn start(&self, call: &str, request: Request<GenerateRequest>) -> Result<(Pieces, Summary)> {

@@ -25,10 +25,10 @@ pub fn router(app: App) -> Router {
             .register_encoded_file_descriptor_set(DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let key = app.options.key.clone();
+    let keys = app.options.keys.clone();
     // Before the message is read, so that a caller without the key costs nothing.
     let require_key = move |request: Request<()>| {
-        key.as_ref().map_or(Ok(()), |key| key.check(request.metadata().as_ref()))?;
+        keys.check(request.metadata().as_ref())?;
         Ok(request)
     };
     let inference =

@@ -16,6 +16,7 @@ use super::{
     service::aside,
     sse,
 };
+use crate::scheduler::Salt;
 use axum::{
     Json,
     extract::{Request, State},
@@ -102,7 +103,7 @@ pub async fn answer_line(app: &App, line: Vec<u8>) -> (Option<Value>, Result<Val
         if body.json["body"].is_object() {
             body.json = body.json["body"].take();
         }
-        let accepted = app.admit("generate", &HeaderMap::new())?;
+        let accepted = app.admit("generate", &HeaderMap::new(), body.salts(Salt::new(0, "batch", ()))?)?;
         match is_chat(&body) {
             true => whole(accepted, body, chat::translate).await,
             false => whole(accepted, body, completions::translate).await,

@@ -9,6 +9,7 @@ use world::*;
 fn request(prompt_len: u32, max_new_tokens: usize) -> Request {
     Request {
         prompt: (1..=prompt_len).collect(),
+        salts: Vec::new(),
         max_new_tokens,
         end_ids: Vec::new(),
         score_prompt: false,
@@ -158,6 +159,27 @@ fn a_prefix_is_computed_once_and_an_answer_counts_as_one() {
 }
 
 #[test]
+fn blocks_are_shared_only_up_to_the_first_salt_that_differs() {
+    let mut world = World::new(4, 64, 100).sharing(0);
+    let (caller, image) = (|name| Salt::new(0, "caller", name), |name| Salt::new(9, "image", name));
+    let cases = [
+        (vec![caller("a")], 0),
+        (vec![caller("a")], 16),
+        (vec![caller("b")], 0),
+        (vec![], 0),
+        (vec![Salt::new(0, "adapter", "a")], 0),
+        (vec![caller("a"), image("cat")], 8),
+        (vec![caller("a"), image("dog")], 8),
+        (vec![caller("a"), image("cat")], 16),
+    ];
+    for (salts, cached) in cases {
+        world.submit(Request { salts, ..request(18, 1) }).unwrap();
+        assert_eq!(world.plan().unwrap().entries[0].positions.start, cached);
+        world.run_to_end();
+    }
+}
+
+#[test]
 fn a_twin_waits_until_the_blocks_are_computed_and_lets_others_pass() {
     let mut world = World::new(4, 64, 100).sharing(0);
     for request in [request(10, 1), request(10, 1), request(3, 1)] {
@@ -267,6 +289,7 @@ fn action() -> impl Strategy<Value = Action> {
         |(prompt, max_new_tokens, [ends, score_prompt, guided])| Request {
             mask: guided.then(|| mask_for(prompt.len())),
             prompt,
+            salts: Vec::new(),
             max_new_tokens,
             end_ids: if ends { vec![END] } else { vec![] },
             score_prompt,
