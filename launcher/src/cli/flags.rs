@@ -17,8 +17,9 @@ pub struct HubFlags {
     /// The hub commit, branch or tag
     #[arg(long, env, help_heading = MODEL)]
     pub revision: Option<String>,
-    /// Where hub models are kept [default: the hub client's own cache]
-    #[arg(long, env, value_name = "DIR", help_heading = MODEL)]
+    /// Where hub models are kept [default: HF_HUB_CACHE, else HUGGINGFACE_HUB_CACHE, else under HF_HOME]
+    // The hub client reads and ranks those variables itself.
+    #[arg(long, value_name = "DIR", help_heading = MODEL)]
     pub huggingface_hub_cache: Option<String>,
     /// Run the Python code in the model's repository, where a model or tokenizer needs it
     #[arg(long, env, value_parser = BoolishValueParser::new(), help_heading = MODEL)]
@@ -38,6 +39,9 @@ pub struct ServeFlags {
     /// A folder that holds the weight files, in place of the model's own
     #[arg(long, env, value_name = "DIR", help_heading = MODEL)]
     pub weights_cache_override: Option<String>,
+    /// Serve the weights as they are, although a PEFT adapter is stored with them
+    #[arg(long, env = "SHARDLINE_IGNORE_ADAPTER", value_parser = BoolishValueParser::new(), help_heading = MODEL)]
+    pub ignore_adapter: bool,
     /// The type that weights and cache are kept in [default: the checkpoint's]
     #[arg(long, env, value_parser = ["bfloat16", "float16", "float32"], help_heading = MODEL)]
     pub dtype: Option<String>,

@@ -3,7 +3,7 @@
 use super::flags::HubFlags;
 use crate::failure::{Failure, Name};
 use bytesize::ByteSize;
-use clap::{Args, value_parser};
+use clap::{Args, builder::BoolishValueParser, value_parser};
 use serde::Serialize;
 
 #[derive(Args, Serialize)]
@@ -50,6 +50,9 @@ pub struct QuantizeFlags {
     /// A hub id, folder or tokenizer.json to take the tokenizer from
     #[arg(long, env = "SHARDLINE_TOKENIZER")]
     tokenizer: Option<String>,
+    /// Quantize the weights as they are, although a PEFT adapter is stored with them
+    #[arg(long, env = "SHARDLINE_IGNORE_ADAPTER", value_parser = BoolishValueParser::new())]
+    ignore_adapter: bool,
     #[command(flatten)]
     #[serde(flatten)]
     pub hub: HubFlags,

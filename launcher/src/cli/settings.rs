@@ -88,6 +88,7 @@ impl TryFrom<ServeFlags> for Settings {
             kernels: chosen(&flags.kernels),
             collective: chosen(&flags.collective),
             weights_folder: flags.weights_cache_override,
+            ignore_adapter: flags.ignore_adapter,
             tokenizer: flags.tokenizer,
             tokenizer_config: flags.tokenizer_config_path,
             chat_template: flags.chat_template,

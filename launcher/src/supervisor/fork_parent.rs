@@ -42,9 +42,24 @@ pub fn python(module: &str) -> Command {
         Command::new(chosen.or(beside("python")).or(beside("python3")).unwrap_or("python3".into()));
     // -P: a file in the working directory must not stand in for one of our modules.
     command.args(["-P", "-m", module]);
+    set_hub_variables(&mut command);
     // A model's own code may run there.
     command.env_remove("API_KEY").env_remove("NGROK_AUTHTOKEN").env_remove(super::TOKEN_VARIABLE);
     command
+}
+
+/// An empty variable, as compose files leave them, counts as unset. The hub client would take an empty path
+/// for the working directory.
+fn set_hub_variables(command: &mut Command) {
+    for name in ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "HF_ENDPOINT", "HF_TOKEN_PATH"] {
+        if std::env::var_os(name).is_some_and(|value| value.is_empty()) {
+            command.env_remove(name);
+        }
+    }
+    // This is TGI's name for the token, and as in TGI it wins.
+    if let Some(token) = std::env::var("HF_API_TOKEN").ok().filter(|token| !token.trim().is_empty()) {
+        command.env("HF_TOKEN", token);
+    }
 }
 
 pub fn no_python(command: &Command, error: &io::Error) -> Failure {
@@ -70,9 +85,6 @@ impl ForkParent {
         // numpy would start threads that no child inherits; tqdm would draw over our own bars.
         command.env("OPENBLAS_NUM_THREADS", "1").env("HF_HUB_DISABLE_PROGRESS_BARS", "1");
         command.env("PYTHONUNBUFFERED", "1").env("GRPC_ENABLE_FORK_SUPPORT", "0");
-        if let Some(token) = std::env::var_os("HF_API_TOKEN") {
-            command.env("HF_TOKEN", token);
-        }
         Self::spawn_command(&mut command).map_err(|error| no_python(&command, &error))
     }
 

@@ -21,6 +21,7 @@ class Options:
     device: str = "auto"
     max_cpu_memory: int | None = None
     tokenizer: str | None = None
+    ignore_adapter: bool = False
     revision: str | None = None
     huggingface_hub_cache: str | None = None
     trust_remote_code: bool = False
