@@ -1,69 +1,18 @@
-"""Downloads, against a stand-in hub on loopback."""
+"""Downloads by the real binary. `python_shard/tests/test_hub_client.py` has the hub's many faults."""
 
-import hashlib
 import io
 import json
 import os
-import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import subprocess
+import sys
 
 import pytest
 import torch
 from safetensors.torch import load
 
 import tiny_models
-from harness import Server, model_flags, run
-
-MODEL, COMMIT, WEIGHTS = "tiny/llama", "c0ffee" + "0" * 34, "model.safetensors"
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub = self.server
-        route = re.match(r"/(api/models/)?([^/]+/[^/]+)/(?:revision|resolve)/([^/?]+)/?([^?]*)", self.path)
-        if not route or route[2] != MODEL:
-            return self.answer(404, {"X-Error-Code": "RepoNotFound"})
-        if route[3] not in ("main", hub.head):
-            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
-        if route[1]:
-            hub.on_listing()
-            siblings = [{"rfilename": name} for name in hub.files]
-            listing = {"id": MODEL, "sha": COMMIT, "pipeline_tag": "text-generation", "siblings": siblings}
-            return self.answer(200, {}, json.dumps(listing).encode())
-        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
-            return self.answer(401, {"X-Error-Code": "GatedRepo"})
-        content = hub.files[route[4]]
-        headers = {"X-Repo-Commit": hub.head, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}
-        wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
-        if not wanted:
-            return self.answer(200, headers, content)
-        start, end = int(wanted[1]), min(int(wanted[2] or len(content)) + 1, len(content))
-        headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(content)}"
-        body = content[start:end]
-        if wanted[2]:
-            return self.answer(206, headers, body)
-        hub.resumed_at.append(start)
-        fault = hub.faults.pop(0) if hub.faults else None
-        if isinstance(fault, int):
-            return self.answer(fault, {})
-        self.answer(
-            206, headers, body[:-1] + b"?" if fault == "damage" else body, 1 << 20 if fault == "cut" else None
-        )
-
-    do_HEAD = do_GET
-
-    def answer(self, status, headers, body=b"", sent=None):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.server.sent += len(body[:sent])
-            self.wfile.write(body[:sent])
-
-    def log_message(self, *_):
-        pass
+from harness import Server, environment, model_flags, run
+from stand_in_hub import COMMIT, MODEL, WEIGHTS, StandInHub
 
 
 @pytest.fixture(scope="module")
@@ -74,25 +23,14 @@ def files(tmp_path_factory):
 
 @pytest.fixture
 def hub(files, tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files, server.token, server.faults, server.resumed_at, server.sent = (
-            dict(files),
-            None,
-            [],
-            [],
-            0,
-        )
-        server.on_listing = lambda: None
-        server.head, server.cache = COMMIT, tmp_path / "cache"
-        server.env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": tmp_path / "home"}
-        server.env |= {"HUGGINGFACE_HUB_CACHE": server.cache, "HF_TOKEN": "", "HF_HUB_OFFLINE": 0}
-        threading.Thread(target=server.serve_forever).start()
+    with StandInHub(files, tmp_path / "cache") as server:
+        server.env = {"HF_ENDPOINT": server.url, "HF_HOME": tmp_path / "home", "HF_HUB_OFFLINE": 0}
+        server.env |= {"HUGGINGFACE_HUB_CACHE": server.cache, "HF_HUB_CACHE": "", "HF_TOKEN": ""}
         yield server
-        server.shutdown()
 
 
 def cached_weights(hub):
-    return hub.cache / "models--tiny--llama" / "snapshots" / COMMIT / WEIGHTS
+    return hub.storage / "snapshots" / COMMIT / WEIGHTS
 
 
 def test_check_reads_only_headers_and_serve_then_downloads(hub):
@@ -115,8 +53,9 @@ def test_check_reads_only_headers_and_serve_then_downloads(hub):
     assert f"Downloading {MODEL}: 100%" in server.log
     assert hub.resumed_at == [0, 1 << 20, 1 << 20]
 
-    hub.shutdown()
-    hub.socket.close()
+    assert "HTTP Error 503" in server.log
+
+    hub.stop()
     with Server(MODEL, env=hub.env) as server:
         assert server.complete("Hello", 5) == answer
     assert "Using the cached copy" in server.log
@@ -156,22 +95,47 @@ def test_a_pickle_is_checked_by_range_too(hub):
     assert hub.sent < len(pickled.getvalue()) / 3
 
 
-def test_a_download_resumes_in_the_next_run(hub):
-    hub.faults = ["cut", 403]
-    assert run("download-weights", MODEL, env=hub.env).last_line.startswith("Error: DownloadError: ")
-    assert run("download-weights", MODEL, env=hub.env).status == 0
-    assert hub.resumed_at == [0, 1 << 20, 1 << 20]
+def test_the_variables_rank_as_in_the_hubs_client(hub, tmp_path):
+    hub.token = "hf_sesame"
+    variables = {"HF_TOKEN": hub.token, "HF_API_TOKEN": "", "HF_HUB_CACHE": tmp_path / "newer"}
+    assert run("download-weights", MODEL, env=hub.env | variables).status == 0
+    assert list((tmp_path / "newer").rglob(WEIGHTS))
+    assert not hub.cache.exists()
+    # The flag comes before both variables, and TGI's name for the token before the client's.
+    variables |= {"HF_TOKEN": "hf_stale", "HF_API_TOKEN": hub.token, "HOME": tmp_path}
+    flag = "--huggingface-hub-cache=~/cache"
+    assert run("download-weights", MODEL, flag, env=hub.env | variables).status == 0
+    assert cached_weights(hub).exists()
+
+
+@pytest.mark.slow
+def test_weights_arrive_through_xet(hub, tmp_path):
+    """Xet's storage is a folder here, which `hf_xet` itself fills and reads."""
+    storage, variables = f"local://{tmp_path}/xet", hub.env | {"HF_HUB_DISABLE_XET": 0}
+    (tmp_path / WEIGHTS).write_bytes(hub.files[WEIGHTS])
+    upload = (
+        "import sys, hf_xet\n"
+        "with hf_xet.XetSession().new_upload_commit(endpoint=sys.argv[1]) as commit:\n"
+        "    upload = commit.start_upload_file(sys.argv[2])\n"
+        "print(upload.result().xet_info.hash, end='')"
+    )
+    command = [sys.executable, "-c", upload, storage, tmp_path / WEIGHTS]
+    xet_hash = subprocess.check_output(command, env=environment(variables), text=True)
+    described = {"X-Xet-Hash": xet_hash, "X-Xet-Refresh-Route": f"{hub.url}/token"}
+    token = {"X-Xet-Cas-Url": storage, "X-Xet-Access-Token": "any", "X-Xet-Token-Expiration": 2**32}
+    hub.file_headers = lambda name: described if name == WEIGHTS else {}
+    hub.intercept = lambda request: (200, token) if request.path == "/token" else None
+    assert f"Downloading {MODEL}: 100%" in run("download-weights", MODEL, env=variables).stderr
     assert cached_weights(hub).read_bytes() == hub.files[WEIGHTS]
-    assert not list(hub.cache.rglob("*.partial"))
-    cached_weights(hub).write_bytes(hub.files[WEIGHTS][:-4] + bytes(4))
-    assert f"`{WEIGHTS}` in the cache is damaged" in run("download-weights", MODEL, env=hub.env).last_line
+    assert hub.resumed_at == []
 
 
-def test_a_checksum_that_differs_is_refused(hub):
-    hub.faults = ["damage"]
-    ended = run("download-weights", MODEL, env=hub.env)
-    assert ended.last_line.startswith(f"Error: DownloadError: `{WEIGHTS}` arrived damaged")
-    assert not cached_weights(hub).exists()
+def test_an_adapter_beside_the_weights_needs_a_flag(hub):
+    hub.files |= {"adapter_config.json": b"{}", "adapter_model.safetensors": b""}
+    refused = run("check", *model_flags(MODEL), env=hub.env)
+    assert refused.status == 1
+    assert "`adapter_config.json`" in refused.last_line and "`--ignore-adapter`" in refused.last_line
+    assert run("check", *model_flags(MODEL, "--ignore-adapter"), env=hub.env).status == 0
 
 
 def test_a_broken_model_is_refused_before_its_weights_are_fetched(hub):
@@ -214,8 +178,10 @@ def test_a_model_that_cannot_be_had(hub, flags, variables, cause):
 @pytest.mark.slow
 def test_quantize_fetches_what_it_carries_and_nothing_else(hub, tmp_path):
     carried = {"LICENSE": b"Ours", "additional_chat_templates/tool_use.jinja": b"{{ tools }}"}
-    hub.files |= carried | {"onnx/model.onnx_data": b"large"}
+    hub.files |= carried | {"onnx/model.onnx_data": b"large", "train.jsonl": b"{}"}
+    hub.token = "hf_sesame"
+    hub.env["HF_API_TOKEN"] = hub.token
     flags = ["--method", "rtn", "--seq-len", 8, "--device", "cpu"]
     assert run("quantize", MODEL, tmp_path / "out", *flags, env=hub.env).status == 0
     assert {name: (tmp_path / "out" / name).read_bytes() for name in carried} == carried
-    assert not list(hub.cache.rglob("*.onnx_data"))
+    assert not [*hub.cache.rglob("*.onnx_data"), *hub.cache.rglob("*.jsonl")]

@@ -61,7 +61,7 @@ def serve(job: control.ShardJob, channel: Channel, inherited: int | None) -> NoR
 def read_recipe(deployment: control.Deployment, problems: Problems) -> Recipe:
     files, folder = open_local(Path(deployment.weights_path)), Path(deployment.config_folder)
     options = (deployment.quantize, deployment.trust_remote_code)
-    recipe = Recipe.read(open_source(files, problems), folder, files.folder, *options, problems)
+    recipe = Recipe.read(open_source(files, problems, folder), folder, files.folder, *options, problems)
     recipe = recipe.with_rope_scaling(deployment.rope_scaling.kind, deployment.rope_scaling.factor)
     return recipe.with_cache_dtype(deployment.cache_dtype)
 

@@ -23,6 +23,7 @@ from shardline.weights.files import Files, Folder, Listed, is_hub_id, open_local
 from shardline.weights.headers import open_source
 from shardline.weights.plan import ShardPlan
 from shardline.weights.source import Source
+from shardline.weights.wrappers import refuse_adapter
 
 if TYPE_CHECKING:
     from shardline.weights.hub import HubModel
@@ -44,7 +45,9 @@ def examine(settings: control.Settings, resting_bytes: int) -> control.Findings:
         )
         source, recipe = Source(lost=None), None
         with problems.collecting():
-            source = open_source(weights, problems)
+            source = open_source(weights, problems, files.folder)
+            if not settings.ignore_adapter:
+                refuse_adapter(source, [files, weights])
         findings.needs_download = not all(path.exists() for path in source.paths)
         described = [files.folder / CONFIG_FILE] if source.config is None else []
         findings.files.extend(map(str, [*described, *source.paths]))
@@ -70,12 +73,12 @@ def examine(settings: control.Settings, resting_bytes: int) -> control.Findings:
     return findings
 
 
-def _open(source: control.ModelSource) -> "Folder | HubModel":
+def _open(source: control.ModelSource, needs_weights: bool = True) -> "Folder | HubModel":
     if is_hub_id(source.model_id):
         # Only a hub model needs an HTTP client, which is slow to import.
         from shardline.weights.hub import HubModel
 
-        return HubModel(source)
+        return HubModel(source, needs_weights)
     path = Path(source.model_id).expanduser()
     if not path.exists():
         raise Problem(
@@ -93,7 +96,7 @@ def _tokenizer(settings: control.Settings, files: Files) -> Path:
         return Path(settings.tokenizer)
     folder, trusted = settings.model.hub_cache, settings.model.trust_remote_code
     source = control.ModelSource(model_id=settings.tokenizer, hub_cache=folder, trust_remote_code=trusted)
-    return _open(source).folder
+    return _open(source, needs_weights=False).folder
 
 
 def _plan(

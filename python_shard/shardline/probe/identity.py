@@ -24,7 +24,7 @@ INCIDENTAL_KEYS = ("_name_or_path", "transformers_version")
 def describe(deployment: control.Deployment) -> dict[str, str]:
     """The names are those that a refusal uses."""
     problems = Problems()
-    source = open_source(open_local(Path(deployment.weights_path)), problems)
+    source = open_source(open_local(Path(deployment.weights_path)), problems, Path(deployment.config_folder))
     problems.raise_first()
     config = source.config or read_json(Path(deployment.config_folder, CONFIG_FILE), "config")
     config = {key: value for key, value in config.items() if key not in INCIDENTAL_KEYS}

@@ -1,12 +1,17 @@
 """A model's files, wherever they are, and which of them hold its weights."""
 
+import json
+import posixpath
 import re
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import BinaryIO, Protocol, TypeGuard
 
 from shardline.problems import Problem, read_json, unreadable
 
-SINGLE_FILE = "model.safetensors"
+CONFIG_FILE, ADAPTER_CONFIG, SINGLE_FILE = "config.json", "adapter_config.json", "model.safetensors"
+# In the config, it names the file or the index to load in place of the standard ones.
+WEIGHTS_KEY = "transformers_weights"
 # As in transformers, the first of these that exists wins. An index may be left over from an earlier save.
 STANDARD_FILES = (
     SINGLE_FILE,
@@ -36,7 +41,8 @@ class Files(Protocol):
 
     folder: Path
 
-    def names(self) -> list[str]: ...
+    def names(self) -> list[str]:
+        """Those in subfolders may be left out."""
 
     def open(self, name: str) -> BinaryIO:
         """Seekable. A remote file is fetched only where it is read."""
@@ -98,28 +104,84 @@ def open_local(path: Path) -> Folder:
     raise Problem("file", str(path), message, "Name the folder that holds it")
 
 
-def weight_files(files: Files) -> tuple[list[str], str, dict[str, str]]:
-    """The names of the weight files. If an index chose them: its name, and its file for each tensor."""
+@dataclass(frozen=True)
+class WeightFiles:
+    names: list[str]
+    # If an index chose them: its name, and its file for each tensor.
+    index: str = ""
+    weight_map: dict[str, str] = field(default_factory=dict)
+
+
+def weight_files(files: Files, config_folder: Path | None = None) -> WeightFiles:
+    """`config_folder` is needed only where the config is not among the files."""
     if isinstance(files, Listed):
-        return list(map(str, files.paths)), "", {}
-    names = files.names()
-    for name in filter(names.__contains__, STANDARD_FILES):
-        if name not in INDEX_FILES:
-            return [name], "", {}
-        places = read_json(files.folder / name, "file").get("weight_map")
-        if not isinstance(places, dict) or not places or not all(map(_is_inside, _distinct(places))):
-            message = f"`{name}` has no `weight_map` from tensors to files in its folder"
-            raise Problem("file", name, message, "Download it again")
-        return sorted(set(places.values())), name, places
+        return WeightFiles(list(map(str, files.paths)))
+    names = [name for name in files.names() if "/" not in name]
+    standard = (name for name in STANDARD_FILES if name in names)
+    if chosen := configured_weights(config_folder or files.folder) or next(standard, None):
+        return _read_index(files.folder, chosen) if chosen.endswith(".json") else WeightFiles([chosen])
     for pattern in OTHER_NAMES:
         if found := [name for name in names if re.fullmatch(pattern, name) and not NOT_WEIGHTS.match(name)]:
-            return found, "", {}
-    for name in names:
+            return WeightFiles(found)
+    if ADAPTER_CONFIG in names:
+        raise _only_an_adapter(files.folder)
+    for name in files.names():
         _refuse_other_format(name)
     message = f"`{SINGLE_FILE}` is missing from `{files.folder}`, which has no other weights either"
-    if "adapter_config.json" in names:
-        raise Problem("file", SINGLE_FILE, message, "This is an adapter: merge it into its base model first")
     raise Problem("file", SINGLE_FILE, message, "Copy or download the model again")
+
+
+def configured_weights(folder: Path) -> str | None:
+    """The file that the config names, if it does. transformers admits the same values."""
+    value = _setting(folder / CONFIG_FILE, WEIGHTS_KEY)
+    if value is None:
+        return None
+    if not (is_inside(value) and value.endswith((".safetensors", ".safetensors.index.json"))):
+        message = (
+            f"`{WEIGHTS_KEY}` in `{CONFIG_FILE}` is {json.dumps(value)[:80]}, and must name a "
+            "`.safetensors` file or a `.safetensors.index.json` inside the model's folder"
+        )
+        raise Problem("config", WEIGHTS_KEY, message, "Correct it, or remove it to load the standard files")
+    return posixpath.normpath(value)
+
+
+def is_inside(name: object) -> TypeGuard[str]:
+    """Whether this is the name of a file in the model's folder or below it."""
+    if not isinstance(name, str) or "\0" in name:
+        return False
+    return posixpath.normpath(name).partition("/")[0] not in ("", ".", "..")
+
+
+def _read_index(folder: Path, index: str) -> WeightFiles:
+    """Its names start from the model's folder, wherever the index lies."""
+    weight_map = read_json(folder / index, "file").get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        message = f"`{index}` has no `weight_map` from tensors to files in its folder"
+        raise Problem("file", index, message, "Download it again")
+    for name in weight_map.values():
+        if not is_inside(name):
+            message = (
+                f"`weight_map` in `{index}` names {json.dumps(name)[:80]}, which is no file in its folder"
+            )
+            raise Problem("file", index, message, "Put the weights in the model's folder or in a subfolder")
+    weight_map = {tensor: posixpath.normpath(name) for tensor, name in weight_map.items()}
+    return WeightFiles(sorted(set(weight_map.values())), index, weight_map)
+
+
+def _setting(path: Path, key: str) -> object:
+    """A file that cannot be read is reported by whatever needs it."""
+    try:
+        return read_json(path, "config").get(key)
+    except Problem:
+        return None
+
+
+def _only_an_adapter(folder: Path) -> Problem:
+    base = _setting(folder / ADAPTER_CONFIG, "base_model_name_or_path")
+    owner = f"`{base}`" if base and isinstance(base, str) else "another model"
+    message = f"this is only an adapter for {owner} (`{ADAPTER_CONFIG}`), and adapters cannot be served"
+    hint = "Merge it into its base model with PEFT's `merge_and_unload()`, and serve the result"
+    return Problem("adapter", ADAPTER_CONFIG, message, hint)
 
 
 def damaged(path: Path, how: str) -> Problem:
@@ -131,11 +193,3 @@ def _refuse_other_format(name: str) -> None:
     if Path(name).suffix in OTHER_FORMATS:
         layout, hint = OTHER_FORMATS[Path(name).suffix]
         raise Problem("file", name, f"`{name}` is in {layout}, which cannot be served", hint)
-
-
-def _distinct(places: dict[str, object]) -> set[str | None]:
-    return {name if isinstance(name, str) else None for name in places.values()}
-
-
-def _is_inside(name: str | None) -> bool:
-    return name is not None and not Path(name).is_absolute() and ".." not in Path(name).parts

@@ -1,6 +1,7 @@
 """Makes one source of all the weight files' headers."""
 
 import io
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -8,16 +9,26 @@ from pathlib import Path
 from loguru import logger
 
 from shardline.problems import LFS_HINT, LFS_SIGNATURE, Problem, Problems, size_text, unreadable
-from shardline.weights import parts, pickles, safetensors
-from shardline.weights.files import GGUF_HINT, INDEX_FILES, Files, damaged, weight_files
+from shardline.weights import parts, pickles, safetensors, wrappers
+from shardline.weights.files import (
+    CONFIG_FILE,
+    GGUF_HINT,
+    INDEX_FILES,
+    WEIGHTS_KEY,
+    Files,
+    configured_weights,
+    damaged,
+    weight_files,
+)
 from shardline.weights.source import Header, Source
 
 HEADERS_AT_ONCE = 8
 
 
-def open_source(files: Files, problems: Problems) -> Source:
+def open_source(files: Files, problems: Problems, config_folder: Path | None = None) -> Source:
     """The headers are the truth; an index only says which files to look at."""
-    names, index, places = weight_files(files)
+    chosen = weight_files(files, config_folder)
+    names, index, places = chosen.names, chosen.index, chosen.weight_map
     source, headers = Source(paths=[files.folder / name for name in names]), {}
     with ThreadPoolExecutor(HEADERS_AT_ONCE) as pool:
         reads = {name: pool.submit(_read_header, files, name) for name in names}
@@ -25,8 +36,11 @@ def open_source(files: Files, problems: Problems) -> Source:
         try:
             headers[name] = read.result()
         except Problem as problem:
-            if index and name not in files.names():
+            is_absent = name not in files.names() and not os.path.lexists(files.folder / name)
+            if is_absent and index:
                 problem.message += f", though `{index}` lists it"
+            elif is_absent and name == configured_weights(config_folder or files.folder):
+                problem.message += f", though `{WEIGHTS_KEY}` in `{CONFIG_FILE}` names it"
             problems.add(problem)
             expected = {tensor for tensor, place in places.items() if place == name}
             source.lost = source.lost | expected if index and source.lost is not None else None
@@ -50,6 +64,7 @@ def open_source(files: Files, problems: Problems) -> Source:
         if (unused := f"{names[0]}.index.json") in INDEX_FILES and unused in files.names():
             logger.warning(f"`{unused}` is taken to be stale, since there is a `{names[0]}`")
         _check_numbering(files, names, source, problems)
+    wrappers.unwrap(source, problems)
     return source
 
 

@@ -1,214 +1,201 @@
 """A model on the hub. Its small files are fetched into the usual cache; its weights only when asked."""
 
 import io
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+import uuid
+from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-import huggingface_hub as hub
-from huggingface_hub import constants, errors
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+from huggingface_hub import constants
+from huggingface_hub.file_download import repo_folder_name
 from loguru import logger
 
 from shardline.problems import Problem
 from shardline.proto import control_pb2 as control
-from shardline.weights.files import INDEX_FILES, SIDE_FILES, SINGLE_FILE, Folder
+from shardline.weights.files import (
+    ADAPTER_CONFIG,
+    CONFIG_FILE,
+    INDEX_FILES,
+    SIDE_FILES,
+    SINGLE_FILE,
+    Folder,
+    configured_weights,
+    is_inside,
+    weight_files,
+)
+from shardline.weights.hub_client import (
+    READ_AHEAD_BYTES,
+    HubClient,
+    RemoteFile,
+    Unavailable,
+    UnknownRevision,
+)
 
+TOKENIZER_FILE = "tokenizer.json"
 SMALL_FILES = (
-    "config.json",
+    CONFIG_FILE,
+    # Early, so that an interrupted start cannot leave a snapshot that hides its adapter.
+    ADAPTER_CONFIG,
     "generation_config.json",
-    "tokenizer.json",
+    TOKENIZER_FILE,
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
-    "additional_chat_templates/tool_use.jinja",
+    "additional_chat_templates/*.jinja",
     "chat_template.json",
     "processor_config.json",
     *INDEX_FILES,
     *SIDE_FILES,
 )
 # Fetched only where there is no `tokenizer.json`.
-OLD_TOKENIZER_FILES = ("vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json")
+OLD_TOKENIZER_FILES = ("vocab.json", "merges.txt", "tokenizer.model", "tiktoken.model")
 # What a repository's own code may import or open.
-CODE_SUFFIXES = (".py", ".tiktoken", ".model")
-# Most headers fit, which saves a second request.
-READ_AHEAD_BYTES = 256 << 10
-LISTING_TIMEOUT_SECONDS = 10
-TOKEN_HINT = "Set `HF_TOKEN` to a token that may read it"
+CODE_FILES = ("*.py", "*.tiktoken", "*.model", "vocab.*", "merges.txt")
 
 
 class HubModel:
-    """Falls back on the cache alone when the hub cannot be reached."""
+    """As in the hub's client, the cached copy is used whenever the hub does not give the model."""
 
-    def __init__(self, source: control.ModelSource) -> None:
-        self.id, self._trusted = source.model_id, source.trust_remote_code
-        self.revision = source.revision or "main"
-        self.cache = Path(source.hub_cache or constants.HF_HUB_CACHE).absolute()
-        self.storage = self.cache / f"models--{self.id.replace('/', '--')}"
+    def __init__(self, source: control.ModelSource, needs_weights: bool = True) -> None:
+        self.id, self._revision = source.model_id, source.revision or "main"
+        self._trusted, self._needs_weights = source.trust_remote_code, needs_weights
+        self.cache = Path(source.hub_cache or constants.HF_HUB_CACHE).expanduser().absolute()
+        self.client = HubClient(self.id, self.cache)
+        with self.client.explained(self._revision):
+            self.storage = self.cache / repo_folder_name(repo_id=self.id, repo_type="model")
+        self._ref = self.storage / "refs" / self._revision
         self.listing = source.listing if source.HasField("listing") else self._list()
         if self.listing.HasField("problem"):
             found = self.listing.problem
             raise Problem(found.kind, found.subject, found.message, found.hint)
         self.commit = self.listing.commit
-        self.folder = self.storage / "snapshots" / self.commit
+        self.folder = self._snapshot(self.commit).folder
 
     def names(self) -> list[str]:
         return list(self.listing.names)
 
-    def open(self, name: str) -> BinaryIO:
-        if self.has(name):
-            return Folder(self.folder).open(name)
-        if self.listing.offline:
-            raise Unreachable("download", name, f"`{name}` is not in the cache, and {self.listing.offline}")
-        if name not in self.listing.names:
-            raise Problem("file", name, f"`{name}` is missing from `{self.id}` on the hub")
-        return io.BufferedReader(RemoteFile(self, name), READ_AHEAD_BYTES)
-
     def has(self, name: str) -> bool:
         return (self.folder / name).exists()
 
-    def url(self, name: str) -> str:
-        return hub.hf_hub_url(self.id, name, revision=self.commit)
+    def require(self, name: str) -> None:
+        """Refuses a file that is neither cached nor to be had."""
+        if self.has(name):
+            return
+        if self.listing.offline:
+            raise Problem("download", name, f"`{name}` is not in the cache, and {self.listing.offline}")
+        if name not in self.listing.names:
+            raise Problem("file", name, f"`{name}` is missing from `{self.id}` on the hub")
 
-    def fetch(self, name: str, revision: str) -> Path:
-        return Path(hub.hf_hub_download(self.id, name, revision=revision, cache_dir=self.cache))
+    def fetch(self, name: str) -> Path:
+        self.require(name)
+        self.client.download(name, self.commit)
+        return self.folder / name
 
-    @contextmanager
-    def request(self, name: str, wanted: str) -> Iterator[tuple[Iterator[bytes], int, int]]:
-        """Asks for a range of a file. Yields the bytes, the offset they really start at, and the size."""
-        headers = build_hf_headers() | {"Range": wanted, "Accept-Encoding": "identity"}
-        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-        with hub.get_session().stream(
-            "GET", self.url(name), headers=headers, follow_redirects=True, timeout=timeout
-        ) as response:
-            # No range of an empty file can be satisfied.
-            if response.status_code == 416:
-                yield iter(()), 0, 0
-                return
-            hf_raise_for_status(response)
-            if span := re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", "")):
-                yield response.iter_bytes(), int(span[1]), int(span[2])
-            else:
-                yield response.iter_bytes(), 0, int(response.headers["Content-Length"])
+    def open(self, name: str) -> BinaryIO:
+        self.require(name)
+        if not self.has(name):
+            found = self.client.metadata(name, self.commit)
+            if found.size is not None:
+                return io.BufferedReader(RemoteFile(self.client, name, self.commit, found), READ_AHEAD_BYTES)
+            # Without its size, a file can be judged only whole.
+            self.fetch(name)
+        return Folder(self.folder).open(name)
 
-    @contextmanager
-    def explained(self) -> Iterator[None]:
-        """Turns the hub client's errors into problems."""
-        try:
-            yield
-        except errors.GatedRepoError as error:
-            hint = f"Accept its terms at {constants.ENDPOINT}/{self.id}. {TOKEN_HINT}"
-            raise Problem(
-                "download", self.id, f"`{self.id}` is gated, and access was denied", hint
-            ) from error
-        except errors.RevisionNotFoundError as error:
-            message = f"`{self.id}` has no revision `{self.revision}`"
-            raise Problem("download", self.id, message, "Check `--revision`") from error
-        except errors.HFValidationError as error:
-            raise Problem("download", self.id, f"`{self.id}` is neither a folder nor a hub id") from error
-        except errors.HfHubHTTPError as error:
-            status = error.response.status_code
-            if status not in (401, 403, 404):
-                raise Unreachable("download", self.id, f"the hub answered with status {status}") from error
-            message = f"`{self.id}` is not a folder, and the hub has no such model for us (status {status})"
-            hint = f"Check the spelling. If the model is private: {TOKEN_HINT}"
-            raise Problem("download", self.id, message, hint) from error
-        except errors.OfflineModeIsEnabled as error:
-            raise Unreachable("download", self.id, "`HF_HUB_OFFLINE` is set") from error
-        except Exception as error:
-            # The client's HTTP library differs between its versions.
-            if type(error).__module__.startswith("httpx") or isinstance(
-                error, errors.LocalEntryNotFoundError
-            ):
-                raise Unreachable("download", self.id, f"the hub cannot be reached ({error})") from error
-            if isinstance(error, OSError):
-                message = f"`{self.id}` cannot be saved in `{self.cache}`: {error.strerror or error}"
-                hint = "Choose another place with `--huggingface-hub-cache`"
-                raise Problem("download", self.id, message, hint) from error
-            raise
+    def record_revision(self, commit: str) -> None:
+        """Points the cache's branch or tag at the commit, for starts without the hub.
+
+        The library does that with the first small file, which leaves the branch without weights until they
+        have all arrived. So we ask it for files by commit, and move the branch when nothing is lost by it.
+        """
+        if self._cached_commit() == commit:
+            return
+        # The cache may be read-only.
+        with suppress(OSError):
+            self._ref.parent.mkdir(parents=True, exist_ok=True)
+            draft = self._ref.with_name(f"{self._ref.name}.{uuid.uuid4().hex}.tmp")
+            draft.write_text(commit)
+            draft.replace(self._ref)
 
     def _list(self) -> control.HubListing:
+        commit = self._cached_commit()
+        cached = self._snapshot(commit)
+        is_usable = cached.has_tokenizer() and (cached.has_weights() or not self._needs_weights)
         try:
-            with self.explained():
-                return self._list_online()
-        except Unreachable as problem:
-            return self._list_cached(problem)
+            listing = self._list_online(patient=not is_usable)
+        except Problem as cause:
+            if cause.kind != "download":
+                raise
+            # A branch that was deleted is an error, and a commit stays what it was.
+            is_deleted = isinstance(cause, UnknownRevision) and commit != self._revision
+            is_refused = not isinstance(cause, Unavailable)
+            # Where the cache cannot stand in, a refusal says more than the name of a missing file.
+            if is_deleted or (is_refused and not is_usable and not cached.has_weights()):
+                raise
+            return self._list_cached(cached, cause)
+        if not cached.has_weights() or self._snapshot(listing.commit).has_weights():
+            self.record_revision(listing.commit)
+        return listing
 
-    def _list_online(self) -> control.HubListing:
-        info = hub.model_info(self.id, revision=self.revision, timeout=LISTING_TIMEOUT_SECONDS)
-        listed = (file.rfilename for file in info.siblings or [])
-        # Weights in subfolders are other formats, or other models.
-        names = sorted(name for name in listed if "/" not in name or name.endswith((".jinja", ".py")))
-        wanted = [*SMALL_FILES, *(() if "tokenizer.json" in names else OLD_TOKENIZER_FILES)]
-        wanted += [name for name in names if self._trusted and name.endswith(CODE_SUFFIXES)]
-        wanted = [name for name in wanted if name in names]
-        commit = info.sha
-        if wanted:
-            # Asking by the revision's name records its commit, for starts without a network. That commit may
-            # be newer than the listing's. Asked by commit, the client sends no request for a cached file.
-            commit = self.fetch(wanted[0], self.revision).parents[wanted[0].count("/")].name
-            for name in wanted[1:]:
-                self.fetch(name, commit)
+    def _list_online(self, patient: bool) -> control.HubListing:
+        info = self.client.model_info(self._revision, patient)
+        names = sorted(filter(is_inside, (file.rfilename for file in info.siblings or [])))
+        patterns = SMALL_FILES + (() if TOKENIZER_FILE in names else OLD_TOKENIZER_FILES)
+        patterns += CODE_FILES if self._trusted else ()
+        wanted = [name for pattern in patterns for name in names if fnmatchcase(name, pattern)]
+        commit = str(info.sha)
+        if wanted and commit != self._revision:
+            # A mirror's listing can lag behind its files. The client goes by the files.
+            commit = str(self.client.metadata(wanted[0], self._revision, patient).commit_hash)
+        for name in wanted:
+            self.client.download(name, commit)
+        index = configured_weights(self._snapshot(commit).folder) if self._needs_weights else None
+        if index and index.endswith(".json") and index in names:
+            self.client.download(index, commit)
         return control.HubListing(commit=commit, names=names, pipeline_tag=info.pipeline_tag or None)
 
-    def _list_cached(self, cause: Problem) -> control.HubListing:
-        folder = self._cached_folder()
-        if folder is None:
+    def _list_cached(self, cached: "Snapshot", cause: Problem) -> control.HubListing:
+        if not (names := cached.names()):
             message = f"`{self.id}` is not a folder or in the cache at `{self.cache}`, and {cause}"
             hint = "Where there is a network, run `shardline download-weights` with the same cache"
-            raise Problem("download", self.id, message, hint) from cause
-        logger.info(f"Using the cached copy of `{self.id}`, because {cause}")
-        names = Folder(folder).names()
+            raise Problem(
+                "download", self.id, message, ". ".join(filter(None, [cause.hint, hint]))
+            ) from cause
+        level = "INFO" if constants.HF_HUB_OFFLINE else "WARNING"
+        logger.log(level, f"Using the cached copy of `{self.id}`, because {cause}")
         # Weights that were never fetched should be reported as that, and not as a damaged model.
-        if not any(kind in name for name in names for kind in (".safetensors", ".bin", ".pt")):
+        is_adapter = ADAPTER_CONFIG in names and CONFIG_FILE not in names
+        if not is_adapter and not any(
+            kind in name for name in names for kind in (".safetensors", ".bin", ".pt")
+        ):
             names.append(SINGLE_FILE)
-        return control.HubListing(commit=folder.name, names=names, offline=cause.message)
+        return control.HubListing(commit=cached.folder.name, names=names, offline=cause.message)
 
-    def _cached_folder(self) -> Path | None:
-        reference = self.storage / "refs" / self.revision
-        commit = reference.read_text().strip() if reference.is_file() else self.revision
-        folder = self.storage / "snapshots" / commit
-        return folder if folder.is_dir() else None
+    def _cached_commit(self) -> str:
+        """A revision that the cache has no branch or tag for is taken to be a commit."""
+        try:
+            return self._ref.read_text().strip() or self._revision
+        except OSError:
+            return self._revision
 
-
-class RemoteFile(io.RawIOBase):
-    """Reads by range request."""
-
-    def __init__(self, model: HubModel, name: str) -> None:
-        self._model, self._name, self._position = model, name, 0
-        self._size = 0
-        self._start = self._fetch(READ_AHEAD_BYTES)
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._size)[whence])
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        found = self._start[self._position :][: len(buffer)]
-        if not found and self._position < self._size:
-            found = self._fetch(len(buffer))
-        buffer[: len(found)] = found
-        self._position += len(found)
-        return len(found)
-
-    def _fetch(self, count: int) -> bytes:
-        model, wanted = self._model, f"bytes={self._position}-{self._position + count - 1}"
-        with model.explained(), model.request(self._name, wanted) as (pieces, offset, self._size):
-            # A server that ignores the range must not make us keep the whole file, or read past the range.
-            found = bytearray()
-            while len(found) < count and (piece := next(pieces, b"")):
-                found += piece[max(0, self._position - offset) :]
-                offset += len(piece)
-            return bytes(found[:count])
+    def _snapshot(self, commit: str) -> "Snapshot":
+        return Snapshot(self.storage / "snapshots" / commit)
 
 
-class Unreachable(Problem):
-    """The hub gave no answer, or one that another try may change."""
+class Snapshot(Folder):
+    """What the cache holds of one commit, which may be nothing."""
+
+    def names(self) -> list[str]:
+        paths = (Path(folder, name) for folder, _, names in os.walk(self.folder) for name in names)
+        return sorted(str(path.relative_to(self.folder)) for path in paths)
+
+    def has_tokenizer(self) -> bool:
+        return any(os.access(self.folder / name, os.R_OK) for name in (TOKENIZER_FILE, *OLD_TOKENIZER_FILES))
+
+    def has_weights(self) -> bool:
+        try:
+            return all(os.access(self.folder / name, os.R_OK) for name in weight_files(self).names)
+        except Problem:
+            return False

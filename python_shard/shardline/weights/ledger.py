@@ -3,19 +3,17 @@
 import difflib
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import replace
 
 import torch
 from loguru import logger
 
 from shardline.problems import Problem, Problems
-from shardline.weights.pickles import Member
+from shardline.weights.pickles import share_storage
+from shardline.weights.safetensors import OpaqueTensor
 from shardline.weights.source import Source, StoredTensor
-from shardline.weights.stored import FileTensor, read_block
+from shardline.weights.stored import read_block
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-# Left in front of names by DistributedDataParallel, torch.compile and PEFT.
-WRAPPERS = ("module.", "_orig_mod.", "base_model.model.")
 NOT_NEEDED = re.compile(
     # Saved by old versions of transformers, though they are computed rather than learnt.
     r"\.(attn\.bias|attention\.bias|masked_bias|rotary_emb\.inv_freq|version)$"
@@ -33,11 +31,6 @@ class Ledger:
     def __init__(self, source: Source, problems: Problems) -> None:
         self.source, self.problems = source, problems
         self.tensors = dict(source.tensors)
-        for name in [name for name in source.tensors if name.startswith(WRAPPERS)]:
-            tensor = self.tensors.pop(name)
-            while name.startswith(WRAPPERS):
-                name = name.removeprefix(next(filter(name.startswith, WRAPPERS)))
-            self.tensors[name] = tensor
         # Those whose pieces have been added to `tensors`.
         self.stacks: set[str] = set()
         self._asked: set[str] = set()
@@ -48,9 +41,8 @@ class Ledger:
         return tensor.shape if (tensor := self.tensors.get(name)) else ()
 
     def are_one(self, name: str, other: str) -> bool:
-        """A pickle stores tied weights once, under both names."""
-        one, two = (self.tensors.get(each) for each in (name, other))
-        return isinstance(one, FileTensor | Member) and replace(one, name=two.name if two else "") == two
+        one, two = self.tensors.get(name), self.tensors.get(other)
+        return one is not None and two is not None and share_storage(one, two)
 
     def find(
         self, name: str, shape: tuple[int, ...] | None, dtypes: Collection[torch.dtype] = FLOATS
@@ -64,6 +56,8 @@ class Ledger:
             found, wanted = (
                 str(dtype).removeprefix("torch.") for dtype in (tensor.dtype, next(iter(dtypes)))
             )
+            if isinstance(tensor, OpaqueTensor):
+                found = tensor.stored_type
             message = f"`{name}` is stored as {found}, not as {'floats' if dtypes is FLOATS else wanted}"
             self.refuse(name, message, "It belongs to a quantized layout that is not supported")
             return None
@@ -109,9 +103,7 @@ class Ledger:
     def _is_nonzero(self, name: str) -> bool:
         tensor = self.tensors[name]
         # One that is still on the hub is judged when the shards build the model.
-        return (
-            len(tensor.shape) == 1
-            and all(tensor.shape)
-            and tensor.path.exists()
-            and bool(read_block(tensor).any())
-        )
+        if len(tensor.shape) != 1 or not all(tensor.shape) or not tensor.path.exists():
+            return False
+        block = read_block(tensor)
+        return bool((block if block.dtype in FLOATS else block.view(torch.uint8)).any())

@@ -4,7 +4,7 @@ import io
 import math
 import struct
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -20,7 +20,7 @@ from shardline.weights.unpickler import Strided, Unpickler, plain
 
 OLD_MAGIC = b"\x8a\x0a" + 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 # Where trainers keep the weights, beside their own state.
-WRAPPERS = ("model", "module", "state_dict")
+WRAPPERS = ("model", "module", "state_dict", "model_state_dict")
 SETTINGS = ("cfg", "args")
 MOST_INDEX_BYTES = 100_000_000
 
@@ -46,6 +46,11 @@ class Member:
         return FileTensor(self.name, self.shape, self.dtype, self.path, start, self.row_stride).read(
             rows, columns
         )
+
+
+def share_storage(one: StoredTensor, other: StoredTensor) -> bool:
+    """A pickle stores tied weights once, under both names."""
+    return isinstance(one, FileTensor | Member) and replace(one, name=other.name) == other
 
 
 def read_header(file: BinaryIO, size: int, path: Path) -> Header:

@@ -7,6 +7,7 @@ that are remote or cut short, and reads that stay within a memory budget.
 import json
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO
@@ -19,23 +20,34 @@ from shardline.weights.source import Header, StoredTensor
 from shardline.weights.stored import FileTensor
 
 DTYPES = {
+    "C64": torch.complex64,
     "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
     "F8_E8M0": torch.float8_e8m0fnu,
     "I64": torch.int64,
     "I32": torch.int32,
     "I16": torch.int16,
     "I8": torch.int8,
+    "U64": torch.uint64,
     "U32": torch.uint32,
     "U16": torch.uint16,
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
 MOST_HEADER_BYTES = 100_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class OpaqueTensor(FileTensor):
+    """The bytes of a tensor whose type we cannot read. That matters only if the model needs the tensor."""
+
+    stored_type: str = ""
 
 
 def read_header(file: BinaryIO, size: int, path: Path) -> Header:
@@ -52,14 +64,18 @@ def read_header(file: BinaryIO, size: int, path: Path) -> Header:
         entries = json.loads(file.read(data_start - 8))
         entries.pop("__metadata__", None)
         for name, entry in entries.items():
-            if entry["dtype"] not in DTYPES:
-                message = f"`{name}` in `{path.name}` has the unknown type `{entry['dtype']}`"
-                raise Problem("file", path.name, message)
-            (begin, end), shape, dtype = entry["data_offsets"], tuple(entry["shape"]), DTYPES[entry["dtype"]]
-            counts = all(isinstance(count, int) and count >= 0 for count in (begin, *shape))
-            if not counts or math.prod(shape) * dtype.itemsize != end - begin:
+            (begin, end), shape = entry["data_offsets"], tuple(entry["shape"])
+            dtype, offset = DTYPES.get(entry["dtype"]), data_start + begin
+            counts = all(isinstance(count, int) and count >= 0 for count in (begin, end - begin, *shape))
+            if not counts or (dtype and math.prod(shape) * dtype.itemsize != end - begin):
                 raise damaged(path, f"has a damaged header: the bytes of `{name}` do not match its shape")
-            tensors.append(FileTensor(name, shape, dtype, path, data_start + begin))
+            if dtype:
+                tensors.append(FileTensor(name, shape, dtype, path, offset))
+            else:
+                stored_type = str(entry["dtype"])[:20]
+                tensors.append(
+                    OpaqueTensor(name, (end - begin,), torch.bits8, path, offset, None, stored_type)
+                )
             spans.append((data_start + begin, data_start + end, name))
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise damaged(path, f"has a damaged header: {type(error).__name__}: {error}") from error

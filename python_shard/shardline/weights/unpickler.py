@@ -19,6 +19,13 @@ STORAGE_TYPES = {
     "ByteStorage": torch.uint8,
     "UntypedStorage": torch.uint8,
     "BoolStorage": torch.bool,
+    "ComplexDoubleStorage": torch.complex128,
+    "ComplexFloatStorage": torch.complex64,
+    "QInt32Storage": torch.qint32,
+    "QInt8Storage": torch.qint8,
+    "QUInt8Storage": torch.quint8,
+    "QUInt4x2Storage": torch.quint4x2,
+    "QUInt2x4Storage": torch.quint2x4,
 }
 DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 MOST_DEPTH = 8
