@@ -383,6 +383,7 @@ def test_templates_code_and_the_chosen_tokenizer_are_carried_and_nothing_else(ll
     ]:
         path.parent.mkdir(exist_ok=True)
         path.write_text("{{ 1 }}")
+    edit_json(model / "config.json", auto_map={"AutoModel": "code.layers.Model"})
     quantize(model, tmp_path / "own", method="rtn")
     assert {name for name in contents(tmp_path / "own") if "/" in name} == carried
 

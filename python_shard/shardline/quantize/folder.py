@@ -3,8 +3,9 @@
 import fcntl
 import hashlib
 import json
+import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,27 @@ def digest_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _common_mode(paths: Iterable[Path]) -> int:
+    """The permissions that all these paths give."""
+    mode = 0o777
+    for status in map(Path.stat, paths):
+        mode &= status.st_mode
+        # What we write belongs to our group, whose members are mere others to a file of another group.
+        if status.st_gid != os.getegid():
+            mode &= 0o707 | (status.st_mode & 0o007) << 3
+    return mode
+
+
+def _restrict(draft: Path, originals: Iterable[Path]) -> None:
+    """Takes away each permission that an original lacks. The umask has taken its own already."""
+    mode = draft.stat().st_mode & 0o777
+    if (narrower := mode & (_common_mode(originals) | 0o400)) != mode:
+        try:
+            draft.chmod(narrower)
+        except OSError as error:
+            logger.warning(f"The output's disk does not keep the source's permissions: {error.strerror}")
+
+
 class Folder:
     """`docs/quantizing.md` describes the state file, which is the report too."""
 
@@ -39,6 +61,8 @@ class Folder:
         self.path, self.work = path, path / WORK_FOLDER
         self.scratch = self.work / "scratch"
         self.state: dict[str, Any] = {}
+        # The source's weight files. What is made from them gets no permission that one of them lacks.
+        self._sources: Sequence[Path] = ()
         if path.exists() and not path.is_dir():
             raise Problem("output", str(path), f"`{path}` is a file, and the output is a folder")
         if (path / STATE_FILE).exists():
@@ -50,8 +74,8 @@ class Folder:
             raise Problem("output", str(path), message, "Choose a new or empty folder")
 
     @contextmanager
-    def claimed(self, inputs: dict[str, Any]) -> Iterator[None]:
-        """`inputs` is all that the result depends on."""
+    def claimed(self, inputs: dict[str, Any], sources: Sequence[Path]) -> Iterator[None]:
+        """`inputs` is all that the result depends on, and `sources` are the weight files."""
         before = self.state.get("inputs", inputs)
         if changed := [key for key in inputs if before.get(key) != inputs[key]]:
             old, new = (str(each.get(changed[0]))[:16] for each in (before, inputs))
@@ -59,6 +83,8 @@ class Folder:
                 f"`{self.path}` was started with other inputs: its {changed[0]} was {old}, and is now {new}"
             )
             raise Problem("output", str(self.path), message, FRESH_HINT)
+        self._sources = sources
+        self.path.mkdir(_common_mode(path.parent for path in sources) | 0o700, parents=True, exist_ok=True)
         with self._locked():
             self.clear_scratch()
             if not self.state:
@@ -77,7 +103,8 @@ class Folder:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        self.work.mkdir(parents=True, exist_ok=True)
+        # It holds the calibration tokens, and drafts whose permissions are not set yet.
+        self.work.mkdir(0o700, exist_ok=True)
         with (self.work / "lock").open("ab") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -93,8 +120,20 @@ class Folder:
         self.state |= changes
         self.write_json(STATE_FILE, self.state)
 
-    def write_json(self, name: str, value: object) -> None:
+    def write_json(self, name: str, value: object, original: Path | None = None) -> None:
+        """`original` is the file that it is made from, if that is not the weights."""
         (draft := self.scratch / "draft.json").write_text(json.dumps(value, indent=2, allow_nan=False) + "\n")
+        _restrict(draft, [original] if original and original.exists() else self._sources)
+        commit(draft, self.path / name)
+
+    def copy(self, name: str, original: Path) -> None:
+        shutil.copyfile(original, draft := self.scratch / "draft")
+        _restrict(draft, [original])
+        depth = name.count("/")
+        # Each subfolder on the way is as closed as the original's.
+        for level in reversed(range(depth)):
+            mode = _common_mode([original.parents[level]]) | 0o700
+            (self.path / name).parents[level].mkdir(mode, exist_ok=True)
         commit(draft, self.path / name)
 
     def draft(self, entries: Mapping[str, Entry]) -> TensorFile:
@@ -102,6 +141,7 @@ class Folder:
 
     def add(self, file: TensorFile, name: str) -> None:
         """It counts once the state is saved."""
+        _restrict(file.path, self._sources)
         file.commit(self.path / name)
         self.state["files"][name] = digest_of(self.path / name)
 

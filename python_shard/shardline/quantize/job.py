@@ -22,7 +22,7 @@ from shardline.problems import Problems, size_text
 from shardline.proto import control_pb2 as control
 from shardline.quantize.block_writer import BlockWriter, Tools
 from shardline.quantize.calibration import HELD_OUT_SAMPLES, Samples, Vocabulary, read_samples
-from shardline.quantize.companions import companions_of, is_companion
+from shardline.quantize.companions import ModelFiles, companions_of
 from shardline.quantize.console import Console, time_left
 from shardline.quantize.folder import Folder, digest_of
 from shardline.quantize.gptq import USUAL_DAMPING
@@ -52,6 +52,7 @@ class Refused(Exception):
 class Job:
     def __init__(self, options: Options, console: Console) -> None:
         self._options, self._console = options, console
+        self._source = options.source()
         self._budget = options.max_cpu_memory or host.free_bytes() + host.resident_bytes()
         self._cores, self._folder = (
             len(os.sched_getaffinity(0)),
@@ -60,7 +61,7 @@ class Job:
 
     def run(self) -> None:
         options, folder = self._options, self._folder
-        findings = self._check(options.source(), options.tokenizer)
+        findings = self._check(self._source, options.tokenizer)
         self._device = torch.device(findings.deployment.device)
         vocabulary = Vocabulary(findings.text, findings.vocabulary)
         companions = self._fetch(findings)
@@ -87,8 +88,8 @@ class Job:
             needs.check(outline, folder, self._budget, self._device)
             # Only the first run loads the whole source.
             if not folder.has(SAMPLES):
-                self._check(options.source(), options.tokenizer, length)
-        with folder.claimed(self._inputs(outline, samples, count, length)):
+                self._check(self._source, options.tokenizer, length)
+        with folder.claimed(self._inputs(outline, samples, count, length), outline.recipe.source.paths):
             if folder.state.get("complete"):
                 logger.info(f"`{folder.path}` is complete already")
             else:
@@ -105,6 +106,7 @@ class Job:
         settings = control.Settings(
             model=source,
             tokenizer=tokenizer,
+            ignore_adapter=self._options.ignore_adapter,
             device=None if self._options.device == "auto" else self._options.device,
             shards=1,
             cores=self._cores,
@@ -127,20 +129,17 @@ class Job:
 
     def _fetch(self, findings: control.Findings) -> dict[str, Path]:
         """Downloads what a hub model lacks, and returns the files that go into the output as they are."""
+        files = ModelFiles.of_folder(Path(findings.deployment.config_folder))
         if findings.HasField("listing"):
             from shardline.weights import download, hub
 
-            source = self._options.source()
-            source.listing.CopyFrom(findings.listing)
-            model = hub.HubModel(source)
-            with model.explained():
-                for name in model.names():
-                    if is_companion(name) and not model.has(name):
-                        model.fetch(name, model.commit)
+            # From here on the hub is not asked again, so a branch that moves changes nothing.
+            self._source.listing.CopyFrom(findings.listing)
+            model = hub.HubModel(self._source)
+            files = ModelFiles(model.names(), set(model.names()).__contains__, model.fetch)
             if findings.needs_download:
-                download.fetch_weights(source, self._console.transfer)
-        tokenizer = Path(findings.text.tokenizer_path) if self._options.tokenizer else None
-        return companions_of(Path(findings.deployment.config_folder), tokenizer, self._folder.path)
+                download.fetch_weights(self._source, self._console.transfer)
+        return companions_of(files, Path(findings.text.tokenizer_path) if self._options.tokenizer else None)
 
     def _inputs(self, outline: Outline, samples: Samples | None, count: int, length: int) -> dict[str, Any]:
         """By content, so that a run can continue on another machine or from another path."""
@@ -186,7 +185,7 @@ class Job:
         options, folder = self._options, self._folder
         if folder.has(SAMPLES):
             return Samples(*(tokens() for tokens in folder.kept(SAMPLES, torch.device("cpu"))))
-        with self._speaker(options.source(), options.tokenizer, length) as speaker:
+        with self._speaker(self._source, options.tokenizer, length) as speaker:
             if read is None:
                 purpose = f"{count} samples of {length} tokens to calibrate on, and " * bool(count)
                 logger.info(

@@ -1,7 +1,6 @@
 """What the output will hold, file by file. It is worked out from headers, before any weight is read."""
 
 import math
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,12 +18,13 @@ from shardline.quantize.folder import Folder
 from shardline.quantize.grid import Scheme
 from shardline.quantize.options import Options
 from shardline.quantize.stored_form import StoredForm
-from shardline.quantize.tensor_file import Entry
-from shardline.weights.files import INDEX_FILES, SIDE_FILES
+from shardline.quantize.tensor_file import DTYPE_NAMES, Entry
+from shardline.weights.files import CONFIG_FILE, INDEX_FILES, SIDE_FILES, WEIGHTS_KEY
 from shardline.weights.handles import Matrix, layer_number
 from shardline.weights.ledger import NOT_NEEDED
 from shardline.weights.plan import ShardPlan
 from shardline.weights.source import StoredTensor
+from shardline.weights.wrappers import adapter_tensors
 
 GROUP_SIZES = (128, 64, 32, 16, -1)
 # Where the weights describe themselves, nothing else names their class.
@@ -73,26 +73,27 @@ class Outline:
     def describe(self, folder: Folder, companions: dict[str, Path]) -> None:
         """Writes all but the weights. `config.json` comes last, so that half a model never looks whole."""
         for name, path in companions.items():
-            (folder.path / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, folder.path / name)
-        config, settings = dict(self.recipe.config), self.form.settings(self._left_dense())
+            folder.copy(name, path)
+        # The output's weights have the standard names.
+        config = {key: value for key, value in self.recipe.config.items() if key != WEIGHTS_KEY}
+        original, settings = self.recipe.folder / CONFIG_FILE, self.form.settings(self._left_dense())
         if "generation_config.json" not in companions:
             ids = {
                 key: config[key] for key in config if key.endswith("_token_id") and config[key] is not None
             }
-            folder.write_json("generation_config.json", ids)
+            folder.write_json("generation_config.json", ids, original)
         places = {name: shard.name for shard in (*self.shards, self.rest) for name in shard.entries}
         index = {"metadata": {"total_size": self.bytes()}, "weight_map": dict(sorted(places.items()))}
         folder.write_json(INDEX_FILES[0], index)
         if not self.form.is_awq:
-            folder.write_json(SIDE_FILES[0], settings)
+            folder.write_json(SIDE_FILES[0], settings, original)
         defaults: dict[str, Any] = {"architectures": ARCHITECTURES.get(config["model_type"])}
         if "torch_dtype" not in config:
             defaults["dtype"] = str(self._dtype).removeprefix("torch.")
         config |= {key: value for key, value in defaults.items() if value and not config.get(key)}
         rows = {"vocab_size": self.model.vocabulary}
         config |= {"text_config": config["text_config"] | rows} if "text_config" in config else rows
-        folder.write_json("config.json", config | {"quantization_config": settings})
+        folder.write_json(CONFIG_FILE, config | {"quantization_config": settings}, original)
 
     def _left_dense(self) -> list[str]:
         """Linear modules that another reader would expect to be quantized. All know to spare a router."""
@@ -126,9 +127,12 @@ class Outline:
         table = f"{self.names.module_of(self.model.tokens.matrix.slices[0].tensor)}.weight"  # type: ignore[union-attr]
         numbers = {block.number for block in self.blocks}
         copied: dict[int | None, dict[str, StoredTensor]] = {number: {} for number in (*numbers, None)}
+        # Adapter tensors get this far only under `--ignore-adapter`, and unwritable types only if unused.
+        dropped = {*self._stacks, *adapter_tensors(self.recipe.source)}
+        dropped |= {name for name, tensor in tensors.items() if tensor.dtype not in DTYPE_NAMES}
         for name, tensor in tensors.items():
             is_second_name = tied and name == "lm_head.weight" != table
-            if not (name in quantized or name in self._stacks or is_second_name or NOT_NEEDED.search(name)):
+            if not (name in quantized or name in dropped or is_second_name or NOT_NEEDED.search(name)):
                 copied[number if (number := layer_number(name)) in numbers else None][name] = tensor
         blocks: list[Block | None] = [*self.blocks, None]
         for index, block in enumerate(blocks):

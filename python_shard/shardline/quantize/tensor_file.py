@@ -31,7 +31,7 @@ class TensorFile:
     """It has another name until `commit`."""
 
     def __init__(self, path: Path, entries: Mapping[str, Entry]) -> None:
-        self._path, self.entries = path, entries
+        self.path, self.entries = path, entries
         header: dict[str, object] = {"__metadata__": {"format": "pt"}}
         self._offsets, end = {}, 0
         # The widest types first, so that every tensor is aligned.
@@ -47,7 +47,7 @@ class TensorFile:
     def write(self, name: str, rows: Tensor, first_row: int = 0) -> None:
         entry = self.entries[name]
         stored = rows.to("cpu", entry.dtype).contiguous().reshape(-1).view(torch.uint8)
-        with self._path.open("r+b") as file:
+        with self.path.open("r+b") as file:
             file.seek(
                 self._start
                 + self._offsets[name]
@@ -63,11 +63,11 @@ class TensorFile:
 
     def read(self, name: str) -> Tensor:
         entry, offset = self.entries[name], self._start + self._offsets[name]
-        return read_block(FileTensor(name, entry.shape, entry.dtype, self._path, offset)).view(entry.shape)
+        return read_block(FileTensor(name, entry.shape, entry.dtype, self.path, offset)).view(entry.shape)
 
     def commit(self, path: Path) -> None:
         assert not self._unwritten, f"`{min(self._unwritten)}` was never written"
-        commit(self._path, path)
+        commit(self.path, path)
 
 
 def commit(draft: Path, path: Path) -> None:
