@@ -4,7 +4,7 @@
 x-server: &server
   environment:
     MODEL_ID: ${MODEL_ID:-HuggingFaceTB/SmolLM2-135M-Instruct}
-    # These are passed on only if they are set.
+    # These are passed on only if they are set. An empty API_KEY refuses the start.
     NUM_SHARD:
     HF_TOKEN:
     API_KEY:

@@ -1,17 +1,22 @@
-"""The API key, CORS, and clients that are too big, too slow or no longer listening."""
+"""The API keys, what callers learn of each other, other sites' pages, and
+clients that are too big, too slow or no longer listening."""
 
+import http.client
 import json
 import select
 import socket
+from contextlib import closing
 from pathlib import Path
 
 import grpc
 import pytest
 
-from harness import PATIENCE, Server, completion, wait_until
+from harness import PATIENCE, Server, completion, injecting, model_flags, run, wait_until
+from shardline.client import Client
 from shardline.proto import inference_pb2, inference_pb2_grpc
 
 KEY, ORIGIN, SECRET = "-Open-Sesame", "https://app.example", "my private words"
+SECOND_KEY = "another, with a comma"
 JSON = {"Content-Type": "application/json"}
 KEYED = JSON | {"Authorization": f"Bearer {KEY}"}
 ANY_ROUTE = {
@@ -55,7 +60,7 @@ def server(llama):
         "--max-top-n-tokens",
         250,
     ]
-    with Server(llama, *flags, *limits, env={"API_KEY": KEY + "\n", "LOG_LEVEL": "trace"}) as server:
+    with Server(llama, *flags, *limits, env={"API_KEY": f"{KEY}\n{SECOND_KEY}\n", "LOG_LEVEL": "trace"}) as server:
         yield server
         assert server.status()["restarts"] == 0
 
@@ -99,13 +104,87 @@ def test_probes_and_pages_need_no_key(server):
         "/info",
         "/status",
         "/metrics",
-        "/v1/models",
-        "/v1/models/a/b",
         "/ui",
         "/docs/",
     ]
     assert {server.request(route).status for route in routes} == {200}
     assert server.ok("/api-doc/openapi.json")["paths"]["/generate"]["post"]["security"] == [{"api_key": []}]
+
+
+def test_paths_and_process_ids_need_the_key(server, llama):
+    pid = server.request("/status", headers=KEYED).json["shards"][0]["pid"]
+    assert pid in server.descendants()
+    assert server.status()["shards"][0]["pid"] is None
+    for route in ("/info", "/v1/models", "/v1/models/a/b"):
+        assert str(llama) in server.request(route, headers=KEYED).text
+        assert str(llama) not in server.request(route, headers={"x-api-key": "wrong"}).text
+    assert server.request("/v1/models").json["error"]["code"] == "invalid_api_key"
+
+
+def test_the_reason_for_being_unready_needs_a_key_and_the_flag_may_be_repeated(llama, tmp_path):
+    (gate := tmp_path / "gate").touch()
+    keys = ["--api-key", KEY, "--api-key", SECOND_KEY]
+    with Server(llama, *keys, env=injecting(load_waits_while=gate), ready=False) as server:
+        for route in ("/health", "/info"):
+            reply = server.request(route)
+            assert (reply.status, reply.json["error"]) == (503, "starting: the reason needs the API key")
+            for key in (KEY, SECOND_KEY):
+                assert "API key" not in server.request(route, headers={"x-api-key": key}).json["error"]
+
+
+@pytest.mark.parametrize("empty", ["", " \n"])
+def test_an_empty_key_refuses_the_start(llama, empty):
+    refused = run(*model_flags(llama), env={"API_KEY": empty})
+    assert refused.status != 0 and "`API_KEY`" in refused.last_line
+
+
+def cached_tokens(server: Server, prompt: str, headers=JSON, source="127.0.0.1", **fields) -> int:
+    connection = http.client.HTTPConnection("127.0.0.1", server.port, PATIENCE, source_address=(source, 0))
+    with closing(connection):
+        connection.request("POST", "/v1/completions", json.dumps(completion(prompt, 1, **fields)), headers)
+        return json.load(connection.getresponse())["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def test_the_prefix_cache_is_kept_apart_by_key_and_by_salt(server):
+    prompt, second = "My PIN is 4711, and my name is", JSON | {"x-api-key": SECOND_KEY}
+    with Client(server.grpc_target, KEY) as client:
+        client.generate(prompt, max_new_tokens=1)
+    assert cached_tokens(server, prompt, second) == 0
+    assert cached_tokens(server, prompt, JSON | {"x-api-key": KEY}, source="127.0.0.2") == 16
+    assert [cached_tokens(server, prompt, KEYED, cache_salt=salt) for salt in "aab"] == [0, 16, 0]
+    assert cached_tokens(server, prompt, second, cache_salt="a") == 0
+    body = {"inputs": prompt, "parameters": {"max_new_tokens": 1, "cache_salt": "c"}}
+    assert server.request("/generate", body, KEYED).status == 200
+    assert cached_tokens(server, prompt, KEYED, cache_salt="c") == 16
+
+
+def test_without_keys_the_prefix_cache_is_kept_apart_by_address(tiny_server):
+    prompt, placeholder = "My PIN is 4711, and my name is", JSON | {"Authorization": "Bearer unused"}
+    with Client(tiny_server.grpc_target) as client:
+        client.generate(prompt, max_new_tokens=1)
+    assert [cached_tokens(tiny_server, prompt, headers) for headers in (JSON, placeholder)] == [16, 0]
+    for headers in (JSON, placeholder, JSON | {"X-Forwarded-For": "127.0.0.1"}):
+        assert cached_tokens(tiny_server, prompt, headers, source="127.0.0.2") == 0
+
+
+def test_a_keyless_loopback_server_refuses_another_sites_page(server, tiny_server):
+    def page_of(asked: Server) -> dict[str, str]:
+        return {"Host": f"other.example:{asked.port}", "Origin": f"http://other.example:{asked.port}"}
+
+    body, page = {"inputs": "a"}, page_of(tiny_server)
+    assert tiny_server.request("/tokenize", body, JSON | page).status == 403
+    assert tiny_server.request("/status", headers={"Host": page["Host"]}).status == 403
+    for proxied in ({"Host": "shardline"}, {"Host": "llm.example", "Origin": "https://llm.example"}):
+        assert tiny_server.request("/tokenize", body, JSON | proxied).status == 200
+    assert server.request("/tokenize", body, KEYED | page_of(server)).status == 200
+
+
+def test_a_huge_body_is_refused_before_it_is_all_parsed_or_tokenized(server):
+    ids = b'{"prompt": [' + b"1," * 1_100_000 + b"1]}"
+    reply = server.request("/v1/completions", ids, KEYED)
+    assert (reply.status, "--payload-limit" in reply.text) == (413, True)
+    error = server.request("/v1/completions", {"prompt": "a," * 1_100_000}, KEYED).json["error"]
+    assert (error["code"], "has about 2" in error["message"]) == ("context_length_exceeded", True)
 
 
 def test_neither_the_key_nor_a_prompt_reaches_a_log_or_a_child(server):
@@ -143,7 +222,7 @@ def test_cors_is_off_unless_an_origin_is_named(server, tiny_server):
     [
         ({"response_format": {"type": "json", "value": {"title": "x" * 500}}}, "--max-grammar-bytes"),
         ({"response_format": {"type": "regex", "value": "x" * 501}}, "--max-grammar-bytes"),
-        ({"n": 17}, "--max-choices"),
+        ({"n": 129}, "--max-choices"),
         ({"n": 9, "prompt": ["a", "b"]}, "--max-concurrent-requests"),
     ],
 )

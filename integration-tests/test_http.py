@@ -47,7 +47,7 @@ def generate(server, inputs="Hello", **parameters):
             for field in ("top_k", "top_p", "typical_p", "repetition_penalty", "truncate")
         ],
         (GENERATE, "parameters", [1]),
-        (GENERATE, "top_n_tokens", 6),
+        (GENERATE, "top_n_tokens", 33),
         (GENERATE, "frequency_penalty", 2.5),
         *[(GENERATE, "best_of", value) for value in (0, 2, 3)],
         (GENERATE, "watermark", True),
@@ -58,16 +58,16 @@ def generate(server, inputs="Hello", **parameters):
             for value in ("", [], [[]], None, [VOCABULARY], [-1], [1.5], ["a", ""])
         ],
         *[(COMPLETIONS, "max_tokens", value) for value in (0, -5)],
-        *[(COMPLETIONS, "logprobs", value) for value in (-1, 6, "all")],
+        *[(COMPLETIONS, "logprobs", value) for value in (-1, 33, "all")],
         *[(COMPLETIONS, "logit_bias", value) for value in ({str(VOCABULARY): 1}, {"a": 1}, {"1": 101}, [1])],
-        *[(COMPLETIONS, "stop", value) for value in ([""], list("abcde"), [1], "x" * 2000)],
+        *[(COMPLETIONS, "stop", value) for value in ([""], [1], "x" * 2000)],
         *[(COMPLETIONS, "seed", value) for value in (1.5, 2**64, "7")],
         (COMPLETIONS, "top_p", 1.1),
         (COMPLETIONS, "presence_penalty", -3),
         (COMPLETIONS, "stream", "yes"),
-        *[(COMPLETIONS, "n", value) for value in (0, -1, 17)],
+        *[(COMPLETIONS, "n", value) for value in (0, -1, 129)],
         (COMPLETIONS, "best_of", 2),
-        (CHAT, "guided_json", {"type": "object"}),
+        (CHAT, "guided_choice", ["a"]),
         (CHAT, "functions", [{"name": "f"}]),
         *[
             (CHAT, "messages", value)

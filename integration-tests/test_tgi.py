@@ -112,7 +112,7 @@ def test_a_stream_has_its_headers(tiny_server):
 
 @pytest.mark.parametrize(
     ("field", "value", "kind"),
-    [("suffix", ".", "suffix not supported"), ("prompt", ["a"] * 5, "batch size exceeded")],
+    [("suffix", ".", "suffix not supported"), ("prompt", ["a"] * 2049, "batch size exceeded")],
 )
 def test_the_completions_routes_own_error_types(tiny_server, field, value, kind):
     reply = tiny_server.request("/v1/completions", COMPLETION | {field: value})

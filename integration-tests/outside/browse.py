@@ -6,7 +6,7 @@ import re
 import signal
 import sys
 from pathlib import Path
-from urllib.request import urlopen
+from urllib.request import Request, urlopen
 
 from playwright.sync_api import Browser, Page, expect, sync_playwright
 
@@ -39,7 +39,7 @@ def set_up(page: Page, **settings: str) -> None:
 
 
 def shard_pid(rank: int) -> int:
-    return json.load(urlopen(f"{url}/status"))["shards"][rank]["pid"]
+    return json.load(urlopen(Request(f"{url}/status", headers={"x-api-key": key})))["shards"][rank]["pid"]
 
 
 def chat_through_a_crash(page: Page) -> None:
@@ -57,6 +57,7 @@ def chat_through_a_crash(page: Page) -> None:
     page.keyboard.press("Enter")
     expect(note).to_contain_text("tokens in")
     expect(answer).to_contain_text("Paris")
+    expect(page.locator("#model")).to_contain_text("SmolLM2")
 
     ask(page, "Write a short story about a lighthouse keeper there.")
     expect(answer).not_to_be_empty()
@@ -106,10 +107,10 @@ def stop_and_show_markup(page: Page) -> None:
 
 
 def try_the_docs(page: Page) -> None:
-    page.get_by_text("/v1/models", exact=True).click()
+    page.get_by_text("/info", exact=True).click()
     page.get_by_role("button", name="Try it out").click()
     page.get_by_role("button", name="Execute").click()
-    expect(page.locator(".live-responses-table")).to_contain_text("SmolLM2")
+    expect(page.locator(".live-responses-table")).to_contain_text("max_total_tokens")
     page.screenshot(path=f"{pictures}/docs.png")
 
 

@@ -31,7 +31,8 @@ pub async fn serve(settings: Settings) -> Result<(), Failure> {
     let exporter = Exporter::start(settings.collector.as_ref())?;
     let (app, connections) =
         (AppState::new(settings.model_id.clone(), settings.options.clone()), Connections::default());
-    connections.serve(listener, Protocol::Http, api::router(app.clone()), app.options.client_timeout);
+    let routes = api::guard(api::router(app.clone()), &app, address);
+    connections.serve(listener, Protocol::Http, routes, app.options.client_timeout);
     if let Some((listener, address)) = grpc {
         connections.serve(
             listener,
@@ -73,7 +74,8 @@ pub async fn work(settings: Settings) -> Result<(), Failure> {
     let (listener, address) = open(settings.address, "--port")?;
     let (app, connections) =
         (AppState::new(settings.model_id.clone(), settings.options.clone()), Connections::default());
-    connections.serve(listener, Protocol::Http, api::worker_router(app.clone()), app.options.client_timeout);
+    let routes = api::guard(api::worker_router(app.clone()), &app, address);
+    connections.serve(listener, Protocol::Http, routes, app.options.client_timeout);
     info!("Listening on http://{address}, for probes and metrics only");
 
     let leave = async {

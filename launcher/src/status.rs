@@ -44,7 +44,7 @@ pub struct ShardStatus {
     pub rank: u32,
     /// The `--node-rank` of its host.
     pub host: u32,
-    /// On that host. Absent until another host has said.
+    /// On that host. Absent until another host has said, and for a caller who lacks the server's key.
     pub pid: Option<u32>,
     pub device: String,
     pub phase: String,
@@ -66,6 +66,14 @@ impl Status {
         if self.state != State::Draining {
             self.state = state;
         }
+    }
+
+    /// The status without what may hold a path, an address or a process id.
+    pub fn without_details(mut self) -> Self {
+        const WITHHELD: &str = "the reason needs the API key";
+        self.shards.iter_mut().for_each(|shard| shard.pid = None);
+        let worry = self.worry.as_ref().map(|_| format!("not ready: {WITHHELD}"));
+        Self { warnings: Vec::new(), reason: WITHHELD.into(), worry, ..self }
     }
 
     /// Why a request would not be served now.

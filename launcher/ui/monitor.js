@@ -7,9 +7,16 @@ const MOST_EVENTS = 6;
 let samples = [];
 let last = { state: "connecting", restarts: null };
 
-const get = (path) => fetch(path, { signal: AbortSignal.timeout(10_000) });
 const size = (bytes) => (bytes >= 1e9 ? `${(bytes / 1e9).toFixed(2)}\xa0GB` : `${(bytes / 1e6).toFixed(0)}\xa0MB`);
 const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+
+// Without the server's key, replies leave out the model's name, process ids and the causes of restarts.
+function get(path) {
+  const key = byId("composer").elements.key.value;
+  // A header with other characters would make `fetch` throw.
+  const headers = /^[ -~]+$/.test(key) ? { Authorization: `Bearer ${key}` } : {};
+  return fetch(path, { headers, signal: AbortSignal.timeout(10_000) });
+}
 
 function parseMetrics(text) {
   const pairs = text.split("\n").map((line) => line.split(" "));
@@ -36,7 +43,7 @@ function showState(state, restarts, reason) {
 }
 
 function shardRow({ rank, pid, device, phase, weight_bytes }) {
-  const facts = [device, `pid ${pid}`, ...(weight_bytes ? [size(weight_bytes)] : [])].join(" · ");
+  const facts = [device, pid && `pid ${pid}`, weight_bytes && size(weight_bytes)].filter(Boolean).join(" · ");
   const badge = element("span", "badge", phase.replace("_", " "));
   badge.dataset.state = phase === "serving" ? "ready" : "starting";
   return element("li", "", element("b", "", `Rank ${rank}`), element("span", "facts", facts), badge);
@@ -83,7 +90,7 @@ async function refresh() {
   showLoading(state, metric("shardline_loading_done_bytes"), metric("shardline_loading_total_bytes"));
   showCache(kv_blocks, metric);
   plot(metric("shardline_generated_tokens_total"));
-  if (!byId("model").textContent) setText(byId("model"), (await (await get("v1/models")).json()).data[0].id);
+  if (!byId("model").textContent) setText(byId("model"), (await (await get("info")).json()).model_id ?? "");
 }
 
 async function poll() {

@@ -2,13 +2,13 @@
 
 use super::{
     App,
-    error::{ApiError, Result, TgiError},
+    error::{ApiError, OpenAiError, Result, TgiError},
 };
 use crate::{status::Status, telemetry};
 use axum::{
     Json, Router,
     extract::State,
-    http::{StatusCode, header::CONTENT_TYPE},
+    http::{HeaderMap, StatusCode, header::CONTENT_TYPE},
     response::IntoResponse,
     routing::get,
 };
@@ -27,6 +27,12 @@ pub fn worker_router(app: App) -> Router {
         .with_state(app)
 }
 
+/// The status as this caller may see it.
+fn status_for(app: &App, headers: &HeaderMap) -> Status {
+    let status = app.status.borrow().clone();
+    if app.options.keys.check(headers).is_ok() { status } else { status.without_details() }
+}
+
 /// Whether the launcher works
 #[utoipa::path(get, path = "/live", tag = "Server", responses((status = OK, description = "It does")))]
 pub async fn live() {}
@@ -38,15 +44,17 @@ pub async fn live() {}
     (status = OK, description = "It would"),
     (status = SERVICE_UNAVAILABLE, description = "Why not", body = TgiError),
 ))]
-pub async fn health(State(app): State<App>) -> Result<()> {
-    let reason = app.status.borrow().unready_because();
+pub async fn health(State(app): State<App>, headers: HeaderMap) -> Result<()> {
+    let reason = status_for(&app, &headers).unready_because();
     reason.map_or(Ok(()), |reason| Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "healthcheck", reason)))
 }
 
 /// The state of the shards and the cache
+///
+/// Process ids and warnings need the key, if the server has one.
 #[utoipa::path(get, path = "/status", tag = "Server", responses((status = OK, description = "The state", body = Status)))]
-pub async fn status(State(app): State<App>) -> Json<Status> {
-    Json(app.status.borrow().clone())
+pub async fn status(State(app): State<App>, headers: HeaderMap) -> Json<Status> {
+    Json(status_for(&app, &headers))
 }
 
 /// Prometheus metrics
@@ -71,7 +79,10 @@ pub struct Models {
 }
 
 /// The served model
-#[utoipa::path(get, path = "/v1/models", tag = "OpenAI", responses((status = OK, description = "A list of one", body = Models)))]
+#[utoipa::path(get, path = "/v1/models", tag = "OpenAI", responses(
+    (status = OK, description = "A list of one", body = Models),
+    (status = UNAUTHORIZED, description = "The key is missing or wrong", body = OpenAiError),
+))]
 pub async fn models(app: State<App>) -> Json<Models> {
     Json(Models { object: "list", data: vec![model(app).await.0] })
 }
@@ -83,7 +94,8 @@ pub async fn model(State(app): State<App>) -> Json<Model> {
 
 #[derive(Serialize, ToSchema)]
 pub struct Info {
-    model_id: String,
+    /// It may be a path, so like `model_sha` it is null for a caller who lacks the server's key
+    model_id: Option<String>,
     model_sha: Option<String>,
     model_pipeline_tag: Option<String>,
     model_dtype: String,
@@ -106,11 +118,15 @@ pub struct Info {
     (status = OK, description = "The model and the limits", body = Info),
     (status = SERVICE_UNAVAILABLE, description = "The model is not loaded yet", body = TgiError),
 ))]
-pub async fn info(State(app): State<App>) -> Result<Json<Info>> {
-    let (service, options) = (app.service()?, &app.options);
+pub async fn info(State(app): State<App>, headers: HeaderMap) -> Result<Json<Info>> {
+    let (options, has_key) = (&app.options, app.options.keys.check(&headers).is_ok());
+    let service = app.service().map_err(|error| match status_for(&app, &headers).unready_because() {
+        Some(message) if !options.shards_only => ApiError { message, ..error },
+        _ => error,
+    })?;
     Ok(Json(Info {
-        model_id: service.model_id.clone(),
-        model_sha: service.commit.clone(),
+        model_id: has_key.then(|| service.model_id.clone()),
+        model_sha: service.commit.clone().filter(|_| has_key),
         model_pipeline_tag: service.pipeline_tag.clone(),
         model_dtype: service.dtype.clone(),
         has_chat_template: service.text.chat.is_some(),

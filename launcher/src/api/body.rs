@@ -3,6 +3,7 @@
 use super::{
     AppState,
     error::{ApiError, Result},
+    fields::{self, Routes},
     service::{LONG_BODY, aside},
 };
 use crate::scheduler::Salt;
@@ -13,14 +14,21 @@ use axum::{
 use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tokio::sync::OwnedSemaphorePermit;
 
 /// serde_json's own limit.
 const DEEPEST: usize = 127;
+/// A parsed value takes some 70 bytes, however short its text. So a body may hold one for each 32 bytes of
+/// `--payload-limit`, or a million if that is more.
+const BYTES_PER_VALUE: usize = 32;
+const ASSURED_VALUES: usize = 1 << 20;
 
 pub struct Body {
     /// An object.
     pub json: Value,
     pub bytes: usize,
+    /// Its share of what all bodies may hold together.
+    _room: Option<OwnedSemaphorePermit>,
 }
 
 fn refuse(status: StatusCode, message: String) -> ApiError {
@@ -41,19 +49,26 @@ impl Body {
             return Err(refuse(StatusCode::UNSUPPORTED_MEDIA_TYPE, message));
         }
         let patience = app.options.client_timeout;
-        let bytes = tokio::time::timeout(patience, receive(app, content)).await.map_err(|_| {
+        let (bytes, room) = tokio::time::timeout(patience, receive(app, content)).await.map_err(|_| {
             let message = format!("the body took over `--client-timeout`, {} s", patience.as_secs_f64());
             refuse(StatusCode::REQUEST_TIMEOUT, message)
         })??;
-        Self::decode(bytes, app.options.payload_limit).await
+        Ok(Self { _room: Some(room), ..Self::decode(bytes, app.options.payload_limit).await? })
     }
 
     pub async fn decode(bytes: Vec<u8>, limit: usize) -> Result<Self> {
         match bytes.len() {
             length if length > limit => Err(too_large(limit)),
-            length if length > LONG_BODY => aside(move || Self::decode_here(&bytes)).await?,
-            _ => Self::decode_here(&bytes),
+            length if length > LONG_BODY => aside(move || Self::decode_here(&bytes, limit)).await?,
+            _ => Self::decode_here(&bytes, limit),
         }
+    }
+
+    /// The body with the fields that the route reads, or the refusal of one that it cannot honour.
+    pub async fn checked(mut self, route: Routes) -> Result<Self> {
+        let is_long = self.bytes > LONG_BODY;
+        let check = move || fields::check(route, &mut self.json).map(|()| self);
+        if is_long { aside(check).await? } else { check() }
     }
 
     /// The caller's salt, and that of any `cache_salt`, which divides the caller's part of the cache further.
@@ -69,13 +84,19 @@ impl Body {
         Ok(salts)
     }
 
-    fn decode_here(bytes: &[u8]) -> Result<Self> {
+    fn decode_here(bytes: &[u8], limit: usize) -> Result<Self> {
         let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
+        let max_values = ASSURED_VALUES.max(limit / BYTES_PER_VALUE);
+        if text.len() > max_values && count_values(&text) > max_values {
+            let message =
+                format!("the body holds over the {max_values} values that `--payload-limit` allows");
+            return Err(refuse(StatusCode::PAYLOAD_TOO_LARGE, message));
+        }
         let cause = match serde_json::from_str(&text) {
             _ if malformed => "is not UTF-8 text".into(),
             Ok(mut json @ Value::Object(_)) => {
                 drop_needless_points(&mut json);
-                return Ok(Self { json, bytes: bytes.len() });
+                return Ok(Self { json, bytes: bytes.len(), _room: None });
             }
             Ok(_) => "must be a JSON object".into(),
             Err(error) if error.to_string().starts_with("recursion limit") => {
@@ -85,6 +106,20 @@ impl Body {
         };
         Err(refuse(StatusCode::BAD_REQUEST, format!("the body {cause}")))
     }
+}
+
+/// Each value but the outermost follows a comma or an opening bracket that is outside any string.
+fn count_values(json: &str) -> usize {
+    let (mut bytes, mut in_string, mut count) = (json.bytes(), false, 0);
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => in_string = !in_string,
+            b'\\' => _ = bytes.next(),
+            b',' | b'[' | b'{' if !in_string => count += 1,
+            _ => {}
+        }
+    }
+    count
 }
 
 /// JSON makes no difference between 5.0 and 5, and a table with gaps is exported with the first.
@@ -100,7 +135,7 @@ fn drop_needless_points(fields: &mut Value) {
     }
 }
 
-async fn receive(app: &AppState, content: axum::body::Body) -> Result<Vec<u8>> {
+async fn receive(app: &AppState, content: axum::body::Body) -> Result<(Vec<u8>, OwnedSemaphorePermit)> {
     let (limit, announced) = (app.options.payload_limit, content.size_hint().lower());
     // A body that is only a little too long is read all the same: many clients cannot hear an answer while
     // they are still sending.
@@ -109,7 +144,8 @@ async fn receive(app: &AppState, content: axum::body::Body) -> Result<Vec<u8>> {
         return Err(too_large(limit));
     }
     let (mut chunks, mut bytes, mut seen) = (content.into_data_stream(), Vec::new(), 0);
-    let mut held = app.body_room.try_acquire_many(0).expect("the semaphore is never closed");
+    let take = |bytes: usize| app.body_room.clone().try_acquire_many_owned(bytes as u32);
+    let mut held = take(0).expect("the semaphore is never closed");
     while let Some(chunk) = chunks.next().await
         && seen <= hopeless
     {
@@ -117,17 +153,17 @@ async fn receive(app: &AppState, content: axum::body::Body) -> Result<Vec<u8>> {
             chunk.map_err(|error| refuse(StatusCode::BAD_REQUEST, format!("the body broke off: {error}")))?;
         seen += chunk.len();
         if seen <= limit {
-            held.merge(app.body_room.try_acquire_many(chunk.len() as u32).map_err(|_| {
+            held.merge(take(chunk.len()).map_err(|_| {
                 ApiError::new(
                     StatusCode::TOO_MANY_REQUESTS,
                     "overloaded",
-                    "Too many large bodies are arriving at once",
+                    "Too many large requests are open at once",
                 )
             })?);
             bytes.extend_from_slice(&chunk);
         }
     }
-    if seen > limit { Err(too_large(limit)) } else { Ok(bytes) }
+    if seen > limit { Err(too_large(limit)) } else { Ok((bytes, held)) }
 }
 
 /// Takes the fields that `T` has, and ignores the others.

@@ -1,11 +1,12 @@
 //! Errors as clients see them. Statuses and `error_type`s are TGI's.
 
+use super::overflow::{self, Overflow};
 use crate::{
     driver::{Closed, Rejection},
     scheduler::Refusal,
 };
 use axum::{
-    Json,
+    Extension, Json,
     http::{
         StatusCode,
         header::{RETRY_AFTER, WWW_AUTHENTICATE},
@@ -13,12 +14,15 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use serde::Serialize;
+use serde_json::json;
 use std::fmt::Display;
 use utoipa::ToSchema;
 
 pub type Result<T, E = ApiError> = std::result::Result<T, E>;
 
 const RETRY_AFTER_SECONDS: &str = "5";
+/// How TGI begins the message of a refusal.
+const INVALID: &str = "Input validation error: ";
 
 #[derive(Debug)]
 pub struct ApiError {
@@ -26,8 +30,8 @@ pub struct ApiError {
     pub kind: &'static str,
     pub message: String,
     pub field: Option<String>,
-    /// The tokens of a prompt that has too many, and the limit.
-    pub too_long: Option<(u32, u32)>,
+    /// Present if the request does not fit the context. Each shape of error then has its maker's wording.
+    pub overflow: Option<Box<Overflow>>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -48,7 +52,8 @@ struct ErrorDetails {
     message: String,
     r#type: &'static str,
     param: Option<String>,
-    code: u16,
+    /// `context_length_exceeded`, `invalid_api_key`, `rate_limit_exceeded` or null
+    code: Option<&'static str>,
     http_status_code: u16,
 }
 
@@ -66,12 +71,12 @@ struct AnthropicDetails {
 
 impl ApiError {
     pub fn new(status: StatusCode, kind: &'static str, message: impl Into<String>) -> Self {
-        Self { status, kind, message: message.into(), field: None, too_long: None }
+        Self { status, kind, message: message.into(), field: None, overflow: None }
     }
 
     /// `complaint` goes on from the field's name: "must be ...".
     pub fn invalid(field: &str, complaint: impl Display) -> Self {
-        let message = format!("Input validation error: `{field}` {complaint}");
+        let message = format!("{INVALID}`{field}` {complaint}");
         Self {
             field: Some(field.into()),
             ..Self::new(StatusCode::UNPROCESSABLE_ENTITY, "validation", message)
@@ -128,9 +133,27 @@ impl ApiError {
     }
 
     pub fn openai_body(&self) -> OpenAiError {
-        let (message, param, code) = (self.message.clone(), self.field.clone(), self.status.as_u16());
-        let error = ErrorDetails { message, r#type: self.kind, param, code, http_status_code: code };
-        OpenAiError { error, error_type: self.kind }
+        let code = match self.status {
+            StatusCode::UNAUTHORIZED => Some("invalid_api_key"),
+            StatusCode::TOO_MANY_REQUESTS => Some("rate_limit_exceeded"),
+            _ => None,
+        };
+        let (message, r#type, code) = match &self.overflow {
+            Some(overflow) => {
+                let message = overflow.openai_message(self.message.trim_start_matches(INVALID));
+                (message, "invalid_request_error", Some(overflow::OPENAI_CODE))
+            }
+            None => (self.message.clone(), self.kind, code),
+        };
+        let (param, http_status_code) = (self.field.clone(), self.openai_status().as_u16());
+        OpenAiError {
+            error: ErrorDetails { message, r#type, param, code, http_status_code },
+            error_type: self.kind,
+        }
+    }
+
+    fn openai_status(&self) -> StatusCode {
+        if self.overflow.is_some() { StatusCode::BAD_REQUEST } else { self.status }
     }
 
     pub fn anthropic_body(&self) -> AnthropicError {
@@ -143,7 +166,9 @@ impl ApiError {
             424 | 500.. => "api_error",
             _ => "invalid_request_error",
         };
-        AnthropicError { r#type: "error", error: AnthropicDetails { r#type, message: self.message.clone() } }
+        let message =
+            self.overflow.as_ref().map_or_else(|| self.message.clone(), |own| own.anthropic_message());
+        AnthropicError { r#type: "error", error: AnthropicDetails { r#type, message } }
     }
 
     pub fn into_anthropic_response(self) -> Response {
@@ -160,7 +185,9 @@ impl ApiError {
     }
 
     pub fn into_openai_response(self) -> Response {
-        self.respond(self.openai_body())
+        let body = self.openai_body();
+        let refused = self.overflow.is_some().then(|| Extension(overflow::Refused(json!(body.error))));
+        (self.openai_status(), refused, self.respond(body)).into_response()
     }
 }
 

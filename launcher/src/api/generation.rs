@@ -122,6 +122,7 @@ pub async fn collect(generations: Vec<Pieces>) -> Result<Vec<Vec<Piece>>> {
 async fn submit(accepted: &Accepted, request: GenerationRequest, guide: Option<Guide>) -> Result<Pieces> {
     let service = &accepted.service;
     let GenerationRequest { prompt, max_new_tokens, score_prompt, .. } = request;
+    let max_new_tokens = if accepted.prefill_only { 0 } else { max_new_tokens };
     let decoder =
         Decoder::new(service.text.vocabulary.clone(), if request.starts_afresh { &[] } else { &prompt });
     let end_ids = if request.ignore_eos { Vec::new() } else { service.text.end_ids.clone() };
@@ -186,7 +187,13 @@ impl Generation {
             Some(reader) => reader.push(&text, end.is_some()),
             None => Split { answer: text, ..Split::default() },
         };
-        let (mut text, stopped) = self.stops.push(&answer);
+        let (mut text, mut stopped) = self.stops.push(&answer);
+        let hidden = token.as_ref().filter(|token| !is_shown(token.id) && end != Some(End::EndToken));
+        if let Some(token) = hidden.filter(|_| !stopped && thought_tokens == 0) {
+            let (released, matched) = self.stops.push_hidden(&vocabulary.decode(&[token.id]));
+            text += &released;
+            stopped = matched;
+        }
         let finish = match end {
             _ if stopped => Some(Finish::StopString),
             Some(End::Length) => Some(Finish::Length),

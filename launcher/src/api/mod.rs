@@ -8,11 +8,14 @@ mod caller;
 mod connections;
 mod cost;
 mod error;
+mod fields;
 mod generation;
 pub mod grpc;
 mod openai;
 mod openapi;
+mod overflow;
 mod pages;
+mod rebinding;
 mod routes;
 mod service;
 mod sse;
@@ -38,6 +41,7 @@ pub use connections::{Connections, Protocol};
 use error::{ApiError, Result};
 use metrics_exporter_prometheus::PrometheusHandle;
 pub use openai::answer_line;
+pub use rebinding::guard;
 pub use routes::router;
 pub use service::{Options, Service, Workers};
 use std::{
@@ -46,6 +50,9 @@ use std::{
 };
 use tokio::sync::{Semaphore, watch};
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
+
+/// What the bodies of all open requests may hold together, unless `--payload-limit` needs more.
+const BODY_ROOM: usize = 256 << 20;
 
 pub type App = Arc<AppState>;
 
@@ -57,8 +64,8 @@ pub struct AppState {
     /// The requests that a shutdown waits for.
     pub accepted: TaskTracker,
     metrics: PrometheusHandle,
-    /// One permit for each byte that the bodies still arriving may hold together.
-    body_room: Semaphore,
+    /// One permit for each byte that the bodies of open requests may hold together.
+    body_room: Arc<Semaphore>,
 }
 
 /// A request that the server has taken on. A shutdown waits until every clone is dropped.
@@ -68,6 +75,8 @@ struct Accepted {
     status: SharedStatus,
     /// They keep the request to its caller's part of the prefix cache.
     salts: Vec<Salt>,
+    /// The request asks for no token, and only fills the prefix cache.
+    prefill_only: bool,
     at: Instant,
     trace: traces::Request,
     /// Shared, since a token's own clone would count as another request.
@@ -76,7 +85,8 @@ struct Accepted {
 
 impl AppState {
     pub fn new(model_id: String, options: Options) -> App {
-        let room = options.payload_limit.saturating_mul(options.max_concurrent_requests);
+        let room = options.payload_limit.saturating_mul(options.max_concurrent_requests.max(2));
+        let room = room.min(BODY_ROOM.max(options.payload_limit.saturating_mul(8)));
         Arc::new(Self {
             model_id,
             options,
@@ -84,7 +94,7 @@ impl AppState {
             service: OnceLock::new(),
             accepted: TaskTracker::new(),
             metrics: telemetry::start(),
-            body_room: Semaphore::new(room.min(Semaphore::MAX_PERMITS)),
+            body_room: Semaphore::new(room.min(Semaphore::MAX_PERMITS)).into(),
         })
     }
 
@@ -105,8 +115,19 @@ impl AppState {
         let (head, content) = request.into_parts();
         // Read first: a client that stalls in its body must not hold a shutdown up.
         let body = Body::read(self, &head.headers, content).await?;
+        if let Some(overflow::Streaming(streaming)) = head.extensions.get() {
+            streaming.get_or_init(|| body.json["stream"] == true);
+        }
+        let route = fields::route_of(head.uri.path(), &body.json);
+        let mut body = body.checked(route).await?;
+        // Anthropic's way to warm the cache. The prompt is made and checked as for an answer of one token.
+        let prefill_only = route == fields::MESSAGES && body.json["max_tokens"] == 0;
+        if prefill_only {
+            body.json["max_tokens"] = 1.into();
+        }
         let caller = self.options.keys.caller(&head.headers, head.extensions.get::<Peer>())?;
-        Ok((self.admit(head.uri.path(), &head.headers, body.salts(caller)?)?, body))
+        let accepted = self.admit(head.uri.path(), &head.headers, body.salts(caller)?)?;
+        Ok((Accepted { prefill_only, ..accepted }, body))
     }
 
     fn admit(&self, route: &str, headers: &HeaderMap, salts: Vec<Salt>) -> Result<Accepted> {
@@ -123,6 +144,7 @@ impl AppState {
             service,
             status,
             salts,
+            prefill_only: false,
             at: Instant::now(),
             trace,
             _token: Arc::new(self.accepted.token()),

@@ -35,8 +35,14 @@ pub async fn schema(State(app): State<App>) -> Json<utoipa::openapi::OpenApi> {
     if app.options.keys.are_required() {
         let scheme = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
         schema.components.get_or_insert_default().add_security_scheme("api_key", scheme);
-        for operation in schema.paths.paths.values_mut().filter_map(|path| path.post.as_mut()) {
-            operation.security = Some(vec![SecurityRequirement::new("api_key", [""; 0])]);
+        let key = SecurityRequirement::new("api_key", [""; 0]);
+        for (path, item) in &mut schema.paths.paths {
+            // The other routes answer without the key, and some of them say more with it.
+            let is_needed = item.post.is_some() || path == "/v1/models";
+            for operation in item.post.iter_mut().chain(&mut item.get) {
+                let none = (!is_needed).then(SecurityRequirement::default);
+                operation.security = Some([key.clone()].into_iter().chain(none).collect());
+            }
         }
     }
     Json(schema)

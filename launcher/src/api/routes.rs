@@ -1,6 +1,6 @@
 //! The HTTP routes, and who may call them.
 
-use super::{App, about, agents, error::ApiError, openai, openapi, pages, tgi};
+use super::{App, about, agents, error::ApiError, openai, openapi, overflow, pages, tgi};
 use axum::{
     Router,
     extract::{Request, State},
@@ -18,6 +18,7 @@ pub fn router(app: App) -> Router {
         }
     };
     let keyed = || from_fn_with_state(app.clone(), require_key);
+    let streamed_overflow = from_fn_with_state(app.clone(), overflow::fail_in_stream);
     let router = Router::new()
         .route("/", post(tgi::root).route_layer(keyed()).get(about::health))
         .route("/generate", post(tgi::generate).route_layer(keyed()))
@@ -27,11 +28,11 @@ pub fn router(app: App) -> Router {
         .route("/chat_tokenize", post(tgi::tokenize::chat_tokenize).route_layer(keyed()))
         .route("/v1/completions", post(openai::completions).route_layer(keyed()))
         .route("/v1/chat/completions", post(openai::chat_completions).route_layer(keyed()))
-        .route("/v1/responses", post(agents::responses).route_layer(keyed()))
+        .route("/v1/responses", post(agents::responses).route_layer(streamed_overflow).route_layer(keyed()))
         .route("/v1/messages", post(agents::messages).route_layer(keyed()))
         .route("/v1/messages/count_tokens", post(agents::count_tokens).route_layer(keyed()))
-        .route("/v1/models", get(about::models))
-        .route("/v1/models/{*model}", get(about::model))
+        .route("/v1/models", get(about::models).route_layer(keyed()))
+        .route("/v1/models/{*model}", get(about::model).route_layer(keyed()))
         .route("/info", get(about::info))
         .route("/health", get(about::health))
         .route("/ping", get(about::health))
@@ -52,11 +53,16 @@ pub fn router(app: App) -> Router {
 async fn require_key(State(app): State<App>, request: Request, next: Next) -> Response {
     match app.options.keys.check(request.headers()) {
         Ok(_) => next.run(request).await,
-        Err(error) if request.uri().path().starts_with("/v1/messages") => {
-            error.counted().into_anthropic_response()
-        }
-        Err(error) if request.uri().path().starts_with("/v1/") => error.counted().into_openai_response(),
-        Err(error) => error.counted().into_response(),
+        Err(error) => refuse(request.uri().path(), error),
+    }
+}
+
+/// Answers with the error in the shape that the path's clients read.
+pub fn refuse(path: &str, error: ApiError) -> Response {
+    match error.counted() {
+        error if path.starts_with("/v1/messages") => error.into_anthropic_response(),
+        error if path.starts_with("/v1/") => error.into_openai_response(),
+        error => error.into_response(),
     }
 }
 

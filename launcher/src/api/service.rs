@@ -3,6 +3,7 @@
 use super::{
     Keys,
     error::{ApiError, Result},
+    validate,
 };
 use crate::{driver, text::Text};
 use axum::http::{HeaderValue, StatusCode};
@@ -33,6 +34,7 @@ pub struct Options {
     pub client_timeout: Duration,
     pub keys: Keys,
     pub cors_origins: Vec<HeaderValue>,
+    pub hostname: Option<String>,
 }
 
 pub struct Service {
@@ -107,6 +109,7 @@ impl Service {
         if text.is_empty() {
             return Err(ApiError::invalid(field, "must not be empty"));
         }
+        validate::text(self, field, text)?;
         self.text.vocabulary.encode(text, add_special).map_err(|cause| untokenizable(field, &cause))
     }
 }

@@ -3,6 +3,7 @@
 use super::{
     Service,
     error::{ApiError, Result},
+    overflow::Overflow,
 };
 use crate::proto::shard::Sampling;
 use serde::Deserialize;
@@ -15,6 +16,9 @@ const FACTORS: RangeInclusive<f64> = 1e-30..=1e30;
 const LONGEST_STOP_BYTES: usize = 1024;
 /// TGI accepts any `max_new_tokens` as long as this many would fit, and callers depend on that.
 const ASSURED_TOKENS: usize = 1024;
+/// Tokenizing takes over a hundred times a text's size in memory. Beyond this size, a text is first measured.
+const LONG_TEXT_BYTES: usize = 2_000_000;
+const MEASURED_BYTES: usize = 128 << 10;
 
 pub fn within<T: PartialOrd + Display + Copy>(
     field: &str,
@@ -38,7 +42,7 @@ pub fn factor(field: &str, value: Option<f64>) -> Result<Option<f32>> {
     }
 }
 
-fn share(field: &str, value: Option<f64>) -> Result<Option<f32>> {
+pub fn share(field: &str, value: Option<f64>) -> Result<Option<f32>> {
     match value {
         Some(value) if !(value > 0.0 && value <= 1.0) => {
             Err(ApiError::invalid(field, "must be above 0 and at most 1"))
@@ -54,7 +58,7 @@ pub struct SamplingFields {
     pub temperature: Option<f64>,
     #[schema(minimum = -1, maximum = 2147483647)]
     pub top_k: Option<i64>,
-    #[schema(exclusive_minimum = 0, maximum = 1)]
+    #[schema(minimum = 0, maximum = 1)]
     pub top_p: Option<f64>,
     #[schema(exclusive_minimum = 0, maximum = 1)]
     pub typical_p: Option<f64>,
@@ -67,6 +71,7 @@ pub struct SamplingFields {
     /// Token ids, each with a number from -100 to 100 to add to its logit
     #[schema(value_type = Option<HashMap<String, f32>>)]
     pub logit_bias: Option<Value>,
+    /// -1 draws a new one, as leaving it out does
     #[schema(value_type = Option<i64>)]
     pub seed: Option<serde_json::Number>,
     /// A string or a list of them, at which the answer ends
@@ -96,12 +101,14 @@ impl SamplingFields {
         let penalty =
             |field, value| within(field, value, -2.0..=2.0).map(|value| value.unwrap_or(0.0) as f32);
         let seed = self
-            .seed
-            .as_ref()
+            .fixed_seed()
             .map_or(Some(fastrand::u64(..)), |seed| seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned)));
+        let top_k = within("top_k", self.top_k, 1..=i32::MAX.into())?.unwrap_or(0) as u32;
+        // The smallest nucleus is the likeliest token.
+        let (top_k, top_p) = if self.top_p == Some(0.0) { (1, None) } else { (top_k, self.top_p) };
         Ok(Sampling {
-            top_k: within("top_k", self.top_k, 1..=i32::MAX.into())?.unwrap_or(0) as u32,
-            top_p: share("top_p", self.top_p)?,
+            top_k,
+            top_p: within("top_p", top_p, 0.0..=1.0)?.map(|top_p| top_p as f32),
             typical_p: share("typical_p", self.typical_p)?,
             repetition_penalty: factor("repetition_penalty", self.repetition_penalty)?,
             frequency_penalty: penalty("frequency_penalty", self.frequency_penalty)?,
@@ -110,6 +117,10 @@ impl SamplingFields {
             seed: seed.ok_or_else(|| ApiError::invalid("seed", "must be a 64-bit integer"))?,
             ..Sampling::default()
         })
+    }
+
+    pub fn fixed_seed(&self) -> Option<&serde_json::Number> {
+        self.seed.as_ref().filter(|seed| seed.as_i64() != Some(-1))
     }
 
     /// Where a temperature of 0 means greedy.
@@ -130,7 +141,7 @@ impl SamplingFields {
         if given.len() > most {
             return Err(ApiError::invalid(
                 "stop",
-                format!("may hold {most} strings, and holds {}", given.len()),
+                format!("holds {} strings, and `--max-stop-sequences` is {most}", given.len()),
             ));
         }
         let text = |stop: &Value| {
@@ -163,7 +174,11 @@ impl SamplingFields {
 }
 
 pub fn top_n(service: &Service, field: &str, count: Option<i64>) -> Result<u32> {
-    Ok(within(field, count, 0..=service.options.max_top_n_tokens.into())?.unwrap_or(0) as u32)
+    let max = service.options.max_top_n_tokens;
+    match u32::try_from(count.unwrap_or(0)) {
+        Ok(count) if count <= max => Ok(count),
+        _ => Err(ApiError::invalid(field, format!("must be from 0 to {max}, which is `--max-top-n-tokens`"))),
+    }
 }
 
 /// How many answers to make, where `flag` allows `most`.
@@ -174,14 +189,38 @@ pub fn copies(field: &str, asked: Option<i64>, flag: &str, most: usize) -> Resul
     }
 }
 
+/// Call it before tokenizing a client's text. It counts a very long text's tokens piece by piece, and
+/// refuses the text as soon as they cannot fit.
+pub fn text(service: &Service, field: &str, text: &str) -> Result<()> {
+    let (mut start, mut tokens) = (0, 0);
+    while text.len() > LONG_TEXT_BYTES && start < text.len() {
+        let end = text.floor_char_boundary(start + MEASURED_BYTES);
+        let ids = service.text.vocabulary.encode(&text[start..end], false).unwrap_or_default();
+        // A cut may have made a few tokens of one.
+        (start, tokens) = (end, tokens + ids.len().saturating_sub(8));
+        if tokens > service.max_input_tokens {
+            return Err(too_long(service, field, "about ", tokens * text.len() / end));
+        }
+    }
+    Ok(())
+}
+
+fn too_long(service: &Service, field: &str, about: &str, prompt_tokens: usize) -> ApiError {
+    let (max_prompt_tokens, max_total_tokens) = (service.max_input_tokens, service.max_total_tokens);
+    let flag =
+        if max_prompt_tokens + 1 < max_total_tokens { "--max-input-tokens" } else { "--max-total-tokens" };
+    let complaint =
+        format!("has {about}{prompt_tokens} tokens, and may have at most {max_prompt_tokens} under `{flag}`");
+    let overflow = Overflow { prompt_tokens, max_prompt_tokens, max_total_tokens, new_tokens: None };
+    ApiError { overflow: Some(overflow.into()), ..ApiError::invalid(field, complaint) }
+}
+
 pub fn prompt(service: &Service, field: &str, ids: &[u32]) -> Result<()> {
     let (most, vocabulary) = (service.max_input_tokens, service.model_vocabulary);
     if ids.is_empty() {
         Err(ApiError::invalid(field, "must not be empty"))
     } else if ids.len() > most {
-        let error =
-            ApiError::invalid(field, format!("has {} tokens, and may have at most {most}", ids.len()));
-        Err(ApiError { too_long: Some((ids.len() as u32, most as u32)), ..error })
+        Err(too_long(service, field, "", ids.len()))
     } else if let Some(id) = ids.iter().find(|&&id| id >= vocabulary) {
         Err(ApiError::invalid(
             field,
@@ -206,9 +245,15 @@ pub fn new_tokens(
         Some(asked) if asked < least => Err(ApiError::invalid(field, format!("must be at least {least}"))),
         Some(asked) if ASSURED_TOKENS.min(asked as usize) > room => {
             let complaint = format!(
-                "is {asked}, but a prompt of {prompt_len} leaves room for {room} of the {total} tokens allowed"
+                "is {asked}, but a prompt of {prompt_len} leaves room for {room} of the {total} tokens of `--max-total-tokens`"
             );
-            Err(ApiError::invalid(field, complaint))
+            let overflow = Overflow {
+                prompt_tokens: prompt_len,
+                max_prompt_tokens: total.saturating_sub(ASSURED_TOKENS.min(asked as usize)),
+                max_total_tokens: total,
+                new_tokens: Some(asked as usize),
+            };
+            Err(ApiError { overflow: Some(overflow.into()), ..ApiError::invalid(field, complaint) })
         }
         Some(asked) => Ok(room.min(asked as usize)),
     }

@@ -148,22 +148,22 @@ pub struct ServeFlags {
     #[arg(long, env, default_value_t = 2, value_name = "N", help_heading = LIMITS)]
     pub max_best_of: u32,
     /// The cap on `n`
-    #[arg(long, env = "SHARDLINE_MAX_CHOICES", default_value_t = 16, value_name = "N", help_heading = LIMITS)]
+    #[arg(long, env = "SHARDLINE_MAX_CHOICES", default_value_t = 128, value_name = "N", help_heading = LIMITS)]
     pub max_choices: u32,
     /// Stop strings in one request
-    #[arg(long, env, default_value_t = 4, value_name = "N", help_heading = LIMITS)]
+    #[arg(long, env, default_value_t = 256, value_name = "N", help_heading = LIMITS)]
     pub max_stop_sequences: usize,
     /// The cap on `top_n_tokens`, `top_logprobs` and `logprobs`
-    #[arg(long, env, default_value_t = 5, value_name = "N", help_heading = LIMITS)]
+    #[arg(long, env, default_value_t = 32, value_name = "N", help_heading = LIMITS)]
     pub max_top_n_tokens: u32,
     /// Prompts in one /v1/completions request
-    #[arg(long, env, default_value_t = 4, value_name = "N", help_heading = LIMITS)]
+    #[arg(long, env, default_value_t = 2048, value_name = "N", help_heading = LIMITS)]
     pub max_client_batch_size: u32,
     /// Bytes in a request's body
-    #[arg(long, env, default_value_t = 2_000_000, value_name = "BYTES", help_heading = LIMITS)]
+    #[arg(long, env, default_value_t = 33_554_432, value_name = "BYTES", help_heading = LIMITS)]
     pub payload_limit: usize,
     /// Bytes in a request's JSON Schema, regular expression or tools
-    #[arg(long, env = "SHARDLINE_MAX_GRAMMAR_BYTES", default_value_t = 262_144, value_name = "BYTES", help_heading = LIMITS)]
+    #[arg(long, env = "SHARDLINE_MAX_GRAMMAR_BYTES", default_value_t = 1_048_576, value_name = "BYTES", help_heading = LIMITS)]
     pub max_grammar_bytes: usize,
     /// How long a client may take over its headers or its body, or leave a reply unread
     #[arg(long, env = "SHARDLINE_CLIENT_TIMEOUT", default_value = "30", value_parser = seconds, value_name = "SECONDS", help_heading = LIMITS)]

@@ -143,6 +143,7 @@ impl TryFrom<ServeFlags> for Settings {
             recovery_timeout: Some(flags.recovery_timeout),
             client_timeout: flags.client_timeout,
             keys: keys(&flags.api_key)?,
+            hostname: flags.hostname.clone(),
             cors_origins: flags
                 .cors_allow_origin
                 .iter()

@@ -51,7 +51,7 @@ impl Turn {
     pub(in crate::api) fn read(service: &Service, body: &Value) -> Result<Self> {
         let (Common { fields, mut request, constraint, input, .. }, parser) = read(service, body)?;
         request.sampling.count_from = request.prompt.len() as u32;
-        let (model, streaming) = (fields.model_name(service), fields.stream == Some(true));
+        let (model, streaming) = (service.model_id.clone(), fields.stream == Some(true));
         Ok(Self { request, constraint, parser, input, model, streaming })
     }
 }

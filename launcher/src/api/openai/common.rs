@@ -14,37 +14,11 @@ use serde_json::Value;
 use std::collections::HashMap;
 use utoipa::ToSchema;
 
-/// Each of these would change the output, so none may be ignored. The later ones are other servers'.
-const UNSUPPORTED: &[(&str, &[&str])] = &[
-    ("best_of", &["1"]),
-    ("functions", &[]),
-    ("function_call", &["\"none\"", "\"auto\""]),
-    ("modalities", &[r#"["text"]"#]),
-    ("audio", &[]),
-    ("verbosity", &["\"medium\""]),
-    ("web_search_options", &[]),
-    ("min_p", &["0"]),
-    ("min_tokens", &["0"]),
-    ("stop_token_ids", &[]),
-    ("bad_words", &[]),
-    ("use_beam_search", &["false"]),
-    ("truncate_prompt_tokens", &[]),
-    ("include_stop_str_in_output", &["false"]),
-    ("skip_special_tokens", &["true"]),
-    ("add_generation_prompt", &["true"]),
-    ("chat_template", &[]),
-    ("grammar", &[]),
-    ("structured_outputs", &[]),
-    ("guided_json", &[]),
-    ("guided_regex", &[]),
-    ("guided_choice", &[]),
-    ("guided_grammar", &[]),
-];
-
 #[derive(Deserialize, ToSchema)]
 pub struct CommonFields {
-    /// Any name is accepted
-    pub model: Option<String>,
+    /// Any name is accepted. The reply names the model that answered
+    #[expect(dead_code, reason = "there is one model")]
+    model: Option<String>,
     /// By default, as many as fit
     #[schema(minimum = 0)]
     pub max_tokens: Option<i64>,
@@ -58,17 +32,15 @@ pub struct CommonFields {
     ignore_eos: Option<bool>,
     /// Adds `token_ids` to each choice
     return_token_ids: Option<bool>,
+    /// Keeps the stop string that matched in the text
+    include_stop_str_in_output: Option<bool>,
 }
 
-impl CommonFields {
-    pub fn model_name(&self, service: &Service) -> String {
-        self.model.clone().filter(|model| model != "tgi").unwrap_or_else(|| service.model_id.clone())
-    }
-}
-
-#[derive(Deserialize, ToSchema)]
+#[derive(Default, Deserialize, ToSchema)]
 struct StreamOptions {
     include_usage: Option<bool>,
+    /// Gives each chunk the usage so far
+    continuous_usage_stats: Option<bool>,
 }
 
 pub struct Common {
@@ -91,9 +63,6 @@ pub struct Translated<C> {
 impl Common {
     /// `defaults` are for the sampling fields.
     pub fn read(service: &Service, body: &Value, defaults: &HashMap<String, f64>) -> Result<Self> {
-        body::refuse_unsupported(body, UNSUPPORTED)?;
-        body::refuse_unsupported(body, &[("suffix", &[])])
-            .map_err(|error| error.of_kind("suffix not supported"))?;
         let (mut fields, mut sampled): (CommonFields, SamplingFields) =
             (body::parse(body)?, body::parse(body)?);
         sampled.complete_from(defaults);
@@ -102,9 +71,10 @@ impl Common {
         let mut sampling = sampled.sampling(service)?;
         sampling.temperature = sampled.temperature_or(1.0)?;
         let (stops, ignore_eos) = (sampled.stops(service)?, fields.ignore_eos == Some(true));
+        let keep_stop = fields.include_stop_str_in_output == Some(true);
         let format = fields.response_format.take();
         Ok(Self {
-            request: GenerationRequest { sampling, stops, ignore_eos, ..Default::default() },
+            request: GenerationRequest { sampling, stops, keep_stop, ignore_eos, ..Default::default() },
             constraint: format.map_or(Ok(None), |format| format.constraint(service, "response_format"))?,
             input: Input::default(),
             n: validate::copies("n", fields.n, "--max-choices", service.options.max_choices)?,
@@ -132,10 +102,12 @@ impl Common {
             requests.extend(request.copies(n));
             choices.extend(vec![choice; n]);
         }
-        let mut reply = Reply::new(fields.model_name(service), choices, input.tokens);
+        let mut reply = Reply::new(service.model_id.clone(), choices, input.tokens);
         reply.copies = n;
         reply.return_token_ids = fields.return_token_ids == Some(true);
-        reply.include_usage = fields.stream_options.and_then(|options| options.include_usage) == Some(true);
+        let options = fields.stream_options.unwrap_or_default();
+        reply.include_usage = options.include_usage == Some(true);
+        reply.continuous_usage = options.continuous_usage_stats == Some(true);
         Ok(Translated { requests, constraint, reply, input, streaming: fields.stream == Some(true) })
     }
 }

@@ -27,6 +27,8 @@ pub struct CompletionFields {
     /// Gives log-probabilities, with so many alternatives
     #[schema(value_type = Option<u32>)]
     logprobs: Option<Value>,
+    /// With false, a text gets no start token
+    add_special_tokens: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -38,13 +40,7 @@ enum Prompt {
 
 pub fn translate(service: &Service, body: &Value) -> Result<Translated<TextChoice>> {
     let mut common = Common::read(service, body, &Default::default())?;
-    body::refuse_unsupported(
-        body,
-        &[("tools", &[]), ("reasoning_effort", &[]), ("thinking_token_budget", &[])],
-    )?;
-    // As in TGI, this route reports the served model, whatever was asked for.
-    common.fields.model = None;
-    let CompletionFields { echo, logprobs } = body::parse(body)?;
+    let CompletionFields { echo, logprobs, add_special_tokens } = body::parse(body)?;
     let echo = echo == Some(true);
     // Some clients send the chat route's boolean.
     let logprobs = logprobs
@@ -60,7 +56,9 @@ pub fn translate(service: &Service, body: &Value) -> Result<Translated<TextChoic
     let mut requests = Vec::new();
     for prompt in prompts(service, &body["prompt"])? {
         let (ids, text) = match prompt {
-            Prompt::Text(text) => (service.encode("prompt", &text, true)?, Some(text)),
+            Prompt::Text(text) => {
+                (service.encode("prompt", &text, add_special_tokens != Some(false))?, Some(text))
+            }
             Prompt::Ids(ids) => (ids, None),
         };
         validate::prompt(service, "prompt", &ids)?;

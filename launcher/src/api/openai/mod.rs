@@ -11,7 +11,7 @@ use super::{
     Accepted, App, Service,
     body::Body,
     error::{ApiError, OpenAiError, Result},
-    generation,
+    fields, generation,
     openapi::{ChatRequest, CompletionRequest, Event, OpenAiErrors},
     service::aside,
     sse,
@@ -33,6 +33,9 @@ pub use conversation::{ConversationFields, PastCall, Prompted};
 use reply::{Choice, Envelope};
 use serde_json::{Value, json};
 pub use tools::FunctionFields;
+
+const CHAT_PATH: &str = "/v1/chat/completions";
+const COMPLETIONS_PATH: &str = "/v1/completions";
 
 type Translate<C> = fn(&Service, &Value) -> Result<Translated<C>>;
 
@@ -73,7 +76,7 @@ pub(super) async fn respond_to_either(accepted: Accepted, body: Body) -> Respons
 }
 
 fn is_chat(body: &Body) -> bool {
-    !body.json["messages"].is_null()
+    fields::chat_or_completions(&body.json) == fields::CHAT
 }
 
 fn or_error(outcome: Result<Response>) -> Response {
@@ -101,8 +104,18 @@ pub async fn answer_line(app: &App, line: Vec<u8>) -> (Option<Value>, Result<Val
         let mut body = Body::decode(line, app.options.payload_limit).await?;
         custom_id = body.json.get("custom_id").cloned();
         if body.json["body"].is_object() {
+            body = body.checked(fields::BATCH_LINE).await?;
+            let route = if body.json["body"]["messages"].is_null() { COMPLETIONS_PATH } else { CHAT_PATH };
+            // Some providers' files leave the version out.
+            if body.json["url"].as_str().is_some_and(|url| !route.ends_with(url)) {
+                let routes =
+                    format!("`{CHAT_PATH}` for a body with `messages`, and else `{COMPLETIONS_PATH}`");
+                return Err(ApiError::invalid("url", format!("must be {routes}")));
+            }
             body.json = body.json["body"].take();
         }
+        let route = fields::chat_or_completions(&body.json);
+        let body = body.checked(route).await?;
         let accepted = app.admit("generate", &HeaderMap::new(), body.salts(Salt::new(0, "batch", ()))?)?;
         match is_chat(&body) {
             true => whole(accepted, body, chat::translate).await,

@@ -77,6 +77,7 @@ pub trait Choice: Clone + Send + 'static {
 pub struct Reply<C> {
     pub return_token_ids: bool,
     pub include_usage: bool,
+    pub continuous_usage: bool,
     /// How many choices in a row have the same prompt, which counts once.
     pub copies: usize,
     choices: Vec<C>,
@@ -94,6 +95,7 @@ impl<C: Choice> Reply<C> {
         Self {
             return_token_ids: false,
             include_usage: false,
+            continuous_usage: false,
             copies: 1,
             choices,
             id: format!("{}-{:032x}", C::ID_PREFIX, fastrand::u128(..)),
@@ -138,7 +140,8 @@ impl<C: Choice> Reply<C> {
     }
 
     fn chunk(&mut self, index: usize, piece: Piece) -> Event {
-        let with_usage = C::VOLUNTEERS_USAGE && !self.include_usage && piece.finish.is_some();
+        let volunteers_usage = C::VOLUNTEERS_USAGE && !self.include_usage && piece.finish.is_some();
+        let with_usage = self.continuous_usage || volunteers_usage;
         let choice = self.choice(index, &[piece], true);
         sse::event(&self.envelope(C::CHUNK_OBJECT, vec![choice], with_usage))
     }

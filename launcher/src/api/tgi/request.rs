@@ -16,8 +16,6 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-const UNSUPPORTED: &[(&str, &[&str])] = &[("watermark", &["false"]), ("adapter_id", &[])];
-
 #[derive(Clone, Copy, PartialEq)]
 pub enum Route {
     /// `POST /`, where the body says whether to stream.
@@ -69,7 +67,6 @@ pub fn translate(service: &Service, body: &Value, route: Route) -> Result<Transl
     let streaming = route == Route::Stream || (route == Route::Root && stream == Some(true));
     // TGI samples when there are no parameters at all, and is greedy when they are merely empty.
     let given = parameters.map_or(json!({"do_sample": true}), Value::Object);
-    body::refuse_unsupported(&given, UNSUPPORTED)?;
     let (parameters, fields): (Parameters, SamplingFields) = (body::parse(&given)?, body::parse(&given)?);
 
     let mut sampling = sampling(service, &parameters, &fields)?;
@@ -113,6 +110,8 @@ pub fn translate(service: &Service, body: &Value, route: Route) -> Result<Transl
 }
 
 fn sampling(service: &Service, parameters: &Parameters, fields: &SamplingFields) -> Result<Sampling> {
+    // Like a temperature of 0, TGI refuses a `top_p` of 0.
+    validate::share("top_p", fields.top_p)?;
     let sampling = fields.sampling(service)?;
     let temperature = validate::factor("temperature", fields.temperature)?.unwrap_or(1.0);
     let filters =
@@ -142,7 +141,7 @@ fn best_of(
         1 => return Ok(1),
         _ if streaming => "cannot be streamed",
         _ if !asks_to_sample => "needs `do_sample`",
-        _ if fields.seed.is_some() => "cannot go with `seed`",
+        _ if fields.fixed_seed().is_some() => "cannot go with `seed`",
         _ => return Ok(best_of),
     };
     Err(ApiError::invalid("best_of", format!("above 1 {complaint}")))

@@ -1,4 +1,4 @@
-//! `/tokenize` and `/chat_tokenize`. No limit on tokens applies to either.
+//! `/tokenize` and `/chat_tokenize`. A text need not fit the context, unless it has megabytes.
 
 use super::request;
 use crate::api::{
@@ -7,6 +7,7 @@ use crate::api::{
     openai,
     openapi::{ChatRequest, GenerateRequest, TgiErrors},
     service::untokenizable,
+    validate,
 };
 use axum::{
     Json,
@@ -77,6 +78,7 @@ pub fn placed_tokens(
     text: &str,
     add_special: bool,
 ) -> Result<Vec<PlacedToken>> {
+    validate::text(service, field, text)?;
     let tokens = service.text.vocabulary.encode_with_offsets(text, add_special);
     let placed =
         tokens.map_err(|cause| untokenizable(field, &cause))?.into_iter().map(|(id, bytes)| PlacedToken {

@@ -88,14 +88,7 @@ impl Dialect for Messages {
         if body["max_tokens"].is_null() {
             return Err(ApiError::invalid("max_tokens", "is required"));
         }
-        let turn = Turn::read(service, &request::as_chat(body)?).map_err(|mut error| {
-            // Agents shorten their history when they read these words.
-            if let Some((tokens, most)) = error.too_long {
-                error.message = format!("prompt is too long: {tokens} tokens > {most} maximum");
-            }
-            error
-        });
-        Ok((turn?, Self))
+        Ok((Turn::read(service, &request::as_chat(body)?)?, Self))
     }
 
     fn refusal(error: ApiError) -> Response {

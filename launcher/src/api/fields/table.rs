@@ -1,0 +1,154 @@
+//! Every field that OpenAI, Anthropic, TGI, vLLM, SGLang or llama.cpp let a request have, and what we do
+//! with it. To honour one more, read it in its route and add it to a row of `Read`.
+
+use super::Rule::{self, *};
+use serde_json::Value;
+
+/// A set of routes, with a bit for each.
+pub type Routes = u8;
+
+pub const COMPLETIONS: Routes = 1;
+pub const CHAT: Routes = 1 << 1;
+pub const RESPONSES: Routes = 1 << 2;
+pub const MESSAGES: Routes = 1 << 3;
+/// TGI's own routes. Their rows are for the members of `parameters`, and for any that stand beside it.
+pub const TGI: Routes = 1 << 4;
+/// A line of a batch file that holds its request as `body`.
+pub const BATCH_LINE: Routes = 1 << 5;
+
+const OPENAI: Routes = COMPLETIONS | CHAT;
+const CONVERSATIONS: Routes = CHAT | RESPONSES | MESSAGES;
+const REQUESTS: Routes = COMPLETIONS | CONVERSATIONS | TGI;
+const ANY: Routes = Routes::MAX;
+
+const STATELESS: &str = "this server stores nothing, so send the whole conversation as `input`";
+
+/// The routes, the fields' paths with spaces between them, and the rule. The first row that has both the
+/// route and the field counts. A field that only other routes' rows have is refused.
+#[rustfmt::skip]
+pub const FIELDS: &[(Routes, &str, Rule)] = &[
+    // What the routes honour.
+    (REQUESTS, "temperature top_k top_p typical_p seed logit_bias stream cache_salt", Read),
+    (REQUESTS, "repetition_penalty frequency_penalty presence_penalty", Read),
+    (REQUESTS & !MESSAGES, "stop", Read),
+    (REQUESTS & !TGI, "ignore_eos response_format.type response_format.value", Read),
+    (REQUESTS & !TGI, "response_format.json_schema", Read),
+    (REQUESTS & !TGI, "response_format stream_options", Object),
+    (OPENAI, "max_tokens n logprobs return_token_ids include_stop_str_in_output", Read),
+    (OPENAI, "stream_options.include_usage stream_options.continuous_usage_stats", Read),
+    (COMPLETIONS, "prompt echo add_special_tokens", Read),
+    (CONVERSATIONS, "tools tool_choice parallel_tool_calls tool_prompt documents", Read),
+    (CONVERSATIONS, "add_generation_prompt continue_final_message chat_template_kwargs", Read),
+    (CONVERSATIONS, "reasoning_effort thinking_token_budget", Read),
+    (CHAT, "messages max_completion_tokens top_logprobs", Read),
+    (RESPONSES, "input instructions max_output_tokens include reasoning.effort text.format", Read),
+    (RESPONSES, "text", Object),
+    (MESSAGES, "messages system max_tokens stop_sequences output_format", Read),
+    (MESSAGES, "thinking.type thinking.budget_tokens output_config.effort output_config.format", Read),
+    (MESSAGES, "thinking output_config", Object),
+    (TGI, "inputs parameters do_sample max_new_tokens truncate return_full_text best_of grammar", Read),
+    (TGI, "details decoder_input_details top_n_tokens", Read),
+    (BATCH_LINE, "body url", Read),
+    (CONVERSATIONS, "reasoning", Object),
+    (OPENAI, "structured_outputs", Object),
+    (ANY, "prompt_cache_options", Object),
+
+    // Other names for those.
+    (OPENAI | MESSAGES, "max_completion_tokens max_output_tokens max_new_tokens", Alias("max_tokens")),
+    (RESPONSES, "max_tokens max_completion_tokens max_new_tokens", Alias("max_output_tokens")),
+    (TGI, "max_tokens max_completion_tokens max_output_tokens", Alias("max_new_tokens")),
+    (OPENAI, "n_predict", Limit("max_tokens")),
+    (CONVERSATIONS, "thinking_budget_tokens reasoning_budget_tokens", Limit("thinking_token_budget")),
+    (MESSAGES, "stop", Alias("stop_sequences")),
+    (REQUESTS, "stop_sequences", Alias("stop")),
+    (REQUESTS, "repeat_penalty", Alias("repetition_penalty")),
+    (REQUESTS, "typ_p", Alias("typical_p")),
+    (REQUESTS, "sampling_seed", Alias("seed")),
+    (REQUESTS, "extra_key", Alias("cache_salt")),
+    (OPENAI, "n_cmpl", Alias("n")),
+    (OPENAI, "no_stop_trim", Alias("include_stop_str_in_output")),
+    (CONVERSATIONS, "reasoning.effort reasoning.reasoning_effort", Alias("reasoning_effort")),
+    (CONVERSATIONS, "enable_thinking reasoning.enabled", Alias("chat_template_kwargs.enable_thinking")),
+    (REQUESTS & !TGI, "response_format.schema", Alias("response_format.value")),
+    (TGI, "response_format", Alias("grammar")),
+    (OPENAI, "regex guided_regex structured_outputs.regex", Format("regex")),
+    (OPENAI, "json_schema guided_json structured_outputs.json", Format("json")),
+
+    // These say who asks, or how the maker is to schedule, store, cache or bill the request.
+    (ANY, "model user metadata client_metadata store safety_identifier request_id rid custom_id", Inert),
+    (ANY, "method service_tier priority speed inference_geo prediction diagnostics", Inert),
+    (ANY, "cache_control cache_prompt prompt_cache_key prompt_cache_retention", Inert),
+    (ANY, "prompt_cache_options.mode prompt_cache_options.ttl stream_options.include_obfuscation", Inert),
+    // Replies hold the usage and the whole thinking anyway.
+    (ANY, "stream_options.include_usage reasoning.summary reasoning.generate_summary", Inert),
+    (ANY, "thinking.display", Inert),
+    // These only tune something that is refused.
+    (ANY, "parallel_tool_calls max_tool_calls spaces_between_special_tokens", Inert),
+    (ANY, "mirostat_tau mirostat_eta dynatemp_exponent xtc_threshold adaptive_decay", Inert),
+    (ANY, "dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers", Inert),
+
+    (RESPONSES, "previous_response_id conversation prompt previous_input_messages", Advice(STATELESS)),
+    (MESSAGES, "context_management", Unless(only_clears_thinking, "to clear earlier thinking")),
+    (ANY, "repeat_last_n", Unless(covers_the_context, "as -1: the penalty counts the whole context")),
+    (CHAT, "functions", Advice("use `tools`")),
+    (CHAT | RESPONSES, "thinking", Advice("use `reasoning_effort` and `thinking_token_budget`")),
+    (OPENAI, "grammar guided_grammar guided_choice ebnf structural_tag", Advice("use `response_format`")),
+    (COMPLETIONS, "prompt_logprobs", Advice("use `echo` with `logprobs`")),
+    // No server reads another route's prompt. Agents send the last two unasked, as hints to the model.
+    (ANY, "prompt messages input inputs parameters body url text.verbosity reasoning.context", Logged),
+
+    // The rest would change the output. Each is served only with a value that asks for nothing.
+    (TGI, "add_special_tokens include_stop_str_in_output no_stop_trim", Neutral(&["true"])),
+    (ANY, "skip_special_tokens add_generation_prompt do_sample generate detokenize", Neutral(&["true"])),
+    (ANY, "include_reasoning separate_reasoning stream_reasoning parse_tool_calls", Neutral(&["true"])),
+    (ANY, "echo logprobs ignore_eos add_special_tokens continue_final_message", Neutral(&["false"])),
+    (ANY, "include_stop_str_in_output no_stop_trim use_beam_search early_stopping", Neutral(&["false"])),
+    (ANY, "details decoder_input_details return_full_text watermark background", Neutral(&["false"])),
+    (ANY, "return_token_ids return_tokens return_tokens_as_token_ids", Neutral(&["false"])),
+    (ANY, "return_prompt_token_ids return_hidden_states return_routed_experts", Neutral(&["false"])),
+    (ANY, "return_sampling_mask post_sampling_probs grammar_lazy reasoning.exclude", Neutral(&["false"])),
+    (ANY, "stream_options.continuous_usage_stats prompt_cache_options.prewarm", Neutral(&["false"])),
+    (ANY, "structured_outputs.json_object structured_outputs.disable_any_whitespace", Neutral(&["false"])),
+    (ANY, "structured_outputs.disable_additional_properties", Neutral(&["false"])),
+    (ANY, "n n_cmpl best_of num_return_sequences num_beams length_penalty tfs_z", Neutral(&["1"])),
+    (ANY, "min_p top_a min_tokens min_new_tokens top_logprobs top_n_tokens n_probs", Neutral(&["0"])),
+    (ANY, "mirostat dynatemp_range xtc_probability dry_multiplier n_indent", Neutral(&["0"])),
+    (ANY, "no_repeat_ngram_size max_repetition_pattern_size", Neutral(&["0"])),
+    (ANY, "min_keep", Neutral(&["0", "1"])),
+    (ANY, "top_n_sigma t_max_predict_ms", Neutral(&["0", "-1"])),
+    (ANY, "adaptive_target n_predict reasoning_budget", Neutral(&["-1"])),
+    (ANY, "function_call tool_choice", Neutral(&[r#""none""#, r#""auto""#])),
+    (ANY, "modalities", Neutral(&[r#"["text"]"#])),
+    (ANY, "verbosity", Neutral(&[r#""medium""#])),
+    (ANY, "truncation", Neutral(&[r#""disabled""#])),
+    (ANY, "reasoning.mode", Neutral(&[r#""standard""#])),
+    (ANY, "reasoning_format", Neutral(&[r#""auto""#, r#""deepseek""#])),
+    // OpenAI's, Anthropic's and TGI's.
+    (ANY, "suffix audio moderation web_search_options context_management", Neutral(&[])),
+    (ANY, "reasoning.experimental reasoning.max_tokens output_config.task_budget", Neutral(&[])),
+    (ANY, "container mcp_servers compaction thread resumption adapter_id guideline", Neutral(&[])),
+    // vLLM's.
+    (ANY, "allowed_token_ids stop_token_ids bad_words logits_processors logprob_token_ids", Neutral(&[])),
+    (ANY, "truncate_prompt_tokens prompt_embeds chat_template repetition_detection", Neutral(&[])),
+    (ANY, "mm_processor_kwargs kv_transfer_params vllm_xargs guided_whitespace_pattern", Neutral(&[])),
+    (ANY, "structured_outputs.choice structured_outputs.grammar", Neutral(&[])),
+    (ANY, "structured_outputs.structural_tag structured_outputs.whitespace_pattern", Neutral(&[])),
+    // SGLang's.
+    (ANY, "stop_regex lora_path session_params custom_logit_processor custom_params", Neutral(&[])),
+    (ANY, "input_ids input_embeds sampling_params image_data task", Neutral(&[])),
+    // llama.cpp's.
+    (ANY, "samplers lora grammar_triggers preserved_tokens generation_prompt response_fields", Neutral(&[])),
+];
+
+/// Claude Code asks for this in every request. The chat template decides which earlier thinking is shown.
+fn only_clears_thinking(management: &Value, _request: &Value) -> bool {
+    let clears_thinking =
+        |edit: &Value| edit["type"].as_str().is_some_and(|kind| kind.starts_with("clear_thinking_"));
+    management["edits"].as_array().is_some_and(|edits| edits.iter().all(clears_thinking))
+}
+
+/// llama.cpp's window for `repeat_penalty`, which matters only if there is a penalty.
+fn covers_the_context(window: &Value, request: &Value) -> bool {
+    let is_off = |name: &&str| request[name].as_f64().is_none_or(|penalty| penalty == 1.0);
+    *window == -1 || ["repeat_penalty", "repetition_penalty"].iter().all(is_off)
+}
