@@ -173,6 +173,7 @@ class Server(Client):
         self.process = subprocess.Popen(
             command, env=environment(env), stderr=subprocess.PIPE, text=True, cwd=cwd
         )
+        self._keyed = {"x-api-key": flags[flags.index("--api-key") + 1]} if "--api-key" in flags else {}
         self.lines, self._logged, self._closed = [], threading.Condition(), False
         threading.Thread(target=self._read_log, daemon=True).start()
         try:
@@ -229,7 +230,9 @@ class Server(Client):
         return Ended(status, "", self.log)
 
     def status(self):
-        return self.ok("/status")
+        reply = self.request("/status", headers=self._keyed)
+        assert reply.status == 200, reply.text
+        return reply.json
 
     def shard_pid(self, rank):
         return self.status()["shards"][rank]["pid"]

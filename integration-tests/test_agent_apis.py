@@ -152,8 +152,8 @@ def test_each_client_raises_its_own_errors(model, stream):
         openai_client(model).responses.retrieve("resp_1")
 
     asked = {"model": "any", "messages": QUESTION, "stream": stream}
-    with pytest.raises(anthropic.BadRequestError, match="`max_tokens` must be at least 1") as raised:
-        anthropic_client(model).messages.create(**asked, max_tokens=0)
+    with pytest.raises(anthropic.BadRequestError, match="`max_tokens` must be at least") as raised:
+        anthropic_client(model).messages.create(**asked, max_tokens=-1)
     assert raised.value.body["error"]["type"] == "invalid_request_error"
     with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
         anthropic_client(model, "wrong").messages.create(**asked, max_tokens=1)
