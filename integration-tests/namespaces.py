@@ -2,8 +2,12 @@
 
 import ctypes
 import os
+import re
 import shutil
+import socket
+import struct
 import subprocess
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -11,13 +15,22 @@ from pathlib import Path
 
 import pytest
 
-from harness import Client, Server
+from harness import PATIENCE, Client, Server
 
 CLONE_NEWNET = 0x40000000
+ETH_P_ALL, ETH_P_IP = 0x3, 0x800
+SOL_PACKET, PACKET_STATISTICS, SO_RCVBUFFORCE = 263, 6, 33
 
 
 def ip(*arguments):
     subprocess.run(["ip", *arguments], check=True)
+
+
+@dataclass(frozen=True)
+class Listener:
+    address: str
+    port: int
+    pid: int
 
 
 @dataclass
@@ -31,6 +44,36 @@ class Host:
     def get(self, other, port, path):
         """Over the cable."""
         return self.call(lambda: Client(port, other.address).request(path))
+
+    def connect(self, address, port):
+        return self.call(lambda: socket.create_connection((address, port), PATIENCE))
+
+    def listeners(self):
+        """Every TCP and UDP port that is open on this host, on any address."""
+        command = ["ss", "--net", self.name, "--no-header", "--listening", "--numeric", "--processes", "-tu"]
+        lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
+        found = []
+        for line in lines:
+            address, _, port = line.split()[4].rpartition(":")
+            found.append(Listener(address, int(port), int(re.search(r"pid=(\d+)", line)[1])))
+        return found
+
+    @contextmanager
+    def capture(self):
+        """Once the block has ended, the dictionary has what each pair of TCP ports sent over the cable."""
+        flows = defaultdict(bytes)
+        with self.call(lambda: socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM)) as tap:
+            # The kernel keeps the packets until they are read.
+            tap.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 128 << 20)
+            self.call(lambda: tap.bind(("cable", ETH_P_ALL)))
+            yield flows
+            seen, dropped = struct.unpack("II", tap.getsockopt(SOL_PACKET, PACKET_STATISTICS, 8))
+            assert dropped == 0
+            for _ in range(seen):
+                packet, (_, protocol, *_) = tap.recvfrom(1 << 17)
+                if protocol == ETH_P_IP and packet[9] == socket.IPPROTO_TCP:
+                    segment = packet[4 * (packet[0] & 15) :]
+                    flows[struct.unpack_from(">HH", segment)] += segment[4 * (segment[12] >> 4) :]
 
     def call(self, function):
         """A socket stays in the namespace of the thread that made it."""

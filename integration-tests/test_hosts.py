@@ -4,11 +4,12 @@ import json
 import os
 import re
 import signal
+import socket
 from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from harness import Server, Stream, free_port, in_parallel, injecting, model_flags, run, wait_until
+from harness import PATIENCE, Server, Stream, free_port, in_parallel, injecting, model_flags, run, wait_until
 from namespaces import ServerOn, two_hosts
 from tiny_models import edit_tensors
 
@@ -183,6 +184,48 @@ def test_a_host_that_differs_is_refused_by_name_and_the_leader_waits_on(hosts, o
     leader.wait_for_log("Ready at")
     assert hosts.run(1).last_line.endswith("`--node-rank 1` is taken by 127.0.0.1")
     assert (unready(leader), leader.status()["restarts"]) == ("", 0)
+
+
+@pytest.mark.slow
+def test_hosts_whose_handshakes_differ_both_name_the_version(hosts):
+    cause = "it runs another version of Shardline, which cannot talk to this one"
+    with socket.create_server(("127.0.0.1", hosts.port)) as other_leader:
+        other_leader.settimeout(PATIENCE)
+        worker = hosts.start(1)
+        with other_leader.accept()[0] as link:
+            link.sendall(b"shardline leader" + bytes(32))
+            ended = worker.wait_for_exit()
+    assert (ended.status, ended.last_line.endswith(cause)) == (1, True), ended.stderr
+
+    leader = hosts.start(0)
+    leader.wait_for_log("Listening for the other hosts")
+    with socket.create_connection(("127.0.0.1", hosts.port), PATIENCE) as other_worker:
+        other_worker.sendall(b"shardline worker" + bytes(32))
+        assert other_worker.recv(64).startswith(b"shardline link ")
+    leader.wait_for_log(f"Refused a caller from 127.0.0.1: {cause}")
+
+
+def test_an_interface_that_this_host_lacks_is_found_by_the_check(hosts):
+    flags = model_flags(hosts.model, *hosts.flags(1), "--collective", "gloo", "--json")
+    ended = run("check", *flags, env=TOKEN | {"GLOO_SOCKET_IFNAME": "lo,eth77"})
+    (problem,) = json.loads(ended.stdout)["problems"]
+    assert re.fullmatch("`GLOO_SOCKET_IFNAME` names `eth77`, but .* are .*`lo`.*", problem["message"])
+    assert problem["hint"].startswith("Unset `GLOO_SOCKET_IFNAME`")
+
+
+@pytest.mark.slow
+def test_an_interface_that_leads_nowhere_is_blamed_on_the_network(llama):
+    with two_hosts() as both, ExitStack() as stack:
+        flags = ["--nnodes", 2, "--master-addr", both[0].address, "--collective", "gloo"]
+        env = TOKEN | {"GLOO_SOCKET_IFNAME": "lo"}
+        leader, _ = (
+            stack.enter_context(ServerOn(host, llama, *flags, "--node-rank", rank, env=env, ready=False))
+            for rank, host in enumerate(both)
+        )
+        ended = leader.wait_for_exit()
+    assert "gloo could not connect the ranks through `lo`" in ended.last_line
+    assert "`GLOO_SOCKET_IFNAME`" in ended.stderr
+    assert "may be a bug" not in ended.stderr
 
 
 @pytest.mark.slow

@@ -46,8 +46,7 @@ class ShardService:
         self._failure: BaseException | None = None
         self._health = health.HealthServicer()
 
-    def listen(self, path: str, address: str | None = None) -> int:
-        """Given an IP address, it also listens on a free port there, and returns that."""
+    def listen(self, path: str) -> None:
         self._server = grpc.server(ThreadPoolExecutor(MOST_CALLS_AT_ONCE), options=OPTIONS)
         shard_pb2_grpc.add_ShardServicer_to_server(self, self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
@@ -56,11 +55,7 @@ class ShardService:
         )
         self._set_health(serving=False)
         self._server.add_insecure_port(f"unix:{quote(path)}")
-        port = 0
-        if address:
-            port = self._server.add_insecure_port(f"[{address}]:0" if ":" in address else f"{address}:0")
         self._server.start()
-        return port
 
     def run(self) -> NoReturn:
         """Runs steps in the order of their numbers. An exception here ends the shard."""

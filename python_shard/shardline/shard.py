@@ -50,11 +50,11 @@ class Reporter(Protocol):
 
 
 def serve(job: control.ShardJob, channel: Channel, inherited: int | None) -> NoReturn:
-    """`inherited` is the shared memory or, for rank 0 of several hosts, the rendezvous's socket."""
+    """`inherited` is the shared memory or, for rank 0 of several hosts, the store's listening socket."""
     threading.Thread(target=_beat, args=(channel, job.heartbeat_seconds), daemon=True).start()
     service = ShardService(*load(job, channel, inherited))
-    port = service.listen(job.socket_path, job.network.address if job.deployment.host else None)
-    channel.send(control.Report(listening=port))
+    service.listen(job.socket_path)
+    channel.send(control.Report(listening=True))
     service.run()
 
 
@@ -169,8 +169,7 @@ def _start_backend(
 
     collective: Collective = Alone()
     if job.HasField("network"):
-        network = job.network
-        rendezvous = NetworkRendezvous(network.leader, network.rendezvous_port, network.interface, inherited)
+        rendezvous = NetworkRendezvous(job.network.store_path, job.network.interface, inherited)
         collective = Distributed(plan, deployment.collective, rendezvous, device)
     elif inherited is not None:
         collective = SharedMemory(plan, machine, inherited, crowded=plan.ranks > deployment.cores)

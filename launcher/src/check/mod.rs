@@ -33,6 +33,7 @@ pub async fn inspect(processes: &mut Processes, settings: &Settings) -> Result<I
         .await
         .expect("loading does not panic");
     let text = text.map_err(|problems| findings.problems.extend(problems));
+    findings.problems.extend(findings.deployment.as_ref().and_then(supervisor::check_interface));
     let shards = findings.deployment.as_ref().map_or(1, |deployment| deployment.shards.max(1));
     let sockets = Sockets::claim(settings.socket_prefix.as_deref(), shards)
         .map_err(|problem| findings.problems.push(problem));

@@ -9,7 +9,7 @@ pub fn log() {
     let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
     info!("Shardline {version} for {architecture}, on Linux {}", kernel.trim());
     info!("Python: {}", supervisor::python("shardline").get_program().display());
-    match Command::new("nvidia-smi").output() {
+    match Command::new("nvidia-smi").env_remove(supervisor::TOKEN_VARIABLE).output() {
         Ok(done) => String::from_utf8_lossy(&done.stdout)
             .lines()
             .for_each(|line| info!("nvidia-smi: {}", printable(line))),

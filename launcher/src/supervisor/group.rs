@@ -23,10 +23,7 @@ use crate::{
     status::SharedStatus,
 };
 use futures_util::future::try_join_all;
-use std::{
-    net::SocketAddr,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 use tokio::{
     sync::mpsc,
     time::{Interval, MissedTickBehavior, interval},
@@ -38,6 +35,7 @@ const CAUSE_WAIT: Duration = Duration::from_secs(3);
 /// Creating a CUDA context and NCCL's rings can be slow, and shows no progress.
 const JOINING_PATIENCE: Duration = Duration::from_secs(120);
 
+const JOINING: &str = "joining";
 const LOADED: &str = "loaded";
 
 struct Shard {
@@ -45,8 +43,6 @@ struct Shard {
     phase_began: Instant,
     /// Bytes read, and to read.
     loading: (u64, u64),
-    /// On another host, the port that it takes steps on.
-    port: u16,
     exited: bool,
 }
 
@@ -108,28 +104,31 @@ impl Group {
         let generation = status.borrow().restarts;
         let watchdog = Watchdog::new(deployment.shards, step_timeout);
         let (heartbeat_seconds, oom_kills) = (watchdog.period().as_secs_f64(), OomKills::new());
-        let (network, rendezvous) = workers.first().map(hosts::open_rendezvous).transpose()?.unzip();
-        let rendezvous_port = network.as_ref().map_or(0, |network| network.rendezvous_port);
+        let network =
+            workers.first().map(|worker| hosts::network(worker.sees_leader_at, sockets)).transpose()?;
         let deployed = Some(deployment.clone());
-        let start = Start { generation, deployment: deployed.clone(), rendezvous_port, heartbeat_seconds };
+        let start = Start { generation, deployment: deployed.clone(), heartbeat_seconds };
         let job =
             ShardJob { deployment: deployed, generation, heartbeat_seconds, network, ..Default::default() };
         let ((own_events, here), (host_events, elsewhere)) =
             (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         metrics::gauge!(crate::telemetry::LOADED_BYTES).set(0);
-        let own = Ranks::fork(parent, job, sockets, rendezvous, own_events).await?;
+        sockets.clear();
+        let own = Ranks::fork(parent, job, sockets, own_events).await?;
         status.send_modify(|status| {
             status.shards = own.statuses.clone();
             let others = own.statuses.len() as u32..deployment.shards;
             status.shards.extend(others.map(|rank| ranks::status_of(deployment, rank)));
         });
-        workers.iter().for_each(|worker| worker.start(start.clone(), host_events.clone()));
+        let tunnels = workers.iter().map(|worker| worker.tunnel(sockets)).collect::<Result<Vec<_>, _>>()?;
+        for (worker, tunnel) in workers.iter().zip(tunnels) {
+            worker.start(start.clone(), tunnel, host_events.clone());
+        }
 
         let starting = |_| Shard {
             phase: ranks::STARTING.into(),
             phase_began: Instant::now(),
             loading: (0, 0),
-            port: 0,
             exited: false,
         };
         let mut ticks = interval(watchdog.period());
@@ -163,9 +162,9 @@ impl Group {
 
         let ranks = 0..self.shards.len() as u32;
         let broken = |rank, error: &dyn std::fmt::Display| BrokenLink { rank, cause: error.to_string() };
-        let targets: Vec<_> = ranks.clone().map(|rank| self.target(rank, sockets)).collect();
-        let connections = try_join_all(ranks.clone().zip(targets).map(|(rank, target)| async move {
-            let client = ShardClient::connect(target).await;
+        // The socket of another host's rank is the near end of a tunnel.
+        let connections = try_join_all(ranks.clone().map(|rank| async move {
+            let client = ShardClient::connect(format!("unix://{}", sockets.path(rank))).await;
             let mut client =
                 client.map_err(|error| broken(rank, &error))?.max_decoding_message_size(usize::MAX);
             let info = client.info(InfoRequest {}).await.map_err(|status| broken(rank, &status.message()))?;
@@ -273,10 +272,7 @@ impl Group {
             Report::Heartbeat(heartbeat) => self.watchdog.hear(rank, heartbeat),
             // The launcher may have seen the warm-up end before it hears that it began.
             Report::Phase(phase) if self.shards[rank as usize].phase != SERVING => self.enter(rank, &phase),
-            Report::Listening(port) => {
-                self.shards[rank as usize].port = port as u16;
-                self.enter(rank, LOADED);
-            }
+            Report::Listening(_) => self.enter(rank, LOADED),
             Report::Transfer(transfer) => {
                 self.shards[rank as usize].loading = (transfer.done_bytes, transfer.total_bytes);
                 if self.shards.iter().all(|shard| shard.loading.1 > 0) {
@@ -316,13 +312,13 @@ impl Group {
             SERVING => stepping,
             _ => true,
         };
-        let joining = self.shards.iter().any(|shard| shard.phase == "joining");
+        let joining = self.shards.iter().any(|shard| shard.phase == JOINING);
         let patience = if joining { self.step_timeout.max(JOINING_PATIENCE) } else { self.step_timeout };
         match self.watchdog.tick(working, patience) {
             Some(stall @ (Stall::Silent(rank) | Stall::Stuck(rank))) => {
                 Err(self.pin_on(rank, blame::stall(&stall, &self.name(rank), phase_of(rank), patience)))
             }
-            Some(stall) => Err(blame::stall(&stall, "", phase_of(0), patience)),
+            Some(stall) => Err(self.blame_network(blame::stall(&stall, "", phase_of(0), patience))),
             None => {
                 let leaving = self.leaving.first().map(|host| format!("host {host} is shutting down"));
                 let worry = self.watchdog.worry(|rank| self.name(rank)).or(leaving);
@@ -360,6 +356,7 @@ impl Group {
         let phase = Some(&*self.shards[rank as usize].phase).filter(|phase| *phase != LOADED);
         let failure = blame::exit(&self.name(rank), phase.unwrap_or("loading"), exit, oom_killed);
         let is_knock_on = exit.fault.as_ref().is_some_and(|fault| fault.knock_on);
+        let failure = if is_knock_on { self.blame_network(failure) } else { failure };
         Death { failure: self.pin_on(rank, failure), is_knock_on }
     }
 
@@ -371,12 +368,11 @@ impl Group {
         self.workers.get(self.host_of(rank).checked_sub(1)? as usize)
     }
 
-    fn target(&self, rank: u32, sockets: &Sockets) -> String {
-        match self.worker_of(rank) {
-            Some(worker) => {
-                format!("http://{}", SocketAddr::new(worker.address, self.shards[rank as usize].port))
-            }
-            None => format!("unix://{}", sockets.path(rank)),
+    /// A collective that fails as several hosts' ranks first meet points to the network, and not to a bug.
+    fn blame_network(&self, failure: Failure) -> Failure {
+        match !self.workers.is_empty() && failure.phase.as_deref() == Some(JOINING) {
+            true => failure.with_hint(hosts::UNREACHABLE_HINT),
+            false => failure,
         }
     }
 

@@ -22,7 +22,7 @@ use crate::{
 };
 pub use fork_parent::{no_python, python};
 use group::Group;
-pub use hosts::{Cluster, Roster, TOKEN_VARIABLE, Token, Worker, report_to_leader, terms};
+pub use hosts::{Cluster, Roster, TOKEN_VARIABLE, Token, Worker, check_interface, report_to_leader, terms};
 pub use processes::{Processes, download_weights};
 pub use ranks::ranks_of;
 pub use sockets::Sockets;

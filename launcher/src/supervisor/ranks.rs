@@ -3,7 +3,7 @@
 use super::{
     child::{Child, Events},
     fork_parent::{ForkParent, REAPING},
-    sockets::Sockets,
+    sockets::{Socket, Sockets},
 };
 use crate::{
     failure::{Failure, Name},
@@ -12,10 +12,7 @@ use crate::{
 };
 use futures_util::future::join_all;
 use rustix::fs::{MemfdFlags, memfd_create};
-use std::{
-    ops::Range,
-    os::fd::{AsFd, OwnedFd},
-};
+use std::{ops::Range, os::fd::AsFd};
 use tokio::time::timeout;
 
 pub const STARTING: &str = "starting";
@@ -42,12 +39,11 @@ pub struct Ranks {
 }
 
 impl Ranks {
-    /// `job` holds what the ranks have in common. Rank 0 inherits `rendezvous`, a listening socket.
+    /// `job` holds what the ranks have in common.
     pub async fn fork(
         parent: &mut ForkParent,
         job: ShardJob,
         sockets: &Sockets,
-        mut rendezvous: Option<OwnedFd>,
         events: Events,
     ) -> Result<Self, Failure> {
         let deployment = job.deployment.as_ref().expect("a job has one");
@@ -57,7 +53,6 @@ impl Ranks {
             .transpose()
             .map_err(|error| Failure::new(Name::ShardFailed, format!("no shared memory: {error}")))?;
         let mut ranks = Self { children: Vec::new(), statuses: Vec::new() };
-        sockets.clear();
         for (place, rank) in (0u32..).zip(ranks_of(deployment, deployment.host)) {
             let gpu = place.checked_rem(deployment.gpus);
             let job = ShardJob {
@@ -67,8 +62,10 @@ impl Ranks {
                 gpu: gpu.unwrap_or(0),
                 ..job.clone()
             };
-            let listener = rendezvous.take();
-            let inherited = memory.as_ref().or(listener.as_ref()).map(AsFd::as_fd);
+            // It is opened here, so that a rank which is quicker than rank 0 finds it listening.
+            let store =
+                (rank == 0 && job.network.is_some()).then(|| sockets.listen(Socket::Store)).transpose()?;
+            let inherited = memory.as_ref().map(AsFd::as_fd).or(store.as_ref().map(AsFd::as_fd));
             let child =
                 parent.fork(Job { job: Some(job::Job::Shard(job)) }, inherited, events.clone()).await?;
             let device = gpu.map_or_else(|| deployment.device.clone(), |gpu| format!("cuda:{gpu}"));

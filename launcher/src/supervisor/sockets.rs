@@ -1,6 +1,9 @@
 //! Where this instance's shards listen and meet.
 
-use crate::proto::control::Problem;
+use crate::{
+    failure::{Failure, Name},
+    proto::control::Problem,
+};
 use std::{
     fs::{self, File},
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
@@ -15,6 +18,7 @@ use std::{
     path::{Path, PathBuf},
 };
 use tempfile::TempDir;
+use tokio::net::UnixListener;
 
 const FOLDER_PREFIX: &str = "shardline-";
 /// Marks a folder as ours. Its owner holds a lock on it, which dies with the owner.
@@ -24,12 +28,23 @@ const LONGEST_PATH: usize = 107;
 
 const OTHER_PATH: &str = "Choose another `--shard-uds-path`";
 
+/// Each has a path on every host that needs it. Where the socket is another host's, the launcher listens there.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Socket {
+    /// The gRPC service of the shard with this rank.
+    Shard(u32),
+    /// torch.distributed's store, which rank 0 serves if there are several hosts.
+    Store,
+}
+
 /// Removes its files when dropped.
 pub struct Sockets {
     folder: TempDir,
     _lock: File,
     _reservation: UnixDatagram,
+    /// By rank.
     paths: Vec<PathBuf>,
+    store: PathBuf,
 }
 
 impl Sockets {
@@ -57,11 +72,34 @@ impl Sockets {
         }
         let reservation = reserve(&prefix)
             .map_err(|_| problem(&prefix, "is in use by another server".into(), OTHER_PATH))?;
-        Ok(Self { folder, _lock: lock, _reservation: reservation, paths })
+        let store = format!("{}-store", prefix.display()).into();
+        Ok(Self { folder, _lock: lock, _reservation: reservation, paths, store })
     }
 
     pub fn path(&self, rank: u32) -> String {
         self.paths[rank as usize].display().to_string()
+    }
+
+    pub fn path_of(&self, socket: Socket) -> PathBuf {
+        match socket {
+            Socket::Shard(rank) => self.paths[rank as usize].clone(),
+            Socket::Store => self.store.clone(),
+        }
+    }
+
+    /// Replaces the socket of an earlier generation, whose listener may not have closed yet.
+    pub fn listen(&self, socket: Socket) -> Result<UnixListener, Failure> {
+        let path = self.path_of(socket);
+        if path.symlink_metadata().is_ok_and(|found| found.file_type().is_socket()) {
+            let _ = fs::remove_file(&path);
+        }
+        UnixListener::bind(&path).map_err(|error| {
+            Failure::new(
+                Name::ShardFailed,
+                format!("the socket `{}` cannot be opened: {error}", path.display()),
+            )
+            .with_hint(OTHER_PATH)
+        })
     }
 
     /// A file of its own for each generation, so that no rank meets a dead one.
@@ -77,7 +115,7 @@ impl Sockets {
             let _ = fs::remove_file(path);
         }
         // A socket that answers has been taken over by another server.
-        for path in self.paths.iter().filter(|path| check_free(path).is_ok()) {
+        for path in self.paths.iter().chain([&self.store]).filter(|path| check_free(path).is_ok()) {
             let _ = fs::remove_file(path);
         }
     }

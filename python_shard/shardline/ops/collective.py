@@ -10,15 +10,18 @@ from typing import Protocol
 
 import torch
 import torch.distributed as distributed
-from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
+from loguru import logger
+from torch.distributed import FileStore, Store  # type: ignore[attr-defined]
 
 from shardline.ops.native.library import Machine, exchange_bytes
+from shardline.ops.store import SocketStore, serve_store
 from shardline.problems import Problem, size_text
 from shardline.progress import PROGRESS
 from shardline.weights.plan import ShardPlan
 
 # The launcher ends a group that stops making progress. A limit on total time would end slow ones too.
 NO_TIMEOUT = timedelta(days=1)
+INTERFACE_VARIABLES = {"gloo": "GLOO_SOCKET_IFNAME", "nccl": "NCCL_SOCKET_IFNAME"}
 
 
 class CollectiveError(RuntimeError):
@@ -79,10 +82,9 @@ def map_shared_memory(descriptor: int, ranks: int) -> mmap.mmap:
 class NetworkRendezvous:
     """Where the ranks of several hosts meet, and the interface through which they then talk."""
 
-    leader: str
-    port: int
+    store_path: str
     interface: str
-    # Rank 0's: the socket that listens there. torch's own would listen on every interface.
+    # Rank 0's: the socket that listens at that path.
     listener: int | None
 
 
@@ -95,15 +97,15 @@ class Distributed:
         """A `rendezvous` on one host is the path of a file."""
         self.plan, self.transport = plan, transport
         self._wire = device if transport == "nccl" else torch.device("cpu")
-        # If all ranks are on this host, nothing should listen beyond it.
-        interface = "lo" if isinstance(rendezvous, str) else rendezvous.interface
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        # Without the sign, NCCL takes the name as a prefix.
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-        with _waiting():
+        interfaces = {name: _choose_interface(name, rendezvous) for name in INTERFACE_VARIABLES}
+        if not isinstance(rendezvous, str):
+            # NCCL's monitor would ask the store every second about a timeout that we never let happen.
+            os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
+        with _waiting(f"{transport} could not connect the ranks through `{interfaces[transport]}`: "):
+            self._store = _open_store(rendezvous, plan)
             distributed.init_process_group(
                 transport,
-                store=_open_store(rendezvous, plan),
+                store=self._store,
                 rank=plan.rank,
                 world_size=plan.ranks,
                 timeout=NO_TIMEOUT,
@@ -141,31 +143,40 @@ class Distributed:
         return parts
 
 
+def _choose_interface(transport: str, rendezvous: str | NetworkRendezvous) -> str:
+    """Sets the variable from which the transport learns where to listen, and returns the interface."""
+    variable, on_one_host = INTERFACE_VARIABLES[transport], isinstance(rendezvous, str)
+    interface = "lo" if isinstance(rendezvous, str) else rendezvous.interface
+    given = os.environ.get(variable, "").removeprefix("=")
+    if given and not on_one_host:
+        return given
+    if given and given != interface:
+        # Clusters often set it for every job, and the transport's ports ask for no token.
+        logger.info(f"`{variable}` is ignored: the shards of one host talk over loopback")
+    # Without the sign, NCCL takes the name as a prefix.
+    os.environ[variable] = f"={interface}" if transport == "nccl" else interface
+    return interface
+
+
 def _open_store(rendezvous: str | NetworkRendezvous, plan: ShardPlan) -> Store:
     if isinstance(rendezvous, str):
         store = FileStore(rendezvous, plan.ranks)
         store.set_timeout(NO_TIMEOUT)
         return store
-    return TCPStore(
-        rendezvous.leader,
-        rendezvous.port,
-        plan.ranks,
-        is_master=plan.rank == 0,
-        timeout=NO_TIMEOUT,
-        wait_for_workers=False,
-        master_listen_fd=rendezvous.listener,
-    )
+    if rendezvous.listener is not None:
+        serve_store(rendezvous.listener, NO_TIMEOUT)
+    return SocketStore(rendezvous.store_path)
 
 
 @contextmanager
-def _waiting() -> Iterator[None]:
+def _waiting(lead_in: str = "") -> Iterator[None]:
     try:
         with PROGRESS.waiting_for_ranks():
             yield
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
-        raise CollectiveError(str(error)) from error
+        raise CollectiveError(f"{lead_in}{error}") from error
 
 
 def check_collective(collective: Collective, device: torch.device) -> None:

@@ -1,4 +1,5 @@
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
@@ -330,16 +331,54 @@ class ShardJob(_message.Message):
     def __init__(self, deployment: _Optional[_Union[Deployment, _Mapping]] = ..., rank: _Optional[int] = ..., generation: _Optional[int] = ..., socket_path: _Optional[str] = ..., rendezvous_path: _Optional[str] = ..., heartbeat_seconds: _Optional[float] = ..., gpu: _Optional[int] = ..., network: _Optional[_Union[Network, _Mapping]] = ...) -> None: ...
 
 class Network(_message.Message):
-    __slots__ = ("address", "interface", "leader", "rendezvous_port")
-    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("interface", "store_path")
     INTERFACE_FIELD_NUMBER: _ClassVar[int]
-    LEADER_FIELD_NUMBER: _ClassVar[int]
-    RENDEZVOUS_PORT_FIELD_NUMBER: _ClassVar[int]
-    address: str
+    STORE_PATH_FIELD_NUMBER: _ClassVar[int]
     interface: str
-    leader: str
-    rendezvous_port: int
-    def __init__(self, address: _Optional[str] = ..., interface: _Optional[str] = ..., leader: _Optional[str] = ..., rendezvous_port: _Optional[int] = ...) -> None: ...
+    store_path: str
+    def __init__(self, interface: _Optional[str] = ..., store_path: _Optional[str] = ...) -> None: ...
+
+class StoreRequest(_message.Message):
+    __slots__ = ("operation", "keys", "values", "amount", "seconds")
+    class Operation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        SET: _ClassVar[StoreRequest.Operation]
+        GET: _ClassVar[StoreRequest.Operation]
+        ADD: _ClassVar[StoreRequest.Operation]
+        COMPARE_SET: _ClassVar[StoreRequest.Operation]
+        CHECK: _ClassVar[StoreRequest.Operation]
+        WAIT: _ClassVar[StoreRequest.Operation]
+        DELETE_KEY: _ClassVar[StoreRequest.Operation]
+        NUM_KEYS: _ClassVar[StoreRequest.Operation]
+    SET: StoreRequest.Operation
+    GET: StoreRequest.Operation
+    ADD: StoreRequest.Operation
+    COMPARE_SET: StoreRequest.Operation
+    CHECK: StoreRequest.Operation
+    WAIT: StoreRequest.Operation
+    DELETE_KEY: StoreRequest.Operation
+    NUM_KEYS: StoreRequest.Operation
+    OPERATION_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    AMOUNT_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    operation: StoreRequest.Operation
+    keys: _containers.RepeatedScalarFieldContainer[str]
+    values: _containers.RepeatedScalarFieldContainer[bytes]
+    amount: int
+    seconds: float
+    def __init__(self, operation: _Optional[_Union[StoreRequest.Operation, str]] = ..., keys: _Optional[_Iterable[str]] = ..., values: _Optional[_Iterable[bytes]] = ..., amount: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class StoreReply(_message.Message):
+    __slots__ = ("value", "number", "error")
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    value: bytes
+    number: int
+    error: str
+    def __init__(self, value: _Optional[bytes] = ..., number: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("log", "phase", "heartbeat", "transfer", "findings", "fault", "listening")
@@ -356,8 +395,8 @@ class Report(_message.Message):
     transfer: Transfer
     findings: Findings
     fault: Fault
-    listening: int
-    def __init__(self, log: _Optional[_Union[Log, _Mapping]] = ..., phase: _Optional[str] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., findings: _Optional[_Union[Findings, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., listening: _Optional[int] = ...) -> None: ...
+    listening: bool
+    def __init__(self, log: _Optional[_Union[Log, _Mapping]] = ..., phase: _Optional[str] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., findings: _Optional[_Union[Findings, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., listening: bool = ...) -> None: ...
 
 class Log(_message.Message):
     __slots__ = ("level", "message")

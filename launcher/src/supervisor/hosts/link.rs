@@ -1,58 +1,36 @@
-//! A connection between two launchers that hold the same token. It is signed, and not encrypted.
-//!
-//! Each side sends a greeting and a random number. The key is an HMAC of both numbers under the token, so
-//! the token never travels and a recording is of no use later. Every frame then carries an HMAC of its
-//! direction, its position and its content. The first frame each way is empty, and is the proof.
+//! The one connection between the leader and a worker, after its handshake: messages, each after its length.
 
-use hmac::{Hmac, KeyInit, Mac};
+use super::handshake::SecureStream;
 use prost::Message;
-use sha2::Sha256;
 use std::{io, net::IpAddr, time::Duration};
 use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader},
-    net::TcpStream,
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     sync::mpsc,
     time::timeout,
 };
 use tokio_util::task::AbortOnDropHandle;
 
-const LEADER: &[u8; 16] = b"shardline leader";
-const WORKER: &[u8; 16] = b"shardline worker";
-const TAG_BYTES: usize = 32;
 /// Far more than a deployment or a traceback takes.
-const LONGEST_FRAME: u32 = 16 << 20;
+const MAX_FRAME_BYTES: u32 = 16 << 20;
+/// How many waiting messages are sent in one write.
+const MAX_FRAMES_A_WRITE: usize = 32;
 const PULSE: Duration = Duration::from_millis(200);
 const FAREWELL: Duration = Duration::from_secs(1);
-pub const HANDSHAKE: Duration = Duration::from_secs(5);
-
-/// Not `Debug`, so that it cannot be logged.
-#[derive(Clone)]
-pub struct Token(Hmac<Sha256>);
-
-impl Token {
-    /// Space around the secret does not count, since files tend to end with a newline.
-    pub fn new(secret: &[u8]) -> Option<Self> {
-        let secret = Some(secret.trim_ascii()).filter(|secret| !secret.is_empty())?;
-        Hmac::new_from_slice(secret).ok().map(Self)
-    }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Side {
-    Leader,
-    Worker,
-}
 
 #[derive(Debug, thiserror::Error)]
 pub enum LinkError {
     #[error("it does not speak Shardline's protocol")]
     Stranger,
+    #[error("it runs another version of Shardline, which cannot talk to this one")]
+    OtherVersion,
     #[error("it does not hold the same `{}`", super::TOKEN_VARIABLE)]
     WrongToken,
-    #[error("a message from it was damaged or forged")]
-    Forged,
+    #[error("a message from it was damaged or forged ({0})")]
+    Damaged(io::Error),
     #[error("it was silent for {} s", .0.as_secs_f64())]
     Silent(Duration),
+    #[error("too many callers were waiting to show the token")]
+    CrowdedOut,
     #[error("it closed the connection")]
     Closed,
     #[error("{0}")]
@@ -61,80 +39,14 @@ pub enum LinkError {
 
 impl From<io::Error> for LinkError {
     fn from(error: io::Error) -> Self {
-        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-        if matches!(error.kind(), UnexpectedEof | ConnectionReset | BrokenPipe) {
-            Self::Closed
-        } else {
-            Self::Io(error)
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, InvalidData, UnexpectedEof};
+        match error.kind() {
+            UnexpectedEof | ConnectionReset | BrokenPipe => Self::Closed,
+            // rustls gives this kind to all that it refuses.
+            InvalidData => Self::Damaged(error),
+            _ => Self::Io(error),
         }
     }
-}
-
-/// Signs or checks the frames of one direction.
-struct Signer {
-    keyed: Hmac<Sha256>,
-    frames: u64,
-}
-
-impl Signer {
-    fn new(token: &Token, sender: &[u8], nonces: [[u8; 32]; 2]) -> Self {
-        let key = token.0.clone().chain_update(sender).chain_update(nonces.as_flattened()).finalize();
-        Self { keyed: Hmac::new_from_slice(&key.into_bytes()).expect("HMAC takes any key"), frames: 0 }
-    }
-
-    fn next(&mut self, content: &[u8]) -> Hmac<Sha256> {
-        self.frames += 1;
-        self.keyed.clone().chain_update(self.frames.to_be_bytes()).chain_update(content)
-    }
-
-    async fn write(&mut self, stream: &mut (impl AsyncWrite + Unpin), content: &[u8]) -> io::Result<()> {
-        let tag = self.next(content).finalize().into_bytes();
-        stream.write_all(&[&(content.len() as u32).to_be_bytes()[..], content, &tag[..]].concat()).await
-    }
-
-    async fn read(
-        &mut self,
-        stream: &mut (impl AsyncRead + Unpin),
-        longest: u32,
-    ) -> Result<Vec<u8>, LinkError> {
-        let length =
-            Some(stream.read_u32().await?).filter(|length| *length <= longest).ok_or(LinkError::Forged)?;
-        let (mut content, mut tag) = (vec![0; length as usize], [0; TAG_BYTES]);
-        stream.read_exact(&mut content).await?;
-        stream.read_exact(&mut tag).await?;
-        self.next(&content).verify_slice(&tag).map_err(|_| LinkError::Forged)?;
-        Ok(content)
-    }
-}
-
-/// The signers of what we send, and of what we receive.
-async fn shake_hands(stream: &mut TcpStream, side: Side, token: &Token) -> Result<[Signer; 2], LinkError> {
-    let (we, they) = if side == Side::Leader { (LEADER, WORKER) } else { (WORKER, LEADER) };
-    let (mut ours, mut theirs, mut greeting) = ([0; 32], [0; 32], [0; 16]);
-    getrandom::fill(&mut ours).map_err(|error| io::Error::other(error.to_string()))?;
-    stream.write_all(&[&we[..], &ours].concat()).await?;
-    stream.read_exact(&mut greeting).await?;
-    if greeting != *they {
-        return Err(LinkError::Stranger);
-    }
-    stream.read_exact(&mut theirs).await?;
-    let (mut sending, mut receiving) =
-        (Signer::new(token, we, [ours, theirs]), Signer::new(token, they, [theirs, ours]));
-    // The leader proves itself last, so that a caller without the token gets nothing to guess it from.
-    if side == Side::Worker {
-        sending.write(stream, &[]).await?;
-    }
-    match receiving.read(stream, 0).await {
-        Ok(_) if side == Side::Leader => sending.write(stream, &[]).await?,
-        Ok(_) => {}
-        Err(LinkError::Forged) => {
-            // A proof that cannot be right tells the other side why we hang up.
-            let _ = stream.write_all(&[0; 4 + TAG_BYTES]).await;
-            return Err(LinkError::WrongToken);
-        }
-        Err(error) => return Err(error),
-    }
-    Ok([sending, receiving])
 }
 
 /// Tasks of its own send and receive, so each side hears of the other however busy its owner is.
@@ -147,37 +59,19 @@ pub struct Link<Out, In> {
 }
 
 impl<Out: Message + 'static, In: Message + Default + 'static> Link<Out, In> {
-    pub async fn open(
-        mut stream: TcpStream,
-        side: Side,
-        token: &Token,
-        patience: Duration,
-    ) -> Result<Self, LinkError> {
-        stream.set_nodelay(true)?;
-        let (own_address, peer_address) =
-            (stream.local_addr()?.ip().to_canonical(), stream.peer_addr()?.ip().to_canonical());
-        let signers = timeout(HANDSHAKE, shake_hands(&mut stream, side, token)).await;
-        let [mut sending, mut receiving] = signers.map_err(|_| LinkError::Silent(HANDSHAKE))??;
-        let ((outgoing, mut to_send), (received, incoming)) =
-            (mpsc::unbounded_channel::<Out>(), mpsc::unbounded_channel());
-        let (reader, mut writer) = stream.into_split();
-        let send = async move {
-            loop {
-                let content = match timeout(PULSE, to_send.recv()).await {
-                    Ok(Some(message)) => message.encode_to_vec(),
-                    Ok(None) => return,
-                    Err(_) => Vec::new(),
-                };
-                // The receiving task notices too, and says why.
-                if sending.write(&mut writer, &content).await.is_err() {
-                    return;
-                }
-            }
-        };
+    /// The other side counts as lost once it has been silent for `patience`.
+    pub fn new(stream: SecureStream, patience: Duration) -> Result<Self, LinkError> {
+        let socket = stream.get_ref().0;
+        let own_address = socket.local_addr()?.ip().to_canonical();
+        let peer_address = socket.peer_addr()?.ip().to_canonical();
+        let (outgoing, to_send) = mpsc::unbounded_channel();
+        let (received, incoming) = mpsc::unbounded_channel();
+        let (mut reader, writer) = tokio::io::split(stream);
+        // If sending fails, the receiving task notices too, and says why.
+        let send = async move { _ = write_frames(writer, to_send).await };
         let receive = async move {
-            let mut reader = BufReader::new(reader);
             let error = loop {
-                match timeout(patience, receiving.read(&mut reader, LONGEST_FRAME)).await {
+                match timeout(patience, read_frame(&mut reader)).await {
                     Ok(Ok(content)) if content.is_empty() => {}
                     Ok(Ok(content)) => {
                         _ = received.send(In::decode(&content[..]).map_err(|_| LinkError::Stranger))
@@ -209,51 +103,62 @@ impl<Out: Message + 'static, In: Message + Default + 'static> Link<Out, In> {
     }
 }
 
+/// With nothing to send for a while it sends an empty frame, which shows that this side is alive.
+async fn write_frames(
+    mut writer: impl AsyncWrite + Unpin,
+    mut to_send: mpsc::UnboundedReceiver<impl Message>,
+) -> io::Result<()> {
+    let (mut messages, mut frames) = (Vec::new(), Vec::new());
+    loop {
+        match timeout(PULSE, to_send.recv_many(&mut messages, MAX_FRAMES_A_WRITE)).await {
+            Ok(0) => return writer.shutdown().await,
+            Ok(_) => {}
+            Err(_) => frames.extend(0u32.to_be_bytes()),
+        }
+        for message in messages.drain(..) {
+            frames.extend((message.encoded_len() as u32).to_be_bytes());
+            message.encode(&mut frames)?;
+        }
+        writer.write_all(&frames).await?;
+        writer.flush().await?;
+        frames.clear();
+    }
+}
+
+async fn read_frame(reader: &mut (impl AsyncRead + Unpin)) -> Result<Vec<u8>, LinkError> {
+    let length = reader.read_u32().await?;
+    if length > MAX_FRAME_BYTES {
+        return Err(LinkError::Stranger);
+    }
+    let mut content = vec![0; length as usize];
+    reader.read_exact(&mut content).await?;
+    Ok(content)
+}
+
 #[cfg(test)]
 mod tests {
-    use super::*;
-    use tokio::net::TcpListener;
+    use super::{super::handshake::tests::meet, *};
 
-    type Opened = Result<Link<String, String>, LinkError>;
-
-    async fn meet(leader: &str, worker: &str) -> (Opened, Opened) {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let calling = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
-        let open = async |stream, side, secret: &str| {
-            Link::open(stream, side, &Token::new(secret.as_bytes()).unwrap(), Duration::from_secs(600)).await
-        };
-        let called = listener.accept().await.unwrap().0;
-        tokio::join!(open(called, Side::Leader, leader), open(calling, Side::Worker, worker))
+    fn link(stream: Result<SecureStream, LinkError>) -> Link<String, String> {
+        Link::new(stream.unwrap(), Duration::from_secs(600)).unwrap()
     }
 
     #[tokio::test]
     async fn last_words_arrive_before_the_end() {
-        let (leader, worker) = meet("sesame", "sesame\n").await;
-        let mut worker = worker.unwrap();
+        let (leader, worker) = meet("sesame", "sesame").await;
+        let mut worker = link(worker);
         let listen = async move { (worker.receive().await, worker.receive().await) };
-        let ((), (first, second)) = tokio::join!(leader.unwrap().close_with("bye".into()), listen);
+        let ((), (first, second)) = tokio::join!(link(leader).close_with("bye".into()), listen);
         assert_eq!(first.unwrap(), "bye");
         assert!(matches!(second, Err(LinkError::Closed)));
     }
 
     #[tokio::test]
-    async fn both_sides_learn_that_their_tokens_differ() {
-        let outcomes = meet("sesame", "barley").await;
-        assert!(matches!(outcomes, (Err(LinkError::WrongToken), Err(LinkError::WrongToken))));
-    }
-
-    #[tokio::test]
-    async fn a_frame_counts_only_unchanged_once_and_in_its_own_direction_and_connection() {
-        let signer = |sender, nonce| Signer::new(&Token::new(b"sesame").unwrap(), sender, [[nonce; 32]; 2]);
-        let mut frame = Vec::new();
-        signer(LEADER, 1).write(&mut frame, b"stop").await.unwrap();
-        let accepts = async |signer: &mut Signer, mut frame: &[u8]| signer.read(&mut frame, 4).await.is_ok();
-        let mut receiver = signer(LEADER, 1);
-        assert!(accepts(&mut receiver, &frame).await);
-        assert!(!accepts(&mut receiver, &frame).await);
-        assert!(!accepts(&mut signer(WORKER, 1), &frame).await);
-        assert!(!accepts(&mut signer(LEADER, 2), &frame).await);
-        frame[4] ^= 1;
-        assert!(!accepts(&mut signer(LEADER, 1), &frame).await);
+    async fn a_record_slipped_into_the_connection_ends_the_link() {
+        let (leader, worker) = meet("sesame", "sesame").await;
+        let record = [&[23, 3, 3, 0, 32][..], &[7; 32]].concat();
+        let mut leader = leader.unwrap();
+        leader.get_mut().0.write_all(&record).await.unwrap();
+        assert!(matches!(link(worker).receive().await, Err(LinkError::Damaged(_))));
     }
 }

@@ -1,13 +1,20 @@
 //! The leader's view of one worker that has joined: orders go out, and its shards' events come in.
 
-use super::link::{Link, LinkError};
+use super::{
+    link::{Link, LinkError},
+    tunnel::Tunnel,
+};
 use crate::{
     failure::{Failure, Name},
     proto::{
         control::{Deployment, report::Report},
         hosts::{Dismissal, Forked, News, Order, RankNews, Serving, Start, news, order, rank_news},
     },
-    supervisor::{child::Exit, ranks_of},
+    supervisor::{
+        child::Exit,
+        ranks_of,
+        sockets::{Socket, Sockets},
+    },
 };
 use std::{fmt, net::IpAddr, os::unix::process::ExitStatusExt, process::ExitStatus, sync::Arc};
 use tokio::sync::mpsc;
@@ -27,8 +34,14 @@ pub enum HostEvent {
 
 type HostEvents = mpsc::UnboundedSender<HostEvent>;
 
-/// With `Start` comes the place for that generation's events.
-type Command = (order::Order, Option<HostEvents>);
+/// What the relay needs while one generation of the worker's shards runs.
+struct Running {
+    tunnel: Tunnel,
+    events: HostEvents,
+}
+
+/// `Running` comes with `Start`.
+type Command = (order::Order, Option<Running>);
 
 #[derive(Clone)]
 pub struct Member {
@@ -59,8 +72,17 @@ impl Member {
         (member.clone(), member.relay(link, received))
     }
 
-    pub fn start(&self, start: Start, events: HostEvents) {
-        if self.commands.send((order::Order::Start(start), Some(events.clone()))).is_err() {
+    /// It leads from this host's sockets to the worker's shards, and from those to rank 0's store.
+    pub fn tunnel(&self, sockets: &Sockets) -> Result<Tunnel, Failure> {
+        let shards = ranks_of(&self.deployment, self.host).map(Socket::Shard);
+        let listeners =
+            shards.map(|shard| Ok((shard, sockets.listen(shard)?))).collect::<Result<_, Failure>>()?;
+        Ok(Tunnel::new(listeners, [(Socket::Store, sockets.path_of(Socket::Store))].into()))
+    }
+
+    pub fn start(&self, start: Start, tunnel: Tunnel, events: HostEvents) {
+        let running = Running { tunnel, events: events.clone() };
+        if self.commands.send((order::Order::Start(start), Some(running))).is_err() {
             let _ = events.send(self.lost(&LinkError::Closed.to_string()));
         }
     }
@@ -92,37 +114,48 @@ impl Member {
         mut link: Link<Order, News>,
         mut commands: mpsc::UnboundedReceiver<Command>,
     ) -> String {
-        let (mut generation, mut listener) = (0, None::<HostEvents>);
+        let (mut generation, mut running) = (0, None::<Running>);
         let (ending, last_words) = loop {
             tokio::select! {
-                Some((order, events)) = commands.recv() => {
+                Some((order, started)) = commands.recv() => {
                     match &order {
-                        order::Order::Start(start) => (generation, listener) = (start.generation, events),
+                        order::Order::Start(start) => (generation, running) = (start.generation, started),
+                        order::Order::Stop(_) => running = None,
                         order::Order::Dismissal(_) => break ("it was shut down".into(), Some(order)),
                         _ => {}
                     }
                     link.send(Order { order: Some(order) });
                 }
-                news = link.receive() => match news {
+                Some(segment) = async { Some(running.as_mut()?.tunnel.outgoing().await) } => {
+                    link.send(Order { order: Some(order::Order::Segment(segment)) });
+                }
+                news = link.receive() => match (news, &mut running) {
+                    (Ok(news), Some(running)) if news.generation == generation => self.hear(news, running),
                     // What an earlier generation had still to say is dropped.
-                    Ok(news) if news.generation != generation => {}
-                    Ok(news) => _ = listener.as_ref().zip(self.event(news)).map(|(to, event)| to.send(event)),
-                    Err(error) => break (error.to_string(), None),
+                    (Ok(_), _) => {}
+                    (Err(error), _) => break (error.to_string(), None),
                 },
             }
         };
         commands.close();
-        let unserved = std::iter::from_fn(|| commands.try_recv().ok()).filter_map(|(_, events)| events);
-        listener.into_iter().chain(unserved).for_each(|events| _ = events.send(self.lost(&ending)));
+        let unserved = std::iter::from_fn(|| commands.try_recv().ok()).filter_map(|(_, started)| started);
+        running.into_iter().chain(unserved).for_each(|running| _ = running.events.send(self.lost(&ending)));
         if last_words.is_some() {
             link.close_with(Order { order: last_words }).await;
         }
         ending
     }
 
-    fn event(&self, news: News) -> Option<HostEvent> {
+    fn hear(&self, news: News, running: &mut Running) {
+        match news.news {
+            Some(news::News::Segment(segment)) => running.tunnel.deliver(segment),
+            other => _ = other.and_then(|news| self.event(news)).map(|event| running.events.send(event)),
+        }
+    }
+
+    fn event(&self, news: news::News) -> Option<HostEvent> {
         let is_its_own = |rank| ranks_of(&self.deployment, self.host).contains(&rank);
-        Some(match news.news? {
+        Some(match news {
             news::News::Rank(RankNews { rank, event }) if is_its_own(rank) => match event? {
                 rank_news::Event::Forked(forked) => HostEvent::Forked(rank, forked),
                 rank_news::Event::Report(report) => HostEvent::Report(rank, Box::new(report.report?)),
@@ -138,7 +171,7 @@ impl Member {
                 HostEvent::Failed(failure.with(|facts| facts.host = Some(self.host)))
             }
             news::News::Leaving(_) => HostEvent::Leaving(self.host),
-            news::News::Hello(_) | news::News::Rank(_) => return None,
+            news::News::Hello(_) | news::News::Rank(_) | news::News::Segment(_) => return None,
         })
     }
 

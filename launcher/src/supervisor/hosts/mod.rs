@@ -1,12 +1,17 @@
 //! One model across hosts. Host 0, the leader, decides everything; each other host, a worker, forks and
 //! kills its own shards on the leader's orders and passes on what they report. See `proto/hosts.proto`.
 
+mod handshake;
+mod interface;
 mod link;
 mod member;
 mod roster;
+mod strangers;
 pub mod terms;
+mod tunnel;
 mod worker;
 
+use super::sockets::{Socket, Sockets};
 use crate::{
     check,
     failure::{Failure, Name},
@@ -15,13 +20,13 @@ use crate::{
         hosts::Trouble,
     },
 };
-pub use link::Token;
+pub use handshake::Token;
+pub use interface::{UNREACHABLE_HINT, check_interface};
 pub use member::{HostEvent, Member};
 pub use roster::Roster;
 use std::{
     fmt,
     net::{IpAddr, SocketAddr},
-    os::fd::OwnedFd,
     time::Duration,
 };
 use tokio::net::{TcpListener, lookup_host};
@@ -75,35 +80,10 @@ impl fmt::Display for Cluster {
     }
 }
 
-/// A port of its own for each generation, so that no rank meets a dead one.
-pub fn open_rendezvous(worker: &Member) -> Result<(Network, OwnedFd), Failure> {
-    let own = worker.sees_leader_at;
-    let opened =
-        std::net::TcpListener::bind((own, 0)).and_then(|listener| Ok((listener.local_addr()?, listener)));
-    let (address, listener) = opened.map_err(|error| {
-        Failure::new(
-            Name::ShardFailed,
-            format!("no port on {own} can be opened for the shards to meet: {error}"),
-        )
-    })?;
-    Ok((network(own, own, address.port().into())?, listener.into()))
-}
-
-/// The shards talk through the interface that their launchers found each other by.
-fn network(own: IpAddr, leader: IpAddr, rendezvous_port: u32) -> Result<Network, Failure> {
-    let has_address = |interface: &if_addrs::Interface| {
-        interface.ip() == own || (interface.is_loopback() && own.is_loopback())
-    };
-    let found = if_addrs::get_if_addrs().unwrap_or_default().into_iter().find(has_address);
-    let interface = found.ok_or_else(|| {
-        Failure::new(Name::ShardFailed, format!("no interface has the address {own} any more"))
-    })?;
-    Ok(Network {
-        address: own.to_string(),
-        interface: interface.name,
-        leader: leader.to_string(),
-        rendezvous_port,
-    })
+/// What this host's shards need to find the others. `own` is its address on the link between the launchers.
+pub fn network(own: IpAddr, sockets: &Sockets) -> Result<Network, Failure> {
+    let store_path = sockets.path_of(Socket::Store).display().to_string();
+    Ok(Network { interface: interface::with_address(own)?, store_path })
 }
 
 impl From<&Failure> for Trouble {

@@ -2,12 +2,14 @@
 
 use super::{
     Cluster, Member, REMINDER, UNRESOLVED,
-    link::{Link, LinkError, Side},
+    handshake::{Acceptor, answer_greeting},
+    link::{Link, LinkError},
+    strangers::{Lobby, RefusalLog},
     terms::{self, Terms},
 };
 use crate::{
     check,
-    failure::Failure,
+    failure::{Failure, Name},
     logging::one_line,
     proto::{
         control::Deployment,
@@ -19,7 +21,7 @@ use crate::{
 use axum::serve::Listener;
 use std::{
     collections::BTreeMap,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -30,7 +32,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tokio_util::task::AbortOnDropHandle;
-use tracing::{debug, info, warn};
+use tracing::{info, warn};
 
 /// An orchestrator may publish the leader's name only some time after starting it.
 const NAME_PATIENCE: Duration = Duration::from_secs(120);
@@ -48,14 +50,18 @@ struct Seats {
     notes: BTreeMap<u32, String>,
 }
 
-#[derive(Clone)]
 struct Door {
-    cluster: Arc<Cluster>,
+    cluster: Cluster,
+    acceptor: Acceptor,
+    /// A lobby for each stage, so that callers who say nothing cannot crowd out a worker that has begun.
+    awaiting_greeting: Lobby,
+    awaiting_proof: Lobby,
+    refusals: RefusalLog,
     seats: watch::Sender<Seats>,
 }
 
 pub struct Roster {
-    door: Door,
+    door: Arc<Door>,
     _accepting: AbortOnDropHandle<()>,
 }
 
@@ -65,7 +71,17 @@ impl Roster {
         if let Ok(address) = listener.local_addr() {
             info!("Listening for the other hosts on {address}");
         }
-        let door = Door { cluster: Arc::new(cluster.clone()), seats: watch::Sender::default() };
+        let acceptor = Acceptor::new(cluster.token.clone()).map_err(|error| {
+            Failure::new(Name::ShardCannotStart, format!("TLS cannot be set up for the other hosts: {error}"))
+        })?;
+        let door = Arc::new(Door {
+            cluster: cluster.clone(),
+            acceptor,
+            awaiting_greeting: Lobby::default(),
+            awaiting_proof: Lobby::default(),
+            refusals: RefusalLog::default(),
+            seats: watch::Sender::default(),
+        });
         Ok(Self {
             door: door.clone(),
             _accepting: AbortOnDropHandle::new(tokio::spawn(door.accept(listener))),
@@ -168,25 +184,25 @@ async fn listen(cluster: &Cluster, status: &SharedStatus) -> Result<TcpListener,
 }
 
 impl Door {
-    async fn accept(self, mut listener: TcpListener) {
+    async fn accept(self: Arc<Self>, mut listener: TcpListener) {
         let mut callers = JoinSet::new();
         loop {
             tokio::select! {
                 (stream, caller) = Listener::accept(&mut listener) => {
                     callers.spawn(self.clone().answer(stream, caller));
+                    // Steps share this thread, and get their turn between any two callers.
+                    tokio::task::yield_now().await;
                 }
                 Some(_) = callers.join_next() => {}
             }
         }
     }
 
-    async fn answer(self, stream: TcpStream, caller: SocketAddr) {
+    async fn answer(self: Arc<Self>, stream: TcpStream, caller: SocketAddr) {
         let (caller, patience) = (caller.ip().to_canonical(), self.cluster.patience());
-        let (link, hello) = match self.hear_hello(stream).await {
+        let (link, hello) = match self.hear_hello(stream, caller).await {
             Ok(heard) => heard,
-            // Such as a probe of the port.
-            Err(LinkError::Closed) => return debug!("{caller} called on `--master-port`, and hung up"),
-            Err(error) => return warn!("Refused a caller from {caller}: {error}"),
+            Err(error) => return self.refusals.note(caller, &error),
         };
         let host = hello.host;
         if let Some(trouble) = &hello.trouble {
@@ -210,10 +226,14 @@ impl Door {
         }
     }
 
-    async fn hear_hello(&self, stream: TcpStream) -> Result<(Link<Order, News>, Hello), LinkError> {
-        let mut link =
-            Link::<Order, News>::open(stream, Side::Leader, &self.cluster.token, self.cluster.patience())
-                .await?;
+    async fn hear_hello(
+        &self,
+        stream: TcpStream,
+        caller: IpAddr,
+    ) -> Result<(Link<Order, News>, Hello), LinkError> {
+        let greeted = self.awaiting_greeting.run(caller, answer_greeting(stream)).await?;
+        let secured = self.awaiting_proof.run(caller, self.acceptor.accept(greeted)).await?;
+        let mut link = Link::<Order, News>::new(secured, self.cluster.patience())?;
         match link.receive().await?.news {
             Some(news::News::Hello(hello)) if hello.host > 0 => Ok((link, hello)),
             _ => Err(LinkError::Stranger),

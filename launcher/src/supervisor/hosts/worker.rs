@@ -2,9 +2,11 @@
 
 use super::{
     Cluster, REMINDER, TOKEN_VARIABLE,
-    link::{HANDSHAKE, Link, LinkError, Side},
+    handshake::{self, HANDSHAKE},
+    link::{Link, LinkError},
     network,
     terms::{self, Terms},
+    tunnel::Tunnel,
 };
 use crate::{
     failure::{Failure, Name},
@@ -19,7 +21,8 @@ use crate::{
         Processes, Sockets,
         child::Event,
         oom::OomKills,
-        ranks::{Ranks, SERVING},
+        ranks::{Ranks, SERVING, ranks_of},
+        sockets::Socket,
         stamps::Stamps,
     },
     telemetry,
@@ -44,6 +47,7 @@ struct Running {
     generation: u32,
     ranks: Ranks,
     events: mpsc::UnboundedReceiver<(u32, Event)>,
+    tunnel: Tunnel,
     oom_kills: OomKills,
 }
 
@@ -107,10 +111,16 @@ impl<'a> Worker<'a> {
     ) -> Result<Result<(), Failure>, LinkError> {
         let mut has_asked_to_leave = false;
         loop {
+            let (events, tunnel) =
+                self.running.as_mut().map(|running| (&mut running.events, &mut running.tunnel)).unzip();
             let order = tokio::select! {
                 order = link.receive() => order?.order,
-                Some(event) = async { self.running.as_mut()?.events.recv().await } => {
+                Some(event) = async { events?.recv().await } => {
                     self.pass_on(link, event);
+                    None
+                }
+                Some(segment) = async { Some(tunnel?.outgoing().await) } => {
+                    self.running.as_ref().expect("it has a tunnel").tell(link, news::News::Segment(segment));
                     None
                 }
                 () = leaving.cancelled(), if !has_asked_to_leave => {
@@ -134,6 +144,11 @@ impl<'a> Worker<'a> {
                         link.send(News { news: Some(news::News::Trouble((&failure).into())), generation });
                     }
                 }
+                Some(order::Order::Segment(segment)) => {
+                    if let Some(running) = &mut self.running {
+                        running.tunnel.deliver(segment);
+                    }
+                }
                 Some(order::Order::Serving(serving)) => self.note_serving(&serving.weight_bytes),
                 Some(order::Order::Stop(_)) => {
                     self.stop_ranks("the leader said so, and its log says why").await
@@ -153,23 +168,33 @@ impl<'a> Worker<'a> {
             deployment: Some(terms::localize(start.deployment.unwrap_or_default(), &self.deployment)),
             generation: start.generation,
             heartbeat_seconds: start.heartbeat_seconds,
-            network: Some(network(link.own_address, link.peer_address, start.rendezvous_port)?),
+            network: Some(network(link.own_address, self.sockets)?),
             ..ShardJob::default()
         };
         let ((sender, events), oom_kills) = (mpsc::unbounded_channel(), OomKills::new());
-        let ranks = Ranks::fork(self.processes.parent().await?, job, self.sockets, None, sender).await?;
+        self.sockets.clear();
+        let tunnel = self.tunnel()?;
+        let ranks = Ranks::fork(self.processes.parent().await?, job, self.sockets, sender).await?;
         let is_restart = std::mem::replace(&mut self.has_run, true);
         metrics::counter!(telemetry::RESTARTS).increment(is_restart.into());
         self.status.send_modify(|status| {
             status.restarts += u32::from(is_restart);
             (status.shards, status.reason) = (ranks.statuses.clone(), "loading the weights".into());
         });
-        let running = self.running.insert(Running { generation: start.generation, ranks, events, oom_kills });
+        let running =
+            self.running.insert(Running { generation: start.generation, ranks, events, tunnel, oom_kills });
         for shard in &running.ranks.statuses {
             let forked = Forked { pid: shard.pid.unwrap_or_default(), device: shard.device.clone() };
             running.tell_of(link, shard.rank, rank_news::Event::Forked(forked));
         }
         Ok(())
+    }
+
+    /// It leads from this host's socket to rank 0's store, and from the leader to this host's shards.
+    fn tunnel(&self) -> Result<Tunnel, Failure> {
+        let shards = ranks_of(&self.deployment, self.deployment.host).map(Socket::Shard);
+        let targets = shards.map(|shard| (shard, self.sockets.path_of(shard))).collect();
+        Ok(Tunnel::new(vec![(Socket::Store, self.sockets.listen(Socket::Store)?)], targets))
     }
 
     async fn stop_ranks(&mut self, reason: &str) {
@@ -268,6 +293,9 @@ async fn dial(cluster: &Cluster, status: &SharedStatus) -> Result<LeaderLink, Fa
             Err(error @ LinkError::WrongToken) => {
                 return refused(error, format!("Give every host the same `{TOKEN_VARIABLE}`"));
             }
+            Err(error @ LinkError::OtherVersion) => {
+                return refused(error, "Install the same version of Shardline on every host".into());
+            }
             Err(error @ LinkError::Stranger) => {
                 return refused(error, "Check `--master-addr` and `--master-port`".into());
             }
@@ -288,7 +316,7 @@ async fn dial(cluster: &Cluster, status: &SharedStatus) -> Result<LeaderLink, Fa
 async fn connect(cluster: &Cluster) -> Result<LeaderLink, LinkError> {
     let stream = timeout(HANDSHAKE, TcpStream::connect((&*cluster.leader, cluster.port))).await;
     let stream = stream.map_err(|_| LinkError::Silent(HANDSHAKE))??;
-    Link::open(stream, Side::Worker, &cluster.token, cluster.patience()).await
+    Link::new(handshake::connect(stream, &cluster.token).await?, cluster.patience())
 }
 
 /// Tells the leader, if it is there to be told, why this host will not be joining.
