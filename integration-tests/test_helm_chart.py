@@ -164,6 +164,11 @@ def test_the_rendered_pods_run_on_the_real_binary(helm, llama, tmp_path, count):
             assert [rule for rule in policy["spec"]["ingress"] if "from" not in rule] == [
                 {"ports": [{"port": http}, {"port": grpc}]}
             ]
+        shard_pids = {pid for pod in pods for pid in pod.descendants()}
+        for pod in pods:
+            own = {each.port for each in pod.host.listeners() if each.pid not in shard_pids}
+            declared = {port["containerPort"] for port in pod.container["ports"]}
+            assert own == (declared if pod is chosen else {http})
         key = {"Content-Type": "application/json", "Authorization": "Bearer sesame"}
         replies = [chosen.request("/v1/completions", completion("Hello", 5), given) for given in (None, key)]
         assert [reply.status for reply in replies] == [401, 200]

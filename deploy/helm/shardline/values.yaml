@@ -66,7 +66,8 @@ disruptionBudget:
   enabled: true
   maxUnavailable: 1
 
-# With several hosts, lets other pods reach only the HTTP and gRPC ports.
+# With several hosts, lets other pods reach only the HTTP and gRPC ports. Nothing else guards the ports of
+# gloo and NCCL, which the cluster token does not cover.
 networkPolicy:
   enabled: true
 

@@ -99,6 +99,10 @@ spec:
         {{- if $values.service.grpcPort }}
         - {name: grpc, containerPort: 8081}
         {{- end }}
+        {{- if $several }}
+        # Only a leader listens here.
+        - {name: hosts, containerPort: 29500}
+        {{- end }}
       # The port opens at once, and the launcher watches its own shards. Killing a pod for being unready
       # would cut a long download short, or lose the answers that a restart of the shards keeps.
       startupProbe:

@@ -9,7 +9,8 @@ spec:
     matchLabels: {{- include "shardline.selector" . | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    # Steps, the rendezvous and the collective are not authenticated, and take whichever ports are free.
+    # The launchers need only `--master-port`, which asks for the cluster token. But gloo and NCCL ask for nothing,
+    # and take whichever ports are free.
     - from:
         - podSelector:
             matchLabels: {{- include "shardline.selector" . | nindent 14 }}
