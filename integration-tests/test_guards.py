@@ -149,6 +149,8 @@ def test_the_prefix_cache_is_kept_apart_by_key_and_by_salt(server):
     prompt, second = "My PIN is 4711, and my name is", JSON | {"x-api-key": SECOND_KEY}
     with Client(server.grpc_target, KEY) as client:
         client.generate(prompt, max_new_tokens=1)
+        client.generate(prompt, max_new_tokens=1, cache_salt="gRPC's")
+    assert cached_tokens(server, prompt, KEYED, cache_salt="gRPC's") == 16
     assert cached_tokens(server, prompt, second) == 0
     assert cached_tokens(server, prompt, JSON | {"x-api-key": KEY}, source="127.0.0.2") == 16
     assert [cached_tokens(server, prompt, KEYED, cache_salt=salt) for salt in "aab"] == [0, 16, 0]

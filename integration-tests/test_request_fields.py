@@ -115,6 +115,9 @@ def test_another_servers_way_to_ask_for_a_format_is_honoured(server, route):
         {"response_format": {"type": "json_object", "schema": {"const": 42}}},
     ):
         assert said(server, route, **fields).strip() == "42"
+    assert "`guided_regex` cannot be enforced" in ask(server, route, guided_regex="(").text
+    unwrapped = {"type": "json_schema", "json_schema": {"type": "object", "properties": {"a": {}}}}
+    assert "`response_format.json_schema.properties`" in ask(server, route, response_format=unwrapped).text
 
 
 def test_vllms_switches_on_completions(server):

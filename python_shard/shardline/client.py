@@ -56,6 +56,7 @@ class Options(TypedDict, total=False):
     top_logprobs: int
     json_schema: str | Mapping[str, Any]
     regex: str
+    cache_salt: str
 
 
 class ShardlineError(Exception):

@@ -2,8 +2,9 @@
 
 use super::{
     AppState,
+    caller::cache_salt,
     error::{ApiError, Result},
-    fields::{self, Routes},
+    fields::{self, Renaming, Routes},
     service::{LONG_BODY, aside},
 };
 use crate::scheduler::Salt;
@@ -27,6 +28,7 @@ pub struct Body {
     /// An object.
     pub json: Value,
     pub bytes: usize,
+    pub renaming: Renaming,
     /// Its share of what all bodies may hold together.
     _room: Option<OwnedSemaphorePermit>,
 }
@@ -67,17 +69,17 @@ impl Body {
     /// The body with the fields that the route reads, or the refusal of one that it cannot honour.
     pub async fn checked(mut self, route: Routes) -> Result<Self> {
         let is_long = self.bytes > LONG_BODY;
-        let check = move || fields::check(route, &mut self.json).map(|()| self);
+        let check = move || fields::check(route, &mut self.json).map(|renaming| Self { renaming, ..self });
         if is_long { aside(check).await? } else { check() }
     }
 
-    /// The caller's salt, and that of any `cache_salt`, which divides the caller's part of the cache further.
+    /// The caller's salt, and that of any `cache_salt`.
     pub fn salts(&self, caller: Salt) -> Result<Vec<Salt>> {
         let mut salts = vec![caller];
         for given in [&self.json["cache_salt"], &self.json["parameters"]["cache_salt"]] {
             match given {
                 Value::Null => {}
-                Value::String(text) if !text.is_empty() => salts.push(Salt::new(0, "cache_salt", text)),
+                Value::String(text) if !text.is_empty() => salts.push(cache_salt(text)),
                 _ => return Err(ApiError::invalid("cache_salt", "must be a string that is not empty")),
             }
         }
@@ -96,7 +98,7 @@ impl Body {
             _ if malformed => "is not UTF-8 text".into(),
             Ok(mut json @ Value::Object(_)) => {
                 drop_needless_points(&mut json);
-                return Ok(Self { json, bytes: bytes.len(), _room: None });
+                return Ok(Self { json, bytes: bytes.len(), renaming: Renaming::default(), _room: None });
             }
             Ok(_) => "must be a JSON object".into(),
             Err(error) if error.to_string().starts_with("recursion limit") => {

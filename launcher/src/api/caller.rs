@@ -60,6 +60,11 @@ impl Keys {
     }
 }
 
+/// It divides a caller's part of the prefix cache further.
+pub fn cache_salt(text: &str) -> Salt {
+    Salt::new(0, "cache_salt", text)
+}
+
 fn credentials(headers: &HeaderMap) -> Vec<&[u8]> {
     let header = |name| headers.get(name).and_then(|value| value.to_str().ok());
     let bearer = header(AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));

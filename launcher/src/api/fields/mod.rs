@@ -30,8 +30,8 @@ enum Rule {
     Object,
     /// Another name for the field with this path.
     Alias(&'static str),
-    /// An alias of a limit, for which -1 means none.
-    Limit(&'static str),
+    /// An alias whose value this function converts. It gives null for one that asks for nothing.
+    Converted(&'static str, fn(&Value) -> Value),
     /// The `value` of a `response_format` of this type.
     Format(&'static str),
     /// It cannot change the output.
@@ -77,20 +77,37 @@ pub fn chat_or_completions(body: &Value) -> Routes {
 }
 
 /// Refuses what the route cannot honour, and copies each alias's value to the field that the route reads.
-pub fn check(route: Routes, body: &mut Value) -> Result<()> {
+pub fn check(route: Routes, body: &mut Value) -> Result<Renaming> {
     let mut aliases = Vec::new();
     check_members(route, body, "", &mut aliases)?;
     if route == TGI {
         check_members(route, &body["parameters"], "", &mut aliases)?;
-        let beside = body.as_object().into_iter().flatten().filter(|(name, value)| {
-            !TGI_ENVELOPE.contains(&name.as_str())
-                && !value.is_null()
-                && matches!(rule(TGI, name), Rule::Read)
-        });
-        aliases.extend(beside.map(|(name, value)| Alias::new(name, name, value.clone())));
+    }
+    let renaming = Renaming(aliases.iter().map(|alias| (alias.target.clone(), alias.path.clone())).collect());
+    if route == TGI {
+        let is_setting =
+            |name| matches!(rule(TGI, name), Rule::Read | Rule::Object) && !TGI_ENVELOPE.contains(&name);
+        let beside = body
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(|(name, value)| is_setting(name) && !value.is_null());
+        aliases.splice(..0, beside.map(|(name, value)| Alias::new(name, name, value.clone())));
         aliases.iter_mut().for_each(|alias| alias.target.insert_str(0, "parameters."));
     }
-    aliases.into_iter().try_for_each(|alias| alias.copy_into(body))
+    aliases.into_iter().try_for_each(|alias| alias.copy_into(body))?;
+    Ok(renaming)
+}
+
+/// Each pair is a field that a route reads, and the alias that the client gave it by.
+#[derive(Default)]
+pub struct Renaming(Vec<(String, String)>);
+
+impl Renaming {
+    /// The route's error, with the client's own names.
+    pub fn apply(&self, error: ApiError) -> ApiError {
+        self.0.iter().fold(error, |error, (field, alias)| error.renamed(&[(field, alias)]))
+    }
 }
 
 fn check_members(route: Routes, object: &Value, prefix: &str, aliases: &mut Vec<Alias>) -> Result<()> {
@@ -115,8 +132,13 @@ fn check_members(route: Routes, object: &Value, prefix: &str, aliases: &mut Vec<
                 continue;
             }
             _ if is_empty(value) => continue,
-            Rule::Limit(_) if *value == -1 => continue,
-            Rule::Alias(target) | Rule::Limit(target) | Rule::Format(target) => {
+            Rule::Format(_) => continue,
+            Rule::Converted(target, convert) => {
+                let converted = Some(convert(value)).filter(|value| !value.is_null());
+                aliases.extend(converted.map(|value| Alias::new(&path, target, value)));
+                continue;
+            }
+            Rule::Alias(target) => {
                 aliases.push(Alias::new(&path, target, value.clone()));
                 continue;
             }
@@ -200,7 +222,7 @@ mod tests {
     use super::*;
 
     fn checked(route: Routes, mut body: Value) -> Result<Value, String> {
-        check(route, &mut body).map(|()| body).map_err(|error| error.message)
+        check(route, &mut body).map(|_| body).map_err(|error| error.message)
     }
 
     #[test]
@@ -208,7 +230,7 @@ mod tests {
         for route in [COMPLETIONS, CHAT, RESPONSES, MESSAGES, TGI] {
             for &path in RULES.keys() {
                 match rule(route, path) {
-                    Rule::Alias(target) | Rule::Limit(target) => {
+                    Rule::Alias(target) | Rule::Converted(target, _) => {
                         let outer = target.split('.').next().unwrap();
                         let is_read = |path| matches!(rule(route, path), Rule::Read);
                         assert!(is_read(target) || is_read(outer), "{path} on {route}");
@@ -237,6 +259,15 @@ mod tests {
             assert!(checked(CHAT, body).unwrap_err().contains("are one setting"));
         }
         assert!(checked(CHAT, json!({"enable_thinking": false, "chat_template_kwargs": 1})).is_err());
+    }
+
+    #[test]
+    fn anthropics_thinking_is_understood_on_chat() {
+        let body = checked(CHAT, json!({"thinking": {"type": "enabled", "budget_tokens": 9}})).unwrap();
+        assert_eq!(body["chat_template_kwargs"], json!({"enable_thinking": true}));
+        assert_eq!(body["thinking_token_budget"], 9);
+        let body = checked(CHAT, json!({"thinking": {"type": "disabled"}})).unwrap();
+        assert_eq!(body["chat_template_kwargs"], json!({"enable_thinking": false}));
     }
 
     #[test]

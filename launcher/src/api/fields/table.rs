@@ -21,6 +21,8 @@ const CONVERSATIONS: Routes = CHAT | RESPONSES | MESSAGES;
 const REQUESTS: Routes = COMPLETIONS | CONVERSATIONS | TGI;
 const ANY: Routes = Routes::MAX;
 
+const BUDGET: &str = "thinking_token_budget";
+const THINKS: &str = "chat_template_kwargs.enable_thinking";
 const STATELESS: &str = "this server stores nothing, so send the whole conversation as `input`";
 
 /// The routes, the fields' paths with spaces between them, and the rule. The first row that has both the
@@ -32,8 +34,8 @@ pub const FIELDS: &[(Routes, &str, Rule)] = &[
     (REQUESTS, "repetition_penalty frequency_penalty presence_penalty", Read),
     (REQUESTS & !MESSAGES, "stop", Read),
     (REQUESTS & !TGI, "ignore_eos response_format.type response_format.value", Read),
-    (REQUESTS & !TGI, "response_format.json_schema", Read),
-    (REQUESTS & !TGI, "response_format stream_options", Object),
+    (REQUESTS & !TGI, "response_format.json_schema.schema response_format.json_schema.strict", Read),
+    (REQUESTS & !TGI, "response_format response_format.json_schema stream_options", Object),
     (OPENAI, "max_tokens n logprobs return_token_ids include_stop_str_in_output", Read),
     (OPENAI, "stream_options.include_usage stream_options.continuous_usage_stats", Read),
     (COMPLETIONS, "prompt echo add_special_tokens", Read),
@@ -45,11 +47,12 @@ pub const FIELDS: &[(Routes, &str, Rule)] = &[
     (RESPONSES, "text", Object),
     (MESSAGES, "messages system max_tokens stop_sequences output_format", Read),
     (MESSAGES, "thinking.type thinking.budget_tokens output_config.effort output_config.format", Read),
-    (MESSAGES, "thinking output_config", Object),
-    (TGI, "inputs parameters do_sample max_new_tokens truncate return_full_text best_of grammar", Read),
-    (TGI, "details decoder_input_details top_n_tokens", Read),
+    (MESSAGES, "output_config", Object),
+    (TGI, "inputs parameters do_sample max_new_tokens truncate return_full_text best_of", Read),
+    (TGI, "details decoder_input_details top_n_tokens grammar.type grammar.value grammar.json_schema", Read),
+    (TGI, "grammar", Object),
     (BATCH_LINE, "body url", Read),
-    (CONVERSATIONS, "reasoning", Object),
+    (CONVERSATIONS, "reasoning thinking", Object),
     (OPENAI, "structured_outputs", Object),
     (ANY, "prompt_cache_options", Object),
 
@@ -57,8 +60,10 @@ pub const FIELDS: &[(Routes, &str, Rule)] = &[
     (OPENAI | MESSAGES, "max_completion_tokens max_output_tokens max_new_tokens", Alias("max_tokens")),
     (RESPONSES, "max_tokens max_completion_tokens max_new_tokens", Alias("max_output_tokens")),
     (TGI, "max_tokens max_completion_tokens max_output_tokens", Alias("max_new_tokens")),
-    (OPENAI, "n_predict", Limit("max_tokens")),
-    (CONVERSATIONS, "thinking_budget_tokens reasoning_budget_tokens", Limit("thinking_token_budget")),
+    (OPENAI, "n_predict", Converted("max_tokens", limit)),
+    (CONVERSATIONS, "thinking_budget_tokens reasoning_budget_tokens", Converted(BUDGET, limit)),
+    (CONVERSATIONS, "thinking.budget_tokens reasoning.max_tokens", Alias(BUDGET)),
+    (CONVERSATIONS, "thinking.type", Converted(THINKS, |kind| (*kind != "disabled").into())),
     (MESSAGES, "stop", Alias("stop_sequences")),
     (REQUESTS, "stop_sequences", Alias("stop")),
     (REQUESTS, "repeat_penalty", Alias("repetition_penalty")),
@@ -68,9 +73,9 @@ pub const FIELDS: &[(Routes, &str, Rule)] = &[
     (OPENAI, "n_cmpl", Alias("n")),
     (OPENAI, "no_stop_trim", Alias("include_stop_str_in_output")),
     (CONVERSATIONS, "reasoning.effort reasoning.reasoning_effort", Alias("reasoning_effort")),
-    (CONVERSATIONS, "enable_thinking reasoning.enabled", Alias("chat_template_kwargs.enable_thinking")),
+    (CONVERSATIONS, "enable_thinking reasoning.enabled", Alias(THINKS)),
     (REQUESTS & !TGI, "response_format.schema", Alias("response_format.value")),
-    (TGI, "response_format", Alias("grammar")),
+    (TGI, "grammar.schema", Alias("grammar.value")),
     (OPENAI, "regex guided_regex structured_outputs.regex", Format("regex")),
     (OPENAI, "json_schema guided_json structured_outputs.json", Format("json")),
 
@@ -82,6 +87,8 @@ pub const FIELDS: &[(Routes, &str, Rule)] = &[
     // Replies hold the usage and the whole thinking anyway.
     (ANY, "stream_options.include_usage reasoning.summary reasoning.generate_summary", Inert),
     (ANY, "thinking.display", Inert),
+    // A format is enforced, whatever it is called.
+    (ANY, "response_format.json_schema.name", Inert),
     // These only tune something that is refused.
     (ANY, "parallel_tool_calls max_tool_calls spaces_between_special_tokens", Inert),
     (ANY, "mirostat_tau mirostat_eta dynatemp_exponent xtc_threshold adaptive_decay", Inert),
@@ -91,7 +98,8 @@ pub const FIELDS: &[(Routes, &str, Rule)] = &[
     (MESSAGES, "context_management", Unless(only_clears_thinking, "to clear earlier thinking")),
     (ANY, "repeat_last_n", Unless(covers_the_context, "as -1: the penalty counts the whole context")),
     (CHAT, "functions", Advice("use `tools`")),
-    (CHAT | RESPONSES, "thinking", Advice("use `reasoning_effort` and `thinking_token_budget`")),
+    (TGI, "response_format", Advice("use `grammar`")),
+    (ANY, "response_format.json_schema.properties", Advice("the schema belongs in its member `schema`")),
     (OPENAI, "grammar guided_grammar guided_choice ebnf structural_tag", Advice("use `response_format`")),
     (COMPLETIONS, "prompt_logprobs", Advice("use `echo` with `logprobs`")),
     // No server reads another route's prompt. Agents send the last two unasked, as hints to the model.
@@ -125,7 +133,7 @@ pub const FIELDS: &[(Routes, &str, Rule)] = &[
     (ANY, "reasoning_format", Neutral(&[r#""auto""#, r#""deepseek""#])),
     // OpenAI's, Anthropic's and TGI's.
     (ANY, "suffix audio moderation web_search_options context_management", Neutral(&[])),
-    (ANY, "reasoning.experimental reasoning.max_tokens output_config.task_budget", Neutral(&[])),
+    (ANY, "reasoning.experimental output_config.task_budget", Neutral(&[])),
     (ANY, "container mcp_servers compaction thread resumption adapter_id guideline", Neutral(&[])),
     // vLLM's.
     (ANY, "allowed_token_ids stop_token_ids bad_words logits_processors logprob_token_ids", Neutral(&[])),
@@ -139,6 +147,11 @@ pub const FIELDS: &[(Routes, &str, Rule)] = &[
     // llama.cpp's.
     (ANY, "samplers lora grammar_triggers preserved_tokens generation_prompt response_fields", Neutral(&[])),
 ];
+
+/// llama.cpp writes "no limit" as -1.
+fn limit(given: &Value) -> Value {
+    if *given == -1 { Value::Null } else { given.clone() }
+}
 
 /// Claude Code asks for this in every request. The chat template decides which earlier thinking is shown.
 fn only_clears_thinking(management: &Value, _request: &Value) -> bool {

@@ -4,6 +4,7 @@ use super::request;
 use crate::{
     api::{
         Accepted, App, Peer,
+        caller::cache_salt,
         generation::{self, Finish, Piece, Pieces},
         tgi::tokenize::placed_tokens,
     },
@@ -102,7 +103,8 @@ impl Inference {
     }
 
     async fn start(&self, call: &str, request: Request<GenerateRequest>) -> Result<(Pieces, Summary)> {
-        let (accepted, given) = self.accept(call, request)?;
+        let (mut accepted, given) = self.accept(call, request)?;
+        accepted.salts.extend((!given.cache_salt.is_empty()).then(|| cache_salt(&given.cache_salt)));
         let bytes = given.encoded_len();
         let (request, constraint) =
             accepted.service.on_worker(bytes, |service| request::translate(service, given)).await?;

@@ -84,10 +84,12 @@ fn or_error(outcome: Result<Response>) -> Response {
 }
 
 async fn respond<C: Choice>(accepted: Accepted, body: Body, translate: Translate<C>) -> Result<Response> {
-    let service = &accepted.service;
-    let Translated { requests, constraint, reply, input, streaming } =
-        service.on_worker(body.bytes, move |service| translate(service, &body.json)).await?;
-    let generations = generation::start(&accepted, requests, constraint).await?;
+    let (service, renamed) = (&accepted.service, |error| body.renaming.apply(error));
+    let Translated { requests, constraint, reply, input, streaming } = service
+        .on_worker(body.bytes, move |service| translate(service, &body.json))
+        .await
+        .map_err(renamed)?;
+    let generations = generation::start(&accepted, requests, constraint).await.map_err(renamed)?;
     if streaming {
         return Ok((input.stream_headers(service), sse::respond(reply.chunks(generations))).into_response());
     }
@@ -127,8 +129,12 @@ pub async fn answer_line(app: &App, line: Vec<u8>) -> (Option<Value>, Result<Val
 }
 
 async fn whole<C: Choice>(accepted: Accepted, body: Body, translate: Translate<C>) -> Result<Value> {
-    let Translated { requests, constraint, reply, .. } =
-        accepted.service.on_worker(body.bytes, move |service| translate(service, &body.json)).await?;
-    let answers = generation::collect(generation::start(&accepted, requests, constraint).await?).await?;
+    let (service, renamed) = (&accepted.service, |error| body.renaming.apply(error));
+    let Translated { requests, constraint, reply, .. } = service
+        .on_worker(body.bytes, move |service| translate(service, &body.json))
+        .await
+        .map_err(renamed)?;
+    let generations = generation::start(&accepted, requests, constraint).await.map_err(renamed)?;
+    let answers = generation::collect(generations).await?;
     aside(move || json!(reply.whole(&answers))).await
 }

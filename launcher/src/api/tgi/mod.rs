@@ -77,7 +77,7 @@ async fn respond(accepted: Accepted, body: Body, route: Route) -> Result<Respons
     let service = &accepted.service;
     let translate = move |service: &_| request::translate(service, &body.json, route);
     let Translated { candidates, constraint, mut reply, input, streaming } =
-        service.on_worker(body.bytes, translate).await?;
+        service.on_worker(body.bytes, translate).await.map_err(|error| body.renaming.apply(error))?;
     let mut generations = generation::start(&accepted, candidates, constraint).await?;
     if streaming {
         let events = generations.remove(0).map(move |piece| match piece {
