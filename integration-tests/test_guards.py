@@ -60,7 +60,9 @@ def server(llama):
         "--max-top-n-tokens",
         250,
     ]
-    with Server(llama, *flags, *limits, env={"API_KEY": f"{KEY}\n{SECOND_KEY}\n", "LOG_LEVEL": "trace"}) as server:
+    with Server(
+        llama, *flags, *limits, env={"API_KEY": f"{KEY}\n{SECOND_KEY}\n", "LOG_LEVEL": "trace"}
+    ) as server:
         yield server
         assert server.status()["restarts"] == 0
 

@@ -12,7 +12,9 @@ OVER, NEARLY = ([{"role": "user", "content": "~" * length}] for length in (3000,
 
 
 @pytest.mark.parametrize("messages", [OVER, NEARLY], ids=["over", "nearly"])
-@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/invocations"])
+@pytest.mark.parametrize(
+    "route", ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/invocations"]
+)
 def test_openais_routes_give_its_status_code_and_words(tiny_server, route, messages):
     prompts = {"/v1/completions": {"prompt": messages[0]["content"]}, "/v1/responses": {"input": messages}}
     reply = tiny_server.request(route, prompts.get(route, {"messages": messages}) | {"max_tokens": 32000})

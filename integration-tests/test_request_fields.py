@@ -196,7 +196,11 @@ def test_a_limit_names_its_flag(server, fields, flag):
 def test_anthropics_max_tokens_of_zero_only_warms_the_cache(server):
     fields = {"system": "Warm the cache with these words. " * 3}
     warmed = ask(server, MESSAGES, **fields, max_tokens=0).json
-    assert (warmed["content"], warmed["stop_reason"], warmed["usage"]["output_tokens"]) == ([], "max_tokens", 0)
+    assert (warmed["content"], warmed["stop_reason"], warmed["usage"]["output_tokens"]) == (
+        [],
+        "max_tokens",
+        0,
+    )
     assert ask(server, MESSAGES, **fields).json["usage"]["cache_read_input_tokens"] >= 96
     events = Stream(server.send(MESSAGES, BODIES[MESSAGES] | {"max_tokens": 0, "stream": True})).all()
     assert [event["type"] for event in events] == ["message_start", "message_delta", "message_stop"]

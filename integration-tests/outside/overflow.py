@@ -39,7 +39,9 @@ for length in (3000, 1200):
     messages = [{"role": "user", "content": "~" * length}]
     for route, model in models.items():
         for call in (model.invoke, model.stream):
-            expect(ContextOverflowError, f"LangChain {route} {call.__name__} {length}", partial(call, messages))
+            expect(
+                ContextOverflowError, f"LangChain {route} {call.__name__} {length}", partial(call, messages)
+            )
     for provider, base in (("openai", f"{url}/v1"), ("hosted_vllm", f"{url}/v1"), ("anthropic", url)):
         for stream in (False, True):
             asked = shared | {"model": f"{provider}/any", "api_base": base, "stream": stream}
