@@ -60,6 +60,9 @@ pub struct ServeFlags {
     /// A Jinja chat template in place of the model's own
     #[arg(long, env = "SHARDLINE_CHAT_TEMPLATE", value_name = "FILE", help_heading = MODEL)]
     pub chat_template: Option<String>,
+    /// A file or folder in place of the model's generation_config.json; `none` keeps only its end tokens
+    #[arg(long, env = "SHARDLINE_GENERATION_CONFIG", default_value = "auto", value_name = "auto|none|PATH", help_heading = MODEL)]
+    pub generation_config: String,
     #[command(flatten, next_help_heading = MODEL)]
     pub styles: crate::text::StyleFlags,
     /// Replaces the model's rotary scaling [default: linear, if --rope-factor is given]

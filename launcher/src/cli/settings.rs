@@ -87,6 +87,7 @@ impl TryFrom<ServeFlags> for Settings {
             device: chosen(&flags.device),
             kernels: chosen(&flags.kernels),
             collective: chosen(&flags.collective),
+            generation_config: chosen(&flags.generation_config),
             weights_folder: flags.weights_cache_override,
             ignore_adapter: flags.ignore_adapter,
             tokenizer: flags.tokenizer,

@@ -11,6 +11,7 @@ pub fn entry(entry: &Entry, sampling: &shard::Sampling) -> shard::Entry {
         sampling: Some(sampling.clone()),
         score_from: admission.scored.start as u32,
         score_until: admission.scored.end as u32,
+        rotary_length: 0,
     });
     shard::Entry {
         allowed: entry.mask.as_deref().unwrap_or_default().into(),

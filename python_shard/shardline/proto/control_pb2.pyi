@@ -65,7 +65,7 @@ class RopeScaling(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., factor: _Optional[float] = ...) -> None: ...
 
 class Settings(_message.Message):
-    __slots__ = ("model", "weights_folder", "tokenizer", "tokenizer_config", "chat_template", "device", "dtype", "kernels", "collective", "shards", "must_shard", "cores", "max_input_tokens", "max_total_tokens", "max_step_tokens", "max_cache_tokens", "max_sequences", "max_cpu_memory", "max_gpu_memory", "cuda_memory_fraction", "plan_only", "input_flag", "quantize", "cuda_graphs", "cache_dtype", "rope_scaling", "ignore_adapter", "offload", "offload_dir", "hosts", "host")
+    __slots__ = ("model", "weights_folder", "tokenizer", "tokenizer_config", "chat_template", "device", "dtype", "kernels", "collective", "shards", "must_shard", "cores", "max_input_tokens", "max_total_tokens", "max_step_tokens", "max_cache_tokens", "max_sequences", "max_cpu_memory", "max_gpu_memory", "cuda_memory_fraction", "plan_only", "input_flag", "quantize", "cuda_graphs", "cache_dtype", "rope_scaling", "ignore_adapter", "generation_config", "offload", "offload_dir", "hosts", "host")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FOLDER_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
@@ -93,6 +93,7 @@ class Settings(_message.Message):
     CACHE_DTYPE_FIELD_NUMBER: _ClassVar[int]
     ROPE_SCALING_FIELD_NUMBER: _ClassVar[int]
     IGNORE_ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_CONFIG_FIELD_NUMBER: _ClassVar[int]
     OFFLOAD_FIELD_NUMBER: _ClassVar[int]
     OFFLOAD_DIR_FIELD_NUMBER: _ClassVar[int]
     HOSTS_FIELD_NUMBER: _ClassVar[int]
@@ -124,11 +125,12 @@ class Settings(_message.Message):
     cache_dtype: str
     rope_scaling: RopeScaling
     ignore_adapter: bool
+    generation_config: str
     offload: bool
     offload_dir: str
     hosts: int
     host: int
-    def __init__(self, model: _Optional[_Union[ModelSource, _Mapping]] = ..., weights_folder: _Optional[str] = ..., tokenizer: _Optional[str] = ..., tokenizer_config: _Optional[str] = ..., chat_template: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., must_shard: bool = ..., cores: _Optional[int] = ..., max_input_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_cache_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_cpu_memory: _Optional[int] = ..., max_gpu_memory: _Optional[int] = ..., cuda_memory_fraction: _Optional[float] = ..., plan_only: bool = ..., input_flag: _Optional[str] = ..., quantize: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., cache_dtype: _Optional[str] = ..., rope_scaling: _Optional[_Union[RopeScaling, _Mapping]] = ..., ignore_adapter: bool = ..., offload: bool = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ...) -> None: ...
+    def __init__(self, model: _Optional[_Union[ModelSource, _Mapping]] = ..., weights_folder: _Optional[str] = ..., tokenizer: _Optional[str] = ..., tokenizer_config: _Optional[str] = ..., chat_template: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., must_shard: bool = ..., cores: _Optional[int] = ..., max_input_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_cache_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_cpu_memory: _Optional[int] = ..., max_gpu_memory: _Optional[int] = ..., cuda_memory_fraction: _Optional[float] = ..., plan_only: bool = ..., input_flag: _Optional[str] = ..., quantize: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., cache_dtype: _Optional[str] = ..., rope_scaling: _Optional[_Union[RopeScaling, _Mapping]] = ..., ignore_adapter: bool = ..., generation_config: _Optional[str] = ..., offload: bool = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ...) -> None: ...
 
 class Deployment(_message.Message):
     __slots__ = ("config_folder", "weights_path", "device", "dtype", "kernels", "collective", "shards", "cores", "max_total_tokens", "max_step_tokens", "max_sequences", "max_outputs", "cache_blocks", "cache_dtype", "gpus", "quantize", "trust_remote_code", "kernels_named", "graph_batches", "gpu_budget_bytes", "warnings", "rope_scaling", "offloaded", "offload_dir", "hosts", "host")
@@ -194,7 +196,7 @@ class Deployment(_message.Message):
     def __init__(self, config_folder: _Optional[str] = ..., weights_path: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., cores: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_outputs: _Optional[int] = ..., cache_blocks: _Optional[int] = ..., cache_dtype: _Optional[str] = ..., gpus: _Optional[int] = ..., quantize: _Optional[str] = ..., trust_remote_code: bool = ..., kernels_named: bool = ..., graph_batches: _Optional[_Iterable[int]] = ..., gpu_budget_bytes: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., rope_scaling: _Optional[_Union[RopeScaling, _Mapping]] = ..., offloaded: _Optional[_Mapping[str, str]] = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ...) -> None: ...
 
 class Findings(_message.Message):
-    __slots__ = ("problems", "deployment", "plan", "text", "vocabulary", "listing", "needs_download", "files", "identity")
+    __slots__ = ("problems", "deployment", "plan", "text", "vocabulary", "listing", "needs_download", "files", "rotary_limit", "generation_rules", "identity")
     class IdentityEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -210,6 +212,8 @@ class Findings(_message.Message):
     LISTING_FIELD_NUMBER: _ClassVar[int]
     NEEDS_DOWNLOAD_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
+    ROTARY_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_RULES_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     problems: _containers.RepeatedCompositeFieldContainer[Problem]
     deployment: Deployment
@@ -219,8 +223,41 @@ class Findings(_message.Message):
     listing: HubListing
     needs_download: bool
     files: _containers.RepeatedScalarFieldContainer[str]
+    rotary_limit: RotaryLimit
+    generation_rules: GenerationRules
     identity: _containers.ScalarMap[str, str]
-    def __init__(self, problems: _Optional[_Iterable[_Union[Problem, _Mapping]]] = ..., deployment: _Optional[_Union[Deployment, _Mapping]] = ..., plan: _Optional[_Union[MemoryPlan, _Mapping]] = ..., text: _Optional[_Union[TextFiles, _Mapping]] = ..., vocabulary: _Optional[int] = ..., listing: _Optional[_Union[HubListing, _Mapping]] = ..., needs_download: bool = ..., files: _Optional[_Iterable[str]] = ..., identity: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    def __init__(self, problems: _Optional[_Iterable[_Union[Problem, _Mapping]]] = ..., deployment: _Optional[_Union[Deployment, _Mapping]] = ..., plan: _Optional[_Union[MemoryPlan, _Mapping]] = ..., text: _Optional[_Union[TextFiles, _Mapping]] = ..., vocabulary: _Optional[int] = ..., listing: _Optional[_Union[HubListing, _Mapping]] = ..., needs_download: bool = ..., files: _Optional[_Iterable[str]] = ..., rotary_limit: _Optional[_Union[RotaryLimit, _Mapping]] = ..., generation_rules: _Optional[_Union[GenerationRules, _Mapping]] = ..., identity: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class RotaryLimit(_message.Message):
+    __slots__ = ("tokens", "recomputes")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    RECOMPUTES_FIELD_NUMBER: _ClassVar[int]
+    tokens: int
+    recomputes: bool
+    def __init__(self, tokens: _Optional[int] = ..., recomputes: bool = ...) -> None: ...
+
+class GenerationRules(_message.Message):
+    __slots__ = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "min_new_tokens", "min_length", "no_repeat_ngram_size", "stop_strings")
+    class Word(_message.Message):
+        __slots__ = ("ids",)
+        IDS_FIELD_NUMBER: _ClassVar[int]
+        ids: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    SUPPRESS_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BEGIN_SUPPRESS_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BAD_WORDS_IDS_FIELD_NUMBER: _ClassVar[int]
+    MIN_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MIN_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    NO_REPEAT_NGRAM_SIZE_FIELD_NUMBER: _ClassVar[int]
+    STOP_STRINGS_FIELD_NUMBER: _ClassVar[int]
+    suppress_tokens: _containers.RepeatedScalarFieldContainer[int]
+    begin_suppress_tokens: _containers.RepeatedScalarFieldContainer[int]
+    bad_words_ids: _containers.RepeatedCompositeFieldContainer[GenerationRules.Word]
+    min_new_tokens: int
+    min_length: int
+    no_repeat_ngram_size: int
+    stop_strings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, suppress_tokens: _Optional[_Iterable[int]] = ..., begin_suppress_tokens: _Optional[_Iterable[int]] = ..., bad_words_ids: _Optional[_Iterable[_Union[GenerationRules.Word, _Mapping]]] = ..., min_new_tokens: _Optional[int] = ..., min_length: _Optional[int] = ..., no_repeat_ngram_size: _Optional[int] = ..., stop_strings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Problem(_message.Message):
     __slots__ = ("kind", "subject", "message", "hint")

@@ -11,7 +11,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("rank", "generation", "weight_bytes", "kernels", "block_tokens", "caches", "warnings", "next_step")
+    __slots__ = ("rank", "generation", "weight_bytes", "kernels", "block_tokens", "caches", "warnings", "next_step", "max_short_tokens")
     class KernelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -27,6 +27,7 @@ class InfoResponse(_message.Message):
     CACHES_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     NEXT_STEP_FIELD_NUMBER: _ClassVar[int]
+    MAX_SHORT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     rank: int
     generation: int
     weight_bytes: int
@@ -35,7 +36,8 @@ class InfoResponse(_message.Message):
     caches: _containers.RepeatedCompositeFieldContainer[CacheGroup]
     warnings: _containers.RepeatedScalarFieldContainer[str]
     next_step: int
-    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., kernels: _Optional[_Mapping[str, str]] = ..., block_tokens: _Optional[int] = ..., caches: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., next_step: _Optional[int] = ...) -> None: ...
+    max_short_tokens: int
+    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., kernels: _Optional[_Mapping[str, str]] = ..., block_tokens: _Optional[int] = ..., caches: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., next_step: _Optional[int] = ..., max_short_tokens: _Optional[int] = ...) -> None: ...
 
 class CacheGroup(_message.Message):
     __slots__ = ("kind", "window", "blocks")
@@ -110,19 +112,21 @@ class Blocks(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Admission(_message.Message):
-    __slots__ = ("tokens", "sampling", "score_from", "score_until")
+    __slots__ = ("tokens", "sampling", "score_from", "score_until", "rotary_length")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     SCORE_FROM_FIELD_NUMBER: _ClassVar[int]
     SCORE_UNTIL_FIELD_NUMBER: _ClassVar[int]
+    ROTARY_LENGTH_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     sampling: Sampling
     score_from: int
     score_until: int
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., score_from: _Optional[int] = ..., score_until: _Optional[int] = ...) -> None: ...
+    rotary_length: int
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., score_from: _Optional[int] = ..., score_until: _Optional[int] = ..., rotary_length: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("temperature", "top_k", "top_p", "typical_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "count_from", "logit_bias", "seed", "logprobs", "top_n")
+    __slots__ = ("temperature", "top_k", "top_p", "typical_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "count_from", "logit_bias", "seed", "logprobs", "top_n", "min_p", "bans", "no_repeat_ngram_size")
     class Logprobs(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         NONE: _ClassVar[Sampling.Logprobs]
@@ -150,6 +154,9 @@ class Sampling(_message.Message):
     SEED_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     TOP_N_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
+    BANS_FIELD_NUMBER: _ClassVar[int]
+    NO_REPEAT_NGRAM_SIZE_FIELD_NUMBER: _ClassVar[int]
     temperature: float
     top_k: int
     top_p: float
@@ -162,7 +169,20 @@ class Sampling(_message.Message):
     seed: int
     logprobs: Sampling.Logprobs
     top_n: int
-    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., count_from: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., logprobs: _Optional[_Union[Sampling.Logprobs, str]] = ..., top_n: _Optional[int] = ...) -> None: ...
+    min_p: float
+    bans: _containers.RepeatedCompositeFieldContainer[Ban]
+    no_repeat_ngram_size: int
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., count_from: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., logprobs: _Optional[_Union[Sampling.Logprobs, str]] = ..., top_n: _Optional[int] = ..., min_p: _Optional[float] = ..., bans: _Optional[_Iterable[_Union[Ban, _Mapping]]] = ..., no_repeat_ngram_size: _Optional[int] = ...) -> None: ...
+
+class Ban(_message.Message):
+    __slots__ = ("ids", "after", "until")
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    UNTIL_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    after: _containers.RepeatedScalarFieldContainer[int]
+    until: int
+    def __init__(self, ids: _Optional[_Iterable[int]] = ..., after: _Optional[_Iterable[int]] = ..., until: _Optional[int] = ...) -> None: ...
 
 class StepResult(_message.Message):
     __slots__ = ("generation", "number", "outcomes", "timing")
