@@ -63,8 +63,8 @@ def test_the_flag_reaches_the_tokenizer_the_check_every_shard_and_a_restart(tmp_
     assert env["WITNESS"].exists()
 
 
-def test_a_family_of_ours_never_runs_it(own_llama, env):
+def test_a_family_of_ours_does_not_run_it_without_the_flag(own_llama, env):
     (own_llama / "own.py").write_text(CODE)
     edit_json(own_llama / "config.json", auto_map=CLASSES)
-    assert run("check", *model_flags(own_llama, "--trust-remote-code"), env=env).status == 0
+    assert run("check", *model_flags(own_llama), env=env).status == 0
     assert not env["WITNESS"].exists()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from shardline.ops.interface import BLOCK_TOKENS, Capacity
+from shardline.ops.positions import table_floats
 from shardline.ops.reference.attention import ATTENTION_SCORES
 from shardline.ops.reference.matrix import WIDENED_WEIGHTS
 from shardline.ops.trace import Trace
@@ -21,7 +22,7 @@ def weight_bytes(weights: Sequence[Weight], dtype: torch.dtype) -> int:
 
 def workspace_bytes(trace: Trace, capacity: Capacity, kernels: str, offloaded: bool = False) -> int:
     floats = sum(shape.rows(capacity) * shape.width for shape in trace.buffers)
-    floats += sum(capacity.positions * table.width for table in trace.position_tables)
+    floats += sum(table_floats(table, capacity) for table in trace.position_tables)
     # Block tables hold int32, which is as wide.
     floats += len(trace.groups) * capacity.sequences * capacity.positions // BLOCK_TOKENS
     # The sampler keeps each row's raw log-probabilities while it draws.

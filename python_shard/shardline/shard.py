@@ -115,6 +115,7 @@ def load(
         kernels=kernels | ({} if trace.replayable else {"other": "transformers"}),
         warnings=[*deployment.warnings, *(triton.warnings if triton else ())],
         block_tokens=BLOCK_TOKENS,
+        max_short_tokens=limit.tokens if (limit := trace.rotary_limit) and limit.recomputes else 0,
         caches=[
             protocol.CacheGroup(kind=group.kind.name, window=group.window, blocks=most[group])
             for group in trace.groups

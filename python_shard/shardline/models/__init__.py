@@ -41,15 +41,15 @@ FAMILIES: dict[str, Callable[[Config, Checkpoint], Decoder]] = {
     "qwen3_moe": qwen.build_qwen3_moe,
     "qwen3_5_text": qwen3_5.build,
     "qwen3_5_moe_text": qwen3_5.build_moe,
-    **dict.fromkeys(["qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"], qwen.build_qwen2),
-    "qwen3_vl_text": qwen.build_qwen3,
+    **dict.fromkeys(["qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"], qwen.build_qwen2_vl),
+    "qwen3_vl_text": qwen.build_qwen3_vl,
     "qwen3_vl_moe_text": qwen.build_qwen3_vl_moe,
     "gemma3_text": gemma3.build,
     "gemma4_text": gemma4.build,
     "gemma4_unified_text": gemma4.build_unified,
     "gpt_oss": gpt_oss.build,
     "glm4_moe": glm4_moe.build,
-    "glm4v_moe_text": glm4_moe.build,
+    "glm4v_moe_text": glm4_moe.build_vision,
     "phi3": phi3.build,
     "gpt2": gpt2.build,
     "opt": opt.build,
@@ -122,9 +122,23 @@ class Recipe:
         family = str(text.get("model_type") or f"{self.config.get('model_type')}_text")
         if family not in FAMILIES:
             return self.config
-        ends = {"eos_token_id": ids} if (ids := self.config.get("eos_token_id")) is not None else {}
         tied = {"tie_word_embeddings": True} if self.config.get("tie_word_embeddings") else {}
-        return {**OMITTED_SIZES.get(family, {}), **text, **ends, **tied, "model_type": family}
+        return {**OMITTED_SIZES.get(family, {}), **text, **tied, "model_type": family}
+
+    @property
+    def own_code(self) -> str | None:
+        """The repository's class, if transformers would run that: it does for a known `model_type` too."""
+        classes = self.config.get("auto_map") if self.trust_remote_code else None
+        name = classes.get("AutoModelForCausalLM") if isinstance(classes, dict) else None
+        if not isinstance(name, str):
+            return None
+        # Exports often keep the key and leave the code behind. `repository--module.Class` lies elsewhere.
+        return name if "--" in name or (self.folder / f"{name.partition('.')[0]}.py").exists() else None
+
+    @property
+    def is_native(self) -> bool:
+        """Whether a family of ours computes the model, and not the transformers back end."""
+        return str(self.text_config.get("model_type")) in FAMILIES and not self.own_code
 
     def with_cache_dtype(self, name: str) -> "Recipe":
         return replace(self, cache_dtype=CACHE_DTYPES[name])
@@ -134,14 +148,16 @@ class Recipe:
         if not kind:
             return self
         family = str(self.text_config.get("model_type"))
-        if family not in FAMILIES or family in ("gpt2", "opt") or self.config.get("alibi"):
-            why = "has no rotary positions" if family in FAMILIES else "is served through transformers"
+        if not self.is_native or family in ("gpt2", "opt") or self.config.get("alibi"):
+            why = "has no rotary positions" if self.is_native else "is served through transformers"
             message = f"`--rope-scaling` and `--rope-factor` cannot apply to this model, which {why}"
             raise Problem("arguments", "--rope-scaling", message, "Leave both flags out")
-        config = Config(self.text_config).with_defaults(
-            **gemma4.ROTARY if family.startswith("gemma4") else {}
-        )
-        return replace(self, config=rescaled(config, kind, factor), stretch=factor)
+        config = Config(self.text_config)
+        if family.startswith("gemma4"):
+            config = gemma4.with_rotary(config)
+        scaled = rescaled(config, kind, factor)
+        whole = scaled if self.text_config is self.config else self.config | {"text_config": scaled}
+        return replace(self, config=whole, stretch=factor)
 
     def build(self, plan: ShardPlan, problems: Problems) -> tuple[ServedModel, Checkpoint]:
         """Adds every problem to `problems`, and raises one that leaves no model to speak of."""
@@ -156,14 +172,12 @@ class Recipe:
             if not isinstance(family, str):
                 config.refuse("model_type", "the name of a model family")
                 config.finish()
-            if family in FAMILIES:
-                decoder = FAMILIES[family](config, checkpoint)
+            if self.is_native:
+                self._refuse_bidirectional(config)
+                decoder = FAMILIES[str(family)](config, checkpoint)
                 model = replace(decoder, context=int(decoder.context * self.stretch))
             else:
-                # Importing transformers takes seconds, which our own families are spared.
-                from shardline.models import hosted
-
-                model = hosted.build(self.folder, config, checkpoint, self.trust_remote_code)
+                model = self._build_hosted(config, checkpoint)
         finally:
             for problem in config.problems:
                 problems.add(problem)
@@ -171,6 +185,28 @@ class Recipe:
         checkpoint.ledger.report(unused_too=plan.ranks == 1)
         self._check_quantize(checkpoint)
         return model, checkpoint
+
+    def _refuse_bidirectional(self, text: Config) -> None:
+        for config in (text, Config(self.config, self.config_file, text.problems)):
+            if not config.flag("is_causal", True):
+                config.refuse("is_causal", "true: a model that attends both ways cannot generate text")
+
+    def _build_hosted(self, config: Config, checkpoint: Checkpoint) -> ServedModel:
+        # Importing transformers takes seconds, which our own families are spared.
+        from shardline.models import hosted
+
+        family = config.values["model_type"]
+        try:
+            return hosted.build(self.folder, config, checkpoint, self.trust_remote_code)
+        except Problem as problem:
+            if family not in FAMILIES or problem.subject != "model_type":
+                raise
+            message = (
+                f"`auto_map` in `{FILE}` names the repository's own `{self.own_code}`, which "
+                f"`--trust-remote-code` selects, but that cannot run here: {problem.__cause__ or problem}"
+            )
+            hint = f"Leave `--trust-remote-code` out to serve it as a plain `{family}`"
+            raise Problem("config", "auto_map", message.partition("\n")[0][:600], hint) from problem
 
     def _check_quantize(self, checkpoint: Checkpoint) -> None:
         """TGI's values name a checkpoint's own format. That needs no flag, but a wrong one is a mistake."""

@@ -45,6 +45,15 @@ class Config:
             **{key: self.values[other] for key, other in others.items() if other in self.values}
         )
 
+    def with_aliases(self, **aliases: str) -> "Config":
+        """As transformers' `attribute_map`, under which an alias overrules the key that it stands for."""
+        given = {key: self.values[alias] for key, alias in aliases.items() if self.values.get(alias)}
+        return self.with_values(**given)
+
+    def with_values(self, **values: object) -> "Config":
+        """For keys that a family does not let its config choose."""
+        return Config({**self.values, **values}, self.file, self.problems, self._path)
+
     def count(self, key: str, default: int | None = None, most: int = 2**31 - 1, least: int = 1) -> int:
         value = self._get(key, default)
         if type(value) in (int, float) and least <= value <= most and value == int(value):

@@ -8,7 +8,7 @@ from shardline.layers.latent import LatentAttention, LatentShape
 from shardline.layers.mixture import Mixture, MixtureShape
 from shardline.models.config import MOST_EXPERTS, Config
 from shardline.models.decoder import Decoder, Residual
-from shardline.models.rotary import read_rotary, rotary_section, yarn_magnitude
+from shardline.models.rotary import is_scaled, read_rotary, rotary_section, yarn_magnitude
 from shardline.models.stack import Stack
 from shardline.ops.interface import Routing
 from shardline.weights.checkpoint import Checkpoint
@@ -30,7 +30,8 @@ def build_v2(config: Config, checkpoint: Checkpoint) -> Decoder:
     config.choice("scoring_func", "softmax", {"softmax": None})
     grouped = config.choice("topk_method", "greedy", {"greedy": False, "group_limited_greedy": True})
     # As in transformers, `norm_topk_prob` has no effect here. No released V2 sets it.
-    return _build(config.with_defaults(n_shared_experts=2), checkpoint, _routing(config, grouped), None)
+    config = config.with_defaults(n_shared_experts=2).with_aliases(n_routed_experts="num_experts")
+    return _build(config.with_values(rope_interleave=True), checkpoint, _routing(config, grouped), None)
 
 
 def build_v3(config: Config, checkpoint: Checkpoint) -> Decoder:
@@ -84,8 +85,7 @@ def _routing(config: Config, grouped: bool, ranked_by: int = 1) -> Routing:
 
 def _build(config: Config, checkpoint: Checkpoint, routing: Routing, bias: str | None) -> Decoder:
     # All heads share the latent, whatever the count of KV heads says.
-    config = config.with_defaults(q_lora_rank=1536)
-    config.values = {**config.values, "num_key_value_heads": 1}
+    config = config.with_defaults(q_lora_rank=1536).with_values(num_key_value_heads=1)
     stack = Stack(config, checkpoint)
     shape = LatentShape(
         stack.hidden,
@@ -98,7 +98,7 @@ def _build(config: Config, checkpoint: Checkpoint, routing: Routing, bias: str |
     )
     rotary = replace(read_rotary(config, shape.rotary_dim), adjacent=config.flag("rope_interleave", True))
     scale, section = (shape.plain_dim + shape.rotary_dim) ** -0.5, rotary_section(config)
-    if strength := section.optional_number("mscale_all_dim"):
+    if is_scaled(section) and (strength := section.optional_number("mscale_all_dim")):
         scale *= yarn_magnitude(section.number("factor"), strength) ** 2
     mlp = read_mlps(stack, routing, bias)
 

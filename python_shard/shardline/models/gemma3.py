@@ -2,8 +2,8 @@
 
 from shardline.models.config import ACTIVATIONS, Config
 from shardline.models.decoder import Decoder, Residual
-from shardline.models.rotary import read_rotary, rotary_section
-from shardline.models.stack import Stack
+from shardline.models.rotary import read_rotary, refuse_two_limits
+from shardline.models.stack import IS_WINDOWED, Stack
 from shardline.ops.interface import Scoring
 from shardline.weights.checkpoint import Checkpoint
 
@@ -28,9 +28,15 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
     period = config.count("sliding_window_pattern", 6)
     windows = stack.windows(config.optional_count("sliding_window"), lambda index: (index + 1) % period > 0)
     by_kind, near_theta = config.section("rope_parameters"), config.number("rope_local_base_freq", 10_000.0)
-    far = by_kind.section("full_attention") if "full_attention" in by_kind.values else rotary_section(config)
+    if by_kind.values and by_kind.values.keys().isdisjoint(IS_WINDOWED):
+        config.refuse("rope_parameters", f"an object with the keys {' and '.join(IS_WINDOWED)}")
+    # Unlike in other families, `rope_scaling` adds to `rope_parameters`.
+    far = by_kind.section("full_attention")
+    if config.values.get("rope_scaling"):
+        far = config.section("rope_scaling").with_defaults(**far.values)
     near = by_kind.section("sliding_attention").with_defaults(rope_theta=near_theta)
     far_rotary, near_rotary = (read_rotary(config, stack.head_dim, section) for section in (far, near))
+    refuse_two_limits(config, (far_rotary, near_rotary))
     scoring = Scoring(config.number("query_pre_attn_scalar", 256) ** -0.5)
 
     def block(index: int, at: str) -> list[Residual]:

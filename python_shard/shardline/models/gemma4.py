@@ -10,16 +10,14 @@ from shardline.layers.linear import SplitOutputs, Storage
 from shardline.layers.mixture import MixtureShape, Router, read_experts
 from shardline.models.config import ACTIVATIONS, MOST_EXPERTS, Config
 from shardline.models.decoder import Decoder, Fed, Residual, unchanged
-from shardline.models.rotary import read_rotary
+from shardline.models.rotary import read_rotary, refuse_two_limits
 from shardline.models.stack import Stack
 from shardline.ops.interface import LayerCache, Ops, Rotary, Routing, Rows, Scoring
 from shardline.weights.checkpoint import Checkpoint, Part
 
 ROTARY = {
-    "rope_parameters": {
-        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
-        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
-    },
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+    "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
 DEFAULTS = {
     "head_dim": 256,
@@ -34,7 +32,7 @@ DEFAULTS = {
 
 
 def build(config: Config, checkpoint: Checkpoint) -> Decoder:
-    config = config.with_defaults(**DEFAULTS, **ROTARY)
+    config = with_rotary(config.with_defaults(**DEFAULTS))
     stack = Stack(config, checkpoint)
     stack.activation = config.choice("hidden_activation", "gelu_pytorch_tanh", ACTIVATIONS)
     config.choice("use_bidirectional_attention", "vision", {"vision": None})
@@ -73,6 +71,15 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
     )
 
 
+def with_rotary(config: Config) -> Config:
+    """transformers takes `rope_scaling` as another name for `rope_parameters`, by layer type too."""
+    key = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
+    by_layer_type = config.section(key).values or ROTARY
+    if by_layer_type.keys().isdisjoint(ROTARY):
+        config.refuse(key, f"an object with the keys {' and '.join(ROTARY)}")
+    return config.with_values(rope_parameters=by_layer_type, rope_scaling=None)
+
+
 def build_unified(config: Config, checkpoint: Checkpoint) -> Decoder:
     sizes = {"hidden_size_per_layer_input": 0, "sliding_window": 1024, "max_position_embeddings": 262_144}
     return build(config.with_defaults(**sizes), checkpoint)
@@ -96,6 +103,7 @@ class Attentions:
         if not config.problems and set(self._windows[: self.first_reader]) != set(self._windows):
             config.refuse("num_kv_shared_layers", "small enough to leave a layer of each kind its own cache")
         self._heads = {window: self._read_heads(self._windows.index(window)) for window in set(self._windows)}
+        refuse_two_limits(config, (heads.rotary for heads in self._heads.values()))
         self._caches: dict[int | None, LayerCache] = {}
 
     def _read_heads(self, index: int) -> Heads:

@@ -14,6 +14,7 @@ DEFAULTS = {
     "n_group": 1,
     "n_shared_experts": 1,
     "num_experts_per_tok": 8,
+    "num_key_value_heads": 8,
     "partial_rotary_factor": 0.5,
     "rms_norm_eps": 1e-5,
     "topk_group": 1,
@@ -25,7 +26,8 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
         n_routed_experts="num_local_experts", num_nextn_predict_layers="num_mtp_layers"
     )
     stack = Stack(config, checkpoint)
-    rotary, normed = read_rotary(config, stack.head_dim), config.flag("use_qk_norm", False)
+    rotary = read_rotary(config, stack.head_dim, may_be_partial=True)
+    normed = config.flag("use_qk_norm", False)
     mlp = read_mlps(stack, v3_routing(config), V3_BIAS)
 
     def block(index: int, at: str) -> list[Residual]:
@@ -33,3 +35,9 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
         return stack.block(at, attention, mlp(index, f"{at}.mlp"))
 
     return stack.decoder(block)
+
+
+def build_vision(config: Config, checkpoint: Checkpoint) -> Decoder:
+    """GLM-4.5V's text model."""
+    config = config.with_defaults(attention_bias=True, max_position_embeddings=65_536)
+    return build(config.with_values(use_qk_norm=False), checkpoint)

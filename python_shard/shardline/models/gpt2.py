@@ -11,9 +11,16 @@ from shardline.ops.interface import Scoring
 from shardline.weights.checkpoint import Checkpoint, Role
 
 STORAGE = Storage(bias=True, transposed=True)
+ALIASES = {
+    "n_embd": "hidden_size",
+    "n_head": "num_attention_heads",
+    "n_layer": "num_hidden_layers",
+    "n_positions": "max_position_embeddings",
+}
 
 
 def build(config: Config, checkpoint: Checkpoint) -> Decoder:
+    config = config.with_aliases(**ALIASES)
     hidden, heads = config.count("n_embd"), config.count("n_head")
     layers, inner = config.count("n_layer", most=MOST_LAYERS), config.count("n_inner", 4 * hidden)
     if not config.problems and hidden % heads:

@@ -17,10 +17,13 @@ DEFAULTS = {
     "rope_theta": 150_000.0,
     "sliding_window": 128,
 }
+YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 
 
 def build(config: Config, checkpoint: Checkpoint) -> Decoder:
     config = config.with_defaults(**DEFAULTS).with_synonyms(num_local_experts="num_experts")
+    if config.values.get("rope_parameters") is None:
+        config = config.with_values(rope_parameters=YARN)
     stack, count = Stack(config, checkpoint), config.count("num_local_experts", 128, MOST_EXPERTS)
     rotary = read_rotary(config, stack.head_dim)
     windows = stack.windows(config.optional_count("sliding_window"), lambda index: index % 2 == 0)

@@ -29,6 +29,7 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
 
 def build_mixtral(config: Config, checkpoint: Checkpoint) -> Decoder:
     config = config.with_defaults(**DEFAULTS, rope_theta=1e6, rms_norm_eps=1e-5)
+    config = config.with_aliases(num_local_experts="num_experts")
     stack = Stack(config, checkpoint)
     rotary, window = read_rotary(config, stack.head_dim), config.optional_count("sliding_window")
     shape = MixtureShape(

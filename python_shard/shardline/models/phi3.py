@@ -15,8 +15,9 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
     config = config.with_defaults(**DEFAULTS)
     stack, section = Stack(config, checkpoint), rotary_section(config)
     if section.values.get("rope_type", section.values.get("type")) in OLD_NAMES:
-        section.values = {**section.values, "rope_type": "longrope"}
-    rotary, window = read_rotary(config, stack.head_dim, section), config.optional_count("sliding_window")
+        section = section.with_values(rope_type="longrope")
+    rotary = read_rotary(config, stack.head_dim, section, may_be_partial=True)
+    window = config.optional_count("sliding_window")
 
     def block(_: int, at: str) -> list[Residual]:
         attention = stack.attention(at, fused=True, rotary=rotary, window=window)

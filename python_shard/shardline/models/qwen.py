@@ -11,6 +11,7 @@ from shardline.ops.interface import Routing
 from shardline.weights.checkpoint import Checkpoint
 
 DEFAULTS = {"max_position_embeddings": 32_768, "sliding_window": 4096}
+QWEN3_VL_DEFAULTS = {"max_position_embeddings": 128_000, "rope_theta": 5e5}
 
 
 def build_qwen2(config: Config, checkpoint: Checkpoint) -> Decoder:
@@ -62,9 +63,19 @@ def build_qwen3_moe(config: Config, checkpoint: Checkpoint) -> Decoder:
     return stack.decoder(block)
 
 
+def build_qwen2_vl(config: Config, checkpoint: Checkpoint) -> Decoder:
+    defaults = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "max_window_layers": 80, "num_key_value_heads": 8}
+    return build_qwen2(config.with_defaults(**defaults), checkpoint)
+
+
+def build_qwen3_vl(config: Config, checkpoint: Checkpoint) -> Decoder:
+    config = config.with_defaults(**QWEN3_VL_DEFAULTS)
+    return build_qwen3(config.with_values(use_sliding_window=False), checkpoint)
+
+
 def build_qwen3_vl_moe(config: Config, checkpoint: Checkpoint) -> Decoder:
-    config.values = {**config.values, "norm_topk_prob": True}
-    return build_qwen3_moe(config, checkpoint)
+    config = config.with_defaults(**QWEN3_VL_DEFAULTS, num_key_value_heads=16, num_experts_per_tok=4)
+    return build_qwen3_moe(config.with_values(norm_topk_prob=True, use_sliding_window=False), checkpoint)
 
 
 def _window(config: Config) -> int | None:

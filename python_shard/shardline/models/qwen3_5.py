@@ -17,12 +17,12 @@ IS_RECURRENT = {"full_attention": False, "linear_attention": True}
 
 
 def build(config: Config, checkpoint: Checkpoint) -> Decoder:
-    stack = Stack(config.with_defaults(**DEFAULTS), checkpoint, norm_offset=1.0)
+    stack = Stack(config.with_defaults(**DEFAULTS, num_key_value_heads=4), checkpoint, norm_offset=1.0)
     return _decoder(stack, stack.mlp)
 
 
 def build_moe(config: Config, checkpoint: Checkpoint) -> Decoder:
-    config = config.with_defaults(**DEFAULTS, intermediate_size=1)
+    config = config.with_defaults(**DEFAULTS, num_key_value_heads=2, intermediate_size=1)
     stack, count = Stack(config, checkpoint, norm_offset=1.0), config.count("num_experts", 256, MOST_EXPERTS)
     shape = MixtureShape(stack.hidden, count, config.count("moe_intermediate_size", 512), stack.activation)
     routing = Routing(config.count("num_experts_per_tok", 8, count), normalize=True)
@@ -56,7 +56,8 @@ def _decoder(stack: Stack, mlp: Callable[[str], Layer]) -> Decoder:
     )
     if not config.problems and shape.value_heads % shape.key_heads:
         config.refuse("linear_num_key_heads", f"a divisor of `linear_num_value_heads` ({shape.value_heads})")
-    period, rotary = config.count("full_attention_interval", 4), read_rotary(config, stack.head_dim)
+    period = config.count("full_attention_interval", 4)
+    rotary = read_rotary(config, stack.head_dim, may_be_partial=True)
     usual = [list(IS_RECURRENT)[(index + 1) % period > 0] for index in range(stack.layers)]
     recurrent = config.choices("layer_types", usual, IS_RECURRENT)
     # These guess further tokens, and change no answer.

@@ -1,20 +1,20 @@
-"""Rotary frequencies, from a config as transformers 4 or 5 writes it.
-
-Scalings that depend on a sequence's length are fixed for the longest one that will be served, so that a
-token's cache entry never changes.
-"""
+"""Rotary frequencies, from a config as transformers 4 or 5 writes it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from loguru import logger
 from torch import Tensor
 
 from shardline.models.config import Config
-from shardline.ops.interface import Rotary
+from shardline.ops.interface import Rotary, RotaryLimit
 from shardline.problems import Problem
+
+# Marks the section that `--rope-scaling` writes, whose `dynamic` is fixed for the longest request.
+FROM_FLAG = "from_flag"
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,13 @@ class Unscaled:
     theta: float
     context: int
 
+    def periods(self, stretch: float = 1.0) -> Tensor:
+        """Positions per radian."""
+        periods: Tensor = (self.theta * stretch) ** (torch.arange(0, self.width, 2).float() / self.width)
+        return periods
+
     def frequencies(self, stretch: float = 1.0) -> Tensor:
-        frequencies: Tensor = 1.0 / (self.theta * stretch) ** (
-            torch.arange(0, self.width, 2).float() / self.width
-        )
-        return frequencies
+        return self.periods(stretch).reciprocal()
 
     def trained_context(self) -> int:
         key = "original_max_position_embeddings"
@@ -40,6 +42,7 @@ class Unscaled:
 
 
 def rotary_section(config: Config) -> Config:
+    """As in transformers, `rope_scaling` replaces the whole of `rope_parameters`."""
     return config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
 
 
@@ -49,7 +52,7 @@ def rescaled(config: Config, kind: str, factor: float) -> dict[str, Any]:
     def replaced(section: Config) -> dict[str, Any]:
         kept = {key: section.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
         if section.values.get("rope_type") != "proportional":
-            return kept | {"rope_type": kind, "factor": factor}
+            return kept | {"rope_type": kind, "factor": factor, FROM_FLAG: True}
         if kind != "linear":
             message = f"`--rope-scaling {kind}` cannot apply to this model's proportional rotary positions"
             raise Problem("arguments", "--rope-scaling", message, "Use `--rope-scaling linear`")
@@ -58,14 +61,21 @@ def rescaled(config: Config, kind: str, factor: float) -> dict[str, Any]:
     by_kind = config.section("rope_parameters")
     if "full_attention" in by_kind.values:
         full = replaced(by_kind.section("full_attention"))
-        return {**config.values, "rope_parameters": {**by_kind.values, "full_attention": full}}
+        parameters = {**by_kind.values, "full_attention": full}
+        return {**config.values, "rope_parameters": parameters, "rope_scaling": None}
     return {**config.values, "rope_scaling": replaced(rotary_section(config))}
 
 
-def read_rotary(config: Config, head_dim: int, section: Config | None = None) -> Rotary:
+def read_rotary(
+    config: Config, head_dim: int, section: Config | None = None, may_be_partial: bool = False
+) -> Rotary:
+    """`may_be_partial` says whether the family reads `partial_rotary_factor`."""
     section = section or rotary_section(config)
     theta = section.number("rope_theta", config.number("rope_theta", 10_000.0))
     share = section.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
+    for layer_type in {"full_attention", "sliding_attention"}.intersection(section.values):
+        section.refuse(layer_type, "left out: this family has no rotary settings by layer type here")
+    _warn_if_replaced(config, theta)
     if section.values.get("rope_type") == "proportional":
         # The whole head has its frequencies, and the slower of them are zero.
         turns = torch.arange(head_dim // 2) < int(share * head_dim // 2)
@@ -74,6 +84,13 @@ def read_rotary(config: Config, head_dim: int, section: Config | None = None) ->
             * turns
             / section.number("factor", 1.0)
         )
+    scale = section.choice("rope_type" if "rope_type" in section.values else "type", "default", SCALINGS)
+    if share != 1 and not may_be_partial:
+        # transformers passes over the key in these families, and fails if it comes with a scaling.
+        if scale is not _unscaled:
+            owner = section if section.values.get("partial_rotary_factor") else config
+            owner.refuse("partial_rotary_factor", "1: this family rotates whole heads")
+        share = 1.0
     width = int(head_dim * share)
     if width % 2 or not 0 < width <= head_dim:
         if not config.problems:
@@ -82,8 +99,26 @@ def read_rotary(config: Config, head_dim: int, section: Config | None = None) ->
                 key, f"such that pairs can be rotated, which {width} of {head_dim} dimensions cannot"
             )
         width = 2
-    scale = section.choice("rope_type" if "rope_type" in section.values else "type", "default", SCALINGS)
     return scale(Unscaled(config, section, width, theta, config.count("max_position_embeddings", 2048)))
+
+
+def refuse_two_limits(config: Config, rotaries: Iterable[Rotary]) -> None:
+    """The scheduler follows one limit."""
+    if len({rotary.limit for rotary in rotaries} - {None}) > 1:
+        config.refuse("rope_parameters", "such that the layer types' scalings change at the same length")
+
+
+def is_scaled(section: Config) -> bool:
+    return section.values.get("rope_type", section.values.get("type")) not in (None, "default")
+
+
+def _warn_if_replaced(config: Config, theta: float) -> None:
+    stated = config.section("rope_parameters").values.get("rope_theta")
+    if config.values.get("rope_scaling") and stated not in (None, theta):
+        logger.warning(
+            f"`rope_scaling` replaces `rope_parameters` in `{config.file}`, as in transformers, so "
+            f"`rope_theta` is {theta:g} and not {stated}. Merge the two if that is not meant"
+        )
 
 
 def yarn_magnitude(factor: float, strength: float = 1.0) -> float:
@@ -94,15 +129,25 @@ def _fixed(frequencies: Tensor, magnitude: float = 1.0) -> Rotary:
     return Rotary(lambda _: frequencies, magnitude)
 
 
+def _unscaled(base: Unscaled) -> Rotary:
+    return _fixed(base.frequencies())
+
+
 def _blend(base: Unscaled, factor: float, kept: Tensor) -> Tensor:
     return (1 - kept) * base.frequencies() / factor + kept * base.frequencies()
 
 
 def _dynamic(base: Unscaled) -> Rotary:
     factor, power = base.section.number("factor"), base.width / max(1, base.width - 2)
-    return Rotary(
-        lambda longest: base.frequencies((factor * max(0, longest / base.context - 1) + 1) ** power)
-    )
+    unscaled = base.frequencies()
+
+    def frequencies(length: int) -> Tensor:
+        if length <= base.context:
+            return unscaled
+        return base.frequencies((factor * (length / base.context - 1) + 1) ** power)
+
+    limit = None if base.section.values.get(FROM_FLAG) else RotaryLimit(base.context, recomputes=False)
+    return Rotary(frequencies, limit=limit)
 
 
 def _llama3(base: Unscaled) -> Rotary:
@@ -140,19 +185,21 @@ def _yarn(base: Unscaled) -> Rotary:
 
 
 def _longrope(base: Unscaled) -> Rotary:
-    trained, frequencies = base.trained_context(), base.frequencies()
+    trained = base.trained_context()
     short, long = (
-        torch.tensor(base.section.numbers(key, base.width // 2)) for key in ("short_factor", "long_factor")
+        1.0 / (torch.tensor(base.section.numbers(key, base.width // 2)) * base.periods())
+        for key in ("short_factor", "long_factor")
     )
     usual = math.sqrt(1 + math.log(max(base.factor(), 1), max(trained, 2)))
     magnitude = base.section.number("attention_factor", usual)
-    return Rotary(lambda longest: frequencies / (long if longest > trained else short), magnitude)
+    limit = RotaryLimit(trained, recomputes=True)
+    return Rotary(lambda length: long if length > trained else short, magnitude, limit=limit)
 
 
 SCALINGS: dict[str, Callable[[Unscaled], Rotary]] = {
-    "default": lambda base: _fixed(base.frequencies()),
+    "default": _unscaled,
     # An image's three axes all have a text token's one position.
-    "mrope": lambda base: _fixed(base.frequencies()),
+    "mrope": _unscaled,
     "linear": lambda base: _fixed(base.frequencies() / base.section.number("factor")),
     "dynamic": _dynamic,
     "llama3": _llama3,

@@ -94,13 +94,24 @@ class LayerState:
         return math.prod(self.shape) * self.kept_as(dtype).itemsize
 
 
+@dataclass(frozen=True)
+class RotaryLimit:
+    """Sequences of more `tokens` than these have other rotary frequencies."""
+
+    tokens: int
+    # Whether a sequence that outgrows the limit is computed again (longrope), or keeps its cache (dynamic).
+    recomputes: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Rotary:
-    # Radians per position for each pair of dimensions, given the longest sequence that will be served.
+    # Radians per position for each pair of dimensions, given a length: with a `limit`, each token's
+    # `rotary_lengths`, and else that of the longest sequence that will be served.
     frequencies: Callable[[int], torch.Tensor]
     magnitude: float = 1.0
     # Whether a pair is two neighbours, rather than one dimension from each half.
     adjacent: bool = False
+    limit: RotaryLimit | None = None
 
     @property
     def width(self) -> int:
@@ -272,6 +283,8 @@ class StepInputs:
         self.capacity = capacity
         self.token_ids = buffer(capacity.tokens, 1)
         self.positions = buffer(capacity.tokens, 1)
+        # For each token, the sequence length that chooses its rotary frequencies.
+        self.rotary_lengths = torch.full((capacity.tokens,), capacity.positions, dtype=torch.int32)
         # Slot, first position and token count of each sequence, in the order of their rows.
         self.spans = buffer(capacity.sequences, 3)
         self.picked = buffer(capacity.outputs, 1)

@@ -17,6 +17,7 @@ from shardline.ops.interface import (
     LayerState,
     Model,
     Rotary,
+    RotaryLimit,
     Routing,
     Scoring,
 )
@@ -183,6 +184,12 @@ class Trace:
         self.position_tables: list[Rotary | Alibi] = self._arguments_of_type(Rotary, Alibi)
         self.replayable = all(node.op != TORCH for node in self.nodes)
         self.groups: list[CacheGroup] = list(dict.fromkeys(each.group for each in self.kept))
+
+    @property
+    def rotary_limit(self) -> RotaryLimit | None:
+        """A model has at most one."""
+        limits = (each.limit for each in self.position_tables if isinstance(each, Rotary))
+        return next(filter(None, limits), None)
 
     def op_names(self) -> list[str]:
         return sorted({node.op for node in self.nodes}.difference(COLLECTIVES, [ROOM, TORCH]))

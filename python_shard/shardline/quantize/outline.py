@@ -45,6 +45,10 @@ class Outline:
         if family not in FAMILIES:
             message = f"`{family}` is not one of Shardline's own families, which are all that it can quantize"
             raise Problem("config", "model_type", message, "`--quantize int4` works on it as it loads")
+        if recipe.own_code:
+            message = f"`auto_map` names the repository's own `{recipe.own_code}`, which cannot be quantized"
+            hint = f"Leave `--trust-remote-code` out to quantize it as a plain `{family}`"
+            raise Problem("config", "auto_map", message, hint)
         model, checkpoint = recipe.build(ShardPlan(0, 1), Problems())
         if checkpoint.formats.used:
             message = f"the model is already quantized, with {' and '.join(checkpoint.formats.used)}"

@@ -79,7 +79,7 @@ def _refuse_unservable(config: Any, trust_remote_code: bool) -> None:
     if others := set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES:
         raise NotImplementedError(f"it has layers of the type {', '.join(sorted(others))}")
     if not getattr(config, "is_causal", True):
-        raise NotImplementedError("its attention is not causal")
+        raise NotImplementedError("`is_causal` is false")
     for scaling in ("dynamic", "longrope"):
         if f"'{scaling}'" in str(getattr(config, "rope_parameters", None)):
             raise NotImplementedError(f"its {scaling} rotary scaling would let one request change another's")

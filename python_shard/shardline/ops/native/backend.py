@@ -78,6 +78,7 @@ class NativeRunner:
         self._logits = [logits[:rows] for rows in range(len(logits) + 1)]
 
     def step(self, tokens: int, outputs: int) -> Tensor:
+        self._lowering.tables.refill(tokens)
         for segment in self.segments:
             segment(tokens, outputs)
         return self._logits[outputs]

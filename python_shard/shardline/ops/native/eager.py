@@ -29,6 +29,7 @@ class EagerRunner(Recorder):
 
     def step(self, tokens: int, outputs: int) -> Tensor:
         self._tokens = tokens
+        self._lowering.tables.refill(tokens)
         self._hidden = self._model.hidden(self)
         return self.more_logits(outputs)
 

@@ -19,6 +19,7 @@ from shardline.ops.interface import (
 )
 from shardline.ops.native.library import Machine, Program
 from shardline.ops.native.store import Packed, Store, zero_pages
+from shardline.ops.positions import PositionTables, follows_length
 from shardline.ops.trace import ROOM, Trace
 from shardline.weights.handles import Matrix, Vector
 
@@ -35,7 +36,8 @@ class Lowering:
         blocks: Mapping[CacheGroup, int],
     ) -> None:
         self.machine, self.store, self.inputs = machine, store, inputs
-        self._tables = {each: each.table(inputs.capacity.positions) for each in trace.position_tables}
+        self.tables = PositionTables(trace.position_tables, inputs, torch.device("cpu"))
+        self._row_numbers = torch.arange(inputs.capacity.tokens, dtype=torch.int32).view(-1, 1)
         self._caches: dict[LayerCache | LayerState, Tensor] = {}
         self._pools: dict[CacheGroup, Tensor] = {}
         for group in trace.groups:
@@ -90,9 +92,10 @@ class Lowering:
                 name, numbers = _activation(function)
                 push(name, [out, x, times], numbers)
             case "rotate", x, rotary, head_dim, first:
-                push(op, [out, x, inputs.positions, self._tables[rotary]], [head_dim, first, rotary.adjacent])
+                rows = self._row_numbers if follows_length(rotary) else inputs.positions
+                push(op, [out, x, rows, self.tables[rotary]], [head_dim, first, rotary.adjacent])
             case "attend", q, k, v, cache, heads, scoring, alibi, sinks:
-                tables = [inputs.spans, sinks, inputs.tables[cache.group], self._tables.get(alibi)]
+                tables = [inputs.spans, sinks, inputs.tables[cache.group], self.tables.get(alibi)]
                 numbers = [len(heads.queries), cache.heads, heads.group, heads.skipped]
                 numbers += [scoring.scale, cache.group.window, scoring.cap, cache.latent]
                 push(op, [self._caches[cache], out, q, k, v, *tables], numbers)

@@ -25,6 +25,7 @@ from shardline.ops.interface import (
     Scoring,
     StepInputs,
 )
+from shardline.ops.positions import PositionTables, follows_length
 from shardline.ops.reference import recurrent
 from shardline.ops.reference.attention import ATTENTION_SCORES, attention, cached_as, places_of
 from shardline.ops.reference.matrix import StoredMatrix, fill, load, rooms_of
@@ -108,9 +109,7 @@ class ReferenceRunner:
             for cache in trace.caches
         }
         self.states = {state: empty(blocks[state.group], *state.shape) for state in trace.states}
-        self.tables = {
-            each: each.table(inputs.capacity.positions).to(self._device) for each in trace.position_tables
-        }
+        self.tables = PositionTables(trace.position_tables, inputs, self._device)
 
     def step(self, tokens: int, outputs: int) -> Tensor:
         self.read_inputs(tokens, outputs)
@@ -123,6 +122,7 @@ class ReferenceRunner:
             "token": inputs.token_ids[:tokens, 0].to(self._device, torch.int64),
             "position": inputs.positions[:tokens, 0].to(self._device, torch.int64),
         }
+        self.tables.refill(tokens)
         self._spans: list[list[int]] = []
         while tokens > 0:
             self._spans.append(inputs.spans[len(self._spans)].tolist())
@@ -201,7 +201,8 @@ class ReferenceRunner:
         return y if times is None else (y * times).to(times.dtype)
 
     def rotate(self, x: Tensor, rotary: Rotary, head_dim: int, first: int = 0) -> Tensor:
-        cos, sin = self.tables[rotary][self.indexes["position"], None].chunk(2, dim=2)
+        rows = slice(len(x)) if follows_length(rotary) else self.indexes["position"]
+        cos, sin = self.tables[rotary][rows, None].chunk(2, dim=2)
         heads = x.reshape(len(x), -1, head_dim).clone()
         turned = heads[:, :, first : first + 2 * cos.shape[2]]
         low, high = (turned[:, :, ::2], turned[:, :, 1::2]) if rotary.adjacent else turned.chunk(2, dim=2)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from shardline.ops.interface import Alibi, LayerCache, Rotary, Scoring
+from shardline.ops.positions import follows_length
 from shardline.ops.triton.card import MOST_KEY_SPLITS, tile_of, tiles_in
 from shardline.ops.triton.inputs import DeviceInputs
 from shardline.ops.triton.kernels import attention, rotary
@@ -46,6 +47,7 @@ class Attention:
             FIRST=first,
             PAIRS=table.shape[1] // 2,
             ADJACENT=turn.adjacent,
+            BY_ROW=follows_length(turn),
             HEADS=at_once,
         )
         return out
@@ -70,6 +72,7 @@ class Attention:
             TILE=tile_of(max(dims)),
             PAIRS=table.shape[1] // 2 if turn else 0,
             ADJACENT=bool(turn and turn.adjacent),
+            BY_ROW=bool(turn and follows_length(turn)),
             HEADS=at_once,
         )
         return turned

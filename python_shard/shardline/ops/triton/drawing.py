@@ -21,6 +21,7 @@ SETTINGS = np.dtype(
     ]
 )
 SEEN, COUNTED, NO_MASK = 1, 2, -1
+TOP_P_COLUMN = sampling.TOP_P.value
 
 
 class Drawing:

@@ -56,6 +56,8 @@ class TritonRunner:
 
     def step(self, tokens: int, outputs: int) -> Tensor:
         PROGRESS.count += 1
+        for table, rows in self.reference.tables.rows_of_step(tokens):
+            self._queue.send(rows.view(torch.int32).numpy(), table.view(torch.int32))
         place = bisect_left(self.batches, tokens)
         if place < len(self.batches) and 0 < outputs <= tokens == len(self.inputs.spans_of(tokens)):
             self.inputs.send(tokens, outputs, self.batches[place])

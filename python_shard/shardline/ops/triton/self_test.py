@@ -224,7 +224,7 @@ class SelfTest:
             case LayerCache() | LayerState():
                 return tuple(vars(argument).values())
             case Rotary():
-                return argument.width, argument.adjacent
+                return argument.width, argument.adjacent, argument.limit
             case Scoring():
                 return argument.cap, argument.alibi is None, argument.sinks is None
         return argument

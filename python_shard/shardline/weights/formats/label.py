@@ -113,7 +113,12 @@ def read_label(config: dict[str, Any], folders: Sequence[Path], problems: Proble
 def _statements(
     config: dict[str, Any], folders: Sequence[Path], problems: Problems
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    yield "config.json", _section(config.get("quantization_config") or config.get("compression_config"))
+    # As in transformers, a multimodal checkpoint's own settings win over its text model's.
+    sections, keys = (
+        (config, _section(config.get("text_config"))),
+        ("quantization_config", "compression_config"),
+    )
+    yield "config.json", next((_section(each[key]) for each in sections for key in keys if each.get(key)), {})
     for path in dict.fromkeys(folder / name for folder in folders for name in SIDE_FILES):
         stated = {}
         with problems.collecting():

@@ -1,4 +1,7 @@
-"""Rotary positions, and the write to the cache, which can turn queries and keys on its way."""
+"""Rotary positions, and the write to the cache, which can turn queries and keys on its way.
+
+The table of angles has a row for each position or, under `BY_ROW`, for each row of the step.
+"""
 
 import triton
 import triton.language as tl
@@ -62,13 +65,14 @@ def rotate(
     FIRST: tl.constexpr,
     PAIRS: tl.constexpr,
     ADJACENT: tl.constexpr,
+    BY_ROW: tl.constexpr,
     HEADS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     if OVERLAP:
         follow_last_kernel()
     row, head, live = heads_of_tile(tl.program_id(0), rows, heads, HEADS)
-    angles = table + tl.load(positions + row, live, 0) * (2 * PAIRS)
+    angles = table + (row if BY_ROW else tl.load(positions + row, live, 0)) * (2 * PAIRS)
     to, source = out + (row * heads + head) * DIM, x + row * x_stride + head * DIM
     copy_turned(to, source, live, angles, DIM, TILE, FIRST, PAIRS, ADJACENT)
 
@@ -97,6 +101,7 @@ def write_cache(
     TILE: tl.constexpr,
     PAIRS: tl.constexpr,
     ADJACENT: tl.constexpr,
+    BY_ROW: tl.constexpr,
     HEADS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -112,11 +117,12 @@ def write_cache(
         live = slot >= 0
         block = tl.load(block_tables + slot * table_stride + position // BLOCK_TOKENS, live, 0).to(tl.int64)
         to = cache + ((block * BLOCK_TOKENS + position % BLOCK_TOKENS) * kv_heads + head) * (FRONT + BACK)
-        angles, source = table + position * (2 * PAIRS), front + row * front_stride + head * FRONT
+        angles = table + (row if BY_ROW else position) * (2 * PAIRS)
+        source = front + row * front_stride + head * FRONT
         copy_turned(to, source, live, angles, FRONT, TILE, 0, PAIRS, ADJACENT)
         copy_turned(to + FRONT, back + row * back_stride + head * BACK, live, angles, BACK, TILE, 0, 0, False)
     elif PAIRS > 0:
         row, head, live = heads_of_tile(tl.program_id(0) - kv_tiles, rows, heads, HEADS)
-        angles = table + tl.load(positions + row, live, 0) * (2 * PAIRS)
+        angles = table + (row if BY_ROW else tl.load(positions + row, live, 0)) * (2 * PAIRS)
         turned, source = turned_q + (row * heads + head) * FRONT, q + row * q_stride + head * FRONT
         copy_turned(turned, source, live, angles, FRONT, TILE, 0, PAIRS, ADJACENT)
