@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from shardline.engine.engine import Engine
 from shardline.models import Recipe
+from shardline.ops.collective import Alone
 from shardline.ops.interface import BLOCK_TOKENS, Capacity, StepInputs
 from shardline.ops.native import isa
 from shardline.ops.native.backend import NativeBackend
@@ -97,6 +99,27 @@ def logits_of(
     first, *others = (run.result() for run in runs)
     assert all(torch.equal(first, other) for other in others)
     return first
+
+
+def engine_of(path, kernels):
+    """One rank in float32, with room for four sequences of 64 tokens."""
+    model, checkpoint = recipe_of(path, Problems()).build(ShardPlan(0, 1), Problems())
+    kind = Engine
+    if kernels == "triton":
+        # This skips the test where Triton is absent.
+        from on_triton import for_a_thread
+
+        from shardline.engine.overlapped import OverlappedEngine
+
+        backend, kind = for_a_thread(torch.float32, Alone()), OverlappedEngine
+        backend.graph_batches = [4]
+    elif kernels == "native":
+        backend = NativeBackend(Machine(isa.candidates()[0], 1), torch.float32, Alone())
+    else:
+        backend = ReferenceBackend(torch.device("cpu"), torch.float32, Alone())
+    backend.load(checkpoint.weights, lambda count: None)
+    blocks = dict.fromkeys(Trace(model, 1).groups, 16)
+    return kind(backend, model, model.vocabulary, Capacity(128, 4, 64), blocks)
 
 
 def _steps(backend, model, tokens, chunks):

@@ -1,5 +1,6 @@
 """`engine.sampler` for a device that the host does not wait for. Tokens are read after the step has run."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardline.engine.bans import Ids
 from shardline.engine.sampler import Sampler, Tokens, described, sample
-from shardline.ops.draw import NO_TOKEN
+from shardline.ops.draw import NO_TOKEN, apply_min_p
 from shardline.ops.triton.backend import TritonBackend
-from shardline.ops.triton.drawing import COUNTED, NO_MASK, SETTINGS, Drawing
+from shardline.ops.triton.drawing import COUNTED, NO_MASK, SETTINGS, TOP_P_COLUMN, Drawing
 from shardline.ops.triton.inputs import drawn_by, recall_tokens
 from shardline.ops.triton.queue import Queue
 from shardline.proto import shard_pb2 as protocol
@@ -24,6 +26,7 @@ class Row:
     # Of the token to be drawn.
     position: int
     allowed: bytes = b""
+    banned: Ids | None = None
 
 
 class DeviceSampler:
@@ -67,7 +70,7 @@ class DeviceSampler:
         return self._report(logits.log_softmax(1), self._queue.send(tokens), [top_n] * len(tokens))
 
     def _adjust(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
-        """Applies penalties, masks and biases, and gives the rows' settings."""
+        """Applies penalties, masks, biases, bans and min-p, and gives the rows' settings."""
         mask_bytes = -(-self._vocabulary // 32) * 4
         masks: list[bytes] = []
         fields = []
@@ -87,9 +90,31 @@ class DeviceSampler:
         if biases := [(at, *row.sampler.bias) for at, row in enumerate(rows) if row.sampler.bias]:
             places = np.concatenate([at * self._vocabulary + ids.numpy() for at, ids, _ in biases])
             amounts = np.concatenate([amounts.numpy() for _, _, amounts in biases])
-            sent = [self._queue.send(each.view(np.int32)) for each in (places, amounts)]
-            logits.view(-1).index_add_(0, sent[0].view(torch.int64), sent[1].view(torch.float32))
+            sent = self._queue.send(amounts.view(np.int32)).view(torch.float32)
+            logits.view(-1).index_add_(0, self._send_indexes(places), sent)
+        bans = [at * self._vocabulary + row.banned for at, row in enumerate(rows) if row.banned is not None]
+        if any(map(len, bans)):
+            logits.view(-1).index_fill_(0, self._send_indexes(np.concatenate(bans)), -torch.inf)
+        self._apply_min_p(logits, rows, settings)
         return settings
+
+    def _apply_min_p(self, logits: Tensor, rows: Sequence[Row], settings: Tensor) -> None:
+        """Rows with the same settings, as most have, are filtered together."""
+        alike: defaultdict[tuple[float, int, float], list[int]] = defaultdict(list)
+        for at, row in enumerate(rows):
+            if row.sampler.min_p:
+                temperature, top_k, *_ = row.sampler.draw_settings(row.position)
+                alike[temperature, int(top_k), row.sampler.min_p].append(at)
+        for filters, places in alike.items():
+            index = self._send_indexes(np.array(places, np.int64))
+            some = logits.index_select(0, index)
+            kept = apply_min_p(some, *filters)
+            logits.index_copy_(0, index, some)
+            top_p = settings.view(torch.float32).view(len(rows), -1)[:, TOP_P_COLUMN]
+            top_p.index_copy_(0, index, top_p.index_select(0, index) / kept)
+
+    def _send_indexes(self, indexes: Ids) -> Tensor:
+        return self._queue.send(indexes.view(np.int32)).view(torch.int64)
 
     def _logprobs(self, logits: Tensor, places: Sequence[int]) -> tuple[Tensor, Tensor]:
         index = self._queue.send(np.array(places, np.int32))

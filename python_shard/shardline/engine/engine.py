@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from shardline.engine.sampler import allowed_tokens, describe, sample
+from shardline.engine.bans import allowed_tokens
+from shardline.engine.sampler import describe, sample
 from shardline.engine.slot import Slot
 from shardline.ops.interface import (
     BLOCK_TOKENS,
@@ -18,6 +19,7 @@ from shardline.ops.interface import (
     Model,
     StepInputs,
 )
+from shardline.ops.trace import Trace
 from shardline.proto import shard_pb2 as protocol
 
 NOT_FINITE = "the model's logits are not finite; if its dtype is float16, try `--dtype bfloat16`"
@@ -68,6 +70,8 @@ class Engine:
         self._tables = [table.numpy() for table in inputs.tables.values()]
         self._copied_blocks = inputs.copied_blocks.numpy()
         self._counting = np.arange(capacity.positions, dtype=np.int32)
+        self._rotary_lengths = inputs.rotary_lengths.numpy()
+        self._rotary_limit = Trace(model, backend.collective.plan.ranks).rotary_limit
         self._slots: dict[int, Slot] = {}
 
     def warm_up(self) -> None:
@@ -236,6 +240,11 @@ class Engine:
         for group, held in zip(self._blocks, slot.block_counts, strict=True):
             if held < (1 if group.kind is CacheKind.RECURRENT else -(-end // BLOCK_TOKENS)):
                 raise BadEntry(f"{held} blocks do not hold {end} tokens")
+        if limit := self._rotary_limit:
+            if limit.recomputes and slot.rotary_length <= limit.tokens < end:
+                raise BadEntry(f"a sequence that outgrows {limit.tokens} tokens must be admitted again")
+            lengths_so_far = self._counting[start : start + count] + 1
+            self._rotary_lengths[row : row + count] = np.maximum(lengths_so_far, slot.rotary_length)
         self._token_ids[row : row + entry.count] = slot.tokens[start:known]
         if entry.guesses:
             self._token_ids[row + entry.count : row + count] = entry.guesses

@@ -1,7 +1,8 @@
 """An engine that only queues each step, so that the next one can be queued while it runs.
 
 When a step's results are read differs from rank to rank, so no decision may depend on them. A sampled token
-takes its place in the slot at once, and reaches the next step on the device. Only a step with guesses waits.
+takes its place in the slot at once, and reaches the next step on the device. A step waits only if it has
+guesses, or bans that depend on the latest tokens.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -74,6 +75,9 @@ class OverlappedEngine(Engine):
         wanted = [
             Row(each.entry.slot, each.slot.sampler, each.slot.length, each.entry.allowed) for each in sampling
         ]
+        for each, row in zip(sampling, wanted, strict=True):
+            if row.sampler.bans:
+                row.banned = row.sampler.bans.after(each.slot.tokens, row.allowed, self._vocabulary)
         chosen = self._sampler.sample(logits, wanted)
         for each in sampling:
             each.slot.append(0)
@@ -88,6 +92,8 @@ class OverlappedEngine(Engine):
                     each.outcome.tokens.append(token)
 
         self._readers.append(read)
+        if any(row.sampler.bans.reads_tokens for row in wanted):
+            self._wait_for_tokens()
 
     def _describe(self, placed: Placed, positions: range) -> None:
         tokens, logits = placed.slot.tokens[positions], self._runner.more_logits(len(positions))

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardline.ops.draw import NO_TOKEN
+from shardline.engine.bans import Bans, allowed_tokens
+from shardline.ops.draw import NO_TOKEN, apply_min_p
 from shardline.ops.interface import Backend
 from shardline.proto import shard_pb2 as protocol
 
@@ -30,6 +31,8 @@ class Sampler:
             settings.top_p if settings.HasField("top_p") else 1.0,
             settings.typical_p if settings.HasField("typical_p") else 1.0,
         )
+        self.bans = Bans(settings)
+        self.min_p = settings.min_p if settings.temperature else 0.0
         self.bias = None
         if settings.logit_bias:
             ids, amounts = zip(*settings.logit_bias.items(), strict=True)
@@ -65,10 +68,6 @@ def _add(logits: torch.Tensor, ids: torch.Tensor, amounts: torch.Tensor) -> None
     logits.index_add_(0, ids.to(logits.device), amounts.to(logits.device))
 
 
-def allowed_tokens(mask: bytes, vocabulary: int) -> NDArray[np.bool_]:
-    return np.unpackbits(np.frombuffer(mask, np.uint8), count=vocabulary, bitorder="little").view(np.bool_)
-
-
 def sample(
     backend: Backend,
     logits: torch.Tensor,
@@ -85,7 +84,16 @@ def sample(
         if mask:
             ruled_out = torch.from_numpy(~allowed_tokens(mask, logits.shape[1]))
             logits[row].masked_fill_(ruled_out.to(logits.device), -torch.inf)
-    settings = [sampler.draw_settings(len(tokens)) for sampler, tokens in rows]
+    settings = []
+    for row, (sampler, tokens) in enumerate(rows):
+        if sampler.bans:
+            banned = sampler.bans.after(tokens, masks[row] if masks else b"", logits.shape[1])
+            logits[row].index_fill_(0, torch.from_numpy(banned).to(logits.device), -torch.inf)
+        temperature, top_k, top_p, *others = sampler.draw_settings(len(tokens))
+        if sampler.min_p:
+            kept = apply_min_p(logits[row : row + 1], temperature, int(top_k), sampler.min_p)
+            top_p = min(1.0, top_p / kept.item())
+        settings.append((temperature, top_k, top_p, *others))
     chosen: list[protocol.Token | None] = []
     for row, token in enumerate(backend.draw(logits, settings)):
         sampler = rows[row][0]

@@ -9,6 +9,7 @@ from shardline.proto import shard_pb2 as protocol
 class Slot:
     def __init__(self, admission: protocol.Admission, most_tokens: int, cache_groups: int) -> None:
         self.length = self.admitted = len(admission.tokens)
+        self.rotary_length = admission.rotary_length or self.length
         # Set by an engine that learns of a failed draw only after it has queued the next step.
         self.failed = False
         # One more than can be computed: the last token sampled never is.

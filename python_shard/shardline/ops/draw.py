@@ -33,6 +33,19 @@ def draw(logits: Tensor, settings: DrawSettings) -> list[int]:
     return torch.where(highest.isfinite(), tokens, NO_TOKEN).tolist()
 
 
+def apply_min_p(logits: Tensor, temperature: float, top_k: int, min_p: float) -> Tensor:
+    """Rules out, ahead of a draw, the tokens that are under `min_p` times as likely as their row's best.
+
+    Gives the share of each row's top-k mass that is left. Min-p is meant to follow top-p, and dividing
+    top-p by this share makes the draw keep the same tokens as if it did.
+    """
+    weights = ((logits - logits.amax(dim=1, keepdim=True)) / temperature).exp_()
+    logits.masked_fill_(weights < min_p, -torch.inf)
+    if 0 < top_k < logits.shape[1]:
+        weights = weights.topk(top_k).values
+    return weights.masked_fill(weights < min_p, 0).sum(dim=1) / weights.sum(dim=1)
+
+
 def _keep_nearest(logits: Tensor, distances: Tensor, mass: float) -> None:
     ordered, order = distances.sort()
     gathered = logits.double().softmax(0)[order].cumsum(0)
