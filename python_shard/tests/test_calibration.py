@@ -25,7 +25,9 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def read(model):
-    vocabulary = Vocabulary(read_text_files(Settings(), model, {}, model, Problems()), VOCABULARY)
+    text = read_text_files(Settings(), "", model, Problems())
+    text.end_ids.append(END)
+    vocabulary = Vocabulary(text, VOCABULARY)
     return lambda path, count=1, length=1000: read_samples(path, vocabulary, count, length)
 
 

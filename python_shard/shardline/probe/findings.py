@@ -14,6 +14,7 @@ from shardline.ops.interface import BLOCK_TOKENS
 from shardline.ops.trace import Trace
 from shardline.probe import host, memory, placement
 from shardline.probe.devices import Devices, choose_devices, graph_batches
+from shardline.probe.generation import read_generation
 from shardline.probe.text import read_text_files
 from shardline.problems import Problem, Problems
 from shardline.process.channel import problem_message
@@ -57,10 +58,12 @@ def examine(settings: control.Settings, resting_bytes: int) -> control.Findings:
             recipe = recipe.with_rope_scaling(settings.rope_scaling.kind, settings.rope_scaling.factor)
             recipe = recipe.with_cache_dtype(settings.cache_dtype)
         with problems.collecting():
-            config = recipe.text_config if recipe else {}
-            findings.text.CopyFrom(
-                read_text_files(settings, files.folder, config, _tokenizer(settings, files), problems)
-            )
+            family = str(recipe.text_config.get("model_type")) if recipe else ""
+            findings.text.CopyFrom(read_text_files(settings, family, _tokenizer(settings, files), problems))
+        generation = read_generation(settings, files.folder, recipe.config if recipe else {}, problems)
+        findings.text.end_ids.extend(generation.end_ids)
+        findings.text.sampling_defaults.update(generation.request_defaults)
+        findings.generation_rules.CopyFrom(generation.rules)
         deployment = findings.deployment
         deployment.config_folder = str(files.folder)
         deployment.weights_path = str(weights.description if isinstance(weights, Listed) else weights.folder)
@@ -150,6 +153,8 @@ def _plan(
         cache_tokens=settings.max_cache_tokens or None,
     )
     ranks = build_ranks(devices.shards, recipe.quantize)
+    if limit := ranks[0].trace.rotary_limit:
+        findings.rotary_limit.tokens, findings.rotary_limit.recomputes = limit.tokens, limit.recomputes
     plan = memory.make_plan(request, ranks)
     # Without the headers or the GPUs, the sizes are guesses, and the real problem is known already.
     if recipe.source.lost != set() or not request.budget:

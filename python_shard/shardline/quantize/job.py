@@ -108,6 +108,7 @@ class Job:
             tokenizer=tokenizer,
             ignore_adapter=self._options.ignore_adapter,
             device=None if self._options.device == "auto" else self._options.device,
+            generation_config="none",
             shards=1,
             cores=self._cores,
             max_total_tokens=length or 2,

@@ -1,10 +1,12 @@
-"""Tokenizers that come without a `tokenizer.json`. transformers converts them."""
+"""Tokenizers that transformers has to load: those without a `tokenizer.json`, and those of rare classes."""
 
 import json
 import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+
+from loguru import logger
 
 from shardline.problems import Problem, read_file, read_json
 
@@ -24,13 +26,57 @@ OPT_SETTINGS = {
     "unk_token": "</s>",
     "pad_token": "<pad>",
 }
+SAMPLE = "It's  12345 o'clock,\n\n\tnaïve CamelCase 日本語 🙂 "
+
+
+def has_own_code(settings: dict[str, Any]) -> bool:
+    classes = settings.get("auto_map")
+    return isinstance(classes, list) or (isinstance(classes, dict) and "AutoTokenizer" in classes)
+
+
+def load_beside_json(file: Path, settings: dict[str, Any], own_code: bool) -> Any | None:
+    """transformers' tokenizer, or `None` where it can do no better than the `tokenizer.json` itself."""
+    import tokenizers
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    with TemporaryDirectory() as copy:
+        # `settings` may come from another folder.
+        for path in file.parent.iterdir():
+            if path.name != SETTINGS[0]:
+                (Path(copy) / path.name).symlink_to(path.absolute())
+        (Path(copy) / SETTINGS[0]).write_text(json.dumps(settings))
+        try:
+            plain = tokenizers.Tokenizer.from_file(str(file))
+            theirs = transformers.AutoTokenizer.from_pretrained(copy, trust_remote_code=own_code)
+            ids = theirs.encode(SAMPLE, add_special_tokens=False)
+        except Exception as error:
+            # The libraries raise plain exceptions.
+            if own_code:
+                raise _own_code_refusal(file, f"fails: {_cause(error)}") from error
+            logger.info(f"`{file.name}` is used as it is, since transformers cannot load it: {_cause(error)}")
+            return None
+    if hasattr(theirs, "backend_tokenizer"):
+        return theirs
+    if own_code and ids != plain.encode(SAMPLE, add_special_tokens=False).ids:
+        raise _own_code_refusal(file, f"runs only in Python, and gives other ids than `{file.name}`")
+    return None
+
+
+def _own_code_refusal(file: Path, what: str) -> Problem:
+    message = f"the code that `auto_map` in `{SETTINGS[0]}` names {what}"
+    return Problem("tokenizer", "auto_map", message, f"Pass `--tokenizer {file}` to use that file alone")
+
+
+def _cause(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200]
 
 
 def convert(
     folder: Path, settings: dict[str, Any], family: str, trust_remote_code: bool
 ) -> tuple[Path, Any] | None:
     """The file that it came from and transformers' tokenizer, if the folder holds one."""
-    own_code = "AutoTokenizer" in str(settings.get("auto_map"))
+    own_code = has_own_code(settings)
     main = next((folder / name for name in FILES if (folder / name).exists()), None)
     if own_code and not trust_remote_code:
         message = "the tokenizer needs the repository's own code, and `--trust-remote-code` is not set"
@@ -59,8 +105,7 @@ def convert(
         raise
     except Exception as error:
         # The libraries raise plain exceptions.
-        cause = str(error).strip().partition("\n")[0][:200]
-        message = f"`{main.name}` cannot be made into a tokenizer: {cause}"
+        message = f"`{main.name}` cannot be made into a tokenizer: {_cause(error)}"
         raise Problem("tokenizer", main.name, message, "Point `--tokenizer` at a `tokenizer.json`") from error
     return main, tokenizer
 

@@ -18,7 +18,7 @@ TEXTS = ["Licensed under the License", "naïve 日本語 🙂", "two  spaces\nan
 
 def read(folder, family):
     problems = Problems()
-    text = read_text_files(Settings(), folder, {"model_type": family}, folder, problems)
+    text = read_text_files(Settings(), family, folder, problems)
     return text, {problem.subject: problem.message for problem in problems}
 
 
