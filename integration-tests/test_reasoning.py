@@ -141,9 +141,7 @@ def test_earlier_thinking_calls_and_results_reach_the_prompt_as_in_transformers(
 @pytest.fixture(scope="module")
 def overruled(tmp_path_factory):
     flags = ["--reasoning-parser", "none", "--tool-call-parser", "hermes"]
-    with scripted(
-        "glm", tmp_path_factory.mktemp("overruled"), *flags, **SAMPLING, typical_p=7, min_p=0.1
-    ) as model:
+    with scripted("glm", tmp_path_factory.mktemp("overruled"), *flags, **SAMPLING, typical_p=7) as model:
         yield model
 
 
@@ -180,4 +178,3 @@ def test_the_chat_routes_take_what_a_request_leaves_out_from_the_generation_conf
     )
     assert block["text"] == choice["message"]["content"]
     assert "`typical_p` in `generation_config.json` cannot be 7" in server.log
-    assert "`min_p` in `generation_config.json` is not supported" in server.log

@@ -74,9 +74,13 @@ impl Launch {
             outputs: deployment.max_outputs as usize,
             rounds: rounds(&deployment, &plan),
             shortcuts: settings.shortcuts,
+            rotary: findings.rotary_limit.map(driver::rotary_limit),
         };
+        let rules = findings.generation_rules.unwrap_or_default();
+        let model_stops = rules.stop_strings.clone();
+        let bans = driver::ModelBans { rules, end_ids: text.end_ids.clone() };
         // Under `--shards-only` it is never given a request, and only notices a link that breaks.
-        let (driver, driving) = driver::spawn(limits, app.status.clone());
+        let (driver, driving) = driver::spawn(limits, bans, app.status.clone());
         let (options, max_total_tokens) = (app.options.clone(), deployment.max_total_tokens as usize);
         let service = app.service.get_or_init(|| {
             Arc::new(Service {
@@ -89,6 +93,7 @@ impl Launch {
                 max_input_tokens: options.max_input_tokens.unwrap_or(usize::MAX).min(max_total_tokens - 1),
                 max_total_tokens,
                 model_vocabulary: findings.vocabulary,
+                model_stops,
                 text,
                 driver: driver.clone(),
                 workers: Workers::new(options.validation_workers),

@@ -135,12 +135,13 @@ async fn submit(accepted: &Accepted, request: GenerationRequest, guide: Option<G
     let salts = accepted.salts.clone();
     let sequence = Request { prompt, salts, max_new_tokens, end_ids: end_ids.clone(), score_prompt, mask };
     times.trace_steps(trace.steps());
+    let model_stops = if request.ignore_eos { &[] } else { &service.model_stops[..] };
     let generation = Generation {
         events: service.driver.submit(sequence, request.sampling, guide, times.clone()).await?,
         accepted: accepted.clone(),
         decoder,
         reader: request.thinking.map(Reader::new),
-        stops: StopStrings::new(request.stops, request.keep_stop),
+        stops: StopStrings::new([&request.stops, model_stops].concat(), request.keep_stop),
         end_ids,
         markers: request.markers,
         times,

@@ -48,6 +48,8 @@ pub struct Service {
     pub max_input_tokens: usize,
     pub max_total_tokens: usize,
     pub model_vocabulary: u32,
+    /// The stop strings of the model's generation config.
+    pub model_stops: Vec<String>,
     pub text: Text,
     pub driver: driver::Handle,
     pub workers: Workers,

@@ -21,7 +21,7 @@ pub struct HubFlags {
     // The hub client reads and ranks those variables itself.
     #[arg(long, value_name = "DIR", help_heading = MODEL)]
     pub huggingface_hub_cache: Option<String>,
-    /// Run the Python code in the model's repository, where a model or tokenizer needs it
+    /// Run the Python code in the model's repository, wherever transformers would
     #[arg(long, env, value_parser = BoolishValueParser::new(), help_heading = MODEL)]
     pub trust_remote_code: bool,
     /// Log JSON lines

@@ -1,6 +1,7 @@
 //! The task that owns the scheduler: it sends the planned steps to the shards, and each sequence's
 //! events to whoever asked for it. It outlives restarts of the shards.
 
+mod bans;
 mod links;
 mod masks;
 mod meter;
@@ -13,6 +14,7 @@ use crate::{
     text::Guide,
     traces::StepSpan,
 };
+pub use bans::ModelBans;
 use links::InFlight;
 pub use links::{BrokenLink, Links};
 use masks::Masks;
@@ -33,7 +35,7 @@ use tokio::{
     task::JoinHandle,
     time::{Sleep, sleep},
 };
-pub use wire::pools;
+pub use wire::{pools, rotary_limit};
 
 enum Command {
     Submit {
@@ -147,7 +149,7 @@ impl Handle {
 /// Short beside a step that reads offloaded weights, and long enough for a burst of requests to arrive.
 const GATHERING: Duration = Duration::from_millis(100);
 
-pub fn spawn(limits: Limits, status: SharedStatus) -> (Handle, JoinHandle<()>) {
+pub fn spawn(limits: Limits, bans: ModelBans, status: SharedStatus) -> (Handle, JoinHandle<()>) {
     let (sender, commands) = mpsc::unbounded_channel();
     let driver = Driver {
         meter: Meter::new(&limits),
@@ -155,6 +157,7 @@ pub fn spawn(limits: Limits, status: SharedStatus) -> (Handle, JoinHandle<()>) {
         gathers: limits.offloaded,
         gathering: None,
         scheduler: Scheduler::new(limits),
+        bans,
         clients: HashMap::new(),
         links: None,
         on_broken: None,
@@ -167,6 +170,7 @@ pub fn spawn(limits: Limits, status: SharedStatus) -> (Handle, JoinHandle<()>) {
 
 struct Driver {
     scheduler: Scheduler,
+    bans: ModelBans,
     clients: HashMap<SequenceId, Box<Client>>,
     links: Option<Links>,
     /// Present while the links work.
@@ -262,8 +266,10 @@ impl Driver {
                 self.clients[&admitted.sequence].times.note_start(admitted.positions.start);
             }
             meter::planned(&step, std::mem::replace(&mut began, Instant::now()));
-            let entries =
-                step.entries.iter().map(|entry| wire::entry(entry, &self.clients[&entry.sequence].sampling));
+            let entries = step
+                .entries
+                .iter()
+                .map(|entry| wire::entry(entry, &self.clients[&entry.sequence].sampling, &self.bans));
             let entries = entries.collect();
             let timed =
                 step.entries.iter().any(|entry| self.clients[&entry.sequence].times.steps.get().is_some());

@@ -1,17 +1,18 @@
 //! Between the scheduler's types and the shard protocol's.
 
+use super::ModelBans;
 use crate::{
-    proto::shard,
-    scheduler::{Entry, Kind, Outcome, PoolSpec, Produced, Token},
+    proto::{control, shard},
+    scheduler::{Entry, Kind, Outcome, PoolSpec, Produced, RotaryLimit, Token},
 };
 
-pub fn entry(entry: &Entry, sampling: &shard::Sampling) -> shard::Entry {
+pub fn entry(entry: &Entry, sampling: &shard::Sampling, bans: &ModelBans) -> shard::Entry {
     let admission = entry.admission.as_ref().map(|admission| shard::Admission {
         tokens: admission.tokens.clone(),
-        sampling: Some(sampling.clone()),
+        sampling: Some(bans.added_to(sampling, admission.prompt_len as u32)),
         score_from: admission.scored.start as u32,
         score_until: admission.scored.end as u32,
-        rotary_length: 0,
+        rotary_length: admission.rotary_length as u32,
     });
     shard::Entry {
         allowed: entry.mask.as_deref().unwrap_or_default().into(),
@@ -42,6 +43,11 @@ fn token(token: shard::Token) -> Token {
         logprob: token.logprob,
         top: token.top_ids.into_iter().zip(token.top_logprobs).collect(),
     }
+}
+
+pub fn rotary_limit(limit: control::RotaryLimit) -> RotaryLimit {
+    let tokens = limit.tokens as usize;
+    if limit.recomputes { RotaryLimit::Longrope(tokens) } else { RotaryLimit::Dynamic(tokens) }
 }
 
 /// Each pool is as large as the rank with the least room allows.

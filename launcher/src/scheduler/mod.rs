@@ -7,6 +7,7 @@ mod blocks;
 mod guess;
 mod pool;
 mod prefix;
+mod rotary;
 mod sequence;
 mod snapshots;
 mod step;
@@ -16,6 +17,7 @@ mod tests;
 use blocks::Pools;
 pub use pool::{Kind, PoolSpec};
 pub use prefix::Salt;
+pub use rotary::RotaryLimit;
 use sequence::{Running, Sequence};
 use std::collections::VecDeque;
 pub use step::*;
@@ -39,6 +41,7 @@ pub struct Limits {
     /// The most tokens that a decode step samples for a sequence, one after another.
     pub rounds: usize,
     pub shortcuts: Shortcuts,
+    pub rotary: Option<RotaryLimit>,
 }
 
 /// Ways to save work that change no answer.
@@ -102,7 +105,7 @@ impl Scheduler {
         let block_tokens = self.pools.shareable_block_tokens().filter(|_| prefix_caching);
         // A recurrent state cannot take a wrong guess back.
         let guesses = guesses > 0 && !self.pools.has_states();
-        self.waiting.push_back(Sequence::new(id, request, block_tokens, guesses));
+        self.waiting.push_back(Sequence::new(id, request, block_tokens, guesses, self.limits.rotary));
         Ok(())
     }
 
@@ -163,8 +166,9 @@ impl Scheduler {
         let (mut entries, rounds) = (Vec::new(), self.rounds());
         for (index, positions) in shares {
             let running = &mut self.running[index];
-            let mut guesses = running.guess(spare.min(self.limits.shortcuts.guesses));
-            let mut further = (rounds - 1).min(running.tokens_left().saturating_sub(1));
+            let max_lookahead = running.max_computed - positions.end;
+            let mut guesses = running.guess(spare.min(self.limits.shortcuts.guesses).min(max_lookahead));
+            let mut further = (rounds - 1).min(running.tokens_left().saturating_sub(1)).min(max_lookahead);
             if !self.pools.grow(&mut running.holding, positions.end + guesses.len() + further) {
                 (guesses, further) = (Vec::new(), 0);
             }
@@ -194,6 +198,8 @@ impl Scheduler {
             self.running[index].publish(entry, &mut self.pools);
             if new.last().is_some_and(Event::is_last) {
                 self.retire(index);
+            } else if self.running[index].has_outgrown_its_rotary() {
+                self.recompute(index);
             }
             events.extend(new.into_iter().map(|event| (entry.sequence, event)));
         }
@@ -271,6 +277,15 @@ impl Scheduler {
         let sequence = self.release(youngest);
         self.waiting.push_front(sequence);
         self.preemptions += 1;
+    }
+
+    /// The sequence starts over with other rotary frequencies. No step in flight names it, since it could
+    /// not be planned any further.
+    fn recompute(&mut self, index: usize) {
+        let outgrown = self.running.remove(index);
+        let mut sequence = self.release(outgrown);
+        sequence.salt_for_rotary();
+        self.waiting.push_front(sequence);
     }
 
     /// The place in the queue of the next to run: first come, first served. A sequence gets blocks for all its

@@ -44,6 +44,13 @@ impl Prefixes {
         prefixes
     }
 
+    /// Replaces every key.
+    pub fn add_salt(&mut self, salt: Salt, tokens: &[u32]) {
+        self.salts.push(salt);
+        self.keys.clear();
+        self.follow(tokens);
+    }
+
     /// Call it with all the sequence's tokens, whenever they have grown.
     pub fn follow(&mut self, tokens: &[u32]) {
         let Some(block_tokens) = self.block_tokens else { return };

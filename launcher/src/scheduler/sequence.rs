@@ -5,6 +5,7 @@ use super::{
     blocks::{Holding, Pools},
     guess::Guesser,
     prefix::{Key, Prefixes},
+    rotary::RotaryLimit,
     snapshots::Snapshots,
     step::{Admission, End, Entry, Event, Mask, Part, Produced, Request, SequenceId},
 };
@@ -23,6 +24,7 @@ pub struct Sequence {
     pub mask: Option<Mask>,
     prefixes: Prefixes,
     guesser: Option<Guesser>,
+    rotary: Option<RotaryLimit>,
 }
 
 /// The shards died while computing these positions, and the sequence has not got past them since.
@@ -34,9 +36,15 @@ pub struct Suspicion {
 
 impl Sequence {
     /// `block_tokens` is given if blocks are shared.
-    pub fn new(id: SequenceId, request: Request, block_tokens: Option<usize>, guesses: bool) -> Self {
+    pub fn new(
+        id: SequenceId,
+        request: Request,
+        block_tokens: Option<usize>,
+        guesses: bool,
+        rotary: Option<RotaryLimit>,
+    ) -> Self {
         let prompt_len = request.prompt.len();
-        Self {
+        let mut sequence = Self {
             id,
             prefixes: Prefixes::new(block_tokens, request.salts, &request.prompt),
             // Under a grammar, each guess would need a mask of its own.
@@ -49,7 +57,21 @@ impl Sequence {
             suspicion: None,
             is_guided: request.mask.is_some(),
             mask: request.mask,
+            rotary,
+        };
+        sequence.salt_for_rotary();
+        sequence
+    }
+
+    /// Call it when the sequence's first tokens get their rotary frequencies, and when they get others.
+    pub fn salt_for_rotary(&mut self) {
+        if let Some(salt) = self.rotary.and_then(|rotary| rotary.salt(self.rotary_length())) {
+            self.prefixes.add_salt(salt, &self.tokens);
         }
+    }
+
+    fn rotary_length(&self) -> usize {
+        self.rotary.map_or(0, |rotary| rotary.length(self.prompt_len, self.tokens.len()))
     }
 
     /// One crash is usually chance. After two, the sequence runs alone until it has got past the place.
@@ -98,6 +120,8 @@ pub struct Running {
     /// How much of each table the shards have been told.
     sent: Vec<usize>,
     admitted_len: usize,
+    /// The rotary frequencies that it was admitted with hold for no more tokens than these.
+    pub max_computed: usize,
     /// Tokens computed, or in a step that is in flight.
     planned: usize,
     /// Tokens computed by steps that have returned.
@@ -124,6 +148,7 @@ impl Running {
                 .then(|| Snapshots::new(prefixes, seen, tokens.len())),
             sent: vec![0; holding.tables.len()],
             admitted_len: sequence.tokens.len(),
+            max_computed: sequence.rotary.map_or(usize::MAX, |rotary| rotary.max_computed(tokens.len())),
             sequence,
             slot,
             holding,
@@ -164,6 +189,10 @@ impl Running {
             && pools.is_past_a_window(self.planned)
     }
 
+    pub fn has_outgrown_its_rotary(&self) -> bool {
+        self.sequence.tokens.len() > self.max_computed
+    }
+
     pub fn only_decodes(&self) -> bool {
         let sequence = &self.sequence;
         self.planned >= self.admitted_len
@@ -195,7 +224,7 @@ impl Running {
         let complete = self.sequence.generates() && length == self.sequence.most_tokens;
         let lacks_mask = self.sequence.is_guided && (self.pending > 0 || self.sequence.mask.is_none());
         let stop = self.snapshots.as_ref().and_then(|snapshots| snapshots.next_stop(self.planned));
-        let end = stop.unwrap_or(length).min(self.planned + budget);
+        let end = stop.unwrap_or(length).min(self.planned + budget).min(self.max_computed);
         self.planned..if complete || lacks_mask { self.planned } else { end }
     }
 
@@ -210,8 +239,12 @@ impl Running {
     ) -> Entry {
         let sequence = &self.sequence;
         let sample = sequence.generates() && positions.end == sequence.tokens.len() + self.pending;
-        let admission = (self.last_step == 0)
-            .then(|| Admission { tokens: sequence.tokens.clone(), scored: sequence.unscored.clone() });
+        let admission = (self.last_step == 0).then(|| Admission {
+            tokens: sequence.tokens.clone(),
+            scored: sequence.unscored.clone(),
+            prompt_len: sequence.prompt_len,
+            rotary_length: sequence.rotary_length(),
+        });
         let (mut new_blocks, tables) = (Vec::new(), || self.holding.tables.iter().map(|table| &table.blocks));
         if tables().zip(&self.sent).any(|(table, &sent)| table.len() > sent) {
             new_blocks.extend(tables().zip(&self.sent).map(|(table, &sent)| table[sent..].to_vec()));

@@ -76,6 +76,9 @@ pub struct Admission {
     pub tokens: Vec<u32>,
     /// The positions that still lack a log-probability.
     pub scored: Range<usize>,
+    pub prompt_len: usize,
+    /// As in the shard protocol.
+    pub rotary_length: usize,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

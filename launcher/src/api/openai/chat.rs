@@ -84,6 +84,9 @@ fn read(service: &Service, body: &Value) -> Result<(Common, Option<CallParser>)>
     let field = if max_completion_tokens.is_some() { "max_completion_tokens" } else { "max_tokens" };
     let asked = max_completion_tokens.or(common.fields.max_tokens);
     request.max_new_tokens = validate::new_tokens(service, field, asked, 1, request.prompt.len())?;
+    if let (None, Some(&default)) = (asked, service.text.sampling_defaults.get("max_new_tokens")) {
+        request.max_new_tokens = request.max_new_tokens.min(default as usize);
+    }
     let (constraint, parser) = prompted.direct(service, request, common.constraint.take())?;
     common.constraint = constraint;
     Ok((common, parser))

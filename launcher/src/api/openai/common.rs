@@ -69,6 +69,9 @@ impl Common {
         // Clients of other servers write "no limit" in these two ways.
         sampled.top_k = sampled.top_k.filter(|top_k| ![0, -1].contains(top_k));
         let mut sampling = sampled.sampling(service)?;
+        // A request cannot set `min_p`, but turns the model's off with a 0.
+        let min_p = defaults.get("min_p").filter(|_| body["min_p"].is_null());
+        sampling.min_p = min_p.map_or(0.0, |&min_p| min_p as f32);
         sampling.temperature = sampled.temperature_or(1.0)?;
         let (stops, ignore_eos) = (sampled.stops(service)?, fields.ignore_eos == Some(true));
         let keep_stop = fields.include_stop_str_in_output == Some(true);

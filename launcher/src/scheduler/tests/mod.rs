@@ -180,6 +180,24 @@ fn blocks_are_shared_only_up_to_the_first_salt_that_differs() {
 }
 
 #[test]
+fn a_sequence_that_outgrows_the_short_factors_is_computed_again_and_shares_only_with_its_like() {
+    let mut world = World::new(4, 64, 100).sharing(0).with_rotary(Some(RotaryLimit::Longrope(12)));
+    let id = world.submit(request(11, 5)).unwrap();
+    for positions in [0..11, 11..12, 0..13, 13..14] {
+        assert_eq!(world.plan().unwrap().entries[0].positions, positions);
+        world.answer();
+    }
+    world.run_to_end();
+    world.assert_undisturbed(id);
+    assert_eq!(world.scheduler.counts().preemptions, 0);
+    for prompt_len in [10, 20] {
+        world.submit(request(prompt_len, 1)).unwrap();
+        assert_eq!(world.plan().unwrap().entries[0].positions.start, 8);
+        world.run_to_end();
+    }
+}
+
+#[test]
 fn a_twin_waits_until_the_blocks_are_computed_and_lets_others_pass() {
     let mut world = World::new(4, 64, 100).sharing(0);
     for request in [request(10, 1), request(10, 1), request(3, 1)] {
@@ -317,12 +335,16 @@ proptest! {
         window in prop::option::of((1..14usize, 3..24usize)),
         states in prop::option::weighted(0.4, 1..7usize),
         guesses in prop::option::weighted(0.7, 0..5usize),
+        rotary in prop::option::of(prop_oneof![
+            3 => (1..30usize).prop_map(RotaryLimit::Longrope),
+            1 => (1..20usize).prop_map(RotaryLimit::Dynamic),
+        ]),
         actions in prop::collection::vec(action(), 1..200),
     ) {
         let mut pools = vec![(Kind::Full, blocks)];
         pools.extend(window.map(|(window, blocks)| (Kind::Windowed(window), blocks)));
         pools.extend(states.map(|blocks| (Kind::Recurrent, blocks)));
-        let mut world = World::with_pools(sequences, step_tokens, &pools);
+        let mut world = World::with_pools(sequences, step_tokens, &pools).with_rotary(rotary);
         world.scheduler.limits.rounds = rounds;
         if let Some(guesses) = guesses {
             world = world.sharing(guesses);

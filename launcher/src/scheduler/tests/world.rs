@@ -46,9 +46,21 @@ pub struct Transcript {
     pub end: Option<Result<End, String>>,
 }
 
+/// A token, and a number for the rotary frequencies that it was computed with.
+type Rotated = (u32, usize);
+
+fn frequencies(rotary: Option<RotaryLimit>, length: usize) -> usize {
+    match rotary {
+        Some(RotaryLimit::Longrope(limit)) => usize::from(length > limit),
+        Some(RotaryLimit::Dynamic(limit)) => length.max(limit),
+        None => 0,
+    }
+}
+
 struct Slot {
     tokens: Vec<u32>,
     scored: std::ops::Range<usize>,
+    rotary_length: usize,
     tables: Vec<Vec<u32>>,
 }
 
@@ -57,14 +69,15 @@ struct Slot {
 struct FakeShard {
     kinds: Vec<Kind>,
     slots: HashMap<u32, Slot>,
+    rotary: Option<RotaryLimit>,
     /// By pool, block and place: the tokens up to there.
-    cache: HashMap<(usize, u32, usize), Vec<u32>>,
-    states: HashMap<u32, Vec<u32>>,
+    cache: HashMap<(usize, u32, usize), Vec<Rotated>>,
+    states: HashMap<u32, Vec<Rotated>>,
 }
 
 impl FakeShard {
-    fn new(pools: &[PoolSpec]) -> Self {
-        Self { kinds: pools.iter().map(|pool| pool.kind).collect(), ..Self::default() }
+    fn new(pools: &[PoolSpec], rotary: Option<RotaryLimit>) -> Self {
+        Self { kinds: pools.iter().map(|pool| pool.kind).collect(), rotary, ..Self::default() }
     }
 
     /// `None` is a crash.
@@ -91,9 +104,18 @@ impl FakeShard {
     }
 
     fn run_entry(&mut self, entry: &Entry) -> Option<Outcome> {
-        if let Some(Admission { tokens, scored }) = &entry.admission {
+        if let Some(Admission { tokens, scored, prompt_len, rotary_length }) = &entry.admission {
+            assert!(!matches!(self.rotary, Some(RotaryLimit::Dynamic(_))) || rotary_length == prompt_len);
             let tables = vec![Vec::new(); self.kinds.len()];
-            self.slots.insert(entry.slot, Slot { tokens: tokens.clone(), scored: scored.clone(), tables });
+            self.slots.insert(
+                entry.slot,
+                Slot {
+                    tokens: tokens.clone(),
+                    scored: scored.clone(),
+                    rotary_length: *rotary_length,
+                    tables,
+                },
+            );
         }
         let slot = self.slots.get_mut(&entry.slot).unwrap();
         slot.tables.iter_mut().zip(&entry.new_blocks).for_each(|(table, new)| table.extend(new));
@@ -108,7 +130,13 @@ impl FakeShard {
         } else if new.contains(&FAULTY) {
             return Some(Err("faulty".into()));
         }
-        let history = [&slot.tokens[..entry.positions.end], &entry.guesses].concat();
+        let tokens = [&slot.tokens[..entry.positions.end], &entry.guesses].concat();
+        let rotated = |(&token, length)| (token, frequencies(self.rotary, slot.rotary_length.max(length)));
+        let history: Vec<Rotated> = tokens.iter().zip(1..).map(rotated).collect();
+        if let Some(RotaryLimit::Longrope(_)) = self.rotary {
+            let wanted = frequencies(self.rotary, slot.tokens.len().max(tokens.len()));
+            assert!(history.iter().all(|&(_, used)| used == wanted));
+        }
         let start = entry.positions.start;
         for (pool, (kind, table)) in self.kinds.iter().zip(&slot.tables).enumerate() {
             let oldest = match *kind {
@@ -137,7 +165,7 @@ impl FakeShard {
             assert!(entry.mask.as_ref().is_none_or(|mask| *mask == mask_for(slot.tokens.len())));
             assert_eq!(entry.positions.end, slot.tokens.len());
             for guess in entry.guesses.iter().map(Some).chain([None]) {
-                let sampled = next_token(&history[..slot.tokens.len()]);
+                let sampled = next_token(&tokens[..slot.tokens.len()]);
                 slot.tokens.push(sampled);
                 produced.sampled.push(token(sampled));
                 if guess != Some(&sampled) {
@@ -169,7 +197,7 @@ impl World {
         let spec = |&(kind, blocks): &(Kind, usize)| PoolSpec { kind, block_tokens: BLOCK_TOKENS, blocks };
         let pools: Vec<_> = pools.iter().map(spec).collect();
         Self {
-            shard: FakeShard::new(&pools),
+            shard: FakeShard::new(&pools, None),
             scheduler: Scheduler::new(Limits {
                 requests: 8,
                 sequences,
@@ -179,6 +207,7 @@ impl World {
                 rounds: 1,
                 outputs: sequences.max(5),
                 shortcuts: Shortcuts { prefix_caching: false, guesses: 0 },
+                rotary: None,
             }),
             in_flight: VecDeque::new(),
             requests: Vec::new(),
@@ -191,6 +220,11 @@ impl World {
 
     pub fn sharing(mut self, guesses: usize) -> Self {
         self.scheduler.limits.shortcuts = Shortcuts { prefix_caching: true, guesses };
+        self
+    }
+
+    pub fn with_rotary(mut self, rotary: Option<RotaryLimit>) -> Self {
+        (self.scheduler.limits.rotary, self.shard.rotary) = (rotary, rotary);
         self
     }
 
@@ -245,7 +279,7 @@ impl World {
     }
 
     pub fn crash(&mut self) {
-        self.shard = FakeShard::new(&self.scheduler.limits.pools);
+        self.shard = FakeShard::new(&self.scheduler.limits.pools, self.scheduler.limits.rotary);
         self.crashes += 1;
         let events = self.scheduler.restart(self.in_flight.drain(..).collect());
         self.deliver(events);
