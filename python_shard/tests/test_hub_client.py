@@ -167,6 +167,13 @@ def test_the_cached_branch_moves_only_when_the_new_weights_are_complete(hub):
     assert weights_for_the_library(hub) == hub.files[WEIGHTS] != old
 
 
+def test_the_cached_commit_serves_where_only_the_newer_weights_are_refused(hub):
+    fetch(hub)
+    hub.head = hub.listed = NEWER
+    hub.intercept = lambda request: (403,) if WEIGHTS in request.path else None
+    assert check(hub).commit == COMMIT
+
+
 def test_a_commit_that_keeps_the_weights_downloads_none(hub):
     fetch(hub)
     hub.head = hub.listed = NEWER

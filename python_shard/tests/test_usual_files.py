@@ -72,6 +72,7 @@ def test_the_names_that_torchs_own_wrappers_leave(model, original, warnings):
         ("_fsdp_wrapped_module.", "_fsdp_wrapped_module._checkpoint_wrapped_module.", ""),
         ("module.base_model.model.", "", "base_layer."),
         ("_forward_module.model.", "", ""),
+        ("model.base_model.model.", "", "base_layer."),
         ("pretrained_model.base_model.model._orig_mod.", "_orig_module._fpw_module.", "base_layer."),
     ],
 )
@@ -85,6 +86,13 @@ def test_wrappers_at_any_depth(model, original, warnings, prefix, in_layer, in_p
     assert torch.equal(logits_of(model), original[1])
     assert not check(model)
     assert not warnings
+
+
+def test_a_learnt_prompt_is_an_adapter_too(model):
+    rename(model, lambda name: f"base_model.{name}")
+    add_raw_tensor(model, "prompt_encoder.default.embedding.weight", "F32", [1, 54], 216)
+    assert "prompt_encoder" in check(model)[0]
+    assert not check(model, ignore_adapter=True)
 
 
 def test_two_tensors_for_one_name_are_refused(model):

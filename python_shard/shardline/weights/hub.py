@@ -125,6 +125,8 @@ class HubModel:
         is_usable = cached.has_tokenizer() and (cached.has_weights() or not self._needs_weights)
         try:
             listing = self._list_online(patient=not is_usable)
+            if is_usable and self._needs_weights:
+                self._ask_for_weights(listing)
         except Problem as cause:
             if cause.kind != "download":
                 raise
@@ -155,6 +157,12 @@ class HubModel:
         if index and index.endswith(".json") and index in names:
             self.client.download(index, commit)
         return control.HubListing(commit=commit, names=names, pipeline_tag=info.pipeline_tag or None)
+
+    def _ask_for_weights(self, listing: control.HubListing) -> None:
+        """The hub may give a newer commit's small files and refuse its weights. Then the cache stands in."""
+        name = next((name for name in listing.names if name.endswith((".safetensors", ".bin"))), None)
+        if name and not self._snapshot(listing.commit).has_weights():
+            self.client.metadata(name, listing.commit, patient=False)
 
     def _list_cached(self, cached: "Snapshot", cause: Problem) -> control.HubListing:
         if not (names := cached.names()):

@@ -31,8 +31,6 @@ WRAPPER_ATTRIBUTES = {
     "original_module",
     "token_adapter",
 }
-# PEFT's model, and TRL's model with a value head.
-WRAPPER_PREFIX = re.compile(r"^(base_model\.model\.|pretrained_model\.)+")
 # These tell an adapter's tensors where the base weights have kept their own names.
 ADAPTER_TENSOR = re.compile(
     r"(^|\.)(lora_(embedding_)?[AB]|lora_magnitude_vector|ia3_l|modules_to_save|prompt_encoder)(\.|$)"
@@ -41,11 +39,7 @@ ADAPTER_TENSOR = re.compile(
 
 def unwrap(source: Source, problems: Problems) -> None:
     """Gives the source's tensors the names that the bare model has."""
-    stored = [*source.tensors, *source.promised, *(source.lost or ())]
-    bare = {name: _unwrapped(name) for name in stored}
-    # A LightningModule, or any trainer's own class, keeps the whole model as its `model`.
-    if any(name.startswith("model.model.") for name in bare.values()):
-        bare = {name: unwrapped.removeprefix("model.") for name, unwrapped in bare.items()}
+    bare = _bare_names([*source.tensors, *source.promised, *(source.lost or ())])
     tensors: dict[str, StoredTensor] = {}
     for name, tensor in source.tensors.items():
         first = tensors.setdefault(bare[name], tensor)
@@ -60,11 +54,30 @@ def unwrap(source: Source, problems: Problems) -> None:
         source.lost = {bare[name] for name in source.lost}
 
 
-def _unwrapped(name: str) -> str:
-    *modules, role = name.split(".")
-    return WRAPPER_PREFIX.sub(
-        "", ".".join([*(part for part in modules if part not in WRAPPER_ATTRIBUTES), role])
-    )
+def _bare_names(stored: list[str]) -> dict[str, str]:
+    bare = {
+        name: ".".join(part for part in name.split(".") if part not in WRAPPER_ATTRIBUTES) for name in stored
+    }
+
+    def has(prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in bare.values())
+
+    def remove(prefix: str) -> None:
+        bare.update({name: rest.removeprefix(prefix) for name, rest in bare.items()})
+
+    # TRL's model with a value head.
+    remove("pretrained_model.")
+    # PEFT's model. Only a method that learns a prompt keeps the base model directly below it.
+    remove("base_model." if has("prompt_encoder.") else "base_model.model.")
+    # A LightningModule, or any trainer's own class, keeps the whole model as its `model`, head and all.
+    is_nested = has("model.model.") or (has("model.transformer.") and has("model.lm_head."))
+    if is_nested and not has("lm_head."):
+        remove("model.")
+    # That class may have held PEFT's model, or PEFT may have been applied twice.
+    while has("base_model.model.") or has("model.base_model.model."):
+        remove("model.base_model.model.")
+        remove("base_model.model.")
+    return bare
 
 
 def adapter_tensors(source: Source) -> list[str]:
