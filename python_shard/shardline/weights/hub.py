@@ -40,6 +40,8 @@ SMALL_FILES = (
     ADAPTER_CONFIG,
     "generation_config.json",
     TOKENIZER_FILE,
+    # These are for certain versions of transformers, and `fast_tokenizer_files` lists them.
+    "tokenizer.[0-9]*.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
