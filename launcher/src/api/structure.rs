@@ -5,7 +5,7 @@ use super::{
     body::excerpt,
     error::{ApiError, Result},
 };
-use crate::text::{Grammar, Guide};
+use crate::text::{Grammar, Guide, Schema};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use std::sync::Arc;
@@ -32,6 +32,9 @@ struct NamedSchema {
 pub struct Constraint {
     pub field: &'static str,
     pub grammar: Grammar,
+    /// That of a JSON format, which the finished answer must fit.
+    #[allow(dead_code, reason = "the finish reason does not depend on it yet")]
+    pub schema: Option<Arc<Schema>>,
 }
 
 impl Structure {
@@ -64,7 +67,8 @@ impl Structure {
 }
 
 pub fn regex(service: &Service, field: &'static str, pattern: String) -> Result<Constraint> {
-    Constraint::allowed(service, field, Grammar::Regex(pattern))
+    check_allowed(service, field, pattern.len())?;
+    Ok(Constraint { field, grammar: Grammar::Regex(pattern), schema: None })
 }
 
 /// The schema may also be given as its text.
@@ -79,7 +83,10 @@ pub fn json_schema(service: &Service, field: &'static str, given: Value) -> Resu
     if !schema.is_object() {
         return Err(ApiError::invalid(field, "must hold a JSON Schema, which is an object"));
     }
-    Constraint::allowed(service, field, Grammar::Json(schema))
+    check_allowed(service, field, schema.to_string().len())?;
+    let refuse = |cause| ApiError::invalid(field, format!("cannot be enforced: {cause}"));
+    let schema = Arc::new(Schema::new(&schema, true).map_err(refuse)?);
+    Ok(Constraint { field, grammar: Grammar::Json(schema.clone()), schema: Some(schema) })
 }
 
 pub fn check_allowed(service: &Service, field: &str, bytes: usize) -> Result<()> {
@@ -94,13 +101,9 @@ pub fn check_allowed(service: &Service, field: &str, bytes: usize) -> Result<()>
 }
 
 impl Constraint {
-    fn allowed(service: &Service, field: &'static str, grammar: Grammar) -> Result<Self> {
-        check_allowed(service, field, grammar.bytes()).map(|()| Self { field, grammar })
-    }
-
     /// One guide for each of `count` answers.
     pub async fn compile(self, service: &Arc<Service>, count: usize) -> Result<Vec<Guide>> {
-        let Self { field, grammar } = self;
+        let Self { field, grammar, .. } = self;
         let refuse = move |cause| ApiError::invalid(field, format!("cannot be enforced: {cause}"));
         service
             .on_grammar_worker(grammar.bytes(), move |service| {

@@ -1,29 +1,41 @@
 //! Structured output: which tokens may come next under a grammar, as llguidance works it out.
 
-use super::{Vocabulary, schema::bounded, thinking::Budget};
+use super::{
+    Vocabulary,
+    lark::{Definitions, Lark},
+    schema::{Notation, Schema},
+    thinking::Budget,
+};
 use llguidance::{
     Matcher, ParserFactory,
-    api::TopLevelGrammar,
-    toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie},
+    api::{ParserLimits, TopLevelGrammar},
+    toktrie::{ApproximateTokEnv, InferenceCapabilities, TokEnv, TokRxInfo, TokTrie},
 };
-use serde_json::Value;
 use std::sync::{Arc, OnceLock};
 
 const DEAD_END: &str = "no token of this model fits it";
+const TOO_LARGE: &str = "its grammar is too large";
+/// Sets of tokens that a mask allows at once, without trying each, wherever the lexer takes all that a set's
+/// pattern matches. These are llguidance's own, less the quote that ends a string in Python.
+const SLICES: [&str; 4] = [
+    r"[\x20\x0A\x0D\x09]+",
+    r#"[^"'\\\x00-\x1F\x7F]{1,10}"#,
+    r#"[^"'\\\x00-\x1F\x7F]{1,30}"#,
+    r#"[^"'\\\x00-\x1F\x7F]+"#,
+];
 
 pub enum Grammar {
     Regex(String),
-    /// A JSON Schema, which must be an object.
-    Json(Value),
-    /// In llguidance's dialect of Lark.
-    Lark(String),
+    Json(Arc<Schema>),
+    Lark(Definitions),
 }
 
 impl Grammar {
     pub fn bytes(&self) -> usize {
         match self {
-            Self::Regex(text) | Self::Lark(text) => text.len(),
-            Self::Json(schema) => schema.to_string().len(),
+            Self::Regex(pattern) => pattern.len(),
+            Self::Json(schema) => schema.bytes(),
+            Self::Lark(definitions) => definitions.bytes(),
         }
     }
 }
@@ -34,7 +46,7 @@ pub struct Grammars {
     model_vocabulary: u32,
     end_ids: Vec<u32>,
     /// Built for the first grammar, since it takes time and memory that most servers never need.
-    factory: OnceLock<Result<ParserFactory, String>>,
+    factory: OnceLock<Result<Arc<ParserFactory>, String>>,
 }
 
 impl Grammars {
@@ -45,14 +57,27 @@ impl Grammars {
 
     /// May take long: call it away from the event loop.
     pub fn compile(&self, grammar: Grammar) -> Result<Guide, String> {
-        let factory = self.factory.get_or_init(|| self.build_factory()).as_ref()?;
-        let parser = factory.create_parser(match grammar {
-            Grammar::Regex(pattern) => TopLevelGrammar::from_regex(&pattern),
-            Grammar::Json(schema) => TopLevelGrammar::from_json_schema(bounded(schema, false)),
-            Grammar::Lark(rules) => TopLevelGrammar::from_lark(rules),
+        let factory = self.factory.get_or_init(|| self.build_factory().map(Arc::new)).as_ref()?;
+        let (first, fallback) = match grammar {
+            Grammar::Regex(pattern) => {
+                let parser = factory.create_parser(TopLevelGrammar::from_regex(&pattern));
+                (parser.map(|parser| Matcher::new(Ok(parser))).map_err(brief), None)
+            }
+            Grammar::Json(schema) => {
+                let mut lark = Lark::new(&self.vocabulary);
+                let value = schema.rule(&mut lark, &Notation::Json)?;
+                return self.compile(lark.finish(&value));
+            }
+            Grammar::Lark(definitions) => (start(factory, definitions.to_string()), definitions.fallback()),
+        };
+        let mut fallback = fallback.map(|rules| Fallback {
+            factory: factory.clone(),
+            rules: rules.into(),
+            tokens: Vec::new(),
         });
-        let mut matcher = Matcher::new(Ok(parser.map_err(brief)?));
-        Ok(Guide { first_mask: mask(&mut matcher)?, matcher, budget: None })
+        let begun = first.and_then(|mut matcher| Ok((mask(&mut matcher)?, matcher)));
+        let (first_mask, matcher) = begun.or_else(|cause| fallback.take().ok_or(cause)?.resume())?;
+        Ok(Guide { first_mask, matcher, fallback, budget: None })
     }
 
     fn build_factory(&self) -> Result<ParserFactory, String> {
@@ -65,10 +90,48 @@ impl Grammars {
         let spellings: Vec<_> = (0..self.model_vocabulary).map(spelling).collect();
         let trie = TokTrie::from(&TokRxInfo::new(self.model_vocabulary, end), &spellings);
         let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(&self.end_ids)));
-        let mut factory = ParserFactory::new_simple(&tokens).map_err(brief)?;
+        let slices = SLICES.map(String::from);
+        let mut factory =
+            ParserFactory::new(&tokens, InferenceCapabilities::default(), &slices).map_err(brief)?;
         // Its logs and verbose errors quote the answer.
-        factory.quiet().limits_mut().verbose_errors = false;
+        *factory.quiet().limits_mut() = ParserLimits {
+            verbose_errors: false,
+            // The schema compiler keeps within these, and a request's size is bounded before it gets here.
+            max_items_in_row: 50_000,
+            step_max_items: 2_000_000,
+            initial_lexer_fuel: 10_000_000,
+            step_lexer_fuel: 2_000_000,
+            // It would try the whole vocabulary on each long key of each tool.
+            precompute_large_lexemes: false,
+            ..ParserLimits::default()
+        };
         Ok(factory)
+    }
+}
+
+/// Starts on a grammar of our own making. The library's error would quote it.
+fn start(factory: &ParserFactory, rules: String) -> Result<Matcher, String> {
+    match factory.create_parser(TopLevelGrammar::from_lark(rules)) {
+        Ok(parser) => Ok(Matcher::new(Ok(parser))),
+        Err(error) if cfg!(test) => Err(error.to_string()),
+        Err(_) => Err(TOO_LARGE.into()),
+    }
+}
+
+/// A wider grammar to go on with, should a schema's patterns be too much for the lexer.
+#[derive(Clone)]
+struct Fallback {
+    factory: Arc<ParserFactory>,
+    rules: Arc<str>,
+    /// The answer so far.
+    tokens: Vec<u32>,
+}
+
+impl Fallback {
+    fn resume(self) -> Result<(Arc<[u8]>, Matcher), String> {
+        let mut matcher = start(&self.factory, self.rules.to_string())?;
+        matcher.consume_tokens(&self.tokens).map_err(brief)?;
+        Ok((mask(&mut matcher)?, matcher))
     }
 }
 
@@ -76,6 +139,7 @@ impl Grammars {
 pub struct Guide {
     matcher: Matcher,
     first_mask: Arc<[u8]>,
+    fallback: Option<Fallback>,
     budget: Option<Budget>,
 }
 
@@ -89,8 +153,13 @@ impl Guide {
     }
 
     pub fn mask_after(&mut self, token: u32) -> Result<Arc<[u8]>, String> {
-        self.matcher.consume_token(token).map_err(brief)?;
-        let mask = mask(&mut self.matcher)?;
+        self.fallback.iter_mut().for_each(|fallback| fallback.tokens.push(token));
+        let next = self.matcher.consume_token(token).map_err(brief).and_then(|()| mask(&mut self.matcher));
+        let mask = next.or_else(|cause| {
+            let (mask, matcher) = self.fallback.take().ok_or(cause)?.resume()?;
+            self.matcher = matcher;
+            Ok::<_, String>(mask)
+        })?;
         Ok(match &mut self.budget {
             Some(budget) => budget.narrow(token, mask),
             None => mask,
@@ -104,6 +173,7 @@ impl Clone for Guide {
         Self {
             matcher: self.matcher.deep_clone(),
             first_mask: self.first_mask(),
+            fallback: self.fallback.clone(),
             budget: self.budget.clone(),
         }
     }
@@ -128,7 +198,6 @@ fn brief(error: impl ToString) -> String {
 pub mod tests {
     use super::*;
     use crate::text::tests::{sentencepiece, with_special};
-    use serde_json::json;
     use std::{collections::BTreeMap, sync::Mutex};
 
     /// Whether the grammar lets a model write this text and then end.
@@ -137,7 +206,7 @@ pub mod tests {
     }
 
     /// The vocabulary must come from [`with_special`].
-    pub fn admits_in(vocabulary: &Arc<Vocabulary>, grammar: Grammar, text: &str) -> bool {
+    pub fn guide(vocabulary: &Arc<Vocabulary>, grammar: Grammar) -> Guide {
         // Setting a vocabulary up takes far longer than a grammar does.
         static KNOWN: Mutex<BTreeMap<String, Arc<Grammars>>> = Mutex::new(BTreeMap::new());
         let end = vocabulary.special_id("</s>").unwrap();
@@ -145,8 +214,20 @@ pub mod tests {
         let new = || Arc::new(Grammars::new(vocabulary.clone(), size, &[end]));
         let specials = vocabulary.decode(&Vec::from_iter(end..size));
         let grammars = KNOWN.lock().unwrap().entry(specials).or_insert_with(new).clone();
-        let mut guide = grammars.compile(grammar).unwrap();
-        let allows = |mask: &[u8], id: u32| mask[id as usize / 8] >> (id % 8) & 1 == 1;
+        grammars.compile(grammar).unwrap_or_else(|cause| panic!("{cause}"))
+    }
+
+    pub fn allows(mask: &[u8], id: u32) -> bool {
+        mask[id as usize / 8] >> (id % 8) & 1 == 1
+    }
+
+    /// The vocabulary must come from [`with_special`].
+    pub fn admits_in(vocabulary: &Arc<Vocabulary>, grammar: Grammar, text: &str) -> bool {
+        follows(vocabulary, guide(vocabulary, grammar), text)
+    }
+
+    pub fn follows(vocabulary: &Vocabulary, mut guide: Guide, text: &str) -> bool {
+        let end = vocabulary.special_id("</s>").unwrap();
         let mut mask = guide.first_mask();
         for id in vocabulary.encode(text, false).unwrap() {
             if !allows(&mask, id) {
@@ -155,14 +236,6 @@ pub mod tests {
             mask = guide.mask_after(id).unwrap();
         }
         allows(&mask, end)
-    }
-
-    #[test]
-    fn white_space_is_bounded_whatever_the_schema_asks_for() {
-        let schema = json!({"type": "object", "x-guidance": {"whitespace_pattern": " +"}});
-        let admitted = |text: &str| admits(Grammar::Json(schema.clone()), text);
-        assert!(admitted("{\n  \"é\": [1, 2]\n}"));
-        assert!(!admitted("{  }") && !admitted("{\n\n}") && !admitted("{} ") && !admitted("{"));
     }
 
     #[test]

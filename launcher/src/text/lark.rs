@@ -1,11 +1,17 @@
 //! Puts a grammar together in llguidance's dialect of Lark. The methods return expressions.
 
 use super::{Grammar, Vocabulary};
+use regex::Regex;
 use serde_json::json;
-use std::collections::HashMap;
+use std::{collections::HashMap, fmt, sync::LazyLock};
 
 /// Any text. It holds no special token.
 pub const TEXT: &str = "TEXT";
+/// For terminals: an expression that matches nothing, and one that matches even what is not UTF-8.
+pub const NOTHING: &str = r"/[^\s\S]/";
+pub const ANY_BYTES: &str = r"~/[^\s\S]/";
+/// llguidance numbers a grammar's symbols with 16 bits, and makes some of its own.
+const MAX_NAMES: usize = 40_000;
 const TERMINALS: &str = "TEXT: /(.|\\n)*/\nGAP: /[ \\n]/\nCOMMA: /, ?/\nCOLON: /: ?/";
 /// A rule's parameter has a bit for each item.
 pub const MOST_TRACKED: usize = 64;
@@ -15,11 +21,42 @@ pub struct Lark<'a> {
     rules: Vec<String>,
     names: HashMap<(&'static str, String), String>,
     count: usize,
+    /// Wider definitions for some of the rules, by their index.
+    fallbacks: Vec<(usize, String)>,
 }
 
-/// Lark's strings are JSON's.
+/// A finished grammar.
+pub struct Definitions {
+    lines: Vec<String>,
+    fallbacks: Vec<(usize, String)>,
+}
+
+impl Definitions {
+    /// The grammar without the parts that can be too much for the lexer, if it has any. It admits all that
+    /// the whole one does.
+    pub fn fallback(mut self) -> Option<String> {
+        let fallbacks = std::mem::take(&mut self.fallbacks);
+        let has_any = !fallbacks.is_empty();
+        for (index, line) in fallbacks {
+            self.lines[index] = line;
+        }
+        has_any.then(|| self.to_string())
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.lines.iter().map(String::len).sum()
+    }
+}
+
+impl fmt::Display for Definitions {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.lines.iter().try_for_each(|line| writeln!(out, "{line}"))
+    }
+}
+
+/// Lark's strings are JSON's, but for one more control character.
 pub fn quoted(text: &str) -> String {
-    json!(text).to_string()
+    json!(text).to_string().replace('\x7F', r"\u007f")
 }
 
 pub fn either(alternatives: &[String]) -> String {
@@ -28,11 +65,17 @@ pub fn either(alternatives: &[String]) -> String {
 
 impl<'a> Lark<'a> {
     pub fn new(vocabulary: &'a Vocabulary) -> Self {
-        Self { vocabulary, rules: Vec::new(), names: HashMap::new(), count: 0 }
+        Self { vocabulary, rules: Vec::new(), names: HashMap::new(), count: 0, fallbacks: Vec::new() }
     }
 
-    pub fn finish(self, start: &str) -> Grammar {
-        Grammar::Lark(format!("start: {start}\n{}\n{TERMINALS}", self.rules.join("\n")))
+    pub fn finish(mut self, start: &str) -> Grammar {
+        self.rules.extend([format!("start: {start}"), TERMINALS.into()]);
+        Grammar::Lark(Definitions { lines: self.rules, fallbacks: self.fallbacks })
+    }
+
+    /// Whether the grammar is so large that what is still to come should be written in few rules.
+    pub fn is_crowded(&self) -> bool {
+        self.count > MAX_NAMES
     }
 
     pub fn is_special(&self, marker: &str) -> bool {
@@ -46,14 +89,58 @@ impl<'a> Lark<'a> {
 
     /// Text that fits the terminal, up to and with the first `marker`.
     pub fn until(&mut self, terminal: &str, marker: &str) -> String {
-        match self.is_special(marker) {
-            true => format!("{terminal} {}", self.marker(marker)),
-            false => self.shared("rule", "[lazy]", format!("{terminal} {}", quoted(marker))),
+        if self.is_special(marker) {
+            return format!("{terminal} {}", self.marker(marker));
         }
+        let mut body = format!("{terminal} {}", quoted(marker));
+        if terminal != TEXT {
+            // A text that does not fit yet must not run on past a marker.
+            body += &format!(r#" & ~({ANY_BYTES} {} ~"")"#, quoted(marker));
+        }
+        self.shared("rule", "[lazy]", body)
     }
 
     pub fn rule(&mut self, body: String) -> String {
+        let body = self.with_shared_lexemes(&body);
         self.shared("rule", "", body)
+    }
+
+    /// A rule that gives way to the terminal `fallback` if the lexer runs out of fuel.
+    pub fn rule_with_fallback(&mut self, body: String, fallback: &str) -> String {
+        let fallback = self.terminal(fallback.into());
+        self.with_fallback("rule", body, &fallback)
+    }
+
+    /// A terminal that gives way to `fallback`, which must match all that it does, if the lexer runs out of fuel.
+    pub fn terminal_with_fallback(&mut self, body: String, fallback: &str) -> String {
+        // The parentheses keep it apart from a terminal with the same body and no fallback.
+        self.with_fallback("TERMINAL", format!("(({body}))"), fallback)
+    }
+
+    fn with_fallback(&mut self, stem: &'static str, body: String, fallback: &str) -> String {
+        let index = self.rules.len();
+        let name = self.shared(stem, "", body);
+        if index < self.rules.len() {
+            self.fallbacks.push((index, format!("{name}: {fallback}")));
+        }
+        name
+    }
+
+    /// Puts each string, pattern, token and terminal behind a rule. llguidance makes a symbol for each use of
+    /// those, and only one for a rule.
+    fn with_shared_lexemes(&mut self, body: &str) -> String {
+        static LEXEME: LazyLock<Regex> = LazyLock::new(|| {
+            let source = r#""(\\.|[^"\\])*"i?|/(\\.|[^/\\])+/[imsux]*|<\[[^\]]*\]>|(?-u:\b)[A-Z][A-Z0-9_]*"#;
+            Regex::new(source).expect("a valid pattern")
+        });
+        if ["%json", "%lark", "%regex", "~"].iter().any(|syntax| body.contains(syntax)) {
+            return body.into();
+        }
+        let shared = |found: &regex::Captures| match &found[0] {
+            r#""""# => found[0].to_owned(),
+            lexeme => self.shared("rule", "", lexeme.into()),
+        };
+        LEXEME.replace_all(body, shared).into()
     }
 
     pub fn terminal(&mut self, body: String) -> String {
@@ -67,6 +154,8 @@ impl<'a> Lark<'a> {
     }
 
     pub fn define(&mut self, name: &str, body: &str) {
+        let is_terminal = name.starts_with(|first: char| first.is_ascii_uppercase());
+        let body = if is_terminal { body.into() } else { self.with_shared_lexemes(body) };
         self.rules.push(format!("{name}: {body}"));
     }
 

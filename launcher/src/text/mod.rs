@@ -5,7 +5,8 @@ mod decoder;
 mod effort;
 mod grammar;
 mod lark;
-mod schema;
+#[allow(dead_code, reason = "calls are not compiled with it yet")]
+pub mod schema;
 #[cfg(test)]
 mod scripted;
 mod stop;
@@ -19,6 +20,7 @@ pub use chat::{Chat, Conversation, THOUGHT_KEYS};
 pub use decoder::Decoder;
 pub use effort::Effort;
 pub use grammar::{Grammar, Grammars, Guide};
+pub use schema::Schema;
 use std::{
     collections::{HashMap, HashSet},
     ops::Range,

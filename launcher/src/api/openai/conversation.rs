@@ -129,13 +129,13 @@ impl Prompted {
             return Ok((Some(tools.constraint(vocabulary, format, thinking)?), Some(parser)));
         }
         let constraint = match (thinking, format) {
-            (Some(thinking), Some(Constraint { field, grammar })) => {
-                Some(Constraint { field, grammar: thinking.before(Some(grammar), vocabulary) })
+            (Some(thinking), Some(Constraint { field, grammar, schema })) => {
+                Some(Constraint { field, grammar: thinking.before(Some(grammar), vocabulary), schema })
             }
             (Some(thinking), None) if thinking.budget.is_some() => {
                 let field = "thinking_token_budget";
                 structure::check_allowed(service, field, 0)?;
-                Some(Constraint { field, grammar: thinking.before(None, vocabulary) })
+                Some(Constraint { field, grammar: thinking.before(None, vocabulary), schema: None })
             }
             (_, format) => format,
         };

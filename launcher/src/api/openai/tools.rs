@@ -136,7 +136,11 @@ impl Tools {
             Some(Grammar::Json(schema)) => Some(schema),
             Some(_) => return Err(refuse("response_format", "must be JSON to go with `tools`")),
         };
-        Ok(Constraint { field, grammar: self.rules.grammar(vocabulary, thinking).map_err(unenforceable)? })
+        Ok(Constraint {
+            field,
+            grammar: self.rules.grammar(vocabulary, thinking).map_err(unenforceable)?,
+            schema: self.rules.answer,
+        })
     }
 }
 

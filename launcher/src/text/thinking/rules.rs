@@ -4,7 +4,7 @@ use super::{Phase, Style, Thinking, harmony::*};
 use crate::text::{
     Grammar, Vocabulary,
     lark::{Lark, TEXT},
-    schema::bounded,
+    schema::Notation,
 };
 
 const LINE_ENDS: &str = r"/\n{1,2}/?";
@@ -16,7 +16,9 @@ impl Thinking {
         let answer = match format {
             Some(format) if self.phase == Phase::Answering => return format,
             None => TEXT.into(),
-            Some(Grammar::Json(schema)) => lark.rule(format!("%json {}", bounded(schema, false))),
+            Some(Grammar::Json(schema)) => {
+                schema.rule(&mut lark, &Notation::Json).expect("any schema has a rule")
+            }
             Some(Grammar::Lark(rules)) => lark.rule(format!("%lark {{\n{rules}\n}}")),
             Some(Grammar::Regex(pattern)) => {
                 // The reader would take a line end in front for the closer's.
@@ -108,8 +110,14 @@ mod tests {
                     let grammar = Thinking::after(style, prompt, None).before(Some(format), &vocabulary);
                     admits_in(&vocabulary, grammar, &format!("{thinking}{answer}"))
                 };
-                let (json, regex) =
-                    (|| Grammar::Json(json!({"type": "array"})), || Grammar::Regex(r"^a/\d$".into()));
+                let (json, regex) = (
+                    || {
+                        Grammar::Json(
+                            crate::text::Schema::new(&json!({"type": "array"}), true).unwrap().into(),
+                        )
+                    },
+                    || Grammar::Regex(r"^a/\d$".into()),
+                );
                 assert_eq!([admits(json(), "[1]"), admits(regex(), "a/1")], [expected; 2], "{thinking}");
                 assert!(!admits(json(), "a/1") && !admits(regex(), "[1]"), "{thinking}");
             }

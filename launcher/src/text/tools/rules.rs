@@ -8,7 +8,7 @@ use super::{
 use crate::text::{
     Grammar, Vocabulary,
     lark::{Lark, TEXT, either, quoted},
-    schema::bounded,
+    schema::{Notation, Schema, bounded},
     thinking::{Thinking, harmony},
 };
 use serde_json::{Value, json};
@@ -42,7 +42,7 @@ pub struct Rules {
     pub must_call: bool,
     pub several: bool,
     /// The JSON Schema of an answer that calls nothing.
-    pub answer: Option<Value>,
+    pub answer: Option<std::sync::Arc<Schema>>,
 }
 
 impl Rules {
@@ -64,7 +64,8 @@ impl Rules {
             |function| self.call(function, &mut lark).map_err(|cause| Function::blamed(function, cause));
         let calls: Vec<_> = self.functions.iter().map(each).collect::<Result<_>>()?;
         let call = lark.rule(either(&calls));
-        let format = self.answer.clone().map(|schema| lark.rule(format!("%json {}", bounded(schema, false))));
+        let format =
+            self.answer.as_ref().map(|schema| schema.rule(&mut lark, &Notation::Json)).transpose()?;
         let start = match thinking {
             Some(thinking) if self.style == Style::Harmony => {
                 let answer = (!self.must_call).then(|| format.as_deref().unwrap_or(TEXT));
@@ -185,7 +186,8 @@ mod tests {
             );
             let answer =
                 json!({"type": "object", "properties": {"name": {"const": "x"}}, "required": ["name"]});
-            let either = || Rules { answer: Some(answer.clone()), ..rules(style) };
+            let either =
+                || Rules { answer: Some(Schema::new(&answer, true).unwrap().into()), ..rules(style) };
             assert_eq!(admitted(either())[2..], [0, 0, 0, 0, 1], "{style:?}");
             let marked = style.opener().to_owned() + one.trim_start_matches(style.opener());
             assert!(admits(either().grammar(&sentencepiece(), None).unwrap(), &marked), "{style:?}");

@@ -62,26 +62,3 @@ fn children<'a>(schema: &'a mut Value, key: &str) -> Vec<&'a mut Value> {
         _ => Vec::new(),
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::text::{Grammar, grammar::tests::admits};
-
-    #[test]
-    fn unlisted_keys_are_ruled_out_unless_the_schema_needs_them() {
-        let (listed, reference) = (json!({"properties": {"a": {}}}), json!({"$ref": "#/$defs/listed"}));
-        let cases = [
-            (json!({"anyOf": [reference], "$defs": {"listed": listed}}), false),
-            (json!({"properties": {"a": {}}, "additionalProperties": true}), true),
-            (json!({"properties": {"a": {}}, "required": ["b"]}), true),
-            (json!({"allOf": [reference, {"required": ["b"]}], "$defs": {"listed": listed}}), true),
-            (json!({"$ref": "#/$defs/listed", "required": ["b"], "$defs": {"listed": listed}}), true),
-            (json!({"type": "object"}), true),
-            (listed, false),
-        ];
-        for (schema, expected) in cases {
-            assert_eq!(admits(Grammar::Json(schema.clone()), r#"{"a": 1, "b": 2}"#), expected, "{schema}");
-        }
-    }
-}

@@ -1,0 +1,1 @@
+//! Random answers under the masks.
