@@ -245,7 +245,8 @@ pub fn new_tokens(
         Some(asked) if asked < least => Err(ApiError::invalid(field, format!("must be at least {least}"))),
         Some(asked) if ASSURED_TOKENS.min(asked as usize) > room => {
             let complaint = format!(
-                "is {asked}, but a prompt of {prompt_len} leaves room for {room} of the {total} tokens of `--max-total-tokens`"
+                "is {asked}, but a prompt of {prompt_len} leaves room for {room} \
+                 of the {total} tokens of `--max-total-tokens`"
             );
             let overflow = Overflow {
                 prompt_tokens: prompt_len,
