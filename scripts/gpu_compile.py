@@ -28,7 +28,17 @@ from in_memory import Drawn, Weights, attention, recurrence, run_steps
 from triton.backends.compiler import GPUTarget
 
 from shardline.ops.collective import Alone
-from shardline.ops.interface import RECURRENT, Alibi, Clamped, Experts, LayerCache, Rotary, Routing, Scoring
+from shardline.ops.interface import (
+    RECURRENT,
+    Alibi,
+    Clamped,
+    Experts,
+    LayerCache,
+    Rotary,
+    RotaryLimit,
+    Routing,
+    Scoring,
+)
 from shardline.ops.triton import kernels
 from shardline.ops.triton.backend import TritonBackend
 from shardline.ops.triton.card import SHARED_BYTES, Card
@@ -167,7 +177,8 @@ def block(weights: Any) -> Any:
 
 def other_row_ops(weights: Any) -> Any:
     table, norm = weights.matrix(8, 12288), weights.vector(12288)
-    turn, adjacent = Rotary(lambda _: torch.ones(48)), Rotary(lambda _: torch.ones(32), adjacent=True)
+    turn = Rotary(lambda _: torch.ones(48), limit=RotaryLimit(16, recomputes=True))
+    adjacent = Rotary(lambda _: torch.ones(32), adjacent=True)
 
     def hidden(ops: Any) -> Any:
         x = ops.rotate(ops.rotate(ops.embed(table, 0, "token"), turn, 96), adjacent, 192, 128)

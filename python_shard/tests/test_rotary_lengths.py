@@ -43,7 +43,7 @@ def test_each_prompt_has_the_frequencies_of_its_own_length_in_any_chunks(tmp_pat
         assert_close([*first.scored, *rest.scored], Reference(tmp_path).logprobs(prompt))
 
 
-@pytest.mark.parametrize("kernels", BACK_ENDS)
+@pytest.mark.parametrize("kernels", ["native", "reference", pytest.param("triton", marks=pytest.mark.slow)])
 def test_dynamic_scaling_follows_an_answer_as_generate_does(tmp_path, kernels):
     engine, prompts = engine_of(families.make("llama-dynamic", tmp_path), kernels), [PROMPT[:30], PROMPT[:40]]
     entries = [admit(slot, prompt) for slot, prompt in enumerate(prompts)]

@@ -175,6 +175,15 @@ def test_a_class_that_does_not_suit_the_file_leaves_it_as_it_is(tmp_path, named)
     assert [ours.encode(each).ids for each in TEXTS] == [file.encode(each).ids for each in TEXTS]
 
 
+def test_the_flags_choose_the_config_and_keep_a_named_files_own_steps(tmp_path):
+    write(tmp_path, "gpt_neox", other={"eos_token": "<|over|>"})
+    settings = Settings(tokenizer_config=str(tmp_path / "other.json"))
+    for path, normalizer in ((tmp_path, classes.NFC), (tmp_path / "tokenizer.json", None)):
+        ours = json.loads(read_text_files(settings, "", path, Problems()).tokenizer_json)
+        assert ours["normalizer"] == normalizer
+        assert "<|over|>" in [token["content"] for token in ours["added_tokens"]]
+
+
 OWN_CODE = """
 import tokenizers, transformers
 

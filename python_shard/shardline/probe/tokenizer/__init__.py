@@ -37,8 +37,7 @@ def load(path: Path, config: dict[str, Any], family: str, trust_remote_code: boo
     is_named = path.is_file()
     folder, file = (path.parent, path) if is_named else (path, path / FILE)
     if file.name not in OTHER_FILES and (file.exists() or file.is_symlink()):
-        # A file that the user names is not left to the repository's code.
-        return _from_json(file, config, trust_remote_code and not is_named)
+        return _from_json(file, config, trust_remote_code, keep_steps=is_named)
     if not converted.has_own_code(config) and (ranks := tiktoken_file.find(folder)):
         return _from_tiktoken(ranks, config)
     found = converted.convert(folder, config, family, trust_remote_code)
@@ -48,7 +47,8 @@ def load(path: Path, config: dict[str, Any], family: str, trust_remote_code: boo
     return _from_transformers(*found)
 
 
-def _from_json(file: Path, config: dict[str, Any], trust_remote_code: bool) -> Loaded:
+def _from_json(file: Path, config: dict[str, Any], trust_remote_code: bool, keep_steps: bool) -> Loaded:
+    """`keep_steps` is for a file that the user has named: tokens are added to it, but no class applies."""
     tokenizer, model_config = read_json(file, "tokenizer"), {}
     with suppress(Problem):
         model_config = read_json(file.with_name("config.json"), "config")
@@ -57,8 +57,9 @@ def _from_json(file: Path, config: dict[str, Any], trust_remote_code: bool) -> L
         return Loaded(file, json.dumps(tokenizer), {})
     own_code = trust_remote_code and converted.has_own_code(config)
     kind = None if own_code else classes.choose(tokenizer, config, model_config)
-    asks_transformers = kind is None and file.name == FILE
-    if asks_transformers and (theirs := converted.load_beside_json(file, config, own_code)) is not None:
+    if keep_steps:
+        kind = classes.PLAIN
+    if kind is None and (theirs := converted.load_beside_json(file, config, own_code)) is not None:
         return _from_transformers(file, theirs)
     kind = kind or classes.PLAIN
     tokenizer |= kind.steps(tokenizer, config)

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -40,27 +42,38 @@ def load_beside_json(file: Path, settings: dict[str, Any], own_code: bool) -> An
     import transformers
 
     transformers.logging.set_verbosity_error()
-    with TemporaryDirectory() as copy:
-        # `settings` may come from another folder.
-        for path in file.parent.iterdir():
-            if path.name != SETTINGS[0]:
-                (Path(copy) / path.name).symlink_to(path.absolute())
-        (Path(copy) / SETTINGS[0]).write_text(json.dumps(settings))
-        try:
-            plain = tokenizers.Tokenizer.from_file(str(file))
-            theirs = transformers.AutoTokenizer.from_pretrained(copy, trust_remote_code=own_code)
-            ids = theirs.encode(SAMPLE, add_special_tokens=False)
-        except Exception as error:
-            # The libraries raise plain exceptions.
-            if own_code:
-                raise _own_code_refusal(file, f"fails: {_cause(error)}") from error
-            logger.info(f"`{file.name}` is used as it is, since transformers cannot load it: {_cause(error)}")
-            return None
-    if hasattr(theirs, "backend_tokenizer"):
-        return theirs
-    if own_code and ids != plain.encode(SAMPLE, add_special_tokens=False).ids:
+    try:
+        with _with_settings(file.parent, settings) as folder:
+            theirs = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=own_code)
+        if hasattr(theirs, "backend_tokenizer"):
+            return theirs
+        plain = tokenizers.Tokenizer.from_file(str(file)).encode(SAMPLE, add_special_tokens=False)
+        agrees = theirs.encode(SAMPLE, add_special_tokens=False) == plain.ids
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:
+        # The libraries raise plain exceptions, and a panic in `tokenizers` is not even one of those.
+        if own_code:
+            raise _own_code_refusal(file, f"fails: {_cause(error)}") from error
+        logger.info(f"`{file.name}` is used as it is, since transformers cannot load it: {_cause(error)}")
+        return None
+    if own_code and not agrees:
         raise _own_code_refusal(file, f"runs only in Python, and gives other ids than `{file.name}`")
     return None
+
+
+@contextmanager
+def _with_settings(folder: Path, settings: dict[str, Any]) -> Iterator[Path]:
+    """The folder or, under `--tokenizer-config-path`, one that links to its other files."""
+    own = folder / SETTINGS[0]
+    if settings == (read_json(own, "tokenizer") if own.exists() else {}):
+        yield folder
+        return
+    with TemporaryDirectory() as copy:
+        for path in set(folder.iterdir()) - {own}:
+            (Path(copy) / path.name).symlink_to(path.absolute())
+        (Path(copy) / own.name).write_text(json.dumps(settings))
+        yield Path(copy)
 
 
 def _own_code_refusal(file: Path, what: str) -> Problem:
