@@ -81,7 +81,7 @@ def _own_code_refusal(file: Path, what: str) -> Problem:
     return Problem("tokenizer", "auto_map", message, f"Pass `--tokenizer {file}` to use that file alone")
 
 
-def _cause(error: Exception) -> str:
+def _cause(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:200]
 
 
