@@ -10,7 +10,7 @@ use crate::{
     scheduler::{Kind, Limits},
     status::State,
     supervisor::{self, Cluster, Processes, Roster, Sockets, Supervisor, Worker},
-    text::Text,
+    text::{Text, chat::Chat},
 };
 use axum::http::HeaderValue;
 use std::{collections::HashMap, convert::Infallible, sync::Arc, time::Instant};
@@ -48,6 +48,7 @@ impl Launch {
             self.roster = Some(Roster::open(cluster, &app.status).await?);
         }
         let Prepared { findings, deployment, plan, text, terms } = self.prepare(settings, app).await?;
+        text.chat.iter().for_each(Chat::log);
         let (sockets, roster) = (self.sockets.as_ref().expect("it was prepared"), self.roster.as_ref());
         roster.inspect(|roster| roster.admit_on(terms));
         app.status.send_modify(|status| status.reason = "loading the weights".into());

@@ -4,7 +4,7 @@ use super::{
     App,
     error::{ApiError, OpenAiError, Result, TgiError},
 };
-use crate::{status::Status, telemetry};
+use crate::{status::Status, telemetry, text::format::FormatSummary};
 use axum::{
     Json, Router,
     extract::State,
@@ -100,6 +100,8 @@ pub struct Info {
     model_pipeline_tag: Option<String>,
     model_dtype: String,
     has_chat_template: bool,
+    /// Null without a chat template
+    chat_format: Option<FormatSummary>,
     max_concurrent_requests: usize,
     max_best_of: usize,
     max_stop_sequences: usize,
@@ -130,6 +132,7 @@ pub async fn info(State(app): State<App>, headers: HeaderMap) -> Result<Json<Inf
         model_pipeline_tag: service.pipeline_tag.clone(),
         model_dtype: service.dtype.clone(),
         has_chat_template: service.text.chat.is_some(),
+        chat_format: service.text.chat.as_ref().map(|chat| chat.format(true).summary()),
         max_concurrent_requests: options.max_concurrent_requests,
         max_best_of: options.max_best_of,
         max_stop_sequences: options.max_stop_sequences,

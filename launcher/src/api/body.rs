@@ -191,23 +191,3 @@ fn abridged(cause: &str) -> String {
 pub fn excerpt(text: &str) -> &str {
     &text[..text.floor_char_boundary(80)]
 }
-
-/// Refuses each of these fields, unless it is absent, null, empty or one of its neutral values (as JSON).
-pub fn refuse_unsupported(body: &Value, fields: &[(&str, &[&str])]) -> Result<()> {
-    for (field, neutral) in fields {
-        let value = &body[field];
-        let is_neutral = |json: &&str| {
-            let neutral: Value = serde_json::from_str(json).expect("neutral values are JSON");
-            *value == neutral || value.as_f64().is_some_and(|number| Some(number) == neutral.as_f64())
-        };
-        if !["null", "[]", "{}", "\"\""].iter().chain(*neutral).any(is_neutral) {
-            let unless = if neutral.is_empty() {
-                String::new()
-            } else {
-                format!(", except as {}", neutral.join(" or "))
-            };
-            return Err(ApiError::invalid(field, format!("is not supported{unless}")));
-        }
-    }
-    Ok(())
-}

@@ -5,6 +5,7 @@ use super::{
     cost::Timing,
     error::{ApiError, Result},
     structure::Constraint,
+    verdict::Verdict,
 };
 use crate::{
     driver::{Events, Times},
@@ -12,7 +13,7 @@ use crate::{
     scheduler::{End, Event, Request, Token},
     text::{
         Decoder, Guide, StopStrings,
-        thinking::{Budget, Reader, Split, Thinking},
+        format::{Budget, CallEvent, ExpectedReply, Reader, Reading, Symbol},
     },
     traces,
 };
@@ -36,10 +37,8 @@ pub struct GenerationRequest {
     pub score_prompt: bool,
     /// The text begins a new message, rather than continuing the prompt's.
     pub starts_afresh: bool,
-    /// Special tokens to spell out in the text, because they mark thinking or tool calls.
-    pub markers: Vec<u32>,
-    /// Present if thinking is to be told from the answer.
-    pub thinking: Option<Thinking>,
+    /// Present for a conversation, whose reply is split into thinking, text and calls.
+    pub expected: Option<ExpectedReply>,
 }
 
 impl GenerationRequest {
@@ -70,6 +69,8 @@ pub struct Piece {
     pub text: String,
     /// Thinking, which comes before `text`. Stop strings do not apply to it.
     pub thought: String,
+    /// What has come of calls, which follow `text`. Stop strings do not apply to them either.
+    pub calls: Vec<CallEvent>,
     /// How many tokens, up to this one, have newly turned out to be thinking.
     pub thought_tokens: usize,
     /// These three are in the last piece.
@@ -88,7 +89,7 @@ struct Generation {
     reader: Option<Reader>,
     stops: StopStrings,
     end_ids: Vec<u32>,
-    markers: Vec<u32>,
+    verdict: Verdict,
     times: Arc<Times>,
     trace: traces::Generation,
     generated: u32,
@@ -101,6 +102,7 @@ pub async fn start(
     requests: Vec<GenerationRequest>,
     constraint: Option<Constraint>,
 ) -> Result<Vec<Pieces>> {
+    let schema = constraint.as_ref().and_then(|constraint| constraint.schema.clone());
     let mut guides = match constraint {
         Some(constraint) if requests.iter().any(|request| request.ignore_eos) => {
             let complaint = format!("cannot go with `{}`, whose answers have an end", constraint.field);
@@ -109,8 +111,11 @@ pub async fn start(
         Some(constraint) => constraint.compile(&accepted.service, requests.len()).await?,
         None => Vec::new(),
     };
-    let all =
-        try_join_all(requests.into_iter().map(|request| submit(accepted, request, guides.pop()))).await?;
+    let submitted = requests.into_iter().map(|request| {
+        let verdict = Verdict::new(schema.clone(), request.expected.clone());
+        submit(accepted, request, guides.pop(), verdict)
+    });
+    let all = try_join_all(submitted).await?;
     accepted.outwait_recovery().await?;
     Ok(all)
 }
@@ -119,7 +124,12 @@ pub async fn collect(generations: Vec<Pieces>) -> Result<Vec<Vec<Piece>>> {
     try_join_all(generations.into_iter().map(TryStreamExt::try_collect)).await
 }
 
-async fn submit(accepted: &Accepted, request: GenerationRequest, guide: Option<Guide>) -> Result<Pieces> {
+async fn submit(
+    accepted: &Accepted,
+    request: GenerationRequest,
+    guide: Option<Guide>,
+    verdict: Verdict,
+) -> Result<Pieces> {
     let service = &accepted.service;
     let GenerationRequest { prompt, max_new_tokens, score_prompt, .. } = request;
     let max_new_tokens = if accepted.prefill_only { 0 } else { max_new_tokens };
@@ -129,7 +139,7 @@ async fn submit(accepted: &Accepted, request: GenerationRequest, guide: Option<G
     histogram!("tgi_request_input_length").record(prompt.len() as f64);
     histogram!("tgi_request_max_new_tokens").record(max_new_tokens as f64);
     let (times, trace) = (Arc::new(Times::queued_now(accepted.at)), accepted.trace.generation(prompt.len()));
-    let budget = request.thinking.and_then(|thinking| Budget::of(thinking, &service.text.vocabulary));
+    let budget = request.expected.as_ref().and_then(Budget::of);
     let guide = guide.map(|guide| guide.within(budget));
     let mask = guide.as_ref().map(Guide::first_mask);
     let salts = accepted.salts.clone();
@@ -140,10 +150,10 @@ async fn submit(accepted: &Accepted, request: GenerationRequest, guide: Option<G
         events: service.driver.submit(sequence, request.sampling, guide, times.clone()).await?,
         accepted: accepted.clone(),
         decoder,
-        reader: request.thinking.map(Reader::new),
+        reader: request.expected.as_ref().map(ExpectedReply::reader),
         stops: StopStrings::new([&request.stops, model_stops].concat(), request.keep_stop),
         end_ids,
-        markers: request.markers,
+        verdict,
         times,
         trace,
         generated: 0,
@@ -176,37 +186,52 @@ impl Generation {
         };
         let (began, method) = (Instant::now(), if self.generated == 0 { "prefill" } else { "decode" });
         self.generated += u32::from(token.is_some());
-        let vocabulary = &self.accepted.service.text.vocabulary;
-        let is_shown =
-            |id| self.markers.contains(&id) || !(vocabulary.is_special(id) || self.end_ids.contains(&id));
-        let visible = token.as_ref().filter(|token| is_shown(token.id));
-        let mut text = visible.map(|token| self.decoder.push(token.id)).unwrap_or_default();
-        if end.is_some() {
-            text += &self.decoder.flush();
-        }
-        let Split { thought, answer, thought_tokens } = match &mut self.reader {
-            Some(reader) => reader.push(&text, end.is_some()),
-            None => Split { answer: text, ..Split::default() },
-        };
-        let (mut text, mut stopped) = self.stops.push(&answer);
-        let hidden = token.as_ref().filter(|token| !is_shown(token.id) && end != Some(End::EndToken));
-        if let Some(token) = hidden.filter(|_| !stopped && thought_tokens == 0) {
-            let (released, matched) = self.stops.push_hidden(&vocabulary.decode(&[token.id]));
-            text += &released;
-            stopped = matched;
-        }
+        let (Reading { thought, text, calls, thought_tokens }, stopped) = self.read(token.as_ref(), end);
+        self.verdict.follow(&text, &calls);
         let finish = match end {
             _ if stopped => Some(Finish::StopString),
             Some(End::Length) => Some(Finish::Length),
             Some(End::EndToken) => Some(Finish::EndToken),
             None => None,
         };
-        if finish.is_some() {
+        histogram!("tgi_batch_decode_duration", "method" => method).record(began.elapsed());
+        let finish = match finish {
+            Some(Finish::EndToken) if !self.verdict.is_valid().await? => Some(Finish::Length),
+            finish => finish,
+        };
+        let (stop_string, timing) = (self.stops.matched.take(), finish.map(|finish| self.succeed(finish)));
+        Ok(Piece { scored, token, text, thought, calls, thought_tokens, stop_string, finish, timing })
+    }
+
+    /// Turns a token into what can be sent, and says whether a stop string has matched.
+    fn read(&mut self, token: Option<&Token>, end: Option<End>) -> (Reading, bool) {
+        let vocabulary = &self.accepted.service.text.vocabulary;
+        let id = token.map(|token| token.id).filter(|id| !self.end_ids.contains(id));
+        let (special, plain) =
+            (id.filter(|&id| vocabulary.is_special(id)), id.filter(|&id| !vocabulary.is_special(id)));
+        let mut text = plain.map(|id| self.decoder.push(id)).unwrap_or_default();
+        if end.is_some() {
+            text += &self.decoder.flush();
+        }
+        let mut reading = match &mut self.reader {
+            Some(reader) => {
+                reader.push(text.chars().map(Symbol::Char).chain(special.map(Symbol::Token)), end.is_some())
+            }
+            None => Reading { text, ..Reading::default() },
+        };
+
+        let (mut text, mut stopped) = self.stops.push(&reading.text);
+        if let Some(id) = special.filter(|_| !stopped && reading.thought_tokens == 0) {
+            let (released, matched) = self.stops.push_hidden(&vocabulary.decode(&[id]));
+            text += &released;
+            stopped = matched;
+        }
+        if stopped {
+            reading.calls.clear();
+        } else if end.is_some() || !reading.calls.is_empty() {
             text += &self.stops.release();
         }
-        histogram!("tgi_batch_decode_duration", "method" => method).record(began.elapsed());
-        let (stop_string, timing) = (self.stops.matched.take(), finish.map(|finish| self.succeed(finish)));
-        Ok(Piece { scored, token, text, thought, thought_tokens, stop_string, finish, timing })
+        (Reading { text, ..reading }, stopped)
     }
 
     fn succeed(&mut self, finish: Finish) -> Timing {

@@ -6,6 +6,7 @@ mod agents;
 mod body;
 mod caller;
 mod connections;
+mod conversation;
 mod cost;
 mod error;
 mod fields;
@@ -22,6 +23,7 @@ mod sse;
 mod structure;
 mod tgi;
 mod validate;
+mod verdict;
 
 use crate::{
     driver::Rejection,

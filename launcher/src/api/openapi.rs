@@ -99,8 +99,13 @@ pub struct GenerateParameters {
 #[derive(ToSchema)]
 #[schema(examples(json!({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 20})))]
 pub struct ChatRequest {
+    /// A last message from the assistant is continued
+    #[schema(min_items = 1)]
+    messages: Vec<Message>,
+    tools: Option<Vec<Tool>>,
+    tool_choice: Option<ToolChoice>,
     #[serde(flatten)]
-    conversation: openai::ConversationFields,
+    conversation: super::conversation::ConversationOptions,
     #[serde(flatten)]
     own: openai::ChatFields,
     #[serde(flatten)]
@@ -154,7 +159,7 @@ pub struct Message {
     /// An earlier answer's thinking. It may also be named `reasoning_content`
     reasoning: Option<String>,
     name: Option<String>,
-    tool_calls: Option<Vec<openai::PastCall>>,
+    tool_calls: Option<Vec<PastCall>>,
     tool_call_id: Option<String>,
 }
 
@@ -173,13 +178,39 @@ pub struct TextPart {
 }
 
 #[derive(ToSchema)]
+pub struct PastCall {
+    id: Option<String>,
+    function: PastFunction,
+}
+
+#[derive(ToSchema)]
+pub struct PastFunction {
+    name: String,
+    /// A JSON object, or its text
+    arguments: Option<Value>,
+}
+
+/// A tool of the type `custom`, which takes free text, has `custom` in place of `function`
+#[derive(ToSchema)]
 pub struct Tool {
     #[schema(pattern = "^function$")]
     r#type: Option<String>,
-    function: openai::FunctionFields,
+    function: Function,
 }
 
-/// `auto`, `none`, `required`, or one function
+#[derive(ToSchema)]
+pub struct Function {
+    #[schema(min_length = 1)]
+    name: String,
+    description: Option<String>,
+    /// A JSON Schema of the arguments
+    #[schema(value_type = Option<Object>)]
+    parameters: Option<Value>,
+    /// Refuses a schema that is not valid, or that nothing fits
+    strict: Option<bool>,
+}
+
+/// `auto`, `none`, `required`, one function, or an object of the type `allowed_tools`
 #[derive(ToSchema)]
 #[serde(untagged)]
 pub enum ToolChoice {

@@ -33,7 +33,6 @@ pub struct Constraint {
     pub field: &'static str,
     pub grammar: Grammar,
     /// That of a JSON format, which the finished answer must fit.
-    #[allow(dead_code, reason = "the finish reason does not depend on it yet")]
     pub schema: Option<Arc<Schema>>,
 }
 
@@ -84,9 +83,12 @@ pub fn json_schema(service: &Service, field: &'static str, given: Value) -> Resu
         return Err(ApiError::invalid(field, "must hold a JSON Schema, which is an object"));
     }
     check_allowed(service, field, schema.to_string().len())?;
-    let refuse = |cause| ApiError::invalid(field, format!("cannot be enforced: {cause}"));
-    let schema = Arc::new(Schema::new(&schema, true).map_err(refuse)?);
+    let schema = Arc::new(Schema::new(&schema, true).map_err(|cause| unenforceable(field, &cause))?);
     Ok(Constraint { field, grammar: Grammar::Json(schema.clone()), schema: Some(schema) })
+}
+
+pub fn unenforceable(field: &str, cause: &str) -> ApiError {
+    ApiError::invalid(field, format!("cannot be enforced: {cause}"))
 }
 
 pub fn check_allowed(service: &Service, field: &str, bytes: usize) -> Result<()> {
@@ -104,7 +106,7 @@ impl Constraint {
     /// One guide for each of `count` answers.
     pub async fn compile(self, service: &Arc<Service>, count: usize) -> Result<Vec<Guide>> {
         let Self { field, grammar, .. } = self;
-        let refuse = move |cause| ApiError::invalid(field, format!("cannot be enforced: {cause}"));
+        let refuse = move |cause: String| unenforceable(field, &cause);
         service
             .on_grammar_worker(grammar.bytes(), move |service| {
                 Ok(vec![service.text.grammars.compile(grammar).map_err(refuse)?; count])

@@ -28,8 +28,8 @@ pub struct Inspection {
 pub async fn inspect(processes: &mut Processes, settings: &Settings) -> Result<Inspection, Failure> {
     let mut findings = processes.probe(settings.probe.clone()).await?;
     let (files, vocabulary) = (findings.text.take().unwrap_or_default(), findings.vocabulary);
-    let styles = settings.styles.clone();
-    let text = tokio::task::spawn_blocking(move || Text::load(&files, vocabulary, &styles))
+    let formats = settings.formats.clone();
+    let text = tokio::task::spawn_blocking(move || Text::load(&files, vocabulary, &formats))
         .await
         .expect("loading does not panic");
     let text = text.map_err(|problems| findings.problems.extend(problems));

@@ -64,7 +64,7 @@ pub struct ServeFlags {
     #[arg(long, env = "SHARDLINE_GENERATION_CONFIG", default_value = "auto", value_name = "auto|none|PATH", help_heading = MODEL)]
     pub generation_config: String,
     #[command(flatten, next_help_heading = MODEL)]
-    pub styles: crate::text::StyleFlags,
+    pub formats: crate::text::format::FormatFlags,
     /// Replaces the model's rotary scaling [default: linear, if --rope-factor is given]
     #[arg(long, env, value_parser = ["linear", "dynamic"], help_heading = MODEL)]
     pub rope_scaling: Option<String>,

@@ -10,7 +10,7 @@ use crate::{
     proto::control,
     scheduler::Shortcuts,
     supervisor::{Cluster, Policy},
-    text::StyleFlags,
+    text::format::FormatFlags,
     traces::Collector,
 };
 use axum::http::{HeaderValue, Uri};
@@ -47,7 +47,7 @@ pub struct Settings {
     pub options: api::Options,
     pub policy: Policy,
     pub shortcuts: Shortcuts,
-    pub styles: StyleFlags,
+    pub formats: FormatFlags,
     pub socket_prefix: Option<PathBuf>,
     pub drain_timeout: Duration,
 }
@@ -165,7 +165,7 @@ impl TryFrom<ServeFlags> for Settings {
             options,
             policy: Policy { max_restarts: flags.max_restarts, step_timeout: flags.step_timeout },
             shortcuts: Shortcuts { prefix_caching: flags.prefix_caching, guesses: flags.speculate as usize },
-            styles: flags.styles,
+            formats: flags.formats,
             socket_prefix: flags.shard_uds_path,
             drain_timeout: flags.graceful_termination_timeout,
         })

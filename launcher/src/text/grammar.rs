@@ -2,9 +2,9 @@
 
 use super::{
     Vocabulary,
+    format::Budget,
     lark::{Definitions, Lark},
     schema::{Notation, Schema},
-    thinking::Budget,
 };
 use llguidance::{
     Matcher, ParserFactory,
@@ -197,15 +197,10 @@ fn brief(error: impl ToString) -> String {
 #[cfg(test)]
 pub mod tests {
     use super::*;
-    use crate::text::tests::{sentencepiece, with_special};
+    use crate::text::tests::sentencepiece;
     use std::{collections::BTreeMap, sync::Mutex};
 
-    /// Whether the grammar lets a model write this text and then end.
-    pub fn admits(grammar: Grammar, text: &str) -> bool {
-        admits_in(&with_special(&[]), grammar, text)
-    }
-
-    /// The vocabulary must come from [`with_special`].
+    /// The vocabulary must come from `with_special`.
     pub fn guide(vocabulary: &Arc<Vocabulary>, grammar: Grammar) -> Guide {
         // Setting a vocabulary up takes far longer than a grammar does.
         static KNOWN: Mutex<BTreeMap<String, Arc<Grammars>>> = Mutex::new(BTreeMap::new());
@@ -221,11 +216,7 @@ pub mod tests {
         mask[id as usize / 8] >> (id % 8) & 1 == 1
     }
 
-    /// The vocabulary must come from [`with_special`].
-    pub fn admits_in(vocabulary: &Arc<Vocabulary>, grammar: Grammar, text: &str) -> bool {
-        follows(vocabulary, guide(vocabulary, grammar), text)
-    }
-
+    /// Whether the grammar lets a model write this text and then end.
     pub fn follows(vocabulary: &Vocabulary, mut guide: Guide, text: &str) -> bool {
         let end = vocabulary.special_id("</s>").unwrap();
         let mut mask = guide.first_mask();

@@ -12,9 +12,7 @@ pub const NOTHING: &str = r"/[^\s\S]/";
 pub const ANY_BYTES: &str = r"~/[^\s\S]/";
 /// llguidance numbers a grammar's symbols with 16 bits, and makes some of its own.
 const MAX_NAMES: usize = 40_000;
-const TERMINALS: &str = "TEXT: /(.|\\n)*/\nGAP: /[ \\n]/\nCOMMA: /, ?/\nCOLON: /: ?/";
-/// A rule's parameter has a bit for each item.
-pub const MOST_TRACKED: usize = 64;
+const TERMINALS: &str = "TEXT: /(.|\\n)*/";
 
 pub struct Lark<'a> {
     vocabulary: &'a Vocabulary,
@@ -97,6 +95,11 @@ impl<'a> Lark<'a> {
             // A text that does not fit yet must not run on past a marker.
             body += &format!(r#" & ~({ANY_BYTES} {} ~"")"#, quoted(marker));
         }
+        self.lazy(body)
+    }
+
+    /// A lexeme that ends at its first match.
+    pub fn lazy(&mut self, body: String) -> String {
         self.shared("rule", "[lazy]", body)
     }
 
@@ -167,39 +170,5 @@ impl<'a> Lark<'a> {
             self.names.insert(key.clone(), name);
         }
         self.names[&key].clone()
-    }
-
-    /// The items in any order, then `end`. The first `required` must come. Each of the first `distinct`
-    /// comes at most once, as far as [`MOST_TRACKED`] goes.
-    pub fn any_order(
-        &mut self,
-        items: &[String],
-        required: usize,
-        distinct: usize,
-        separator: &str,
-        end: &str,
-    ) -> String {
-        let (required, distinct) = (required.min(MOST_TRACKED), distinct.min(MOST_TRACKED));
-        if items.is_empty() {
-            return end.into();
-        } else if distinct == 0 {
-            return format!("({0} ({separator} {0})*)? {end}", either(items));
-        }
-        let rest = self.new_name("rest");
-        let (mut first, mut later) = match required {
-            0 => (vec![end.to_owned()], vec![end.to_owned()]),
-            _ => (Vec::new(), vec![format!("{end} %if is_ones([0:{required}])")]),
-        };
-        for (bit, item) in items.iter().enumerate() {
-            if bit < distinct {
-                first.push(format!("{item} {rest}::{:#x}", 1u64 << bit));
-                later.push(format!("{separator} {item} {rest}::set_bit({bit}) %if bit_clear({bit})"));
-            } else {
-                first.push(format!("{item} {rest}::0x0"));
-                later.push(format!("{separator} {item} {rest}::_"));
-            }
-        }
-        self.define(&format!("{rest}::_ "), &later.join(" | "));
-        self.rule(first.join(" | "))
     }
 }

@@ -1,34 +1,29 @@
 //! Between text and token ids: the tokenizer, chat templates, streamed decoding and stop strings.
 
-mod chat;
+pub mod chat;
+mod control;
+pub mod conversation;
 mod decoder;
-mod effort;
+pub mod format;
 mod grammar;
 mod lark;
-#[allow(dead_code, reason = "calls are not compiled with it yet")]
 pub mod schema;
-#[cfg(test)]
-mod scripted;
 mod stop;
-mod styles;
-mod template;
-pub mod thinking;
-pub mod tools;
 
 use crate::proto::control::{Problem, TextFiles};
-pub use chat::{Chat, Conversation, THOUGHT_KEYS};
+use chat::{Chat, ChatError};
+pub use control::PlacedId;
+use control::Spellings;
 pub use decoder::Decoder;
-pub use effort::Effort;
+use format::{Evidence, FormatFlags};
 pub use grammar::{Grammar, Grammars, Guide};
 pub use schema::Schema;
 use std::{
     collections::{HashMap, HashSet},
-    ops::Range,
     path::Path,
     sync::Arc,
 };
 pub use stop::StopStrings;
-pub use styles::StyleFlags;
 use tokenizers::Tokenizer;
 use tracing::warn;
 
@@ -43,7 +38,7 @@ pub struct Text {
 
 impl Text {
     /// `model_vocabulary` is the number of ids that the model has, or 0 if that is unknown.
-    pub fn load(files: &TextFiles, model_vocabulary: u32, styles: &StyleFlags) -> Result<Self, Vec<Problem>> {
+    pub fn load(files: &TextFiles, model_vocabulary: u32, flags: &FormatFlags) -> Result<Self, Vec<Problem>> {
         // Some files make the library panic rather than fail.
         let parsed = std::panic::catch_unwind(|| Vocabulary::parse(&files.tokenizer_json));
         let vocabulary =
@@ -51,43 +46,39 @@ impl Text {
                 let hint = "Download it again, or point `--tokenizer` at the base model";
                 problem("tokenizer", &files.tokenizer_path, format!("is not a tokenizer: {cause}"), hint)
             });
-        let chat = files.chat_template.as_ref().map(|source| {
-            Chat::new(source, files.tool_template.as_deref(), &files.special_tokens).map_err(|cause| {
-                let hint = "Repair it, or give another with `--chat-template`";
-                problem(
-                    "chat_template",
-                    &files.chat_template_path,
-                    format!("has a broken chat template: {cause}"),
-                    hint,
-                )
-            })
-        });
-        let (vocabulary, chat) = match (vocabulary, chat.transpose()) {
-            (Ok(vocabulary), Ok(chat)) => (vocabulary, chat),
-            // A tokenizer that could not even be read has been reported by the probe.
-            (vocabulary, chat) => {
-                let unparsed = vocabulary.err().filter(|_| !files.tokenizer_json.is_empty());
-                return Err(unparsed.into_iter().chain(chat.err()).collect());
+        let vocabulary = Arc::new(match vocabulary {
+            Ok(vocabulary) => vocabulary,
+            Err(unparsed) => {
+                // A tokenizer that could not even be read has been reported by the probe.
+                let unparsed = Some(unparsed).filter(|_| !files.tokenizer_json.is_empty());
+                let broken = files
+                    .chat_template
+                    .as_ref()
+                    .and_then(|source| chat::check(source, &files.special_tokens).err());
+                return Err(unparsed
+                    .into_iter()
+                    .chain(broken.map(|error| chat_problem(files, error)))
+                    .collect());
             }
-        };
-
-        let chat = match (chat, styles.first_given()) {
-            (Some(chat), _) => chat.overruled(styles).map(Some),
-            (None, Some(flag)) => Err(format!("`{flag}` needs a chat template, and the model has none")),
-            (None, None) => Ok(None),
-        };
-        let chat = chat.map_err(|message| {
-            let hint = "Leave the flag out, or give a template that suits it with `--chat-template`".into();
-            vec![Problem { kind: "chat_template".into(), subject: "chat_template".into(), message, hint }]
-        })?;
-
+        });
         let own_end =
             files.special_tokens.get("eos_token").and_then(|token| vocabulary.tokenizer.token_to_id(token));
         let mut end_ids: Vec<_> = files.end_ids.iter().copied().chain(own_end).collect();
-        if chat.as_ref().is_some_and(|chat| chat.thinking == Some(thinking::Style::Harmony)) {
-            end_ids
-                .extend(thinking::harmony::LAST_TOKENS.iter().filter_map(|last| vocabulary.special_id(last)));
-        }
+
+        let declared = files.response_template.as_ref().and_then(|json| json.parse().ok());
+        let evidence =
+            Evidence { vocabulary: &vocabulary, end_ids: &end_ids, flags, declared: declared.as_ref() };
+        let chat = match (&files.chat_template, flags.first_given()) {
+            (Some(source), _) => {
+                Chat::new(source, files.tool_template.as_deref(), &files.special_tokens, &evidence).map(Some)
+            }
+            (None, Some(flag)) => {
+                Err(ChatError::Flags(format!("`{flag}` needs a chat template, and the model has none")))
+            }
+            (None, None) => Ok(None),
+        };
+        let chat = chat.map_err(|error| vec![chat_problem(files, error)])?;
+        end_ids.extend(chat.iter().flat_map(|chat| chat.format(true).end_ids()));
         end_ids.sort_unstable();
         end_ids.dedup();
         let known = vocabulary.tokenizer.get_vocab_size(true);
@@ -101,7 +92,6 @@ impl Text {
                 "The end token {id} is outside the model's {model_vocabulary} tokens, so it will end no answer"
             );
         }
-        let vocabulary = Arc::new(vocabulary);
         let grammars = Grammars::new(vocabulary.clone(), model_vocabulary, &end_ids);
         Ok(Self { vocabulary, chat, grammars, end_ids, sampling_defaults: files.sampling_defaults.clone() })
     }
@@ -111,6 +101,24 @@ impl Text {
 pub fn json_line(value: &impl serde::Serialize) -> String {
     let line = serde_json::to_string(value).expect("a reply's keys are strings");
     line.replace('\u{85}', "\\u0085").replace('\u{2028}', "\\u2028").replace('\u{2029}', "\\u2029")
+}
+
+fn chat_problem(files: &TextFiles, error: ChatError) -> Problem {
+    match error {
+        ChatError::Template(cause) => {
+            let hint = "Repair it, or give another with `--chat-template`";
+            problem(
+                "chat_template",
+                &files.chat_template_path,
+                format!("has a broken chat template: {cause}"),
+                hint,
+            )
+        }
+        ChatError::Flags(message) => {
+            let hint = "Leave the flag out, or give a template that suits it with `--chat-template`".into();
+            Problem { kind: "chat_template".into(), subject: "chat_template".into(), message, hint }
+        }
+    }
 }
 
 fn problem(kind: &str, path: &str, what: String, hint: &str) -> Problem {
@@ -126,6 +134,9 @@ fn problem(kind: &str, path: &str, what: String, hint: &str) -> Problem {
 pub struct Vocabulary {
     tokenizer: Tokenizer,
     special: HashSet<u32>,
+    special_spellings: Spellings,
+    /// The special token that stands for a character that the vocabulary lacks.
+    unknown_id: Option<u32>,
     /// What the tokenizer puts in front of every text, such as a start token.
     start_ids: Vec<u32>,
     /// A plain token to decode others after, since some tokenizers strip the first one's space.
@@ -138,12 +149,17 @@ impl Vocabulary {
         // Settings left over from training would silently cut prompts, or pad them.
         tokenizer.with_truncation(None)?.with_padding(None);
         let added = tokenizer.get_added_tokens_decoder();
-        let special = added.into_iter().filter(|(_, token)| token.special).map(|(id, _)| id).collect();
+        let special = added.iter().filter(|(_, token)| token.special);
+        let special_spellings =
+            Spellings::new(special.clone().map(|(&id, token)| (id, token.content.as_str())));
+        let special: HashSet<_> = special.map(|(&id, _)| id).collect();
+        let unassigned = tokenizer.encode_fast("\u{10fffd}", false).unwrap_or_default();
+        let unknown_id = unassigned.get_ids().iter().copied().find(|id| special.contains(id));
         let sample = tokenizer.encode("a", true)?;
         let starts = sample.get_special_tokens_mask().iter().take_while(|&&added| added == 1).count();
         let (start_ids, rest) = sample.get_ids().split_at(starts);
         let (start_ids, anchor) = (start_ids.to_vec(), rest.iter().copied().take(1).collect());
-        Ok(Self { tokenizer, special, start_ids, anchor })
+        Ok(Self { tokenizer, special, special_spellings, unknown_id, start_ids, anchor })
     }
 
     /// With `add_special`, adds the start token unless the text begins with it already.
@@ -154,11 +170,7 @@ impl Vocabulary {
     }
 
     /// Like [`Self::encode`], with the bytes of the text that each token stands for.
-    pub fn encode_with_offsets(
-        &self,
-        text: &str,
-        add_special: bool,
-    ) -> Result<Vec<(u32, Range<usize>)>, String> {
+    pub fn encode_with_offsets(&self, text: &str, add_special: bool) -> Result<Vec<PlacedId>, String> {
         let encoding = self.tokenizer.encode(text, add_special).map_err(|error| error.to_string())?;
         let doubled = self.doubled_start(encoding.get_ids(), add_special);
         let places = encoding.get_offsets().iter().map(|&(start, stop)| start..stop);
@@ -178,6 +190,16 @@ impl Vocabulary {
     /// The special token that is spelled so, if there is one.
     pub fn special_id(&self, spelling: &str) -> Option<u32> {
         self.tokenizer.token_to_id(spelling).filter(|&id| self.is_special(id))
+    }
+
+    /// Whether the tokenizer has an added token, special or not, that is spelled so.
+    fn is_added(&self, spelling: &str) -> bool {
+        self.tokenizer.get_added_vocabulary().get_vocab().contains_key(spelling)
+    }
+
+    /// Whether this token of the text stands for characters that the vocabulary lacks.
+    fn is_unknown(&self, (id, span): &PlacedId, text: &str) -> bool {
+        self.unknown_id == Some(*id) && !text[span.clone()].contains(&self.decode(&[*id]))
     }
 
     pub fn is_special(&self, id: u32) -> bool {
@@ -259,12 +281,18 @@ pub mod tests {
 
     /// Like [`byte_level`], with an end token `</s>` and these special tokens.
     pub fn with_special(markers: &[&str]) -> Arc<Vocabulary> {
+        with_added(markers, &[])
+    }
+
+    /// Like [`with_special`], with further added tokens that are not special.
+    pub fn with_added(special: &[&str], plain: &[&str]) -> Arc<Vocabulary> {
         let mut description = serde_json::to_value(&byte_level().tokenizer).unwrap();
-        let token = |(content, id)| {
-            json!({"id": id, "content": content, "special": true, "single_word": false, "lstrip": false,
+        let token = |(content, id): (&&str, u32)| {
+            json!({"id": id, "content": content, "special": !plain.contains(content), "single_word": false, "lstrip": false,
                 "rstrip": false, "normalized": false})
         };
-        description["added_tokens"] = ["</s>"].iter().chain(markers).zip(257..).map(token).collect();
+        description["added_tokens"] =
+            ["</s>"].iter().chain(special).chain(plain).zip(257..).map(token).collect();
         build(description)
     }
 
@@ -272,7 +300,7 @@ pub mod tests {
         pieces.zip(0..).collect::<Vec<(String, u32)>>().into_iter().collect()
     }
 
-    fn build(description: serde_json::Value) -> Arc<Vocabulary> {
+    pub fn build(description: serde_json::Value) -> Arc<Vocabulary> {
         Arc::new(Vocabulary::parse(&description.to_string()).unwrap())
     }
 

@@ -26,9 +26,8 @@ def read_text_files(
         loaded = tokenizer.load(tokenizer_path, config, family, settings.model.trust_remote_code)
         text.tokenizer_path, text.tokenizer_json = str(loaded.path), loaded.json
         text.special_tokens.update(loaded.special_tokens)
-    for key in ("response_template", "response_schema"):
-        if config.get(key) is not None:
-            setattr(text, key, json.dumps(config[key]))
+    if config.get("response_template") is not None:
+        text.response_template = json.dumps(config["response_template"])
 
     with problems.collecting():
         source, named = _find_chat_templates(settings, path.parent, config_path, config)

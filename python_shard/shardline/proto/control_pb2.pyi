@@ -310,7 +310,7 @@ class RankPlan(_message.Message):
     def __init__(self, weight_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., workspace_bytes: _Optional[int] = ..., runtime_bytes: _Optional[int] = ...) -> None: ...
 
 class TextFiles(_message.Message):
-    __slots__ = ("tokenizer_path", "tokenizer_json", "chat_template_path", "chat_template", "special_tokens", "end_ids", "tool_template", "sampling_defaults", "response_template", "response_schema")
+    __slots__ = ("tokenizer_path", "tokenizer_json", "chat_template_path", "chat_template", "special_tokens", "end_ids", "tool_template", "sampling_defaults", "response_template")
     class SpecialTokensEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -334,7 +334,6 @@ class TextFiles(_message.Message):
     TOOL_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_DEFAULTS_FIELD_NUMBER: _ClassVar[int]
     RESPONSE_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
-    RESPONSE_SCHEMA_FIELD_NUMBER: _ClassVar[int]
     tokenizer_path: str
     tokenizer_json: str
     chat_template_path: str
@@ -344,8 +343,7 @@ class TextFiles(_message.Message):
     tool_template: str
     sampling_defaults: _containers.ScalarMap[str, float]
     response_template: str
-    response_schema: str
-    def __init__(self, tokenizer_path: _Optional[str] = ..., tokenizer_json: _Optional[str] = ..., chat_template_path: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., end_ids: _Optional[_Iterable[int]] = ..., tool_template: _Optional[str] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., response_template: _Optional[str] = ..., response_schema: _Optional[str] = ...) -> None: ...
+    def __init__(self, tokenizer_path: _Optional[str] = ..., tokenizer_json: _Optional[str] = ..., chat_template_path: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., end_ids: _Optional[_Iterable[int]] = ..., tool_template: _Optional[str] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., response_template: _Optional[str] = ...) -> None: ...
 
 class ShardJob(_message.Message):
     __slots__ = ("deployment", "rank", "generation", "socket_path", "rendezvous_path", "heartbeat_seconds", "gpu", "network")

@@ -1,24 +1,28 @@
 //! An answer as a list of blocks: thinking, text and calls, in the order that the model wrote them.
 
 use crate::{
-    api::generation::{Finish, Piece},
-    text::tools::{CallParser, Part},
+    api::{
+        conversation::{CallNames, Offered},
+        generation::{Finish, Piece},
+    },
+    text::format::CallEvent,
 };
 
-#[derive(PartialEq)]
 pub enum Kind {
     Thought,
     Text,
-    Call { id: String, name: String },
+    Call { id: String, tool: Offered },
 }
 
 pub struct Block {
     pub kind: Kind,
-    /// Of a call, its arguments: a JSON object.
+    /// Of a call, its arguments, which join to a JSON object.
     pub text: String,
+    /// Whether the answer broke off in this block.
+    pub is_cut: bool,
 }
 
-/// What happened to the block with this index. One ends before the next begins, and a call grows once.
+/// What happened to the block with this index. One ends before the next begins.
 pub enum Change {
     Began(usize),
     Grew(usize, String),
@@ -38,13 +42,15 @@ pub struct Answer {
     pub thought_tokens: usize,
     pub finish: Option<Finish>,
     pub stop_string: Option<String>,
-    parser: Option<CallParser>,
+    call_names: CallNames,
+    streaming: bool,
     last_is_open: bool,
 }
 
 impl Answer {
-    pub fn new(model: String, prompt_tokens: usize, parser: Option<CallParser>) -> Self {
-        Self { id: format!("{:032x}", fastrand::u128(..)), model, prompt_tokens, parser, ..Self::default() }
+    pub fn new(model: String, prompt_tokens: usize, call_names: CallNames, streaming: bool) -> Self {
+        let id = format!("{:032x}", fastrand::u128(..));
+        Self { id, model, prompt_tokens, call_names, streaming, ..Self::default() }
     }
 
     pub fn has_called(&self) -> bool {
@@ -57,46 +63,73 @@ impl Answer {
         self.cached_tokens += piece.timing.map_or(0, |timing| timing.cached_tokens);
         (self.finish, self.stop_string) = (piece.finish, piece.stop_string);
 
-        let mut written = vec![(Kind::Thought, piece.thought)];
-        match &mut self.parser {
-            None => written.push((Kind::Text, piece.text)),
-            Some(parser) => {
-                let style = parser.style();
-                written.extend(parser.push(&piece.text, piece.finish.is_some()).into_iter().map(|part| {
-                    match part {
-                        Part::Text(text) => (Kind::Text, text),
-                        Part::Call { name, arguments } => {
-                            (Kind::Call { id: style.new_call_id(), name }, arguments)
-                        }
-                    }
-                }));
+        let mut changes = Vec::new();
+        self.write(Kind::Thought, piece.thought, &mut changes);
+        self.write(Kind::Text, piece.text, &mut changes);
+        for event in piece.calls {
+            match event {
+                CallEvent::Began { name } if self.streaming => self.begin_call(&name, &mut changes),
+                CallEvent::Arguments(text) if self.streaming => self.grow(text, &mut changes),
+                CallEvent::Ended { .. } if self.streaming => self.close(false, &mut changes),
+                CallEvent::BrokeOff { .. } if self.is_in_call() => self.close(true, &mut changes),
+                // A whole reply holds only finished calls, and the text of one that broke off.
+                CallEvent::Began { .. } | CallEvent::Arguments(_) => {}
+                CallEvent::Ended { name, arguments } => {
+                    self.begin_call(&name, &mut changes);
+                    self.grow(arguments, &mut changes);
+                    self.close(false, &mut changes);
+                }
+                CallEvent::BrokeOff { text } => self.write(Kind::Text, text, &mut changes),
             }
         }
-        let mut changes = Vec::new();
-        for (kind, text) in written.into_iter().filter(|(_, text)| !text.is_empty()) {
-            self.write(kind, text, &mut changes);
+        if let Some(finish) = self.finish {
+            self.close(finish == Finish::Length, &mut changes);
         }
-        changes.extend(self.finish.and_then(|_| self.close()));
         changes
     }
 
+    /// Whether the block with this index is still being written.
+    pub fn is_open(&self, index: usize) -> bool {
+        self.last_is_open && index + 1 == self.blocks.len()
+    }
+
+    fn is_in_call(&self) -> bool {
+        self.last_is_open && self.blocks.last().is_some_and(|last| matches!(last.kind, Kind::Call { .. }))
+    }
+
     fn write(&mut self, kind: Kind, text: String, changes: &mut Vec<Change>) {
-        let is_call = matches!(kind, Kind::Call { .. });
-        if !(self.last_is_open && self.blocks.last().is_some_and(|last| last.kind == kind)) {
-            changes.extend(self.close());
-            changes.push(Change::Began(self.blocks.len()));
-            self.blocks.push(Block { kind, text: String::new() });
-            self.last_is_open = true;
+        if text.is_empty() {
+            return;
         }
+        let is_alike = |last: &Block| std::mem::discriminant(&last.kind) == std::mem::discriminant(&kind);
+        if !(self.last_is_open && self.blocks.last().is_some_and(is_alike)) {
+            self.begin(kind, changes);
+        }
+        self.grow(text, changes);
+    }
+
+    fn begin_call(&mut self, name: &str, changes: &mut Vec<Change>) {
+        self.begin(Kind::Call { id: self.call_names.new_id(), tool: self.call_names.tool(name) }, changes);
+    }
+
+    fn begin(&mut self, kind: Kind, changes: &mut Vec<Change>) {
+        self.close(false, changes);
+        changes.push(Change::Began(self.blocks.len()));
+        self.blocks.push(Block { kind, text: String::new(), is_cut: false });
+        self.last_is_open = true;
+    }
+
+    fn grow(&mut self, text: String, changes: &mut Vec<Change>) {
         let index = self.blocks.len() - 1;
         self.blocks[index].text += &text;
         changes.push(Change::Grew(index, text));
-        if is_call {
-            changes.extend(self.close());
-        }
     }
 
-    fn close(&mut self) -> Option<Change> {
-        std::mem::take(&mut self.last_is_open).then(|| Change::Ended(self.blocks.len() - 1))
+    fn close(&mut self, is_cut: bool, changes: &mut Vec<Change>) {
+        if std::mem::take(&mut self.last_is_open) {
+            let index = self.blocks.len() - 1;
+            self.blocks[index].is_cut = is_cut;
+            changes.push(Change::Ended(index));
+        }
     }
 }

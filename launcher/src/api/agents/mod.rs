@@ -1,18 +1,17 @@
-//! The APIs that agents speak: OpenAI's Responses and Anthropic's Messages. Each request is rewritten as
-//! a chat request, and each answer is a list of blocks that the API dresses in its own way.
+//! The APIs that agents speak: OpenAI's Responses and Anthropic's Messages. Each answer is a list of blocks,
+//! which the API dresses in its own way.
 
 mod blocks;
-mod history;
 mod messages;
 mod openapi;
-mod place;
 mod responses;
 
 use super::{
     App, Service,
+    conversation::CallNames,
     error::{ApiError, Result},
     generation::{self, Pieces},
-    openai::Turn,
+    openai::Common,
     openapi::{AnthropicErrors, OpenAiErrors},
     service::aside,
     sse,
@@ -30,14 +29,15 @@ use serde_json::Value;
 use std::time::Duration;
 use tokio::time::{Instant, timeout_at};
 
-/// Agents give up on a stream without events, whatever comments it has. A long call is silent until it ends.
+/// Agents give up on a stream without events, whatever comments it has.
 const LONGEST_SILENCE: Duration = Duration::from_secs(15);
 
 /// One API's way of saying an answer. An event is a JSON object, and is named by its `type`.
 trait Dialect: Sized + Send + 'static {
-    fn read(service: &Service, body: Value) -> Result<(Turn, Self)>;
+    /// `common` has been read from the fields that are named as on the chat route. This completes it.
+    fn read(service: &Service, body: &Value, common: &mut Common) -> Result<(CallNames, Self)>;
     fn refusal(error: ApiError) -> Response;
-    /// Errors speak of the chat request's fields. Each pair is such a name, and this API's.
+    /// Errors speak of the chat route's fields. Each pair is such a name, and this API's.
     const NAMES: &[(&str, &str)];
 
     fn whole(&self, answer: &Answer) -> impl Serialize;
@@ -80,7 +80,7 @@ pub async fn messages(State(app): State<App>, request: Request) -> Response {
 pub async fn count_tokens(State(app): State<App>, request: Request) -> Response {
     let counted = async {
         let (accepted, body) = app.accept(request).await?;
-        accepted.service.on_worker(body.bytes, |service| messages::count(service, body.json)).await
+        accepted.service.on_worker(body.bytes, move |service| messages::count(service, &body.json)).await
     };
     counted.await.map_or_else(refusal::<messages::Messages>, |count| Json(count).into_response())
 }
@@ -92,10 +92,16 @@ fn refusal<D: Dialect>(error: ApiError) -> Response {
 async fn respond<D: Dialect>(app: App, request: Request) -> Result<Response> {
     let (accepted, body) = app.accept(request).await?;
     let service = &accepted.service;
-    let (Turn { request, constraint, parser, input, model, streaming }, dialect) =
-        service.on_worker(body.bytes, |service| D::read(service, body.json)).await?;
+    let read = move |service: &Service| {
+        let mut common = Common::read(service, &body.json, &service.text.sampling_defaults)?;
+        Ok((D::read(service, &body.json, &mut common)?, common))
+    };
+    let ((call_names, dialect), Common { fields, mut request, constraint, input, .. }) =
+        service.on_worker(body.bytes, read).await?;
+    request.sampling.count_from = request.prompt.len() as u32;
     let mut generations = generation::start(&accepted, vec![request], constraint).await?;
-    let mut answer = Answer::new(model, input.tokens, parser);
+    let streaming = fields.stream == Some(true);
+    let mut answer = Answer::new(service.model_id.clone(), input.tokens, call_names, streaming);
     if streaming {
         let events = events(dialect, answer, generations.remove(0));
         return Ok((input.stream_headers(service), sse::respond(events)).into_response());

@@ -1,7 +1,7 @@
 //! The requests of the agents' APIs, for the OpenAPI schema. The makers' own references have the details.
 #![expect(dead_code, reason = "these types are only described")]
 
-use crate::{api::validate::SamplingFields, text::Effort};
+use crate::{api::validate::SamplingFields, text::chat::Effort};
 use serde_json::Value;
 use utoipa::ToSchema;
 
@@ -88,7 +88,7 @@ pub struct SchemaTool {
     description: Option<String>,
     #[schema(value_type = Object)]
     input_schema: Value,
-    /// Refuses a schema that cannot be enforced in full
+    /// Refuses a schema that is not valid, or that nothing fits
     strict: Option<bool>,
 }
 

@@ -3,9 +3,9 @@
 use crate::{
     api::{
         Service,
+        conversation::{ConversationRequest, Rendered},
         error::{ApiError, Result},
         generation::GenerationRequest,
-        openai::Prompted,
         structure::{self, Constraint},
         validate::{self, SamplingFields},
     },
@@ -13,8 +13,9 @@ use crate::{
         inference::{GenerateRequest, generate_request::Grammar},
         shard::sampling::Logprobs,
     },
+    text::conversation::{Message, Role},
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
 pub fn translate(
     service: &Service,
@@ -28,7 +29,7 @@ pub fn translate(
     if given.logprobs || sampling.top_n > 0 {
         sampling.set_logprobs(Logprobs::Raw);
     }
-    let (prompt, prompted) = prompt(service, &given)?;
+    let (prompt, rendered) = prompt(service, &given)?;
     sampling.count_from = prompt.len() as u32;
     let asked = given.max_new_tokens.map(i64::from);
     let mut request = GenerationRequest {
@@ -43,8 +44,8 @@ pub fn translate(
         Grammar::JsonSchema(text) => structure::json_schema(service, "json_schema", text.into()),
         Grammar::Regex(pattern) => structure::regex(service, "regex", pattern),
     });
-    let constraint = match prompted {
-        Some(prompted) => prompted.direct(service, &mut request, constraint.transpose()?)?.0,
+    let constraint = match rendered {
+        Some(rendered) => rendered.direct(service, &mut request, constraint.transpose()?)?,
         None => constraint.transpose()?,
     };
     Ok((request, constraint))
@@ -66,15 +67,19 @@ fn sampling_fields(given: &GenerateRequest) -> SamplingFields {
 }
 
 /// The ids, and the conversation if they come from one.
-fn prompt(service: &Service, given: &GenerateRequest) -> Result<(Vec<u32>, Option<Prompted>)> {
-    let (field, ids, prompted) = match (&*given.prompt, &*given.prompt_ids, &*given.messages) {
+fn prompt(service: &Service, given: &GenerateRequest) -> Result<(Vec<u32>, Option<Rendered>)> {
+    let (field, ids, rendered) = match (&*given.prompt, &*given.prompt_ids, &*given.messages) {
         (text, [], []) => ("prompt", service.encode("prompt", text, true)?, None),
         ("", ids, []) => ("prompt_ids", ids.to_vec(), None),
         ("", [], messages) => {
-            let messages: Value =
-                messages.iter().map(|each| json!({"role": each.role, "content": each.content})).collect();
-            let prompted = Prompted::read(service, &json!({"messages": messages}))?;
-            ("messages", service.encode("messages", &prompted.text, false)?, Some(prompted))
+            if let Some(index) = messages.iter().position(|message| message.role.is_empty()) {
+                return Err(ApiError::invalid(&format!("messages[{index}].role"), "must not be empty"));
+            }
+            let messages =
+                messages.iter().map(|each| Message::with_text(Role::from_name(&each.role), &each.content));
+            let conversation = ConversationRequest { messages: messages.collect(), ..Default::default() };
+            let rendered = conversation.render_to_answer(service)?;
+            ("messages", rendered.ids(), Some(rendered))
         }
         _ => {
             return Err(ApiError::invalid(
@@ -84,5 +89,5 @@ fn prompt(service: &Service, given: &GenerateRequest) -> Result<(Vec<u32>, Optio
         }
     };
     validate::prompt(service, field, &ids)?;
-    Ok((ids, prompted))
+    Ok((ids, rendered))
 }

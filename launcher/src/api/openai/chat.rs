@@ -2,24 +2,20 @@
 
 use super::{
     common::{Common, Translated},
-    conversation::Prompted,
+    conversation,
     reply::Choice,
 };
 use crate::{
     api::{
         Service, body,
-        cost::Input,
+        conversation::{CallNames, ConversationRequest, CustomInput, ToolKind},
         error::{ApiError, Result},
-        generation::{GenerationRequest, Piece},
-        structure::Constraint,
+        generation::Piece,
         validate,
     },
     proto::shard::sampling::Logprobs,
     scheduler::Token,
-    text::{
-        Vocabulary,
-        tools::{CallParser, Part},
-    },
+    text::{Vocabulary, format::CallEvent},
 };
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -36,60 +32,43 @@ pub struct ChatFields {
     top_logprobs: Option<i64>,
 }
 
-/// A chat request, ready to be started once.
-pub struct Turn {
-    pub request: GenerationRequest,
-    pub constraint: Option<Constraint>,
-    /// Present if tools may be called.
-    pub parser: Option<CallParser>,
-    pub input: Input,
-    pub model: String,
-    pub streaming: bool,
-}
-
-impl Turn {
-    pub(in crate::api) fn read(service: &Service, body: &Value) -> Result<Self> {
-        let (Common { fields, mut request, constraint, input, .. }, parser) = read(service, body)?;
-        request.sampling.count_from = request.prompt.len() as u32;
-        let (model, streaming) = (service.model_id.clone(), fields.stream == Some(true));
-        Ok(Self { request, constraint, parser, input, model, streaming })
-    }
-}
-
 pub fn translate(service: &Service, body: &Value) -> Result<Translated<ChatChoice>> {
-    let (common, parser) = read(service, body)?;
-    let (request, vocabulary) = (common.request.clone(), service.text.vocabulary.clone());
-    let logprobs = request.sampling.logprobs() == Logprobs::Raw;
-    common
-        .finish(service, vec![(request, ChatChoice { vocabulary, logprobs, begun: false, parser, calls: 0 })])
-}
-
-fn read(service: &Service, body: &Value) -> Result<(Common, Option<CallParser>)> {
     let mut common = Common::read(service, body, &service.text.sampling_defaults)?;
-    let request = &mut common.request;
-    body::refuse_unsupported(body, &[("echo", &["false"])])?;
     let ChatFields { max_completion_tokens, logprobs, top_logprobs } = body::parse(body)?;
-    request.sampling.top_n = validate::top_n(service, "top_logprobs", top_logprobs)?;
-    if logprobs == Some(true) {
-        request.sampling.set_logprobs(Logprobs::Raw);
-    } else if request.sampling.top_n > 0 {
+    let (logprobs, sampling) = (logprobs == Some(true), &mut common.request.sampling);
+    sampling.top_n = validate::top_n(service, "top_logprobs", top_logprobs)?;
+    if logprobs {
+        sampling.set_logprobs(Logprobs::Raw);
+    } else if sampling.top_n > 0 {
         return Err(ApiError::invalid("top_logprobs", "needs `logprobs` to be true"));
     }
-
-    let prompted = Prompted::read(service, body)?;
-    // A template writes its own start token, if the model wants one.
-    request.prompt = service.encode("messages", &prompted.text, false)?;
-    validate::prompt(service, "messages", &request.prompt)?;
-    common.input.add(&prompted.text, &request.prompt);
     let field = if max_completion_tokens.is_some() { "max_completion_tokens" } else { "max_tokens" };
     let asked = max_completion_tokens.or(common.fields.max_tokens);
-    request.max_new_tokens = validate::new_tokens(service, field, asked, 1, request.prompt.len())?;
-    if let (None, Some(&default)) = (asked, service.text.sampling_defaults.get("max_new_tokens")) {
-        request.max_new_tokens = request.max_new_tokens.min(default as usize);
+    let call_names = common.prompt_with(service, conversation::read(body)?, field, asked)?;
+    let vocabulary = service.text.vocabulary.clone();
+    let choice = ChatChoice { vocabulary, logprobs, begun: false, call_names, calls: 0, open_call: None };
+    let request = common.request.clone();
+    common.finish(service, vec![(request, choice)])
+}
+
+impl Common {
+    /// Completes the request with a conversation's prompt, and with the `max_tokens` that came as `field`.
+    pub(in crate::api) fn prompt_with(
+        &mut self,
+        service: &Service,
+        conversation: ConversationRequest,
+        field: &str,
+        max_tokens: Option<i64>,
+    ) -> Result<CallNames> {
+        let (rendered, request) = (conversation.render_to_answer(service)?, &mut self.request);
+        request.max_new_tokens = validate::new_tokens(service, field, max_tokens, 1, rendered.tokens.len())?;
+        if let (None, Some(&default)) = (max_tokens, service.text.sampling_defaults.get("max_new_tokens")) {
+            request.max_new_tokens = request.max_new_tokens.min(default as usize);
+        }
+        self.constraint = rendered.direct(service, request, self.constraint.take())?;
+        self.input.add(&rendered.text, &request.prompt);
+        Ok(rendered.call_names)
     }
-    let (constraint, parser) = prompted.direct(service, request, common.constraint.take())?;
-    common.constraint = constraint;
-    Ok((common, parser))
 }
 
 #[derive(Serialize, ToSchema)]
@@ -117,21 +96,36 @@ struct ReplyMessage {
     tool_calls: Vec<ToolCall>,
 }
 
-#[derive(Serialize, ToSchema)]
+/// In a stream, only a call's first chunk has its `id`, `type` and `name`
+#[derive(Default, Serialize, ToSchema)]
 struct ToolCall {
     /// In a stream only
     #[serde(skip_serializing_if = "Option::is_none")]
     index: Option<usize>,
-    id: String,
-    r#type: &'static str,
-    function: FunctionCall,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<String>,
+    /// `function` or `custom`
+    #[serde(skip_serializing_if = "Option::is_none")]
+    r#type: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    function: Option<FunctionCall>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    custom: Option<CustomCall>,
 }
 
 #[derive(Serialize, ToSchema)]
 struct FunctionCall {
-    name: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
     /// A JSON object, as text
     arguments: String,
+}
+
+#[derive(Serialize, ToSchema)]
+struct CustomCall {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+    input: String,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -159,9 +153,16 @@ pub struct ChatChoice {
     vocabulary: Arc<Vocabulary>,
     logprobs: bool,
     begun: bool,
-    /// Present if tools may be called.
-    parser: Option<CallParser>,
+    call_names: CallNames,
     calls: usize,
+    /// The call whose arguments are arriving.
+    open_call: Option<OpenCall>,
+}
+
+#[derive(Clone)]
+enum OpenCall {
+    Function,
+    Custom(CustomInput),
 }
 
 impl Choice for ChatChoice {
@@ -173,15 +174,13 @@ impl Choice for ChatChoice {
     type Part = ChatPart;
 
     fn render(&mut self, pieces: &[Piece], streaming: bool) -> ChatPart {
-        let text: String = pieces.iter().map(|piece| piece.text.as_str()).collect();
-        let is_last = pieces.last().is_some_and(|last| last.finish.is_some());
-        let (text, tool_calls) = self.split(text, is_last, streaming);
+        let (text, tool_calls) = self.split(pieces, streaming);
         // Clients join the deltas' strings, the role's too.
         let role = (!std::mem::replace(&mut self.begun, true)).then_some("assistant");
         let thought: String = pieces.iter().map(|piece| piece.thought.as_str()).collect();
         // Some clients take any content, even an empty one, for the end of the thinking.
         let is_thinking = streaming && pieces.iter().any(|piece| piece.thought_tokens > 0);
-        let content = Some(text).filter(|text| !text.is_empty() || (tool_calls.is_empty() && !is_thinking));
+        let content = Some(text).filter(|text| !text.is_empty() || !(is_thinking || self.has_called()));
         let reasoning = Some(thought).filter(|thought| !thought.is_empty());
         let message =
             Some(ReplyMessage { role, content, reasoning_content: reasoning.clone(), reasoning, tool_calls });
@@ -198,25 +197,64 @@ impl Choice for ChatChoice {
 }
 
 impl ChatChoice {
-    fn split(&mut self, written: String, is_last: bool, streaming: bool) -> (String, Vec<ToolCall>) {
-        let Some(parser) = &mut self.parser else { return (written, Vec::new()) };
+    /// A whole reply holds only finished calls, and the text of one that broke off.
+    fn split(&mut self, pieces: &[Piece], streaming: bool) -> (String, Vec<ToolCall>) {
         let (mut text, mut calls) = (String::new(), Vec::new());
-        for part in parser.push(&written, is_last) {
-            match part {
-                Part::Text(said) => text += &said,
-                Part::Call { name, arguments } => {
-                    let (index, id) = (streaming.then_some(self.calls), parser.style().new_call_id());
-                    calls.push(ToolCall {
-                        index,
-                        id,
-                        r#type: "function",
-                        function: FunctionCall { name, arguments },
-                    });
-                    self.calls += 1;
+        for piece in pieces {
+            text += &piece.text;
+            let mut events = piece.calls.iter().peekable();
+            while let Some(event) = events.next() {
+                match event {
+                    CallEvent::Began { name } if streaming => {
+                        // A chunk names each call once.
+                        let arguments = match events.next_if(|next| matches!(next, CallEvent::Arguments(_))) {
+                            Some(CallEvent::Arguments(arguments)) => arguments,
+                            _ => "",
+                        };
+                        let call = self.begin_call(name, arguments);
+                        calls.push(ToolCall { index: Some(self.calls - 1), ..call });
+                    }
+                    CallEvent::Arguments(arguments) if streaming => {
+                        calls.push(ToolCall {
+                            index: Some(self.calls - 1),
+                            ..self.grow_call(None, arguments)
+                        });
+                    }
+                    CallEvent::Ended { name, arguments } => {
+                        calls.extend((!streaming).then(|| self.begin_call(name, arguments)));
+                        self.open_call = None;
+                    }
+                    CallEvent::BrokeOff { text: written } if self.open_call.take().is_none() => {
+                        text += written
+                    }
+                    _ => {}
                 }
             }
         }
         (text, calls)
+    }
+
+    fn begin_call(&mut self, name: &str, arguments: &str) -> ToolCall {
+        let (kind, open_call) = match self.call_names.tool(name).kind {
+            ToolKind::Custom => ("custom", OpenCall::Custom(CustomInput::default())),
+            _ => ("function", OpenCall::Function),
+        };
+        (self.calls, self.open_call) = (self.calls + 1, Some(open_call));
+        let id = Some(self.call_names.new_id());
+        ToolCall { id, r#type: Some(kind), ..self.grow_call(Some(name.into()), arguments) }
+    }
+
+    fn grow_call(&mut self, name: Option<String>, arguments: &str) -> ToolCall {
+        match &mut self.open_call {
+            Some(OpenCall::Custom(input)) => ToolCall {
+                custom: Some(CustomCall { name, input: input.push(arguments) }),
+                ..ToolCall::default()
+            },
+            _ => ToolCall {
+                function: Some(FunctionCall { name, arguments: arguments.into() }),
+                ..ToolCall::default()
+            },
+        }
     }
 
     fn chosen(&self, token: &Token) -> ChosenToken {

@@ -3,9 +3,8 @@
 mod chat;
 mod common;
 mod completions;
-mod conversation;
+pub(super) mod conversation;
 mod reply;
-mod tools;
 
 use super::{
     Accepted, App, Service,
@@ -23,16 +22,14 @@ use axum::{
     http::HeaderMap,
     response::{IntoResponse, Response},
 };
+pub use chat::ChatFields;
 use chat::ChatPart;
-pub use chat::{ChatFields, Turn};
-pub use common::CommonFields;
 use common::Translated;
+pub use common::{Common, CommonFields};
 pub use completions::CompletionFields;
 use completions::TextPart;
-pub use conversation::{ConversationFields, PastCall, Prompted};
 use reply::{Choice, Envelope};
 use serde_json::{Value, json};
-pub use tools::FunctionFields;
 
 const CHAT_PATH: &str = "/v1/chat/completions";
 const COMPLETIONS_PATH: &str = "/v1/completions";

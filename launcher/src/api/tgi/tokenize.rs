@@ -9,6 +9,7 @@ use crate::api::{
     service::untokenizable,
     validate,
 };
+use crate::text::PlacedId;
 use axum::{
     Json,
     extract::{Request, State},
@@ -53,10 +54,10 @@ pub async fn tokenize(State(app): State<App>, request: Request) -> Result<Respon
 ))]
 pub async fn chat_tokenize(State(app): State<App>, request: Request) -> Result<Response> {
     handle(app, request, |service, body| {
-        let templated_text = openai::Prompted::read(service, body)?.text;
+        let rendered = openai::conversation::read(body)?.render(service)?;
         Ok(ChatTokens {
-            tokenize_response: placed_tokens(service, "messages", &templated_text, false)?,
-            templated_text,
+            tokenize_response: with_texts(&rendered.text, rendered.tokens),
+            templated_text: rendered.text,
         })
     })
     .await
@@ -80,12 +81,15 @@ pub fn placed_tokens(
 ) -> Result<Vec<PlacedToken>> {
     validate::text(service, field, text)?;
     let tokens = service.text.vocabulary.encode_with_offsets(text, add_special);
-    let placed =
-        tokens.map_err(|cause| untokenizable(field, &cause))?.into_iter().map(|(id, bytes)| PlacedToken {
-            id,
-            text: String::from_utf8_lossy(text.as_bytes().get(bytes.clone()).unwrap_or_default()).into(),
-            start: bytes.start,
-            stop: bytes.end,
-        });
-    Ok(placed.collect())
+    Ok(with_texts(text, tokens.map_err(|cause| untokenizable(field, &cause))?))
+}
+
+fn with_texts(text: &str, tokens: Vec<PlacedId>) -> Vec<PlacedToken> {
+    let place = |(id, bytes): PlacedId| PlacedToken {
+        id,
+        text: String::from_utf8_lossy(text.as_bytes().get(bytes.clone()).unwrap_or_default()).into(),
+        start: bytes.start,
+        stop: bytes.end,
+    };
+    tokens.into_iter().map(place).collect()
 }

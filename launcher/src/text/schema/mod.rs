@@ -10,7 +10,6 @@
 //! What the rules cannot express they allow, and the [`validator`] has the last word.
 
 mod any_order;
-mod bounded;
 mod decimal;
 mod dialect;
 mod expand;
@@ -28,7 +27,6 @@ mod tests;
 mod validator;
 
 use super::lark::Lark;
-pub use bounded::bounded;
 use expand::Expander;
 pub use forms::Types;
 use nodes::{ANY, Id, NEVER, Node, Nodes};

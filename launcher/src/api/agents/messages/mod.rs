@@ -8,9 +8,12 @@ use super::{
 };
 use crate::api::{
     Service,
+    conversation::CallNames,
     error::{ApiError, Result},
     generation::Finish,
-    openai::{Prompted, Turn},
+    openai::Common,
+    structure,
+    validate::SamplingFields,
 };
 use axum::response::Response;
 use serde::Serialize;
@@ -69,26 +72,25 @@ struct ThinkingTokens {
     thinking_tokens: usize,
 }
 
-pub fn count(service: &Service, body: Value) -> Result<TokenCount> {
-    let prompt = Prompted::read(service, &request::as_chat(body)?)?.text;
-    Ok(TokenCount { input_tokens: service.encode("messages", &prompt, false)?.len() })
+pub fn count(service: &Service, body: &Value) -> Result<TokenCount> {
+    Ok(TokenCount { input_tokens: request::conversation(body)?.render(service)?.tokens.len() })
 }
 
 pub struct Messages;
 
 impl Dialect for Messages {
-    const NAMES: &[(&str, &str)] = &[
-        ("stop", "stop_sequences"),
-        ("response_format", "output_config.format"),
-        ("reasoning_effort", "output_config.effort"),
-        ("thinking_token_budget", "thinking.budget_tokens"),
-    ];
+    const NAMES: &[(&str, &str)] =
+        &[("stop", "stop_sequences"), ("thinking_token_budget", "thinking.budget_tokens")];
 
-    fn read(service: &Service, body: Value) -> Result<(Turn, Self)> {
-        if body["max_tokens"].is_null() {
-            return Err(ApiError::invalid("max_tokens", "is required"));
+    fn read(service: &Service, body: &Value, common: &mut Common) -> Result<(CallNames, Self)> {
+        let max_tokens =
+            common.fields.max_tokens.ok_or_else(|| ApiError::invalid("max_tokens", "is required"))?;
+        let stop = Some(body["stop_sequences"].clone()).filter(|stop| !stop.is_null());
+        common.request.stops = SamplingFields { stop, ..Default::default() }.stops(service)?;
+        if let Some(schema) = request::schema(body)? {
+            common.constraint = Some(structure::json_schema(service, "output_config.format", schema)?);
         }
-        Ok((Turn::read(service, &request::as_chat(body)?)?, Self))
+        Ok((common.prompt_with(service, request::conversation(body)?, "max_tokens", Some(max_tokens))?, Self))
     }
 
     fn refusal(error: ApiError) -> Response {
@@ -121,7 +123,7 @@ impl Dialect for Messages {
                 vec![delta(index, grown)]
             }
             Change::Ended(index) => {
-                let signed = (answer.blocks[index].kind == Kind::Thought)
+                let signed = matches!(answer.blocks[index].kind, Kind::Thought)
                     .then(|| delta(index, json!({"type": "signature_delta", "signature": answer.id})));
                 signed.into_iter().chain([json!({"type": "content_block_stop", "index": index})]).collect()
             }
@@ -150,11 +152,11 @@ fn content(kind: &Kind, text: &str, signature: &str) -> ContentBlock {
     match kind {
         Kind::Thought => ContentBlock::Thinking { thinking: text.into(), signature: signature.into() },
         Kind::Text => ContentBlock::Text { text: text.into() },
-        Kind::Call { id, name } => {
+        Kind::Call { id, tool } => {
             let input = RawValue::from_string(if text.is_empty() { "{}" } else { text }.into());
             ContentBlock::ToolUse {
                 id: id.clone(),
-                name: name.clone(),
+                name: tool.name.clone(),
                 input: input.expect("a call holds JSON"),
             }
         }

@@ -1,136 +1,196 @@
-//! A Messages request, rewritten as a chat request.
+//! From a Messages request to a typed conversation.
 
-use crate::api::{
-    agents::{
-        history::{BREAK, CHAT_ONLY, History, Toolbox, rewritten},
-        place::Place,
+use crate::{
+    api::{
+        conversation::{
+            ConversationOptions, ConversationRequest, Offered, Place, ToolChoice, ToolKind, Toolbox,
+        },
+        error::Result,
     },
-    body,
-    error::Result,
+    text::conversation::{Call, Conversation, Message, PARAGRAPH_BREAK, Part, Role, Tool},
 };
-use serde_json::{Value, json};
+use serde_json::Value;
+use std::collections::HashMap;
 
-const UNSUPPORTED: &[(&str, &[&str])] = &[("container", &[]), ("mcp_servers", &[])];
 /// Claude Code's first system block. It is meant for Anthropic's servers and differs from one request to
 /// the next, so in the prompt it would defeat the prefix cache.
 const BILLING_NOTE: &str = "x-anthropic-billing-header:";
 
-pub fn as_chat(body: Value) -> Result<Value> {
-    body::refuse_unsupported(&body, UNSUPPORTED)?;
-    body::refuse_unsupported(&body, CHAT_ONLY)?;
-    let given = Place::of(&body);
-    let (output, choice) = (given.get("output_config").options()?, given.get("tool_choice").options()?);
-    let format = output.get("format").given().or(given.get("output_format").given());
-    let (variables, budget) = thinking(&given)?;
-    let fields = [
-        ("messages", messages(&given)?),
-        ("tools", tools(&given)?),
-        ("tool_choice", tool_choice(&choice)?),
-        ("parallel_tool_calls", json!(choice.value["disable_parallel_tool_use"].as_bool().map(|one| !one))),
-        ("stop", body["stop_sequences"].clone()),
-        ("response_format", format.map_or(Ok(Value::Null), response_format)?),
-        ("reasoning_effort", output.value["effort"].clone()),
-        ("chat_template_kwargs", variables),
-        ("thinking_token_budget", budget),
-    ];
-    Ok(rewritten(body, fields))
-}
-
-fn text<'a>(block: &Place<'a>) -> Result<&'a str> {
-    if block.kind()? == "text" { block.get("text").text() } else { Err(block.not_text()) }
-}
-
-fn messages(given: &Place) -> Result<Value> {
-    let mut history = History::default();
+pub fn conversation(body: &Value) -> Result<ConversationRequest> {
+    let (given, mut reader) = (Place::of(body), Reader::default());
+    given.get("tools").items()?.iter().try_for_each(|tool| reader.add_tool(tool))?;
     if let Some(system) = given.get("system").given() {
-        for part in system.texts(text)? {
+        for text in system.texts(plain_text)? {
             let after_note =
-                part.strip_prefix(BILLING_NOTE).map(|note| note.split_once('\n').unwrap_or_default().1);
-            history.instruct(after_note.unwrap_or(part));
+                text.strip_prefix(BILLING_NOTE).map(|note| note.split_once('\n').unwrap_or_default().1);
+            reader.instruct(after_note.unwrap_or(text).into());
         }
     }
     let messages = given.get("messages").items()?;
     if messages.is_empty() {
         return Err(given.get("messages").invalid("must hold at least one message"));
     }
-    for message in messages {
-        let (role, content) = (message.get("role").text()?, message.get("content"));
-        match role {
-            "system" => history.instruct(&content.texts(text)?.join(BREAK)),
-            "user" | "assistant" if content.value.is_array() => {
-                content.items()?.iter().try_for_each(|block| add_block(&mut history, role, block))?;
-            }
-            "user" | "assistant" => history.say(role, &content.texts(text)?.concat()),
-            _ => return Err(message.get("role").invalid(r#"must be "user", "assistant" or "system""#)),
-        }
-    }
-    Ok(history.finish())
-}
+    messages.iter().try_for_each(|message| reader.add_message(message))?;
 
-fn add_block(history: &mut History, role: &str, block: &Place) -> Result<()> {
-    match (block.kind()?, role) {
-        ("thinking", "assistant") => history.think(block.get("thinking").text()?),
-        // Only the model that wrote it could read it.
-        ("redacted_thinking", "assistant") => {}
-        ("tool_use", "assistant") => {
-            let input = block.get("input").object()?.value.to_string();
-            history.call(block.get("id").text()?, block.get("name").text()?, &input);
-        }
-        ("tool_result", "user") => {
-            let parts = block.get("content").given().map(|content| content.texts(text)).transpose()?;
-            let failed = if block.value["is_error"] == true { "Error: " } else { "" };
-            history.result(
-                &block.get("tool_use_id"),
-                &format!("{failed}{}", parts.unwrap_or_default().join(BREAK)),
-            )?;
-        }
-        ("thinking" | "redacted_thinking" | "tool_use" | "tool_result", _) => {
-            return Err(block.unsupported(&format!("which a message from the {role} cannot hold")));
-        }
-        _ => history.say(role, text(block)?),
-    }
-    Ok(())
-}
-
-fn tools(given: &Place) -> Result<Value> {
-    let mut toolbox = Toolbox::default();
-    for tool in given.get("tools").items()? {
-        match tool.kind_or("custom")? {
-            "custom" => {
-                toolbox.add(tool.get("name").text()?, &tool, tool.get("input_schema").object()?.value)?
-            }
-            _ => toolbox.add_built_in(tool)?,
-        }
-    }
-    toolbox.finish()
-}
-
-fn tool_choice(choice: &Place) -> Result<Value> {
-    Ok(match choice.kind_or("auto")? {
-        word @ ("auto" | "none") => word.into(),
-        "any" => "required".into(),
-        "tool" => json!({"function": {"name": choice.get("name").text()?}}),
+    let Reader { conversation, mut toolbox, .. } = reader;
+    let choice = given.get("tool_choice").options()?;
+    toolbox.choice = match choice.kind_or("auto")? {
+        "auto" => ToolChoice::Auto,
+        "none" => ToolChoice::None,
+        "any" => ToolChoice::Required,
+        "tool" => ToolChoice::Named(choice.get("name").text()?.into()),
         _ => return Err(choice.unsupported("and there are auto, any, tool and none")),
-    })
+    };
+    Ok(ConversationRequest { messages: conversation.messages, toolbox, options: options(&given)? })
 }
 
-fn response_format(format: Place) -> Result<Value> {
-    match format.kind()? {
-        "json_schema" => Ok(json!({"type": "json", "value": format.get("schema").object()?.value})),
+/// The JSON Schema that the answer must fit.
+pub fn schema(body: &Value) -> Result<Option<Value>> {
+    let given = Place::of(body);
+    let format = given.get("output_config").get("format").given().or(given.get("output_format").given());
+    let schema = |format: Place| match format.kind()? {
+        "json_schema" => Ok(format.get("schema").object()?.value.clone()),
         _ => Err(format.unsupported("and there is only json_schema")),
+    };
+    format.map(schema).transpose()
+}
+
+fn options(given: &Place) -> Result<ConversationOptions> {
+    let mut options = ConversationOptions::read(given.value)?;
+    let one_call: Option<bool> = given.get("tool_choice").get("disable_parallel_tool_use").parse()?;
+    options.parallel_tool_calls = one_call.map(|one_call| !one_call).or(options.parallel_tool_calls);
+    options.reasoning_effort = given.get("output_config").get("effort").parse()?.or(options.reasoning_effort);
+    // Without `thinking`, the template's own default holds.
+    if let Some(thinking) = given.get("thinking").options()?.given() {
+        options.thinks = Some(match thinking.kind()? {
+            "enabled" | "adaptive" | "between_tools" => true,
+            "disabled" => false,
+            _ => return Err(thinking.unsupported("and there are enabled, adaptive and disabled")),
+        });
+        options.thinking_token_budget =
+            thinking.get("budget_tokens").parse()?.or(options.thinking_token_budget);
+    }
+    Ok(options)
+}
+
+#[derive(Default)]
+struct Reader {
+    conversation: Conversation,
+    toolbox: Toolbox,
+    /// The tools that a block has withdrawn, and that a later one may offer again.
+    withdrawn: HashMap<String, (Tool, Offered)>,
+}
+
+impl Reader {
+    fn add_tool(&mut self, tool: &Place) -> Result<()> {
+        if tool.kind_or("custom")? != "custom" {
+            return self.toolbox.add_built_in(tool);
+        }
+        let schema = tool.get("input_schema").object()?;
+        self.toolbox.add_function(tool, Offered::new(tool, None, ToolKind::Function)?, schema.value)
+    }
+
+    fn instruct(&mut self, text: String) {
+        if !text.is_empty() {
+            self.conversation.append(Role::System, Part::Text(text));
+        }
+    }
+
+    fn add_message(&mut self, message: &Place) -> Result<()> {
+        let (role, content) = (Role::from_name(message.get("role").text()?), message.get("content"));
+        if !matches!(role, Role::System | Role::User | Role::Assistant) {
+            return Err(message.get("role").invalid(r#"must be "user", "assistant" or "system""#));
+        } else if content.value.is_array() {
+            return content.items()?.iter().try_for_each(|block| self.add_block(&role, block));
+        }
+        self.conversation.append(role, Part::Text(content.texts(plain_text)?.concat()));
+        Ok(())
+    }
+
+    fn add_block(&mut self, role: &Role, block: &Place) -> Result<()> {
+        let part = match (block.kind()?, role) {
+            ("thinking", Role::Assistant) => Part::Thinking(block.get("thinking").text()?.into()),
+            // Only the model that wrote it could read it.
+            ("redacted_thinking", Role::Assistant) => return Ok(()),
+            ("tool_use", Role::Assistant) => {
+                let input = block.get("input").object()?.value.as_object().cloned().unwrap_or_default();
+                Part::Call(Call::new(block.get("id").text()?, block.get("name").text()?, input))
+            }
+            ("tool_result", Role::User) => {
+                let failed = if block.value["is_error"] == true { "Error: " } else { "" };
+                let text = format!("{failed}{}", joined(&block.get("content"))?);
+                let role = Role::Tool { call_id: block.get("tool_use_id").text()?.into() };
+                self.conversation.messages.push(Message::with_text(role, text));
+                return Ok(());
+            }
+            ("thinking" | "redacted_thinking" | "tool_use" | "tool_result", _) => {
+                return Err(
+                    block.unsupported(&format!("which a message from the {} cannot hold", role.name()))
+                );
+            }
+            ("tool_addition", _) => Part::Text(is_available(self.offer(&block.get("tool").object()?)?)),
+            ("tool_removal", _) => {
+                let name = block.get("tool").get("name").text()?;
+                self.withdrawn.extend(self.toolbox.remove(name).map(|tool| (name.into(), tool)));
+                Part::Text(format!("The tool {name} is not available any more."))
+            }
+            _ => Part::Text(text_of(block)?),
+        };
+        self.conversation.append(role.clone(), part);
+        Ok(())
+    }
+
+    /// Adds the tool that a block defines or refers to, and gives its name.
+    fn offer<'a>(&mut self, tool: &Place<'a>) -> Result<&'a str> {
+        if tool.kind()? == "tool_definition" {
+            let definition = tool.get("definition").object()?;
+            let name = definition.get("name").text()?;
+            self.toolbox.remove(name);
+            return self.add_tool(&definition).map(|()| name);
+        } else if tool.kind()? != "tool_reference" {
+            return Err(tool.unsupported("and there are tool_reference and tool_definition"));
+        }
+        let name = tool.get("name").text()?;
+        match self.withdrawn.remove(name) {
+            Some(withdrawn) if !self.toolbox.has(name) => self.toolbox.put_back(withdrawn),
+            _ if self.toolbox.has(name) => {}
+            _ => return Err(tool.get("name").invalid("names no tool of `tools`")),
+        }
+        Ok(name)
     }
 }
 
-/// The template's variables, and the budget. Without `thinking`, the template's own default holds.
-fn thinking(given: &Place) -> Result<(Value, Value)> {
-    let Some(thinking) = given.get("thinking").options()?.given() else { return Ok(Default::default()) };
-    let enabled = match thinking.kind()? {
-        "enabled" | "adaptive" | "between_tools" => true,
-        "disabled" => false,
-        _ => return Err(thinking.unsupported("and there are enabled, adaptive and disabled")),
+/// Every tool is in the prompt from the start, deferred or not, so a block only has to point it out.
+fn is_available(name: &str) -> String {
+    format!("The tool {name} is available.")
+}
+
+fn plain_text<'a>(block: &Place<'a>) -> Result<&'a str> {
+    if block.kind()? == "text" { block.get("text").text() } else { Err(block.not_text()) }
+}
+
+/// A string or a list of blocks, which may be left out.
+fn joined(content: &Place) -> Result<String> {
+    match content.value {
+        Value::String(text) => Ok(text.clone()),
+        _ => Ok(content.items()?.iter().map(text_of).collect::<Result<Vec<_>>>()?.join(PARAGRAPH_BREAK)),
+    }
+}
+
+fn text_of(block: &Place) -> Result<String> {
+    let (labels, text) = match block.kind()? {
+        "tool_reference" => return Ok(is_available(block.get("tool_name").text()?)),
+        "search_result" => (["title", "source"], joined(&block.get("content"))?),
+        "document" => match block.value["source"]["type"].as_str() {
+            Some("text") => (["title", "context"], block.get("source").get("data").text()?.into()),
+            Some("content") => (["title", "context"], joined(&block.get("source").get("content"))?),
+            _ => return Err(block.unsupported("and only one with a `source` of text is supported")),
+        },
+        _ => return Ok(plain_text(block)?.into()),
     };
-    let mut variables =
-        given.get("chat_template_kwargs").options()?.value.as_object().cloned().unwrap_or_default();
-    variables.entry("enable_thinking").or_insert(enabled.into());
-    Ok((variables.into(), thinking.value["budget_tokens"].clone()))
+    if block.value["citations"]["enabled"] == true {
+        return Err(block.get("citations").invalid("is not supported"));
+    }
+    let labels = labels.into_iter().filter_map(|key| block.value[key].as_str());
+    Ok(labels.chain([text.as_str()]).collect::<Vec<_>>().join(PARAGRAPH_BREAK))
 }

@@ -8,15 +8,15 @@ use super::{
 };
 use crate::api::{
     Service,
+    conversation::{CallNames, CustomInput, Place, ToolKind},
     error::{ApiError, Result},
     generation::Finish,
-    openai::Turn,
+    openai::Common,
+    structure,
 };
 use axum::response::Response;
-use request::{CUSTOM_INPUT, Offered};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
-use std::collections::HashMap;
 use utoipa::ToSchema;
 
 /// It also repeats the request's settings
@@ -28,7 +28,7 @@ pub struct ResponseObject {
     model: String,
     /// `in_progress`, `completed`, `incomplete` or `failed`
     status: &'static str,
-    /// Items of the types `reasoning`, `message`, `function_call` and `custom_tool_call`
+    /// Items of the types `reasoning`, `message`, `function_call`, `custom_tool_call` and `tool_search_call`
     #[schema(value_type = Vec<Object>)]
     output: Vec<Value>,
     #[schema(value_type = Option<Object>)]
@@ -66,7 +66,8 @@ struct OutputDetails {
 pub struct Responses {
     created_at: i64,
     settings: Map<String, Value>,
-    offered: HashMap<String, Offered>,
+    /// Decodes the input of the custom call that is being streamed.
+    custom_input: CustomInput,
     events: usize,
 }
 
@@ -84,17 +85,20 @@ fn settings(body: &Value) -> Map<String, Value> {
 }
 
 impl Dialect for Responses {
-    const NAMES: &[(&str, &str)] = &[
-        ("messages", "input"),
-        ("max_tokens", "max_output_tokens"),
-        ("response_format", "text.format"),
-        ("reasoning_effort", "reasoning.effort"),
-    ];
+    const NAMES: &[(&str, &str)] = &[("messages", "input"), ("response_format", "text.format")];
 
-    fn read(service: &Service, body: Value) -> Result<(Turn, Self)> {
-        let (settings, created_at) = (settings(&body), jiff::Timestamp::now().as_second());
-        let (chat, offered) = request::as_chat(body)?;
-        Ok((Turn::read(service, &chat)?, Self { created_at, settings, offered, events: 0 }))
+    fn read(service: &Service, body: &Value, common: &mut Common) -> Result<(CallNames, Self)> {
+        if let Some(schema) = request::schema(body)? {
+            common.constraint = Some(structure::json_schema(service, "text.format", schema)?);
+        }
+        let max_tokens = Place::of(body).get("max_output_tokens").parse()?;
+        let call_names =
+            common.prompt_with(service, request::conversation(body)?, "max_output_tokens", max_tokens)?;
+        let created_at = jiff::Timestamp::now().as_second();
+        Ok((
+            call_names,
+            Self { created_at, settings: settings(body), custom_input: CustomInput::default(), events: 0 },
+        ))
     }
 
     fn refusal(error: ApiError) -> Response {
@@ -116,8 +120,11 @@ impl Dialect for Responses {
         let (stem, key) = match kind {
             Kind::Thought => ("reasoning_text", "text"),
             Kind::Text => ("output_text", "text"),
-            Kind::Call { .. } if item["type"] == "function_call" => ("function_call_arguments", "arguments"),
-            Kind::Call { .. } => ("custom_tool_call_input", "input"),
+            Kind::Call { tool, .. } => match tool.kind {
+                ToolKind::Function => ("function_call_arguments", "arguments"),
+                ToolKind::Custom => ("custom_tool_call_input", "input"),
+                ToolKind::Search => return self.search_events(index, &change, item),
+            },
         };
         let has_part = !matches!(kind, Kind::Call { .. });
         let inside = |key: &str, value: Value| {
@@ -125,7 +132,7 @@ impl Dialect for Responses {
             if has_part {
                 fields["content_index"] = 0.into();
             }
-            if *kind == Kind::Text && key != "part" {
+            if matches!(kind, Kind::Text) && key != "part" {
                 fields["logprobs"] = json!([]);
             }
             fields
@@ -133,14 +140,16 @@ impl Dialect for Responses {
         let (whole, mut events) = (|| json!({"output_index": index, "item": item}), Vec::new());
         match change {
             Change::Began(_) => {
+                self.custom_input = CustomInput::default();
                 events.push(self.event("output_item.added", whole()));
                 events.extend(
                     has_part.then(|| self.event("content_part.added", inside("part", part(kind, "")))),
                 );
             }
             Change::Grew(_, text) => {
-                let delta = if key == "input" { custom_input(&text) } else { text };
-                events.push(self.event(&format!("{stem}.delta"), inside("delta", delta.into())));
+                let delta = if key == "input" { self.custom_input.push(&text) } else { text };
+                let name = format!("{stem}.delta");
+                events.extend((!delta.is_empty()).then(|| self.event(&name, inside("delta", delta.into()))));
             }
             Change::Ended(_) => {
                 let holder = if has_part { &item["content"][0] } else { &item };
@@ -182,6 +191,16 @@ impl Responses {
         fields
     }
 
+    /// The API has no events for a search's arguments. They come with the finished item.
+    fn search_events(&mut self, index: usize, change: &Change, item: Value) -> Vec<Value> {
+        let name = match change {
+            Change::Began(_) => "output_item.added",
+            Change::Grew(..) => return Vec::new(),
+            Change::Ended(_) => "output_item.done",
+        };
+        vec![self.event(name, json!({"output_index": index, "item": item}))]
+    }
+
     fn response(&self, answer: &Answer) -> ResponseObject {
         let (status, incomplete_details) = match answer.finish {
             None => ("in_progress", None),
@@ -215,12 +234,10 @@ impl Responses {
         let block = &answer.blocks[index];
         let (text, id) =
             (if filled { &block.text } else { "" }, |prefix| format!("{prefix}_{}{index:02}", answer.id));
-        let is_last = index + 1 == answer.blocks.len() && !matches!(block.kind, Kind::Call { .. });
-        let status = match answer.finish {
-            _ if !filled => "in_progress",
-            None if is_last => "in_progress",
-            Some(Finish::Length) if is_last => "incomplete",
-            _ => "completed",
+        let status = match block.is_cut {
+            _ if !filled || answer.is_open(index) => "in_progress",
+            true => "incomplete",
+            false => "completed",
         };
         let content = Vec::from_iter(filled.then(|| part(&block.kind, text)));
         let mut item = match &block.kind {
@@ -228,15 +245,21 @@ impl Responses {
             Kind::Text => {
                 json!({"type": "message", "id": id("msg"), "role": "assistant", "content": content})
             }
-            Kind::Call { id: call_id, name } => {
-                let tool = self.offered.get(name);
-                let mut item = match tool.is_some_and(|tool| tool.is_custom) {
-                    true => json!({"type": "custom_tool_call", "id": id("ctc"), "input": custom_input(text)}),
-                    false => json!({"type": "function_call", "id": id("fc"), "arguments": text}),
+            Kind::Call { id: call_id, tool } => {
+                let mut item = match tool.kind {
+                    ToolKind::Function => {
+                        json!({"type": "function_call", "id": id("fc"), "name": tool.name, "arguments": text})
+                    }
+                    ToolKind::Custom => {
+                        json!({"type": "custom_tool_call", "id": id("ctc"), "name": tool.name, "input": CustomInput::of(text)})
+                    }
+                    ToolKind::Search => {
+                        let arguments = text.parse().unwrap_or_else(|_| json!({}));
+                        json!({"type": "tool_search_call", "id": id("tsc"), "execution": "client", "arguments": arguments})
+                    }
                 };
                 item["call_id"] = json!(call_id);
-                item["name"] = json!(tool.map_or(name, |tool| &tool.name));
-                if let Some(namespace) = tool.and_then(|tool| tool.namespace.as_ref()) {
+                if let Some(namespace) = &tool.namespace {
                     item["namespace"] = json!(namespace);
                 }
                 item
@@ -252,9 +275,4 @@ fn part(kind: &Kind, text: &str) -> Value {
         Kind::Thought => json!({"type": "reasoning_text", "text": text}),
         _ => json!({"type": "output_text", "text": text, "annotations": [], "logprobs": []}),
     }
-}
-
-fn custom_input(arguments: &str) -> String {
-    let arguments: Value = arguments.parse().unwrap_or_default();
-    arguments[CUSTOM_INPUT].as_str().unwrap_or_default().into()
 }

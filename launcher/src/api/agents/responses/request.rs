@@ -1,61 +1,178 @@
-//! A Responses request, rewritten as a chat request.
+//! From a Responses request to a typed conversation.
 
-use crate::api::{
-    agents::{
-        history::{BREAK, CHAT_ONLY, History, Toolbox, rewritten},
-        place::Place,
+use crate::{
+    api::{
+        conversation::{
+            ConversationOptions, ConversationRequest, Offered, Place, ToolChoice, ToolKind, Toolbox,
+            custom_call, qualified_name,
+        },
+        error::Result,
     },
-    body,
-    error::{ApiError, Result},
+    text::conversation::{Call, Conversation, Message, PARAGRAPH_BREAK, Part, Role},
 };
 use serde_json::{Value, json};
-use std::collections::HashMap;
 
-const STATEFUL: [&str; 3] = ["previous_response_id", "conversation", "prompt"];
-const STATELESS: &str = "this server stores nothing, so send the whole conversation as `input`";
-const UNSUPPORTED: &[(&str, &[&str])] = &[
-    ("background", &["false"]),
-    ("truncation", &["\"disabled\""]),
-    ("context_management", &[]),
-    ("moderation", &[]),
-];
-const LONGEST_NAMESPACE: usize = 256;
-/// A custom tool takes free text. The model sees a function with this one argument.
-pub const CUSTOM_INPUT: &str = "input";
+const MAX_NAMESPACE_BYTES: usize = 256;
+/// The name under which the model calls a client's search for further tools.
+const TOOL_SEARCH: &str = "tool_search";
 
-/// A tool as the client knows it.
-pub struct Offered {
-    pub name: String,
-    pub namespace: Option<String>,
-    pub is_custom: bool,
-}
-
-/// Also gives the tools, by the names that the model calls them.
-pub fn as_chat(body: Value) -> Result<(Value, HashMap<String, Offered>)> {
-    if let Some(field) = STATEFUL.into_iter().find(|field| !body[field].is_null()) {
-        return Err(ApiError::invalid(field, format!("is not supported: {STATELESS}")));
-    }
-    body::refuse_unsupported(&body, UNSUPPORTED)?;
-    body::refuse_unsupported(&body, CHAT_ONLY)?;
-    let given = Place::of(&body);
+pub fn conversation(body: &Value) -> Result<ConversationRequest> {
+    let (given, mut reader) = (Place::of(body), Reader::default());
     if body["include"].as_array().is_some_and(|all| all.contains(&"message.output_text.logprobs".into())) {
         return Err(given
             .get("include")
             .invalid("asks for log-probabilities, which /v1/chat/completions gives"));
     }
-    let (mut toolbox, mut offered) = (Toolbox::default(), HashMap::new());
     for tool in given.get("tools").items()? {
-        add_tool(tool, None, &mut toolbox, &mut offered)?;
+        reader.add_tool(&tool, None, false)?;
     }
-    let fields = [
-        ("messages", messages(&given)?),
-        ("tool_choice", tool_choice(&given.get("tool_choice"), &mut toolbox)?),
-        ("tools", toolbox.finish()?),
-        ("max_tokens", body["max_output_tokens"].clone()),
-        ("response_format", response_format(&given.get("text").options()?.get("format").options()?)?),
-        ("reasoning_effort", given.get("reasoning").options()?.value["effort"].clone()),
-    ];
-    Ok((rewritten(body, fields), offered))
+    reader.instruct(given.get("instructions").text_or("")?.into());
+    let input = given.get("input");
+    match input.value {
+        Value::String(text) => reader.conversation.append(Role::User, Part::Text(text.clone())),
+        Value::Array(items) if !items.is_empty() => {
+            input.items()?.iter().try_for_each(|item| reader.add_item(item))?
+        }
+        _ => return Err(input.invalid("must be a string, or a list of at least one item")),
+    }
+    let Reader { conversation, mut toolbox } = reader;
+    toolbox.choice = tool_choice(&given.get("tool_choice"))?;
+    let mut options = ConversationOptions::read(body)?;
+    options.reasoning_effort = given.get("reasoning").get("effort").parse()?.or(options.reasoning_effort);
+    Ok(ConversationRequest { messages: conversation.messages, toolbox, options })
+}
+
+/// The JSON Schema that the answer must fit.
+pub fn schema(body: &Value) -> Result<Option<Value>> {
+    let format = Place::of(body).get("text").get("format").options()?;
+    match format.kind_or("text")? {
+        "text" => Ok(None),
+        "json_object" => Ok(Some(json!({"type": "object"}))),
+        "json_schema" => Ok(Some(format.get("schema").object()?.value.clone())),
+        _ => Err(format.unsupported("and there are text, json_object and json_schema")),
+    }
+}
+
+#[derive(Default)]
+struct Reader {
+    conversation: Conversation,
+    toolbox: Toolbox,
+}
+
+impl Reader {
+    fn instruct(&mut self, text: String) {
+        if !text.is_empty() {
+            self.conversation.append(Role::System, Part::Text(text));
+        }
+    }
+
+    fn add_item(&mut self, item: &Place) -> Result<()> {
+        let call_id = || item.get("call_id").text();
+        let part = match item.kind_or("message")? {
+            "message" => return self.add_message(item),
+            "reasoning" => {
+                let texts = ["content", "summary"].into_iter().filter_map(|key| item.get(key).given());
+                let texts: Vec<_> = texts.map(|texts| joined(&texts)).collect::<Result<_>>()?;
+                let Some(text) = texts.into_iter().find(|text| !text.is_empty()) else { return Ok(()) };
+                Part::Thinking(text)
+            }
+            "function_call" => {
+                Part::Call(Call::from_text(call_id()?, &called(item)?, item.get("arguments").text()?))
+            }
+            "custom_tool_call" => {
+                Part::Call(custom_call(call_id()?, &called(item)?, item.get("input").text()?))
+            }
+            "tool_search_call" => {
+                let arguments = item.value["arguments"].to_string();
+                Part::Call(Call::from_text(item.get("call_id").text_or("")?, TOOL_SEARCH, &arguments))
+            }
+            "function_call_output" | "custom_tool_call_output" => {
+                self.add_result(call_id()?, joined(&item.get("output"))?);
+                return Ok(());
+            }
+            "tool_search_output" => {
+                let found = self.add_found_tools(item)?;
+                self.add_result(
+                    item.get("call_id").text_or("")?,
+                    format!("Tools found: [{}]", found.join(", ")),
+                );
+                return Ok(());
+            }
+            "additional_tools" => return self.add_found_tools(item).map(drop),
+            "item_reference" => {
+                return Err(item.unsupported(
+                    "and this server stores nothing, so send the whole conversation as `input`",
+                ));
+            }
+            _ => {
+                return Err(
+                    item.unsupported("and only messages, reasoning, calls and their outputs are supported")
+                );
+            }
+        };
+        self.conversation.append(Role::Assistant, part);
+        Ok(())
+    }
+
+    fn add_message(&mut self, message: &Place) -> Result<()> {
+        let (role, text) = (Role::from_name(message.get("role").text()?), joined(&message.get("content"))?);
+        match role {
+            Role::System | Role::Developer => self.instruct(text),
+            Role::User | Role::Assistant => self.conversation.append(role, Part::Text(text)),
+            _ => {
+                return Err(message
+                    .get("role")
+                    .invalid(r#"must be "user", "assistant", "system" or "developer""#));
+            }
+        }
+        Ok(())
+    }
+
+    fn add_result(&mut self, call_id: &str, text: String) {
+        self.conversation.messages.push(Message::with_text(Role::Tool { call_id: call_id.into() }, text));
+    }
+
+    /// Adds an item's `tools`, and gives the model's names for them.
+    fn add_found_tools(&mut self, item: &Place) -> Result<Vec<String>> {
+        let mut names = Vec::new();
+        for tool in item.get("tools").items()? {
+            names.extend(self.add_tool(&tool, None, true)?);
+        }
+        Ok(names)
+    }
+
+    /// Gives the model's names for the tool, or for a namespace's members. A search `may_repeat` a known tool.
+    fn add_tool(&mut self, tool: &Place, namespace: Option<&str>, may_repeat: bool) -> Result<Vec<String>> {
+        let name = qualified_name(namespace, tool.value["name"].as_str().unwrap_or(TOOL_SEARCH));
+        let parameters = tool.get("parameters").options()?.value;
+        match tool.kind()? {
+            "function" | "custom" if may_repeat && self.toolbox.has(&name) => {}
+            "function" => self.toolbox.add_function(
+                tool,
+                Offered::new(tool, namespace, ToolKind::Function)?,
+                parameters,
+            )?,
+            "custom" => self.toolbox.add_custom(tool, namespace)?,
+            "tool_search" if tool.value["execution"] == "client" => {
+                let offered = Offered { name: TOOL_SEARCH.into(), namespace: None, kind: ToolKind::Search };
+                self.toolbox.add_function(tool, offered, parameters)?;
+            }
+            "namespace" if namespace.is_none() => {
+                let namespace = tool.get("name").text()?;
+                // Each member's name repeats it.
+                if namespace.len() > MAX_NAMESPACE_BYTES {
+                    return Err(tool
+                        .get("name")
+                        .invalid(format!("may have at most {MAX_NAMESPACE_BYTES} bytes")));
+                }
+                let members = tool.get("tools").items()?;
+                let names = members.iter().map(|member| self.add_tool(member, Some(namespace), may_repeat));
+                return Ok(names.collect::<Result<Vec<_>>>()?.concat());
+            }
+            _ => return self.toolbox.add_built_in(tool).map(|()| Vec::new()),
+        }
+        Ok(vec![name])
+    }
 }
 
 fn text<'a>(part: &Place<'a>) -> Result<&'a str> {
@@ -67,125 +184,25 @@ fn text<'a>(part: &Place<'a>) -> Result<&'a str> {
 }
 
 fn joined(content: &Place) -> Result<String> {
-    Ok(content.texts(text)?.join(BREAK))
-}
-
-fn messages(given: &Place) -> Result<Value> {
-    let (mut history, input) = (History::default(), given.get("input"));
-    if let Some(instructions) = given.get("instructions").given() {
-        history.instruct(instructions.text()?);
-    }
-    match input.value {
-        Value::String(text) => history.say("user", text),
-        Value::Array(items) if !items.is_empty() => {
-            input.items()?.iter().try_for_each(|item| add_item(&mut history, item))?;
-        }
-        _ => return Err(input.invalid("must be a string, or a list of at least one item")),
-    }
-    Ok(history.finish())
-}
-
-fn add_item(history: &mut History, item: &Place) -> Result<()> {
-    match item.kind_or("message")? {
-        "message" => match item.get("role").text()? {
-            "system" | "developer" => history.instruct(&joined(&item.get("content"))?),
-            role @ ("user" | "assistant") => history.say(role, &joined(&item.get("content"))?),
-            _ => {
-                return Err(item
-                    .get("role")
-                    .invalid(r#"must be "user", "assistant", "system" or "developer""#));
-            }
-        },
-        "reasoning" => {
-            let texts = ["content", "summary"].into_iter().filter_map(|key| item.get(key).given());
-            let texts: Vec<_> = texts.map(|texts| joined(&texts)).collect::<Result<_>>()?;
-            history.think(texts.iter().find(|text| !text.is_empty()).map_or("", String::as_str));
-        }
-        "function_call" => {
-            history.call(item.get("call_id").text()?, &called(item)?, item.get("arguments").text()?);
-        }
-        "custom_tool_call" => {
-            let arguments = json!({CUSTOM_INPUT: item.get("input").text()?}).to_string();
-            history.call(item.get("call_id").text()?, &called(item)?, &arguments);
-        }
-        "function_call_output" | "custom_tool_call_output" => {
-            history.result(&item.get("call_id"), &joined(&item.get("output"))?)?;
-        }
-        "item_reference" => return Err(item.unsupported(&format!("and {STATELESS}"))),
-        _ => {
-            return Err(
-                item.unsupported("and only messages, reasoning, calls and their outputs are supported")
-            );
-        }
-    }
-    Ok(())
-}
-
-fn full_name(namespace: Option<&str>, name: &str) -> String {
-    namespace.map_or(name.into(), |namespace| format!("{}__{name}", namespace.trim_end_matches('_')))
+    Ok(content.texts(text)?.join(PARAGRAPH_BREAK))
 }
 
 /// The model's name for the tool that a call or a choice names.
 fn called(item: &Place) -> Result<String> {
-    Ok(full_name(item.value["namespace"].as_str(), item.get("name").text()?))
+    Ok(qualified_name(item.value["namespace"].as_str(), item.get("name").text()?))
 }
 
-fn add_tool<'a>(
-    tool: Place<'a>,
-    namespace: Option<&str>,
-    toolbox: &mut Toolbox<'a>,
-    offered: &mut HashMap<String, Offered>,
-) -> Result<()> {
-    let parameters = match tool.kind()? {
-        "function" => tool.get("parameters").options()?.value.clone(),
-        "custom" => {
-            let description = match tool.value["format"]["definition"].as_str() {
-                Some(grammar) => format!("The tool's input, as plain text in this grammar:\n{grammar}"),
-                None => "The tool's input, as plain text".into(),
-            };
-            let properties = json!({CUSTOM_INPUT: {"type": "string", "description": description}});
-            json!({"type": "object", "properties": properties, "required": [CUSTOM_INPUT]})
-        }
-        "namespace" if namespace.is_none() => {
-            let (name, members) = (tool.get("name").text()?, tool.get("tools").items()?);
-            // Each member's name repeats it.
-            if name.len() > LONGEST_NAMESPACE {
-                return Err(tool.get("name").invalid(format!("may have at most {LONGEST_NAMESPACE} bytes")));
-            }
-            return members.into_iter().try_for_each(|member| add_tool(member, Some(name), toolbox, offered));
-        }
-        _ => return toolbox.add_built_in(tool),
-    };
-    let (name, is_custom) = (tool.get("name").text()?, tool.kind()? == "custom");
-    let own = Offered { name: name.into(), namespace: namespace.map(String::from), is_custom };
-    offered.insert(full_name(namespace, name), own);
-    toolbox.add(&full_name(namespace, name), &tool, &parameters)
-}
-
-fn tool_choice(choice: &Place, toolbox: &mut Toolbox) -> Result<Value> {
-    let mode = |choice: &Place| match choice.value.as_str() {
-        Some("auto" | "none" | "required") => Ok(choice.value.clone()),
-        _ => Err(choice.invalid(r#"must be "auto", "none" or "required""#)),
-    };
-    match choice.value {
-        Value::Null => Ok(Value::Null),
-        Value::Object(_) => match choice.kind()? {
-            "function" | "custom" => Ok(json!({"function": {"name": called(choice)?}})),
-            "allowed_tools" => {
-                toolbox.keep_only(&choice.get("tools").items()?.iter().map(called).collect::<Result<_>>()?);
-                mode(&choice.get("mode"))
-            }
-            _ => Err(choice.unsupported("and only a function or a custom tool can be chosen")),
-        },
-        _ => mode(choice),
+fn tool_choice(choice: &Place) -> Result<ToolChoice> {
+    if !choice.value.is_object() {
+        let word = choice.text_or("auto").ok().and_then(ToolChoice::of_word);
+        return word.ok_or_else(|| choice.invalid(r#"must be "auto", "none" or "required""#));
     }
-}
-
-fn response_format(format: &Place) -> Result<Value> {
-    match format.kind_or("text")? {
-        "text" => Ok(Value::Null),
-        "json_object" => Ok(json!({"type": "json_object"})),
-        "json_schema" => Ok(json!({"type": "json", "value": format.get("schema").object()?.value})),
-        _ => Err(format.unsupported("and there are text, json_object and json_schema")),
+    match choice.kind()? {
+        "function" | "custom" => Ok(ToolChoice::Named(called(choice)?)),
+        "allowed_tools" => {
+            let names = choice.get("tools").items()?.iter().map(called).collect::<Result<_>>()?;
+            ToolChoice::allowed(names, &choice.get("mode"))
+        }
+        _ => Err(choice.unsupported("and only a function or a custom tool can be chosen")),
     }
 }

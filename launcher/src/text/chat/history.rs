@@ -1,0 +1,66 @@
+//! Mends a history as agents really send it, whatever the template.
+
+use crate::text::conversation::{Message, Part, Role};
+use std::collections::{BTreeMap, HashMap, VecDeque};
+
+/// Gives every call an id, and puts each result right after its call's message, in the order of the calls,
+/// since most templates show no ids. A result whose call has been cut from the history becomes the user's text.
+pub fn pair_results_with_calls(messages: Vec<Message>) -> Vec<Message> {
+    // Each turn is a message, and the results of its calls by the calls' places.
+    let mut turns: Vec<(Message, BTreeMap<usize, Message>)> = Vec::new();
+    // The turn and the places of the latest calls with each id. Some clients give all calls the same one.
+    let mut by_id: HashMap<String, (usize, VecDeque<usize>)> = HashMap::new();
+    let mut last_calling_turn = None;
+    for mut message in messages {
+        let Role::Tool { call_id } = &message.role else {
+            let turn = turns.len();
+            for (place, call) in message.calls_mut().enumerate() {
+                if call.id.is_empty() {
+                    call.id = format!("call_{turn}_{place}");
+                }
+                let known = by_id.entry(call.id.clone()).or_default();
+                if known.0 != turn {
+                    *known = (turn, VecDeque::new());
+                }
+                known.1.push_back(place);
+                last_calling_turn = Some(turn);
+            }
+            turns.push((message, BTreeMap::new()));
+            continue;
+        };
+        let answered = match by_id.get_mut(call_id) {
+            Some((turn, places)) if places.len() > 1 => places.pop_front().map(|place| (*turn, place)),
+            Some((turn, places)) => places.front().map(|&place| (*turn, place)),
+            // Without a known id, it answers the first open call of the message before it.
+            None => last_calling_turn.filter(|&turn| turn + 1 == turns.len()).and_then(|turn| {
+                let (calling, results) = &turns[turn];
+                (0..calling.calls().count())
+                    .find(|place| !results.contains_key(place))
+                    .map(|place| (turn, place))
+            }),
+        };
+        let Some((turn, place)) = answered else {
+            turns.push((result_as_text(message), BTreeMap::new()));
+            continue;
+        };
+        let (calling, results) = &mut turns[turn];
+        let call = calling.calls().nth(place).expect("the place is one of the message's calls");
+        message.role = Role::Tool { call_id: call.id.clone() };
+        message.extra.entry("name").or_insert(call.name.as_str().into());
+        match results.get_mut(&place) {
+            Some(earlier) => earlier.absorb(message),
+            None => _ = results.insert(place, message),
+        }
+    }
+    turns
+        .into_iter()
+        .flat_map(|(message, results)| [message].into_iter().chain(results.into_values()))
+        .collect()
+}
+
+/// A tool's result as a message from the user. It names no tag, which a model would go on to write itself.
+pub fn result_as_text(result: Message) -> Message {
+    let name = result.extra.get("name").and_then(|name| name.as_str());
+    let source = name.map_or("A function".into(), |name| format!("The function {name}"));
+    Message::new(Role::User, vec![Part::Text(format!("{source} returned: {}", result.text()))])
+}
