@@ -90,6 +90,24 @@ def test_200_random_answers_are_valid(tiny_server, llama):
     assert count_valid(tiny_server, max_tokens=300, logit_bias=closers) > 180
 
 
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "array", "items": {"enum": ["a", "b", "é"]}, "uniqueItems": True, "minItems": 3},
+        {"oneOf": [{"type": "integer", "minimum": 0, "maximum": 9}, {"enum": [1, 2, 3, 20]}]},
+        {"type": "string", "pattern": r"^(?!\.)(?!.*\.\.)[a.]{2,6}\b$", "format": "file-path"},
+        {"type": "integer", "minimum": 2**63 - 9, "maximum": 2**63 - 1, "not": {"const": 2**63 - 5}},
+        {"type": "object", "properties": {f"p{at}": {"const": at} for at in range(700)}, "maxProperties": 1},
+    ],
+    ids=["uniqueItems", "oneOf", "look-ahead", "int64", "wide"],
+)
+def test_keywords_that_generated_schemas_have_are_enforced(tiny_server, schema):
+    body = {"messages": QUESTION, "n": 8, "seed": 1, "temperature": 1, "max_tokens": 200} | in_format(schema)
+    for choice in tiny_server.ok(CHAT, body)["choices"]:
+        assert choice["finish_reason"] == "stop"
+        jsonschema.validate(json.loads(choice["message"]["content"]), schema)
+
+
 @pytest.mark.slow
 @pytest.mark.hub
 def test_200_answers_of_a_real_model_are_valid():
@@ -149,7 +167,7 @@ def chain(length: int) -> dict:
 @pytest.mark.parametrize(
     "fields",
     [
-        *map(in_format, [{"type": "town"}, [1], False, {"$ref": "other.json"}, {"not": TEXT}, chain(2500)]),
+        *map(in_format, [{"type": "town"}, [1], False, {"$ref": "other.json"}, {"pattern": "("}, chain(2500)]),
         in_format({"type": "integer", "minimum": 2, "maximum": 1}),
         *({"response_format": {"type": "regex", "value": value}} for value in ("(", r"(a)\1", "(" * 9000, 5)),
         {"response_format": {"type": "json_object"}, "ignore_eos": True},

@@ -197,7 +197,8 @@ fn brief(error: impl ToString) -> String {
 #[cfg(test)]
 pub mod tests {
     use super::*;
-    use crate::text::tests::sentencepiece;
+    use crate::text::tests::{sentencepiece, with_special};
+    use serde_json::json;
     use std::{collections::BTreeMap, sync::Mutex};
 
     /// The vocabulary must come from `with_special`.
@@ -227,6 +228,28 @@ pub mod tests {
             mask = guide.mask_after(id).unwrap();
         }
         allows(&mask, end)
+    }
+
+    #[test]
+    fn a_mask_inside_a_string_allows_most_tokens_without_trying_them() {
+        let vocabulary = with_special(&[]);
+        for limits in [json!({}), json!({"minLength": 1, "maxLength": 5000})] {
+            for (notation, beginning) in
+                [(Notation::Json, "\"a"), (Notation::Python, "\"a"), (Notation::Python, "'a")]
+            {
+                let mut lark = Lark::new(&vocabulary);
+                let value = Schema::new(&limits, true).unwrap().rule(&mut lark, &notation).unwrap();
+                let mut guide = guide(&vocabulary, lark.finish(&value));
+                for id in vocabulary.encode(beginning, false).unwrap() {
+                    guide.matcher.consume_token(id).unwrap();
+                }
+                mask(&mut guide.matcher).unwrap();
+                assert!(
+                    guide.matcher.last_step_stats().unwrap().slices_applied > 0,
+                    "{limits} after {beginning}"
+                );
+            }
+        }
     }
 
     #[test]

@@ -10,8 +10,6 @@ pub const TEXT: &str = "TEXT";
 /// For terminals: an expression that matches nothing, and one that matches even what is not UTF-8.
 pub const NOTHING: &str = r"/[^\s\S]/";
 pub const ANY_BYTES: &str = r"~/[^\s\S]/";
-/// llguidance numbers a grammar's symbols with 16 bits, and makes some of its own.
-const MAX_NAMES: usize = 40_000;
 const TERMINALS: &str = "TEXT: /(.|\\n)*/";
 
 pub struct Lark<'a> {
@@ -19,6 +17,7 @@ pub struct Lark<'a> {
     rules: Vec<String>,
     names: HashMap<(&'static str, String), String>,
     count: usize,
+    bytes: usize,
     /// Wider definitions for some of the rules, by their index.
     fallbacks: Vec<(usize, String)>,
 }
@@ -63,7 +62,14 @@ pub fn either(alternatives: &[String]) -> String {
 
 impl<'a> Lark<'a> {
     pub fn new(vocabulary: &'a Vocabulary) -> Self {
-        Self { vocabulary, rules: Vec::new(), names: HashMap::new(), count: 0, fallbacks: Vec::new() }
+        Self {
+            vocabulary,
+            rules: Vec::new(),
+            names: HashMap::new(),
+            count: 0,
+            bytes: 0,
+            fallbacks: Vec::new(),
+        }
     }
 
     pub fn finish(mut self, start: &str) -> Grammar {
@@ -71,9 +77,14 @@ impl<'a> Lark<'a> {
         Grammar::Lark(Definitions { lines: self.rules, fallbacks: self.fallbacks })
     }
 
-    /// Whether the grammar is so large that what is still to come should be written in few rules.
-    pub fn is_crowded(&self) -> bool {
-        self.count > MAX_NAMES
+    /// The size of the rules and terminals so far.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// How many rules and terminals have a name so far.
+    pub fn names(&self) -> usize {
+        self.count
     }
 
     pub fn is_special(&self, marker: &str) -> bool {
@@ -159,14 +170,19 @@ impl<'a> Lark<'a> {
     pub fn define(&mut self, name: &str, body: &str) {
         let is_terminal = name.starts_with(|first: char| first.is_ascii_uppercase());
         let body = if is_terminal { body.into() } else { self.with_shared_lexemes(body) };
-        self.rules.push(format!("{name}: {body}"));
+        self.push(format!("{name}: {body}"));
+    }
+
+    fn push(&mut self, definition: String) {
+        self.bytes += definition.len();
+        self.rules.push(definition);
     }
 
     fn shared(&mut self, stem: &'static str, attributes: &str, body: String) -> String {
         let key = (stem, format!("{attributes}: {body}"));
         if !self.names.contains_key(&key) {
             let name = self.new_name(stem);
-            self.rules.push(format!("{name}{}", key.1));
+            self.push(format!("{name}{}", key.1));
             self.names.insert(key.clone(), name);
         }
         self.names[&key].clone()

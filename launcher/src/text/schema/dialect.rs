@@ -1,18 +1,22 @@
 //! Rewrites a schema of any draft into one small dialect of draft 2020-12, which both the grammar and the
 //! validator read.
 //!
-//! In the result every keyword is well-formed, annotations are gone, each `$ref` is `#/$defs/NUMBER`, and
+//! In the result every keyword is well-formed, annotations are gone, each `$ref` is `#/$defs/NUMBER` or a meta-schema, and
 //! each subschema has its place in the original as its `$comment`.
 
 use super::{formats::FORMATS, pattern::Pattern};
 use serde_json::{Map, Value, json};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 const TYPES: [&str; 7] = ["null", "boolean", "integer", "number", "string", "array", "object"];
 /// Keywords that bring other subschemas to bear on the same value.
 const APPLICATORS: [&str; 8] =
     ["$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "contains", "not"];
 const MAX_PLACE_BYTES: usize = 120;
+/// For all the patterns that the validator compiles. A state takes some 64 bytes.
+const MAX_PATTERN_STATES: usize = 200_000;
+/// Stands for `pattern` where the validator's own engine would need too many states.
+pub const LARGE_PATTERN: &str = "largePattern";
 
 type Keywords = Map<String, Value>;
 type Result<T> = std::result::Result<T, String>;
@@ -51,6 +55,9 @@ struct Normalizer<'a> {
     patterns: HashMap<String, Pattern>,
     /// How much more may be copied. References to parts of one another multiply those parts.
     bytes_left: usize,
+    /// The patterns that the validator compiles, and the states that are left for more.
+    compiled: HashSet<String>,
+    states_left: usize,
 }
 
 /// If `strict`, what is malformed is an error. If not, it is left out.
@@ -65,6 +72,8 @@ pub fn normalize(root: &Value, bytes: usize, strict: bool) -> Result<Normalized>
         numbers: HashMap::new(),
         patterns: HashMap::new(),
         bytes_left: 8 * bytes + 1024,
+        compiled: HashSet::new(),
+        states_left: MAX_PATTERN_STATES,
     };
     normalizer.collect_names(root);
     let mut schema = normalizer.schema(&Source { schema: root, place: "#".into(), resource: root })?;
@@ -153,6 +162,7 @@ impl<'a> Normalizer<'a> {
     ) -> Result<()> {
         let (inner, schema) = (source.child(keyword, value), source.schema);
         let (name, normal) = match (keyword, value) {
+            ("enum", Value::Array(values)) if values.is_empty() && !self.strict => return Ok(()),
             ("const", _) | ("enum", Value::Array(_)) | ("uniqueItems", Value::Bool(_)) => {
                 (keyword, Some(value.clone()))
             }
@@ -187,7 +197,13 @@ impl<'a> Normalizer<'a> {
                 Some(count) if count >= 0.0 && count.fract() == 0.0 => (keyword, Some(json!(count as u32))),
                 _ => (keyword, self.fault(keyword, source, "must be a whole number, 0 or more")?),
             },
-            ("pattern", Value::String(pattern)) if self.is_pattern(pattern) => (keyword, Some(value.clone())),
+            ("pattern", Value::String(pattern)) if self.is_pattern(pattern) => {
+                match self.is_affordable(pattern) {
+                    true => (keyword, Some(value.clone())),
+                    false if self.patterns[pattern].is_exact => (LARGE_PATTERN, Some(value.clone())),
+                    false => (keyword, self.fault(keyword, source, "repeats too much to be checked")?),
+                }
+            }
             ("pattern", _) => (keyword, self.fault(keyword, source, "is not a valid regular expression")?),
             ("format", Value::String(name)) if FORMATS.contains_key(&**name) => {
                 (keyword, Some(value.clone()))
@@ -261,7 +277,7 @@ impl<'a> Normalizer<'a> {
                     schemas.iter().enumerate().map(|(index, schema)| list.child(&index.to_string(), schema));
                 each.map(|child| self.schema(&child)).collect::<Result<_>>().map(Some)
             }
-            Some(_) if !keyword.ends_with("yOf") && keyword != "oneOf" => Ok(None),
+            Some(_) if !["anyOf", "oneOf"].contains(&keyword) => Ok(None),
             _ => self.fault(keyword, source, "must be a list of one or more schemas"),
         }
     }
@@ -283,8 +299,12 @@ impl<'a> Normalizer<'a> {
                 }
                 // Draft 3 lets one key stand for a list of one.
                 Value::String(_) if dependent => ("dependentRequired", &**key, Some(json!([value]))),
-                _ if keyword == "patternProperties" && !self.is_pattern(key) => {
-                    self.fault::<()>(keyword, source, "has a key that is not a valid regular expression")?;
+                _ if keyword == "patternProperties" && !(self.is_pattern(key) && self.is_affordable(key)) => {
+                    self.fault::<()>(
+                        keyword,
+                        source,
+                        "has a key that is not a valid regular expression, or too large",
+                    )?;
                     // Any key may be one that it was meant for.
                     self.is_pattern("(?:)");
                     (keyword, "(?:)", Some(true.into()))
@@ -308,9 +328,21 @@ impl<'a> Normalizer<'a> {
         self.patterns.contains_key(source)
     }
 
+    /// Whether the validator may compile this valid pattern too.
+    fn is_affordable(&mut self, source: &str) -> bool {
+        let states = self.patterns[source].states.saturating_add(64);
+        if states <= self.states_left / 2 && self.compiled.insert(source.into()) {
+            self.states_left -= states;
+        }
+        self.compiled.contains(source)
+    }
+
     fn reference(&mut self, keyword: &str, value: &Value, source: &Source<'a>) -> Result<Option<Value>> {
         let Some(target) = value.as_str().and_then(|reference| self.resolve(reference, source.resource))
         else {
+            if value.as_str().is_some_and(is_meta_schema) {
+                return Ok(Some(value.clone()));
+            }
             return self.fault(keyword, source, "leads to no part of this schema, and no other file is read");
         };
         let number = *self.numbers.entry(target.schema).or_insert(self.definitions.len());
@@ -343,8 +375,26 @@ impl<'a> Normalizer<'a> {
     }
 }
 
+/// Which of the `$defs` a normalized reference leads to, unless it is a meta-schema.
+pub fn definition_number(reference: &str) -> Option<usize> {
+    reference.strip_prefix("#/$defs/")?.parse().ok()
+}
+
 fn identifier(schema: &Value) -> Option<&str> {
     schema["$id"].as_str().or(schema["id"].as_str())
+}
+
+/// The validator has these built in.
+fn is_meta_schema(reference: &str) -> bool {
+    let address = reference.split('#').next().unwrap_or_default();
+    let drafts = [
+        "http://json-schema.org/draft-04",
+        "http://json-schema.org/draft-06",
+        "http://json-schema.org/draft-07",
+        "https://json-schema.org/draft/2019-09",
+        "https://json-schema.org/draft/2020-12",
+    ];
+    address.strip_suffix("/schema").is_some_and(|draft| drafts.contains(&draft))
 }
 
 fn last_segment(id: &str) -> &str {

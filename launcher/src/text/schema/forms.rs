@@ -312,6 +312,13 @@ impl Forms {
             + self.objects.iter().map(Object::weight).sum::<usize>()
     }
 
+    /// The size of the words and keys that its rules spell out.
+    pub fn text_bytes(&self) -> usize {
+        let words = self.strings.iter().flat_map(|text| text.words.as_deref()).flatten();
+        let keys = self.objects.iter().flat_map(|object| object.properties.keys());
+        words.chain(keys).map(|text| text.len()).sum()
+    }
+
     /// The values of its items and keys.
     pub fn children(&self) -> impl Iterator<Item = Id> {
         let items = self.arrays.iter().flat_map(|array| {

@@ -28,6 +28,7 @@ mod validator;
 
 use super::lark::Lark;
 use expand::Expander;
+use forms::Forms;
 pub use forms::Types;
 use nodes::{ANY, Id, NEVER, Node, Nodes};
 use regex::{Automaton, Regex};
@@ -39,6 +40,8 @@ use std::sync::OnceLock;
 /// The work that a schema may cost, in steps such as copying one key. Past it, the rules allow any value.
 const BASE_WORK: usize = 20_000;
 const WORK_PER_BYTE: usize = 40;
+/// Where the whole value stands among the settled ones.
+const ROOT: Id = Id::MAX;
 
 /// How a value is written.
 #[derive(Clone, PartialEq, Eq, Debug)]
@@ -73,7 +76,6 @@ pub enum ValueRule {
 }
 
 pub struct Schema {
-    root: Id,
     settled: Settled,
     normalized: Value,
     bytes: usize,
@@ -85,7 +87,7 @@ impl Schema {
     /// A `strict` schema is refused if it is malformed or no value fits it. In a lenient one such a part
     /// allows any value. An error names the keyword and its place.
     pub fn new(schema: &Value, strict: bool) -> Result<Self, String> {
-        Self::compile(schema, strict, Types::ALL)
+        Self::compile(schema, strict, false)
     }
 
     /// The schema of a function's arguments, which are always an object. A function with no parameters, or
@@ -103,26 +105,27 @@ impl Schema {
             schema["additionalProperties"] = false.into();
         }
         schema["type"] = "object".into();
-        Self::compile(&schema, strict, Types::OBJECT)
+        Self::compile(&schema, strict, true)
     }
 
-    fn compile(schema: &Value, strict: bool, types: Types) -> Result<Self, String> {
+    fn compile(schema: &Value, strict: bool, only_objects: bool) -> Result<Self, String> {
         let bytes = schema.to_string().len();
         let normalized = dialect::normalize(schema, bytes, strict)?;
         let (mut nodes, whole) = Nodes::new(&normalized);
-        let types = nodes.add(Node::Types(types));
-        let mut root = nodes.all([whole, types]);
+        let types = nodes.add(Node::Types(if only_objects { Types::OBJECT } else { Types::ALL }));
+        let root = nodes.all([whole, types]);
         let mut expander = Expander::new(nodes, strict, BASE_WORK + WORK_PER_BYTE * bytes);
         let mut settled = expander.settle(root);
         if !settled.contains_key(&root) && strict {
             return Err(blame(&normalized.schema, &mut expander, &settled));
-        } else if !settled.contains_key(&root) {
-            root = types;
-            settled.insert(root, settled[&ANY].clone());
         }
+        // Arguments stay an object, however much of their schema was relaxed.
+        let forms = settled.get(&root).unwrap_or(&settled[&ANY]).clone();
+        let forms = if only_objects { Forms { objects: forms.objects, ..Forms::default() } } else { forms };
+        settled.insert(ROOT, forms);
         let validator =
             if strict { Some(validator::build(&normalized.schema)?).into() } else { OnceLock::new() };
-        Ok(Self { root, settled, normalized: normalized.schema, bytes, validator })
+        Ok(Self { settled, normalized: normalized.schema, bytes, validator })
     }
 
     /// The size of its JSON.
@@ -142,7 +145,7 @@ impl Schema {
     pub fn argument_types(&self, key: &str) -> Types {
         let matches =
             |keys: &Regex| keys.is_any() || Automaton::new(keys).matches(key, 100_000) != Some(false);
-        let values = self.settled[&self.root].objects.iter().filter_map(|object| {
+        let values = self.settled[&ROOT].objects.iter().filter_map(|object| {
             let unlisted = || object.unlisted.iter().find(|(keys, _)| matches(keys)).map(|(_, value)| value);
             object.properties.get(key).or_else(unlisted)
         });
@@ -151,15 +154,15 @@ impl Schema {
 
     /// An expression for the whole value, with no white space before or after it.
     pub fn rule(&self, lark: &mut Lark, notation: &Notation) -> Result<String, String> {
-        Ok(Writer::new(lark, &self.settled, notation).whole_value(self.root))
+        Ok(Writer::new(lark, &self.settled, notation).whole_value(ROOT))
     }
 
     /// An expression for the arguments in any order, with no braces, and then the layout's end.
     pub fn arguments_rule(&self, lark: &mut Lark, layout: &ArgumentLayout) -> Result<String, String> {
-        if self.settled[&self.root].objects.is_empty() {
+        if self.settled[&ROOT].objects.is_empty() {
             return Err("`type` at `#` allows no object".into());
         }
-        Ok(Writer::new(lark, &self.settled, layout.notation).arguments(self.root, layout))
+        Ok(Writer::new(lark, &self.settled, layout.notation).arguments(ROOT, layout))
     }
 }
 
@@ -169,7 +172,10 @@ fn blame(root: &Value, expander: &mut Expander, settled: &Settled) -> String {
     for _ in 0..32 {
         let listed = |keyword| culprit[keyword].as_array().into_iter().flatten();
         let required = listed("required").filter_map(|key| culprit["properties"].get(key.as_str()?));
-        let target = culprit["$ref"].as_str().map(|reference| &root["$defs"][&reference["#/$defs/".len()..]]);
+        let target = culprit["$ref"]
+            .as_str()
+            .and_then(dialect::definition_number)
+            .map(|number| &root["$defs"][number.to_string()]);
         let items = culprit.get("items").filter(|_| culprit["minItems"].as_u64() > Some(0));
         let mut parts =
             required.chain(target).chain(listed("allOf")).chain(items).filter(|part| part.is_object());

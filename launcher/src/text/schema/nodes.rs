@@ -2,7 +2,7 @@
 
 use super::{
     decimal::Decimal,
-    dialect::Normalized,
+    dialect::{LARGE_PATTERN, Normalized, definition_number},
     formats::FORMATS,
     forms::{Array, Bound, Count, Number, Object, Text, Types},
     pattern::Pattern,
@@ -146,7 +146,10 @@ impl Nodes {
         let decimal = || value.as_number().map(Decimal::new);
         let bound = || decimal().map(|value| Bound { value, is_exclusive: keyword.starts_with("exclusive") });
         let node = match keyword {
-            "$ref" => Node::Reference(definition_number(text)),
+            "$ref" => match definition_number(text) {
+                Some(number) => Node::Reference(number),
+                None => return self.narrower(ANY, Types::ALL),
+            },
             "type" => {
                 Node::Types(strings(value).fold(Types::default(), |all, name| all | Types::named(&name)))
             }
@@ -160,7 +163,7 @@ impl Nodes {
             "minLength" | "maxLength" => {
                 Node::Text(Text { length: count(schema, "Length"), ..Text::default() })
             }
-            "pattern" => return self.pattern(&self.patterns[text].clone()),
+            "pattern" | LARGE_PATTERN => return self.pattern(&self.patterns[text].clone()),
             "format" => return self.pattern(&FORMATS[text].pattern),
             "required" => Node::Object(Object { required: strings(value).collect(), ..Object::default() }),
             "propertyNames" => Node::PropertyNames(self.read(value)),
@@ -283,10 +286,6 @@ impl Nodes {
         parts.extend((!is_exact).then(|| self.narrower(ANY, Types::OBJECT)));
         parts
     }
-}
-
-pub fn definition_number(reference: &str) -> usize {
-    reference.strip_prefix("#/$defs/").and_then(|number| number.parse().ok()).expect("a normalized reference")
 }
 
 fn strings(list: &Value) -> impl Iterator<Item = Arc<str>> {

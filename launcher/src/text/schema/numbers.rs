@@ -52,6 +52,8 @@ fn magnitudes(number: &Number, min: Option<Bound>, max: Option<Bound>) -> Option
     if !number.integers {
         conditions.push(r"/.*\.0*[1-9][0-9]*|.*[eE]-.*/".into());
     }
+    let at_least = if number.fractions { at_least } else { positional_at_least };
+    let equal_to = if number.fractions { equal_to } else { |value: &Decimal| format!(r#""{value}""#) };
     if let Some(min) = min {
         conditions.extend((!min.value.is_zero()).then(|| at_least(&min.value)));
         conditions.extend(min.is_exclusive.then(|| format!("~{}", equal_to(&min.value))));

@@ -11,13 +11,15 @@ use std::array;
 
 /// Each assertion can double the expression, and makes it one level deeper.
 const MAX_ASSERTIONS: usize = 64;
-const MAX_SIZE: usize = 50_000;
+const WORK_PER_BYTE: usize = 400;
 
 #[derive(Clone)]
 pub struct Pattern {
     pub regex: Regex,
     /// If not, the expression also matches some strings that the pattern does not.
     pub is_exact: bool,
+    /// About how many states the validator's engine needs for it, which writes every repetition out.
+    pub states: usize,
 }
 
 /// What the rest of the string must match: at the string's start, after a word character, and after any other.
@@ -33,19 +35,17 @@ impl Pattern {
     /// `None` if the source is not a valid pattern.
     pub fn new(source: &str) -> Option<Self> {
         let tree = Expr::parse_tree(&jsonschema_regex::to_rust_regex(source).ok()?).ok()?;
-        let mut translator = Translator { is_exact: true, assertions: 0 };
-        let items = match &tree.expr {
-            Expr::Concat(items) => &items[..],
-            single => std::slice::from_ref(single),
-        };
-        let [regex, ..] = translator.sequence(Some(Regex::any()), items, anything());
-        Some(Self { regex, is_exact: translator.is_exact })
+        let mut translator =
+            Translator { is_exact: true, assertions: 0, work_left: WORK_PER_BYTE * (source.len() + 16) };
+        let regex = translator.anywhere(&tree.expr);
+        Some(Self { regex, is_exact: translator.is_exact, states: states(&tree.expr) })
     }
 }
 
 struct Translator {
     is_exact: bool,
     assertions: usize,
+    work_left: usize,
 }
 
 impl Translator {
@@ -63,9 +63,25 @@ impl Translator {
         result
     }
 
+    /// The strings that have a match somewhere.
+    fn anywhere(&mut self, expr: &Expr) -> Regex {
+        let items = match expr {
+            Expr::Alt(branches) if asserts(expr) => {
+                return Regex::or(branches.iter().map(|branch| self.anywhere(branch)));
+            }
+            Expr::Concat(items) => &items[..],
+            single => std::slice::from_ref(single),
+        };
+        let [from_start, ..] = self.sequence(Some(Regex::any()), items, anything());
+        from_start
+    }
+
     /// The expression, and then the rest.
     fn then(&mut self, expr: &Expr, rest: Rest) -> Rest {
-        let whole = match expr {
+        // Each step copies the rest, or walks it.
+        self.work_left = self.work_left.saturating_sub(rest.iter().map(Regex::size).max().unwrap_or(0));
+        match expr {
+            _ if self.work_left == 0 => self.relaxed(anything()),
             _ if !asserts(expr) => followed_by(&self.plain(expr), &rest),
             Expr::Concat(items) => self.sequence(None, items, rest),
             Expr::Alt(branches) => {
@@ -88,8 +104,7 @@ impl Translator {
                 None => self.relaxed(rest),
             },
             _ => followed_by(&self.plain(expr), &rest),
-        };
-        if whole.iter().any(|regex| regex.size() > MAX_SIZE) { self.relaxed(anything()) } else { whole }
+        }
     }
 
     /// What an assertion asks of the rest of the string.
@@ -204,7 +219,8 @@ impl Translator {
                     Expr::LookAround(word, LookAround::LookAheadNeg),
                     Expr::Any { .. } | Expr::Delegate { .. },
                 ] => {
-                    let word = self.exactly(|this| this.plain(word)).filter(|word| !word.matches_empty());
+                    let word = if asserts(word) { None } else { self.exactly(|this| this.plain(word)) };
+                    let word = word.filter(|word| !word.matches_empty());
                     Regex::concat([Regex::any(), word.unwrap_or_else(Regex::never), Regex::any()])
                 }
                 _ => Regex::never(),
@@ -238,6 +254,17 @@ fn word_character() -> Regex {
 
 fn asserts(expr: &Expr) -> bool {
     matches!(expr, Expr::Assertion(_) | Expr::LookAround(..)) || expr.children_iter().any(asserts)
+}
+
+fn states(expr: &Expr) -> usize {
+    match expr {
+        Expr::Delegate { inner, .. } => 16 + inner.len() + 700 * inner.to_lowercase().matches(r"\p").count(),
+        Expr::Any { .. } => 16,
+        Expr::Repeat { child, lo, hi, .. } => {
+            states(child).saturating_mul(if *hi == usize::MAX { lo.saturating_add(1) } else { *hi })
+        }
+        _ => expr.children_iter().map(states).fold(1, usize::saturating_add),
+    }
 }
 
 /// The parser gives each letter of a word as a literal of its own.

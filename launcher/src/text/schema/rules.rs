@@ -13,7 +13,7 @@ use super::{
 };
 use crate::text::lark::{Lark, TEXT, either, quoted};
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, VecDeque},
     sync::Arc,
 };
 
@@ -21,10 +21,15 @@ use std::{
 const WHITE_SPACE: &str = r"( | ?\r?\n[ \t]{0,40})?";
 /// The parser has an item for each group of untracked keys, and its time grows with their square.
 const MAX_KEY_GROUPS: usize = 512;
+/// For a whole grammar, since llguidance numbers its symbols with 16 bits and makes some of its own. One schema
+/// gets half, which also bounds how deep llguidance recurses.
+const MAX_NAMES: usize = 40_000;
+/// Of a whole grammar's rules, which take llguidance time and memory in proportion.
+const MAX_BYTES: usize = 3 << 20;
 /// A larger limit on an array's length is left to the validator.
 const MAX_REPEATS: u32 = 1 << 20;
 /// What an argument's name cannot hold unless it is listed, because some format of calls ends it so.
-const ENDS_ARGUMENT_NAME: &str = "\"'(),:<=>[]{}";
+const ENDS_ARGUMENT_NAME: &str = " \"'(),:<=>[]{}";
 
 /// Keys that have the same value.
 enum Keys {
@@ -42,23 +47,23 @@ pub struct Writer<'a, 'v> {
     speller: Speller,
     names: HashMap<Id, String>,
     /// Values that have a name and no rule yet.
-    pending: Vec<Id>,
+    pending: VecDeque<Id>,
+    /// How many names the grammar may have before the rest of this schema is left to the validator.
+    max_names: usize,
 }
 
 impl<'a, 'v> Writer<'a, 'v> {
     pub fn new(lark: &'a mut Lark<'v>, settled: &'a Settled, notation: &'a Notation) -> Self {
-        Self {
-            lark,
-            settled,
-            notation,
-            speller: Speller::default(),
-            names: HashMap::new(),
-            pending: Vec::new(),
-        }
+        let max_names = MAX_NAMES.min(lark.names() + MAX_NAMES / 2);
+        let (speller, names, pending) = Default::default();
+        Self { lark, settled, notation, speller, names, pending, max_names }
     }
 
     pub fn whole_value(mut self, root: Id) -> String {
-        let rule = self.value(root);
+        let rule = match self.is_crowded() && self.settled[&root].types() == Types::OBJECT {
+            true => self.object(&self.settled[&ANY].objects[0]),
+            false => self.value(root),
+        };
         self.define_pending();
         rule
     }
@@ -67,7 +72,7 @@ impl<'a, 'v> Writer<'a, 'v> {
         let end = if layout.end.is_empty() { quoted("") } else { self.lark.rule(layout.end.into()) };
         let separator =
             if layout.separator.is_empty() { String::new() } else { self.lark.rule(layout.separator.into()) };
-        let root = if self.lark.is_crowded() { ANY } else { root };
+        let root = if self.is_crowded() { ANY } else { root };
         let each = self.settled[&root].objects.iter().map(|object| {
             let members = self.members(object, &|writer, keys, value| writer.argument(layout, keys, value));
             members.rule(self.lark, &separator, &end, &end)
@@ -77,9 +82,13 @@ impl<'a, 'v> Writer<'a, 'v> {
         self.lark.rule(forms.join(" | "))
     }
 
+    fn is_crowded(&self) -> bool {
+        self.lark.names() > self.max_names || self.lark.bytes() > MAX_BYTES
+    }
+
     fn define_pending(&mut self) {
-        while let Some(id) = self.pending.pop() {
-            let body = match id != ANY && self.lark.is_crowded() {
+        while let Some(id) = self.pending.pop_front() {
+            let body = match id != ANY && self.is_crowded() {
                 true => self.value(ANY),
                 false => self.choices(&self.settled[&id]).join(" | "),
             };
@@ -93,13 +102,13 @@ impl<'a, 'v> Writer<'a, 'v> {
             return name.clone();
         }
         let forms = &self.settled[&id];
-        let name = if id != ANY && self.lark.is_crowded() {
+        let name = if id != ANY && self.is_crowded() {
             self.value(ANY)
         } else if forms.arrays.is_empty() && forms.objects.is_empty() {
             let choices = self.choices(forms);
             self.lark.rule(choices.join(" | "))
         } else {
-            self.pending.push(id);
+            self.pending.push_back(id);
             self.lark.new_name("value")
         };
         self.names.insert(id, name.clone());
@@ -110,15 +119,23 @@ impl<'a, 'v> Writer<'a, 'v> {
         let mut choices = Vec::from_iter(self.constants(forms.constants));
         let mut ranges = Vec::new();
         for number in &forms.numbers {
-            match numbers::multiples(number) {
+            match (!self.is_crowded()).then(|| numbers::multiples(number)).flatten() {
                 Some(multiples) => {
                     choices.push(self.lark.rule_with_fallback(multiples, &numbers::range(number)))
                 }
                 None => ranges.push(numbers::range(number)),
             }
         }
-        choices.extend((!ranges.is_empty()).then(|| self.lark.terminal(ranges.join(" | "))));
-        choices.extend(forms.strings.iter().map(|text| self.string(&text.regex())));
+        if !ranges.is_empty() {
+            let (body, any) = (ranges.join(" | "), numbers::range(&Number::default()));
+            let is_bounded = forms.numbers.iter().any(|number| number.min.is_some() || number.max.is_some());
+            choices.push(if is_bounded {
+                self.lark.terminal_with_fallback(body, &any)
+            } else {
+                self.lark.terminal(body)
+            });
+        }
+        choices.extend(strings(forms).iter().map(|regex| self.string(regex)));
         choices.extend(forms.arrays.iter().map(|array| self.array(array)));
         choices.extend(forms.objects.iter().map(|object| self.object(object)));
         choices
@@ -220,7 +237,8 @@ impl<'a, 'v> Writer<'a, 'v> {
         }
         let (wanted, item) = (self.value(wanted), self.value(array.items));
         let up_to_match = self.lark.rule(format!("({item} {comma})* {wanted}"));
-        Some(format!("{up_to_match} ({comma} {up_to_match}){{{0},{0}}} ({comma} {item})*", min - 1))
+        let matches = vec![up_to_match; min as usize].join(&format!(" {comma} "));
+        Some(format!("{matches} ({comma} {item})*"))
     }
 
     /// Where items must differ and there are few to choose from, each is a member that comes at most once.
@@ -293,30 +311,34 @@ impl<'a, 'v> Writer<'a, 'v> {
                 keys.retain(|key| {
                     key.starts_with(|first| !not_first.contains(first)) && !key.contains([':', '\n'])
                 });
-                Regex::words(&keys)
+                if keys.is_empty() {
+                    return quoted_key;
+                }
+                self.listed_keys(&keys)
             }
             Keys::Unlisted(regex) => {
-                let shape = Regex::concat([none_of(&not_first), none_of(",:{}[]").repeat(0, None)]);
-                Regex::and([shape, regex])
+                self.bare_key(Regex::concat([none_of(&not_first), none_of(",:{}[]").repeat(0, None)]), regex)
             }
         };
-        if bare.is_never() { quoted_key } else { either(&[quoted_key, self.bare_key(&bare)]) }
+        either(&[quoted_key, bare])
     }
 
-    /// It has no fallback, since any text in its place would run on past the key's end.
-    fn bare_key(&mut self, regex: &Regex) -> String {
-        let body = self.speller.spell(self.lark, regex, Escapes::None);
-        self.lark.terminal(body)
+    fn listed_keys(&mut self, keys: &[Arc<str>]) -> String {
+        self.lark.terminal(keys.iter().map(|key| quoted(key)).collect::<Vec<_>>().join(" | "))
+    }
+
+    /// The fallback keeps the `shape`, since any text in its place would run on past the key's end.
+    fn bare_key(&mut self, shape: Regex, keys: Regex) -> String {
+        let [fallback, body] = [shape.clone(), Regex::and([shape, keys])]
+            .map(|regex| self.speller.spell(self.lark, &regex, Escapes::None));
+        self.lark.terminal_with_fallback(body, &fallback)
     }
 
     fn argument(&mut self, layout: &ArgumentLayout, keys: Keys, value: Id) -> String {
         let key = match keys {
             Keys::Listed(keys) if keys.len() == 1 => quoted(&keys[0]),
-            Keys::Listed(keys) => self.bare_key(&Regex::words(&keys)),
-            Keys::Unlisted(regex) => {
-                let name = none_of(&format!(" {ENDS_ARGUMENT_NAME}")).repeat(1, None);
-                self.bare_key(&Regex::and([name, regex]))
-            }
+            Keys::Listed(keys) => self.listed_keys(&keys),
+            Keys::Unlisted(regex) => self.bare_key(none_of(ENDS_ARGUMENT_NAME).repeat(1, None), regex),
         };
         let forms = &self.settled[&value];
         let mut values = Vec::new();
@@ -352,12 +374,19 @@ impl<'a, 'v> Writer<'a, 'v> {
     }
 }
 
-/// Whether it is a list of words or a count of characters, which never troubles the lexer.
+/// A few strings get a terminal each, since masks are quickest where one terminal takes any character.
+fn strings(forms: &Forms) -> Vec<Regex> {
+    let each = forms.strings.iter().map(Text::regex);
+    if forms.strings.len() <= 8 { each.collect() } else { vec![Regex::or(each)] }
+}
+
+/// Whether it is a few words or a small count of characters, which never troubles the lexer.
 fn is_simple(regex: &Regex) -> bool {
     match regex.kind() {
+        _ if regex.size() > 1000 => false,
         Kind::Literal(_) | Kind::Class(_) => true,
         Kind::Or(parts) => parts.iter().all(|part| matches!(part.kind(), Kind::Literal(_))),
-        Kind::Repeat(inner, ..) => *inner == Regex::character(),
+        Kind::Repeat(inner, min, max) => *inner == Regex::character() && max.unwrap_or(*min) <= 1000,
         _ => false,
     }
 }

@@ -8,7 +8,7 @@ use super::{
     regex::Regex,
 };
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque},
     sync::Arc,
 };
 
@@ -16,6 +16,10 @@ use std::{
 const MAX_KEY_SETS: usize = 32;
 /// The parser follows all forms of an object at once, with an item for each key that may come next.
 const MAX_KEYS_IN_UNION: usize = 4096;
+/// Each of a tuple's items is one more level of rules.
+const MAX_PREFIX: usize = 256;
+/// In one choice of numbers. Each takes up to a kilobyte of rules.
+const MAX_RANGES: usize = 256;
 
 /// The forms of each value that can be reached from the root. A value that nothing fits is left out.
 pub type Settled = HashMap<Id, Forms>;
@@ -31,8 +35,9 @@ impl Expander {
         }
         let mut all = Settled::from([(ANY, Forms::any_settled())]);
         let mut order = vec![ANY];
-        let mut pending = vec![root];
-        while let Some(id) = pending.pop() {
+        // Outer values come first, so that only inner ones are relaxed if the work runs out.
+        let mut pending = VecDeque::from([root]);
+        while let Some(id) = pending.pop_front() {
             if !all.contains_key(&id) {
                 let forms = self.settle_forms(id);
                 pending.extend(forms.children());
@@ -42,12 +47,16 @@ impl Expander {
         }
         let mut possible = self.possible(&mut all, &order);
         if !self.strict {
-            // What is left are values that must hold themselves without end.
-            let endless = self.nodes.subschemas.iter().chain([&root]).filter(|&&id| id != NEVER);
-            for id in endless.filter(|id| !possible.contains(id)) {
-                all.entry(*id).and_modify(|forms| *forms = Forms::any_settled());
+            // What is left are mostly values that must hold themselves without end, by a reference. Those
+            // are relaxed first, to spare the schemas around them.
+            let references = all.keys().filter(|&&id| matches!(*self.nodes.get(id), Node::Reference(_)));
+            let recursive = references.chain(&self.nodes.definitions).copied().collect();
+            for suspects in [recursive, self.nodes.subschemas.clone()] {
+                for id in suspects.into_iter().filter(|id| *id != NEVER && !possible.contains(id)) {
+                    all.entry(id).and_modify(|forms| *forms = Forms::any_settled());
+                }
+                possible = self.possible(&mut all, &order);
             }
-            possible = self.possible(&mut all, &order);
         }
         all.retain(|id, _| possible.contains(id));
         all.values_mut().for_each(|forms| prune(forms, &possible));
@@ -90,7 +99,7 @@ impl Expander {
 
     fn settle_forms(&mut self, id: Id) -> Forms {
         let forms = self.expand(id, Detail::Full);
-        if id != NEVER && !self.spend(forms.weight()) {
+        if id != NEVER && !self.spend(forms.weight() + forms.text_bytes() / 8) {
             return Forms::any_settled();
         }
         let mut objects = self.settle_objects(&forms.objects);
@@ -101,7 +110,10 @@ impl Expander {
         }
         Forms {
             constants: forms.constants,
-            numbers: forms.numbers.clone(),
+            numbers: match forms.numbers.iter().filter(|number| number.single_value().is_none()).count() {
+                ..=MAX_RANGES => forms.numbers.clone(),
+                _ => Forms::of_types(forms.types()).numbers,
+            },
             strings: forms.strings.iter().filter_map(|text| self.settle_text(text)).collect(),
             arrays: match forms.arrays.len() {
                 ..=MAX_KEYS_IN_UNION => forms.arrays.iter().map(|array| self.settle_array(array)).collect(),
@@ -129,7 +141,12 @@ impl Expander {
         let wanted =
             array.contains.iter().find(|(_, count)| count.min > 0).filter(|_| array.prefix.is_empty());
         let contains = wanted.map(|&(wanted, count)| (self.nodes.all([wanted, array.items]), count));
-        Array { contains: Vec::from_iter(contains), ..array.clone() }
+        let mut settled = Array { contains: Vec::from_iter(contains), ..array.clone() };
+        if settled.prefix.len() > MAX_PREFIX {
+            settled.prefix.truncate(MAX_PREFIX);
+            settled.items = ANY;
+        }
+        settled
     }
 
     fn settle_objects(&mut self, objects: &[Object]) -> Vec<Object> {

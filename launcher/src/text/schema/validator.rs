@@ -1,9 +1,14 @@
 //! Checks a finished value against the whole schema, including what the grammar could not enforce.
 
-use super::{dialect::shortened, formats::FORMATS};
-use jsonschema::{Draft, PatternOptions, Validator};
+use super::{
+    dialect::{LARGE_PATTERN, shortened},
+    formats::FORMATS,
+    pattern::Pattern,
+    regex::{Automaton, Regex},
+};
+use jsonschema::{Draft, Keyword, PatternOptions, ValidationError, Validator, error::ValidationErrorKind};
 use serde::de::{Deserialize, Deserializer, Error, MapAccess, SeqAccess, Visitor};
-use serde_json::Value;
+use serde_json::{Value, json};
 use std::{
     collections::HashSet,
     fmt,
@@ -11,7 +16,9 @@ use std::{
 };
 
 /// Steps for one match of a pattern that looks around or refers back.
-const MAX_BACKTRACKING: usize = 1_000_000;
+const MAX_BACKTRACKING: usize = 200_000;
+/// For one match of a large pattern.
+const MAX_FUEL: u64 = 2_000_000;
 
 /// The schema must be normalized, so that it refers to nothing outside itself.
 pub fn build(schema: &Value) -> Result<Validator, String> {
@@ -22,12 +29,18 @@ pub fn build(schema: &Value) -> Result<Validator, String> {
         .with_draft(Draft::Draft202012)
         .offline()
         .should_validate_formats(true)
+        .with_keyword(LARGE_PATTERN, |_, source, _| {
+            let pattern = source.as_str().and_then(Pattern::new).expect("a normalized pattern");
+            Ok(Box::new(LargePattern(pattern.regex)))
+        })
         .with_pattern_options(PatternOptions::fancy_regex().backtrack_limit(MAX_BACKTRACKING));
     for (name, source, matcher) in MATCHERS.iter() {
         let compile = || regex::Regex::new(source).expect("a format's pattern is valid");
         options = options.with_format(*name, move |text: &str| matcher.get_or_init(compile).is_match(text));
     }
-    options.build(schema).map_err(|error| {
+    let mut schema = schema.clone();
+    silence_choices(&mut schema);
+    options.build(&schema).map_err(|error| {
         let path = error.instance_path().as_str();
         let (owner, keyword) = path.rsplit_once('/').unwrap_or(("", "$schema"));
         let (owner, keyword) = owner
@@ -38,6 +51,28 @@ pub fn build(schema: &Value) -> Result<Validator, String> {
     })
 }
 
+/// Puts each `anyOf` and `oneOf` under an `if`. Otherwise the library explains why each branch failed, which
+/// takes time and memory exponential in how deep the choices nest.
+fn silence_choices(part: &mut Value) {
+    // Only a subschema has a comment. Any other object here holds subschemas by their keys.
+    let is_schema = part["$comment"].is_string();
+    match part {
+        Value::Array(parts) => parts.iter_mut().for_each(silence_choices),
+        Value::Object(parts) => {
+            let inner =
+                parts.iter_mut().filter(|(key, _)| !is_schema || !["const", "enum"].contains(&key.as_str()));
+            inner.for_each(|(_, part)| silence_choices(part));
+            for keyword in ["anyOf", "oneOf"].into_iter().filter(|_| is_schema) {
+                let Some(branches) = parts.shift_remove(keyword) else { continue };
+                let mut silent = json!({"else": {"not": {"title": keyword}}});
+                silent["if"][keyword] = branches;
+                parts.entry("allOf").or_insert(json!([])).as_array_mut().expect("a list").push(silent);
+            }
+        }
+        _ => {}
+    }
+}
+
 /// Why the text is no JSON value that fits. The reason quotes nothing of it but keys.
 pub fn violation(validator: Option<&Validator>, json: &str) -> Option<String> {
     let Ok(value) = serde_json::from_str::<Value>(json) else {
@@ -46,12 +81,26 @@ pub fn violation(validator: Option<&Validator>, json: &str) -> Option<String> {
     if serde_json::from_str::<DistinctKeys>(json).is_err() {
         return Some("an object has the same key twice".into());
     }
-    let error = validator?.validate(&value).err()?;
-    Some(format!(
-        "`{}` does not hold at `#{}`",
-        error.kind().keyword(),
-        shortened(error.instance_path().as_str())
-    ))
+    let error = validator.filter(|validator| !validator.is_valid(&value))?.validate(&value).err()?;
+    let keyword = match error.kind() {
+        ValidationErrorKind::Not { schema } => schema["title"].as_str().unwrap_or("not"),
+        other if other.keyword() == LARGE_PATTERN => "pattern",
+        other => other.keyword(),
+    };
+    Some(format!("`{keyword}` does not hold at `#{}`", shortened(error.instance_path().as_str())))
+}
+
+/// Matched by derivatives, which count repetitions and do not write them out.
+struct LargePattern(Regex);
+
+impl<'i> Keyword<'i> for LargePattern {
+    fn validate(&self, instance: &'i Value) -> Result<(), ValidationError<'i>> {
+        if self.is_valid(instance) { Ok(()) } else { Err(ValidationError::custom("no match")) }
+    }
+
+    fn is_valid(&self, instance: &'i Value) -> bool {
+        instance.as_str().is_none_or(|text| Automaton::new(&self.0).matches(text, MAX_FUEL) == Some(true))
+    }
 }
 
 /// Reads any value in which no object repeats a key. A [`Value`] would silently keep the last.

@@ -1,6 +1,7 @@
 //! The compiler's rules, tried through llguidance with a byte for each token.
 
 mod json;
+mod limits;
 mod notations;
 mod walks;
 

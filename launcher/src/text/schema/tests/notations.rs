@@ -104,3 +104,14 @@ fn keyword_arguments_may_be_none_or_unlisted() {
         check_guide(&guide(&BYTES, lark.finish(&arguments)), &BYTES, &parameters, admitted, refused);
     }
 }
+
+#[test]
+fn a_marker_that_is_added_but_not_special_is_text() {
+    let vocabulary = crate::text::tests::with_added(&[], &["<call>"]);
+    assert_eq!(vocabulary.encode("<call>", false).unwrap().len(), 1);
+    let (mut lark, source) = (Lark::new(&vocabulary), json!({"type": "string"}));
+    let value = Schema::new(&source, true).unwrap().rule(&mut lark, &Notation::Json).unwrap();
+    let start = format!("{} {value} {}", lark.until("TEXT", "<call>"), lark.marker("<call>"));
+    let guide = guide(&vocabulary, lark.finish(&start));
+    check_guide(&guide, &vocabulary, &source, &[r#"a<call>"b<call>"<call>"#], &[r#"a<call>"</s>"<call>"#]);
+}
