@@ -18,9 +18,9 @@ use std::{
 };
 
 /// One line end and a deep indent. Left unbounded, a model can write white space until its tokens run out.
-const WHITE_SPACE: &str = r"( | ?\r?\n[ \t]{0,40})?";
+const WHITE_SPACE: &str = r"( | ?\r?\n( {0,40}|\t{0,10}))?";
 /// The parser has an item for each group of untracked keys, and its time grows with their square.
-const MAX_KEY_GROUPS: usize = 512;
+const MAX_KEY_GROUPS: usize = 2048;
 /// For a whole grammar, since llguidance numbers its symbols with 16 bits and makes some of its own. One schema
 /// gets half, which also bounds how deep llguidance recurses.
 const MAX_NAMES: usize = 40_000;
