@@ -37,6 +37,7 @@ impl ChatTemplate {
         environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
         environment.add_test("sequence", |value: &Value| value.is_undefined() || value.len().is_some());
         environment.add_filter("tojson", to_json);
+        environment.add_filter("indent", indent);
         environment.add_function("strftime_now", |format: &str| {
             jiff::fmt::strtime::format(format, &jiff::Zoned::now())
                 .map_err(|error| invalid(error.to_string()))
@@ -87,6 +88,19 @@ fn plain_jinja(source: &str) -> String {
     rewrites.iter().fold(source.into(), |source, (pattern, replacement)| {
         Regex::new(pattern).expect("the pattern is valid").replace_all(&source, *replacement).into()
     })
+}
+
+/// Jinja's `indent`. The library's own drops a line end at the end of the text.
+fn indent(text: &str, width: Option<usize>, first: Option<bool>, options: Kwargs) -> Result<String, Error> {
+    let indentation = " ".repeat(width.or(options.get("width")?).unwrap_or(4).min(64));
+    let first = first.or(options.get("first")?).unwrap_or(false);
+    let blank = options.get::<Option<bool>>("blank")?.unwrap_or(false);
+    options.assert_all_used()?;
+    let indent_line = |(index, line): (usize, &str)| {
+        let is_indented = if index == 0 { first } else { blank || !line.is_empty() };
+        format!("{}{line}", if is_indented { &indentation } else { "" })
+    };
+    Ok(Vec::from_iter(text.split('\n').enumerate().map(indent_line)).join("\n"))
 }
 
 /// JSON as Python's `json.dumps` writes it, which is how models have seen it.

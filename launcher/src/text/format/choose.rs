@@ -30,6 +30,10 @@ impl ReplyFormat {
         let Evidence { vocabulary, flags, .. } = *evidence;
         let mut known = learn::learn(evidence, source, sampler);
         let (mut thinking_origin, mut calls_origin) = (Origin::ChatTemplate, Origin::ChatTemplate);
+        let closer = known.thinking.as_ref().and_then(|thinking| thinking.close.first());
+        if closer.is_some_and(|closer| !source.contains(closer.spelling())) {
+            thinking_origin = Origin::Markers;
+        }
         let wants_harmony = flags.reasoning_parser == Some(ThinkingStyle::Harmony)
             || flags.tool_call_parser == Some(CallStyle::Harmony);
         if wants_harmony && flags.reasoning_parser.is_some_and(|style| style != ThinkingStyle::Harmony) {

@@ -120,7 +120,11 @@ impl<'a> Samples<'a> {
         let messages = [&[Message::with_text(Role::User, marks::QUESTION)], replies].concat();
         let text = self.sampler.render(&messages, self.with_tools, prompt, thinking)?;
         let (_, after_question) = text.rsplit_once(marks::QUESTION)?;
-        let mut units = units::split(self.evidence.vocabulary, after_question);
+        // GLM turns thinking off by a command that it adds to the question, `/nothink`.
+        let command = after_question.trim_start().strip_prefix('/');
+        let after_command =
+            command.map(|rest| rest.trim_start_matches(|c: char| c.is_alphabetic() || c == '_'));
+        let mut units = units::split(self.evidence.vocabulary, after_command.unwrap_or(after_question));
         units.drain(..units::common_prefix(&units, &self.header));
         Some(units)
     }
