@@ -167,7 +167,9 @@ def chain(length: int) -> dict:
 @pytest.mark.parametrize(
     "fields",
     [
-        *map(in_format, [{"type": "town"}, [1], False, {"$ref": "other.json"}, {"pattern": "("}, chain(2500)]),
+        *map(
+            in_format, [{"type": "town"}, [1], False, {"$ref": "other.json"}, {"pattern": "("}, chain(2500)]
+        ),
         in_format({"type": "integer", "minimum": 2, "maximum": 1}),
         *({"response_format": {"type": "regex", "value": value}} for value in ("(", r"(a)\1", "(" * 9000, 5)),
         {"response_format": {"type": "json_object"}, "ignore_eos": True},

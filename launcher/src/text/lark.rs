@@ -125,7 +125,7 @@ impl<'a> Lark<'a> {
         self.with_fallback("rule", body, &fallback)
     }
 
-    /// A terminal that gives way to `fallback`, which must match all that it does, if the lexer runs out of fuel.
+    /// A terminal that gives way to the wider `fallback` if the lexer runs out of fuel.
     pub fn terminal_with_fallback(&mut self, body: String, fallback: &str) -> String {
         // The parentheses keep it apart from a terminal with the same body and no fallback.
         self.with_fallback("TERMINAL", format!("(({body}))"), fallback)

@@ -1,8 +1,8 @@
 //! Rewrites a schema of any draft into one small dialect of draft 2020-12, which both the grammar and the
 //! validator read.
 //!
-//! In the result every keyword is well-formed, annotations are gone, each `$ref` is `#/$defs/NUMBER` or a meta-schema, and
-//! each subschema has its place in the original as its `$comment`.
+//! In the result every keyword is well-formed, annotations are gone, each `$ref` is `#/$defs/NUMBER` or a
+//! meta-schema, and each subschema has its place in the original as its `$comment`.
 
 use super::{formats::FORMATS, pattern::Pattern};
 use serde_json::{Map, Value, json};

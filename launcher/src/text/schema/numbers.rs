@@ -97,7 +97,7 @@ fn equal_to(value: &Decimal) -> String {
     )
 }
 
-/// Among well-formed numbers, those that reach this positive value. A mantissa has one digit before its point.
+/// Among well-formed numbers, those that reach this positive value. A mantissa must be from 1 to 10.
 fn at_least(value: &Decimal) -> String {
     let exponent = value.point - 1;
     let from = |first: i32| positional_at_least(&Decimal::of_integer(first.into()));

@@ -22,7 +22,7 @@ pub struct Pattern {
     pub states: usize,
 }
 
-/// What the rest of the string must match: at the string's start, after a word character, and after any other.
+/// What the rest of the string must match: at its start, after a word character, and after any other.
 type Rest = [Regex; 3];
 
 /// A stretch of a concatenation.
@@ -232,12 +232,27 @@ impl Translator {
     fn class(&mut self, source: &str, ignores_case: bool) -> Regex {
         let parsed = regex_syntax::ParserBuilder::new().case_insensitive(ignores_case).build().parse(source);
         match parsed.as_ref().map(hir::Hir::kind) {
-            Ok(HirKind::Class(hir::Class::Unicode(class))) => Regex::class(ranges(class)),
+            Ok(HirKind::Class(hir::Class::Unicode(class))) => {
+                Regex::class(ranges(&without_python_spaces(class)))
+            }
             Ok(HirKind::Class(class)) if class.is_empty() => Regex::never(),
             Ok(HirKind::Literal(hir::Literal(bytes))) => Regex::literal(&String::from_utf8_lossy(bytes)),
             _ => self.relaxed(Regex::any()),
         }
     }
+}
+
+/// Python's `\s` has five control characters that ECMA-262's lacks. A class that rules out white space loses
+/// these too, so that a client which validates in Python accepts the answer.
+fn without_python_spaces(class: &hir::ClassUnicode) -> hir::ClassUnicode {
+    let contains = |letter| class.iter().any(|range| (range.start()..=range.end()).contains(&letter));
+    let mut class_without = class.clone();
+    if contains('\u{200B}') && ![' ', '\u{2003}'].into_iter().any(contains) {
+        let spaces = [('\x1C', '\x1F'), ('\u{85}', '\u{85}')];
+        let spaces = spaces.map(|(first, last)| hir::ClassUnicodeRange::new(first, last));
+        class_without.difference(&hir::ClassUnicode::new(spaces));
+    }
+    class_without
 }
 
 pub fn ranges(class: &hir::ClassUnicode) -> Class {

@@ -149,7 +149,8 @@ impl Regex {
 
     /// No match has fewer characters than the first number, or more than the second.
     pub fn lengths(&self) -> (u32, u32) {
-        let fold = |parts: &[Self], start, join: fn((u32, u32), (u32, u32)) -> (u32, u32)| {
+        type Lengths = (u32, u32);
+        let fold = |parts: &[Self], start, join: fn(Lengths, Lengths) -> Lengths| {
             parts.iter().map(Self::lengths).fold(start, join)
         };
         match self.kind() {

@@ -21,8 +21,8 @@ use std::{
 const WHITE_SPACE: &str = r"( | ?\r?\n( {0,40}|\t{0,10}))?";
 /// The parser has an item for each group of untracked keys, and its time grows with their square.
 const MAX_KEY_GROUPS: usize = 2048;
-/// For a whole grammar, since llguidance numbers its symbols with 16 bits and makes some of its own. One schema
-/// gets half, which also bounds how deep llguidance recurses.
+/// For a whole grammar, since llguidance numbers its symbols with 16 bits and makes some of its own. One
+/// schema gets half, which also bounds how deep llguidance recurses.
 const MAX_NAMES: usize = 40_000;
 /// Of a whole grammar's rules, which take llguidance time and memory in proportion.
 const MAX_BYTES: usize = 3 << 20;

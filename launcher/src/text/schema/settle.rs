@@ -8,7 +8,7 @@ use super::{
     regex::Regex,
 };
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque, hash_map::Entry},
     sync::Arc,
 };
 
@@ -38,10 +38,8 @@ impl Expander {
         // Outer values come first, so that only inner ones are relaxed if the work runs out.
         let mut pending = VecDeque::from([root]);
         while let Some(id) = pending.pop_front() {
-            if !all.contains_key(&id) {
-                let forms = self.settle_forms(id);
-                pending.extend(forms.children());
-                all.insert(id, forms);
+            if let Entry::Vacant(entry) = all.entry(id) {
+                pending.extend(entry.insert(self.settle_forms(id)).children());
                 order.push(id);
             }
         }

@@ -12,6 +12,7 @@ fn a_string_may_be_written_with_any_escape() {
         [r#""Z\u00fcrich""#, r#""Z\u00FCrich""#, r#""a\/b""#, r#""\ud83d\ude42""#, r#""\u003c\"\u007f>""#];
     check(words, &admitted, &[r#""Z\u00fdrich""#, r#""\ud83d\ude43""#]);
     check(json!({"pattern": "^[à-ü]+/$"}), &[r#""\u00e0é\u00FC\/""#], &[r#""\u00fd/""#, r#""\u00df/""#]);
+    check(json!({"pattern": r"^\S$"}), &[r#""\u001b""#], &[r#""\u00a0""#, r#""\u001e""#]);
     let keyed =
         json!({"properties": {"größe": {"type": "integer"}}, "additionalProperties": {"type": "null"}});
     check(keyed, &[r#"{"gr\u00f6\u00dfe": 1}"#, r#"{"gr\u00f6": null}"#], &[r#"{"\u0067r\u00f6ße": null}"#]);
@@ -196,9 +197,11 @@ fn arrays_keep_their_limits() {
 
 #[test]
 fn objects_keep_their_limits() {
-    let sized = json!({"properties": {"a": {}, "b": {}, "c": {}}, "required": ["c"], "minProperties": 2, "maxProperties": 2});
+    let keys = json!({"a": {}, "b": {}, "c": {}});
+    let sized = json!({"properties": keys, "required": ["c"], "minProperties": 2, "maxProperties": 2});
     check(sized, &[r#"{"a": 1, "c": 1}"#], &[r#"{"c": 1}"#, r#"{"a": 1, "b": 1, "c": 1}"#]);
-    let patterned = json!({"patternProperties": {"^a": {"type": "integer"}, "b$": {"minimum": 5}}, "additionalProperties": false});
+    let patterns = json!({"^a": {"type": "integer"}, "b$": {"minimum": 5}});
+    let patterned = json!({"patternProperties": patterns, "additionalProperties": false});
     check(patterned, &[r#"{"a": 1, "ab": 5, "b": "x"}"#], &[r#"{"ab": 1}"#, r#"{"c": 1}"#, r#"{"a": "x"}"#]);
     check(json!({"propertyNames": {"maxLength": 1}}), &[r#"{"é": 1}"#], &[r#"{"ab": 1}"#]);
     check(
@@ -222,7 +225,8 @@ fn choices_and_conditions_are_enforced() {
     let either =
         json!({"properties": {"a": {}, "b": {}}, "oneOf": [{"required": ["a"]}, {"required": ["b"]}]});
     check(either, &[r#"{"a": 1}"#, r#"{"b": 1}"#], &["{}", r#"{"a": 1, "b": 1}"#]);
-    let pet = |kind: &str, key: &str| json!({"properties": {"kind": {"const": kind}, key: {}}, "required": ["kind"]});
+    let pet =
+        |kind, key: &str| json!({"properties": {"kind": {"const": kind}, key: {}}, "required": ["kind"]});
     let pets = json!({"type": "object", "oneOf": [pet("cat", "lives"), pet("dog", "tricks")]});
     check(pets, &[r#"{"lives": 9, "kind": "cat"}"#], &[r#"{"lives": 9, "kind": "dog"}"#]);
     check(json!({"not": {"type": "string"}}), &["1", "{}"], &[r#""a""#]);
@@ -243,12 +247,13 @@ fn choices_and_conditions_are_enforced() {
 
 #[test]
 fn references_lead_anywhere_within_the_schema() {
-    let one = json!({"const": 1});
+    let (one, draft_4) = (json!({"const": 1}), "http://json-schema.org/draft-04/schema#");
+    let embedded = json!({"$id": "https://example.org/a.json", "$defs": {"b": one}});
     for schema in [
         json!({"$ref": "#/definitions/a%20b~1c", "definitions": {"a b/c": one}}),
         json!({"$ref": "#one", "$defs": {"a": {"$anchor": "one", "const": 1}}}),
-        json!({"$ref": "a.json#/$defs/b", "$defs": {"a": {"$id": "https://example.org/a.json", "$defs": {"b": one}}}}),
-        json!({"$schema": "http://json-schema.org/draft-04/schema#", "$ref": "#/a", "type": "string", "a": one}),
+        json!({"$ref": "a.json#/$defs/b", "$defs": {"a": embedded}}),
+        json!({"$schema": draft_4, "$ref": "#/a", "type": "string", "a": one}),
     ] {
         check(schema, &["1"], &["2"]);
     }
@@ -320,7 +325,8 @@ fn what_a_strict_schema_is_refused_for_is_any_value_in_a_lenient_one() {
 
 #[test]
 fn a_lenient_schema_may_name_types_as_python_does() {
-    let source = json!({"type": "dict", "properties": {"a": {"type": "List[str]"}, "b": {"type": "float", "required": true}}});
+    let properties = json!({"a": {"type": "List[str]"}, "b": {"type": "float", "required": true}});
+    let source = json!({"type": "dict", "properties": properties});
     let guide = guide_for(&Schema::new(&source, false).unwrap(), &Notation::Json, &BYTES);
     check_guide(
         &guide,

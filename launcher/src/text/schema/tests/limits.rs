@@ -83,6 +83,8 @@ fn unwieldy_schemas() -> Vec<(&'static str, Value)> {
     let list = |count, item: &dyn Fn(usize) -> Value| Value::from_iter((0..count).map(item));
     let object = |properties| json!({"type": "object", "properties": properties});
     let key = |index: usize| format!("p{index}");
+    let range = |index: usize| json!({"type": "number", "minimum": index, "maximum": index * 1000 + 7});
+    let choice = |index| json!({"oneOf": [{"required": [key(index)]}, {"required": [key(index + 99)]}]});
     let ideograph = |index: usize| char::from_u32(0x4E00 + index as u32).unwrap();
     vec![
         ("a long enum", json!({"enum": list(12_000, &|index| json!(format!("Zone/{index} é")))})),
@@ -99,12 +101,9 @@ fn unwieldy_schemas() -> Vec<(&'static str, Value)> {
         ),
         (
             "many keys among others",
-            json!({"type": "object", "properties": keyed(10_000, |_| json!({})), "additionalProperties": true}),
+            json!({"properties": keyed(10_000, |_| json!({})), "additionalProperties": true}),
         ),
-        (
-            "a choice of ranges",
-            json!({"anyOf": list(2000, &|index| json!({"type": "number", "minimum": index as f64 + 0.1234, "maximum": index * 1000 + 7}))}),
-        ),
+        ("a choice of ranges", json!({"anyOf": list(2000, &range)})),
         ("many objects", json!({"anyOf": list(2000, &|index| object(json!({key(index): {}})))})),
         ("a long tuple", json!({"type": "array", "prefixItems": list(10_000, &|_| json!({}))})),
         ("nested objects", chain(2500, &|index| object(json!({"a": next(index)})))),
@@ -114,10 +113,7 @@ fn unwieldy_schemas() -> Vec<(&'static str, Value)> {
             "doubling conditions",
             chain(60, &|index| json!({"allOf": [next(index), {"not": {"not": next(index)}}]})),
         ),
-        (
-            "a product of choices",
-            json!({"type": "object", "allOf": list(60, &|index| json!({"oneOf": [{"required": [key(index)]}, {"required": [key(index + 99)]}]}))}),
-        ),
+        ("a product of choices", json!({"type": "object", "allOf": list(60, &choice)})),
         (
             "overlapping keys",
             json!({"type": "object", "patternProperties": keyed(300, |index| json!({"maximum": index}))}),

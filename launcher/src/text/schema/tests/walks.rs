@@ -58,7 +58,8 @@ fn random_schema(random: &mut Rng, depth: u32) -> Value {
             0..=2 => json!({"type": random.choice(types)}),
             3 => json!({"enum": [random_value(random, 0), random_value(random, 0), random_value(random, 1)]}),
             4 => {
-                json!({random.choice(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"]).unwrap(): count})
+                let bounds = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"];
+                json!({random.choice(bounds).unwrap(): count})
             }
             5 | 6 => {
                 let what = random.choice(["Length", "Items", "Properties"]).unwrap();
