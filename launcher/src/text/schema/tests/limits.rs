@@ -65,7 +65,7 @@ fn an_answer_goes_on_under_the_fallback_when_the_lexer_gives_up() {
     // To see that nothing fits after an `x`, the lexer would have to visit a million states.
     let costly = r#"/ab/ | /ax/ (/[ab]*a[ab]{20}/ & ~/[ab]*a[ab]{20}c?/)"#;
     let start = lark.terminal_with_fallback(costly.into(), "/[a-z]+/");
-    check_guide(&guide(&BYTES, lark.finish(&start)), &BYTES, &json!(costly), &["ab"], &["ba", "a1"]);
+    check_guide(&guide(&BYTES, lark.finish(&start)), &BYTES, &json!(costly), &["ab", "ac"], &["ba", "a1"]);
 }
 
 fn next(index: usize) -> Value {
