@@ -30,7 +30,7 @@ use utoipa::ToSchema;
 /// The fields that go with a conversation. They are the chat route's, and the other routes take them too.
 #[derive(Default, Deserialize, ToSchema)]
 pub struct ConversationOptions {
-    /// By default, true for a model that was trained to call tools
+    /// By default true, unless a call is forced from a model whose files show no format for calls
     pub parallel_tool_calls: Option<bool>,
     /// Introduces the tools, where the chat template has no way of its own
     tool_prompt: Option<String>,
@@ -140,8 +140,8 @@ impl ConversationRequest {
         let continued = (ending == Ending::Continued).then(|| last.text());
         let budget =
             validate::within("thinking_token_budget", options.thinking_token_budget, 1..=i32::MAX.into())?;
-        // A model that was never taught to call tends to go on calling until its tokens run out.
-        let parallel = options.parallel_tool_calls.unwrap_or(chat.knows_tools());
+        // Forced to call, a model that was never taught to tends to go on calling until its tokens run out.
+        let parallel = options.parallel_tool_calls.unwrap_or(chat.knows_tools() || !toolbox.choice.forces_call());
         let (tools, callable, call_names) = toolbox.finish(service, parallel, chat.call_ids())?;
         let format = chat.format(!tools.is_empty()).clone();
 

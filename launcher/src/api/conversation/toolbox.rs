@@ -54,6 +54,10 @@ impl ToolChoice {
         }
     }
 
+    pub fn forces_call(&self) -> bool {
+        matches!(self, Self::Required | Self::Named(_) | Self::Allowed { is_required: true, .. })
+    }
+
     pub fn allowed(names: Vec<String>, mode: &Place) -> Result<Self> {
         match mode.text_or("auto")? {
             mode @ ("auto" | "required") => Ok(Self::Allowed { names, is_required: mode == "required" }),

@@ -70,7 +70,7 @@ impl ReplyFormat {
             (Some(style), ..) => (presets::calls(vocabulary, style), Origin::Flag),
             (None, Some(calls), _) => (calls, calls_origin),
             (None, None, Some(&(_, style))) => (presets::calls(vocabulary, style), Origin::Markers),
-            (None, None, None) => (presets::calls(vocabulary, CallStyle::Hermes), Origin::Default),
+            (None, None, None) => (presets::default_calls(vocabulary), Origin::Default),
         };
         if calls_origin == Origin::Default && sampler.lists_tools() {
             warn!(

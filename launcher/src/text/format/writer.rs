@@ -57,9 +57,11 @@ impl ReplyFormat {
         }
     }
 
-    /// A call with placeholders for its name and its one argument.
-    pub fn example_call(&self, name: &str, key: &str, value: &str) -> String {
-        self.write_calls([&Call::new("", name, Map::from_iter([(key.into(), value.into())]))])
+    /// A call of each name, as far as one reply can hold them, with placeholders for its one argument.
+    pub fn example_calls(&self, names: &[&str], key: &str, value: &str) -> String {
+        let call = |name: &&str| Call::new("", name, Map::from_iter([(key.into(), value.into())]));
+        let count = if self.calls.separator.is_some() { names.len() } else { 1 };
+        self.write_calls(&Vec::from_iter(names.iter().take(count).map(call)))
     }
 
     pub fn summary(&self) -> FormatSummary {
@@ -78,7 +80,7 @@ impl ReplyFormat {
             answer: (!self.content.open.is_blank() || !self.content.close.is_blank())
                 .then(|| around(&self.content)),
             tool_calls: Example {
-                example: self.example_call("NAME", "KEY", "VALUE"),
+                example: self.example_calls(&["NAME"], "KEY", "VALUE"),
                 source: self.calls_origin,
             },
             arguments,
