@@ -31,7 +31,6 @@ WEATHER = {
     "required": ["city"],
 }
 ARGUMENTS = {"city": "Zürich\n<b>", "zip": "8001", "days": 2, "hours": [6, 7.5]}
-# Only JSON has to keep the order of the schema.
 CALLS = {
     "qwen_xml": "<tool_call>\n<function=weather>\n<parameter=days>\n2\n</parameter>\n"
     "<parameter=city>\nZürich\n<b>\n</parameter>\n<parameter=zip>\n8001\n</parameter>\n"
@@ -80,9 +79,10 @@ class Scripted:
 
 
 @contextmanager
-def scripted(style, folder, *flags, context=4096, **generation):
+def scripted(style, folder, *flags, context=4096, tokenizer_config=None, **generation):
     tiny_models.llama(folder, vocab_size=271, max_position_embeddings=context)
     tiny_models.edit_json(folder / "generation_config.json", **generation)
+    tiny_models.edit_json(folder / "tokenizer_config.json", **tokenizer_config or {})
     shutil.copy(HERE / "templates" / f"{style}.jinja", folder / "chat_template.jinja")
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     special, plain = TOKENS[style]

@@ -323,9 +323,8 @@ def test_custom_tools_and_namespaces(model):
     events = events_of(model, RESPONSES, {"input": "Hi", "tools": tools})
     _, custom, call = output = events[-1]["response"]["output"]
     assert (custom["type"], custom["input"]) == ("custom_tool_call", '+ a\n- "b"')
-    assert [e["delta"] for e in events if e["type"] == "response.custom_tool_call_input.delta"] == [
-        custom["input"]
-    ]
+    deltas = [event["delta"] for event in events if event["type"] == "response.custom_tool_call_input.delta"]
+    assert len(deltas) > 1 and "".join(deltas) == custom["input"]
     assert (call["namespace"], call["name"]) == ("sky", "weather")
     results = [
         {"type": f"{item['type']}_output", "call_id": item["call_id"], "output": "Done"}
@@ -334,6 +333,42 @@ def test_custom_tools_and_namespaces(model):
     model.says("Lost", {f"{patch}<tool_call>\n<function=sky__weather>": "</think>Good"})
     (message,) = ok(model, RESPONSES, {"input": [*QUESTION, *output, *results], "tools": tools})["output"]
     assert message["content"][0]["text"] == "Good"
+
+
+def test_a_search_for_tools_that_the_client_runs(model):
+    search = {"type": "tool_search", "execution": "client", "description": "Finds tools"}
+    search["parameters"] = {"type": "object", "properties": {"query": {"type": "string"}}}
+    argument = "<parameter=query>\nsky\n</parameter>"
+    model.says(
+        f"</think><tool_call>\n<function=tool_search>\n{argument}\n</function>\n</tool_call>",
+        {"Tools found: [weather]": f"</think>{model.call}"},
+    )
+    (call,) = ok(model, RESPONSES, {"input": QUESTION, "tools": [search]})["output"]
+    assert (call["type"], call["arguments"]) == ("tool_search_call", {"query": "sky"})
+    found = {"type": "tool_search_output", "call_id": call["call_id"], "tools": [FUNCTION]}
+    (call,) = ok(model, RESPONSES, {"input": [*QUESTION, call, found], "tools": [search]})["output"]
+    assert (call["name"], json.loads(call["arguments"])) == ("weather", ARGUMENTS)
+
+
+def test_documents_and_blocks_about_tools_reach_the_prompt(model):
+    document = {"type": "document", "title": "Almanac", "source": {"type": "text", "data": "Rain in May"}}
+    reference = {"type": "tool_reference", "tool_name": "weather"}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [reference]}
+    added = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": TOOL}}
+    body = {"messages": [*user(document), CALLED, *user(result, added)], "max_tokens": 400}
+    call = {"id": "a", "function": {"name": "weather", "arguments": "{}"}}
+    expected = [
+        {"role": "user", "content": "Almanac\n\nRain in May"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "content": "The tool weather is available."},
+        {"role": "user", "content": "The tool weather is available."},
+    ]
+    assert_reads(model, MESSAGES, body, expected, tools=[CHAT_TOOL])
+
+
+def test_a_result_whose_call_was_cut_from_the_history_reaches_the_prompt(model):
+    body = {"input": [{"type": "function_call_output", "call_id": "a", "output": "21 °C"}]}
+    assert_reads(model, RESPONSES, body, [{"role": "user", "content": "A function returned: 21 °C"}])
 
 
 def user(*parts):
@@ -354,11 +389,6 @@ PICTURE = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "imag
         ),
         (RESPONSES, {"input": user({"type": "input_file"})}, "has the type `input_file`"),
         (RESPONSES, {"input": [{"type": "item_reference"}]}, "stores nothing"),
-        (
-            RESPONSES,
-            {"input": [{"type": "function_call_output", "call_id": "a", "output": ""}]},
-            "no earlier call",
-        ),
         (RESPONSES, {"input": None}, "`input` must be"),
         (RESPONSES, {"input": "a" * 5000}, "`input` has 5"),
         (RESPONSES, {"conversation": "a"}, "`conversation` is not supported"),

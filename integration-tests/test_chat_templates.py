@@ -13,6 +13,7 @@ TEMPLATE = """\
 {{- bos_token }}
 {%- set state = namespace(turns=0) %}
 {% if tools is not none or documents is not none %}UNEXPECTED{% endif %}
+{{ 'a\\n\\nb\\n' | indent(2, first=true) }}{{ 'c\\n\\nd' | indent(blank=true) }}
 {% for message in messages %}
     {% if message.role not in ['system', 'user', 'assistant'] %}
         {{ raise_exception('Unknown role: ' ~ message.role) }}
@@ -72,7 +73,7 @@ def test_a_template_in_its_own_file_as_windows_saves_it(own_llama):
         parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]
         asked = [
             {"messages": [{"role": "user", "content": content}], "seed": 1, "max_tokens": 9}
-            for content in (parts, "Hello")
+            for content in (parts, "Hel\nlo")
         ]
         assert server.ok(CHAT, asked[0])["choices"] == server.ok(CHAT, asked[1])["choices"]
         refused = server.request(CHAT, {"messages": [{"role": "narrator", "content": "Hi"}]})

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from harness import GPT2, SMOL, Server, Stream, in_parallel
+from outside_tools import SCRIPTS, frameworks_python, succeed
 from tiny_models import Reference, assert_matches, assert_within_twice_transformers
 
 pytestmark = pytest.mark.hub
@@ -129,3 +130,12 @@ def test_bits_do_not_depend_on_company_chunks_or_preemption(smol):
                 }
             assert [pair[at].choices() for at in (0, 1)] == alone
             assert tight.metric("shardline_preemptions_total") > preemptions
+
+
+@pytest.mark.slow
+def test_agent_frameworks_finish_a_loop_of_two_tools():
+    """This model was trained to call tools, but its template shows nothing of them."""
+    python = frameworks_python()
+    with Server("HuggingFaceTB/SmolLM2-1.7B-Instruct", "--quantize", "int8") as server:
+        assert set(server.status()["kernels"].values()) == {"native"}
+        succeed(python, SCRIPTS / "tool_loops.py", server.url)

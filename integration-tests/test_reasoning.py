@@ -91,7 +91,7 @@ def test_a_grammar_starts_where_the_thinking_ends(model):
 
 def test_a_budget_ends_the_thinking(model):
     model.says(model.thinking("é" * 200))
-    asked = {"messages": QUESTION, "thinking_token_budget": 30, "max_tokens": 80, "temperature": 0}
+    asked = {"messages": QUESTION, "thinking_token_budget": 30, "max_tokens": 200, "temperature": 0}
     for fields in ({}, {"response_format": YES_OR_NO}):
         reply = model.server.ok(CHAT, asked | fields)
         # The closer waits for the end of a character.
@@ -107,6 +107,39 @@ def test_calls_are_read_and_typed_by_their_schema(model):
         assert called == (THOUGHT, "", [("weather", ARGUMENTS)], "tool_calls")
 
 
+def test_info_and_the_log_say_what_was_learnt(model):
+    learnt = model.server.ok("/info")["chat_format"]
+    example = learnt["tool_calls"]["example"]
+    assert all(placeholder in example for placeholder in ("NAME", "KEY", "VALUE"))
+    assert learnt["arguments"] == {"gemma4": "fenced", "harmony": "json"}.get(model.style, "tagged")
+    assert learnt["tool_calls"]["source"] == ("markers" if model.style == "harmony" else "chat_template")
+    assert learnt["thinking"]["example"].split("...")[1] in model.thinking("")
+    assert "A tool call reads `" + example.replace("\n", "\\n") in model.server.log
+
+
+def test_arguments_stream_as_they_come_and_a_cut_call_is_no_call(model):
+    said = model.thinking("Hm") + model.call
+    model.says(said)
+    asked = {"messages": QUESTION, "tools": TOOLS, "temperature": 0, "stop": "Zü"}
+
+    def streamed(**fields):
+        choices = [chunk["choices"][0] for chunk in Stream(model.server.send(CHAT, asked | fields)).all()]
+        deltas = [delta for choice in choices for delta in choice["delta"].get("tool_calls", [])]
+        return deltas, choices[-1]["finish_reason"]
+
+    (first, *later), reason = streamed(stream=True)
+    assert (first["function"]["name"], first["type"], reason) == ("weather", "function", "tool_calls")
+    assert len(later) > 10 and all(set(delta) == {"index", "function"} for delta in later)
+    assert json.loads("".join(delta["function"]["arguments"] for delta in [first, *later])) == ARGUMENTS
+
+    limit = len(model.ids(said[: said.index("ich")]))
+    deltas, reason = streamed(stream=True, max_tokens=limit)
+    assert ("".join(delta["function"]["arguments"] for delta in deltas)[-4:], reason) == ('"Zür', "length")
+    (whole,) = model.server.ok(CHAT, asked | {"max_tokens": limit})["choices"]
+    assert whole["message"]["content"].endswith("Zür") and "tool_calls" not in whole["message"]
+    assert whole["finish_reason"] == "length"
+
+
 def test_a_forced_call_follows_the_thinking_and_fits_its_schema(model):
     properties = {"unit": {"enum": ["km", "mi"]}, "code": {"type": "string", "pattern": "^[a-c]{2}$"}}
     properties["stops"] = {"type": "array", "items": {"type": "boolean"}, "minItems": 1, "maxItems": 2}
@@ -116,7 +149,9 @@ def test_a_forced_call_follows_the_thinking_and_fits_its_schema(model):
         {"type": "function", "function": {"name": "route", "parameters": schema, "strict": True}},
     ]
     model.says(model.thinking(THOUGHT) + "No call.")
-    thought, said, [(name, arguments)], reason = chat(model, tools=tools, tool_choice="route")
+    thought, said, [(name, arguments)], reason = chat(
+        model, tools=tools, tool_choice="route", max_tokens=2000
+    )
     assert (thought, said, name, reason) == (THOUGHT, "", "route", "tool_calls")
     jsonschema.validate(arguments, schema)
 
@@ -151,13 +186,16 @@ def test_flags_overrule_the_template(overruled):
     )
     thought, said, calls, _ = chat(overruled, tools=TOOLS)
     assert (thought, said, calls) == (None, "<think>Hm</think>", [("weather", {"city": "Bern"})])
+    learnt = overruled.server.ok("/info")["chat_format"]
+    assert (learnt["thinking"], learnt["tool_calls"]["source"]) == (None, "flag")
 
 
 @pytest.mark.slow
-def test_a_flag_that_the_template_cannot_serve_stops_the_start(llama):
-    ended = run("check", "--model-id", llama, "--device", "cpu", "--tool-call-parser", "qwen3_coder")
+def test_flags_that_contradict_each_other_stop_the_start(llama):
+    flags = ["--tool-call-parser", "harmony", "--reasoning-parser", "none"]
+    ended = run("check", "--model-id", llama, "--device", "cpu", *flags)
     assert ended.status == 1
-    assert "`--tool-call-parser` needs a chat template that lists the tools" in ended.last_line
+    assert "needs `--reasoning-parser harmony`" in ended.last_line
 
 
 def test_the_chat_routes_take_what_a_request_leaves_out_from_the_generation_config(overruled):

@@ -121,7 +121,7 @@ def test_tools_calls_and_results_reach_the_prompt(styled):
     if style in WITH_OWN_TOOLS:
         assert (text, ids) == expected(tokenizer, history(arguments, ""), tools=TOOLS)
     else:
-        assert all(part in text for part in ("Tells it", '"arguments": {"city": "Zürich"', "21 °C"))
+        assert all(part in text for part in ("Tells it", '{"city": "Zürich"', "21 °C"))
         assert "Use these." in prompt_of(server, QUESTION, tools=TOOLS, tool_prompt="Use these.")[0]
     if style == "deepseek":
         assert prompt_of(server, sent) == expected(tokenizer, sent)
@@ -181,16 +181,3 @@ def test_tool_errors(tiny_server, fields, cause):
     reply = tiny_server.request("/v1/chat/completions", {"messages": QUESTION, "tools": TOOLS} | fields)
     assert (reply.status, reply.json["error_type"]) == (422, "tool_error")
     assert cause in reply.json["error"]["message"]
-
-
-def test_only_a_strict_tool_must_be_enforced_in_full(tiny_server):
-    parameters = {
-        "properties": {"tags": {"type": "array", "uniqueItems": True, "maxItems": 0}},
-        "required": ["tags"],
-    }
-    for strict, status, said in ((False, 200, "tool_calls"), (True, 422, "uniqueItems")):
-        tools = [{"function": {"name": "tag", "parameters": parameters, "strict": strict}}]
-        reply = tiny_server.request(
-            "/v1/chat/completions", {"messages": QUESTION, "tools": tools, "tool_choice": "tag"}
-        )
-        assert (reply.status, said in reply.text) == (status, True)

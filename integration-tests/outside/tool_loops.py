@@ -1,4 +1,4 @@
-"""LangChain, pydantic-ai and openai-agents each run two tools and get a plain answer, with no system prompt."""
+"""LangChain, pydantic-ai and openai-agents each run two tools and get a plain answer, unaided."""
 
 import os
 import sys

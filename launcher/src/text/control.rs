@@ -85,15 +85,18 @@ impl ControlTokens {
         }
     }
 
-    /// Guards a text, but for the tokens in `except`.
-    pub fn guard(&self, text: &str, except: &[u32]) -> String {
+    /// Guards a text, but for the markers in `except`, which need not be tokens.
+    pub fn guard(&self, text: &str, except: &[String]) -> String {
         let mut tokens = self.spellings.find(text).peekable();
         let mut guarded = String::with_capacity(text.len());
         for (at, character) in text.char_indices() {
             guarded.push(character);
             let needs_guard = match tokens.next_if(|(_, span)| span.start == at) {
-                Some((id, _)) => !except.contains(&id),
-                None => self.first_characters.contains(&character),
+                Some((id, _)) => !except.contains(&self.by_id[&id]),
+                None => {
+                    self.first_characters.contains(&character)
+                        && !except.iter().any(|marker| text[at..].starts_with(marker))
+                }
             };
             if needs_guard || character == GUARD {
                 guarded.push(GUARD);

@@ -141,7 +141,8 @@ impl ConversationRequest {
         let budget =
             validate::within("thinking_token_budget", options.thinking_token_budget, 1..=i32::MAX.into())?;
         // Forced to call, a model that was never taught to tends to go on calling until its tokens run out.
-        let parallel = options.parallel_tool_calls.unwrap_or(chat.knows_tools() || !toolbox.choice.forces_call());
+        let parallel =
+            options.parallel_tool_calls.unwrap_or(chat.knows_tools() || !toolbox.choice.forces_call());
         let (tools, callable, call_names) = toolbox.finish(service, parallel, chat.call_ids())?;
         let format = chat.format(!tools.is_empty()).clone();
 

@@ -3,7 +3,7 @@
 
 use super::history::result_as_text;
 use crate::text::{
-    conversation::{Message, Part, Role},
+    conversation::{Call, Message, Part, Role},
     format::ReplyFormat,
 };
 
@@ -56,7 +56,7 @@ impl Abilities {
     fn write_unshown_calls(&self, messages: Vec<Message>, format: &ReplyFormat) -> Vec<Message> {
         let (mut fitted, mut keeps_results, mut follows_result) =
             (Vec::<Message>::new(), self.results, false);
-        let mut messages = messages.into_iter().peekable();
+        let (mut messages, mut open_calls) = (messages.into_iter().peekable(), Vec::<Call>::new());
         while let Some(mut message) = messages.next() {
             let is_result = message.role.is_tool();
             if message.has_calls() {
@@ -66,13 +66,16 @@ impl Abilities {
                 // The user has interrupted, and the template would miss an answer between the user's messages.
                 let is_abandoned =
                     !self.user_after_result && messages.peek().is_some_and(|next| next.role == Role::User);
+                open_calls = message.calls().cloned().collect();
                 if !self.calls || loses_text || is_abandoned {
                     let calls = format.write_calls(message.calls());
                     message.parts.retain(|part| !matches!(part, Part::Call(_)));
                     message.parts.push(Part::Text(calls));
                 }
-            } else if is_result && !keeps_results {
-                message = result_as_text(message);
+            } else if let (Role::Tool { call_id }, false) = (&message.role, keeps_results) {
+                let call =
+                    open_calls.iter().position(|call| call.id == *call_id).map(|at| open_calls.remove(at));
+                message = result_as_text(message, call.as_ref());
             }
             let can_follow_result = keeps_results && self.user_after_result;
             match fitted.last_mut() {

@@ -1,7 +1,11 @@
 //! Mends a history as agents really send it, whatever the template.
 
-use crate::text::conversation::{Message, Part, Role};
+use super::python_json;
+use crate::text::conversation::{Call, Message, Part, Role};
 use std::collections::{BTreeMap, HashMap, VecDeque};
+
+/// Longer arguments, such as a file's contents, are not worth their tokens a second time.
+const MAX_REPEATED_BYTES: usize = 200;
 
 /// Gives every call an id, and puts each result right after its call's message, in the order of the calls,
 /// since most templates show no ids. A result whose call has been cut from the history becomes the user's text.
@@ -40,7 +44,7 @@ pub fn pair_results_with_calls(messages: Vec<Message>) -> Vec<Message> {
             }),
         };
         let Some((turn, place)) = answered else {
-            turns.push((result_as_text(message), BTreeMap::new()));
+            turns.push((result_as_text(message, None), BTreeMap::new()));
             continue;
         };
         let (calling, results) = &mut turns[turn];
@@ -58,9 +62,14 @@ pub fn pair_results_with_calls(messages: Vec<Message>) -> Vec<Message> {
         .collect()
 }
 
-/// A tool's result as a message from the user. It names no tag, which a model would go on to write itself.
-pub fn result_as_text(result: Message) -> Message {
+/// A tool's result as a message from the user. It names no tag, which a model would go on to write itself. It
+/// repeats the call's arguments, without which a small model overlooks some of several results.
+pub fn result_as_text(result: Message, call: Option<&Call>) -> Message {
     let name = result.extra.get("name").and_then(|name| name.as_str());
     let source = name.map_or("A function".into(), |name| format!("The function {name}"));
-    Message::new(Role::User, vec![Part::Text(format!("{source} returned: {}", result.text()))])
+    let arguments = call.filter(|call| !call.arguments.is_empty()).map(|call| python_json(&call.arguments));
+    let given =
+        arguments.filter(|json| json.len() <= MAX_REPEATED_BYTES).map(|json| format!(", given {json},"));
+    let text = format!("{source}{} returned: {}", given.unwrap_or_default(), result.text());
+    Message::new(Role::User, vec![Part::Text(text)])
 }

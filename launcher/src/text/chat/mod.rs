@@ -23,6 +23,7 @@ use super::{
 pub use effort::Effort;
 use effort::{Efforts, THINKING_SWITCHES};
 use fit::Abilities;
+use regex::Regex;
 use serde_json::Value;
 pub use shape::{Ids, THINKING_KEYS};
 use shape::{Inputs, Shape};
@@ -70,7 +71,7 @@ pub struct Chat {
     control: ControlTokens,
     /// The markers of the model's format that are not special tokens. They stay markers in the assistant's own
     /// text, where clients send them back and templates look for them.
-    own_markers: Vec<u32>,
+    own_markers: Vec<String>,
     vocabulary: Arc<Vocabulary>,
     pub reads_documents: bool,
 }
@@ -106,10 +107,11 @@ impl Chat {
         let rendered: String = renderers().filter_map(Renderer::every_role).collect();
         let written = [source, tool_source.unwrap_or_default(), &markers, &rendered].concat();
         let vocabulary = evidence.vocabulary.clone();
-        let marker_ids = vocabulary.encode(&markers, false).unwrap_or_default().into_iter();
+        let tag = Regex::new(r"<[^<>\s]+>|\[[^\[\]\s]+\]").expect("the pattern is valid");
+        let tags = tag.find_iter(&markers).map(|found| found.as_str().to_owned());
         Ok(Self {
             control: ControlTokens::new(&vocabulary, &written),
-            own_markers: marker_ids.filter(|&id| !vocabulary.is_special(id)).collect(),
+            own_markers: tags.filter(|tag| vocabulary.special_spellings.find(tag).next().is_none()).collect(),
             reads_documents: written.contains("documents"),
             usual,
             for_tools,

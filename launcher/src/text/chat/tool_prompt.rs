@@ -8,8 +8,7 @@ use crate::text::{
 
 const INTRODUCTION: &str = "You can call these functions, where they help you to answer:";
 const HOW_TO_CALL: &str = "To call them, list every call that the question needs:";
-const HOW_TO_ANSWER: &str =
-    "If none of them helps, call none. Once you have the results, answer every part of the question in plain words.";
+const HOW_TO_ANSWER: &str = "If none of them helps, call none. Once you have the results, answer every part of the question in plain words.";
 
 /// Puts the tools in the system message, so that later turns share the prompt's prefix.
 pub fn introduce(
@@ -20,7 +19,10 @@ pub fn introduce(
 ) {
     let listed: String = tools.iter().map(|tool| python_json(&tool.definition) + "\n").collect();
     let example = format.example_calls(&["function_name", "other_function"], "argument_name", "value");
-    let text = format!("{}\n{listed}\n{HOW_TO_CALL}\n{example}\n{HOW_TO_ANSWER}", introduction.unwrap_or(INTRODUCTION));
+    let text = format!(
+        "{}\n{listed}\n{HOW_TO_CALL}\n{example}\n{HOW_TO_ANSWER}",
+        introduction.unwrap_or(INTRODUCTION)
+    );
     match messages.first_mut().filter(|first| first.role.is_instruction()) {
         Some(instructions) => instructions.prepend(text),
         None => messages.insert(0, Message::with_text(Role::System, text)),

@@ -54,7 +54,8 @@ pub fn harmony(vocabulary: &Vocabulary) -> Learnt {
 /// For a model whose files show no format. Shown a list, a small model makes all the calls that it needs at once,
 /// where it would otherwise answer after the first. Calls one by one are read too.
 pub fn default_calls(vocabulary: &Vocabulary) -> CallFormat {
-    let [open, separator, close] = ["<tool_call>[", ", ", "]</tool_call>"].map(|text| units::parse(vocabulary, text));
+    let [open, separator, close] =
+        ["<tool_call>[", ", ", "]</tool_call>"].map(|text| units::parse(vocabulary, text));
     CallFormat { open, separator: Some(separator), close, ..calls(vocabulary, CallStyle::Hermes) }
 }
 

@@ -306,7 +306,7 @@ fn whatever_the_grammar_admits_is_read_as_valid_calls() {
 #[test]
 fn the_slips_that_models_make_lose_no_call() {
     let (call, json) = (("find", json!({"text": "x"})), r#"{"name": "find", "arguments": {"text": "x"}}"#);
-    let (one, two) = (&[call.clone()], &[call.clone(), call.clone()]);
+    let (one, two) = (std::slice::from_ref(&call), &[call.clone(), call.clone()]);
     let xml = "<function=find>\n<parameter=text>\nx\n</parameter>\n</function>";
     let cases = [
         ("qwen", format!("<tool_call>[{json}, {json}]</tool_call>"), reply("", "", two)),
