@@ -289,8 +289,15 @@ impl Sampler for TemplateSampler<'_> {
     ) -> Option<String> {
         let switches =
             THINKING_SWITCHES.iter().filter_map(|&switch| Some((switch.into(), Value::Bool(thinking?))));
+        let mut variables = Variables::from_iter(switches);
         let tools = if with_tools && self.lists_tools { probe::sample_tools() } else { Vec::new() };
-        self.render_with(messages, &tools, prompt, &switches.collect())
+        let rendered = self.render_with(messages, &tools, prompt, &variables);
+        if thinking != Some(true) || rendered != self.render(messages, with_tools, prompt, Some(false)) {
+            return rendered;
+        }
+        // No switch had an effect, but some templates think only when they are given an effort.
+        variables.insert("reasoning_effort".into(), "high".into());
+        self.render_with(messages, &tools, prompt, &variables).or(rendered)
     }
 
     fn lists_tools(&self) -> bool {

@@ -18,6 +18,11 @@ const DESCRIPTION: &str = "SampleDescription";
 pub fn probe(template: &ChatTemplate, source: &str) -> Result<(Shape, Abilities), String> {
     let mut probe = Probe { template, shape: Shape::default() };
     probe.find_content_shape()?;
+    probe.try_shapes(
+        &[false, true],
+        |shape, &empty| shape.empty_thinking = empty,
+        |probe| probe.keeps("uau"),
+    );
     let history = probe.keeps_in_some_shape("assistant", "uau");
     let system = probe.keeps_in_some_shape("system", "su");
     let lists_tools = probe.find_tool_place();

@@ -22,6 +22,8 @@ pub struct Shape {
     pub text_arguments: bool,
     /// A message that only calls has a `content` of `None`, not an empty one.
     pub null_content: bool,
+    /// The assistant's messages must have the keys of thinking, even if those are empty.
+    pub empty_thinking: bool,
     pub ids: Ids,
 }
 
@@ -83,8 +85,9 @@ impl Shape {
             text => text.into(),
         };
         let mut shaped = json!({"role": role, "content": content});
-        let thinking = message.thinking();
-        for key in THINKING_KEYS.into_iter().filter(|_| !thinking.is_empty()) {
+        let (thinking, needs_thinking) =
+            (message.thinking(), self.empty_thinking && message.role == Role::Assistant);
+        for key in THINKING_KEYS.into_iter().filter(|_| !thinking.is_empty() || needs_thinking) {
             shaped[key] = thinking.as_str().into();
         }
         if message.has_calls() {

@@ -63,7 +63,7 @@ pub(super) fn followers(format: &CallFormat, shape: &CallShape, after_name: &[At
 }
 
 fn argument(lark: &mut Lark, pairs: &Pairs, followers: &[char], key: &str, value: ValueRule) -> String {
-    let Pair { before, padding, after } = &pairs.literal;
+    let Pair { before, padding, after, .. } = &pairs.literal;
     let value = match (value, &pairs.strings) {
         (ValueRule::Bare(text), Strings::Tagged(pair)) => {
             return tagged_string(lark, pair, followers, key, &text);

@@ -1,7 +1,7 @@
 //! Reads one call from the end of its head, and passes its arguments on as JSON while they arrive.
 
 use super::{
-    Arguments, CallEvent, CallFormat, ExpectedReply, Pair, Pairs, Strings, Symbol,
+    Arguments, CDATA, CallEvent, CallFormat, ExpectedReply, Pair, Pairs, Strings, Symbol,
     literal::{LiteralReader, push_escaped},
     matcher::{Input, Match, Outcome, longest},
     pattern::{Atom, Pattern},
@@ -33,6 +33,8 @@ pub struct CallReader {
     json: String,
     /// How much of `json` has been passed on.
     sent: usize,
+    /// Whether the string that is being read began as CDATA.
+    is_in_cdata: bool,
 }
 
 #[derive(Clone)]
@@ -96,7 +98,7 @@ impl CallReader {
             Arguments::Pairs(_) => (Step::NextArgument, "{"),
         };
         events.extend(function.map(|function| CallEvent::Began { name: expected.names()[function].clone() }));
-        Self { shape, function, step, written: head.to_vec(), json: json.into(), sent: 0 }
+        Self { shape, function, step, written: head.to_vec(), json: json.into(), sent: 0, is_in_cdata: false }
     }
 
     /// Gives the symbols taken, or `None` if more have to come first.
@@ -210,12 +212,14 @@ impl CallReader {
         let mut length = 0;
         self.step = match (&pairs.strings, quote) {
             (Strings::Tagged(string), _) if string_tags && (!literal_tags || types.allows_string()) => {
-                match input.literal(&string.padding.0) {
+                let cdata = if string.has_cdata { input.literal(CDATA.0) } else { Outcome::Absent };
+                self.is_in_cdata = matches!(cdata, Outcome::Found(_));
+                match cdata.or_else(|| input.literal(&string.padding.0)) {
                     Outcome::Undecided => return Outcome::Undecided,
                     Outcome::Found(padding) => length = padding,
                     Outcome::Absent => {}
                 }
-                self.begin_bare(Some(types).filter(|_| literal_tags))
+                self.begin_bare(Some(types).filter(|_| literal_tags && !self.is_in_cdata))
             }
             (Strings::LooselyQuoted, Some(_)) if types.allows_string() => {
                 literal(LiteralReader::loose(), &pairs.literal.after)
@@ -245,7 +249,7 @@ impl CallReader {
         if input.symbols.is_empty() {
             return input.ran_out();
         }
-        match end_of_bare(format, pairs, input) {
+        match end_of_bare(format, pairs, self.is_in_cdata, input) {
             Outcome::Undecided => Outcome::Undecided,
             Outcome::Found(length) => {
                 self.json += &waiting.as_ref().map_or("\"".into(), |(text, types)| typed(text, *types));
@@ -269,7 +273,7 @@ impl CallReader {
 }
 
 /// A string may mention its closing tag, so the tag ends it only if another argument or the tail can follow.
-fn end_of_bare(format: &CallFormat, pairs: &Pairs, input: Input) -> Outcome<usize> {
+fn end_of_bare(format: &CallFormat, pairs: &Pairs, is_in_cdata: bool, input: Input) -> Outcome<usize> {
     let Strings::Tagged(Pair { padding: (_, padding), after, .. }) = &pairs.strings else {
         let has_ended = input.char_at(0).is_some_and(|next| AFTER_UNQUOTED.contains(&next));
         return if has_ended { Outcome::Found(0) } else { Outcome::Absent };
@@ -286,7 +290,7 @@ fn end_of_bare(format: &CallFormat, pairs: &Pairs, input: Input) -> Outcome<usiz
             .find_before(&after.trim_start(), &next_can_follow)
             .map(|found| padding + found.length)
     };
-    match input.literal(padding) {
+    match input.literal(if is_in_cdata { CDATA.1 } else { padding }) {
         Outcome::Found(length) if length > 0 => closer_after(length),
         Outcome::Undecided => Outcome::Undecided,
         _ => closer_after(0),

@@ -30,8 +30,7 @@ impl ReplyFormat {
         let Evidence { vocabulary, flags, .. } = *evidence;
         let mut known = learn::learn(evidence, source, sampler);
         let (mut thinking_origin, mut calls_origin) = (Origin::ChatTemplate, Origin::ChatTemplate);
-        let closer = known.thinking.as_ref().and_then(|thinking| thinking.close.first());
-        if closer.is_some_and(|closer| !source.contains(closer.spelling())) {
+        if !known.shows_thinking {
             thinking_origin = Origin::Markers;
         }
         let wants_harmony = flags.reasoning_parser == Some(ThinkingStyle::Harmony)
@@ -90,12 +89,13 @@ impl ReplyFormat {
         calls: CallFormat,
         openers: &[Pattern],
     ) -> Self {
-        let Learnt { thinking, content, header, .. } = known;
+        let Learnt { thinking, content, header, closer_ends_any_message, .. } = known;
         let trimmed = |span: Span| Span { open: span.open.trim_start(), close: span.close.trim_start() };
         let calls = calls.with_slips(thinking.as_ref(), openers);
         Self {
             vocabulary: vocabulary.clone(),
             thinking: thinking.map(trimmed),
+            closer_ends_any_message,
             content: trimmed(content),
             header: header.trim_start(),
             openings: calls.openings(),

@@ -28,7 +28,7 @@ pub fn read(vocabulary: &Vocabulary, template: &Value) -> Learnt {
             .filter(|span| !span.open.is_blank() && !span.close.is_blank()),
         content: span(&fields["content"]).unwrap_or_default(),
         calls: span(&fields["tool_calls"]).and_then(|span| calls(vocabulary, &fields["tool_calls"], span)),
-        header: Pattern::default(),
+        ..Learnt::default()
     };
     let unread_thinking = thinking_field.filter(|_| learnt.thinking.is_none());
     let unread_calls = fields.get("tool_calls").filter(|_| learnt.calls.is_none()).map(|_| "tool_calls");
@@ -161,6 +161,6 @@ fn tags(vocabulary: &Vocabulary, regex: &str) -> Option<Pair> {
     let (mut before, after) = (Pattern::from(&atoms[..value]), Pattern::from(&atoms[value + 1..]));
     let is_padded = before.0.pop_if(|last| last.is_space()).is_some();
     let padding = String::from(if is_padded { "\n" } else { "" });
-    let pair = Pair { before, padding: (padding.clone(), padding), after };
+    let pair = Pair { before, padding: (padding.clone(), padding), after, has_cdata: false };
     (pair.before.has(&Atom::Key) && !pair.after.is_blank()).then_some(pair)
 }

@@ -105,7 +105,9 @@ impl ExpectedReply {
 impl ReplyFormat {
     fn phase_at_end_of(&self, prompt: &str) -> Phase {
         match &self.thinking {
-            Some(thinking) if self.ends_with(prompt, &thinking.close) => Phase::Between,
+            Some(thinking) if !self.closer_ends_any_message && self.ends_with(prompt, &thinking.close) => {
+                Phase::Between
+            }
             Some(thinking) if self.ends_with(prompt, &thinking.open) => Phase::Thinking,
             _ if self.ends_with(prompt, &self.content.open) => Phase::Between,
             _ => Phase::Start,

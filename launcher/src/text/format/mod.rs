@@ -40,6 +40,8 @@ pub use writer::FormatSummary;
 pub struct ReplyFormat {
     vocabulary: Arc<Vocabulary>,
     thinking: Option<Span>,
+    /// If so, a prompt that ends with the thinking's closer has not turned the thinking off.
+    closer_ends_any_message: bool,
     /// What the answer's text stands between. For most models both patterns are blank.
     content: Span,
     /// The end of the assistant's header, which some models write again between the parts of a reply.
@@ -115,8 +117,12 @@ struct Pair {
     before: Pattern,
     /// The white space on either side of the value that belongs to the format.
     padding: (String, String),
+    /// Whether a string may stand in XML's `<![CDATA[...]]>`, in place of the padding.
+    has_cdata: bool,
     after: Pattern,
 }
+
+const CDATA: (&str, &str) = ("<![CDATA[", "]]>");
 
 /// How an argument that is a string is written.
 #[derive(Clone, Debug, PartialEq)]

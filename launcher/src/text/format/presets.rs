@@ -48,6 +48,7 @@ pub fn harmony(vocabulary: &Vocabulary) -> Learnt {
         content: Span { open: Pattern::concat(&open), close: units::parse(vocabulary, "<|end|>") },
         header: units::parse(vocabulary, "<|start|>assistant"),
         calls: Some(calls(vocabulary, CallStyle::Harmony)),
+        ..Learnt::default()
     }
 }
 
@@ -85,6 +86,7 @@ pub fn calls(vocabulary: &Vocabulary, style: CallStyle) -> CallFormat {
                 before: parse("\n<parameter={key}>"),
                 padding: ("\n".into(), "\n".into()),
                 after: parse("</parameter>"),
+                ..Pair::default()
             }),
         ),
         CallStyle::Glm => (

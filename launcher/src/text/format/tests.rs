@@ -440,6 +440,18 @@ fn only_the_end_of_a_prompt_says_where_the_reply_begins() {
 }
 
 #[test]
+fn thinking_is_learnt_behind_an_effort_and_where_every_message_has_its_closer() {
+    let thinking =
+        Model::new("cdata", &template("cdata"), false, None).chat.format(true).summary().thinking.unwrap();
+    assert_eq!((&*thinking.example, thinking.source), ("<x:mull>...</x:mull>", Origin::ChatTemplate));
+
+    let source = "{% for m in messages %}{% if m.reasoning %}<|idea|>{{ m.reasoning }}<|over|>{% endif %}\
+        <|{{ m.role }}|>{{ m.content }}<|over|>{% endfor %}";
+    let model = Model::new("one closer", source, false, None);
+    model.assert_means("<|idea|>Hm<|over|><|assistant|>So", &reply("Hm", "So", &[]));
+}
+
+#[test]
 fn a_format_that_the_tokenizer_declares_is_used() {
     let thinking = json!({"open": "<muse>\n", "close": "</muse>"});
     let tags = json!({"tag_pattern": r"<set (?P<key>\w+)>\s*(?P<value>.*?)\s*</set>"});

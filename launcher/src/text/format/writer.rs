@@ -111,7 +111,7 @@ impl std::fmt::Display for Example {
 
 fn write_pair(pairs: &Pairs, key: &str, value: &Value) -> String {
     let is_keyword = pairs.literal.after.is_blank();
-    let (Pair { before, padding, after }, written) = match (&pairs.strings, value) {
+    let (Pair { before, padding, after, .. }, written) = match (&pairs.strings, value) {
         (Strings::Tagged(pair), Value::String(text)) => (pair, text.clone()),
         (_, Value::Bool(true)) if is_keyword => (&pairs.literal, "True".into()),
         (_, Value::Bool(false)) if is_keyword => (&pairs.literal, "False".into()),

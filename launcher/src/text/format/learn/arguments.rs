@@ -4,7 +4,7 @@ use super::{Samples, sample_call};
 use crate::text::{
     conversation::Part,
     format::{
-        Arguments, Pair, Pairs, Strings,
+        Arguments, CDATA, Pair, Pairs, Strings,
         pattern::{Atom, Pattern},
         presets,
         units::{self, Unit, marks},
@@ -40,7 +40,9 @@ pub fn learn(samples: &Samples, reply: &[Unit]) -> Option<(Arguments, Vec<Range<
         }
         _ => {
             let strings = two_arguments(samples, json!(marks::VALUE))?;
-            let (string, separator, leading, trailing) = tags(&strings, marks::VALUE, before, after)?;
+            let (mut string, separator, leading, trailing) = tags(&strings, marks::VALUE, before, after)?;
+            let awkward = two_arguments(samples, json!("<&\n")).unwrap_or_default();
+            string.has_cdata = spell(&awkward).contains(CDATA.0);
             let are_quoted =
                 between.split_last().is_some_and(|(last, rest)| is_quote(last) && rest == number_prefix);
             let number = units::position(&numbers, marks::NUMBER)
@@ -104,6 +106,7 @@ fn tags(call: &[Unit], mark: &str, before: &[Unit], after: &[Unit]) -> Option<(P
         before: units::pattern(&[opener, &call[key..value]].concat()),
         padding: (call[value].space.clone(), closer.first()?.space.clone()),
         after,
+        has_cdata: false,
     };
     Some((pair, units::pattern(separator), opener.len(), closer.len()))
 }

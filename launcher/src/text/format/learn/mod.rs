@@ -32,6 +32,10 @@ pub trait Sampler {
 #[derive(Default)]
 pub struct Learnt {
     pub thinking: Option<Span>,
+    /// Whether a sample showed the thinking, rather than that its markers were only found.
+    pub shows_thinking: bool,
+    /// Whether the thinking's closer ends the user's message too.
+    pub closer_ends_any_message: bool,
     pub content: Span,
     pub header: Pattern,
     pub calls: Option<CallFormat>,
@@ -41,9 +45,13 @@ pub fn learn(evidence: &Evidence, source: &str, sampler: &dyn Sampler) -> Learnt
     let with_tools = Samples::new(evidence, sampler, true);
     let plain = Samples::new(evidence, sampler, false);
     let plain = if plain.prompt(None).is_some() { &plain } else { &with_tools };
-    let thinking = thinking::learn(plain, &with_tools, source);
+    let shown = thinking::shown(plain, &with_tools);
+    let shows_thinking = shown.is_some();
+    let thinking = shown.or_else(|| thinking::named(plain, source));
     let (thinking, header) = split_off_header(thinking, &plain.header);
     Learnt {
+        shows_thinking,
+        closer_ends_any_message: thinking.as_ref().is_some_and(|own| plain.header.starts_with(&own.close)),
         content: plain.content(thinking.as_ref(), &header),
         calls: calls::learn(&with_tools, thinking.as_ref(), &header),
         thinking: thinking.map(|Markers { open, close }| Span {

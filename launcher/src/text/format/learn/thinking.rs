@@ -12,12 +12,11 @@ const KNOWN_MARKERS: [(&str, &str); 3] =
     [("<|channel>thought", "<channel|>"), ("<|inner_prefix|>", "<|inner_suffix|>"), ("<think>", "</think>")];
 const THINKING_WORDS: [&str; 3] = ["think", "thought", "reasoning"];
 
-pub fn learn(plain: &Samples, with_tools: &Samples, source: &str) -> Option<Markers> {
+pub fn shown(plain: &Samples, with_tools: &Samples) -> Option<Markers> {
     // Gemma 4's template writes a thought only in front of a call.
     let call = Part::Call(sample_call(0, one_string()));
     written_before(plain, Part::Text(marks::ANSWER.into()), marks::ANSWER)
         .or_else(|| written_before(with_tools, call, marks::NAME))
-        .or_else(|| named(plain, source))
 }
 
 /// Compares a reply of a thought and `part`, which holds `mark`, with a reply of that part alone.
@@ -43,7 +42,7 @@ fn written_before(samples: &Samples, part: Part, mark: &str) -> Option<Markers> 
     (length > 0 && !open.is_empty()).then(|| Markers { open, close: between[..length].to_vec() })
 }
 
-fn named(samples: &Samples, source: &str) -> Option<Markers> {
+pub fn named(samples: &Samples, source: &str) -> Option<Markers> {
     let vocabulary = samples.evidence.vocabulary;
     let split = |text: &str| units::split(vocabulary, text);
     let markers_of = |&(open, close): &(&str, &str)| Markers { open: split(open), close: split(close) };
