@@ -25,6 +25,8 @@ pub struct Abilities {
     pub empty_answers: bool,
     pub lists_tools: bool,
     pub calls: bool,
+    /// Calls and results are written only if the request has tools.
+    pub calls_need_tools: bool,
     /// Several calls in one message.
     pub parallel_calls: bool,
     pub text_beside_calls: TextBesideCalls,

@@ -234,7 +234,11 @@ impl Renderer {
         tools: &[Tool],
         options: &PromptOptions,
     ) -> Result<String, String> {
-        let mut messages = self.abilities.fit(messages, &self.format)?;
+        let mut abilities = self.abilities.clone();
+        if tools.is_empty() && abilities.calls_need_tools {
+            (abilities.calls, abilities.results) = (false, false);
+        }
+        let mut messages = abilities.fit(messages, &self.format)?;
         if let Some(last) = messages.last_mut().filter(|_| options.ending == Ending::Continued) {
             let text = last.text() + CONTINUE_HERE;
             last.parts.retain(|part| !matches!(part, Part::Text(_)));

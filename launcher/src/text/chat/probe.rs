@@ -51,6 +51,7 @@ pub fn probe(template: &ChatTemplate, source: &str) -> Result<(Shape, Abilities)
         empty_answers: probe.keeps("ueu"),
         lists_tools,
         calls,
+        calls_need_tools: calls && !probe.keeps_without_tools("ucr"),
         parallel_calls: probe.keeps("upRr"),
         text_beside_calls,
         thinking_beside_both: probe.keeps("utr"),
@@ -148,6 +149,11 @@ impl Probe<'_> {
 
     fn keeps(&self, letters: &str) -> bool {
         self.prompt(letters).is_some()
+    }
+
+    fn keeps_without_tools(&self, letters: &str) -> bool {
+        let (messages, marks) = sample(letters);
+        self.render(&messages, &[]).is_ok_and(|prompt| marks.iter().all(|mark| prompt.contains(mark)))
     }
 
     /// Keeps the first of these changes to the shape under which `works`, or else none.

@@ -51,7 +51,7 @@ pub enum Notation {
     /// `\'` and `\xNN`, and may hold raw line ends and tabs.
     Python,
     /// A string stands unescaped between two of these markers, and a key is bare or such a string. The only
-    /// white space is an optional space after `,` and `:`.
+    /// white space is an optional space after `,` and `:`. Python's `None`, `True` and `False` are allowed too.
     Fenced(String),
 }
 

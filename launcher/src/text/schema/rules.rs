@@ -147,7 +147,7 @@ impl<'a, 'v> Writer<'a, 'v> {
             (Types::TRUE, ["true", "True"]),
             (Types::FALSE, ["false", "False"]),
         ];
-        let spellings = if *self.notation == Notation::Python { 2 } else { 1 };
+        let spellings = if *self.notation == Notation::Json { 1 } else { 2 };
         let allowed = words.iter().filter(|(constant, _)| constants.has(*constant));
         let allowed: Vec<_> =
             allowed.flat_map(|(_, words)| &words[..spellings]).map(|word| quoted(word)).collect();
