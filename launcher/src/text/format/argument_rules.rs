@@ -87,13 +87,19 @@ fn tagged_string(lark: &mut Lark, pair: &Pair, followers: &[char], key: &str, te
         |space: &String| if text == TEXT || space.is_empty() { String::new() } else { quoted(space) };
     let closer = pair.after.trim_start().0;
     let (plain, rest) = closer.split_at(closer.iter().position(Atom::is_token).unwrap_or(closer.len()));
-    let mut body = format!("{text} {} {}", padding(&pair.padding.1), regex(plain));
-    if rest.is_empty() {
+    let body = format!("{text} {} {}", padding(&pair.padding.1), regex(plain));
+    let string = if !rest.is_empty() {
+        lark.terminal(body)
+    } else if text == TEXT {
         // This lexeme dies at the first closing tag that something of the format follows, and so ends there.
         let ended = format!(r"{TEXT} {} /\s*/ {} {TEXT}", regex(plain), one_of_characters(followers));
-        body = format!("({body} {}) & ~({ended})", regex(&[Atom::space()]));
-    }
-    let (before, string) = (sequence(lark, &pair.before.0, key), lark.terminal(body));
+        lark.terminal(format!("({body} {}) & ~({ended})", regex(&[Atom::space()])))
+    } else {
+        // Beside a length of some hundreds, that negation is too much for the lexer. So a string with any
+        // constraint ends at the first closing tag in front of which it fits.
+        lark.lazy(body)
+    };
+    let before = sequence(lark, &pair.before.0, key);
     format!("{before} {} {string} {}", padding(&pair.padding.0), sequence(lark, rest, key))
 }
 

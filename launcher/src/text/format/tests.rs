@@ -490,6 +490,26 @@ fn a_format_that_the_tokenizer_declares_is_used() {
 }
 
 #[test]
+fn a_strings_length_is_held_to_between_tags() {
+    for name in ["qwen_xml", "glm"] {
+        let model = Model::new(name, &template(name), false, None);
+        let parameters =
+            json!({"properties": {"text": {"type": "string", "minLength": 3, "maxLength": 1000}}});
+        let function =
+            Function { name: "find".into(), schema: Schema::of_arguments(&parameters, true).unwrap().into() };
+        let expected = ExpectedReply {
+            callable: Some(Callable::new(vec![function], true, true).into()),
+            ..model.expected(false)
+        };
+        for (length, fits) in [(1000, true), (1001, false)] {
+            let value = String::from_iter("é <b>\n</ ".chars().cycle().take(length));
+            let text = model.writes("", &[("find", json!({"text": value}))]);
+            assert_eq!(model.refuses(model.guide(&expected, None), &text).is_none(), fits, "{name}");
+        }
+    }
+}
+
+#[test]
 fn many_functions_compile_in_every_kind_of_format() {
     for name in ["qwen", "qwen_xml", "pythonic"] {
         let model = Model::new(name, &template(name), false, None);
