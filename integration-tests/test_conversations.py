@@ -57,6 +57,12 @@ def test_the_prompt_ends_as_in_transformers(model, role, adds, continues):
     assert prompt_of(model.server, *messages, **options) == expected
 
 
+def test_a_format_cannot_go_on_from_json_that_a_message_has_begun(model):
+    body = {"messages": [QUESTION, say("assistant", '{"a":')], "response_format": {"type": "json_object"}}
+    refused = model.server.request(CHAT, body)
+    assert (refused.status, "`response_format` holds the reply to a whole" in refused.text) == (422, True)
+
+
 def test_documents_reach_a_template_that_reads_them_and_are_refused_by_another(model, own_llama):
     documents = [{"title": "Almanac", "text": "Rain in May"}]
     refused = model.server.request(CHAT, {"messages": [QUESTION], "documents": documents})

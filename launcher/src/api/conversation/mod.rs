@@ -67,7 +67,8 @@ pub struct Rendered {
     pub tokens: Vec<PlacedId>,
     pub call_names: CallNames,
     expected: ExpectedReply,
-    continues: bool,
+    /// The text of the message that the reply goes on from.
+    continued: Option<String>,
 }
 
 fn template_error(message: String) -> ApiError {
@@ -159,7 +160,7 @@ impl ConversationRequest {
         let mut expected =
             ExpectedReply::new(format, callable).after_prompt(&prompt.text, continued.as_deref());
         expected.thinking_budget = budget.filter(|_| expected.may_think()).map(|budget| budget as usize);
-        Ok(Rendered { text: prompt.text, tokens, call_names, expected, continues: continued.is_some() })
+        Ok(Rendered { text: prompt.text, tokens, call_names, expected, continued })
     }
 }
 
@@ -179,7 +180,14 @@ impl Rendered {
         let expected = &self.expected;
         // A pattern may ask for the very space that a new message would lose.
         let is_regex = format.as_ref().is_some_and(|format| matches!(format.grammar, Grammar::Regex(_)));
-        request.starts_afresh = !self.continues && !is_regex;
+        let begins_json =
+            self.continued.as_ref().is_some_and(|text| text.trim_start().starts_with(['{', '[']));
+        if let Some(format) = format.as_ref().filter(|_| begins_json && !is_regex) {
+            let advice =
+                "holds the reply to a whole JSON value, so it cannot go on from a message that begins one";
+            return Err(ApiError::invalid(format.field, advice));
+        }
+        request.starts_afresh = self.continued.is_none() && !is_regex;
         request.prompt = self.ids();
         request.expected = Some(expected.clone());
         let field = match (&format, expected.has_tools()) {

@@ -22,6 +22,10 @@ pub struct Abilities {
     /// Two messages of one role in a row.
     pub repeated_roles: bool,
     pub assistant_first: bool,
+    /// Llama 3's template puts the tools in the first message, and takes that for the user's.
+    pub assistant_first_with_tools: bool,
+    /// A conversation in which the user has no message.
+    pub without_user: bool,
     pub empty_answers: bool,
     pub lists_tools: bool,
     pub calls: bool,
@@ -44,10 +48,25 @@ pub enum TextBesideCalls {
 }
 
 impl Abilities {
+    /// What is left of these in a request with tools, or in one without.
+    pub fn for_request(&self, has_tools: bool) -> Self {
+        let shows_calls = has_tools || !self.calls_need_tools;
+        Self {
+            calls: self.calls && shows_calls,
+            results: self.results && shows_calls,
+            assistant_first: self.assistant_first && (!has_tools || self.assistant_first_with_tools),
+            ..self.clone()
+        }
+    }
+
     /// Each result must follow its call's message. An error says what the template would drop.
     pub fn fit(&self, messages: Vec<Message>, format: &ReplyFormat) -> Result<Vec<Message>, String> {
         let messages = self.write_unshown_calls(messages, format);
-        let messages = self.take_turns(self.place_instructions(messages));
+        let mut messages = self.take_turns(self.place_instructions(messages));
+        if !self.without_user && !messages.iter().any(|message| message.role == Role::User) {
+            let instructions = messages.iter().take_while(|message| message.role.is_instruction()).count();
+            messages.insert(instructions, Message::with_text(Role::User, ""));
+        }
         if !self.history && messages.iter().filter(|message| !message.role.is_instruction()).count() > 1 {
             return Err("it writes only one message, and would drop the others".into());
         }

@@ -14,7 +14,10 @@ pub fn pair_results_with_calls(messages: Vec<Message>) -> Vec<Message> {
     let mut turns: Vec<(Message, BTreeMap<usize, Message>)> = Vec::new();
     // The turn and the places of the latest calls with each id. Some clients give all calls the same one.
     let mut by_id: HashMap<String, (usize, VecDeque<usize>)> = HashMap::new();
-    let mut last_calling_turn = None;
+    // The id and the name of each call, by turn and place.
+    let mut calls: HashMap<(usize, usize), (String, String)> = HashMap::new();
+    // The latest turn with calls, and a place before which all of those have their results.
+    let mut first_open = None;
     for mut message in messages {
         let Role::Tool { call_id } = &message.role else {
             let turn = turns.len();
@@ -27,7 +30,8 @@ pub fn pair_results_with_calls(messages: Vec<Message>) -> Vec<Message> {
                     *known = (turn, VecDeque::new());
                 }
                 known.1.push_back(place);
-                last_calling_turn = Some(turn);
+                calls.insert((turn, place), (call.id.clone(), call.name.clone()));
+                first_open = Some((turn, 0));
             }
             turns.push((message, BTreeMap::new()));
             continue;
@@ -36,21 +40,22 @@ pub fn pair_results_with_calls(messages: Vec<Message>) -> Vec<Message> {
             Some((turn, places)) if places.len() > 1 => places.pop_front().map(|place| (*turn, place)),
             Some((turn, places)) => places.front().map(|&place| (*turn, place)),
             // Without a known id, it answers the first open call of the message before it.
-            None => last_calling_turn.filter(|&turn| turn + 1 == turns.len()).and_then(|turn| {
-                let (calling, results) = &turns[turn];
-                (0..calling.calls().count())
-                    .find(|place| !results.contains_key(place))
-                    .map(|place| (turn, place))
-            }),
+            None => {
+                first_open.as_mut().filter(|(turn, _)| turn + 1 == turns.len()).and_then(|(turn, place)| {
+                    while turns[*turn].1.contains_key(place) {
+                        *place += 1;
+                    }
+                    Some((*turn, *place)).filter(|open| calls.contains_key(open))
+                })
+            }
         };
         let Some((turn, place)) = answered else {
             turns.push((result_as_text(message, None), BTreeMap::new()));
             continue;
         };
-        let (calling, results) = &mut turns[turn];
-        let call = calling.calls().nth(place).expect("the place is one of the message's calls");
-        message.role = Role::Tool { call_id: call.id.clone() };
-        message.extra.entry("name").or_insert(call.name.as_str().into());
+        let ((id, name), results) = (&calls[&(turn, place)], &mut turns[turn].1);
+        message.role = Role::Tool { call_id: id.clone() };
+        message.extra.entry("name").or_insert(name.as_str().into());
         match results.get_mut(&place) {
             Some(earlier) => earlier.absorb(message),
             None => _ = results.insert(place, message),

@@ -234,11 +234,7 @@ impl Renderer {
         tools: &[Tool],
         options: &PromptOptions,
     ) -> Result<String, String> {
-        let mut abilities = self.abilities.clone();
-        if tools.is_empty() && abilities.calls_need_tools {
-            (abilities.calls, abilities.results) = (false, false);
-        }
-        let mut messages = abilities.fit(messages, &self.format)?;
+        let mut messages = self.abilities.for_request(!tools.is_empty()).fit(messages, &self.format)?;
         if let Some(last) = messages.last_mut().filter(|_| options.ending == Ending::Continued) {
             let text = last.text() + CONTINUE_HERE;
             last.parts.retain(|part| !matches!(part, Part::Text(_)));
@@ -247,7 +243,12 @@ impl Renderer {
         let add_generation_prompt = options.ending == Ending::NewTurn;
         let inputs =
             Inputs { messages: &messages, tools, variables: &options.variables, add_generation_prompt };
-        let text = self.shape.render(&self.template, inputs).map_err(|error| error.to_string())?;
+        let text = self.shape.render(&self.template, inputs).map_err(|error| match error.kind() {
+            minijinja::ErrorKind::OutOfFuel => {
+                "it takes too long over them, so shorten the conversation".into()
+            }
+            _ => error.to_string(),
+        })?;
         if options.ending != Ending::Continued {
             return Ok(text);
         }

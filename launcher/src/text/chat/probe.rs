@@ -34,11 +34,20 @@ pub fn probe(template: &ChatTemplate, source: &str) -> Result<(Shape, Abilities)
     let results =
         (calls || lists_tools || knows("tool")) && probe.keeps_in_some_shape("tool", &format!("u{call}r"));
     let with_results = |sample: &str| !results || probe.keeps(&sample.replace('c', call));
-    let text_beside_calls = match (calls && probe.keeps("ubr"), calls && probe.keeps("uacrau")) {
-        (true, _) => TextBesideCalls::Kept,
-        (false, true) => TextBesideCalls::InOwnMessage,
-        (false, false) => TextBesideCalls::Lost,
+    // Some templates list the tools beside a user's message, and so need one in its usual place.
+    let with_tools = |sample: &str| {
+        let prompt = probe.prompt(&sample.replace('c', call));
+        !(results && lists_tools) || prompt.is_some_and(|prompt| prompt.contains(DESCRIPTION))
     };
+    // DeepSeek-V3 drops the text beside a later call. Gemma 4 writes it after the results and ends the turn
+    // there, so that the model's next reply would stand outside any turn.
+    let has_text_first = |prompt: String| prompt.find(&mark(1)) < prompt.find(&mark(3));
+    let text_beside_calls =
+        match (calls && probe.prompt("ubrbr").is_some_and(has_text_first), calls && probe.keeps("uacrau")) {
+            (true, _) => TextBesideCalls::Kept,
+            (false, true) => TextBesideCalls::InOwnMessage,
+            (false, false) => TextBesideCalls::Lost,
+        };
     let abilities = Abilities {
         history,
         system,
@@ -48,6 +57,8 @@ pub fn probe(template: &ChatTemplate, source: &str) -> Result<(Shape, Abilities)
         late_system: probe.keeps("suasu") && probe.keeps("usu") && with_results("ucrs"),
         repeated_roles: probe.keeps("uuaau"),
         assistant_first: probe.keeps("au"),
+        assistant_first_with_tools: with_tools("cru"),
+        without_user: probe.keeps("s") && with_tools("scr"),
         empty_answers: probe.keeps("ueu"),
         lists_tools,
         calls,
@@ -87,6 +98,10 @@ pub fn sample_tools() -> Vec<Tool> {
     vec![tool(marks::NAME), tool(marks::SECOND_NAME)]
 }
 
+fn mark(index: usize) -> String {
+    format!("Mark{index}x")
+}
+
 /// A conversation with a letter for each message, and the marks that must show in its prompt.
 ///
 /// `s`, `d`, `u` and `a` are the system, the developer, the user and the assistant, and `e` is an empty answer.
@@ -95,7 +110,7 @@ pub fn sample_tools() -> Vec<Tool> {
 fn sample(letters: &str) -> (Vec<Message>, Vec<String>) {
     let mut marks_made = Vec::new();
     let mut mark = || {
-        marks_made.push(format!("Mark{}x", marks_made.len()));
+        marks_made.push(mark(marks_made.len()));
         marks_made[marks_made.len() - 1].clone()
     };
     let call = |id, value: String| {

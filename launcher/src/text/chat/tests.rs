@@ -86,7 +86,7 @@ fn conversation(letters: &str, text: &mut impl FnMut() -> String) -> Conversatio
 fn every_message_tool_call_and_result_reaches_the_prompt() {
     let conversations = [
         "u", "ssu", "sdu", "du", "usu", "uasu", "uuaau", "au", "sau", "sucr", "ubr", "uprr", "sucrcr",
-        "ucrs", "ucru", "sucraucr", "ucu", "ur",
+        "ucrs", "ucru", "sucraucr", "ucu", "ur", "s", "scr", "cru", "ubrbr",
     ];
     let mut losses = Vec::new();
     for (name, source) in templates(true) {
@@ -107,6 +107,17 @@ fn every_message_tool_call_and_result_reaches_the_prompt() {
         }
     }
     assert!(losses.is_empty(), "{}", losses.join("\n"));
+}
+
+#[test]
+fn text_beside_a_call_comes_before_the_result() {
+    for (name, source) in templates(true).into_iter().filter(|(name, _)| !name.starts_with("MiroThinker")) {
+        let mut texts = ["Question", "Checking", "Query", "Result", "", ""].map(String::from).into_iter();
+        let conversation = conversation("ubr", &mut || texts.next().unwrap());
+        let chat = chat_with(&source, &with_added(&[], &[]), None);
+        let prompt = chat.render(conversation, PromptOptions::default()).unwrap().text;
+        assert!(prompt.rfind("Checking") < prompt.rfind("Result"), "{name}: {prompt}");
+    }
 }
 
 #[test]

@@ -92,7 +92,13 @@ fn tagged_string(lark: &mut Lark, pair: &Pair, followers: &[char], key: &str, te
         lark.terminal(body)
     } else if text == TEXT {
         // This lexeme dies at the first closing tag that something of the format follows, and so ends there.
-        let ended = format!(r"{TEXT} {} /\s*/ {} {TEXT}", regex(plain), one_of_characters(followers));
+        let lead = match pair.inner_opener() {
+            Some(opener) => {
+                format!("(~({TEXT} {} {TEXT}) | {TEXT} {})", quoted(&opener), quoted(&pair.padding.1))
+            }
+            None => TEXT.into(),
+        };
+        let ended = format!(r"{lead} {} /\s*/ {} {TEXT}", regex(plain), one_of_characters(followers));
         lark.terminal(format!("({body} {}) & ~({ended})", regex(&[Atom::space()])))
     } else {
         // Beside a length of some hundreds, that negation is too much for the lexer. So a string with any

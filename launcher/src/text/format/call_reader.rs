@@ -35,6 +35,8 @@ pub struct CallReader {
     sent: usize,
     /// Whether the string that is being read began as CDATA.
     is_in_cdata: bool,
+    /// Whether only a closer with its padding ends that string. See [`Pair::inner_opener`].
+    needs_padding: bool,
 }
 
 #[derive(Clone)]
@@ -98,7 +100,16 @@ impl CallReader {
             Arguments::Pairs(_) => (Step::NextArgument, "{"),
         };
         events.extend(function.map(|function| CallEvent::Began { name: expected.names()[function].clone() }));
-        Self { shape, function, step, written: head.to_vec(), json: json.into(), sent: 0, is_in_cdata: false }
+        Self {
+            shape,
+            function,
+            step,
+            written: head.to_vec(),
+            json: json.into(),
+            sent: 0,
+            is_in_cdata: false,
+            needs_padding: false,
+        }
     }
 
     /// Gives the symbols taken, or `None` if more have to come first.
@@ -213,7 +224,7 @@ impl CallReader {
         self.step = match (&pairs.strings, quote) {
             (Strings::Tagged(string), _) if string_tags && (!literal_tags || types.allows_string()) => {
                 let cdata = if string.has_cdata { input.literal(CDATA.0) } else { Outcome::Absent };
-                self.is_in_cdata = matches!(cdata, Outcome::Found(_));
+                (self.is_in_cdata, self.needs_padding) = (matches!(cdata, Outcome::Found(_)), false);
                 match cdata.or_else(|| input.literal(&string.padding.0)) {
                     Outcome::Undecided => return Outcome::Undecided,
                     Outcome::Found(padding) => length = padding,
@@ -249,7 +260,10 @@ impl CallReader {
         if input.symbols.is_empty() {
             return input.ran_out();
         }
-        match end_of_bare(format, pairs, self.is_in_cdata, input) {
+        if let Strings::Tagged(string) = &pairs.strings {
+            self.needs_padding |= string.inner_opener().is_some_and(|opener| self.json.ends_with(&opener));
+        }
+        match end_of_bare(format, pairs, self.is_in_cdata, self.needs_padding, input) {
             Outcome::Undecided => Outcome::Undecided,
             Outcome::Found(length) => {
                 self.json += &waiting.as_ref().map_or("\"".into(), |(text, types)| typed(text, *types));
@@ -273,7 +287,13 @@ impl CallReader {
 }
 
 /// A string may mention its closing tag, so the tag ends it only if another argument or the tail can follow.
-fn end_of_bare(format: &CallFormat, pairs: &Pairs, is_in_cdata: bool, input: Input) -> Outcome<usize> {
+fn end_of_bare(
+    format: &CallFormat,
+    pairs: &Pairs,
+    is_in_cdata: bool,
+    needs_padding: bool,
+    input: Input,
+) -> Outcome<usize> {
     let Strings::Tagged(Pair { padding: (_, padding), after, .. }) = &pairs.strings else {
         let has_ended = input.char_at(0).is_some_and(|next| AFTER_UNQUOTED.contains(&next));
         return if has_ended { Outcome::Found(0) } else { Outcome::Absent };
@@ -293,6 +313,7 @@ fn end_of_bare(format: &CallFormat, pairs: &Pairs, is_in_cdata: bool, input: Inp
     match input.literal(if is_in_cdata { CDATA.1 } else { padding }) {
         Outcome::Found(length) if length > 0 => closer_after(length),
         Outcome::Undecided => Outcome::Undecided,
+        _ if needs_padding => Outcome::Absent,
         _ => closer_after(0),
     }
 }

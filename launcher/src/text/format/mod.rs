@@ -100,7 +100,7 @@ enum Arguments {
     /// One object: `{"city": "Bern"}`, or Gemma's `{city:<|"|>Bern<|"|>}`.
     Object(Notation),
     /// One after the other: `<parameter=city>Bern</parameter>`, or `city="Bern"`.
-    Pairs(Pairs),
+    Pairs(Box<Pairs>),
 }
 
 #[derive(Clone, Debug)]
@@ -205,6 +205,15 @@ impl CallFormat {
         let next_argument = Pattern::concat(&[&pairs.separator, &pairs.literal.before]);
         let tails = self.shapes.iter().map(|shape| &shape.tail);
         tails.chain([&next_argument]).flat_map(Pattern::first_characters).collect()
+    }
+}
+
+impl Pair {
+    /// How an XML element of the closer's name begins: `<parameter`. A string that has held this may well hold the
+    /// closer too, so only a closer with its padding ends it. `None` where there is no padding to go by.
+    fn inner_opener(&self) -> Option<String> {
+        let name = self.after.first()?.spelling().strip_prefix("</")?.strip_suffix('>')?;
+        (!self.padding.1.is_empty()).then(|| format!("<{name}"))
     }
 }
 

@@ -41,7 +41,12 @@ pub fn thinking(vocabulary: &Vocabulary, style: ThinkingStyle) -> Option<Span> {
 /// gpt-oss writes messages, each with a header that names its channel. Its template shows only one of the
 /// headers that the model writes for an answer and for a call.
 pub fn harmony(vocabulary: &Vocabulary) -> Learnt {
-    let answers = ["<|channel|>final", "<|channel|>final <|constrain|>json", "<|channel|>commentary"];
+    let answers = [
+        "<|channel|>final",
+        "<|channel|>final <|constrain|>json",
+        "<|channel|>final <|constrain|>JSON",
+        "<|channel|>commentary",
+    ];
     let open = [&either(vocabulary, &answers), &units::parse(vocabulary, "<|message|>")];
     Learnt {
         thinking: thinking(vocabulary, ThinkingStyle::Harmony),
@@ -136,16 +141,16 @@ fn either(vocabulary: &Vocabulary, texts: &[&str]) -> Pattern {
 }
 
 pub fn tagged(pair: Pair) -> Arguments {
-    Arguments::Pairs(Pairs {
+    Arguments::Pairs(Box::new(Pairs {
         literal: pair.clone(),
         strings: Strings::Tagged(pair),
         separator: Pattern::default(),
-    })
+    }))
 }
 
 /// Python's keyword arguments.
 pub fn keywords(strings: Strings) -> Arguments {
     let before = Pattern(vec![Atom::space(), Atom::Key, Atom::space(), Atom::text("="), Atom::space()]);
     let separator = Pattern(vec![Atom::space(), Atom::text(","), Atom::Space(" ".into())]);
-    Arguments::Pairs(Pairs { literal: Pair { before, ..Pair::default() }, strings, separator })
+    Arguments::Pairs(Box::new(Pairs { literal: Pair { before, ..Pair::default() }, strings, separator }))
 }

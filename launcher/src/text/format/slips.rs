@@ -25,6 +25,7 @@ impl CallFormat {
             closes.push(Pattern::concat(&[&punctuation("]").unwritten(), &closer]));
             separators.extend([punctuation(","), punctuation(";")]);
             self.add_json_shapes();
+            self.allow_type_member();
         }
         for shape in &mut self.shapes {
             shape.head = with_optional_id(&shape.head);
@@ -72,6 +73,17 @@ impl CallFormat {
         self.separator =
             self.separator.as_ref().map(|separator| Pattern::concat(&[closer, separator, opener]));
         self.close = Pattern::concat(&[closer, &self.close]);
+    }
+
+    /// Llama 3 often begins a call as its tools' definitions begin, with `"type": "function"`.
+    fn allow_type_member(&mut self) {
+        let head = &mut self.shapes[0].head;
+        let has_type = head.0.iter().any(|atom| atom.is_text("\"type\""));
+        let Some(brace) = head.0.iter().position(|atom| atom.is_text("{")).filter(|_| !has_type) else {
+            return;
+        };
+        let member = ["\"type\"", ":", "\"function\"", ","].map(|text| punctuation(text).0).concat();
+        head.0.splice(brace + 1..=brace, Pattern(member).unwritten().0);
     }
 
     /// Allows either key for the arguments, and the name after them.

@@ -335,6 +335,7 @@ fn the_slips_that_models_make_lose_no_call() {
             reply("", "", one),
         ),
         ("llama3", format!("{json}; {json}"), reply("", "", two)),
+        ("llama3", json.replacen('{', r#"{"type": "function", "#, 1), reply("", "", one)),
         ("mistral", format!("[TOOL_CALLS]{json}"), reply("", "", one)),
         ("pythonic", "One moment. [find(\n  text='x',\n)]".into(), reply("", "One moment.", one)),
         ("gemma4", r#"call:find{text: <|"|>x<|"|>}"#.into(), reply("", "", one)),
@@ -369,9 +370,12 @@ fn text_that_only_speaks_of_calls_stays_text() {
 
 #[test]
 fn a_string_may_mention_its_closing_tag_and_arguments_stream_before_the_call_ends() {
-    for (name, text) in
-        [("qwen_xml", "</parameter> ends it"), ("glm", "</arg_value> too"), ("gemma4", "}<tool_call|>")]
-    {
+    for (name, text) in [
+        ("qwen_xml", "</parameter> ends it"),
+        ("qwen_xml", "<p>\n <parameter>1</parameter>\n <parameter a>\n </parameter></p>"),
+        ("glm", "</arg_value> too"),
+        ("gemma4", "}<tool_call|>"),
+    ] {
         let (model, calls) =
             (Model::new(name, &template(name), false, None), [("find", json!({"text": text}))]);
         let written = model.writes("", &calls);
@@ -379,7 +383,7 @@ fn a_string_may_mention_its_closing_tag_and_arguments_stream_before_the_call_end
         let begun = Symbol::of_text(&model.vocabulary, &written[..written.find(text).unwrap() + text.len()]);
         let events = model.expected(false).reader().push(begun, false).calls;
         assert!(
-            matches!(&events[..], [CallEvent::Began { .. }, CallEvent::Arguments(json)] if json.ends_with(text))
+            matches!(&events[..], [CallEvent::Began { .. }, CallEvent::Arguments(json)] if json.ends_with(text.lines().last().unwrap()))
         );
     }
 }

@@ -55,7 +55,7 @@ pub fn learn(samples: &Samples, reply: &[Unit]) -> Option<(Arguments, Vec<Range<
             )?;
             literal.before = with_other_types(samples, &literal.before, leading, number_prefix.len());
             let strings = if are_quoted { Strings::Literal } else { Strings::Tagged(string) };
-            (Arguments::Pairs(Pairs { literal, strings, separator }), leading, trailing)
+            (Arguments::Pairs(Box::new(Pairs { literal, strings, separator })), leading, trailing)
         }
     };
     let values = (0..reply.len()).filter(|&at| reply[at].is(marks::VALUE));
