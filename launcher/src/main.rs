@@ -12,6 +12,7 @@ mod logging;
 mod proto;
 mod scheduler;
 mod serve;
+mod share;
 mod signals;
 mod status;
 mod supervisor;
@@ -27,6 +28,7 @@ use std::{io::Write, os::unix::process::CommandExt, process::ExitCode};
 const WORKER_STACK_BYTES: usize = 64 << 20;
 
 fn main() -> ExitCode {
+    heap::configure();
     match cli::parse().and_then(run) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => failure.report(),

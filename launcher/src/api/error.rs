@@ -4,6 +4,7 @@ use super::overflow::{self, Overflow};
 use crate::{
     driver::{Closed, Rejection},
     scheduler::Refusal,
+    share::Shortage,
 };
 use axum::{
     Extension, Json,
@@ -200,6 +201,17 @@ impl IntoResponse for ApiError {
 impl From<Closed> for ApiError {
     fn from(Closed(reason): Closed) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "incomplete_generation", reason)
+    }
+}
+
+impl From<Shortage> for ApiError {
+    fn from(shortage: Shortage) -> Self {
+        match shortage {
+            Shortage::Never { .. } => {
+                Self::new(StatusCode::PAYLOAD_TOO_LARGE, "validation", shortage.to_string())
+            }
+            Shortage::Crowded => Self::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", shortage.to_string()),
+        }
     }
 }
 

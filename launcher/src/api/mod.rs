@@ -28,6 +28,7 @@ mod verdict;
 use crate::{
     driver::Rejection,
     scheduler::{Refusal, Salt},
+    share::{Account, Share},
     status::{SharedStatus, State, Status},
     telemetry, traces,
 };
@@ -66,6 +67,7 @@ pub struct AppState {
     /// The requests that a shutdown waits for.
     pub accepted: TaskTracker,
     metrics: PrometheusHandle,
+    pub share: Share,
     /// One permit for each byte that the bodies of open requests may hold together.
     body_room: Arc<Semaphore>,
 }
@@ -75,6 +77,8 @@ pub struct AppState {
 struct Accepted {
     service: Arc<Service>,
     status: SharedStatus,
+    /// All that is done for the request takes its memory from here.
+    account: Account,
     /// They keep the request to its caller's part of the prefix cache.
     salts: Vec<Salt>,
     /// The request asks for no token, and only fills the prefix cache.
@@ -91,6 +95,7 @@ impl AppState {
         let room = room.min(BODY_ROOM.max(options.payload_limit.saturating_mul(8)));
         Arc::new(Self {
             model_id,
+            share: Share::new(256 << 20, options.max_concurrent_requests),
             options,
             status: watch::Sender::new(Status::default()),
             service: OnceLock::new(),
@@ -145,6 +150,7 @@ impl AppState {
         Ok(Accepted {
             service,
             status,
+            account: self.share.open(),
             salts,
             prefill_only: false,
             at: Instant::now(),

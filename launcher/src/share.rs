@@ -1,0 +1,359 @@
+//! The requests' share of memory. Work takes its bytes from the share before it starts, and waits if they are
+//! not free.
+//!
+//! Each request has an [`Account`], and takes a [`Lease`] for each stage of its work. Three rules decide who goes on:
+//!
+//! - A request must leave a third of its own size free, so there is always room for a much smaller one.
+//! - Answers that have begun come first, and then the oldest request. Others that fit may overtake it, but not for ever.
+//! - If all who hold memory are waiting for more, the youngest of them is refused.
+
+use crate::heap;
+use bytesize::ByteSize;
+use std::{
+    collections::{BTreeMap, HashMap},
+    fmt,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+use tokio::sync::oneshot;
+
+/// The account of memory that belongs to no request, and that nobody can wait for.
+const STANDING: u64 = 0;
+/// A request that has been overtaken so often holds up all later ones, unless they are tiny.
+const MAX_OVERTAKES: usize = 256;
+/// An answer that waits keeps its KV blocks, which the holders of the memory may in turn be waiting for.
+const ANSWER_PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Shortage {
+    /// The request would not fit even if it were alone.
+    Never { needed: usize, limit: usize },
+    /// Other requests hold the memory, and this one cannot wait for them.
+    Crowded,
+}
+
+impl fmt::Display for Shortage {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let size = |bytes: &usize| ByteSize(*bytes as u64).display().si();
+        match self {
+            Self::Never { needed, limit } => write!(
+                formatter,
+                "the request needs {} of memory, and one request may have {} of the requests' share: \
+                 ask for less, or raise `--max-cpu-memory` or `--max-request-memory`",
+                size(needed),
+                size(limit)
+            ),
+            Self::Crowded => {
+                write!(formatter, "Model is overloaded: other requests hold all of `--max-request-memory`")
+            }
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Share(Arc<Mutex<Ledger>>);
+
+/// One request's part of the share.
+#[derive(Clone)]
+pub struct Account(Arc<Holder>);
+
+struct Holder {
+    share: Share,
+    id: u64,
+}
+
+/// Dropping it gives the bytes back, so it must outlive the memory that it stands for.
+pub struct Lease {
+    account: Account,
+    bytes: usize,
+}
+
+#[derive(Default)]
+struct Ledger {
+    capacity: usize,
+    max_waiters: usize,
+    used: usize,
+    /// What has been given back since the heap was last trimmed. The allocator may still hold it.
+    untrimmed: usize,
+    balances: HashMap<u64, Balance>,
+    waiters: BTreeMap<Rank, Waiter>,
+    last_id: u64,
+}
+
+#[derive(Default)]
+struct Balance {
+    held: usize,
+    /// The part of `held` that no lease stands for, and that is given back when the account closes.
+    kept: usize,
+    waits: usize,
+    is_answering: bool,
+}
+
+/// A place in the queue. The least comes first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    is_new: bool,
+    account: u64,
+    ticket: u64,
+}
+
+struct Waiter {
+    bytes: usize,
+    overtakes: usize,
+    verdict: oneshot::Sender<Result<(), Shortage>>,
+}
+
+impl Share {
+    pub fn new(capacity: usize, max_waiters: usize) -> Self {
+        let balances = HashMap::from([(STANDING, Balance { is_answering: true, ..Balance::default() })]);
+        Self(Arc::new(Mutex::new(Ledger { capacity, max_waiters, balances, ..Ledger::default() })))
+    }
+
+    pub fn set_capacity(&self, capacity: usize) {
+        let mut ledger = self.ledger();
+        ledger.capacity = capacity;
+        ledger.settle();
+    }
+
+    pub fn open(&self) -> Account {
+        let mut ledger = self.ledger();
+        let id = ledger.next_id();
+        ledger.balances.insert(id, Balance::default());
+        Account(Arc::new(Holder { share: self.clone(), id }))
+    }
+
+    /// The capacity, the bytes in use and the number of waiters.
+    pub fn usage(&self) -> (usize, usize, usize) {
+        let ledger = self.ledger();
+        (ledger.capacity, ledger.used, ledger.waiters.len())
+    }
+
+    fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Account {
+    /// A lease of no bytes yet.
+    pub fn lease(&self) -> Lease {
+        Lease { account: self.clone(), bytes: 0 }
+    }
+
+    pub async fn take(&self, bytes: usize) -> Result<Lease, Shortage> {
+        let mut lease = self.lease();
+        lease.resize(bytes).await?;
+        Ok(lease)
+    }
+
+    /// Takes bytes that stay taken until the reply has been sent.
+    pub async fn keep(&self, bytes: usize) -> Result<(), Shortage> {
+        self.take(bytes).await.map(Lease::keep)
+    }
+
+    /// Gives back what is kept beyond these bytes.
+    pub fn keep_only(&self, bytes: usize) {
+        let mut ledger = self.ledger();
+        let balance = ledger.balance(self.0.id);
+        let surplus = balance.kept.saturating_sub(bytes);
+        balance.kept -= surplus;
+        ledger.release(self.0.id, surplus);
+    }
+
+    /// A lease that outlives the request which first needed the memory.
+    pub async fn standing(&self, bytes: usize) -> Result<Lease, Shortage> {
+        let mut own = self.take(bytes).await?;
+        let mut ledger = self.ledger();
+        ledger.balance(self.0.id).held -= std::mem::take(&mut own.bytes);
+        ledger.balance(STANDING).held += bytes;
+        ledger.settle();
+        drop(ledger);
+        Ok(Lease { account: Self(Arc::new(Holder { share: self.0.share.clone(), id: STANDING })), bytes })
+    }
+
+    /// From now on this request comes before those that are not being answered, and is the last to be refused.
+    pub fn begin_answering(&self) {
+        self.ledger().balance(self.0.id).is_answering = true;
+    }
+
+    /// The most that one request may hold.
+    pub fn limit(&self) -> usize {
+        self.ledger().limit()
+    }
+
+    fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.0.share.ledger()
+    }
+}
+
+impl Drop for Holder {
+    fn drop(&mut self) {
+        if self.id != STANDING {
+            let mut ledger = self.share.ledger();
+            let kept = ledger.balance(self.id).kept;
+            ledger.release(self.id, kept);
+            ledger.balances.remove(&self.id);
+        }
+    }
+}
+
+impl Lease {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Waits if it grows. Safe to cancel.
+    pub async fn resize(&mut self, bytes: usize) -> Result<(), Shortage> {
+        let Some(mut wait) = self.ask(bytes)? else { return Ok(()) };
+        let verdict = if wait.rank.is_new {
+            (&mut wait.verdict).await
+        } else {
+            tokio::time::timeout(ANSWER_PATIENCE, &mut wait.verdict).await.map_err(|_| Shortage::Crowded)?
+        };
+        verdict.expect("every waiter gets a verdict")?;
+        self.bytes = bytes;
+        Ok(())
+    }
+
+    /// Like [`Self::resize`], but the shortage is `Crowded` where that would wait.
+    pub fn try_resize(&mut self, bytes: usize) -> Result<(), Shortage> {
+        let Some(mut wait) = self.ask(bytes)? else { return Ok(()) };
+        wait.verdict.try_recv().unwrap_or(Err(Shortage::Crowded))?;
+        self.bytes = bytes;
+        Ok(())
+    }
+
+    pub fn shrink_to(&mut self, bytes: usize) {
+        let surplus = self.bytes.saturating_sub(bytes);
+        if surplus > 0 {
+            self.bytes = bytes;
+            self.account.ledger().release(self.account.0.id, surplus);
+        }
+    }
+
+    /// Leaves the bytes taken until the account closes.
+    pub fn keep(mut self) {
+        self.account.ledger().balance(self.account.0.id).kept += std::mem::take(&mut self.bytes);
+    }
+
+    /// Joins the queue, unless the lease need not grow.
+    fn ask(&mut self, total: usize) -> Result<Option<Wait>, Shortage> {
+        if total <= self.bytes {
+            self.shrink_to(total);
+            return Ok(None);
+        }
+        let (account, bytes) = (self.account.0.id, total - self.bytes);
+        let mut ledger = self.account.ledger();
+        let (needed, limit) = (ledger.balance(account).held.saturating_add(bytes), ledger.limit());
+        if needed > limit {
+            return Err(Shortage::Never { needed, limit });
+        }
+        let rank = Rank { is_new: !ledger.balance(account).is_answering, account, ticket: ledger.next_id() };
+        let (sender, verdict) = oneshot::channel();
+        ledger.balance(account).waits += 1;
+        ledger.waiters.insert(rank, Waiter { bytes, overtakes: 0, verdict: sender });
+        ledger.settle();
+        if rank.is_new && ledger.waiters.len() > ledger.max_waiters && ledger.waiters.contains_key(&rank) {
+            ledger.decide(rank, Err(Shortage::Crowded));
+        }
+        Ok(Some(Wait { account: self.account.clone(), rank, bytes, verdict }))
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.shrink_to(0);
+    }
+}
+
+/// Dropping it leaves the queue, or gives back a grant that was never seen.
+struct Wait {
+    account: Account,
+    rank: Rank,
+    bytes: usize,
+    verdict: oneshot::Receiver<Result<(), Shortage>>,
+}
+
+impl Drop for Wait {
+    fn drop(&mut self) {
+        let mut ledger = self.account.ledger();
+        if ledger.waiters.contains_key(&self.rank) {
+            ledger.decide(self.rank, Err(Shortage::Crowded));
+            ledger.settle();
+        } else if self.verdict.try_recv() == Ok(Ok(())) {
+            ledger.release(self.rank.account, self.bytes);
+        }
+    }
+}
+
+impl Ledger {
+    fn limit(&self) -> usize {
+        self.capacity / 4 * 3
+    }
+
+    fn next_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    fn balance(&mut self, account: u64) -> &mut Balance {
+        self.balances.get_mut(&account).expect("the account is open")
+    }
+
+    fn release(&mut self, account: u64, bytes: usize) {
+        self.balance(account).held -= bytes;
+        self.used -= bytes;
+        self.untrimmed += bytes;
+        self.settle();
+    }
+
+    /// Grants what fits, and breaks a deadlock.
+    fn settle(&mut self) {
+        let (mut passed_over, mut is_barred) = (Vec::new(), false);
+        for rank in Vec::from_iter(self.waiters.keys().copied()) {
+            let Waiter { bytes, overtakes, .. } = self.waiters[&rank];
+            let size = self.balances[&rank.account].held + bytes;
+            let is_tiny = size <= self.capacity / 64;
+            if self.used + bytes + size / 3 <= self.capacity && (is_tiny || !is_barred) {
+                self.decide(rank, Ok(()));
+                for earlier in passed_over.iter().filter(|_| !is_tiny) {
+                    self.waiters.entry(*earlier).and_modify(|waiter| waiter.overtakes += 1);
+                }
+            } else {
+                passed_over.push(rank);
+                is_barred |= overtakes >= MAX_OVERTAKES;
+            }
+        }
+        let Some(&last) = passed_over.last() else { return };
+        let is_working =
+            |(&id, balance): (&u64, &Balance)| id != STANDING && balance.held > 0 && balance.waits == 0;
+        if self.balances.iter().any(is_working) {
+            return;
+        }
+        // Nobody is going to give anything back.
+        let fitting = passed_over.iter().find(|rank| self.used + self.waiters[rank].bytes <= self.capacity);
+        let youngest_holder = passed_over.iter().rfind(|rank| self.balances[&rank.account].held > 0);
+        match (fitting, youngest_holder) {
+            (Some(&rank), _) => self.decide(rank, Ok(())),
+            (None, Some(&rank)) => self.decide(rank, Err(Shortage::Crowded)),
+            // What stands leaves too little for any of them.
+            (None, None) => {
+                self.decide(last, Err(Shortage::Crowded));
+                self.settle();
+            }
+        }
+    }
+
+    fn decide(&mut self, rank: Rank, verdict: Result<(), Shortage>) {
+        let waiter = self.waiters.remove(&rank).expect("it is waiting");
+        self.balance(rank.account).waits -= 1;
+        if verdict.is_ok() {
+            self.balance(rank.account).held += waiter.bytes;
+            self.used += waiter.bytes;
+            if self.used + self.untrimmed > self.capacity {
+                heap::trim();
+                self.untrimmed = 0;
+            }
+        }
+        let _ = waiter.verdict.send(verdict);
+    }
+}
