@@ -92,8 +92,7 @@ impl Failure {
         } else {
             format!("{}\n\n{last_line}", lines.join("\n"))
         };
-        // With stderr closed there is nobody left to tell.
-        let _ = writeln!(std::io::stderr(), "{text}");
+        logging::write(&(text + "\n"));
         self.write_termination_log(&last_line);
         ExitCode::from(self.status)
     }

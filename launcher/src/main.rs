@@ -29,10 +29,13 @@ const WORKER_STACK_BYTES: usize = 64 << 20;
 
 fn main() -> ExitCode {
     heap::configure();
-    match cli::parse().and_then(run) {
+    // The log is flushed after a panic too, which it then explains.
+    let status = std::panic::catch_unwind(|| match cli::parse().and_then(run) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => failure.report(),
-    }
+    });
+    logging::flush();
+    status.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 fn run(command: Command) -> Result<(), Failure> {
@@ -60,6 +63,7 @@ fn run(command: Command) -> Result<(), Failure> {
         Command::DownloadWeights(source) => runtime.block_on(supervisor::download_weights(source)),
         Command::Python(module, arguments) => {
             let mut python = supervisor::python(module);
+            logging::flush();
             let error = python.args(arguments).exec();
             Err(supervisor::no_python(&python, &error))
         }

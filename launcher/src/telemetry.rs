@@ -17,6 +17,8 @@ pub const GUESSES: &str = "shardline_guessed_tokens_total";
 pub const RIGHT_GUESSES: &str = "shardline_accepted_guesses_total";
 pub const FIRST_TOKEN: &str = "shardline_first_token_duration";
 pub const BETWEEN_TOKENS: &str = "shardline_between_tokens_duration";
+pub const DROPPED_LOG_LINES: &str = "shardline_dropped_log_lines_total";
+pub const DROPPED_SPANS: &str = "shardline_dropped_spans_total";
 pub const LOADED_BYTES: &str = "shardline_loading_done_bytes";
 pub const BYTES_TO_LOAD: &str = "shardline_loading_total_bytes";
 
@@ -36,6 +38,8 @@ pub fn start() -> PrometheusHandle {
         (CACHED_TOKENS, "Prompt tokens that were found in the prefix cache"),
         (GUESSES, "Tokens guessed under --speculate"),
         (RIGHT_GUESSES, "Guessed tokens that proved right"),
+        (DROPPED_LOG_LINES, "Log lines that stderr did not take"),
+        (DROPPED_SPANS, "Spans that did not reach the collector"),
     ];
     for (name, description) in counters {
         describe_counter!(name, description);

@@ -1,11 +1,11 @@
 //! Accepts connections, gives each request an id, and closes those that stall for `--client-timeout`.
 
 use super::Peer;
-use crate::{logging::request_line, traces::REQUEST_ID};
+use crate::traces::{REQUEST_ID, request_log};
 use axum::{
     Router,
     extract::Request,
-    http::{HeaderValue, Method},
+    http::HeaderValue,
     middleware::{Next, from_fn},
     response::Response,
     serve::Listener,
@@ -100,13 +100,7 @@ async fn identify(mut request: Request, next: Next) -> Response {
     let id = request.headers().get(REQUEST_ID).filter(is_fit).cloned();
     let id = id.unwrap_or_else(|| format!("{:032x}", fastrand::u128(..)).parse().expect("it is plain text"));
     request.headers_mut().insert(REQUEST_ID, id.clone());
-    // A probe that is told 503 is no news.
-    let asked = (request.method() == Method::POST).then(|| request.uri().clone());
-    let mut response = next.run(request).await;
-    if let Some(asked) = asked.filter(|_| !response.status().is_success()) {
-        let (request_id, status) = (id.to_str().unwrap_or_default(), response.status().as_u16());
-        request_line!(request_id, route = asked.path(), status, "Answered with an error");
-    }
+    let mut response = request_log::follow(id.to_str().unwrap_or_default(), request, next).await;
     response.headers_mut().insert(REQUEST_ID, id);
     response
 }

@@ -1,10 +1,14 @@
 //! Errors as clients see them. Statuses and `error_type`s are TGI's.
 
-use super::overflow::{self, Overflow};
+use super::{
+    overflow::{self, Overflow},
+    reason,
+};
 use crate::{
     driver::{Closed, Rejection},
     scheduler::Refusal,
     share::Shortage,
+    traces::request_log::{self, Reason},
 };
 use axum::{
     Extension, Json,
@@ -23,12 +27,15 @@ pub type Result<T, E = ApiError> = std::result::Result<T, E>;
 
 const RETRY_AFTER_SECONDS: &str = "5";
 /// How TGI begins the message of a refusal.
-const INVALID: &str = "Input validation error: ";
+pub const INVALID: &str = "Input validation error: ";
+/// How it begins that of a failure.
+pub const FAILED: &str = "Request failed during generation: ";
 
 #[derive(Debug)]
 pub struct ApiError {
     pub status: StatusCode,
     pub kind: &'static str,
+    /// It may quote the client only after a colon or between backticks, where [`reason`] cuts it for the log.
     pub message: String,
     pub field: Option<String>,
     /// Present if the request does not fit the context. Each shape of error then has its maker's wording.
@@ -110,14 +117,10 @@ impl ApiError {
     }
 
     pub fn generation(cause: &str) -> Self {
-        Self::new(
-            StatusCode::FAILED_DEPENDENCY,
-            "generation",
-            format!("Request failed during generation: {cause}"),
-        )
+        Self::new(StatusCode::FAILED_DEPENDENCY, "generation", format!("{FAILED}{cause}"))
     }
 
-    /// Counts the error in the metrics, on its way to the client.
+    /// Counts the error in the metrics and notes it for the log, on its way to the client.
     pub fn counted(self) -> Self {
         let label = match self.kind {
             "template_error" => "template",
@@ -126,7 +129,12 @@ impl ApiError {
             kind => kind,
         };
         metrics::counter!("tgi_request_failure", "err" => label).increment(1);
+        self.note(self.status);
         self
+    }
+
+    fn note(&self, status: StatusCode) {
+        request_log::note(Reason { status, error_type: self.kind, text: reason::of(self) });
     }
 
     pub fn tgi_body(&self) -> TgiError {
@@ -173,28 +181,29 @@ impl ApiError {
     }
 
     pub fn into_anthropic_response(self) -> Response {
-        self.respond(self.anthropic_body())
+        self.respond(self.status, self.anthropic_body())
     }
 
-    fn respond(&self, body: impl Serialize) -> Response {
+    fn respond(&self, status: StatusCode, body: impl Serialize) -> Response {
+        self.note(status);
         let advice = match self.status {
             StatusCode::SERVICE_UNAVAILABLE => Some([(RETRY_AFTER, RETRY_AFTER_SECONDS)]),
             StatusCode::UNAUTHORIZED => Some([(WWW_AUTHENTICATE, "Bearer")]),
             _ => None,
         };
-        (self.status, advice, Json(body)).into_response()
+        (status, advice, Json(body)).into_response()
     }
 
     pub fn into_openai_response(self) -> Response {
         let body = self.openai_body();
         let refused = self.overflow.is_some().then(|| Extension(overflow::Refused(json!(body.error))));
-        (self.openai_status(), refused, self.respond(body)).into_response()
+        (refused, self.respond(self.openai_status(), body)).into_response()
     }
 }
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        self.respond(self.tgi_body())
+        self.respond(self.status, self.tgi_body())
     }
 }
 

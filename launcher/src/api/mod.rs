@@ -16,6 +16,7 @@ mod openai;
 mod openapi;
 mod overflow;
 mod pages;
+mod reason;
 mod rebinding;
 mod routes;
 mod service;

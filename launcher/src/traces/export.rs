@@ -1,6 +1,6 @@
 //! Sends spans to the collector. Shards only time their steps, so the launcher sends their spans too.
 
-use super::TRACER;
+use super::{TRACER, losses::CountedBatches};
 use crate::failure::{Failure, Name};
 use opentelemetry::{global, trace::TracerProvider};
 use opentelemetry_otlp::{SpanExporter, WithExportConfig};
@@ -49,5 +49,8 @@ fn provider(endpoint: &str, service_name: String) -> Result<SdkTracerProvider, F
         Failure::new(Name::ArgumentValidation, format!("`--otlp-endpoint` cannot be used: {error}"))
     })?;
     let resource = Resource::builder().with_service_name(service_name).build();
-    Ok(SdkTracerProvider::builder().with_batch_exporter(exporter).with_resource(resource).build())
+    Ok(SdkTracerProvider::builder()
+        .with_span_processor(CountedBatches::new(exporter))
+        .with_resource(resource)
+        .build())
 }

@@ -60,6 +60,11 @@ fn rule(route: Routes, path: &str) -> Rule {
     own.map_or(Rule::Neutral(&[]), |&(_, rule)| rule)
 }
 
+/// Whether some route has a field, or a member of one, by this name.
+pub fn is_name(name: &str) -> bool {
+    RULES.keys().any(|path| path.split('.').any(|own| own == name))
+}
+
 /// The route whose fields a body that was sent to this path has.
 pub fn route_of(path: &str, body: &Value) -> Routes {
     match path {

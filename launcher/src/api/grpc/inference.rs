@@ -12,6 +12,7 @@ use crate::{
         FinishReason, GenerateRequest, GenerateResponse, InfoRequest, InfoResponse, Span, Token,
         TokenizeRequest, TokenizeResponse, inference_server,
     },
+    traces::request_log,
 };
 use futures_util::{
     StreamExt, TryStreamExt,
@@ -57,12 +58,12 @@ impl inference_server::Inference for Inference {
         let (pieces, summary) = until(deadline, self.start("GenerateStream", request)).await?;
         let ((sender, responses), patience) = (mpsc::channel(1), self.0.options.client_timeout);
         // A task of its own, since HTTP/2 stops polling the stream of a client that has stopped reading.
-        let forwarding = tokio::spawn(async move {
+        let forwarding = tokio::spawn(request_log::carry(async move {
             tokio::select! {
-                outcome = until(deadline, forward(pieces, summary, &sender, patience)) => outcome,
+                outcome = until(deadline, forward(pieces, summary, &sender, patience)) => outcome.inspect_err(request_log::note_grpc),
                 () = sender.closed() => Ok(()),
             }
-        });
+        }));
         let failure = stream::once(forwarding).filter_map(async |ended| ended.ok()?.err().map(Err));
         Ok(Response::new(ReceiverStream::new(responses).map(Ok).chain(failure).boxed()))
     }
