@@ -54,6 +54,7 @@ bench: install .venv/.test-$(TORCH)
 	$(BIN)/python benchmarks/newest_families.py
 	$(BIN)/python benchmarks/promises.py
 	$(BIN)/python benchmarks/shortcuts.py
+	$(BIN)/python benchmarks/fairness.py
 	$(BIN)/python benchmarks/quantized.py
 	$(BIN)/python benchmarks/offload.py
 	$(BIN)/python benchmarks/quantizer.py

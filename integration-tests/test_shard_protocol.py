@@ -1,5 +1,7 @@
 """The shards' gRPC service, seen from outside."""
 
+from queue import SimpleQueue
+
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -38,3 +40,47 @@ def test_each_rank_offers_the_service_on_its_socket(llama, tmp_path):
         assert len(server.complete("Hello", 3)["token_ids"]) == 3
         assert server.status()["restarts"] == 0
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("kernels", ["native", pytest.param("triton", marks=pytest.mark.slow)])
+def test_masks_follow_their_step_and_a_stream_that_ends_leaves_no_step_waiting(llama, tmp_path, kernels):
+    def send(number, **fields):
+        for outbox in outboxes:
+            outbox.put(shard_pb2.Step(generation=generation, number=number, **fields))
+
+    def tokens():
+        (first,), (second,) = (next(stream).outcomes for stream in streams)
+        assert (first, first.error) == (second, "")
+        return [token.id for token in first.tokens]
+
+    flags = ["--shards-only", "--num-shard", 2, "--kernels", kernels, "--shard-uds-path", tmp_path / "s"]
+    with (
+        Server(llama, *flags),
+        grpc.insecure_channel(f"unix:{tmp_path}/s-0") as one,
+        grpc.insecure_channel(f"unix:{tmp_path}/s-1") as other,
+    ):
+        shards = [shard_pb2_grpc.ShardStub(channel) for channel in (one, other)]
+        generation = shards[0].Info(shard_pb2.InfoRequest()).generation
+        outboxes = [SimpleQueue() for _ in shards]
+        streams = [
+            shard.Prefill(iter(outbox.get, None)) for shard, outbox in zip(shards, outboxes, strict=True)
+        ]
+        admission = {"admission": {"tokens": [5, 6]}, "new_blocks": [{"ids": [0]}]}
+        send(1, entries=[{"count": 2, "sample": True, "allowed": b"\x02", **admission}])
+        send(2, entries=[{"start": 2, "count": 1, "sample": True, "mask_follows": True}])
+        assert tokens() == [1]
+        send(2, masks={"allowed": {0: b"\x08"}})
+        assert tokens() == [3]
+
+        send(3, entries=[{"start": 3, "count": 1, "sample": True, "mask_follows": True}])
+        send(3, masks={})
+        assert tokens() == []
+        send(4, entries=[{"start": 4, "sample": True, "allowed": b"\x20"}])
+        assert tokens() == [5]
+
+        send(5, entries=[{"start": 4, "count": 1, "sample": True, "mask_follows": True}])
+        for outbox in outboxes:
+            outbox.put(None)
+        assert tokens() == []
+        with pytest.raises(grpc.RpcError, match="no step 5 of this stream waits for masks"):
+            list(shards[0].Decode(iter([shard_pb2.Step(generation=generation, number=5, masks={})])))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import Server, Stream, completion, in_parallel, wait_until
+from harness import DEVICE, Server, Stream, completion, in_parallel, wait_until
 
 LIMIT = 40
 
@@ -46,7 +46,18 @@ def test_a_client_that_leaves_is_cancelled_by_the_next_step(server, stream):
         connection.close()
         wait_until(lambda: server.open_generations() == 0)
     wait_until(lambda: server.status()["kv_blocks"]["in_use"] == 0)
-    assert sum(map(server.metric, steps)) - before == 2, "only the two that were in flight"
+    chunks_in_flight = 1 if DEVICE == "cpu" else 2
+    assert sum(map(server.metric, steps)) - before == chunks_in_flight
+
+
+def test_a_short_request_is_answered_within_the_steps_of_a_long_prompt(server):
+    decode_steps = 'tgi_batch_inference_count{method="decode"}'
+    expected, before = server.complete("Hi", 20), server.metric(decode_steps)
+    with server.held():
+        streams = [server.stream(random.Random(0).choices(range(250), k=2000), 1), server.stream("Hi", 20)]
+    _, short = in_parallel(Stream.choices, streams)
+    assert [token for (choice,) in short for token in choice["token_ids"]] == expected["token_ids"]
+    assert server.metric(decode_steps) == before
 
 
 def test_200_clients_that_leave_at_random_moments_free_every_block(server):

@@ -72,6 +72,7 @@ impl Launch {
             step_tokens: deployment.max_step_tokens as usize,
             pools,
             offloaded: !deployment.offloaded.is_empty(),
+            queues_behind_chunks: deployment.device != "cpu",
             outputs: deployment.max_outputs as usize,
             rounds: rounds(&deployment, &plan),
             shortcuts: settings.shortcuts,

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 pub const CHUNKS: &str = "shardline_prefill_chunks_total";
 pub const PREEMPTIONS: &str = "shardline_preemptions_total";
+pub const LATE_MASKS: &str = "shardline_late_masks_total";
 pub const RESTARTS: &str = "shardline_restarts_total";
 pub const READY: &str = "shardline_ready";
 pub const MISSING_HOSTS: &str = "shardline_missing_hosts";
@@ -33,6 +34,7 @@ pub fn start() -> PrometheusHandle {
     let counters = [
         (CHUNKS, "Prompt chunks that did not finish their prompt"),
         (PREEMPTIONS, "Sequences that gave up their cache blocks, to be recomputed later"),
+        (LATE_MASKS, "Tokens under a grammar that missed a step, because their mask was not ready"),
         (RESTARTS, "Restarts of the shards"),
         (TOKENS, "Tokens generated, counted as they come"),
         (CACHED_TOKENS, "Prompt tokens that were found in the prefix cache"),

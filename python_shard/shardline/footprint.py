@@ -25,7 +25,8 @@ def workspace_bytes(trace: Trace, capacity: Capacity, kernels: str, offloaded: b
     floats += sum(table_floats(table, capacity) for table in trace.position_tables)
     # Block tables hold int32, which is as wide.
     floats += len(trace.groups) * capacity.sequences * capacity.positions // BLOCK_TOKENS
-    # The sampler keeps each row's raw log-probabilities while it draws.
+    # The sampler keeps each row's raw log-probabilities while it draws. A slot whose mask is late does not
+    # draw, and keeps its logits instead.
     floats += capacity.sequences * trace.logits.width
     if kernels == "native":
         # A step that is not replayed allocates as it goes, and holds temporaries beside its results.

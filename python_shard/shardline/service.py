@@ -2,9 +2,10 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from queue import SimpleQueue
 from typing import NoReturn
 from urllib.parse import quote
@@ -34,13 +35,22 @@ class StreamEnd:
 Replies = SimpleQueue[protocol.StepResult | StreamEnd]
 
 
+@dataclass
+class Arrival:
+    step: protocol.Step
+    may_admit: bool
+    replies: Replies
+    # By slot. It is `None` until the masks that follow the step have come.
+    masks: Mapping[int, bytes] | None
+
+
 class ShardService:
     def __init__(self, info: protocol.InfoResponse, start_engine: Callable[[Sequence[int]], Engine]) -> None:
         self._info, self._start_engine = info, start_engine
         self._changed = threading.Condition()
         self._blocks: Sequence[int] | None = None
         self._warm = threading.Event()
-        self._arrived: dict[int, tuple[protocol.Step, bool, Replies]] = {}
+        self._arrived: dict[int, Arrival] = {}
         self._next_number = 1
         self._unfinished = 0
         self._failure: BaseException | None = None
@@ -77,16 +87,27 @@ class ShardService:
                     self._changed.wait_for(may_go_on)
                 if self._failure:
                     raise self._failure
-                step, may_admit, replies = self._arrived.pop(self._next_number)
+                arrival = self._arrived.pop(self._next_number)
                 self._next_number += 1
                 self._unfinished += 1
-            began = time.time_ns() if step.timed else None
-            finish = engine.begin(step, may_admit)
+            began = time.time_ns() if arrival.step.timed else None
+            finish = engine.begin(arrival.step, arrival.may_admit, partial(self._wait_for_masks, arrival))
+            # Even a step whose entries were all refused is not answered before its masks have come.
+            self._wait_for_masks(arrival)
             if engine.most_unfinished > 1:
                 # Waiting here would keep the next step from the device until this one had ended.
-                finisher.submit(self._finish, finish, began, replies)
+                finisher.submit(self._finish, finish, began, arrival.replies)
             else:
-                self._finish(finish, began, replies)
+                self._finish(finish, began, arrival.replies)
+
+    def _wait_for_masks(self, arrival: Arrival) -> Mapping[int, bytes]:
+        with self._changed:
+            while arrival.masks is None:
+                # The masks depend on the answer to the step before, which may have failed.
+                if self._failure:
+                    raise self._failure
+                self._changed.wait()
+            return arrival.masks
 
     def _finish(self, finish: Callable[[], protocol.StepResult], began: int | None, replies: Replies) -> None:
         try:
@@ -149,25 +170,43 @@ class ShardService:
                 yield reply
 
     def _read(self, steps: Iterator[protocol.Step], may_admit: bool, replies: Replies) -> None:
-        count = 0
+        count, refusal = 0, ""
+        # This stream's steps that wait for their masks, by number.
+        incomplete: dict[int, Arrival] = {}
         try:
             for step in steps:
+                masks_follow = any(entry.mask_follows for entry in step.entries)
                 with self._changed:
-                    if refusal := self._refusal(step):
-                        return replies.put(StreamEnd(count, refusal))
-                    self._arrived[step.number] = (step, may_admit, replies)
+                    if refusal := self._refusal(step, incomplete):
+                        break
+                    if step.HasField("masks"):
+                        incomplete.pop(step.number).masks = step.masks.allowed
+                    else:
+                        self._arrived[step.number] = Arrival(
+                            step, may_admit, replies, None if masks_follow else {}
+                        )
+                        if masks_follow:
+                            incomplete[step.number] = self._arrived[step.number]
+                        count += 1
                     self._changed.notify()
-                count += 1
         except grpc.RpcError:
             # The caller has gone. Its steps still run, since the other ranks may have them.
             count = 0
-        replies.put(StreamEnd(count))
+        with self._changed:
+            for arrival in incomplete.values():
+                arrival.masks = {}
+            self._changed.notify()
+        replies.put(StreamEnd(count, refusal))
 
-    def _refusal(self, step: protocol.Step) -> str:
+    def _refusal(self, step: protocol.Step, incomplete: Mapping[int, Arrival]) -> str:
         if self._blocks is None:
             return "call Warmup before the first step"
         if step.generation != self._info.generation:
             return f"the step is of generation {step.generation}, and this shard of {self._info.generation}"
+        if step.HasField("masks"):
+            return (
+                "" if step.number in incomplete else f"no step {step.number} of this stream waits for masks"
+            )
         if step.number < self._next_number or step.number in self._arrived:
             return f"step {step.number} was sent already; the next to run is {self._next_number}"
         return ""

@@ -1,11 +1,14 @@
 """A bad entry fails its own sequence, and the rest of the step runs."""
 
+import tracemalloc
+
 import pytest
 from in_memory import Formula, Weights, loaded
 
 from shardline.engine.engine import Engine
+from shardline.engine.sampler import Sampler
 from shardline.ops.interface import CacheGroup, Capacity
-from shardline.proto.shard_pb2 import Admission, Blocks, Entry, Sampling, Step
+from shardline.proto.shard_pb2 import Admission, Ban, Blocks, Entry, Sampling, Step
 
 
 def engine():
@@ -41,6 +44,9 @@ def admit(slot=1, tokens=(1, 2), blocks=(1,), sampling=None, **fields):
         (admit(tokens=[1] * 15, guesses=[1, 1]), "1 blocks do not hold 17"),
         (admit(guesses=[1], sample=False), "need `sample`"),
         (admit(guesses=[1], allowed=b"\xff"), "cannot go with `allowed`"),
+        (admit(mask_follows=True, sample=False), "`mask_follows` needs `sample`"),
+        (admit(mask_follows=True, further=1), "`mask_follows` needs `sample`"),
+        (admit(count=0), "do not fit"),
         (Entry(slot=2, count=1), "holds no sequence"),
     ],
 )
@@ -74,6 +80,28 @@ def test_a_mask_restricts_the_choice_but_not_the_models_own_logprob(token, tempe
     (free,), (forced,) = (outcome.tokens for outcome in engine().run(step, may_admit=True).outcomes)
     assert forced.id == token
     assert forced.logprob == free.top_logprobs[list(free.top_ids).index(token)]
+
+
+def test_a_freed_slot_holds_no_sequence():
+    running = engine()
+    running.run(Step(entries=[admit()]), may_admit=True)
+    step = Step(entries=[Entry(slot=1, start=2, count=1, sample=True)], freed_slots=[1])
+    assert "holds no sequence" in running.run(step, may_admit=False).outcomes[0].error
+
+
+def test_slots_share_the_models_bans_and_a_bias_takes_eight_bytes_a_token():
+    bans = [Ban(ids=[word], after=[word, 1]) for word in range(2000)]
+    settings = Sampling(bans=bans, logit_bias=dict.fromkeys(range(20_000), 1))
+    samplers = [Sampler(settings)]
+    tracemalloc.start()
+    try:
+        samplers += [Sampler(settings) for _ in range(4)]
+        held, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    # The interpreter keeps some of the tuples that it has freed.
+    assert held < 4 * 8 * 20_000 + 400_000
+    assert peak < held + 500_000
 
 
 @pytest.mark.parametrize("right", range(4))

@@ -54,19 +54,35 @@ impl Links {
     }
 
     pub fn send(&mut self, step: Step, entries: Vec<shard::Entry>, timed: bool) {
-        let message = shard::Step { generation: self.generation, number: step.number, entries, timed };
-        let streams = if step.is_prefill() { &self.prefills } else { &self.decodes };
-        for stream in streams {
-            // A stream that has ended has already said why.
-            let _ = stream.send(message.clone());
-        }
+        let (number, freed_slots) = (step.number, step.freed_slots.clone());
+        let message =
+            shard::Step { generation: self.generation, number, entries, masks: None, freed_slots, timed };
+        self.broadcast(&step, message);
         self.in_flight.push_back(InFlight {
             step,
             sent: Instant::now(),
             timings: Vec::new(),
             answer: None,
-            ranks_left: streams.len(),
+            ranks_left: self.prefills.len(),
         });
+    }
+
+    /// Sends the masks that the oldest step in flight waits for, once `settle` has put them into its entries.
+    pub fn send_masks(&mut self, settle: impl FnOnce(&mut Step)) {
+        settle(&mut self.in_flight[0].step);
+        let step = &self.in_flight[0].step;
+        let masks = Some(wire::masks(step));
+        let message =
+            shard::Step { generation: self.generation, number: step.number, masks, ..Default::default() };
+        self.broadcast(step, message);
+    }
+
+    fn broadcast(&self, step: &Step, message: shard::Step) {
+        let streams = if step.is_prefill() { &self.prefills } else { &self.decodes };
+        for (stream, message) in streams.iter().zip(std::iter::repeat_n(message, streams.len())) {
+            // A stream that has ended has already said why.
+            let _ = stream.send(message);
+        }
     }
 
     /// The oldest step in flight, once every rank has answered it. Safe to cancel.

@@ -1,4 +1,4 @@
-//! Works out the next mask of each sequence that is under a grammar, on threads of its own.
+//! Works out the next mask of each sequence that is under a grammar, while the shards run its forward pass.
 
 use crate::{
     scheduler::{Mask, SequenceId},
@@ -7,45 +7,53 @@ use crate::{
 use std::time::Duration;
 use tokio::{task::JoinSet, time::Instant};
 
-/// Most masks take microseconds, and one that misses a step waits for a whole step. A slow one must not
-/// hold the others up, though.
-const PATIENCE: Duration = Duration::from_millis(2);
+/// A step waits for its masks for most of the time that the last step took, which costs nothing while its
+/// forward pass runs, but at least this long. A mask that is later still costs only its own sequence a step.
+const MIN_PATIENCE: Duration = Duration::from_millis(10);
 
 pub type Done = (SequenceId, Guide, Result<Mask, String>);
 
 #[derive(Default)]
 pub struct Masks {
     working: JoinSet<Done>,
-    /// The sequences that the next step waits for, and until when.
-    awaited: Vec<SequenceId>,
+    pub last_step_took: Duration,
+    /// Present while a step waits for masks.
     deadline: Option<Instant>,
 }
 
 impl Masks {
     pub fn start(&mut self, id: SequenceId, mut guide: Guide, token: u32) {
-        self.awaited.push(id);
-        self.deadline.get_or_insert_with(|| Instant::now() + PATIENCE);
         self.working.spawn_blocking(move || {
             let mask = guide.mask_after(token);
             (id, guide, mask)
         });
     }
 
-    pub fn are_worth_waiting_for(&self) -> bool {
-        self.deadline.is_some()
+    /// Starts a step's wait for its masks, unless it has started. Returns whether there is patience left.
+    pub fn keep_waiting(&mut self) -> bool {
+        let now = Instant::now();
+        // A wait is part of a step's time. With all of that time as patience, waits would never get shorter.
+        let patience = MIN_PATIENCE.max(self.last_step_took * 3 / 4);
+        now < *self.deadline.get_or_insert(now + patience)
+    }
+
+    pub fn stop_waiting(&mut self) {
+        self.deadline = None;
     }
 
     /// The next mask, or `None` when patience runs out. Safe to cancel.
     pub async fn next(&mut self) -> Option<Done> {
         let deadline = self.deadline;
-        let done = tokio::select! {
+        tokio::select! {
             biased;
             Some(done) = self.working.join_next() => Some(done.expect("a guide catches its own panics")),
             () = tokio::time::sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => None,
             else => std::future::pending().await,
-        };
-        self.awaited.retain(|awaited| done.as_ref().is_some_and(|(id, ..)| id != awaited));
-        self.deadline.take_if(|_| self.awaited.is_empty());
-        done
+        }
+    }
+
+    /// A mask that is ready now.
+    pub fn try_next(&mut self) -> Option<Done> {
+        self.working.try_join_next().map(|done| done.expect("a guide catches its own panics"))
     }
 }

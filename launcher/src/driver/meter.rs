@@ -10,7 +10,7 @@ use std::{
         OnceLock,
         atomic::{AtomicU32, Ordering::Relaxed},
     },
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 /// The moments in one generation's life, and the work that it was spared.
@@ -80,14 +80,15 @@ impl Meter {
         Self { last_answer: Instant::now(), cache_tokens }
     }
 
-    /// Call it once the step's tokens have been delivered.
-    pub fn answered(&mut self, method: &'static str, sent: Instant, answered: Instant) {
+    /// Call it once the step's tokens have been delivered. Returns how long the step took.
+    pub fn answered(&mut self, method: &'static str, sent: Instant, answered: Instant) -> Duration {
         // A step starts when the one before it ends, not when it is sent.
         let started = sent.max(std::mem::replace(&mut self.last_answer, answered));
         histogram!("tgi_batch_forward_duration", "method" => method).record(answered - started);
         histogram!("tgi_batch_filter_duration", "method" => method).record(answered.elapsed());
         histogram!("tgi_batch_inference_duration", "method" => method).record(started.elapsed());
         counter!("tgi_batch_inference_success", "method" => method).increment(1);
+        answered - started
     }
 
     pub fn publish(&self, counts: &Counts) {
@@ -99,6 +100,7 @@ impl Meter {
         gauge!(telemetry::BLOCKS_IN_USE).set(counts.blocks_in_use as f64);
         counter!(telemetry::CHUNKS).absolute(counts.chunks);
         counter!(telemetry::PREEMPTIONS).absolute(counts.preemptions);
+        counter!(telemetry::LATE_MASKS).absolute(counts.late_masks);
     }
 }
 

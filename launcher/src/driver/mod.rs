@@ -188,8 +188,11 @@ struct Driver {
 impl Driver {
     async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
         loop {
-            if !self.masks.are_worth_waiting_for() && self.gathering.is_none() {
+            if self.gathering.is_none() {
                 self.send_steps();
+                while self.send_masks() {
+                    self.send_steps();
+                }
             }
             self.publish();
             let links = self.links.as_mut().filter(|_| self.on_broken.is_some());
@@ -211,6 +214,9 @@ impl Driver {
             while let Ok(command) = commands.try_recv() {
                 self.obey(command);
             }
+            while let Some(done) = self.masks.try_next() {
+                self.allow(done);
+            }
         }
     }
 
@@ -219,7 +225,10 @@ impl Driver {
             Command::Submit { id, request, client, verdict } => {
                 let accepted = match &self.closed {
                     Some(closed) => Err(Rejection::Closed(closed.clone())),
-                    None => self.scheduler.submit(id, request).map_err(Rejection::Refused),
+                    None => {
+                        let settings_size = wire::settings_size(&client.sampling, &self.bans);
+                        self.scheduler.submit(id, request, settings_size).map_err(Rejection::Refused)
+                    }
                 };
                 if accepted.is_ok() {
                     if self.gathers && self.clients.is_empty() {
@@ -277,6 +286,17 @@ impl Driver {
         }
     }
 
+    /// Sends the masks that a step waits for, once all are there or patience has run out. Returns whether it did.
+    fn send_masks(&mut self) -> bool {
+        let links =
+            self.links.as_mut().filter(|_| self.on_broken.is_some() && self.scheduler.masks_are_due());
+        if links.is_some() && !self.scheduler.has_all_masks() && self.masks.keep_waiting() {
+            return false;
+        }
+        self.masks.stop_waiting();
+        links.map(|links| links.send_masks(|step| self.scheduler.settle_masks(step))).is_some()
+    }
+
     fn trace(&self, InFlight { step, sent, timings, .. }: &InFlight, was_answered: bool) {
         for entry in &step.entries {
             if let Some(steps) = self.clients.get(&entry.sequence).and_then(|client| client.times.steps.get())
@@ -305,7 +325,7 @@ impl Driver {
         }
         let events = self.scheduler.record(step, outcomes);
         self.deliver(events);
-        self.meter.answered(method, sent, answered);
+        self.masks.last_step_took = self.meter.answered(method, sent, answered);
     }
 
     fn allow(&mut self, (id, guide, mask): masks::Done) {
@@ -349,7 +369,9 @@ impl Driver {
         // Nobody waits for these, so nobody is woken.
         self.status.send_if_modified(|status| {
             status.kv_blocks = Blocks { total: counts.blocks, in_use: counts.blocks_in_use };
-            status.step_in_flight = self.links.as_ref().is_some_and(Links::is_busy);
+            // Shards that wait for masks make no progress through no fault of theirs.
+            status.step_in_flight =
+                self.links.as_ref().is_some_and(Links::is_busy) && !self.scheduler.masks_are_due();
             false
         });
     }

@@ -3,7 +3,7 @@
 use super::ModelBans;
 use crate::{
     proto::{control, shard},
-    scheduler::{Entry, Kind, Outcome, PoolSpec, Produced, RotaryLimit, Token},
+    scheduler::{Entry, Kind, Outcome, PoolSpec, Produced, RotaryLimit, Step, Token},
 };
 
 pub fn entry(entry: &Entry, sampling: &shard::Sampling, bans: &ModelBans) -> shard::Entry {
@@ -16,6 +16,7 @@ pub fn entry(entry: &Entry, sampling: &shard::Sampling, bans: &ModelBans) -> sha
     });
     shard::Entry {
         allowed: entry.mask.as_deref().unwrap_or_default().into(),
+        mask_follows: entry.mask_follows,
         slot: entry.slot,
         admission,
         new_blocks: entry.new_blocks.iter().map(|ids| shard::Blocks { ids: ids.clone() }).collect(),
@@ -27,6 +28,20 @@ pub fn entry(entry: &Entry, sampling: &shard::Sampling, bans: &ModelBans) -> sha
         restore_state: entry.restore,
         save_state: entry.save,
     }
+}
+
+/// The masks that follow a step, once the scheduler has settled them.
+pub fn masks(step: &Step) -> shard::Masks {
+    let sampling = step.entries.iter().filter(|entry| entry.mask_follows && entry.sample);
+    let allowed = sampling.map(|entry| (entry.slot, entry.mask.as_deref().unwrap_or_default().into()));
+    shard::Masks { allowed: allowed.collect() }
+}
+
+/// What the settings add to an admission, counted in tokens that would take as much of a shard's memory.
+pub fn settings_size(sampling: &shard::Sampling, bans: &ModelBans) -> usize {
+    const TOKENS_PER_ITEM: usize = 8;
+    TOKENS_PER_ITEM * (sampling.logit_bias.len() + bans.rules.bad_words_ids.len())
+        + bans.rules.suppress_tokens.len()
 }
 
 pub fn outcome(outcome: shard::Outcome) -> Outcome {

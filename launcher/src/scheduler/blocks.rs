@@ -66,16 +66,48 @@ impl Pools {
         keys.iter().take_while(|key| full().all(|pool| pool.has(key))).count()
     }
 
-    /// Whether a new sequence fits, leaving `spare` blocks in each pool that sequences grow into.
-    pub fn has_room(&self, cached: &[Key], tokens: usize, spare: usize) -> bool {
-        self.pools.iter().all(|pool| {
+    /// How many of each pool's available blocks a new sequence needs.
+    pub fn needs(&self, cached: &[Key], tokens: usize) -> Vec<usize> {
+        let needs = self.pools.iter().map(|pool| {
             let (spec, shared) = (pool.spec, pool.spec.needed_to_skip(cached.len()));
             let needed = match spec.kind {
                 Kind::Recurrent => 1 + shared.len(),
-                _ => (spec.blocks_for(tokens) - shared.start).min(spec.most_held(self.step_tokens)) + spare,
+                _ => (spec.blocks_for(tokens) - shared.start).min(spec.most_held(self.step_tokens)),
             };
-            needed - cached[shared].iter().filter(|key| pool.is_in_use(key)).count() <= pool.available()
-        })
+            needed - cached[shared].iter().filter(|key| pool.is_in_use(key)).count()
+        });
+        needs.collect()
+    }
+
+    /// Adds, for each pool, the blocks that a running sequence is about to need: one to grow into and, under
+    /// a window, those that the rest of its prompt will take.
+    pub fn reserve(&self, holding: &Holding, prompt_len: usize, reserved: &mut [usize]) {
+        for ((spec, table), reserved) in self.specs().zip(&holding.tables).zip(reserved) {
+            if spec.kind != Kind::Recurrent {
+                let last = table.first_held.saturating_add(spec.most_held(self.step_tokens));
+                *reserved += 1 + spec.blocks_for(prompt_len).min(last).saturating_sub(table.blocks.len());
+            }
+        }
+    }
+
+    pub fn has_room(&self, needs: &[usize], reserved: &[usize]) -> bool {
+        (0..self.pools.len()).all(|index| needs[index] + reserved[index] <= self.pools[index].available())
+    }
+
+    /// Whether there would be room if only these sequences ran. Each comes with its prompt's length.
+    pub fn would_fit_beside<'a>(
+        &self,
+        others: impl Iterator<Item = (&'a Holding, usize)>,
+        needs: &[usize],
+    ) -> bool {
+        let mut taken = needs.to_vec();
+        for (holding, prompt_len) in others {
+            self.reserve(holding, prompt_len, &mut taken);
+            for (taken, table) in taken.iter_mut().zip(&holding.tables) {
+                *taken += table.blocks.len() - table.first_held;
+            }
+        }
+        self.specs().zip(taken).all(|(spec, taken)| taken <= spec.blocks)
     }
 
     /// Starts after the `cached` blocks, with room for `tokens`; under a window, for one step's.

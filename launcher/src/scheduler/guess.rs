@@ -9,7 +9,7 @@ const LONGEST_NEEDED_MATCH: usize = 16;
 
 pub struct Guesser {
     /// The position that last followed each run of tokens, by the run's hash.
-    followers: HashMap<u64, usize>,
+    followers: HashMap<u32, u32>,
     seen: usize,
     /// The earlier position whose token is expected next, and how many tokens before it match.
     source: usize,
@@ -33,9 +33,9 @@ impl Guesser {
             (self.source, self.matched) = if goes_on { (self.source + 1, self.matched + 1) } else { (0, 0) };
             for run in RUNS.into_iter().filter_map(|length| known.get(known.len().checked_sub(length)?..)) {
                 // A collision only makes a match of length 0.
-                let hash =
-                    run.iter().fold(1, |hash: u64, &token| hash.wrapping_mul(1_000_003) ^ token as u64);
-                let Some(source) = self.followers.insert(hash, known.len()) else { continue };
+                let hash = run.iter().fold(1, |hash: u32, &token| hash.wrapping_mul(1_000_003) ^ token);
+                let Some(source) = self.followers.insert(hash, known.len() as u32) else { continue };
+                let source = source as usize;
                 let pairs = known[..source].iter().rev().zip(known.iter().rev()).take(LONGEST_NEEDED_MATCH);
                 let matched = pairs.take_while(|(earlier, latest)| earlier == latest).count();
                 if matched > self.matched && source < known.len() {

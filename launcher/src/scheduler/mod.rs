@@ -5,10 +5,13 @@
 
 mod blocks;
 mod guess;
+mod masks;
 mod pool;
 mod prefix;
+mod queue;
 mod rotary;
 mod sequence;
+mod shares;
 mod snapshots;
 mod step;
 #[cfg(test)]
@@ -17,9 +20,14 @@ mod tests;
 use blocks::Pools;
 pub use pool::{Kind, PoolSpec};
 pub use prefix::Salt;
+use queue::Queue;
 pub use rotary::RotaryLimit;
 use sequence::{Running, Sequence};
-use std::collections::VecDeque;
+use shares::Dealer;
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    ops::Range,
+};
 pub use step::*;
 
 /// With a second step waiting on the shards, they never idle through a round trip.
@@ -36,6 +44,9 @@ pub struct Limits {
     pub pools: Vec<PoolSpec>,
     /// A step costs a read of the offloaded weights however few its tokens, so steps should be few and full.
     pub offloaded: bool,
+    /// Whether a step may be queued behind a chunk of a prompt. A GPU would otherwise idle while its host
+    /// prepares the step. On a CPU it would gain next to nothing, and a new request would wait for both.
+    pub queues_behind_chunks: bool,
     /// The most tokens that one step samples and guesses together.
     pub outputs: usize,
     /// The most tokens that a decode step samples for a sequence, one after another.
@@ -60,21 +71,27 @@ pub struct Counts {
     pub blocks_in_use: usize,
     pub chunks: u64,
     pub preemptions: u64,
+    pub late_masks: u64,
 }
 
 pub struct Scheduler {
     limits: Limits,
     pools: Pools,
     free_slots: Vec<u32>,
-    waiting: VecDeque<Sequence>,
+    /// The slots that have been freed since the last step was planned.
+    freed_slots: Vec<u32>,
+    waiting: Queue,
     /// Oldest first.
-    running: Vec<Running>,
+    running: BTreeMap<SequenceId, Running>,
     /// Ended, but named by a step in flight.
     retired: Vec<Running>,
+    /// Present until the masks that follow the latest step are settled: the sequences that still lack theirs.
+    awaited_masks: Option<HashSet<SequenceId>>,
     planned_steps: u64,
     recorded_steps: u64,
     chunks: u64,
     preemptions: u64,
+    late_masks: u64,
 }
 
 impl Scheduler {
@@ -82,18 +99,22 @@ impl Scheduler {
         Self {
             pools: Pools::new(&limits.pools, limits.step_tokens),
             free_slots: (0..limits.sequences as u32).rev().collect(),
+            freed_slots: Vec::new(),
             limits,
-            waiting: VecDeque::new(),
-            running: Vec::new(),
+            waiting: Queue::default(),
+            running: BTreeMap::new(),
             retired: Vec::new(),
+            awaited_masks: None,
             planned_steps: 0,
             recorded_steps: 0,
             chunks: 0,
             preemptions: 0,
+            late_masks: 0,
         }
     }
 
-    pub fn submit(&mut self, id: SequenceId, request: Request) -> Result<(), Refusal> {
+    /// `settings_size` is what its sampling settings add to an admission, counted in tokens.
+    pub fn submit(&mut self, id: SequenceId, request: Request, settings_size: usize) -> Result<(), Refusal> {
         let computed = request.prompt.len() + request.max_new_tokens.saturating_sub(1);
         if request.prompt.is_empty() || !self.pools.could_ever_hold(computed) {
             return Err(Refusal::Impossible);
@@ -105,45 +126,20 @@ impl Scheduler {
         let block_tokens = self.pools.shareable_block_tokens().filter(|_| prefix_caching);
         // A recurrent state cannot take a wrong guess back.
         let guesses = guesses > 0 && !self.pools.has_states();
-        self.waiting.push_back(Sequence::new(id, request, block_tokens, guesses, self.limits.rotary));
+        let sequence = Sequence::new(id, request, settings_size, block_tokens, guesses, self.limits.rotary);
+        self.waiting.push(sequence, &self.pools);
         Ok(())
     }
 
     /// No later step names the sequence, and no later event is for it.
     pub fn cancel(&mut self, id: SequenceId) {
-        self.waiting.retain(|sequence| sequence.id != id);
-        if let Some(index) = self.index_of(id) {
-            self.retire(index);
-        }
-    }
-
-    /// Gives a sequence under a grammar the mask for its next token.
-    pub fn allow(&mut self, id: SequenceId, mask: Mask) {
-        let running = self.running.iter_mut().map(|running| &mut running.sequence);
-        if let Some(sequence) = running.chain(&mut self.waiting).find(|sequence| sequence.id == id) {
-            sequence.mask = Some(mask);
-        }
+        self.waiting.remove(id);
+        self.retire(id);
     }
 
     /// The next step, unless there is nothing to do until one in flight has been recorded.
     pub fn plan(&mut self) -> Option<Step> {
-        // A step that is planned early misses whoever arrives meanwhile.
-        if self.in_flight() == if self.limits.offloaded { 1 } else { MOST_IN_FLIGHT } {
-            return None;
-        }
-        // A guess starts from the latest token, and nobody knows where its step ends.
-        if self.in_flight() > 0 && self.running.iter().any(Running::has_guess) {
-            return None;
-        }
-        if self.in_flight() > 0 && (self.rounds() > 1 || self.running.iter().any(|running| running.runs_on)) {
-            return None;
-        }
-        if self.running.iter().any(|running| running.awaits_its_window(&self.pools)) {
-            return None;
-        }
-        // These cannot be in two steps at once, so a second step would only split them into two batches.
-        let all_guided = self.running.iter().all(|running| running.sequence.is_guided);
-        if self.in_flight() > 0 && all_guided && self.admissible().is_none() {
+        if self.in_flight() > 0 && !self.may_overlap() {
             return None;
         }
         while !self.grow_running() {
@@ -153,19 +149,19 @@ impl Scheduler {
             }
             self.preempt_youngest();
         }
-        // A crash is only a suspect's own if no other step is in flight.
-        if self.in_flight() > 0 && self.admissible().is_some_and(|at| self.waiting[at].is_quarantined()) {
+        let suspect = self.running_suspect();
+        let shares = Dealer::new(self).deal(suspect);
+        if shares.is_empty() {
             return None;
         }
-        self.admit();
 
-        let number = self.planned_steps + 1;
-        let shares = self.shares();
-        let planned: usize = shares.iter().map(|(_, positions)| positions.len()).sum();
+        self.planned_steps += 1;
+        let planned: usize = shares.values().sum();
         let mut spare = (self.limits.step_tokens - planned).min(self.limits.outputs - shares.len());
         let (mut entries, rounds) = (Vec::new(), self.rounds());
-        for (index, positions) in shares {
-            let running = &mut self.running[index];
+        for (id, share) in shares {
+            let running = self.running.get_mut(&id).expect("only a running sequence has a share");
+            let positions = running.next_positions(share);
             let max_lookahead = running.max_computed - positions.end;
             let mut guesses = running.guess(spare.min(self.limits.shortcuts.guesses).min(max_lookahead));
             let mut further = (rounds - 1).min(running.tokens_left().saturating_sub(1)).min(max_lookahead);
@@ -173,14 +169,13 @@ impl Scheduler {
                 (guesses, further) = (Vec::new(), 0);
             }
             spare -= guesses.len();
-            entries.push(running.plan(positions, guesses, further, number, &mut self.pools));
+            entries.push(running.plan(positions, guesses, further, self.planned_steps, &mut self.pools));
         }
-        if entries.is_empty() {
-            return None;
+        for entry in entries.iter().filter(|entry| entry.mask_follows) {
+            self.awaited_masks.get_or_insert_default().insert(entry.sequence);
         }
-        self.planned_steps = number;
         self.chunks += entries.iter().filter(|entry| entry.part == Part::Chunk).count() as u64;
-        Some(Step { number, entries })
+        Some(Step { number: self.planned_steps, entries, freed_slots: std::mem::take(&mut self.freed_slots) })
     }
 
     /// Takes the oldest step in flight, with one outcome for each of its entries.
@@ -189,19 +184,21 @@ impl Scheduler {
         self.recorded_steps = step.number;
         let mut events = Vec::new();
         for (entry, outcome) in step.entries.iter().zip(outcomes) {
+            let id = entry.sequence;
             // The sequence may have ended since the step was planned.
-            let Some(index) = self.index_of(entry.sequence) else { continue };
+            let Some(running) = self.running.get_mut(&id) else { continue };
             let new = match outcome {
-                Ok(produced) => self.running[index].record(entry, produced),
+                Ok(produced) => running.record(entry, produced),
                 Err(cause) => vec![Event::Failed(cause)],
             };
-            self.running[index].publish(entry, &mut self.pools);
+            running.publish(entry, &mut self.pools);
+            self.waiting.wake_followers(id, running.published, &self.pools);
             if new.last().is_some_and(Event::is_last) {
-                self.retire(index);
-            } else if self.running[index].has_outgrown_its_rotary() {
-                self.recompute(index);
+                self.retire(id);
+            } else if running.has_outgrown_its_rotary() {
+                self.recompute(id);
             }
-            events.extend(new.into_iter().map(|event| (entry.sequence, event)));
+            events.extend(new.into_iter().map(|event| (id, event)));
         }
         self.release_retired();
         events
@@ -210,24 +207,33 @@ impl Scheduler {
     /// The shards have died with these steps in flight. Everything becomes uncomputed; a sequence that
     /// has now crashed them twice by itself fails.
     pub fn restart(&mut self, lost: Vec<Step>) -> Vec<(SequenceId, Event)> {
+        let mut lost_positions: HashMap<SequenceId, Range<usize>> = HashMap::new();
+        for entry in lost.iter().flat_map(|step| &step.entries) {
+            lost_positions.entry(entry.sequence).or_insert(entry.positions.clone()).end = entry.positions.end;
+        }
+        let ran_alone = lost_positions.len() == 1;
+
         self.recorded_steps = self.planned_steps;
         self.release_retired();
+        let interrupted = std::mem::take(&mut self.running).into_values();
+        let interrupted: Vec<_> = interrupted.map(|running| self.release(running)).collect();
+        self.pools = Pools::new(&self.limits.pools, self.limits.step_tokens);
         (self.planned_steps, self.recorded_steps) = (0, 0);
+        self.awaited_masks = None;
+        self.freed_slots.clear();
+
         let mut events = Vec::new();
-        while let Some(running) = self.running.pop() {
-            let mut sequence = self.release(running);
-            let entries = || lost.iter().flat_map(|step| &step.entries);
-            let own: Vec<_> = entries().filter(|entry| entry.sequence == sequence.id).collect();
-            if let Some((first, last)) = own.first().zip(own.last())
-                && sequence.blame(first.positions.start..last.positions.end, own.len() == entries().count())
+        for mut sequence in interrupted {
+            if lost_positions
+                .remove(&sequence.id)
+                .is_some_and(|positions| sequence.blame(positions, ran_alone))
             {
                 let cause = "a shard crashed twice on this request while it ran alone";
                 events.push((sequence.id, Event::Failed(cause.into())));
             } else {
-                self.waiting.push_front(sequence);
+                self.waiting.push(sequence, &self.pools);
             }
         }
-        self.pools = Pools::new(&self.limits.pools, self.limits.step_tokens);
         events
     }
 
@@ -239,93 +245,74 @@ impl Scheduler {
             blocks_in_use: self.pools.in_use(),
             chunks: self.chunks,
             preemptions: self.preemptions,
+            late_masks: self.late_masks,
         }
     }
 
-    /// Deals the step's tokens to the running sequences, oldest first. The youngest are the ones in
-    /// the middle of a prompt, so decoding comes first. A quarantined sequence gets the step to itself.
-    fn shares(&self) -> Vec<(usize, std::ops::Range<usize>)> {
-        let alone = self.running.iter().position(|running| running.sequence.is_quarantined());
-        let mut budget = self.limits.step_tokens;
-        let mut shares = Vec::new();
-        for index in alone.map_or(0..self.running.len(), |index| index..index + 1) {
-            let positions = self.running[index].next_positions(budget);
-            if !positions.is_empty() {
-                budget -= positions.len();
-                shares.push((index, positions));
-            }
-        }
-        shares
+    /// Whether a step may be planned while another is in flight.
+    fn may_overlap(&self) -> bool {
+        // A step that is planned early misses whoever arrives meanwhile.
+        let max_in_flight = if self.limits.offloaded { 1 } else { MOST_IN_FLIGHT };
+        self.in_flight() < max_in_flight
+            // Until its masks are settled, nobody knows which tokens the step in flight will sample.
+            && self.awaited_masks.is_none()
+            && self.rounds() == 1
+            && !self.running.values().any(|running| running.awaits_its_step(&self.limits, &self.pools))
+            // A crash is only a suspect's own if no other step is in flight.
+            && !self.waiting.oldest().is_some_and(|oldest| oldest.sequence.is_quarantined())
+    }
+
+    fn running_suspect(&self) -> Option<SequenceId> {
+        self.running.iter().find(|(_, running)| running.sequence.is_quarantined()).map(|(&id, _)| id)
     }
 
     /// Above 1 only while all just decode, and nobody waits for the step's end.
     fn rounds(&self) -> usize {
-        let plain = self.running.iter().all(Running::only_decodes) && !self.pools.has_states();
+        let plain = self.running.values().all(Running::only_decodes) && !self.pools.has_states();
         if !plain || self.running.is_empty() || !self.waiting.is_empty() {
             return 1;
         }
         (MOST_TOKENS_OF_ROUNDS.min(self.limits.step_tokens) / self.running.len()).clamp(1, self.limits.rounds)
     }
 
+    /// Gives each sequence that may run the blocks for the largest share that it could get.
     fn grow_running(&mut self) -> bool {
-        let mut shares = self.shares().into_iter();
-        shares.all(|(index, positions)| self.pools.grow(&mut self.running[index].holding, positions.end))
+        let suspect = self.running_suspect();
+        let mut may_run =
+            self.running.iter_mut().filter(|(id, _)| suspect.is_none_or(|suspect| suspect == **id));
+        may_run.all(|(_, running)| {
+            let end = running.next_positions(self.limits.step_tokens).end;
+            self.pools.grow(&mut running.holding, end)
+        })
     }
 
     fn preempt_youngest(&mut self) {
-        let youngest = self.running.pop().expect("only a running sequence can lack blocks");
+        let (_, youngest) = self.running.pop_last().expect("only a running sequence can lack blocks");
         let sequence = self.release(youngest);
-        self.waiting.push_front(sequence);
+        self.waiting.push(sequence, &self.pools);
         self.preemptions += 1;
     }
 
     /// The sequence starts over with other rotary frequencies. No step in flight names it, since it could
     /// not be planned any further.
-    fn recompute(&mut self, index: usize) {
-        let outgrown = self.running.remove(index);
+    fn recompute(&mut self, id: SequenceId) {
+        let outgrown = self.running.remove(&id).expect("it is running");
         let mut sequence = self.release(outgrown);
         sequence.salt_for_rotary();
-        self.waiting.push_front(sequence);
+        self.waiting.push(sequence, &self.pools);
     }
 
-    /// The place in the queue of the next to run: first come, first served. A sequence gets blocks for all its
-    /// known tokens at once, and only if a block is left for everyone already running: else it would be computed
-    /// only to be preempted. One whose next block another is computing waits to share it, and lets others pass.
-    fn admissible(&self) -> Option<usize> {
-        if self.free_slots.is_empty() || self.running.iter().any(|running| running.sequence.is_quarantined())
-        {
-            return None;
+    fn retire(&mut self, id: SequenceId) {
+        let Some(running) = self.running.remove(&id) else { return };
+        if let Some(awaited) = &mut self.awaited_masks {
+            awaited.remove(&id);
         }
-        for (place, next) in self.waiting.iter().enumerate() {
-            let (keys, running) = (next.skippable(), &self.running);
-            let cached = self.pools.cached(keys);
-            if !running.iter().any(|other| other.will_publish(keys, cached.len())) {
-                return self.pools.has_room(cached, next.tokens.len(), running.len()).then_some(place);
-            }
+        if running.last_step <= self.recorded_steps {
+            self.release(running);
+        } else {
+            self.waiting.wake_followers(id, usize::MAX, &self.pools);
+            self.retired.push(running);
         }
-        None
-    }
-
-    fn admit(&mut self) {
-        let mut planned: usize = self.shares().iter().map(|(_, positions)| positions.len()).sum();
-        let first_new = self.running.len();
-        while let Some(place) = self.admissible()
-            && if self.waiting[place].is_quarantined() {
-                self.running.len() == first_new
-            } else {
-                planned < self.limits.step_tokens
-            }
-            && let Some((slot, sequence)) = self.free_slots.pop().zip(self.waiting.remove(place))
-        {
-            let running = Running::new(sequence, slot, &mut self.pools);
-            planned += running.next_positions(self.limits.step_tokens).len();
-            self.running.push(running);
-        }
-    }
-
-    fn retire(&mut self, index: usize) {
-        self.retired.push(self.running.remove(index));
-        self.release_retired();
     }
 
     fn release_retired(&mut self) {
@@ -339,14 +326,12 @@ impl Scheduler {
     fn release(&mut self, running: Running) -> Sequence {
         self.pools.release(running.holding);
         self.free_slots.push(running.slot);
+        self.freed_slots.push(running.slot);
+        self.waiting.wake_followers(running.sequence.id, usize::MAX, &self.pools);
         running.sequence
     }
 
     fn in_flight(&self) -> u64 {
         self.planned_steps - self.recorded_steps
-    }
-
-    fn index_of(&self, id: SequenceId) -> Option<usize> {
-        self.running.iter().position(|running| running.sequence.id == id)
     }
 }

@@ -2,6 +2,7 @@
 //! decoding, and coming back from a preemption or a restart all just narrow that gap.
 
 use super::{
+    Limits,
     blocks::{Holding, Pools},
     guess::Guesser,
     prefix::{Key, Prefixes},
@@ -17,9 +18,10 @@ pub struct Sequence {
     prompt_len: usize,
     most_tokens: usize,
     end_ids: Vec<u32>,
+    settings_size: usize,
     unscored: Range<usize>,
     pub suspicion: Option<Suspicion>,
-    pub is_guided: bool,
+    is_guided: bool,
     /// For the token after `tokens`. It stays until that token is known, through a restart too.
     pub mask: Option<Mask>,
     prefixes: Prefixes,
@@ -39,6 +41,7 @@ impl Sequence {
     pub fn new(
         id: SequenceId,
         request: Request,
+        settings_size: usize,
         block_tokens: Option<usize>,
         guesses: bool,
         rotary: Option<RotaryLimit>,
@@ -53,6 +56,7 @@ impl Sequence {
             prompt_len,
             most_tokens: prompt_len + request.max_new_tokens,
             end_ids: request.end_ids,
+            settings_size,
             unscored: if request.score_prompt { 1..prompt_len } else { 0..0 },
             suspicion: None,
             is_guided: request.mask.is_some(),
@@ -96,6 +100,16 @@ impl Sequence {
         self.prefixes.within(first_wanted - 1)
     }
 
+    /// How many of its known tokens lie after so many blocks.
+    pub fn tokens_after(&self, blocks: usize) -> usize {
+        self.tokens.len() - self.prefixes.tokens_in(blocks)
+    }
+
+    /// What its admission carries to the shards, counted in tokens.
+    pub fn admission_size(&self) -> usize {
+        self.tokens.len() + self.settings_size
+    }
+
     fn push(&mut self, token: u32) {
         self.tokens.push(token);
         self.mask = None;
@@ -117,9 +131,13 @@ pub struct Running {
     pub holding: Holding,
     /// If the model is recurrent and prefixes are shared.
     snapshots: Option<Snapshots>,
+    /// A stop for a snapshot costs a step. A short prompt beside a long one's chunks, which make steps slow,
+    /// does without, unless another sequence waits for the snapshot.
+    pub skips_snapshots: bool,
     /// How much of each table the shards have been told.
     sent: Vec<usize>,
-    admitted_len: usize,
+    /// The tokens known at admission, which are its prompt here.
+    pub admitted_len: usize,
     /// The rotary frequencies that it was admitted with hold for no more tokens than these.
     pub max_computed: usize,
     /// Tokens computed, or in a step that is in flight.
@@ -127,11 +145,13 @@ pub struct Running {
     /// Tokens computed by steps that have returned.
     computed: usize,
     /// Blocks that were found in the cache, or have been offered to it.
-    published: usize,
+    pub published: usize,
     /// Tokens that steps in flight will sample, beside any that they have guessed.
     pending: usize,
     /// Whether a step in flight samples further tokens for it.
-    pub runs_on: bool,
+    runs_on: bool,
+    /// Whether the shards keep the logits for its next token, because the mask was late.
+    has_kept_logits: bool,
     /// 0 until a step names it.
     pub last_step: u64,
 }
@@ -146,6 +166,7 @@ impl Running {
         Self {
             snapshots: (is_shared && pools.has_states())
                 .then(|| Snapshots::new(prefixes, seen, tokens.len())),
+            skips_snapshots: false,
             sent: vec![0; holding.tables.len()],
             admitted_len: sequence.tokens.len(),
             max_computed: sequence.rotary.map_or(usize::MAX, |rotary| rotary.max_computed(tokens.len())),
@@ -157,6 +178,7 @@ impl Running {
             published: shared,
             pending: 0,
             runs_on: false,
+            has_kept_logits: false,
             last_step: 0,
         }
     }
@@ -165,6 +187,17 @@ impl Running {
     pub fn will_publish(&self, keys: &[Key], cached: usize) -> bool {
         let index = cached.max(self.published);
         index < keys.len() && self.sequence.prefixes.within(self.admitted_len).get(index) == keys.get(index)
+    }
+
+    /// How many of these keys its prompt begins with.
+    pub fn common_blocks(&self, keys: &[Key]) -> usize {
+        let own = self.sequence.prefixes.within(self.admitted_len);
+        own.iter().zip(keys).take_while(|(own, other)| own == other).count()
+    }
+
+    /// The tokens of its prompt that no step has been planned for.
+    pub fn prompt_left(&self) -> usize {
+        self.admitted_len.saturating_sub(self.planned)
     }
 
     /// Offers what the entry has computed to others, and gives back what is not needed any more.
@@ -182,11 +215,23 @@ impl Running {
         }
     }
 
-    /// Whether its next chunk would need blocks that the one in flight is about to free.
-    pub fn awaits_its_window(&self, pools: &Pools) -> bool {
-        self.computed < self.planned
-            && self.planned < self.admitted_len
-            && pools.is_past_a_window(self.planned)
+    /// Whether the step in flight must return before another is planned.
+    pub fn awaits_its_step(&self, limits: &Limits, pools: &Pools) -> bool {
+        let has_chunk_in_flight = self.computed < self.planned && self.planned < self.admitted_len;
+        // Past a window, its next chunk needs the blocks that the one in flight is about to free.
+        let holds_next_chunk = !limits.queues_behind_chunks || pools.is_past_a_window(self.planned);
+        // A guess starts from the latest token, and nobody knows where a step with several tokens ends.
+        (has_chunk_in_flight && holds_next_chunk) || self.has_guess() || self.runs_on
+    }
+
+    /// The step in flight will not sample for it after all.
+    pub fn keep_logits(&mut self) {
+        self.pending -= 1;
+        self.has_kept_logits = true;
+    }
+
+    pub fn can_sample_kept_logits(&self) -> bool {
+        self.has_kept_logits && self.sequence.mask.is_some()
     }
 
     pub fn has_outgrown_its_rotary(&self) -> bool {
@@ -205,7 +250,7 @@ impl Running {
         self.sequence.most_tokens - self.sequence.tokens.len()
     }
 
-    pub fn has_guess(&self) -> bool {
+    fn has_guess(&self) -> bool {
         self.computed >= self.admitted_len && self.sequence.guesser.as_ref().is_some_and(Guesser::has_guess)
     }
 
@@ -222,10 +267,10 @@ impl Running {
         let length = self.sequence.tokens.len() + self.pending;
         // The last token that may be sampled is never computed.
         let complete = self.sequence.generates() && length == self.sequence.most_tokens;
-        let lacks_mask = self.sequence.is_guided && (self.pending > 0 || self.sequence.mask.is_none());
-        let stop = self.snapshots.as_ref().and_then(|snapshots| snapshots.next_stop(self.planned));
+        let snapshots = self.snapshots.as_ref().filter(|_| !self.skips_snapshots);
+        let stop = snapshots.and_then(|snapshots| snapshots.next_stop(self.planned));
         let end = stop.unwrap_or(length).min(self.planned + budget).min(self.max_computed);
-        self.planned..if complete || lacks_mask { self.planned } else { end }
+        self.planned..if complete { self.planned } else { end }
     }
 
     /// The tables must already hold the positions, and the guesses or further tokens.
@@ -251,16 +296,19 @@ impl Running {
             self.sent = tables().map(Vec::len).collect();
         }
         let restore = self.holding.snapshots.first().copied().filter(|_| admission.is_some());
-        let save = (self.snapshots.as_ref().zip(pools.states()))
+        let save = (self.snapshots.as_ref().filter(|_| !positions.is_empty()).zip(pools.states()))
             .and_then(|(snapshots, states)| snapshots.room_at(positions.end, states, &mut self.holding));
         (self.planned, self.last_step, self.runs_on) = (positions.end, step, further > 0);
+        // While a token is pending, the sequence's mask is that token's and not the next one's.
+        let mask = sequence.mask.clone().filter(|_| sample && self.pending == 0);
+        let mask_follows = sample && sequence.is_guided && mask.is_none();
         self.pending += usize::from(sample);
+        self.has_kept_logits = false;
         let part = match positions.end.cmp(&self.admitted_len) {
             Ordering::Less => Part::Chunk,
-            Ordering::Equal => Part::LastChunk,
-            Ordering::Greater => Part::Decode,
+            Ordering::Equal if !positions.is_empty() => Part::LastChunk,
+            _ => Part::Decode,
         };
-        let mask = sequence.mask.clone().filter(|_| sample);
         Entry {
             sequence: sequence.id,
             slot: self.slot,
@@ -273,6 +321,7 @@ impl Running {
             further,
             sample,
             mask,
+            mask_follows,
             part,
         }
     }

@@ -3,6 +3,7 @@
 use super::{pool::BlockId, prefix::Salt};
 use std::{ops::Range, sync::Arc};
 
+/// Ids rise in the order of arrival.
 pub type SequenceId = u64;
 
 /// The tokens that may come next, as `Entry.allowed` of the shard protocol has them.
@@ -17,7 +18,7 @@ pub struct Request {
     pub max_new_tokens: usize,
     pub end_ids: Vec<u32>,
     pub score_prompt: bool,
-    /// Under a grammar: the first token's mask. Each later token waits for its own.
+    /// Under a grammar: the first token's mask. `Scheduler::allow` takes each later one.
     pub mask: Option<Mask>,
 }
 
@@ -33,6 +34,8 @@ pub struct Step {
     /// From 1 after each restart.
     pub number: u64,
     pub entries: Vec<Entry>,
+    /// The shards may forget what these held before the step.
+    pub freed_slots: Vec<u32>,
 }
 
 impl Step {
@@ -51,7 +54,8 @@ pub struct Entry {
     /// Blocks of the recurrent pool that the state is copied from before the step, and to after it.
     pub restore: Option<BlockId>,
     pub save: Option<BlockId>,
-    /// The last may be that of a token which the step before is still sampling.
+    /// The last may be that of a token which the step before is still sampling. There are none if the entry
+    /// samples from the logits that were kept when its mask was late.
     pub positions: Range<usize>,
     /// What may follow. The step samples one more token for each of them that proves right.
     pub guesses: Vec<u32>,
@@ -59,6 +63,8 @@ pub struct Entry {
     pub further: usize,
     pub sample: bool,
     pub mask: Option<Mask>,
+    /// Whether the step was planned before the mask was known. See `Scheduler::settle_masks`.
+    pub mask_follows: bool,
     pub part: Part,
 }
 

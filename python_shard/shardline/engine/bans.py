@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,20 +16,38 @@ def allowed_tokens(mask: bytes, vocabulary: int) -> NDArray[np.bool_]:
     return np.unpackbits(np.frombuffer(mask, np.uint8), count=vocabulary, bitorder="little").view(np.bool_)
 
 
+# Each ban's `after` and `ids`.
+Rules = tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
+
+
+class BanTable:
+    """A model can have thousands of bad words, so all slots with the same bans share one table."""
+
+    def __init__(self, rules: Rules) -> None:
+        self.ids = [np.array(ids, np.int64) for _, ids in rules]
+        # The bans' indexes, by the tokens that must come before.
+        self.by_prefix: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
+        for index, (after, _) in enumerate(rules):
+            self.by_prefix[after].append(index)
+        self.prefix_lengths = {len(prefix) for prefix in self.by_prefix}
+
+
+_TABLES: WeakValueDictionary[Rules, BanTable] = WeakValueDictionary()
+
+
 class Bans:
+    """It keeps no part of `settings`, since that would keep the whole step that they came in."""
+
     def __init__(self, settings: protocol.Sampling) -> None:
-        self._bans, self._ngram_size = settings.bans, settings.no_repeat_ngram_size
-        # The bans' indexes, by the tokens that must come before. A model can have thousands of bad words.
-        self._by_prefix: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
-        for index, ban in enumerate(self._bans):
-            self._by_prefix[tuple(ban.after)].append(index)
-        self._prefix_lengths = {len(prefix) for prefix in self._by_prefix}
-        self._ids = {index: np.array(self._bans[index].ids, np.int64) for index in self._by_prefix[()]}
+        rules = tuple((tuple(ban.after), tuple(ban.ids)) for ban in settings.bans)
+        self._table = _TABLES.get(rules) or _TABLES.setdefault(rules, BanTable(rules))
+        self._until = {index: ban.until for index, ban in enumerate(settings.bans) if ban.until}
+        self._ngram_size = settings.no_repeat_ngram_size
         # Whether the tokens' values matter, and not only their count.
-        self.reads_tokens = self._ngram_size > 0 or any(self._prefix_lengths)
+        self.reads_tokens = self._ngram_size > 0 or any(self._table.prefix_lengths)
 
     def __bool__(self) -> bool:
-        return bool(self._bans or self._ngram_size)
+        return bool(self._table.ids or self._ngram_size)
 
     def after(self, tokens: NDArray[np.int32], mask: bytes, vocabulary: int) -> Ids:
         """The ids that cannot follow `tokens`. At least one of those that `mask` allows is left."""
@@ -39,12 +58,11 @@ class Bans:
         return np.concatenate(bans) if bans else np.empty(0, np.int64)
 
     def _in_force(self, tokens: NDArray[np.int32]) -> Iterator[Ids]:
-        position = len(tokens)
-        endings = (tuple(tokens[position - n :].tolist()) for n in self._prefix_lengths if n <= position)
-        for index in sorted(index for ending in endings for index in self._by_prefix.get(ending, ())):
-            ban = self._bans[index]
-            if not ban.until or position < ban.until:
-                yield np.array(ban.ids, np.int64) if ban.after else self._ids[index]
+        position, table = len(tokens), self._table
+        endings = (tuple(tokens[position - n :].tolist()) for n in table.prefix_lengths if n <= position)
+        for index in sorted(index for ending in endings for index in table.by_prefix.get(ending, ())):
+            if index not in self._until or position < self._until[index]:
+                yield table.ids[index]
         if 0 < self._ngram_size <= position:
             ngrams = np.lib.stride_tricks.sliding_window_view(tokens, self._ngram_size)
             begin_alike = (ngrams[:, :-1] == ngrams[-1, 1:]).all(axis=1)

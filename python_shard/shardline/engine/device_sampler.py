@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from shardline.engine.bans import Ids
@@ -87,16 +88,28 @@ class DeviceSampler:
         settings = self._queue.send(table.view(np.int32))
         if masks or table["penalised"].any():
             self._drawing.adjust(logits, settings, np.frombuffer(b"".join(masks), np.int32))
-        if biases := [(at, *row.sampler.bias) for at, row in enumerate(rows) if row.sampler.bias]:
-            places = np.concatenate([at * self._vocabulary + ids.numpy() for at, ids, _ in biases])
-            amounts = np.concatenate([amounts.numpy() for _, _, amounts in biases])
-            sent = self._queue.send(amounts.view(np.int32)).view(torch.float32)
-            logits.view(-1).index_add_(0, self._send_indexes(places), sent)
+        self._apply_biases(logits, rows)
         bans = [at * self._vocabulary + row.banned for at, row in enumerate(rows) if row.banned is not None]
         if any(map(len, bans)):
             logits.view(-1).index_fill_(0, self._send_indexes(np.concatenate(bans)), -torch.inf)
         self._apply_min_p(logits, rows, settings)
         return settings
+
+    def _apply_biases(self, logits: Tensor, rows: Sequence[Row]) -> None:
+        """The biases go to the device together, but a vocabulary's worth at a time, which bounds their memory."""
+        places: list[Ids] = []
+        amounts: list[NDArray[np.float32]] = []
+        gathered = 0
+        for at, row in enumerate(rows):
+            if row.sampler.bias:
+                own_ids, own_amounts = row.sampler.bias
+                places.append(at * self._vocabulary + own_ids.numpy().astype(np.int64))
+                amounts.append(own_amounts.numpy())
+                gathered += len(own_ids)
+            if gathered >= self._vocabulary or (gathered and at == len(rows) - 1):
+                sent = self._queue.send(np.concatenate(amounts).view(np.int32)).view(torch.float32)
+                logits.view(-1).index_add_(0, self._send_indexes(np.concatenate(places)), sent)
+                places, amounts, gathered = [], [], 0
 
     def _apply_min_p(self, logits: Tensor, rows: Sequence[Row], settings: Tensor) -> None:
         """Rows with the same settings, as most have, are filtered together."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 from torch import Tensor
@@ -23,6 +24,10 @@ from shardline.ops.trace import Trace
 from shardline.proto import shard_pb2 as protocol
 
 NOT_FINITE = "the model's logits are not finite; if its dtype is float16, try `--dtype bfloat16`"
+NOTHING_ALLOWED = "`allowed` rules out every token"
+
+# Waits for the masks that follow a step, and gives them by slot.
+AwaitMasks = Callable[[], Mapping[int, bytes]]
 
 
 class BadEntry(Exception):
@@ -37,6 +42,8 @@ class Placed:
     slot: Slot
     first_row: int
     outcome: protocol.Outcome
+    # The entry's own mask, or the one that followed it.
+    allowed: bytes
 
     @property
     def last_known_row(self) -> int:
@@ -103,20 +110,38 @@ class Engine:
             self.run(step, may_admit=True)
         self._slots.clear()
 
-    def run(self, step: protocol.Step, may_admit: bool) -> protocol.StepResult:
-        return self.begin(step, may_admit)()
+    def run(
+        self, step: protocol.Step, may_admit: bool, await_masks: AwaitMasks = dict
+    ) -> protocol.StepResult:
+        return self.begin(step, may_admit, await_masks)()
 
-    def begin(self, step: protocol.Step, may_admit: bool) -> Callable[[], protocol.StepResult]:
+    def begin(
+        self, step: protocol.Step, may_admit: bool, await_masks: AwaitMasks = dict
+    ) -> Callable[[], protocol.StepResult]:
         """Gives the call that finishes the step. Here nothing is left for that to do."""
         result = protocol.StepResult(generation=step.generation, number=step.number)
+        for freed in step.freed_slots:
+            self._slots.pop(freed, None)
         placed: dict[int, Placed] = {}
+        # The entries that compute nothing and sample from kept logits, with those logits.
+        resumed: dict[int, tuple[Placed, Tensor]] = {}
         rows, spare_outputs = 0, self._capacity.outputs - sum(entry.sample for entry in step.entries)
         for entry in step.entries:
             outcome = result.outcomes.add()
             try:
-                if entry.slot in placed:
+                if entry.slot in placed or entry.slot in resumed:
                     raise BadEntry(f"slot {entry.slot} is in this step twice")
                 slot = self._update_slot(entry, may_admit)
+                if entry.allowed or entry.mask_follows:
+                    self._check_mask(entry)
+                if entry.count == 0 and slot.kept_logits is not None:
+                    self._check_resumption(entry, slot)
+                    resumed[entry.slot] = (
+                        Placed(entry, slot, rows, outcome, entry.allowed),
+                        slot.kept_logits,
+                    )
+                    slot.kept_logits = None
+                    continue
                 if entry.guesses:
                     self._check_guesses(entry, spare_outputs)
                 if entry.further:
@@ -126,14 +151,18 @@ class Engine:
             except BadEntry as error:
                 outcome.error = str(error)
                 continue
-            placed[entry.slot] = Placed(entry, slot, rows, outcome)
+            slot.kept_logits = None
+            placed[entry.slot] = Placed(entry, slot, rows, outcome, entry.allowed)
             rows += entry.count + len(entry.guesses)
             spare_outputs -= len(entry.guesses)
+        while resumed:
+            each, logits = resumed.popitem()[1]
+            self._sample(logits, [each])
         if placed:
             for each in placed.values():
                 if each.entry.HasField("restore_state"):
                     self._runner.copy_state(each.entry.restore_state, self._own_state(each))
-            self._compute(rows, [each for each in placed.values() if each.entry.sample])
+            self._compute(rows, [each for each in placed.values() if each.entry.sample], await_masks)
             for each in placed.values():
                 if each.entry.HasField("save_state"):
                     self._runner.copy_state(self._own_state(each), each.entry.save_state)
@@ -162,7 +191,7 @@ class Engine:
                     further=done.further - 1,
                 )
                 self._place(each.entry, each.slot, row, row)
-            self._compute(len(running), running)
+            self._compute(len(running), running, await_masks=dict)
 
     def _update_slot(self, entry: protocol.Entry, may_admit: bool) -> Slot:
         if entry.HasField("admission"):
@@ -196,8 +225,25 @@ class Engine:
             raise BadEntry(f"slot {entry.slot} is not below {self._capacity.sequences}")
         if not 0 < len(tokens) <= self._capacity.positions:
             raise BadEntry(f"a sequence has from 1 to {self._capacity.positions} tokens, not {len(tokens)}")
-        if (largest := max([*tokens, *entry.admission.sampling.logit_bias])) >= self._vocabulary:
+        if (largest := max(chain(tokens, entry.admission.sampling.logit_bias))) >= self._vocabulary:
             raise BadEntry(f"token {largest} is not below the vocabulary's {self._vocabulary}")
+
+    def _check_mask(self, entry: protocol.Entry) -> None:
+        if entry.mask_follows and (entry.allowed or entry.guesses or entry.further or not entry.sample):
+            raise BadEntry(
+                "`mask_follows` needs `sample`, and cannot go with `allowed`, `guesses` or `further`"
+            )
+        if self._allows_nothing(entry.allowed):
+            raise BadEntry(NOTHING_ALLOWED)
+
+    def _allows_nothing(self, mask: bytes) -> bool:
+        return bool(mask) and not allowed_tokens(mask, self._vocabulary).any()
+
+    def _check_resumption(self, entry: protocol.Entry, slot: Slot) -> None:
+        has_state_copy = entry.HasField("restore_state") or entry.HasField("save_state")
+        does_more = entry.guesses or entry.further or entry.mask_follows or has_state_copy
+        if entry.start != slot.length or not entry.sample or does_more:
+            raise BadEntry(f"an entry with no positions can only `sample`, from `start` {slot.length}")
 
     def _check_guesses(self, entry: protocol.Entry, spare_outputs: int) -> None:
         if RECURRENT in self._blocks:
@@ -235,8 +281,6 @@ class Engine:
             raise BadEntry(f"positions {start} to {end} do not fit a sequence of {slot.length} tokens")
         if row + count > self._capacity.tokens:
             raise BadEntry(f"the step has more than {self._capacity.tokens} tokens")
-        if entry.allowed and not allowed_tokens(entry.allowed, self._vocabulary).any():
-            raise BadEntry("`allowed` rules out every token")
         for group, held in zip(self._blocks, slot.block_counts, strict=True):
             if held < (1 if group.kind is CacheKind.RECURRENT else -(-end // BLOCK_TOKENS)):
                 raise BadEntry(f"{held} blocks do not hold {end} tokens")
@@ -251,7 +295,7 @@ class Engine:
         self._positions[row : row + count] = self._counting[start : start + count]
         self._spans[index] = (entry.slot, start, count)
 
-    def _compute(self, rows: int, sampling: Sequence[Placed]) -> None:
+    def _compute(self, rows: int, sampling: Sequence[Placed], await_masks: AwaitMasks) -> None:
         picked = [each.last_known_row for each in sampling]
         # Each guessing entry, with the row of logits that follows its first guess.
         guessing = []
@@ -261,8 +305,10 @@ class Engine:
                 picked.extend(range(each.last_known_row + 1, each.last_known_row + 1 + len(guesses)))
         self._picked[: len(picked)] = picked
         logits = self._runner.step(rows, len(picked))
+        if any(each.entry.mask_follows for each in sampling):
+            sampling = self._take_masks(logits, sampling, await_masks())
         if sampling:
-            self._sample(logits[: len(sampling)] if guessing else logits, sampling)
+            self._sample(logits[: len(sampling)] if len(sampling) < len(picked) else logits, sampling)
         right = 0
         while guessing:
             self._wait_for_tokens()
@@ -271,12 +317,35 @@ class Engine:
                 self._sample(logits[[row + right for _, row in guessing]], [each for each, _ in guessing])
             right += 1
 
+    def _take_masks(
+        self, logits: Tensor, sampling: Sequence[Placed], masks: Mapping[int, bytes]
+    ) -> list[Placed]:
+        """Gives the entries that still sample, and moves their logits to the first rows.
+
+        An entry that got no mask keeps a copy of its row. The memory plan has one such row for each slot,
+        which otherwise holds the raw log-probabilities of a slot that samples.
+        """
+        ready: list[Placed] = []
+        for row, each in enumerate(sampling):
+            if each.entry.mask_follows:
+                if each.entry.slot not in masks:
+                    each.slot.kept_logits = logits[row : row + 1].clone()
+                    continue
+                each.allowed = masks[each.entry.slot]
+                if self._allows_nothing(each.allowed):
+                    each.outcome.error = NOTHING_ALLOWED
+                    continue
+            if len(ready) < row:
+                logits[len(ready)].copy_(logits[row])
+            ready.append(each)
+        return ready
+
     def _wait_for_tokens(self) -> None:
         """Until all that were sampled are in their outcomes, as here they are at once."""
 
     def _sample(self, logits: Tensor, sampling: Sequence[Placed]) -> None:
         histories = [(each.slot.sampler, each.slot.tokens) for each in sampling]
-        chosen = sample(self._backend, logits, histories, [each.entry.allowed for each in sampling])
+        chosen = sample(self._backend, logits, histories, [each.allowed for each in sampling])
         for each, token in zip(sampling, chosen, strict=True):
             if token is None:
                 each.outcome.error = NOT_FINITE

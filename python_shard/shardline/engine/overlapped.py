@@ -2,7 +2,8 @@
 
 When a step's results are read differs from rank to rank, so no decision may depend on them. A sampled token
 takes its place in the slot at once, and reaches the next step on the device. A step waits only if it has
-guesses, or bans that depend on the latest tokens.
+guesses, or bans that depend on the latest tokens. A step whose masks follow it queues its forward pass, and
+queues its sampling when they have come.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from shardline.engine.device_sampler import DeviceSampler, Row
-from shardline.engine.engine import NOT_FINITE, Engine, Placed
+from shardline.engine.engine import NOT_FINITE, AwaitMasks, Engine, Placed
 from shardline.engine.slot import Slot
 from shardline.ops.interface import CacheGroup, Capacity, Model
 from shardline.ops.triton.backend import TritonBackend
@@ -39,10 +40,12 @@ class OverlappedEngine(Engine):
         self._sampler = DeviceSampler(self._queue, vocabulary, self._runner.inputs.last_drawn)
         self._readers: list[Callable[[], None]] = []
 
-    def begin(self, step: protocol.Step, may_admit: bool) -> Callable[[], protocol.StepResult]:
+    def begin(
+        self, step: protocol.Step, may_admit: bool, await_masks: AwaitMasks = dict
+    ) -> Callable[[], protocol.StepResult]:
         readers: list[Callable[[], None]] = []
         self._readers = readers
-        result, wait = super().begin(step, may_admit), self._queue.mark()
+        result, wait = super().begin(step, may_admit, await_masks), self._queue.mark()
 
         def finish() -> protocol.StepResult:
             self._read(wait, readers)
@@ -73,7 +76,7 @@ class OverlappedEngine(Engine):
 
     def _sample(self, logits: Tensor, sampling: Sequence[Placed]) -> None:
         wanted = [
-            Row(each.entry.slot, each.slot.sampler, each.slot.length, each.entry.allowed) for each in sampling
+            Row(each.entry.slot, each.slot.sampler, each.slot.length, each.allowed) for each in sampling
         ]
         for each, row in zip(sampling, wanted, strict=True):
             if row.sampler.bans:

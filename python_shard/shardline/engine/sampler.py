@@ -34,9 +34,11 @@ class Sampler:
         self.bans = Bans(settings)
         self.min_p = settings.min_p if settings.temperature else 0.0
         self.bias = None
-        if settings.logit_bias:
-            ids, amounts = zip(*settings.logit_bias.items(), strict=True)
-            self.bias = (torch.tensor(ids), torch.tensor(amounts))
+        if bias := settings.logit_bias:
+            # A bias may name the whole vocabulary, so it is never made into a list of Python objects.
+            ids = np.fromiter(bias, np.int32, len(bias))
+            amounts = np.fromiter((bias[token] for token in bias), np.float32, len(bias))
+            self.bias = (torch.from_numpy(ids), torch.from_numpy(amounts))
 
     @property
     def is_penalised(self) -> bool:

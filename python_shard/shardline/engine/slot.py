@@ -1,6 +1,7 @@
 """What a shard keeps of a sequence: nothing that the launcher could not send again."""
 
 import numpy as np
+from torch import Tensor
 
 from shardline.engine.sampler import Sampler, Tokens
 from shardline.proto import shard_pb2 as protocol
@@ -17,6 +18,8 @@ class Slot:
         self._tokens[: self.length] = admission.tokens
         self.sampler = Sampler(admission.sampling)
         self.scored = range(admission.score_from, min(admission.score_until, self.length))
+        # The logits for its next token, [1, vocabulary], if a step computed them and got no mask in time.
+        self.kept_logits: Tensor | None = None
         # How much of each of its block tables is filled.
         self.block_counts = [0] * cache_groups
 

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bshardline/proto/shard.proto\x12\x12shardline.shard.v1\"\r\n\x0bInfoRequest\"\xbb\x02\n\x0cInfoResponse\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x12\n\ngeneration\x18\x02 \x01(\r\x12\x14\n\x0cweight_bytes\x18\x03 \x01(\x04\x12>\n\x07kernels\x18\x04 \x03(\x0b\x32-.shardline.shard.v1.InfoResponse.KernelsEntry\x12\x14\n\x0c\x62lock_tokens\x18\x05 \x01(\r\x12.\n\x06\x63\x61\x63hes\x18\x06 \x03(\x0b\x32\x1e.shardline.shard.v1.CacheGroup\x12\x10\n\x08warnings\x18\x07 \x03(\t\x12\x11\n\tnext_step\x18\x08 \x01(\x04\x12\x18\n\x10max_short_tokens\x18\t \x01(\r\x1a.\n\x0cKernelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x8e\x01\n\nCacheGroup\x12\x31\n\x04kind\x18\x01 \x01(\x0e\x32#.shardline.shard.v1.CacheGroup.Kind\x12\x0e\n\x06window\x18\x02 \x01(\r\x12\x0e\n\x06\x62locks\x18\x03 \x01(\r\"-\n\x04Kind\x12\x08\n\x04\x46ULL\x10\x00\x12\x0c\n\x08WINDOWED\x10\x01\x12\r\n\tRECURRENT\x10\x02\"\x1f\n\rWarmupRequest\x12\x0e\n\x06\x62locks\x18\x01 \x03(\r\"\x10\n\x0eWarmupResponse\"e\n\x04Step\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12*\n\x07\x65ntries\x18\x03 \x03(\x0b\x32\x19.shardline.shard.v1.Entry\x12\r\n\x05timed\x18\x0f \x01(\x08\"\xae\x02\n\x05\x45ntry\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x30\n\tadmission\x18\x02 \x01(\x0b\x32\x1d.shardline.shard.v1.Admission\x12.\n\nnew_blocks\x18\x03 \x03(\x0b\x32\x1a.shardline.shard.v1.Blocks\x12\r\n\x05start\x18\x04 \x01(\r\x12\r\n\x05\x63ount\x18\x05 \x01(\r\x12\x0e\n\x06sample\x18\x06 \x01(\x08\x12\x0f\n\x07\x61llowed\x18\x07 \x01(\x0c\x12\x0f\n\x07guesses\x18\x08 \x03(\r\x12\x1a\n\rrestore_state\x18\t \x01(\rH\x00\x88\x01\x01\x12\x17\n\nsave_state\x18\n \x01(\rH\x01\x88\x01\x01\x12\x0f\n\x07\x66urther\x18\x0b \x01(\rB\x10\n\x0e_restore_stateB\r\n\x0b_save_state\"\x15\n\x06\x42locks\x12\x0b\n\x03ids\x18\x01 \x03(\r\"\x8b\x01\n\tAdmission\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12.\n\x08sampling\x18\x02 \x01(\x0b\x32\x1c.shardline.shard.v1.Sampling\x12\x12\n\nscore_from\x18\x03 \x01(\r\x12\x13\n\x0bscore_until\x18\x04 \x01(\r\x12\x15\n\rrotary_length\x18\x05 \x01(\r\"\xbe\x04\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\x12\n\x05top_p\x18\x03 \x01(\x02H\x00\x88\x01\x01\x12\x16\n\ttypical_p\x18\x04 \x01(\x02H\x01\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x05 \x01(\x02H\x02\x88\x01\x01\x12\x19\n\x11\x66requency_penalty\x18\x06 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x02\x12\x12\n\ncount_from\x18\x08 \x01(\r\x12?\n\nlogit_bias\x18\t \x03(\x0b\x32+.shardline.shard.v1.Sampling.LogitBiasEntry\x12\x0c\n\x04seed\x18\n \x01(\x04\x12\x37\n\x08logprobs\x18\x0b \x01(\x0e\x32%.shardline.shard.v1.Sampling.Logprobs\x12\r\n\x05top_n\x18\x0c \x01(\r\x12\r\n\x05min_p\x18\x14 \x01(\x02\x12%\n\x04\x62\x61ns\x18\x15 \x03(\x0b\x32\x17.shardline.shard.v1.Ban\x12\x1c\n\x14no_repeat_ngram_size\x18\x16 \x01(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\",\n\x08Logprobs\x12\x08\n\x04NONE\x10\x00\x12\x07\n\x03RAW\x10\x01\x12\r\n\tPROCESSED\x10\x02\x42\x08\n\x06_top_pB\x0c\n\n_typical_pB\x15\n\x13_repetition_penalty\"0\n\x03\x42\x61n\x12\x0b\n\x03ids\x18\x01 \x03(\r\x12\r\n\x05\x61\x66ter\x18\x02 \x03(\r\x12\r\n\x05until\x18\x03 \x01(\r\"\x8b\x01\n\nStepResult\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12-\n\x08outcomes\x18\x03 \x03(\x0b\x32\x1b.shardline.shard.v1.Outcome\x12*\n\x06timing\x18\x0f \x01(\x0b\x32\x1a.shardline.shard.v1.Timing\"&\n\x06Timing\x12\r\n\x05\x62\x65gan\x18\x01 \x01(\x06\x12\r\n\x05\x65nded\x18\x02 \x01(\x06\"n\n\x07Outcome\x12)\n\x06scored\x18\x01 \x03(\x0b\x32\x19.shardline.shard.v1.Token\x12)\n\x06tokens\x18\x02 \x03(\x0b\x32\x19.shardline.shard.v1.Token\x12\r\n\x05\x65rror\x18\x03 \x01(\t\"\\\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\r\x12\x14\n\x07logprob\x18\x02 \x01(\x02H\x00\x88\x01\x01\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\x42\n\n\x08_logprob2\xb4\x02\n\x05Shard\x12I\n\x04Info\x12\x1f.shardline.shard.v1.InfoRequest\x1a .shardline.shard.v1.InfoResponse\x12O\n\x06Warmup\x12!.shardline.shard.v1.WarmupRequest\x1a\".shardline.shard.v1.WarmupResponse\x12G\n\x07Prefill\x12\x18.shardline.shard.v1.Step\x1a\x1e.shardline.shard.v1.StepResult(\x01\x30\x01\x12\x46\n\x06\x44\x65\x63ode\x12\x18.shardline.shard.v1.Step\x1a\x1e.shardline.shard.v1.StepResult(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bshardline/proto/shard.proto\x12\x12shardline.shard.v1\"\r\n\x0bInfoRequest\"\xbb\x02\n\x0cInfoResponse\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x12\n\ngeneration\x18\x02 \x01(\r\x12\x14\n\x0cweight_bytes\x18\x03 \x01(\x04\x12>\n\x07kernels\x18\x04 \x03(\x0b\x32-.shardline.shard.v1.InfoResponse.KernelsEntry\x12\x14\n\x0c\x62lock_tokens\x18\x05 \x01(\r\x12.\n\x06\x63\x61\x63hes\x18\x06 \x03(\x0b\x32\x1e.shardline.shard.v1.CacheGroup\x12\x10\n\x08warnings\x18\x07 \x03(\t\x12\x11\n\tnext_step\x18\x08 \x01(\x04\x12\x18\n\x10max_short_tokens\x18\t \x01(\r\x1a.\n\x0cKernelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x8e\x01\n\nCacheGroup\x12\x31\n\x04kind\x18\x01 \x01(\x0e\x32#.shardline.shard.v1.CacheGroup.Kind\x12\x0e\n\x06window\x18\x02 \x01(\r\x12\x0e\n\x06\x62locks\x18\x03 \x01(\r\"-\n\x04Kind\x12\x08\n\x04\x46ULL\x10\x00\x12\x0c\n\x08WINDOWED\x10\x01\x12\r\n\tRECURRENT\x10\x02\"\x1f\n\rWarmupRequest\x12\x0e\n\x06\x62locks\x18\x01 \x03(\r\"\x10\n\x0eWarmupResponse\"\xa4\x01\n\x04Step\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12*\n\x07\x65ntries\x18\x03 \x03(\x0b\x32\x19.shardline.shard.v1.Entry\x12(\n\x05masks\x18\x04 \x01(\x0b\x32\x19.shardline.shard.v1.Masks\x12\x13\n\x0b\x66reed_slots\x18\x05 \x03(\r\x12\r\n\x05timed\x18\x0f \x01(\x08\"p\n\x05Masks\x12\x37\n\x07\x61llowed\x18\x01 \x03(\x0b\x32&.shardline.shard.v1.Masks.AllowedEntry\x1a.\n\x0c\x41llowedEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\xc4\x02\n\x05\x45ntry\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x30\n\tadmission\x18\x02 \x01(\x0b\x32\x1d.shardline.shard.v1.Admission\x12.\n\nnew_blocks\x18\x03 \x03(\x0b\x32\x1a.shardline.shard.v1.Blocks\x12\r\n\x05start\x18\x04 \x01(\r\x12\r\n\x05\x63ount\x18\x05 \x01(\r\x12\x0e\n\x06sample\x18\x06 \x01(\x08\x12\x0f\n\x07\x61llowed\x18\x07 \x01(\x0c\x12\x0f\n\x07guesses\x18\x08 \x03(\r\x12\x1a\n\rrestore_state\x18\t \x01(\rH\x00\x88\x01\x01\x12\x17\n\nsave_state\x18\n \x01(\rH\x01\x88\x01\x01\x12\x0f\n\x07\x66urther\x18\x0b \x01(\r\x12\x14\n\x0cmask_follows\x18\x0c \x01(\x08\x42\x10\n\x0e_restore_stateB\r\n\x0b_save_state\"\x15\n\x06\x42locks\x12\x0b\n\x03ids\x18\x01 \x03(\r\"\x8b\x01\n\tAdmission\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12.\n\x08sampling\x18\x02 \x01(\x0b\x32\x1c.shardline.shard.v1.Sampling\x12\x12\n\nscore_from\x18\x03 \x01(\r\x12\x13\n\x0bscore_until\x18\x04 \x01(\r\x12\x15\n\rrotary_length\x18\x05 \x01(\r\"\xbe\x04\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\x12\n\x05top_p\x18\x03 \x01(\x02H\x00\x88\x01\x01\x12\x16\n\ttypical_p\x18\x04 \x01(\x02H\x01\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x05 \x01(\x02H\x02\x88\x01\x01\x12\x19\n\x11\x66requency_penalty\x18\x06 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x02\x12\x12\n\ncount_from\x18\x08 \x01(\r\x12?\n\nlogit_bias\x18\t \x03(\x0b\x32+.shardline.shard.v1.Sampling.LogitBiasEntry\x12\x0c\n\x04seed\x18\n \x01(\x04\x12\x37\n\x08logprobs\x18\x0b \x01(\x0e\x32%.shardline.shard.v1.Sampling.Logprobs\x12\r\n\x05top_n\x18\x0c \x01(\r\x12\r\n\x05min_p\x18\x14 \x01(\x02\x12%\n\x04\x62\x61ns\x18\x15 \x03(\x0b\x32\x17.shardline.shard.v1.Ban\x12\x1c\n\x14no_repeat_ngram_size\x18\x16 \x01(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\",\n\x08Logprobs\x12\x08\n\x04NONE\x10\x00\x12\x07\n\x03RAW\x10\x01\x12\r\n\tPROCESSED\x10\x02\x42\x08\n\x06_top_pB\x0c\n\n_typical_pB\x15\n\x13_repetition_penalty\"0\n\x03\x42\x61n\x12\x0b\n\x03ids\x18\x01 \x03(\r\x12\r\n\x05\x61\x66ter\x18\x02 \x03(\r\x12\r\n\x05until\x18\x03 \x01(\r\"\x8b\x01\n\nStepResult\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12-\n\x08outcomes\x18\x03 \x03(\x0b\x32\x1b.shardline.shard.v1.Outcome\x12*\n\x06timing\x18\x0f \x01(\x0b\x32\x1a.shardline.shard.v1.Timing\"&\n\x06Timing\x12\r\n\x05\x62\x65gan\x18\x01 \x01(\x06\x12\r\n\x05\x65nded\x18\x02 \x01(\x06\"n\n\x07Outcome\x12)\n\x06scored\x18\x01 \x03(\x0b\x32\x19.shardline.shard.v1.Token\x12)\n\x06tokens\x18\x02 \x03(\x0b\x32\x19.shardline.shard.v1.Token\x12\r\n\x05\x65rror\x18\x03 \x01(\t\"\\\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\r\x12\x14\n\x07logprob\x18\x02 \x01(\x02H\x00\x88\x01\x01\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\x42\n\n\x08_logprob2\xb4\x02\n\x05Shard\x12I\n\x04Info\x12\x1f.shardline.shard.v1.InfoRequest\x1a .shardline.shard.v1.InfoResponse\x12O\n\x06Warmup\x12!.shardline.shard.v1.WarmupRequest\x1a\".shardline.shard.v1.WarmupResponse\x12G\n\x07Prefill\x12\x18.shardline.shard.v1.Step\x1a\x1e.shardline.shard.v1.StepResult(\x01\x30\x01\x12\x46\n\x06\x44\x65\x63ode\x12\x18.shardline.shard.v1.Step\x1a\x1e.shardline.shard.v1.StepResult(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -23,6 +23,8 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_INFORESPONSE_KERNELSENTRY']._options = None
   _globals['_INFORESPONSE_KERNELSENTRY']._serialized_options = b'8\001'
+  _globals['_MASKS_ALLOWEDENTRY']._options = None
+  _globals['_MASKS_ALLOWEDENTRY']._serialized_options = b'8\001'
   _globals['_SAMPLING_LOGITBIASENTRY']._options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_INFOREQUEST']._serialized_start=51
@@ -39,30 +41,34 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_WARMUPREQUEST']._serialized_end=560
   _globals['_WARMUPRESPONSE']._serialized_start=562
   _globals['_WARMUPRESPONSE']._serialized_end=578
-  _globals['_STEP']._serialized_start=580
-  _globals['_STEP']._serialized_end=681
-  _globals['_ENTRY']._serialized_start=684
-  _globals['_ENTRY']._serialized_end=986
-  _globals['_BLOCKS']._serialized_start=988
-  _globals['_BLOCKS']._serialized_end=1009
-  _globals['_ADMISSION']._serialized_start=1012
-  _globals['_ADMISSION']._serialized_end=1151
-  _globals['_SAMPLING']._serialized_start=1154
-  _globals['_SAMPLING']._serialized_end=1728
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1587
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1635
-  _globals['_SAMPLING_LOGPROBS']._serialized_start=1637
-  _globals['_SAMPLING_LOGPROBS']._serialized_end=1681
-  _globals['_BAN']._serialized_start=1730
-  _globals['_BAN']._serialized_end=1778
-  _globals['_STEPRESULT']._serialized_start=1781
-  _globals['_STEPRESULT']._serialized_end=1920
-  _globals['_TIMING']._serialized_start=1922
-  _globals['_TIMING']._serialized_end=1960
-  _globals['_OUTCOME']._serialized_start=1962
-  _globals['_OUTCOME']._serialized_end=2072
-  _globals['_TOKEN']._serialized_start=2074
-  _globals['_TOKEN']._serialized_end=2166
-  _globals['_SHARD']._serialized_start=2169
-  _globals['_SHARD']._serialized_end=2477
+  _globals['_STEP']._serialized_start=581
+  _globals['_STEP']._serialized_end=745
+  _globals['_MASKS']._serialized_start=747
+  _globals['_MASKS']._serialized_end=859
+  _globals['_MASKS_ALLOWEDENTRY']._serialized_start=813
+  _globals['_MASKS_ALLOWEDENTRY']._serialized_end=859
+  _globals['_ENTRY']._serialized_start=862
+  _globals['_ENTRY']._serialized_end=1186
+  _globals['_BLOCKS']._serialized_start=1188
+  _globals['_BLOCKS']._serialized_end=1209
+  _globals['_ADMISSION']._serialized_start=1212
+  _globals['_ADMISSION']._serialized_end=1351
+  _globals['_SAMPLING']._serialized_start=1354
+  _globals['_SAMPLING']._serialized_end=1928
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1787
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1835
+  _globals['_SAMPLING_LOGPROBS']._serialized_start=1837
+  _globals['_SAMPLING_LOGPROBS']._serialized_end=1881
+  _globals['_BAN']._serialized_start=1930
+  _globals['_BAN']._serialized_end=1978
+  _globals['_STEPRESULT']._serialized_start=1981
+  _globals['_STEPRESULT']._serialized_end=2120
+  _globals['_TIMING']._serialized_start=2122
+  _globals['_TIMING']._serialized_end=2160
+  _globals['_OUTCOME']._serialized_start=2162
+  _globals['_OUTCOME']._serialized_end=2272
+  _globals['_TOKEN']._serialized_start=2274
+  _globals['_TOKEN']._serialized_end=2366
+  _globals['_SHARD']._serialized_start=2369
+  _globals['_SHARD']._serialized_end=2677
 # @@protoc_insertion_point(module_scope)

@@ -68,19 +68,36 @@ class WarmupResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("generation", "number", "entries", "timed")
+    __slots__ = ("generation", "number", "entries", "masks", "freed_slots", "timed")
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    MASKS_FIELD_NUMBER: _ClassVar[int]
+    FREED_SLOTS_FIELD_NUMBER: _ClassVar[int]
     TIMED_FIELD_NUMBER: _ClassVar[int]
     generation: int
     number: int
     entries: _containers.RepeatedCompositeFieldContainer[Entry]
+    masks: Masks
+    freed_slots: _containers.RepeatedScalarFieldContainer[int]
     timed: bool
-    def __init__(self, generation: _Optional[int] = ..., number: _Optional[int] = ..., entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., timed: bool = ...) -> None: ...
+    def __init__(self, generation: _Optional[int] = ..., number: _Optional[int] = ..., entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., masks: _Optional[_Union[Masks, _Mapping]] = ..., freed_slots: _Optional[_Iterable[int]] = ..., timed: bool = ...) -> None: ...
+
+class Masks(_message.Message):
+    __slots__ = ("allowed",)
+    class AllowedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
+    ALLOWED_FIELD_NUMBER: _ClassVar[int]
+    allowed: _containers.ScalarMap[int, bytes]
+    def __init__(self, allowed: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class Entry(_message.Message):
-    __slots__ = ("slot", "admission", "new_blocks", "start", "count", "sample", "allowed", "guesses", "restore_state", "save_state", "further")
+    __slots__ = ("slot", "admission", "new_blocks", "start", "count", "sample", "allowed", "guesses", "restore_state", "save_state", "further", "mask_follows")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     ADMISSION_FIELD_NUMBER: _ClassVar[int]
     NEW_BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -92,6 +109,7 @@ class Entry(_message.Message):
     RESTORE_STATE_FIELD_NUMBER: _ClassVar[int]
     SAVE_STATE_FIELD_NUMBER: _ClassVar[int]
     FURTHER_FIELD_NUMBER: _ClassVar[int]
+    MASK_FOLLOWS_FIELD_NUMBER: _ClassVar[int]
     slot: int
     admission: Admission
     new_blocks: _containers.RepeatedCompositeFieldContainer[Blocks]
@@ -103,7 +121,8 @@ class Entry(_message.Message):
     restore_state: int
     save_state: int
     further: int
-    def __init__(self, slot: _Optional[int] = ..., admission: _Optional[_Union[Admission, _Mapping]] = ..., new_blocks: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., sample: bool = ..., allowed: _Optional[bytes] = ..., guesses: _Optional[_Iterable[int]] = ..., restore_state: _Optional[int] = ..., save_state: _Optional[int] = ..., further: _Optional[int] = ...) -> None: ...
+    mask_follows: bool
+    def __init__(self, slot: _Optional[int] = ..., admission: _Optional[_Union[Admission, _Mapping]] = ..., new_blocks: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., sample: bool = ..., allowed: _Optional[bytes] = ..., guesses: _Optional[_Iterable[int]] = ..., restore_state: _Optional[int] = ..., save_state: _Optional[int] = ..., further: _Optional[int] = ..., mask_follows: bool = ...) -> None: ...
 
 class Blocks(_message.Message):
     __slots__ = ("ids",)

@@ -1,5 +1,6 @@
 //! Short stories, and seeded random traffic.
 
+mod fairness;
 mod world;
 
 use super::*;
@@ -57,20 +58,6 @@ fn with_offload_whoever_arrives_during_a_step_joins_the_next() {
 }
 
 #[test]
-fn a_sequence_that_waits_for_its_mask_holds_nobody_up() {
-    let mut world = World::new(4, 8, 100);
-    world.submit(Request { mask: Some(mask_for(2)), ..request(2, 9) }).unwrap();
-    world.submit(request(3, 9)).unwrap();
-    assert_eq!(shape(world.plan()), [(0, 2), (1, 3)]);
-    for _ in 0..3 {
-        assert_eq!(shape(world.plan()), [(1, 1)]);
-        world.answer();
-    }
-    world.give_mask();
-    assert_eq!(shape(world.plan()), [(0, 1), (1, 1)]);
-}
-
-#[test]
 fn blocks_are_granted_as_a_sequence_grows_and_freed_after_its_last_step() {
     let mut world = World::new(4, 8, 100);
     let id = world.submit(request(4, 300)).unwrap();
@@ -92,7 +79,7 @@ fn the_youngest_is_preempted_and_answers_as_before() {
         world.plan();
         world.answer();
     }
-    assert_eq!(world.scheduler.waiting[0].id, ids[1]);
+    assert_eq!(world.scheduler.waiting.oldest().unwrap().sequence.id, ids[1]);
     world.run_to_end();
     ids.into_iter().for_each(|id| world.assert_undisturbed(id));
 }
@@ -296,6 +283,7 @@ enum Action {
     Plan,
     Answer,
     GiveMask,
+    SettleMasks,
     Crash,
 }
 
@@ -319,6 +307,7 @@ fn action() -> impl Strategy<Value = Action> {
         30 => Just(Action::Plan),
         25 => Just(Action::Answer),
         15 => Just(Action::GiveMask),
+        5 => Just(Action::SettleMasks),
         1 => Just(Action::Crash),
     ]
 }
@@ -339,6 +328,7 @@ proptest! {
             3 => (1..30usize).prop_map(RotaryLimit::Longrope),
             1 => (1..20usize).prop_map(RotaryLimit::Dynamic),
         ]),
+        queues_behind_chunks in any::<bool>(),
         actions in prop::collection::vec(action(), 1..200),
     ) {
         let mut pools = vec![(Kind::Full, blocks)];
@@ -346,6 +336,7 @@ proptest! {
         pools.extend(states.map(|blocks| (Kind::Recurrent, blocks)));
         let mut world = World::with_pools(sequences, step_tokens, &pools).with_rotary(rotary);
         world.scheduler.limits.rounds = rounds;
+        world.scheduler.limits.queues_behind_chunks = queues_behind_chunks;
         if let Some(guesses) = guesses {
             world = world.sharing(guesses);
         }
@@ -358,6 +349,7 @@ proptest! {
                 Action::Plan => _ = world.plan(),
                 Action::Answer => world.answer(),
                 Action::GiveMask => _ = world.give_mask(),
+                Action::SettleMasks => _ = world.settle_masks(),
                 Action::Crash => {
                     chance_crashes += 1;
                     world.crash();

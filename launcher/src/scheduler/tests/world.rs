@@ -1,7 +1,7 @@
 //! A scheduler with a fake model that really uses its blocks.
 
 use crate::scheduler::*;
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
 pub const BLOCK_TOKENS: usize = 4;
 pub const END: u32 = 0;
@@ -62,6 +62,7 @@ struct Slot {
     scored: std::ops::Range<usize>,
     rotary_length: usize,
     tables: Vec<Vec<u32>>,
+    has_kept_logits: bool,
 }
 
 /// Reads each history back out of the caches, and so notices a block that is stale or another's.
@@ -82,6 +83,7 @@ impl FakeShard {
 
     /// `None` is a crash.
     fn run(&mut self, step: &Step) -> Option<Vec<Outcome>> {
+        step.freed_slots.iter().for_each(|slot| _ = self.slots.remove(slot));
         step.entries.iter().map(|entry| self.run_rounds(entry)).collect()
     }
 
@@ -114,11 +116,15 @@ impl FakeShard {
                     scored: scored.clone(),
                     rotary_length: *rotary_length,
                     tables,
+                    has_kept_logits: false,
                 },
             );
         }
         let slot = self.slots.get_mut(&entry.slot).unwrap();
         slot.tables.iter_mut().zip(&entry.new_blocks).for_each(|(table, new)| table.extend(new));
+        let had_kept_logits =
+            std::mem::replace(&mut slot.has_kept_logits, entry.mask_follows && !entry.sample);
+        assert_eq!(had_kept_logits, entry.positions.is_empty());
         if slot.tokens[..entry.positions.start.min(slot.tokens.len())].contains(&FAULTY) {
             return Some(Err("after a failure".into()));
         }
@@ -185,6 +191,8 @@ pub struct World {
     pub transcripts: BTreeMap<SequenceId, Transcript>,
     pub cancelled: HashSet<SequenceId>,
     pub crashes: usize,
+    /// Of the requests that are submitted from now on.
+    pub settings_size: usize,
     owed_masks: VecDeque<(SequenceId, Mask)>,
 }
 
@@ -204,6 +212,7 @@ impl World {
                 step_tokens,
                 pools,
                 offloaded: false,
+                queues_behind_chunks: true,
                 rounds: 1,
                 outputs: sequences.max(5),
                 shortcuts: Shortcuts { prefix_caching: false, guesses: 0 },
@@ -214,6 +223,7 @@ impl World {
             transcripts: BTreeMap::new(),
             cancelled: HashSet::new(),
             crashes: 0,
+            settings_size: 0,
             owed_masks: VecDeque::new(),
         }
     }
@@ -230,7 +240,7 @@ impl World {
 
     pub fn submit(&mut self, request: Request) -> Result<SequenceId, Refusal> {
         let id = self.requests.len() as SequenceId;
-        self.scheduler.submit(id, request.clone())?;
+        self.scheduler.submit(id, request.clone(), self.settings_size)?;
         self.requests.push(request);
         self.transcripts.insert(id, Transcript::default());
         Ok(id)
@@ -255,11 +265,17 @@ impl World {
             );
             assert!(entry.admission.is_none() || step.is_prefill());
             let is_guided = self.requests[entry.sequence as usize].mask.is_some();
-            assert_eq!(entry.mask.is_some(), is_guided && entry.sample);
-            let index = self.scheduler.index_of(entry.sequence).unwrap();
-            if self.scheduler.running[index].sequence.is_quarantined() {
+            assert_eq!(entry.mask.is_some() != entry.mask_follows, is_guided && entry.sample);
+            if self.scheduler.running[&entry.sequence].sequence.is_quarantined() {
                 let mut others = self.in_flight.iter().chain([&step]).flat_map(|step| &step.entries);
                 assert!(others.all(|other| other.sequence == entry.sequence), "a suspect runs alone");
+            }
+        }
+        if limits.sequences <= limits.step_tokens && self.scheduler.running_suspect().is_none() {
+            for left_out in self.scheduler.running.values().filter(|running| running.last_step < step.number)
+            {
+                let could_decode = left_out.prompt_left() == 0 && !left_out.next_positions(1).is_empty();
+                assert!(!could_decode && !left_out.can_sample_kept_logits(), "a stream is in every step");
             }
         }
         self.in_flight.push_back(step);
@@ -267,7 +283,25 @@ impl World {
         self.in_flight.back()
     }
 
+    /// Sends what the driver would, with every mask in time.
+    pub fn fill_pipeline(&mut self) {
+        while self.give_mask() || self.settle_masks() || self.plan().is_some() {}
+    }
+
+    /// The masks that have not been given by now are late.
+    pub fn settle_masks(&mut self) -> bool {
+        let are_due = self.scheduler.masks_are_due();
+        if are_due {
+            let has_all = self.scheduler.has_all_masks();
+            let step = &mut self.in_flight[0];
+            self.scheduler.settle_masks(step);
+            assert_eq!(has_all, step.entries.iter().all(|entry| entry.sample || !entry.mask_follows));
+        }
+        are_due
+    }
+
     pub fn answer(&mut self) {
+        self.settle_masks();
         let Some(step) = self.in_flight.front() else { return };
         let Some(outcomes) = self.shard.run(step) else { return self.crash() };
         let events = self.scheduler.record(self.in_flight.pop_front().unwrap(), outcomes);
@@ -308,7 +342,7 @@ impl World {
 
     /// Every block has owners or is free, and a step in flight names only sequences that own theirs.
     pub fn check_ownership(&self) {
-        let holders = || self.scheduler.running.iter().chain(&self.scheduler.retired);
+        let holders = || self.scheduler.running.values().chain(&self.scheduler.retired);
         let mut held = HashMap::<_, usize>::new();
         for (pool, spec) in self.scheduler.limits.pools.iter().enumerate() {
             for holding in holders().map(|holder| &holder.holding) {
@@ -340,7 +374,7 @@ impl World {
 
     pub fn run_to_end(&mut self) {
         for _ in 0..10_000 {
-            while self.give_mask() || self.plan().is_some() {}
+            self.fill_pipeline();
             if self.in_flight.is_empty() {
                 let counts = self.scheduler.counts();
                 return assert_eq!((counts.waiting, counts.running, counts.blocks_in_use), (0, 0, 0));
