@@ -1,13 +1,16 @@
 """`shardline generate`."""
 
 import json
+import shutil
 import signal
 import subprocess
+import zlib
 from pathlib import Path
 
 import pytest
 
 from harness import BINARY, completion, environment, injecting, model_flags, run, wait_until
+from tiny_models import edit_json, edit_tensors
 
 CHAT = {
     "messages": [{"role": "user", "content": "Grüße\u2028"}],
@@ -29,6 +32,10 @@ def records(folder: Path) -> list[dict]:
     return [json.loads(line) for line in (folder / "out.jsonl").read_text().splitlines()]
 
 
+def write_requests(folder: Path, bodies: list[dict]) -> None:
+    (folder / "in.jsonl").write_text("".join(json.dumps(body) + "\n" for body in bodies))
+
+
 def test_records_keep_the_order_and_a_bad_line_stops_nothing(llama, tiny_server, tmp_path):
     slow, quick = completion("Hello", 300), completion([5, 6], 2)
     wrapped = {
@@ -47,7 +54,7 @@ def test_records_keep_the_order_and_a_bad_line_stops_nothing(llama, tiny_server,
     ]
     (tmp_path / "in.jsonl").write_bytes(b"\n".join([good[0], b"", *bad, b" \t", *good[1:]]))
     ended = run(*arguments(llama, tmp_path, "--payload-limit", 2000))
-    assert ended.status == 0
+    assert ended.status == 3
     assert "5 of them are errors; the first is for line 3" in ended.last_line
     assert "Generating: 8 of 8" in ended.stderr
 
@@ -99,17 +106,14 @@ def test_a_rerun_goes_on_where_the_first_run_stopped(llama, tiny_server, tmp_pat
     again = run(*arguments(llama, tmp_path))
     assert (again.status, "Loading" in again.stderr, output.read_text()) == (0, False, complete)
     (tmp_path / "in.jsonl").write_text(text.replace("[3, 1]", "[3, 2]"))
-    assert (
-        "is for another input or `--model-id`, from its record 4 on"
-        in run(*arguments(llama, tmp_path)).last_line
-    )
+    assert "is for another input, from its record 4 on" in run(*arguments(llama, tmp_path)).last_line
     assert output.read_text() == complete
 
 
 @pytest.mark.slow
 def test_a_slow_line_holds_no_later_one_up(llama, tmp_path):
     bodies = [completion("Slow", 1500), *[completion("Quick", 2)] * 12]
-    (tmp_path / "in.jsonl").write_text("".join(json.dumps(body) + "\n" for body in bodies))
+    write_requests(tmp_path, bodies)
     log = run(*arguments(llama, tmp_path, "--max-concurrent-requests", 2), env={"LOG_LEVEL": "debug"}).stderr
     assert (
         log.count("Generated 2 tokens")
@@ -135,3 +139,105 @@ def test_wrong_files_are_refused_before_the_model_loads_and_left_alone(llama, tm
             False,
         )
     assert [(tmp_path / name).read_text() for name in ("in.jsonl", "out.jsonl")] == [request, "My notes"]
+    (tmp_path / "in.jsonl").write_text(f"[{request}]")
+    ended = run(*arguments(llama, tmp_path))
+    assert (ended.status, "is a JSON array" in ended.last_line) == (1, True)
+
+
+# As version 1 has them, but for the checksums, which are of the model's path.
+VERSION_1 = (
+    '{"line":1,"custom_id":"a","id":"cmpl-5d0f6c1b9a3e47f28c41d7be02a9f613","object":"text_completion",'
+    '"created":1760000000,"model":"m","system_fingerprint":"0.1.0","choices":[{"index":0,"text":"old",'
+    '"logprobs":null,"finish_reason":"length"}],"usage":{"prompt_tokens":3,"completion_tokens":2,'
+    '"total_tokens":5},"checksum":"%08x"}\n'
+    '{"line":2,"error":{"message":"Input validation error: `top_p` must be above 0 and at most 1",'
+    '"type":"validation","param":"top_p","code":422,"http_status_code":422},"error_type":"validation",'
+    '"checksum":"%08x"}\n'
+)
+
+
+@pytest.fixture(scope="module")
+def begun(llama, tmp_path_factory):
+    """A batch that version 1 began and this one went on with, and that still lacks its last record."""
+    folder = tmp_path_factory.mktemp("begun")
+    bodies = [
+        {"custom_id": "a", "body": completion("Hi", 2)},
+        completion("Hi", 2, top_p=7),
+        completion("Hi", 4),
+    ]
+    write_requests(folder, bodies)
+    saved = VERSION_1 % tuple(zlib.crc32(f"{llama}{json.dumps(body)}".encode()) for body in bodies[:2])
+    (folder / "out.jsonl").write_text(saved + '{"line":3,"id":"cmpl-5d')
+    ended = run(*arguments(llama, folder))
+    write_requests(folder, [*bodies, completion("Hi", 4)])
+    return folder, saved, ended
+
+
+def test_a_file_of_version_1_is_resumed(begun, tiny_server):
+    folder, saved, ended = begun
+    assert "holds 3 records, and 1 of them are errors; the first is for line 2" in ended.last_line
+    assert (folder / "out.jsonl").read_text().startswith(saved)
+    last = records(folder)[-1]
+    assert (last["line"], last["version"], last["choices"]) == (3, 2, [tiny_server.complete("Hi", 4)])
+
+
+def test_flags_that_change_answers_are_refused(begun, llama, tmp_path):
+    shutil.copytree(begun[0], tmp_path, dirs_exist_ok=True)
+    (tmp_path / "other.jinja").write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
+    (tmp_path / "other.json").write_text('{"suppress_tokens": [5]}')
+    flags = {
+        "--dtype": "bfloat16",
+        "--rope-factor": 2,
+        "--max-total-tokens": 99,
+        "--reasoning-parser": "none",
+    }
+    files = ["--chat-template", tmp_path / "other.jinja", "--generation-config", tmp_path / "other.json"]
+    ended = run(*arguments(llama, tmp_path, *files, *(f"{flag}={value}" for flag, value in flags.items())))
+    assert ended.status == 1 and "weights" not in ended.last_line
+    assert all(part in ended.last_line for part in [*flags, "chat template", "generation config"])
+    assert records(tmp_path) == records(begun[0])
+
+
+@pytest.mark.slow
+def test_a_moved_model_goes_on_and_a_changed_one_does_not(llama, own_llama, tmp_path):
+    write_requests(tmp_path, [completion("Hello", 8)] * 3)
+    assert run(*arguments(llama, tmp_path)).status == 0
+    output = tmp_path / "out.jsonl"
+    output.write_text(output.read_text().splitlines(keepends=True)[0])
+    edit_json(own_llama / "config.json", _name_or_path="elsewhere")
+    harmless = ["--num-shard", 2, "--max-concurrent-requests", 1, "--speculate", 2, "--payload-limit", 999]
+    assert run(*arguments(own_llama, tmp_path, *harmless)).status == 0
+    assert [record["choices"][0]["token_ids"] for record in records(tmp_path)[1:]] == [
+        records(tmp_path)[0]["choices"][0]["token_ids"]
+    ] * 2
+
+    # One value, in a row that no sample would read.
+    edit_tensors(own_llama / "model.safetensors", lambda tensors: tensors["lm_head.weight"][7, 7].add_(1))
+    edit_json(own_llama / "config.json", rms_norm_eps=0.1)
+    complete, ended = output.read_text(), run(*arguments(own_llama, tmp_path))
+    assert "was begun with other weights, and another model config" in ended.last_line
+    assert (ended.status, output.read_text()) == (1, complete)
+
+
+@pytest.mark.slow
+def test_an_input_that_shrinks_during_the_run_is_no_success(llama, tmp_path):
+    write_requests(tmp_path, [completion("Hello", 2)] * 9)
+    (hold := tmp_path / "hold").touch()
+    command, env = [BINARY, *map(str, arguments(llama, tmp_path))], injecting(load_waits_while=hold)
+    with subprocess.Popen(command, env=environment(env), stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert any("Finished checking" in line for line in process.stderr)
+            write_requests(tmp_path, [completion("Hello", 2)] * 3)
+        finally:
+            hold.unlink()
+        log = process.stderr.read()
+    assert process.returncode == 1 and log.endswith("in.jsonl` changed during the run\n")
+
+
+@pytest.mark.slow
+def test_a_full_output_device_and_a_batch_of_only_errors_are_no_success(llama, tmp_path):
+    write_requests(tmp_path, [{"prompt": "a" * 5_000_000}, {"prompt": ""}])
+    full = run(*arguments(llama, tmp_path, "--output", "/dev/full"))
+    assert (full.status, "No space left" in full.last_line) == (1, True)
+    failed = run(*arguments(llama, tmp_path))
+    assert (failed.status, "2 of them are errors" in failed.last_line) == (1, True)

@@ -4,7 +4,7 @@ use crate::logging;
 use serde::Serialize;
 use std::{io::Write, ops::Deref, process::ExitCode};
 
-/// TGI's names, which people search their logs for, and two for `generate`.
+/// TGI's names, which people search their logs for, and from `Interrupted` on those of `generate`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub enum Name {
     ArgumentValidation,
@@ -17,6 +17,8 @@ pub enum Name {
     WebserverFailed,
     Interrupted,
     OutputError,
+    InputChanged,
+    RequestsFailed,
 }
 
 #[derive(Clone, Debug, Serialize)]

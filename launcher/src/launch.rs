@@ -26,11 +26,11 @@ pub struct Launch {
 }
 
 /// A model that has passed the check, and whose files are on this host.
-struct Prepared {
-    findings: Findings,
-    deployment: Deployment,
+pub struct Prepared {
+    pub findings: Findings,
+    pub deployment: Deployment,
     plan: MemoryPlan,
-    text: Text,
+    pub text: Text,
     /// What other hosts must agree with, if there are any.
     terms: HashMap<String, String>,
 }
@@ -44,10 +44,32 @@ impl Launch {
         queue_limit: usize,
         announce: impl FnOnce(&Service, &Sockets),
     ) -> Result<Infallible, Failure> {
+        let prepared = self.check(settings, app).await?;
+        self.serve(prepared, settings, app, queue_limit, announce).await
+    }
+
+    /// The first half of [`Self::run`], which starts no shard.
+    pub async fn check(&mut self, settings: &Settings, app: &App) -> Result<Prepared, Failure> {
         if let Some(cluster) = &settings.cluster {
             self.roster = Some(Roster::open(cluster, &app.status).await?);
         }
-        let Prepared { findings, deployment, plan, text, terms } = self.prepare(settings, app).await?;
+        self.prepare(settings, app).await
+    }
+
+    pub async fn identify(&mut self, prepared: &Prepared) -> Result<HashMap<String, String>, Failure> {
+        self.processes.identify(prepared.deployment.clone()).await
+    }
+
+    /// The second half of [`Self::run`].
+    pub async fn serve(
+        &mut self,
+        prepared: Prepared,
+        settings: &Settings,
+        app: &App,
+        queue_limit: usize,
+        announce: impl FnOnce(&Service, &Sockets),
+    ) -> Result<Infallible, Failure> {
+        let Prepared { findings, deployment, plan, text, terms } = prepared;
         text.chat.iter().for_each(Chat::log);
         let (sockets, roster) = (self.sockets.as_ref().expect("it was prepared"), self.roster.as_ref());
         roster.inspect(|roster| roster.admit_on(terms));

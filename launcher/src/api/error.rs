@@ -77,6 +77,13 @@ struct AnthropicDetails {
     message: String,
 }
 
+impl OpenAiError {
+    /// The message, if the same request could be answered later.
+    pub fn passing_cause(&self) -> Option<&str> {
+        matches!(self.error.http_status_code, 429 | 503).then_some(&self.error.message)
+    }
+}
+
 impl ApiError {
     pub fn new(status: StatusCode, kind: &'static str, message: impl Into<String>) -> Self {
         Self { status, kind, message: message.into(), field: None, overflow: None }

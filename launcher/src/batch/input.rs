@@ -1,88 +1,222 @@
-//! The lines of a batch's input.
+//! The lines of a batch's input, which must stay as they were when the run counted them.
 
 use crate::failure::{Failure, Name};
+use crc32fast::Hasher;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use std::{
     fs::File,
-    io::{self, BufRead, BufReader, Read, Seek},
+    io::{self, BufRead, BufReader, Read},
+    os::unix::fs::{FileExt, MetadataExt},
     path::{Path, PathBuf},
 };
 
+#[derive(Clone)]
 pub struct Line {
     /// From 1, as an editor counts.
     pub number: u64,
+    /// Cut a little past `--payload-limit`, where it is still seen to be too long.
     pub bytes: Vec<u8>,
+    /// These two are of the whole line, without the white space at its end.
+    pub length: usize,
+    pub checksum: Hasher,
 }
 
 impl Line {
-    /// Ties a record to the request and the model that it came from.
-    pub fn checksum(&self, model_id: &str) -> String {
-        format!("{:08x}", crc32fast::hash(&[model_id.trim_end_matches('/').as_bytes(), &self.bytes].concat()))
+    pub fn into_request(mut self) -> Vec<u8> {
+        self.bytes.truncate(self.length);
+        self.bytes
     }
 }
 
 pub struct Input {
     path: PathBuf,
+    /// The file itself, or a copy of what a pipe gave.
     file: File,
-    text: Box<dyn BufRead>,
-    longest: u64,
-    number: u64,
+    is_copy: bool,
+    stamp: Stamp,
+    counted: Tally,
+    lines: Lines,
+}
+
+/// A file's size and the time of its last change, which no program can set back.
+type Stamp = (u64, i64, i64);
+
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Tally {
+    requests: u64,
+    first_line: Option<u64>,
+    checksum: u32,
 }
 
 impl Input {
-    /// A line is cut a little past `longest` bytes, where it is still seen to be too long.
-    pub fn open(path: &Path, longest: usize) -> Result<Self, Failure> {
+    pub fn open(path: &Path, payload_limit: usize) -> Result<Self, Failure> {
         let open = || {
             let mut file = File::open(path)?;
-            // It is read twice, which a pipe cannot be.
-            if !file.metadata()?.is_file() {
+            // It is read more than once, which a pipe cannot be.
+            let is_copy = !file.metadata()?.is_file();
+            if is_copy {
                 let mut source = std::mem::replace(&mut file, tempfile::tempfile()?);
                 io::copy(&mut source, &mut file)?;
             }
-            Ok((from_start(&file)?, file))
+            let (stamp, counted) = (stamp(&file)?, tally(&file)?);
+            let lines = Lines::of(&file, payload_limit.saturating_add(2))?;
+            let other_format = other_format(&file, counted.requests)?;
+            Ok((Self { path: path.into(), file, is_copy, stamp, counted, lines }, other_format))
         };
-        let (text, file) = open().map_err(|error| unreadable(path, &error))?;
-        Ok(Self { path: path.into(), file, text, longest: (longest as u64).saturating_add(2), number: 0 })
+        match open().map_err(|error| unreadable(path, &error))? {
+            (input, None) => Ok(input),
+            (_, Some((what, hint))) => {
+                let cause = format!(
+                    "`--input {}` {what}, and must have one JSON object on each line",
+                    path.display()
+                );
+                Err(Failure::new(Name::ArgumentValidation, cause).with_hint(hint))
+            }
+        }
     }
 
-    /// Counts the requests, and goes back to the first.
-    pub fn count(&mut self) -> Result<u64, Failure> {
-        let mut count = 0;
-        while self.next()?.is_some() {
-            count += 1;
-        }
-        self.text = from_start(&self.file).map_err(|error| unreadable(&self.path, &error))?;
-        self.number = 0;
-        Ok(count)
+    pub fn requests(&self) -> u64 {
+        self.counted.requests
+    }
+
+    /// The number of the first line that is not blank.
+    pub fn first_line(&self) -> Option<u64> {
+        self.counted.first_line
     }
 
     /// The next line that is not blank.
     pub fn next(&mut self) -> Result<Option<Line>, Failure> {
-        self.read().map_err(|error| unreadable(&self.path, &error))
+        let line = self.lines.next().map_err(|error| unreadable(&self.path, &error))?;
+        // After the read, so that a line that is half old and half new is never answered.
+        let stamp = stamp(&self.file).map_err(|error| unreadable(&self.path, &error))?;
+        if std::mem::replace(&mut self.stamp, stamp) != stamp {
+            self.compare(tally(&self.file))?;
+        }
+        if line.is_none() || self.lines.read.requests >= self.counted.requests {
+            self.compare(Ok(self.lines.read))?;
+        }
+        Ok(line)
     }
 
-    fn read(&mut self) -> io::Result<Option<Line>> {
-        let mut bytes = Vec::new();
-        while self.text.by_ref().take(self.longest).read_until(b'\n', &mut bytes)? > 0 {
-            self.number += 1;
-            if bytes.len() as u64 == self.longest && !bytes.ends_with(b"\n") {
-                self.text.skip_until(b'\n')?;
-                return Ok(Some(Line { number: self.number, bytes }));
-            }
-            if !bytes.trim_ascii().is_empty() {
-                return Ok(Some(Line { number: self.number, bytes: bytes.trim_ascii_end().into() }));
-            }
-            bytes.clear();
+    /// An editor saves by putting another file in this one's place, which reading on does not notice.
+    pub fn finish(&self) -> Result<(), Failure> {
+        if self.is_copy || !self.path.is_file() {
+            return Ok(());
         }
-        Ok(None)
+        self.compare(File::open(&self.path).and_then(|file| tally(&file)))
+    }
+
+    fn compare(&self, found: io::Result<Tally>) -> Result<(), Failure> {
+        if found.map_err(|error| unreadable(&self.path, &error))? == self.counted {
+            return Ok(());
+        }
+        let cause = format!("`--input {}` changed during the run", self.path.display());
+        Err(Failure::new(Name::InputChanged, cause).with_hint(
+            "The saved records answer the lines as they were. Restore those, or give another `--output`",
+        ))
     }
 }
 
-/// Bytes that are not UTF-8 pass as they are, so that their line is refused rather than altered.
-fn from_start(mut file: &File) -> io::Result<Box<dyn BufRead>> {
-    file.rewind()?;
-    let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file.try_clone()?);
-    Ok(Box::new(BufReader::new(text)))
+fn stamp(file: &File) -> io::Result<Stamp> {
+    file.metadata().map(|found| (found.len(), found.ctime(), found.ctime_nsec()))
+}
+
+fn tally(file: &File) -> io::Result<Tally> {
+    let mut lines = Lines::of(file, 0)?;
+    while lines.next()?.is_some() {}
+    Ok(lines.read)
+}
+
+/// What the file is, and a hint, if it is plainly no JSON Lines. Single bad lines only get error records.
+fn other_format(file: &File, requests: u64) -> io::Result<Option<(&'static str, &'static str)>> {
+    const SEEN_BYTES: usize = 4096;
+    let mut lines = Lines::of(file, SEEN_BYTES)?;
+    while let Some(line) = lines.next()? {
+        let (is_first, is_cut) = (lines.read.requests == 1, line.length > SEEN_BYTES);
+        match line.bytes.trim_ascii() {
+            text @ [b'[', ..] if is_first && (requests == 1 || !(is_cut || text.ends_with(b"]"))) => {
+                return Ok(Some(("is a JSON array", "`jq -c '.[]'` writes its items one to a line")));
+            }
+            b"{" if is_first => {
+                return Ok(Some(("spreads an object over several lines", "`jq -c .` joins them")));
+            }
+            [b'{', ..] => return Ok(None),
+            [] if is_cut => return Ok(None),
+            _ => {}
+        }
+    }
+    let hint = r#"A line reads like {"prompt": "Hello", "max_tokens": 20}. Unpack a compressed file first"#;
+    Ok((requests > 0).then_some(("has no line that begins with `{`", hint)))
+}
+
+/// One pass over a file.
+struct Lines {
+    text: Box<dyn BufRead>,
+    kept_bytes: usize,
+    number: u64,
+    read: Tally,
+}
+
+impl Lines {
+    /// Bytes that are not UTF-8 pass as they are, so that their line is refused rather than altered.
+    fn of(file: &File, kept_bytes: usize) -> io::Result<Self> {
+        let bytes = FromStart { file: file.try_clone()?, offset: 0 };
+        let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
+        Ok(Self { text: Box::new(BufReader::new(text)), kept_bytes, number: 0, read: Tally::default() })
+    }
+
+    fn next(&mut self) -> io::Result<Option<Line>> {
+        while !self.text.fill_buf()?.is_empty() {
+            let line = self.read_line()?;
+            if line.length > 0 {
+                let mut all = Hasher::new_with_initial(self.read.checksum);
+                all.update(&line.number.to_le_bytes());
+                all.update(&line.checksum.clone().finalize().to_le_bytes());
+                self.read.checksum = all.finalize();
+                self.read.requests += 1;
+                self.read.first_line.get_or_insert(line.number);
+                return Ok(Some(line));
+            }
+        }
+        Ok(None)
+    }
+
+    fn read_line(&mut self) -> io::Result<Line> {
+        self.number += 1;
+        let mut line = Line { number: self.number, bytes: Vec::new(), length: 0, checksum: Hasher::new() };
+        let (mut seen_bytes, mut seen) = (0, Hasher::new());
+        loop {
+            let buffer = self.text.fill_buf()?;
+            let end = buffer.iter().position(|&byte| byte == b'\n');
+            let part = &buffer[..end.unwrap_or(buffer.len())];
+            let (text, space) = part.split_at(part.trim_ascii_end().len());
+            seen.update(text);
+            if !text.is_empty() {
+                line.length = seen_bytes + text.len();
+                line.checksum = seen.clone();
+            }
+            seen.update(space);
+            seen_bytes += part.len();
+            line.bytes.extend_from_slice(&part[..part.len().min(self.kept_bytes - line.bytes.len())]);
+            let used = end.map_or(buffer.len(), |end| end + 1);
+            self.text.consume(used);
+            if end.is_some() || used == 0 {
+                return Ok(line);
+            }
+        }
+    }
+}
+
+/// Reads at an offset of its own, since the clones of a descriptor share theirs.
+struct FromStart {
+    file: File,
+    offset: u64,
+}
+
+impl Read for FromStart {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.file.read_at(buffer, self.offset).inspect(|&read| self.offset += read as u64)
+    }
 }
 
 fn unreadable(path: &Path, error: &io::Error) -> Failure {

@@ -1,7 +1,12 @@
 //! `shardline generate`: a JSON Lines file of requests in, and one record for each out, in the same order.
 
+mod backlog;
+mod fingerprint;
 mod input;
 mod output;
+mod record;
+#[cfg(test)]
+mod tests;
 
 use crate::{
     api::{self, App, AppState},
@@ -13,14 +18,18 @@ use crate::{
     status::State,
     traces::Exporter,
 };
+use backlog::Backlog;
 use input::{Input, Line};
-use output::{Output, Record};
+use output::Output;
+use record::{Record, Run};
 use std::{collections::BTreeMap, path::PathBuf};
 use tokio::task::JoinSet;
-use tracing::{info, warn};
+use tracing::info;
 
-/// How much finished output may wait behind a slow line, before no further line is started.
-const MOST_WAITING_BYTES: usize = 64 << 20;
+/// No further line is read while those in flight are this long together. A longer line is answered alone.
+const MAX_OPEN_LINE_BYTES: usize = 4 << 20;
+/// The exit status when every request has its record, and some of the records but not all are errors.
+const SOME_ERRORS: u8 = 3;
 
 #[derive(clap::Args)]
 pub struct Files {
@@ -36,35 +45,34 @@ struct Batch {
     /// From the first line that has no record.
     input: Input,
     output: Output,
-    total: u64,
+    backlog: Backlog,
 }
 
 pub async fn generate(settings: Settings, files: Files) -> Result<(), Failure> {
     // Before the model is loaded, so that a wrong file costs no time.
     let mut input = Input::open(&files.input, settings.options.payload_limit)?;
-    let (total, output) = (input.count()?, Output::resume(&files, &settings.model_id, &mut input)?);
-    let mut batch = Batch { input, output, total };
-    if batch.output.records > 0 {
-        info!(
-            "`{}` already answers {} of the {total} requests",
-            files.output.display(),
-            batch.output.records
-        );
+    let output = Output::open(&files, &settings.model_id, &mut input)?;
+    let (total, path) = (input.requests(), files.output.display());
+    if output.records > 0 {
+        info!("`{path}` already answers {} of the {total} requests", output.records);
     }
-    if batch.output.records < total {
-        run(settings, &mut batch).await.map_err(|failure| {
-            let saved = format!(
-                "{} of {total} records are saved; the same command goes on from there.",
-                batch.output.records
-            );
-            failure.with(|facts| facts.details.extend((batch.output.records > 0).then_some(saved)))
-        })?;
-    }
-    info!("`{}` holds {total} records", files.output.display());
-    if let Some(first) = batch.output.first_error {
-        warn!("{} of them are errors; the first is for line {first}", batch.output.errors);
-    }
-    Ok(())
+    let mut batch = Batch { input, output, backlog: Backlog::beside(&files.output) };
+    let outcome = if total > 0 { run(settings, &mut batch).await } else { Ok(()) };
+    let Output { records, errors, first_error, .. } = batch.output;
+    outcome.map_err(|failure| {
+        let is_refused = matches!(failure.name, Name::ArgumentValidation | Name::InputChanged);
+        let can_go_on = records > 0 && !is_refused && !failure.permanent;
+        let saved = format!("{records} of {total} records are saved; the same command goes on from there.");
+        failure.with(|facts| facts.details.extend(can_go_on.then_some(saved)))
+    })?;
+    info!("`{path}` holds {records} records");
+    let Some(first) = first_error else { return Ok(()) };
+    let cause = format!(
+        "`{path}` holds {records} records, and {errors} of them are errors; the first is for line {first}"
+    );
+    Err(Failure::new(Name::RequestsFailed, cause)
+        .with_hint("Each of those records has its reason in `error.message`")
+        .with(|facts| facts.status = if errors < records { SOME_ERRORS } else { 1 }))
 }
 
 async fn run(mut settings: Settings, batch: &mut Batch) -> Result<(), Failure> {
@@ -76,9 +84,7 @@ async fn run(mut settings: Settings, batch: &mut Batch) -> Result<(), Failure> {
     let outcome = tokio::select! {
         biased;
         name = signals.next() => Err(Failure::new(Name::Interrupted, format!("{name} came before the last record was written"))),
-        // The lines in flight are counted instead of their generations, of which each may have several.
-        failure = launch.run(&settings, &app, usize::MAX, |_, _| {}) => failure.map(|never| match never {}),
-        outcome = batch.answer_all(&app) => outcome,
+        outcome = batch.complete(&settings, &app, &mut launch) => outcome,
     };
     launch.stop(&app, &outcome).await;
     exporter.flush().await;
@@ -86,35 +92,89 @@ async fn run(mut settings: Settings, batch: &mut Batch) -> Result<(), Failure> {
 }
 
 impl Batch {
-    async fn answer_all(&mut self, app: &App) -> Result<(), Failure> {
+    async fn complete(&mut self, settings: &Settings, app: &App, launch: &mut Launch) -> Result<(), Failure> {
+        let prepared = launch.check(settings, app).await?;
+        let fingerprint = fingerprint::of(settings, &prepared, &launch.identify(&prepared).await?);
+        let requests = self.input.requests();
+        // A full output needs no shards, but passes for this model's only if it is.
+        let needs_shards = self.output.records < requests;
+        let answering = async {
+            let fingerprint = fingerprint.await?;
+            self.output.go_on(&fingerprint)?;
+            if needs_shards {
+                self.answer_all(app, Run { requests, fingerprint }).await?;
+            }
+            self.output.finish()?;
+            self.input.finish()
+        };
+        tokio::select! {
+            biased;
+            // The lines in flight are counted instead of their generations, of which each may have several.
+            failure = launch.serve(prepared, settings, app, usize::MAX, |_, _| {}), if needs_shards => failure.map(|never| match never {}),
+            outcome = answering => outcome,
+        }
+    }
+
+    async fn answer_all(&mut self, app: &App, run: Run) -> Result<(), Failure> {
         let _ = app.status.subscribe().wait_for(|status| status.state != State::Starting).await;
-        let (mut running, mut waiting, mut waiting_bytes) =
-            (JoinSet::new(), BTreeMap::<u64, Record>::new(), 0);
-        let (mut started, mut progress) = (self.output.records, Progress::default());
+        let (mut running, mut open_bytes) = (JoinSet::new(), 0);
+        // By their place in the output, the lines that wait until nothing else is in flight.
+        let mut alone = BTreeMap::new();
+        let (mut next_place, mut progress) = (self.output.records, Progress::default());
         loop {
-            progress.count("Generating", self.output.records + waiting.len() as u64, self.total);
+            progress.count("Generating", self.output.records + self.backlog.len() as u64, run.requests);
             while running.len() < app.options.max_concurrent_requests
-                && waiting_bytes < MOST_WAITING_BYTES
+                && open_bytes < MAX_OPEN_LINE_BYTES
+                && alone.is_empty()
+                && !self.backlog.is_full()
                 && let Some(line) = self.input.next()?
             {
-                running.spawn(answer(app.clone(), started, line));
-                started += 1;
+                if line.bytes.len() > MAX_OPEN_LINE_BYTES {
+                    alone.insert(next_place, line);
+                } else {
+                    open_bytes += line.bytes.len();
+                    let (place, answering) = (next_place, answer(app.clone(), run.clone(), line.clone()));
+                    running.spawn(async move { (place, line, answering.await) });
+                }
+                next_place += 1;
             }
-            let Some(finished) = running.join_next().await else { return self.output.finish() };
-            let (place, record) =
-                finished.map_err(|panic| Failure::new(Name::WebserverFailed, panic.to_string()))?;
-            waiting_bytes += record.text.len();
-            waiting.insert(place, record);
-            while let Some(record) = waiting.remove(&self.output.records) {
-                waiting_bytes -= record.text.len();
-                self.output.write(&record)?;
+            if let Some(finished) = running.join_next().await {
+                let (place, line, outcome) =
+                    finished.map_err(|panic| Failure::new(Name::WebserverFailed, panic.to_string()))?;
+                open_bytes -= line.bytes.len();
+                match outcome {
+                    Ok(record) => self.save(place, record).await?,
+                    Err(_) => _ = alone.insert(place, line),
+                }
+            } else if let Some((place, line)) = alone.pop_first() {
+                self.save(place, answer(app.clone(), run.clone(), line).await?).await?;
+            } else {
+                return Ok(());
             }
         }
     }
+
+    async fn save(&mut self, place: u64, record: Record) -> Result<(), Failure> {
+        if place > self.output.records {
+            return self.backlog.put(place, record);
+        }
+        self.output.write(record).await?;
+        while let Some(record) = self.backlog.take(self.output.records)? {
+            self.output.write(record).await?;
+        }
+        Ok(())
+    }
 }
 
-async fn answer(app: App, place: u64, line: Line) -> (u64, Record) {
-    let (number, checksum) = (line.number, line.checksum(&app.model_id));
-    let (custom_id, answer) = api::answer_line(&app, line.bytes).await;
-    (place, Record::new(number, checksum, custom_id, answer))
+/// Fails if the server is only too busy for the line. That gets no record, since a record is for good.
+async fn answer(app: App, run: Run, line: Line) -> Result<Record, Failure> {
+    let (number, checksum) = (line.number, line.checksum.clone());
+    let (custom_id, answer) = api::answer_line(&app, line.into_request()).await;
+    if let Some(cause) = answer.as_ref().err().and_then(|error| error.passing_cause()) {
+        return Err(Failure::new(
+            Name::WebserverFailed,
+            format!("line {number} cannot be answered now: {cause}"),
+        ));
+    }
+    Ok(run.record(number, checksum, custom_id, answer))
 }

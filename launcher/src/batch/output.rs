@@ -1,70 +1,58 @@
-//! A batch's records. The file is its own journal: it always answers the input's first so many requests.
+//! A batch's output. The file is its own journal: it always answers the input's first so many requests.
 
-use super::{Files, input::Input};
+use super::{
+    Files, fingerprint,
+    input::Input,
+    record::{self, Found, Record, Saved},
+};
 use crate::failure::{Failure, Name};
-use serde::{Deserialize, Serialize, de::IgnoredAny};
-use serde_json::{Value, json};
 use std::{
-    fs::{self, File, TryLockError},
-    io::{self, BufRead, BufReader, Write},
+    fs::{self, File, Metadata, TryLockError},
+    io::{self, BufRead, BufReader, Read, Write},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+    sync::Arc,
 };
-
-pub struct Record {
-    line: u64,
-    is_error: bool,
-    pub text: String,
-}
-
-#[derive(Deserialize)]
-struct Saved {
-    line: u64,
-    checksum: String,
-    error: Option<IgnoredAny>,
-}
-
-impl Record {
-    pub fn new(
-        line: u64,
-        checksum: String,
-        custom_id: Option<Value>,
-        answer: Result<Value, impl Serialize>,
-    ) -> Self {
-        let (is_error, mut record) = (answer.is_err(), serde_json::Map::new());
-        record.insert("line".into(), line.into());
-        record.extend(custom_id.map(|id| ("custom_id".into(), id)));
-        if let Value::Object(reply) = answer.unwrap_or_else(|error| json!(error)) {
-            record.extend(reply);
-        }
-        record.insert("checksum".into(), checksum.into());
-        Self { line, is_error, text: crate::text::json_line(&record) + "\n" }
-    }
-}
+use tracing::warn;
 
 pub struct Output {
     path: PathBuf,
-    file: File,
+    file: Arc<File>,
+    /// Absent for a pipe or a terminal, which has no past.
+    identity: Option<(u64, u64)>,
+    /// Where the last whole record ends.
+    bytes: u64,
+    lacks_line_end: bool,
+    /// That of the saved records. Version 1 has none.
+    fingerprint: Option<String>,
     pub records: u64,
     pub errors: u64,
     pub first_error: Option<u64>,
 }
 
 impl Output {
-    /// Moves `input` past the lines that have their records. A file with anything else in it is left alone.
-    pub fn resume(files: &Files, model_id: &str, input: &mut Input) -> Result<Self, Failure> {
+    /// Moves `input` past the lines that have their records. Only [`Self::go_on`] changes the file.
+    pub fn open(files: &Files, model_id: &str, input: &mut Input) -> Result<Self, Failure> {
         let path = &files.output;
-        let identity = |path: &Path| {
-            fs::metadata(path).ok().filter(|found| found.is_file()).map(|found| (found.dev(), found.ino()))
-        };
-        if identity(path).is_some_and(|output| Some(output) == identity(&files.input)) {
+        let existing = identity(fs::metadata(path));
+        if existing.is_some() && existing == identity(fs::metadata(&files.input)) {
             return Err(refusal(path, "is the input file"));
         }
         let file =
             File::options().append(true).create(true).open(path).map_err(|error| unwritable(path, &error))?;
-        let mut output = Self { path: path.clone(), file, records: 0, errors: 0, first_error: None };
-        // A pipe or a terminal has no past.
-        if identity(path).is_some() {
+        let mut output = Self {
+            path: path.clone(),
+            identity: identity(file.metadata()),
+            file: file.into(),
+            bytes: 0,
+            lacks_line_end: false,
+            fingerprint: None,
+            records: 0,
+            errors: 0,
+            first_error: None,
+        };
+        if output.identity.is_some() {
+            // On a file system without locks, `write` still notices another run.
             if let Err(TryLockError::WouldBlock) = output.file.try_lock() {
                 return Err(refusal(path, "is being written by another run"));
             }
@@ -75,46 +63,128 @@ impl Output {
 
     fn read_back(&mut self, model_id: &str, input: &mut Input) -> Result<(), Failure> {
         let path = &self.path.clone();
-        let mut saved = BufReader::new(File::open(path).map_err(|error| unwritable(path, &error))?);
-        let (mut bytes, mut whole_bytes) = (Vec::new(), 0);
-        while saved.read_until(b'\n', &mut bytes).map_err(|error| unwritable(path, &error))? > 0 {
-            let place = self.records + 1;
-            let record = serde_json::from_slice::<Saved>(&bytes).ok().filter(|_| bytes.ends_with(b"\n"));
-            match record {
-                Some(record) => {
-                    if input.next()?.is_none_or(|line| line.checksum(model_id) != record.checksum) {
-                        return Err(refusal(
-                            path,
-                            &format!("is for another input or `--model-id`, from its record {place} on"),
-                        ));
+        let failed = |error| unwritable(path, &error);
+        let mut file = BufReader::new(File::open(path).map_err(failed)?);
+        while !file.fill_buf().map_err(failed)?.is_empty() {
+            match record::read(&mut file).map_err(failed)? {
+                Found::Record { saved, bytes, has_line_end } => {
+                    self.accept(saved, model_id, input)?;
+                    self.bytes += bytes + u64::from(has_line_end);
+                    self.lacks_line_end = !has_line_end;
+                    if has_line_end {
+                        continue;
                     }
-                    self.note(record.line, record.error.is_some());
                 }
-                None if is_torn(&bytes) => {
-                    return self.file.set_len(whole_bytes).map_err(|error| unwritable(path, &error));
-                }
-                None => {
+                Found::Torn { .. } if self.records > 0 => {}
+                // With no record before it, only its own bytes can show that the file is ours.
+                Found::Torn { head }
+                    if input.first_line().is_some_and(|line| record::could_begin(&head, line))
+                        && file.by_ref().bytes().all(|byte| matches!(byte, Ok(0))) => {}
+                Found::Torn { .. } | Found::Other => {
+                    let place = self.records + 1;
                     return Err(refusal(
                         path,
                         &format!("exists, and its line {place} is no record of `generate`"),
                     ));
                 }
             }
-            whole_bytes += std::mem::take(&mut bytes).len() as u64;
+            break;
         }
         Ok(())
     }
 
-    pub fn write(&mut self, record: &Record) -> Result<(), Failure> {
-        self.file.write_all(record.text.as_bytes()).map_err(|error| unwritable(&self.path, &error))?;
-        self.note(record.line, record.is_error);
+    fn accept(&mut self, saved: Saved, model_id: &str, input: &mut Input) -> Result<(), Failure> {
+        let (place, requests) = (self.records + 1, input.requests());
+        let began_with = saved.requests.unwrap_or(place);
+        let what = if let Some(version) = saved.version.filter(|&version| version != record::VERSION) {
+            format!("has records of version {version}, and this release writes version {}", record::VERSION)
+        } else if input.next()?.is_some_and(|line| !saved.answers(&line, model_id)) {
+            let or_model = if saved.version.is_none() { " or `--model-id`" } else { "" };
+            format!("is for another input{or_model}, from its record {place} on")
+        } else if began_with.max(place) > requests {
+            format!(
+                "is for an input of at least {} requests, and this one has {requests}",
+                began_with.max(place)
+            )
+        } else if self.fingerprint.is_some() && self.fingerprint != saved.fingerprint {
+            format!("holds the answers of two models, from its record {place} on")
+        } else {
+            self.fingerprint = saved.fingerprint;
+            self.note(saved.line, saved.error.is_some());
+            return Ok(());
+        };
+        Err(refusal(&self.path, &what))
+    }
+
+    /// Refuses a model that would answer otherwise than the saved records' did. Then cuts off a torn record.
+    pub fn go_on(&mut self, fingerprint: &str) -> Result<(), Failure> {
+        match &self.fingerprint {
+            Some(saved) if saved != fingerprint => {
+                let what = format!("was begun with {}", fingerprint::difference(saved, fingerprint));
+                return Err(refusal(&self.path, &what).with_hint(
+                    "Nothing was changed; go on with the same model and flags, or give another `--output`",
+                ));
+            }
+            None if self.records > 0 => warn!(
+                "The saved records are of version 1, which does not say what weights and flags they came from"
+            ),
+            _ => {}
+        }
+        if self.identity.is_some() && self.file.metadata().is_ok_and(|found| found.len() > self.bytes) {
+            self.file.set_len(self.bytes).map_err(|error| unwritable(&self.path, &error))?;
+        }
+        if std::mem::take(&mut self.lacks_line_end) {
+            self.append(b"\n")?;
+        }
         Ok(())
     }
 
-    /// Some file systems report a full disk only now.
+    pub async fn write(&mut self, record: Record) -> Result<(), Failure> {
+        let Record { line, is_error, text } = record;
+        if self.identity.is_some() {
+            self.append(&text)?;
+            // Whatever a power cut leaves of the later records, the first then shows that the file is ours.
+            if self.records == 0 {
+                self.file.sync_data().map_err(|error| unwritable(&self.path, &error))?;
+            }
+        } else {
+            // A pipe's reader may stall, and signals must still be heard.
+            let pipe = self.file.clone();
+            let written = tokio::task::spawn_blocking(move || (&*pipe).write_all(&text)).await;
+            written.expect("writing does not panic").map_err(|error| unwritable(&self.path, &error))?;
+        }
+        self.note(line, is_error);
+        Ok(())
+    }
+
+    fn append(&mut self, bytes: &[u8]) -> Result<(), Failure> {
+        self.check_untouched(self.file.metadata())?;
+        if let Err(error) = (&*self.file).write_all(bytes) {
+            // A full disk takes a part of the record, over which a reader of the file would stumble.
+            let _ = self.file.set_len(self.bytes);
+            return Err(unwritable(&self.path, &error));
+        }
+        self.bytes += bytes.len() as u64;
+        Ok(())
+    }
+
     pub fn finish(&self) -> Result<(), Failure> {
-        let is_file = self.file.metadata().is_ok_and(|found| found.is_file());
-        if is_file { self.file.sync_all().map_err(|error| unwritable(&self.path, &error)) } else { Ok(()) }
+        if self.identity.is_none() {
+            return Ok(());
+        }
+        // Some file systems report a full disk only now.
+        self.file.sync_all().map_err(|error| unwritable(&self.path, &error))?;
+        self.check_untouched(fs::metadata(&self.path))
+    }
+
+    fn check_untouched(&self, found: io::Result<Metadata>) -> Result<(), Failure> {
+        let has_our_length = found.as_ref().is_ok_and(|found| found.len() == self.bytes && found.nlink() > 0);
+        if has_our_length && identity(found) == self.identity {
+            return Ok(());
+        }
+        let cause =
+            format!("`--output {}` was changed, moved or removed during the run", self.path.display());
+        Err(Failure::new(Name::OutputError, cause).with(|facts| facts.permanent = true))
     }
 
     fn note(&mut self, line: u64, is_error: bool) {
@@ -126,9 +196,8 @@ impl Output {
     }
 }
 
-/// The start of a record, which a run was killed in the middle of writing.
-fn is_torn(bytes: &[u8]) -> bool {
-    !bytes.ends_with(b"\n") && bytes.iter().zip(br#"{"line":"#).all(|(found, expected)| found == expected)
+fn identity(found: io::Result<Metadata>) -> Option<(u64, u64)> {
+    found.ok().filter(Metadata::is_file).map(|found| (found.dev(), found.ino()))
 }
 
 fn refusal(path: &Path, what: &str) -> Failure {

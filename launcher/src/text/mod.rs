@@ -34,6 +34,8 @@ pub struct Text {
     pub end_ids: Vec<u32>,
     /// From `generation_config.json`, by the names of the request's fields.
     pub sampling_defaults: HashMap<String, f64>,
+    /// Of the tokenizer and the templates, whatever files they came from.
+    pub checksum: u32,
 }
 
 impl Text {
@@ -93,8 +95,16 @@ impl Text {
             );
         }
         let grammars = Grammars::new(vocabulary.clone(), model_vocabulary, &end_ids);
-        Ok(Self { vocabulary, chat, grammars, end_ids, sampling_defaults: files.sampling_defaults.clone() })
+        let sampling_defaults = files.sampling_defaults.clone();
+        Ok(Self { vocabulary, chat, grammars, end_ids, sampling_defaults, checksum: checksum(files) })
     }
+}
+
+fn checksum(files: &TextFiles) -> u32 {
+    let tokenizer = crc32fast::hash(files.tokenizer_json.as_bytes());
+    let templates = [&files.chat_template, &files.tool_template, &files.response_template];
+    let special_tokens = std::collections::BTreeMap::from_iter(&files.special_tokens);
+    crc32fast::hash(json_line(&(tokenizer, templates, special_tokens)).as_bytes())
 }
 
 /// JSON allows these three characters raw, but Python takes them for line ends.
