@@ -24,6 +24,7 @@ pub struct InFlight {
     /// By rank, if the step was timed.
     pub timings: Vec<(u32, shard::Timing)>,
     answer: Option<shard::StepResult>,
+    awaits_masks: bool,
     ranks_left: usize,
 }
 
@@ -59,6 +60,7 @@ impl Links {
             shard::Step { generation: self.generation, number, entries, masks: None, freed_slots, timed };
         self.broadcast(&step, message);
         self.in_flight.push_back(InFlight {
+            awaits_masks: step.entries.iter().any(|entry| entry.mask_follows),
             step,
             sent: Instant::now(),
             timings: Vec::new(),
@@ -70,6 +72,7 @@ impl Links {
     /// Sends the masks that the oldest step in flight waits for, once `settle` has put them into its entries.
     pub fn send_masks(&mut self, settle: impl FnOnce(&mut Step)) {
         settle(&mut self.in_flight[0].step);
+        self.in_flight[0].awaits_masks = false;
         let step = &self.in_flight[0].step;
         let masks = Some(wire::masks(step));
         let message =
@@ -112,6 +115,9 @@ impl Links {
             (flight.step.number, flight.step.entries.len()) == (answer.number, answer.outcomes.len())
         };
         let flight = self.in_flight.iter_mut().find(awaited).ok_or("it answered a step that was not sent")?;
+        if flight.awaits_masks {
+            return Err("it answered a step before it had the step's masks".into());
+        }
         // Each rank feeds its own sample to the next step, so a disagreement would corrupt the answer.
         if flight.answer.as_ref().is_some_and(|first| !sampled(first).eq(sampled(&answer))) {
             return Err("it sampled other tokens than another rank did".into());

@@ -188,11 +188,9 @@ struct Driver {
 impl Driver {
     async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
         loop {
-            if self.gathering.is_none() {
+            self.send_steps();
+            while self.send_masks() {
                 self.send_steps();
-                while self.send_masks() {
-                    self.send_steps();
-                }
             }
             self.publish();
             let links = self.links.as_mut().filter(|_| self.on_broken.is_some());
@@ -268,7 +266,8 @@ impl Driver {
     }
 
     fn send_steps(&mut self) {
-        let Some(links) = self.links.as_mut().filter(|_| self.on_broken.is_some()) else { return };
+        let may_send = self.on_broken.is_some() && self.gathering.is_none();
+        let Some(links) = self.links.as_mut().filter(|_| may_send) else { return };
         let mut began = Instant::now();
         while let Some(step) = self.scheduler.plan() {
             for admitted in step.entries.iter().filter(|entry| entry.admission.is_some()) {
@@ -286,7 +285,8 @@ impl Driver {
         }
     }
 
-    /// Sends the masks that a step waits for, once all are there or patience has run out. Returns whether it did.
+    /// Sends the masks that a step waits for, once all are there or patience has run out. Returns whether
+    /// it sent them.
     fn send_masks(&mut self) -> bool {
         let links =
             self.links.as_mut().filter(|_| self.on_broken.is_some() && self.scheduler.masks_are_due());

@@ -45,7 +45,8 @@ pub fn settings_size(sampling: &shard::Sampling, bans: &ModelBans) -> usize {
 }
 
 pub fn outcome(outcome: shard::Outcome) -> Outcome {
-    let tokens = |tokens: Vec<shard::Token>| tokens.into_iter().map(token).collect();
+    // `into_iter` would reuse the message's larger buffer, and a scored prompt's tokens are kept for long.
+    let tokens = |mut tokens: Vec<shard::Token>| tokens.drain(..).map(token).collect();
     match outcome.error.is_empty() {
         true => Ok(Produced { scored: tokens(outcome.scored), sampled: tokens(outcome.tokens) }),
         false => Err(outcome.error),

@@ -15,7 +15,8 @@ pub struct Waiting {
     pub uncached: usize,
     /// Present if the sequence did not fit when it was last tried.
     pub shortage: Option<Shortage>,
-    /// Present once its turn has come and it could not be admitted. Ids above this one have overtaken it since.
+    /// Present once its turn has come and it could not be admitted. Running sequences with a higher id than
+    /// this have overtaken it since.
     pub last_ahead: Option<SequenceId>,
 }
 

@@ -17,7 +17,8 @@ use std::collections::BTreeMap;
 const OLDEST_SHARE: usize = 4;
 /// A step looks past at most so many waiting sequences that it cannot admit.
 const MAX_PASSED_OVER: usize = 64;
-/// A long prompt that does not fit is looked up in the prefix cache so rarely that it costs no more than this.
+/// A prompt that does not fit is looked up in the prefix cache again only now and then. On average, a step
+/// looks up no more of its blocks than this.
 const BLOCKS_LOOKED_UP_PER_STEP: usize = 64;
 /// An admission carries all of a sequence's tokens and settings to each shard, however few it computes. Once
 /// a step carries this many tokens' worth, a few megabytes, large admissions wait for the next.
@@ -26,7 +27,6 @@ pub const MAX_ADMISSION_SIZE: usize = 1 << 18;
 /// The number of tokens that each sequence of a step may compute.
 pub type Shares = BTreeMap<SequenceId, usize>;
 
-#[derive(PartialEq)]
 enum Attempt {
     Admitted,
     /// It now follows a leader, or has a later rank.

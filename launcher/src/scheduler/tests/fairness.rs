@@ -229,8 +229,8 @@ proptest! {
         let flood = |world: &mut World| {
             while world.submit(prompt_of(10 + world.requests.len() as u32, length, max_new_tokens)).is_ok() {}
         };
-        // Its chunks at a quarter of what decoding leaves, after the ends of the answer before it and of those
-        // that overtook it.
+        // Its chunks at a quarter of what decoding leaves, after the answer before it and those that
+        // overtook it have ended.
         let bound = 180 / ((STEP_TOKENS - sequences) / 4) + 2 * (max_new_tokens + 8);
         for id in ids {
             prop_assert!(steps_until_first_token(&mut world, id, flood) <= bound);

@@ -329,6 +329,7 @@ proptest! {
             1 => (1..20usize).prop_map(RotaryLimit::Dynamic),
         ]),
         queues_behind_chunks in any::<bool>(),
+        offloaded in prop::bool::weighted(0.1),
         actions in prop::collection::vec(action(), 1..200),
     ) {
         let mut pools = vec![(Kind::Full, blocks)];
@@ -337,6 +338,7 @@ proptest! {
         let mut world = World::with_pools(sequences, step_tokens, &pools).with_rotary(rotary);
         world.scheduler.limits.rounds = rounds;
         world.scheduler.limits.queues_behind_chunks = queues_behind_chunks;
+        world.scheduler.limits.offloaded = offloaded;
         if let Some(guesses) = guesses {
             world = world.sharing(guesses);
         }
