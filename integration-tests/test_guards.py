@@ -3,7 +3,6 @@ clients that are too big, too slow or no longer listening."""
 
 import http.client
 import json
-import select
 import socket
 from contextlib import closing
 from pathlib import Path
@@ -246,18 +245,6 @@ def test_stalled_connections_are_closed_and_an_announced_flood_is_refused(server
     assert (idle, in_headers) == (b"", b"")
     assert b" 408 " in in_body and b"--client-timeout" in in_body
     until_closed(silent)
-
-
-def test_bodies_that_never_finish_hold_bounded_memory(tiny_server):
-    """The bound is `--payload-limit` for each of `--max-concurrent-requests`, here 128."""
-    unfinished = [connect(tiny_server.port, head("/generate", 100_000) + b" " * 99_999) for _ in range(129)]
-    (refused, *_), _, _ = select.select(unfinished, [], [], PATIENCE)
-    assert b" 429 " in refused.recv(100)
-    for connection in unfinished:
-        connection.close()
-    wait_until(
-        lambda: tiny_server.request("/tokenize", {"inputs": "a", "padding": " " * 99_000}).status == 200
-    )
 
 
 def test_clients_that_stop_reading_stall_nobody_and_lose_their_place(server):

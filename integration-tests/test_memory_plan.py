@@ -60,6 +60,18 @@ def test_a_context_that_does_not_fit_shrinks_to_the_cache(own_llama):
     assert "of the model's 1000000000 tokens: no more fit" in ended.stderr
 
 
+def test_a_context_that_fits_is_granted_and_requests_get_what_is_left(own_llama):
+    edit_json(own_llama / "config.json", max_position_embeddings=2_000_000)
+    flags = ["--max-cpu-memory", "1500MB", "--max-batch-size", 4, "--max-request-memory", "50MB"]
+    report, ended = plan_of(*model_flags(own_llama, *flags))
+    plan = report["plan"]
+    assert report["settings"]["max_total_tokens"] == 2_000_000 and "no more fit" not in ended.stderr
+    assert plan["ranks"][0]["cache_bytes"] > plan["budget_bytes"] / 3
+    assert (plan["request_bytes"], plan["spare_request_bytes"]) == (50_000_000, 0)
+    plan = plan_of(*model_flags(own_llama, "--max-cpu-memory", "1GB", "--max-total-tokens", 4096))[0]["plan"]
+    assert plan["total_bytes"] + plan["spare_request_bytes"] == plan["budget_bytes"]
+
+
 @pytest.fixture(scope="module")
 def llama_70b(tmp_path_factory):
     """True headers, in a sparse file."""

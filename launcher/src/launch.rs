@@ -73,6 +73,7 @@ impl Launch {
         text.chat.iter().for_each(Chat::log);
         let (sockets, roster) = (self.sockets.as_ref().expect("it was prepared"), self.roster.as_ref());
         roster.inspect(|roster| roster.admit_on(terms));
+        app.grant((plan.request_bytes + plan.spare_request_bytes) as usize, deployment.shards as usize);
         app.status.send_modify(|status| status.reason = "loading the weights".into());
         let mut supervisor = Supervisor::new(
             &mut self.processes,

@@ -32,14 +32,9 @@ pub async fn serve(settings: Settings) -> Result<(), Failure> {
     let (app, connections) =
         (AppState::new(settings.model_id.clone(), settings.options.clone()), Connections::default());
     let routes = api::guard(api::router(app.clone()), &app, address);
-    connections.serve(listener, Protocol::Http, routes, app.options.client_timeout);
+    connections.serve(listener, Protocol::Http, routes, app.clone());
     if let Some((listener, address)) = grpc {
-        connections.serve(
-            listener,
-            Protocol::Grpc,
-            api::grpc::router(app.clone()),
-            app.options.client_timeout,
-        );
+        connections.serve(listener, Protocol::Grpc, api::grpc::router(app.clone()), app.clone());
         info!("Listening for gRPC on {address}");
     }
     info!("Listening on http://{address}");
@@ -75,7 +70,7 @@ pub async fn work(settings: Settings) -> Result<(), Failure> {
     let (app, connections) =
         (AppState::new(settings.model_id.clone(), settings.options.clone()), Connections::default());
     let routes = api::guard(api::worker_router(app.clone()), &app, address);
-    connections.serve(listener, Protocol::Http, routes, app.options.client_timeout);
+    connections.serve(listener, Protocol::Http, routes, app.clone());
     info!("Listening on http://{address}, for probes and metrics only");
 
     let leave = async {

@@ -1,9 +1,10 @@
 //! The requests' share of memory. Work takes its bytes from the share before it starts, and waits if they are
 //! not free.
 //!
-//! Each request has an [`Account`], and takes a [`Lease`] for each stage of its work. Three rules decide who goes on:
+//! Each request has an [`Account`], and takes a [`Lease`] for each stage of its work. These rules decide who goes on:
 //!
-//! - A request must leave a third of its own size free, so there is always room for a much smaller one.
+//! - A quarter of the share is for answers that have begun, and that grow.
+//! - A new request must also leave a third of its own size free, so there is always room for a much smaller one.
 //! - Answers that have begun come first, and then the oldest request. Others that fit may overtake it, but not for ever.
 //! - If all who hold memory are waiting for more, the youngest of them is refused.
 
@@ -52,6 +53,13 @@ impl fmt::Display for Shortage {
 
 #[derive(Clone)]
 pub struct Share(Arc<Mutex<Ledger>>);
+
+#[derive(Debug, PartialEq)]
+pub struct Usage {
+    pub capacity: usize,
+    pub used: usize,
+    pub waiters: usize,
+}
 
 /// One request's part of the share.
 #[derive(Clone)]
@@ -122,10 +130,9 @@ impl Share {
         Account(Arc::new(Holder { share: self.clone(), id }))
     }
 
-    /// The capacity, the bytes in use and the number of waiters.
-    pub fn usage(&self) -> (usize, usize, usize) {
+    pub fn usage(&self) -> Usage {
         let ledger = self.ledger();
-        (ledger.capacity, ledger.used, ledger.waiters.len())
+        Usage { capacity: ledger.capacity, used: ledger.used, waiters: ledger.waiters.len() }
     }
 
     fn ledger(&self) -> MutexGuard<'_, Ledger> {
@@ -175,7 +182,7 @@ impl Account {
         self.ledger().balance(self.0.id).is_answering = true;
     }
 
-    /// The most that one request may hold.
+    /// The most that one request may hold before it is answered.
     pub fn limit(&self) -> usize {
         self.ledger().limit()
     }
@@ -243,11 +250,13 @@ impl Lease {
         }
         let (account, bytes) = (self.account.0.id, total - self.bytes);
         let mut ledger = self.account.ledger();
-        let (needed, limit) = (ledger.balance(account).held.saturating_add(bytes), ledger.limit());
+        let Balance { held, is_answering, .. } = *ledger.balance(account);
+        let (needed, limit) =
+            (held.saturating_add(bytes), if is_answering { ledger.capacity } else { ledger.limit() });
         if needed > limit {
             return Err(Shortage::Never { needed, limit });
         }
-        let rank = Rank { is_new: !ledger.balance(account).is_answering, account, ticket: ledger.next_id() };
+        let rank = Rank { is_new: !is_answering, account, ticket: ledger.next_id() };
         let (sender, verdict) = oneshot::channel();
         ledger.balance(account).waits += 1;
         ledger.waiters.insert(rank, Waiter { bytes, overtakes: 0, verdict: sender });
@@ -287,7 +296,7 @@ impl Drop for Wait {
 
 impl Ledger {
     fn limit(&self) -> usize {
-        self.capacity / 4 * 3
+        self.capacity / 2
     }
 
     fn next_id(&mut self) -> u64 {
@@ -313,7 +322,8 @@ impl Ledger {
             let Waiter { bytes, overtakes, .. } = self.waiters[&rank];
             let size = self.balances[&rank.account].held + bytes;
             let is_tiny = size <= self.capacity / 64;
-            if self.used + bytes + size / 3 <= self.capacity && (is_tiny || !is_barred) {
+            let left_free = if rank.is_new { self.capacity / 4 + size / 3 } else { 0 };
+            if self.used + bytes + left_free <= self.capacity && (is_tiny || !is_barred) {
                 self.decide(rank, Ok(()));
                 for earlier in passed_over.iter().filter(|_| !is_tiny) {
                     self.waiters.entry(*earlier).and_modify(|waiter| waiter.overtakes += 1);
@@ -355,5 +365,110 @@ impl Ledger {
             }
         }
         let _ = waiter.verdict.send(verdict);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use futures_util::{FutureExt, future::join_all};
+    use std::{cell::Cell, pin::pin};
+    use tokio::task::yield_now;
+
+    fn taken(share: &Share, bytes: usize) -> Lease {
+        share.open().take(bytes).now_or_never().expect("it need not wait").unwrap()
+    }
+
+    #[test]
+    fn what_cannot_fit_alone_is_refused_at_once_with_both_sizes() {
+        let refused = Share::new(1000, 8).open().take(501).now_or_never().unwrap();
+        assert_eq!(refused.err(), Some(Shortage::Never { needed: 501, limit: 500 }));
+    }
+
+    #[test]
+    fn a_large_request_waits_and_a_small_one_goes_past_it() {
+        let share = Share::new(1000, 8);
+        let (first, account) = (taken(&share, 400), share.open());
+        let mut second = pin!(account.take(400));
+        assert!(second.as_mut().now_or_never().is_none());
+        drop((taken(&share, 100), first));
+        assert_eq!(second.now_or_never().unwrap().unwrap().bytes(), 400);
+        assert_eq!(share.usage().used, 0);
+    }
+
+    #[test]
+    fn a_request_is_not_overtaken_for_ever() {
+        let share = Share::new(1000, 8);
+        let (mut running, account) = (taken(&share, 100), share.open());
+        let mut large = pin!(account.take(500));
+        assert!(large.as_mut().now_or_never().is_none());
+        let mut overtakes = 0;
+        while let Some(next) = share.open().take(100).now_or_never() {
+            (running, overtakes) = (next.unwrap(), overtakes + 1);
+        }
+        assert_eq!(overtakes, MAX_OVERTAKES);
+        drop((taken(&share, 10), running));
+        assert!(large.now_or_never().unwrap().is_ok());
+    }
+
+    #[tokio::test]
+    async fn an_answer_can_grow_when_new_requests_have_filled_the_share() {
+        let share = Share::new(1000, 8);
+        let answering = share.open();
+        answering.keep(10).await.unwrap();
+        answering.begin_answering();
+        let _others: Vec<_> = std::iter::from_fn(|| share.open().take(10).now_or_never()).collect();
+        assert_eq!(answering.keep(250).now_or_never(), Some(Ok(())));
+    }
+
+    #[test]
+    fn a_deadlock_costs_the_youngest_request_only() {
+        let share = Share::new(1000, 8);
+        let [mut oldest, mut middle, mut youngest] = [200; 3].map(|bytes| taken(&share, bytes));
+        let standing = share.open().standing(110).now_or_never().unwrap().unwrap();
+        let (mut first, mut second) = (pin!(oldest.resize(500)), pin!(middle.resize(500)));
+        assert!(first.as_mut().now_or_never().is_none() && second.as_mut().now_or_never().is_none());
+        assert_eq!(youngest.resize(500).now_or_never(), Some(Err(Shortage::Crowded)));
+        drop(youngest);
+        assert_eq!(first.now_or_never(), Some(Ok(())));
+        assert!(second.now_or_never().is_none());
+        drop(standing);
+    }
+
+    #[test]
+    fn the_queue_is_bounded() {
+        let share = Share::new(1000, 1);
+        let (_running, account) = (taken(&share, 500), share.open());
+        let mut waiting = pin!(account.take(500));
+        assert!(waiting.as_mut().now_or_never().is_none());
+        assert_eq!(share.open().take(500).now_or_never().unwrap().err(), Some(Shortage::Crowded));
+    }
+
+    #[tokio::test]
+    async fn any_traffic_ends_within_the_capacity_and_gives_everything_back() {
+        for seed in 0..200 {
+            let (share, served) = (Share::new(1000, 16), Cell::new(0));
+            let request = async |number: u64| {
+                let (mut random, account) = (fastrand::Rng::with_seed(seed * 100 + number), share.open());
+                let mut lease = account.lease();
+                for _ in 0..4 {
+                    let bytes = random.usize(..1 << random.clone().u32(2..10));
+                    match random.u8(..8) {
+                        0 => _ = lease.resize(bytes).now_or_never(),
+                        1 => _ = lease.try_resize(bytes),
+                        2 => account.keep(bytes).await?,
+                        3 => account.begin_answering(),
+                        _ => lease.resize(bytes).await?,
+                    }
+                    assert!(share.usage().used <= 1000);
+                    yield_now().await;
+                }
+                served.set(served.get() + 1);
+                Ok::<_, Shortage>(())
+            };
+            join_all((0..24).map(request)).await;
+            assert!(served.get() > 0);
+            assert_eq!(share.usage(), Usage { capacity: 1000, used: 0, waiters: 0 });
+        }
     }
 }

@@ -12,6 +12,9 @@ pub const READY: &str = "shardline_ready";
 pub const MISSING_HOSTS: &str = "shardline_missing_hosts";
 pub const BLOCKS: &str = "shardline_kv_blocks";
 pub const BLOCKS_IN_USE: &str = "shardline_kv_blocks_in_use";
+pub const REQUEST_MEMORY: &str = "shardline_request_memory_bytes";
+pub const REQUEST_MEMORY_IN_USE: &str = "shardline_request_memory_in_use_bytes";
+pub const MEMORY_WAITERS: &str = "shardline_requests_waiting_for_memory";
 pub const TOKENS: &str = "shardline_generated_tokens_total";
 pub const CACHED_TOKENS: &str = "shardline_cached_prompt_tokens_total";
 pub const GUESSES: &str = "shardline_guessed_tokens_total";
@@ -54,6 +57,9 @@ pub fn start() -> PrometheusHandle {
         (MISSING_HOSTS, "Hosts that the leader is waiting for"),
         (BLOCKS, "Blocks in the KV cache"),
         (BLOCKS_IN_USE, "Blocks held by live requests"),
+        (REQUEST_MEMORY, "The requests' share of memory, less what is set aside for connections"),
+        (REQUEST_MEMORY_IN_USE, "The part of that share which requests hold"),
+        (MEMORY_WAITERS, "Requests that wait for their part of that share"),
         (LOADED_BYTES, "Bytes done, of the latest download or loading"),
         (BYTES_TO_LOAD, "Bytes in all, of the latest download or loading"),
     ];

@@ -61,6 +61,10 @@ pub async fn status(State(app): State<App>, headers: HeaderMap) -> Json<Status> 
 #[utoipa::path(get, path = "/metrics", tag = "Server", responses((status = OK, description = "The metrics", body = String)))]
 pub async fn metrics(State(app): State<App>) -> impl IntoResponse {
     metrics::gauge!(telemetry::READY).set(u8::from(app.status.borrow().unready_because().is_none()));
+    let usage = app.share.usage();
+    metrics::gauge!(telemetry::REQUEST_MEMORY).set(usage.capacity as f64);
+    metrics::gauge!(telemetry::REQUEST_MEMORY_IN_USE).set(usage.used as f64);
+    metrics::gauge!(telemetry::MEMORY_WAITERS).set(usage.waiters as f64);
     ([(CONTENT_TYPE, "text/plain; version=0.0.4")], app.metrics.render())
 }
 

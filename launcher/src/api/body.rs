@@ -1,13 +1,17 @@
 //! Reads a JSON body, so that every complaint names its field.
 
 use super::{
-    AppState,
+    AppState, Service,
+    body_size::{BodySize, Outline},
     caller::cache_salt,
     error::{ApiError, Result},
     fields::{self, Renaming, Routes},
-    service::{LONG_BODY, aside},
+    workers::LONG_BODY,
 };
-use crate::scheduler::Salt;
+use crate::{
+    scheduler::Salt,
+    share::{Account, Lease},
+};
 use axum::{
     body::HttpBody,
     http::{HeaderMap, StatusCode, header::CONTENT_TYPE},
@@ -15,7 +19,7 @@ use axum::{
 use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::{Instant, timeout};
 
 /// serde_json's own limit.
 const DEEPEST: usize = 127;
@@ -27,10 +31,9 @@ const ASSURED_VALUES: usize = 1 << 20;
 pub struct Body {
     /// An object.
     pub json: Value,
-    pub bytes: usize,
+    pub size: BodySize,
     pub renaming: Renaming,
-    /// Its share of what all bodies may hold together.
-    _room: Option<OwnedSemaphorePermit>,
+    _lease: Lease,
 }
 
 fn refuse(status: StatusCode, message: String) -> ApiError {
@@ -42,7 +45,12 @@ fn too_large(limit: usize) -> ApiError {
 }
 
 impl Body {
-    pub async fn read(app: &AppState, headers: &HeaderMap, content: axum::body::Body) -> Result<Self> {
+    pub async fn read(
+        app: &AppState,
+        account: &Account,
+        headers: &HeaderMap,
+        content: axum::body::Body,
+    ) -> Result<Self> {
         // A web page cannot send this type to another site unasked, which protects a server on localhost.
         let content_type =
             headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();
@@ -50,27 +58,38 @@ impl Body {
             let message = "`Content-Type` must be `application/json`".into();
             return Err(refuse(StatusCode::UNSUPPORTED_MEDIA_TYPE, message));
         }
-        let patience = app.options.client_timeout;
-        let (bytes, room) = tokio::time::timeout(patience, receive(app, content)).await.map_err(|_| {
-            let message = format!("the body took over `--client-timeout`, {} s", patience.as_secs_f64());
-            refuse(StatusCode::REQUEST_TIMEOUT, message)
-        })??;
-        Ok(Self { _room: Some(room), ..Self::decode(bytes, app.options.payload_limit).await? })
+        let (bytes, lease) = receive(app, account, content).await?;
+        Self::decode(app.service()?, bytes, lease).await
     }
 
-    pub async fn decode(bytes: Vec<u8>, limit: usize) -> Result<Self> {
-        match bytes.len() {
-            length if length > limit => Err(too_large(limit)),
-            length if length > LONG_BODY => aside(move || Self::decode_here(&bytes, limit)).await?,
-            _ => Self::decode_here(&bytes, limit),
+    /// Each stage's memory is taken before it runs. `lease` covers the bytes so far.
+    pub async fn decode(service: &Service, bytes: Vec<u8>, lease: Lease) -> Result<Self> {
+        let (length, limit) = (bytes.len(), service.options.payload_limit);
+        if length > limit {
+            return Err(too_large(limit));
         }
+        let (queue, is_long) = (service.workers.for_body(length), length > LONG_BODY);
+        let (outline, bytes, mut lease) =
+            queue.run_if(is_long, move || (Outline::of(&bytes), bytes, lease)).await?;
+        let max_values = ASSURED_VALUES.max(limit / BYTES_PER_VALUE);
+        if outline.values > max_values {
+            let message =
+                format!("the body holds over the {max_values} values that `--payload-limit` allows");
+            return Err(refuse(StatusCode::PAYLOAD_TOO_LARGE, message));
+        }
+        // The parser copies a string with escapes once more.
+        lease.resize(lease.bytes().max(2 * length + outline.tree)).await?;
+        let parse = move || parse_object(&bytes).map(|json| (BodySize::of_json(&json, length), json, lease));
+        let (size, json, mut lease) = queue.run_if(is_long, parse).await??;
+        lease.resize(size.parsed).await?;
+        Ok(Self { json, size, renaming: Renaming::default(), _lease: lease })
     }
 
     /// The body with the fields that the route reads, or the refusal of one that it cannot honour.
-    pub async fn checked(mut self, route: Routes) -> Result<Self> {
-        let is_long = self.bytes > LONG_BODY;
+    pub async fn checked(mut self, service: &Service, route: Routes) -> Result<Self> {
+        let length = self.size.bytes;
         let check = move || fields::check(route, &mut self.json).map(|renaming| Self { renaming, ..self });
-        if is_long { aside(check).await? } else { check() }
+        service.workers.for_body(length).run_if(length > LONG_BODY, check).await?
     }
 
     /// The caller's salt, and that of any `cache_salt`.
@@ -85,43 +104,25 @@ impl Body {
         }
         Ok(salts)
     }
-
-    fn decode_here(bytes: &[u8], limit: usize) -> Result<Self> {
-        let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
-        let max_values = ASSURED_VALUES.max(limit / BYTES_PER_VALUE);
-        if text.len() > max_values && count_values(&text) > max_values {
-            let message =
-                format!("the body holds over the {max_values} values that `--payload-limit` allows");
-            return Err(refuse(StatusCode::PAYLOAD_TOO_LARGE, message));
-        }
-        let cause = match serde_json::from_str(&text) {
-            _ if malformed => "is not UTF-8 text".into(),
-            Ok(mut json @ Value::Object(_)) => {
-                drop_needless_points(&mut json);
-                return Ok(Self { json, bytes: bytes.len(), renaming: Renaming::default(), _room: None });
-            }
-            Ok(_) => "must be a JSON object".into(),
-            Err(error) if error.to_string().starts_with("recursion limit") => {
-                format!("is nested more than {DEEPEST} levels deep")
-            }
-            Err(error) => format!("is not valid JSON: {error}"),
-        };
-        Err(refuse(StatusCode::BAD_REQUEST, format!("the body {cause}")))
-    }
 }
 
-/// Each value but the outermost follows a comma or an opening bracket that is outside any string.
-fn count_values(json: &str) -> usize {
-    let (mut bytes, mut in_string, mut count) = (json.bytes(), false, 0);
-    while let Some(byte) = bytes.next() {
-        match byte {
-            b'"' => in_string = !in_string,
-            b'\\' => _ = bytes.next(),
-            b',' | b'[' | b'{' if !in_string => count += 1,
-            _ => {}
-        }
+fn parse_object(bytes: &[u8]) -> Result<Value> {
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
+    if malformed {
+        return Err(refuse(StatusCode::BAD_REQUEST, "the body is not UTF-8 text".into()));
     }
-    count
+    let cause = match serde_json::from_str(&text) {
+        Ok(mut json @ Value::Object(_)) => {
+            drop_needless_points(&mut json);
+            return Ok(json);
+        }
+        Ok(_) => "must be a JSON object".into(),
+        Err(error) if error.to_string().starts_with("recursion limit") => {
+            format!("is nested more than {DEEPEST} levels deep")
+        }
+        Err(error) => format!("is not valid JSON: {error}"),
+    };
+    Err(refuse(StatusCode::BAD_REQUEST, format!("the body {cause}")))
 }
 
 /// JSON makes no difference between 5.0 and 5, and a table with gaps is exported with the first.
@@ -137,35 +138,48 @@ fn drop_needless_points(fields: &mut Value) {
     }
 }
 
-async fn receive(app: &AppState, content: axum::body::Body) -> Result<(Vec<u8>, OwnedSemaphorePermit)> {
-    let (limit, announced) = (app.options.payload_limit, content.size_hint().lower());
-    // A body that is only a little too long is read all the same: many clients cannot hear an answer while
+/// The time spent waiting for memory does not count against `--client-timeout`.
+async fn receive(app: &AppState, account: &Account, content: axum::body::Body) -> Result<(Vec<u8>, Lease)> {
+    let (limit, announced) = (app.options.payload_limit, content.size_hint().lower() as usize);
+    // A refused body is read all the same, unless it is far too long: many clients cannot hear an answer while
     // they are still sending.
     let hopeless = limit.saturating_mul(2).max(16 << 20);
-    if announced > hopeless as u64 {
+    if announced > hopeless {
         return Err(too_large(limit));
     }
-    let (mut chunks, mut bytes, mut seen) = (content.into_data_stream(), Vec::new(), 0);
-    let take = |bytes: usize| app.body_room.clone().try_acquire_many_owned(bytes as u32);
-    let mut held = take(0).expect("the semaphore is never closed");
-    while let Some(chunk) = chunks.next().await
-        && seen <= hopeless
-    {
+    let make_room = async |lease: &mut Lease, length: usize| match length {
+        _ if length > limit => Err(too_large(limit)),
+        _ if let Err(unready) = app.service() => Err(unready),
+        _ => Ok(lease.resize(lease.bytes().max(BodySize::expected(length))).await?),
+    };
+    let (mut chunks, mut lease, mut seen) = (content.into_data_stream(), account.lease(), 0);
+    let mut received = make_room(&mut lease, announced).await.map(|()| Vec::with_capacity(announced));
+    let mut patience = app.options.client_timeout;
+    while seen <= hopeless {
+        let began = Instant::now();
+        let Ok(chunk) = timeout(patience, chunks.next()).await else {
+            let message = format!(
+                "the body took over `--client-timeout`, {} s",
+                app.options.client_timeout.as_secs_f64()
+            );
+            return Err(received.err().unwrap_or(refuse(StatusCode::REQUEST_TIMEOUT, message)));
+        };
+        patience = patience.saturating_sub(began.elapsed());
+        let Some(chunk) = chunk else { break };
         let chunk =
             chunk.map_err(|error| refuse(StatusCode::BAD_REQUEST, format!("the body broke off: {error}")))?;
         seen += chunk.len();
-        if seen <= limit {
-            held.merge(take(chunk.len()).map_err(|_| {
-                ApiError::new(
-                    StatusCode::TOO_MANY_REQUESTS,
-                    "overloaded",
-                    "Too many large requests are open at once",
-                )
-            })?);
-            bytes.extend_from_slice(&chunk);
+        if let Ok(bytes) = &mut received {
+            match make_room(&mut lease, seen).await {
+                Ok(()) => bytes.extend_from_slice(&chunk),
+                Err(refusal) => {
+                    received = Err(refusal);
+                    lease.shrink_to(0);
+                }
+            }
         }
     }
-    if seen > limit { Err(too_large(limit)) } else { Ok((bytes, held)) }
+    Ok((received?, lease))
 }
 
 /// Takes the fields that `T` has, and ignores the others.

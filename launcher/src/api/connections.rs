@@ -1,7 +1,7 @@
-//! Accepts connections, gives each request an id, and closes those that stall for `--client-timeout`.
+//! Accepts connections, gives each request an id and an account, and closes the connections that stall or rest too long.
 
-use super::Peer;
 use crate::traces::{REQUEST_ID, request_log};
+use super::{App, Options, Peer, activity::Registry, outgoing::Outgoing};
 use axum::{
     Router,
     extract::Request,
@@ -10,6 +10,7 @@ use axum::{
     response::Response,
     serve::Listener,
 };
+use futures_util::{FutureExt, TryFutureExt};
 use hyper::{
     body::Incoming,
     server::conn::{http1, http2},
@@ -20,13 +21,23 @@ use hyper_util::{
     server::graceful::GracefulShutdown,
     service::TowerToHyperService,
 };
-use std::time::Duration;
+use rustix::process::{Resource, getrlimit};
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 use tokio::net::TcpListener;
 use tokio_io_timeout::TimeoutStream;
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tokio_util::{io::InspectReader, sync::CancellationToken, task::TaskTracker};
 
 /// Also bounds what is kept for a client that does not read.
-const BUFFER_BYTES: usize = 64 << 10;
+const BUFFER_BYTES: usize = 32 << 10;
+/// Its buffers and its task. `probe/request_share.py` counts on this, and on the spare connections.
+pub const CONNECTION_BYTES: usize = 64 << 10;
+/// For probes, and for requests that are being refused.
+const SPARE_CONNECTIONS: usize = 64;
+/// Connections leave this much of the share for the requests themselves.
+const MIN_WORK_BYTES: usize = 16 << 20;
+/// The descriptors that a restart needs, whatever the clients hold.
+const RESERVED_DESCRIPTORS: usize = 64;
+const DESCRIPTORS_PER_SHARD: usize = 16;
 const MOST_CALLS_PER_CONNECTION: u32 = 1024;
 const LONGEST_ID: usize = 128;
 
@@ -40,33 +51,58 @@ pub enum Protocol {
 pub struct Connections {
     closing: CancellationToken,
     listeners: TaskTracker,
+    registry: Arc<Registry>,
+}
+
+/// How many connections may be open, if requests have a share of so many bytes.
+pub fn limit(options: &Options, share: usize, shards: usize) -> usize {
+    let wanted = (share / 4 / CONNECTION_BYTES).max(options.max_concurrent_requests + SPARE_CONNECTIONS);
+    let by_memory = wanted.min((share - MIN_WORK_BYTES.min(share / 4 * 3)) / CONNECTION_BYTES);
+    let descriptors = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
+    let free = descriptors.saturating_sub(RESERVED_DESCRIPTORS + shards * DESCRIPTORS_PER_SHARD);
+    // A request with a grammar needs one more descriptor.
+    by_memory.min(free - options.max_concurrent_requests.min(free / 2)).max(1)
 }
 
 impl Connections {
-    pub fn serve(&self, mut listener: TcpListener, protocol: Protocol, routes: Router, patience: Duration) {
-        let (closing, open) = (self.closing.clone(), GracefulShutdown::new());
-        let routes = routes.layer(from_fn(identify));
+    pub fn serve(&self, mut listener: TcpListener, protocol: Protocol, routes: Router, app: App) {
+        let (closing, registry, open) =
+            (self.closing.clone(), self.registry.clone(), GracefulShutdown::new());
+        let (routes, patience) = (routes.layer(from_fn(identify)), app.options.client_timeout);
         self.listeners.spawn(async move {
-            while let Some((socket, peer)) =
-                closing.run_until_cancelled(Listener::accept(&mut listener)).await
-            {
+            let mut accept = async || {
+                let (socket, peer) = Listener::accept(&mut listener).await;
+                (socket, peer, registry.admit(|| app.max_connections.load(Relaxed)).await)
+            };
+            while let Some((socket, peer, connection)) = closing.run_until_cancelled(accept()).await {
                 let mut socket = TimeoutStream::new(socket);
                 socket.set_write_timeout(Some(patience));
                 // A gRPC client that is alive answers our pings. An HTTP client is silent while it waits.
                 socket.set_read_timeout((protocol == Protocol::Grpc).then_some(3 * patience));
-                let (socket, routes) =
-                    (TokioIo::new(Box::pin(socket)), TowerToHyperService::new(routes.clone()));
+                let activity = connection.activity.clone();
+                let note_input = move |read: &[u8]| {
+                    if protocol == Protocol::Http && !read.is_empty() {
+                        activity.note_input();
+                    }
+                };
+                let socket = TokioIo::new(Box::pin(InspectReader::new(socket, note_input)));
+                let (routes, share) = (TowerToHyperService::new(routes.clone()), app.share.clone());
+                let activity = connection.activity.clone();
                 let routes = service_fn(move |mut request: Request<Incoming>| {
+                    let (account, busy) = (share.open(), activity.begin_request());
                     request.extensions_mut().insert(Peer(peer.ip()));
-                    routes.call(request)
+                    request.extensions_mut().insert(account.clone());
+                    routes
+                        .call(request)
+                        .map_ok(|response| response.map(|body| Outgoing::new(body, account, busy)))
                 });
-                match protocol {
+                let (serving, timeouts) = match protocol {
                     Protocol::Http => {
                         let mut http = http1::Builder::new();
-                        http.timer(TokioTimer::new())
-                            .header_read_timeout(patience)
-                            .max_buf_size(BUFFER_BYTES);
-                        tokio::spawn(open.watch(http.serve_connection(socket, routes)))
+                        // Without `writev`, a reply could be copied whole into the connection's buffer.
+                        http.header_read_timeout(None).max_buf_size(BUFFER_BYTES).writev(true);
+                        let timeouts = (patience, app.options.keep_alive_timeout);
+                        (open.watch(http.serve_connection(socket, routes)).boxed(), Some(timeouts))
                     }
                     Protocol::Grpc => {
                         let mut http = http2::Builder::new(TokioExecutor::new());
@@ -75,9 +111,16 @@ impl Connections {
                             .keep_alive_timeout(2 * patience);
                         http.max_concurrent_streams(MOST_CALLS_PER_CONNECTION)
                             .max_send_buf_size(BUFFER_BYTES);
-                        tokio::spawn(open.watch(http.serve_connection(socket, routes)))
+                        (open.watch(http.serve_connection(socket, routes)).boxed(), None)
                     }
                 };
+                tokio::spawn(async move {
+                    tokio::select! {
+                        biased;
+                        _ = serving => {}
+                        () = connection.expired(timeouts) => {}
+                    }
+                });
             }
             drop(listener);
             open.shutdown().await;

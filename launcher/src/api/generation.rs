@@ -2,14 +2,16 @@
 
 use super::{
     Accepted,
+    answer_size::{AnswerSize, piece_bytes, token_bytes},
     cost::Timing,
     error::{ApiError, Result},
+    relay::Relay,
     structure::Constraint,
     verdict::Verdict,
 };
 use crate::{
-    driver::{Events, Times},
-    proto::shard::Sampling,
+    driver::Times,
+    proto::shard::{Sampling, sampling::Logprobs},
     scheduler::{End, Event, Request, Token},
     text::{
         Decoder, Guide, StopStrings,
@@ -25,16 +27,23 @@ use futures_util::{
 use metrics::{counter, histogram};
 use std::{sync::Arc, time::Instant};
 
+/// A reply that lists more tokens than this would hold the event loop up.
+const TOKENS_RENDERED_AT_ONCE: usize = 16;
+/// A reply that outgrows its memory takes more in steps of this size.
+const REPLY_STEP_BYTES: usize = 32 << 10;
+
 /// Validated.
 #[derive(Clone, Default)]
 pub struct GenerationRequest {
     pub prompt: Vec<u32>,
     pub max_new_tokens: usize,
     pub sampling: Sampling,
-    pub stops: Vec<String>,
+    pub stops: Arc<[String]>,
     pub keep_stop: bool,
     pub ignore_eos: bool,
     pub score_prompt: bool,
+    /// The length of the prompt's text, if the reply repeats it.
+    pub echoed_bytes: usize,
     /// The text begins a new message, rather than continuing the prompt's.
     pub starts_afresh: bool,
     /// Present for a conversation, whose reply is split into thinking, text and calls.
@@ -43,12 +52,44 @@ pub struct GenerationRequest {
 
 impl GenerationRequest {
     /// The first keeps the seed. The others' are far from it, and so from those of the next seed's copies.
-    pub fn copies(&self, count: usize) -> impl Iterator<Item = Self> {
-        (0..count as u64).map(|index| {
-            let mut copy = self.clone();
-            copy.sampling.seed ^= index.wrapping_mul(0x9e37_79b9_7f4a_7c15);
-            copy
-        })
+    pub fn seed_of_copy(&self, index: usize) -> u64 {
+        self.sampling.seed ^ (index as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+    }
+
+    fn copy(&self, index: usize) -> Self {
+        let mut copy = self.clone();
+        copy.sampling.seed = self.seed_of_copy(index);
+        copy
+    }
+}
+
+/// All that one call asks for.
+pub struct Order {
+    /// One for each prompt. They differ in nothing but the prompt and its lengths.
+    pub requests: Vec<GenerationRequest>,
+    /// How many answers each gets.
+    pub copies: usize,
+    pub constraint: Option<Constraint>,
+    pub delivery: Delivery,
+}
+
+/// How an answer reaches its client, and so how much of it is kept.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Delivery {
+    Streamed,
+    /// At its end, with no more than the ids of its tokens.
+    Whole,
+    /// At its end, with a list of its tokens and their log-probabilities.
+    Listed,
+}
+
+impl Delivery {
+    pub fn of(streaming: bool, sampling: &Sampling) -> Self {
+        match sampling.logprobs() {
+            _ if streaming => Self::Streamed,
+            Logprobs::None => Self::Whole,
+            _ => Self::Listed,
+        }
     }
 }
 
@@ -65,6 +106,8 @@ pub struct Piece {
     pub scored: Vec<Token>,
     /// Absent only when no token was asked for.
     pub token: Option<Token>,
+    /// In a whole answer that lists no tokens: those of the earlier pieces that have been joined to this one.
+    earlier_ids: Vec<u32>,
     /// What can be sent now, which may be less or more than the token's own text.
     pub text: String,
     /// Thinking, which comes before `text`. Stop strings do not apply to it.
@@ -79,12 +122,34 @@ pub struct Piece {
     pub timing: Option<Timing>,
 }
 
+impl Piece {
+    pub fn ids(&self) -> impl Iterator<Item = u32> {
+        self.earlier_ids.iter().copied().chain(self.token.as_ref().map(|token| token.id))
+    }
+
+    /// Whether the two as one piece still have their thinking, text and calls in that order.
+    fn can_join(&self, later: &Self) -> bool {
+        let has_text = !later.text.is_empty();
+        let has_thought = !later.thought.is_empty();
+        (self.calls.is_empty() || !(has_text || has_thought)) && (self.text.is_empty() || !has_thought)
+    }
+
+    fn join(&mut self, later: Self) {
+        self.earlier_ids.extend(std::mem::replace(&mut self.token, later.token).map(|token| token.id));
+        self.thought += &later.thought;
+        self.text += &later.text;
+        self.calls.extend(later.calls);
+        self.thought_tokens += later.thought_tokens;
+        (self.stop_string, self.finish, self.timing) = (later.stop_string, later.finish, later.timing);
+    }
+}
+
 /// Dropping it cancels the generation.
 pub type Pieces = BoxStream<'static, Result<Piece>>;
 
 struct Generation {
     accepted: Accepted,
-    events: Events,
+    events: Relay,
     decoder: Decoder,
     reader: Option<Reader>,
     stops: StopStrings,
@@ -92,36 +157,72 @@ struct Generation {
     verdict: Verdict,
     times: Arc<Times>,
     trace: traces::Generation,
+    delivery: Delivery,
+    /// What is left of the memory that has been taken for the reply.
+    reply_room: usize,
     generated: u32,
     ended: bool,
 }
 
-/// Queues all the requests of one call, or none.
-pub async fn start(
-    accepted: &Accepted,
-    requests: Vec<GenerationRequest>,
-    constraint: Option<Constraint>,
-) -> Result<Vec<Pieces>> {
+/// Takes the memory for all the answers of one call, and then queues all of them or none. The copies of a request
+/// follow each other.
+pub async fn start(accepted: &Accepted, order: Order) -> Result<Vec<Pieces>> {
+    let Order { requests, copies, constraint, delivery } = order;
+    let (account, count) = (&accepted.account, requests.len() * copies);
+    let listing_limit = account.limit() / 4 / count.max(1);
+    let sizes: Vec<_> =
+        requests.iter().map(|request| AnswerSize::of(request, delivery, listing_limit)).collect();
+    account.keep(sizes.iter().map(|size| copies * (size.sequence + size.reply)).sum()).await?;
     let schema = constraint.as_ref().and_then(|constraint| constraint.schema.clone());
     let mut guides = match constraint {
         Some(constraint) if requests.iter().any(|request| request.ignore_eos) => {
             let complaint = format!("cannot go with `{}`, whose answers have an end", constraint.field);
             return Err(ApiError::invalid("ignore_eos", complaint));
         }
-        Some(constraint) => constraint.compile(&accepted.service, requests.len()).await?,
+        Some(constraint) => constraint.compile(&accepted.service, count).await?,
         None => Vec::new(),
     };
-    let submitted = requests.into_iter().map(|request| {
+    let Some(first) = requests.first() else { return Ok(Vec::new()) };
+    let model_stops = if first.ignore_eos { &[] } else { &accepted.service.model_stops[..] };
+    let stops = StopStrings::new(first.stops.iter().chain(model_stops), first.keep_stop);
+    account.begin_answering();
+    let submitted = (0..count).map(|index| {
+        let request = requests[index / copies].copy(index % copies);
         let verdict = Verdict::new(schema.clone(), request.expected.clone());
-        submit(accepted, request, guides.pop(), verdict)
+        submit(accepted, request, guides.pop(), verdict, stops.clone(), delivery, sizes[index / copies].reply)
     });
     let all = try_join_all(submitted).await?;
     accepted.outwait_recovery().await?;
     Ok(all)
 }
 
+/// The pieces of whole answers. Where no token is listed, they are joined to a few.
 pub async fn collect(generations: Vec<Pieces>) -> Result<Vec<Vec<Piece>>> {
-    try_join_all(generations.into_iter().map(TryStreamExt::try_collect)).await
+    let add = async |mut pieces: Vec<Piece>, mut piece: Piece| {
+        // A whole reply holds only finished calls.
+        piece.calls.retain(|event| matches!(event, CallEvent::Ended { .. } | CallEvent::BrokeOff { .. }));
+        let is_listed = piece.token.as_ref().is_some_and(|token| token.logprob.is_some());
+        match pieces.last_mut() {
+            Some(last) if !is_listed && last.can_join(&piece) => last.join(piece),
+            _ => pieces.push(piece),
+        }
+        Ok(pieces)
+    };
+    try_join_all(generations.into_iter().map(|pieces| pieces.try_fold(Vec::new(), add))).await
+}
+
+impl Accepted {
+    /// Writes the reply to whole answers, on another thread if that takes long.
+    pub(super) async fn render<T: Send + 'static>(
+        &self,
+        answers: Vec<Vec<Piece>>,
+        render: impl FnOnce(Vec<Vec<Piece>>) -> T + Send + 'static,
+    ) -> Result<T> {
+        let tokens: usize = answers.iter().flatten().map(|piece| 1 + piece.scored.len()).sum();
+        let account = self.account.clone();
+        let with_memory = move || (render(answers), account).0;
+        self.service.workers.replies.run_if(tokens > TOKENS_RENDERED_AT_ONCE, with_memory).await
+    }
 }
 
 async fn submit(
@@ -129,8 +230,11 @@ async fn submit(
     request: GenerationRequest,
     guide: Option<Guide>,
     verdict: Verdict,
+    stops: StopStrings,
+    delivery: Delivery,
+    reply_room: usize,
 ) -> Result<Pieces> {
-    let service = &accepted.service;
+    let (service, token_bytes) = (&accepted.service, token_bytes(&request));
     let GenerationRequest { prompt, max_new_tokens, score_prompt, .. } = request;
     let max_new_tokens = if accepted.prefill_only { 0 } else { max_new_tokens };
     let decoder =
@@ -145,13 +249,15 @@ async fn submit(
     let salts = accepted.salts.clone();
     let sequence = Request { prompt, salts, max_new_tokens, end_ids: end_ids.clone(), score_prompt, mask };
     times.trace_steps(trace.steps());
-    let model_stops = if request.ignore_eos { &[] } else { &service.model_stops[..] };
+    let events = service.driver.submit(sequence, request.sampling, guide, times.clone()).await?;
     let generation = Generation {
-        events: service.driver.submit(sequence, request.sampling, guide, times.clone()).await?,
+        events: Relay::new(events, accepted.account.clone(), max_new_tokens, token_bytes),
         accepted: accepted.clone(),
         decoder,
         reader: request.expected.as_ref().map(ExpectedReply::reader),
-        stops: StopStrings::new([&request.stops, model_stops].concat(), request.keep_stop),
+        stops,
+        delivery,
+        reply_room,
         end_ids,
         verdict,
         times,
@@ -199,8 +305,32 @@ impl Generation {
             Some(Finish::EndToken) if !self.verdict.is_valid().await? => Some(Finish::Length),
             finish => finish,
         };
-        let (stop_string, timing) = (self.stops.matched.take(), finish.map(|finish| self.succeed(finish)));
-        Ok(Piece { scored, token, text, thought, calls, thought_tokens, stop_string, finish, timing })
+        let (stop_string, earlier_ids) = (self.stops.matched.take(), Vec::new());
+        let piece = Piece {
+            scored,
+            token,
+            earlier_ids,
+            text,
+            thought,
+            calls,
+            thought_tokens,
+            stop_string,
+            finish,
+            timing: None,
+        };
+        self.make_room(piece_bytes(&piece, self.delivery, &self.accepted.service.text.vocabulary)).await?;
+        Ok(Piece { timing: finish.map(|finish| self.succeed(finish)), ..piece })
+    }
+
+    /// While this waits, further tokens gather in the memory that the sequence has for them.
+    async fn make_room(&mut self, bytes: usize) -> Result<()> {
+        if bytes > self.reply_room {
+            let more = bytes - self.reply_room + REPLY_STEP_BYTES;
+            self.accepted.account.keep(more).await?;
+            self.reply_room += more;
+        }
+        self.reply_room -= bytes;
+        Ok(())
     }
 
     /// Turns a token into what can be sent, and says whether a stop string has matched.

@@ -2,8 +2,11 @@
 //! loaded.
 
 mod about;
+mod activity;
 mod agents;
+mod answer_size;
 mod body;
+mod body_size;
 mod caller;
 mod connections;
 mod conversation;
@@ -14,17 +17,21 @@ mod generation;
 pub mod grpc;
 mod openai;
 mod openapi;
+mod outgoing;
 mod overflow;
 mod pages;
 mod reason;
 mod rebinding;
+mod relay;
 mod routes;
 mod service;
 mod sse;
 mod structure;
 mod tgi;
+mod tokenizing;
 mod validate;
 mod verdict;
+mod workers;
 
 use crate::{
     driver::Rejection,
@@ -47,16 +54,21 @@ use metrics_exporter_prometheus::PrometheusHandle;
 pub use openai::answer_line;
 pub use rebinding::guard;
 pub use routes::router;
-pub use service::{Options, Service, Workers};
+pub use service::{Options, Service};
 use std::{
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::Instant,
 };
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
+use workers::Job;
+pub use workers::Workers;
 
-/// What the bodies of all open requests may hold together, unless `--payload-limit` needs more.
-const BODY_ROOM: usize = 256 << 20;
+/// Until the plan is made, only probes are answered.
+const SHARE_BEFORE_PLAN: usize = 24 << 20;
 
 pub type App = Arc<AppState>;
 
@@ -68,9 +80,8 @@ pub struct AppState {
     /// The requests that a shutdown waits for.
     pub accepted: TaskTracker,
     metrics: PrometheusHandle,
-    pub share: Share,
-    /// One permit for each byte that the bodies of open requests may hold together.
-    body_room: Arc<Semaphore>,
+    share: Share,
+    max_connections: AtomicUsize,
 }
 
 /// A request that the server has taken on. A shutdown waits until every clone is dropped.
@@ -92,18 +103,23 @@ struct Accepted {
 
 impl AppState {
     pub fn new(model_id: String, options: Options) -> App {
-        let room = options.payload_limit.saturating_mul(options.max_concurrent_requests.max(2));
-        let room = room.min(BODY_ROOM.max(options.payload_limit.saturating_mul(8)));
         Arc::new(Self {
             model_id,
-            share: Share::new(256 << 20, options.max_concurrent_requests),
-            options,
             status: watch::Sender::new(Status::default()),
             service: OnceLock::new(),
             accepted: TaskTracker::new(),
             metrics: telemetry::start(),
-            body_room: Semaphore::new(room.min(Semaphore::MAX_PERMITS)).into(),
+            share: Share::new(SHARE_BEFORE_PLAN, options.max_concurrent_requests),
+            max_connections: connections::limit(&options, SHARE_BEFORE_PLAN, 1).into(),
+            options,
         })
+    }
+
+    /// Divides the plan's share for requests between the connections and the work.
+    pub fn grant(&self, bytes: usize, shards: usize) {
+        let connections = connections::limit(&self.options, bytes, shards);
+        self.max_connections.store(connections, Relaxed);
+        self.share.set_capacity(bytes - connections * connections::CONNECTION_BYTES);
     }
 
     fn service(&self) -> Result<&Arc<Service>> {
@@ -121,37 +137,45 @@ impl AppState {
     async fn accept(&self, request: Request) -> Result<(Accepted, Body)> {
         metrics::counter!("tgi_request_count").increment(1);
         let (head, content) = request.into_parts();
+        let account: &Account = head.extensions.get().expect("every request has an account");
         // Read first: a client that stalls in its body must not hold a shutdown up.
-        let body = Body::read(self, &head.headers, content).await?;
+        let body = Body::read(self, account, &head.headers, content).await?;
         if let Some(overflow::Streaming(streaming)) = head.extensions.get() {
             streaming.get_or_init(|| body.json["stream"] == true);
         }
         let route = fields::route_of(head.uri.path(), &body.json);
-        let mut body = body.checked(route).await?;
+        let mut body = body.checked(self.service()?, route).await?;
         // Anthropic's way to warm the cache. The prompt is made and checked as for an answer of one token.
         let prefill_only = route == fields::MESSAGES && body.json["max_tokens"] == 0;
         if prefill_only {
             body.json["max_tokens"] = 1.into();
         }
         let caller = self.options.keys.caller(&head.headers, head.extensions.get::<Peer>())?;
-        let accepted = self.admit(head.uri.path(), &head.headers, body.salts(caller)?)?;
+        let accepted = self.admit(head.uri.path(), &head.headers, account.clone(), body.salts(caller)?)?;
         Ok((Accepted { prefill_only, ..accepted }, body))
     }
 
-    fn admit(&self, route: &str, headers: &HeaderMap, salts: Vec<Salt>) -> Result<Accepted> {
+    fn admit(
+        &self,
+        route: &str,
+        headers: &HeaderMap,
+        account: Account,
+        salts: Vec<Salt>,
+    ) -> Result<Accepted> {
         if self.status.borrow().state == State::Draining {
             return Err(self.unavailable());
         }
         let (service, status) = (self.service()?.clone(), self.status.clone());
         // The scheduler counts generations too, but only once they have been tokenized.
-        if self.accepted.len() >= self.options.max_concurrent_requests {
+        // Those that wait for memory have a limit of their own, so that they keep no small request out.
+        if self.accepted.len() >= self.options.max_concurrent_requests + self.share.usage().waiters {
             return Err(Rejection::Refused(Refusal::Overloaded).into());
         }
         let trace = traces::Request::begin(route, headers);
         Ok(Accepted {
             service,
             status,
-            account: self.share.open(),
+            account,
             salts,
             prefill_only: false,
             at: Instant::now(),

@@ -1,17 +1,9 @@
 //! What generation routes work with, once the model is known.
 
-use super::{
-    Keys,
-    error::{ApiError, Result},
-    validate,
-};
+use super::{Keys, Workers};
 use crate::{driver, text::Text};
-use axum::http::{HeaderValue, StatusCode};
-use std::{sync::Arc, time::Duration};
-use tokio::sync::Semaphore;
-
-/// A body of more bytes than this takes milliseconds to parse and tokenize.
-pub const LONG_BODY: usize = 32 << 10;
+use axum::http::HeaderValue;
+use std::time::Duration;
 
 /// The flags that concern requests.
 #[derive(Clone)]
@@ -32,6 +24,7 @@ pub struct Options {
     /// Without one, a request waits for as long as restarts go on.
     pub recovery_timeout: Option<Duration>,
     pub client_timeout: Duration,
+    pub keep_alive_timeout: Duration,
     pub keys: Keys,
     pub cors_origins: Vec<HeaderValue>,
     pub hostname: Option<String>,
@@ -53,75 +46,4 @@ pub struct Service {
     pub text: Text,
     pub driver: driver::Handle,
     pub workers: Workers,
-}
-
-/// Four queues, each with `--validation-workers` threads, so that quick work never waits behind slow.
-pub struct Workers {
-    bodies: Queues,
-    grammars: Queues,
-}
-
-struct Queues {
-    short: Arc<Semaphore>,
-    long: Arc<Semaphore>,
-}
-
-impl Workers {
-    pub fn new(threads: usize) -> Self {
-        let queue = || Arc::new(Semaphore::new(threads));
-        let queues = || Queues { short: queue(), long: queue() };
-        Self { bodies: queues(), grammars: queues() }
-    }
-}
-
-impl Service {
-    /// Runs the validation and tokenizing of a body of this many bytes.
-    pub(super) async fn on_worker<T: Send + 'static>(
-        self: &Arc<Self>,
-        bytes: usize,
-        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        self.in_turn(&self.workers.bodies, bytes, work).await
-    }
-
-    pub(super) async fn on_grammar_worker<T: Send + 'static>(
-        self: &Arc<Self>,
-        bytes: usize,
-        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        self.in_turn(&self.workers.grammars, bytes, work).await
-    }
-
-    async fn in_turn<T: Send + 'static>(
-        self: &Arc<Self>,
-        queues: &Queues,
-        bytes: usize,
-        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let queue = if bytes > LONG_BODY { &queues.long } else { &queues.short };
-        let (service, permit) = (self.clone(), queue.clone().acquire_owned().await);
-        aside(move || {
-            let _permit = permit;
-            work(&service)
-        })
-        .await?
-    }
-
-    pub(super) fn encode(&self, field: &str, text: &str, add_special: bool) -> Result<Vec<u32>> {
-        if text.is_empty() {
-            return Err(ApiError::invalid(field, "must not be empty"));
-        }
-        validate::text(self, field, text)?;
-        self.text.vocabulary.encode(text, add_special).map_err(|cause| untokenizable(field, &cause))
-    }
-}
-
-pub fn untokenizable(field: &str, cause: &str) -> ApiError {
-    ApiError::invalid(field, format!("cannot be tokenized: {cause}"))
-}
-
-/// Runs work that grows with a text's length on another thread, where it stalls no stream.
-pub async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
-    let done = tokio::task::spawn_blocking(work).await;
-    done.map_err(|panic| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", panic.to_string()))
 }

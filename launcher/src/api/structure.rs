@@ -107,10 +107,7 @@ impl Constraint {
     pub async fn compile(self, service: &Arc<Service>, count: usize) -> Result<Vec<Guide>> {
         let Self { field, grammar, .. } = self;
         let refuse = move |cause: String| unenforceable(field, &cause);
-        service
-            .on_grammar_worker(grammar.bytes(), move |service| {
-                Ok(vec![service.text.grammars.compile(grammar).map_err(refuse)?; count])
-            })
-            .await
+        let (queue, service) = (service.workers.for_body(grammar.bytes()), service.clone());
+        queue.run(move || Ok(vec![service.text.grammars.compile(grammar).map_err(refuse)?; count])).await?
     }
 }

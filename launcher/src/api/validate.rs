@@ -8,7 +8,7 @@ use super::{
 use crate::proto::shard::Sampling;
 use serde::Deserialize;
 use serde_json::Value;
-use std::{collections::HashMap, fmt::Display, ops::RangeInclusive};
+use std::{collections::HashMap, fmt::Display, ops::RangeInclusive, sync::Arc};
 use utoipa::ToSchema;
 
 /// Beyond these, a temperature or penalty would round to zero or infinity in the shard.
@@ -16,9 +16,6 @@ const FACTORS: RangeInclusive<f64> = 1e-30..=1e30;
 const LONGEST_STOP_BYTES: usize = 1024;
 /// TGI accepts any `max_new_tokens` as long as this many would fit, and callers depend on that.
 const ASSURED_TOKENS: usize = 1024;
-/// Tokenizing takes over a hundred times a text's size in memory. Beyond this size, a text is first measured.
-const LONG_TEXT_BYTES: usize = 2_000_000;
-const MEASURED_BYTES: usize = 128 << 10;
 
 pub fn within<T: PartialOrd + Display + Copy>(
     field: &str,
@@ -131,7 +128,7 @@ impl SamplingFields {
         }
     }
 
-    pub fn stops(&self, service: &Service) -> Result<Vec<String>> {
+    pub fn stops(&self, service: &Service) -> Result<Arc<[String]>> {
         let given = match &self.stop {
             None => &[],
             Some(Value::Array(given)) => &given[..],
@@ -189,23 +186,7 @@ pub fn copies(field: &str, asked: Option<i64>, flag: &str, most: usize) -> Resul
     }
 }
 
-/// Call it before tokenizing a client's text. It counts a very long text's tokens piece by piece, and
-/// refuses the text as soon as they cannot fit.
-pub fn text(service: &Service, field: &str, text: &str) -> Result<()> {
-    let (mut start, mut tokens) = (0, 0);
-    while text.len() > LONG_TEXT_BYTES && start < text.len() {
-        let end = text.floor_char_boundary(start + MEASURED_BYTES);
-        let ids = service.text.vocabulary.encode(&text[start..end], false).unwrap_or_default();
-        // A cut may have made a few tokens of one.
-        (start, tokens) = (end, tokens + ids.len().saturating_sub(8));
-        if tokens > service.max_input_tokens {
-            return Err(too_long(service, field, "about ", tokens * text.len() / end));
-        }
-    }
-    Ok(())
-}
-
-fn too_long(service: &Service, field: &str, about: &str, prompt_tokens: usize) -> ApiError {
+pub fn too_long(service: &Service, field: &str, about: &str, prompt_tokens: usize) -> ApiError {
     let (max_prompt_tokens, max_total_tokens) = (service.max_input_tokens, service.max_total_tokens);
     let flag =
         if max_prompt_tokens + 1 < max_total_tokens { "--max-input-tokens" } else { "--max-total-tokens" };

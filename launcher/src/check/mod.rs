@@ -109,7 +109,11 @@ fn total_bytes(deployment: &Deployment, plan: &MemoryPlan) -> u64 {
         .ranks
         .iter()
         .map(|rank| rank.weight_bytes + rank.cache_bytes + rank.workspace_bytes + rank.runtime_bytes);
-    if deployment.device == "cpu" { plan.shared_bytes + ranks.sum::<u64>() } else { ranks.max().unwrap_or(0) }
+    if deployment.device == "cpu" {
+        plan.shared_bytes + plan.request_bytes + ranks.sum::<u64>()
+    } else {
+        ranks.max().unwrap_or(0)
+    }
 }
 
 pub fn describe(deployment: &Deployment, plan: &MemoryPlan) -> Vec<String> {
@@ -134,11 +138,16 @@ pub fn describe(deployment: &Deployment, plan: &MemoryPlan) -> Vec<String> {
     let (total, budget) = (size(total_bytes(deployment, plan)), size(plan.budget_bytes));
     lines.push(match device.as_str() {
         "cpu" => format!(
-            "with {} for launcher and interpreter: at most {total}, of a budget of {budget}",
-            size(plan.shared_bytes)
+            "with {} for launcher and interpreter and {} for requests: {total}, of a budget of {budget}",
+            size(plan.shared_bytes),
+            size(plan.request_bytes)
         ),
         _ => format!("at most {total} per GPU, of a budget of {budget}"),
     });
+    if deployment.host == 0 {
+        let share = size(plan.request_bytes + plan.spare_request_bytes);
+        lines.push(format!("with what that leaves, requests may take a share of {share} of RAM"));
+    }
     lines.push(format!(
         "the KV cache holds {} tokens, and one request may have {max_total_tokens}",
         plan.cache_tokens

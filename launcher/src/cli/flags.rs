@@ -93,6 +93,9 @@ pub struct ServeFlags {
     /// The most that all our processes hold together, such as 900MiB or 4GB [default: what is free]
     #[arg(long, env = "SHARDLINE_MAX_CPU_MEMORY", value_name = "SIZE", help_heading = DEVICES)]
     pub max_cpu_memory: Option<ByteSize>,
+    /// The part of that for reading, tokenizing and answering requests [default: up to 2GiB of what the model leaves]
+    #[arg(long, env = "SHARDLINE_MAX_REQUEST_MEMORY", value_name = "SIZE", help_heading = DEVICES)]
+    pub max_request_memory: Option<ByteSize>,
     /// The most to use of each GPU [default: all of it]
     #[arg(long, env = "SHARDLINE_MAX_GPU_MEMORY", value_name = "SIZE", help_heading = DEVICES)]
     pub max_gpu_memory: Option<ByteSize>,
@@ -171,6 +174,9 @@ pub struct ServeFlags {
     /// How long a client may take over its headers or its body, or leave a reply unread
     #[arg(long, env = "SHARDLINE_CLIENT_TIMEOUT", default_value = "30", value_parser = seconds, value_name = "SECONDS", help_heading = LIMITS)]
     pub client_timeout: Duration,
+    /// How long an HTTP connection may rest between requests; keep it above a load balancer's idle time
+    #[arg(long, env = "SHARDLINE_KEEP_ALIVE_TIMEOUT", default_value = "620", value_parser = seconds, value_name = "SECONDS", help_heading = LIMITS)]
+    pub keep_alive_timeout: Duration,
 
     /// The address to listen on; a HOSTNAME variable counts if it is an IP address [default: SHARDLINE_DEFAULT_HOSTNAME, or 127.0.0.1]
     #[arg(long, help_heading = SERVER)]
@@ -202,7 +208,7 @@ pub struct ServeFlags {
     /// Log the build and the GPUs before starting
     #[arg(long, short, help_heading = SERVER)]
     pub env: bool,
-    /// Threads that tokenize short prompts; long ones, short grammars and long grammars each have as many again
+    /// Threads that tokenize short prompts; long prompts and long replies each have as many again
     #[arg(long, env, default_value_t = 2, value_name = "N", help_heading = SERVER)]
     pub validation_workers: u32,
     /// Let /generate's `decoder_input_details` fill `details.prefill`

@@ -23,6 +23,7 @@ use std::{
 /// Far above any real use, and low enough that no size computed from a limit overflows.
 const MOST_TOKENS: u32 = 1 << 30;
 const MOST_SHARDS: u32 = 1024;
+const MIN_REQUEST_MEMORY: u64 = 16_000_000;
 /// Ours, and then those of TGI's that name a format that we read.
 const QUANTIZATIONS: [&str; 9] = [
     "int8",
@@ -106,6 +107,8 @@ impl TryFrom<ServeFlags> for Settings {
             max_cache_tokens: flags.max_batch_total_tokens,
             max_sequences: flags.max_concurrent_requests.min(flags.max_batch_size.unwrap_or(u32::MAX)),
             max_cpu_memory: flags.max_cpu_memory.map(|size| size.0),
+            max_request_memory: flags.max_request_memory.map(|size| size.0),
+            max_concurrent_requests: flags.max_concurrent_requests,
             max_gpu_memory: flags.max_gpu_memory.map(|size| size.0),
             cuda_memory_fraction: flags.cuda_memory_fraction,
             cuda_graphs: flags.cuda_graphs,
@@ -143,6 +146,7 @@ impl TryFrom<ServeFlags> for Settings {
             shards_only: flags.shards_only,
             recovery_timeout: Some(flags.recovery_timeout),
             client_timeout: flags.client_timeout,
+            keep_alive_timeout: flags.keep_alive_timeout,
             keys: keys(&flags.api_key)?,
             hostname: flags.hostname.clone(),
             cors_origins: flags
@@ -189,6 +193,9 @@ fn check_ranges(flags: &ServeFlags) -> Result<(), Failure> {
         ("speculate", Some(flags.speculate), 0..=64),
         ("validation-workers", Some(flags.validation_workers), 1..=256),
     ];
+    if flags.max_request_memory.is_some_and(|size| size.0 < MIN_REQUEST_MEMORY) {
+        return Err(invalid("`--max-request-memory` must be at least 16MB, or no request would fit"));
+    }
     for (name, value, range) in counts {
         if let Some(value) = value.filter(|value| !range.contains(value)) {
             return Err(invalid(format!(

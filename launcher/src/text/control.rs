@@ -141,7 +141,7 @@ impl ControlTokens {
 
     /// The prompt's tokens. They are the tokenizer's own, unless it finds a control token in a user's text.
     pub fn encode(&self, vocabulary: &Vocabulary, prompt: &Prompt) -> Result<Vec<PlacedId>, String> {
-        let tokens = vocabulary.encode_with_offsets(&prompt.text, false)?;
+        let tokens = vocabulary.encode_with_offsets(&prompt.text)?;
         let is_forged = |token: &PlacedId| self.by_id.contains_key(&token.0) && !prompt.has_control(token);
         if !tokens.iter().any(|token| is_forged(token) && !vocabulary.is_unknown(token, &prompt.text)) {
             return Ok(tokens);
@@ -198,6 +198,14 @@ impl ControlTokens {
 }
 
 impl Prompt {
+    /// These bytes of it, as a prompt of their own.
+    pub fn part(&self, span: Range<usize>) -> Self {
+        let first = self.controls.partition_point(|(_, own)| own.start < span.start);
+        let inside = self.controls[first..].iter().take_while(|(_, own)| own.end <= span.end);
+        let controls = inside.map(|(id, own)| (*id, own.start - span.start..own.end - span.start)).collect();
+        Self { text: self.text[span].into(), controls }
+    }
+
     /// Whether the template wrote this token at this place.
     fn has_control(&self, (id, span): &PlacedId) -> bool {
         let first_inside = self.controls.partition_point(|(_, own)| own.end <= span.start);

@@ -8,6 +8,8 @@ use std::{char::REPLACEMENT_CHARACTER, sync::Arc};
 
 /// Enough to reach back to the start of any character.
 const MOST_CONTEXT: usize = 8;
+/// A window grows while its text ends in part of a character. Past this many tokens, its start is let go.
+const MAX_WINDOW: usize = 32;
 
 pub struct Decoder {
     vocabulary: Arc<Vocabulary>,
@@ -33,6 +35,9 @@ impl Decoder {
 
     /// The text that this token completes.
     pub fn push(&mut self, id: u32) -> String {
+        if self.vocabulary.token_length(id) == 0 {
+            return String::new();
+        }
         self.window.push(id);
         let text = self.vocabulary.decode(&self.window);
         // A replacement character at the end may be the first bytes of a real one.
@@ -42,7 +47,17 @@ impl Decoder {
         }
         let new = settled.strip_prefix(&self.emitted).unwrap_or_default();
         self.emitted += new;
-        new.into()
+        if self.window.len() > MAX_WINDOW { new.to_owned() + &self.slide(&text) } else { new.into() }
+    }
+
+    /// Shortens the window, and gives the replacement characters that can no longer become real ones: all but the last.
+    fn slide(&mut self, text: &str) -> String {
+        let but_last = |text: &str| text.strip_suffix(REPLACEMENT_CHARACTER).unwrap_or(text).to_owned();
+        let certain = but_last(text.strip_prefix(&self.emitted).unwrap_or_default());
+        self.window.drain(..self.window.len() - MOST_CONTEXT);
+        self.context = MOST_CONTEXT - 1;
+        self.emitted = but_last(&self.vocabulary.decode(&self.window));
+        certain
     }
 
     /// Whatever is held back, with replacement characters for bytes that never became a character.
@@ -88,6 +103,21 @@ mod tests {
         let ids = vocabulary.encode("a é", false).unwrap();
         assert_eq!(streamed(&vocabulary, &[3], &ids), [" a", " ", "", "é", ""]);
         assert_eq!(streamed(&vocabulary, &[], &ids[..3]), ["a", " ", "", "\u{fffd}"]);
+    }
+
+    #[test]
+    fn a_run_of_broken_characters_keeps_the_window_short() {
+        let vocabulary = byte_level();
+        let [lead, rest] = vocabulary.encode("é", false).unwrap()[..] else { panic!("it has two bytes") };
+        for run in [vec![lead], vec![rest], vec![256, rest, lead], vec![999]] {
+            let (ids, mut decoder) = (run.repeat(200), Decoder::new(vocabulary.clone(), &[]));
+            let mut text = String::new();
+            for &id in ids.iter().chain([&rest]) {
+                text += &decoder.push(id);
+                assert!(decoder.window.len() <= MAX_WINDOW);
+            }
+            assert_eq!(text + &decoder.flush(), vocabulary.decode(&[ids, vec![rest]].concat()));
+        }
     }
 
     proptest! {

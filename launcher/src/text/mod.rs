@@ -9,6 +9,7 @@ mod grammar;
 mod lark;
 pub mod schema;
 mod stop;
+pub mod windows;
 
 use crate::proto::control::{Problem, TextFiles};
 use chat::{Chat, ChatError};
@@ -26,6 +27,9 @@ use std::{
 pub use stop::StopStrings;
 use tokenizers::Tokenizer;
 use tracing::warn;
+
+/// No model has so many tokens.
+const MAX_IDS: u32 = 1 << 24;
 
 pub struct Text {
     pub vocabulary: Arc<Vocabulary>,
@@ -149,6 +153,10 @@ pub struct Vocabulary {
     unknown_id: Option<u32>,
     /// What the tokenizer puts in front of every text, such as a start token.
     start_ids: Vec<u32>,
+    /// What it puts behind every text.
+    closing_ids: Vec<u32>,
+    /// The bytes of each token's spelling, which are at least about those of its text.
+    lengths: Vec<u16>,
     /// A plain token to decode others after, since some tokenizers strip the first one's space.
     anchor: Vec<u32>,
 }
@@ -158,6 +166,10 @@ impl Vocabulary {
         let mut tokenizer: Tokenizer = json.parse()?;
         // Settings left over from training would silently cut prompts, or pad them.
         tokenizer.with_truncation(None)?.with_padding(None);
+        // The library's cache of words can grow to 80 MB on each thread.
+        let mut model = tokenizer.get_model().clone();
+        model.resize_cache(0);
+        tokenizer.with_model(model);
         let added = tokenizer.get_added_tokens_decoder();
         let special = added.iter().filter(|(_, token)| token.special);
         let special_spellings =
@@ -169,32 +181,53 @@ impl Vocabulary {
         let starts = sample.get_special_tokens_mask().iter().take_while(|&&added| added == 1).count();
         let (start_ids, rest) = sample.get_ids().split_at(starts);
         let (start_ids, anchor) = (start_ids.to_vec(), rest.iter().copied().take(1).collect());
-        Ok(Self { tokenizer, special, special_spellings, unknown_id, start_ids, anchor })
-    }
-
-    /// With `add_special`, adds the start token unless the text begins with it already.
-    pub fn encode(&self, text: &str, add_special: bool) -> Result<Vec<u32>, String> {
-        let encoding = self.tokenizer.encode_fast(text, add_special).map_err(|error| error.to_string())?;
-        let ids = encoding.get_ids();
-        Ok(ids[self.doubled_start(ids, add_special)..].to_vec())
-    }
-
-    /// Like [`Self::encode`], with the bytes of the text that each token stands for.
-    pub fn encode_with_offsets(&self, text: &str, add_special: bool) -> Result<Vec<PlacedId>, String> {
-        let encoding = self.tokenizer.encode(text, add_special).map_err(|error| error.to_string())?;
-        let doubled = self.doubled_start(encoding.get_ids(), add_special);
-        let places = encoding.get_offsets().iter().map(|&(start, stop)| start..stop);
-        Ok(encoding.get_ids().iter().copied().zip(places).skip(doubled).collect())
-    }
-
-    /// How many ids to drop from the front, because the text has its own start token.
-    fn doubled_start(&self, ids: &[u32], add_special: bool) -> usize {
-        let rest = ids.strip_prefix(&self.start_ids[..]);
-        if add_special && rest.is_some_and(|rest| rest.starts_with(&self.start_ids)) {
-            self.start_ids.len()
-        } else {
-            0
+        let closers =
+            sample.get_special_tokens_mask()[starts..].iter().rev().take_while(|&&added| added == 1);
+        let closing_ids = rest[rest.len() - closers.count()..].to_vec();
+        let mut lengths = Vec::new();
+        for (spelling, id) in tokenizer.get_vocab(true).into_iter().filter(|&(_, id)| id < MAX_IDS) {
+            lengths.resize(lengths.len().max(id as usize + 1), 0);
+            lengths[id as usize] = spelling.len().try_into().unwrap_or(u16::MAX);
         }
+        Ok(Self {
+            tokenizer,
+            special,
+            special_spellings,
+            unknown_id,
+            start_ids,
+            closing_ids,
+            lengths,
+            anchor,
+        })
+    }
+
+    /// For a short text. With `add_special`, adds the start token unless the text begins with it already.
+    pub fn encode(&self, text: &str, add_special: bool) -> Result<Vec<u32>, String> {
+        let tokens = self.encode_with_offsets(text)?;
+        let tokens = if add_special { self.with_special_tokens(tokens) } else { tokens };
+        Ok(tokens.into_iter().map(|(id, _)| id).collect())
+    }
+
+    /// The text's own tokens, with the bytes that each stands for. A long text must come in [`windows`].
+    pub fn encode_with_offsets(&self, text: &str) -> Result<Vec<PlacedId>, String> {
+        let encoding = self.tokenizer.encode(text, false).map_err(|error| error.to_string())?;
+        let places = encoding.get_offsets().iter().map(|&(start, stop)| start..stop);
+        Ok(encoding.get_ids().iter().copied().zip(places).collect())
+    }
+
+    /// Adds what the tokenizer puts around every text, but no second start token.
+    pub fn with_special_tokens(&self, mut tokens: Vec<PlacedId>) -> Vec<PlacedId> {
+        let placeless = |&id: &u32| (id, 0..0);
+        if !tokens.iter().map(|(id, _)| id).take(self.start_ids.len()).eq(&self.start_ids) {
+            tokens.splice(..0, self.start_ids.iter().map(placeless));
+        }
+        tokens.extend(self.closing_ids.iter().map(placeless));
+        tokens
+    }
+
+    /// About the bytes of the token's text. It is 0 for an id that the tokenizer lacks.
+    pub fn token_length(&self, id: u32) -> usize {
+        self.lengths.get(id as usize).map_or(0, |&length| length.into())
     }
 
     /// The special token that is spelled so, if there is one.

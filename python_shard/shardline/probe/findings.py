@@ -15,6 +15,7 @@ from shardline.ops.trace import Trace
 from shardline.probe import host, memory, placement
 from shardline.probe.devices import Devices, choose_devices, graph_batches
 from shardline.probe.generation import read_generation
+from shardline.probe.request_share import RequestShare
 from shardline.probe.text import read_text_files
 from shardline.problems import Problem, Problems
 from shardline.process.channel import problem_message
@@ -145,6 +146,9 @@ def _plan(
         budget=_budget(settings, devices, resting_bytes),
         host_budget=settings.max_cpu_memory or host.free_bytes() + resting_bytes,
         shared_bytes=resting_bytes + TOKENIZER_BYTES_PER_BYTE * len(findings.text.tokenizer_json),
+        request_share=RequestShare(
+            0 if settings.host else settings.max_request_memory or None, settings.max_concurrent_requests
+        ),
         sequences=settings.max_sequences,
         input_flag=settings.input_flag,
         input_tokens=settings.max_input_tokens or None,
@@ -162,6 +166,8 @@ def _plan(
     if settings.offload and not plan.fits:
         plan = placement.place(request, ranks)
     findings.plan.CopyFrom(plan.report)
+    unused = placement.unused_ram(request, ranks, plan)
+    findings.plan.spare_request_bytes = request.request_share.spare_bytes(plan.capacity.positions, unused)
     deployment.offloaded.update(plan.offloaded)
     if settings.offload_dir:
         deployment.offload_dir = str(Path(settings.offload_dir).expanduser().absolute())
@@ -184,8 +190,9 @@ def _plan(
     if plan.offloaded:
         placement.check_disk(deployment, ranks, request)
     if not (request.total_tokens or request.cache_tokens) and plan.capacity.positions < model.context:
+        reason = "more would leave less room for weights" if plan.offloaded else "no more fit"
         logger.warning(
-            f"Requests may have {plan.capacity.positions} of the model's {model.context} tokens: no more fit"
+            f"Requests may have {plan.capacity.positions} of the model's {model.context} tokens: {reason}"
         )
 
 

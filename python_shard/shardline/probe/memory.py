@@ -12,6 +12,7 @@ from shardline.ops.interface import BLOCK_TOKENS, Capacity
 from shardline.ops.native.library import exchange_bytes
 from shardline.ops.trace import Trace
 from shardline.probe.devices import Devices
+from shardline.probe.request_share import RequestShare
 from shardline.problems import Problem, size_text
 from shardline.proto import control_pb2 as control
 from shardline.weights.handles import Weight
@@ -72,6 +73,7 @@ class Request:
     # For RAM beside GPUs.
     host_budget: int
     shared_bytes: int
+    request_share: RequestShare
     sequences: int
     input_flag: str
     input_tokens: int | None
@@ -132,14 +134,24 @@ def _plan_for_context(request: Request, ranks: Sequence[Rank]) -> Plan:
     caches = [CacheSizes(rank.trace, request.dtype, capacity, request.devices.kernels) for rank in ranks]
     # What shares one budget: all processes on a CPU, or the ranks on one GPU.
     places = 1 if on_cpu else min(len(ranks), len(request.devices.gpu_bytes) or len(ranks))
+    share = request.request_share
 
     def fullest(blocks: int) -> int:
         held = [own + cache.bytes(blocks) for own, cache in zip(fixed, caches, strict=True)]
-        return report.shared_bytes + max(sum(held[at::places]) for at in range(places))
+        requests = share.needed_bytes(min(wanted, blocks * BLOCK_TOKENS)) if on_cpu else 0
+        return report.shared_bytes + requests + max(sum(held[at::places]) for at in range(places))
 
     room = request.budget
     if on_cpu and not request.cache_tokens:
-        room = min(room, report.shared_bytes + sum(fixed) + request.budget // 4)
+        quarter = report.shared_bytes + share.needed_bytes(wanted) + sum(fixed) + request.budget // 4
+        with_context = fullest(blocks_for(wanted))
+        if with_context <= request.budget:
+            # One whole context comes first. Requests then get a third of the rest, and the cache grows to its quarter.
+            room -= share.spare_bytes(wanted, (request.budget - with_context) // 3)
+            room = max(with_context, min(room, quarter))
+        elif ranks[0].offloaded:
+            # The rest of the budget keeps weights in memory.
+            room = min(room, quarter)
     most = min(sequences * blocks_for(wanted), blocks_for(request.cache_tokens or 0) or MOST_BLOCKS)
     blocks = max(blocks_for(least), min(most, most_blocks(lambda blocks: fullest(blocks) <= room)))
     report.cache_tokens = blocks * BLOCK_TOKENS
@@ -147,6 +159,7 @@ def _plan_for_context(request: Request, ranks: Sequence[Rank]) -> Plan:
         planned.cache_bytes = cache.bytes(blocks)
     needed, planned_bytes = fullest(blocks_for(least)), fullest(blocks)
     capacity = replace(capacity, positions=min(wanted, report.cache_tokens))
+    report.request_bytes = share.needed_bytes(capacity.positions)
     return Plan(capacity, blocks, report, needed, planned_bytes, least)
 
 

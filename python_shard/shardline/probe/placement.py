@@ -47,7 +47,10 @@ def place(request: Request, ranks: Sequence[Rank]) -> Plan:
     request = replace(request, cache_tokens=plan.report.cache_tokens, context=plan.capacity.positions)
 
     sharers = -(-len(ranks) // (len(request.devices.gpu_bytes) or len(ranks)))
-    room, host_room = request.budget - plan.planned_bytes, request.host_budget - host_bytes(request, bare)
+    room, host_room = (
+        request.budget - plan.planned_bytes,
+        request.host_budget - host_bytes(request, bare, plan),
+    )
     tiers = {}
     for group in groups:
         sizes = [rank.group_bytes(request.dtype)[group] for rank in ranks]
@@ -63,13 +66,23 @@ def place(request: Request, ranks: Sequence[Rank]) -> Plan:
     return replace(plan, offloaded=tiers)
 
 
-def host_bytes(request: Request, ranks: Sequence[Rank]) -> int:
+def host_bytes(request: Request, ranks: Sequence[Rank], plan: Plan) -> int:
     """What our processes hold in RAM beside GPUs, before any weights are placed there."""
-    return request.shared_bytes + sum(GPU_HOST_BYTES + rank.slot_bytes(request.dtype) for rank in ranks)
+    shards = sum(GPU_HOST_BYTES + rank.slot_bytes(request.dtype) for rank in ranks)
+    return request.shared_bytes + plan.report.request_bytes + shards
+
+
+def unused_ram(request: Request, ranks: Sequence[Rank], plan: Plan) -> int:
+    """What the plan leaves of the budget for RAM. It is negative if the plan does not fit."""
+    if request.devices.kind == "cpu":
+        return request.budget - plan.planned_bytes
+    placed = [replace(rank, offloaded=frozenset(plan.offloaded)) for rank in ranks]
+    weights = sum(each.bytes for each in plan.report.placement if each.tier == RAM)
+    return request.host_budget - host_bytes(request, placed, plan) - weights
 
 
 def check_host(request: Request, ranks: Sequence[Rank], plan: Plan) -> None:
-    needed = host_bytes(request, [replace(rank, offloaded=frozenset(plan.offloaded)) for rank in ranks])
+    needed = request.host_budget - unused_ram(request, ranks, plan)
     if needed > request.host_budget:
         message = (
             f"the model does not fit in memory: it needs {size_text(needed)} of RAM beside the GPUs, "

@@ -65,7 +65,7 @@ class RopeScaling(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., factor: _Optional[float] = ...) -> None: ...
 
 class Settings(_message.Message):
-    __slots__ = ("model", "weights_folder", "tokenizer", "tokenizer_config", "chat_template", "device", "dtype", "kernels", "collective", "shards", "must_shard", "cores", "max_input_tokens", "max_total_tokens", "max_step_tokens", "max_cache_tokens", "max_sequences", "max_cpu_memory", "max_gpu_memory", "cuda_memory_fraction", "plan_only", "input_flag", "quantize", "cuda_graphs", "cache_dtype", "rope_scaling", "ignore_adapter", "generation_config", "offload", "offload_dir", "hosts", "host")
+    __slots__ = ("model", "weights_folder", "tokenizer", "tokenizer_config", "chat_template", "device", "dtype", "kernels", "collective", "shards", "must_shard", "cores", "max_input_tokens", "max_total_tokens", "max_step_tokens", "max_cache_tokens", "max_sequences", "max_cpu_memory", "max_request_memory", "max_concurrent_requests", "max_gpu_memory", "cuda_memory_fraction", "plan_only", "input_flag", "quantize", "cuda_graphs", "cache_dtype", "rope_scaling", "ignore_adapter", "generation_config", "offload", "offload_dir", "hosts", "host")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FOLDER_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +84,8 @@ class Settings(_message.Message):
     MAX_CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     MAX_CPU_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    MAX_REQUEST_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    MAX_CONCURRENT_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     MAX_GPU_MEMORY_FIELD_NUMBER: _ClassVar[int]
     CUDA_MEMORY_FRACTION_FIELD_NUMBER: _ClassVar[int]
     PLAN_ONLY_FIELD_NUMBER: _ClassVar[int]
@@ -116,6 +118,8 @@ class Settings(_message.Message):
     max_cache_tokens: int
     max_sequences: int
     max_cpu_memory: int
+    max_request_memory: int
+    max_concurrent_requests: int
     max_gpu_memory: int
     cuda_memory_fraction: float
     plan_only: bool
@@ -130,7 +134,7 @@ class Settings(_message.Message):
     offload_dir: str
     hosts: int
     host: int
-    def __init__(self, model: _Optional[_Union[ModelSource, _Mapping]] = ..., weights_folder: _Optional[str] = ..., tokenizer: _Optional[str] = ..., tokenizer_config: _Optional[str] = ..., chat_template: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., must_shard: bool = ..., cores: _Optional[int] = ..., max_input_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_cache_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_cpu_memory: _Optional[int] = ..., max_gpu_memory: _Optional[int] = ..., cuda_memory_fraction: _Optional[float] = ..., plan_only: bool = ..., input_flag: _Optional[str] = ..., quantize: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., cache_dtype: _Optional[str] = ..., rope_scaling: _Optional[_Union[RopeScaling, _Mapping]] = ..., ignore_adapter: bool = ..., generation_config: _Optional[str] = ..., offload: bool = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ...) -> None: ...
+    def __init__(self, model: _Optional[_Union[ModelSource, _Mapping]] = ..., weights_folder: _Optional[str] = ..., tokenizer: _Optional[str] = ..., tokenizer_config: _Optional[str] = ..., chat_template: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., must_shard: bool = ..., cores: _Optional[int] = ..., max_input_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_cache_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_cpu_memory: _Optional[int] = ..., max_request_memory: _Optional[int] = ..., max_concurrent_requests: _Optional[int] = ..., max_gpu_memory: _Optional[int] = ..., cuda_memory_fraction: _Optional[float] = ..., plan_only: bool = ..., input_flag: _Optional[str] = ..., quantize: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., cache_dtype: _Optional[str] = ..., rope_scaling: _Optional[_Union[RopeScaling, _Mapping]] = ..., ignore_adapter: bool = ..., generation_config: _Optional[str] = ..., offload: bool = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ...) -> None: ...
 
 class Deployment(_message.Message):
     __slots__ = ("config_folder", "weights_path", "device", "dtype", "kernels", "collective", "shards", "cores", "max_total_tokens", "max_step_tokens", "max_sequences", "max_outputs", "cache_blocks", "cache_dtype", "gpus", "quantize", "trust_remote_code", "kernels_named", "graph_batches", "gpu_budget_bytes", "warnings", "rope_scaling", "offloaded", "offload_dir", "hosts", "host")
@@ -272,20 +276,24 @@ class Problem(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., subject: _Optional[str] = ..., message: _Optional[str] = ..., hint: _Optional[str] = ...) -> None: ...
 
 class MemoryPlan(_message.Message):
-    __slots__ = ("ranks", "budget_bytes", "shared_bytes", "cache_tokens", "placement", "seconds_a_step")
+    __slots__ = ("ranks", "budget_bytes", "shared_bytes", "cache_tokens", "placement", "seconds_a_step", "request_bytes", "spare_request_bytes")
     RANKS_FIELD_NUMBER: _ClassVar[int]
     BUDGET_BYTES_FIELD_NUMBER: _ClassVar[int]
     SHARED_BYTES_FIELD_NUMBER: _ClassVar[int]
     CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     SECONDS_A_STEP_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SPARE_REQUEST_BYTES_FIELD_NUMBER: _ClassVar[int]
     ranks: _containers.RepeatedCompositeFieldContainer[RankPlan]
     budget_bytes: int
     shared_bytes: int
     cache_tokens: int
     placement: _containers.RepeatedCompositeFieldContainer[Placed]
     seconds_a_step: float
-    def __init__(self, ranks: _Optional[_Iterable[_Union[RankPlan, _Mapping]]] = ..., budget_bytes: _Optional[int] = ..., shared_bytes: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., placement: _Optional[_Iterable[_Union[Placed, _Mapping]]] = ..., seconds_a_step: _Optional[float] = ...) -> None: ...
+    request_bytes: int
+    spare_request_bytes: int
+    def __init__(self, ranks: _Optional[_Iterable[_Union[RankPlan, _Mapping]]] = ..., budget_bytes: _Optional[int] = ..., shared_bytes: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., placement: _Optional[_Iterable[_Union[Placed, _Mapping]]] = ..., seconds_a_step: _Optional[float] = ..., request_bytes: _Optional[int] = ..., spare_request_bytes: _Optional[int] = ...) -> None: ...
 
 class Placed(_message.Message):
     __slots__ = ("weights", "tier", "bytes")

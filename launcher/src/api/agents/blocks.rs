@@ -58,7 +58,7 @@ impl Answer {
     }
 
     pub fn push(&mut self, piece: Piece) -> Vec<Change> {
-        self.tokens += usize::from(piece.token.is_some());
+        self.tokens += piece.ids().count();
         self.thought_tokens += piece.thought_tokens;
         self.cached_tokens += piece.timing.map_or(0, |timing| timing.cached_tokens);
         (self.finish, self.stop_string) = (piece.finish, piece.stop_string);

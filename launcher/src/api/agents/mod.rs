@@ -7,13 +7,13 @@ mod openapi;
 mod responses;
 
 use super::{
-    App, Service,
+    App, Job,
+    body::Body,
     conversation::CallNames,
     error::{ApiError, Result},
-    generation::{self, Pieces},
+    generation::{self, Delivery, Order, Pieces},
     openai::Common,
     openapi::{AnthropicErrors, OpenAiErrors},
-    service::aside,
     sse,
 };
 use axum::{
@@ -35,7 +35,7 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(15);
 /// One API's way of saying an answer. An event is a JSON object, and is named by its `type`.
 trait Dialect: Sized + Send + 'static {
     /// `common` has been read from the fields that are named as on the chat route. This completes it.
-    fn read(service: &Service, body: &Value, common: &mut Common) -> Result<(CallNames, Self)>;
+    fn read(job: &Job, body: &Value, common: &mut Common) -> Result<(CallNames, Self)>;
     fn refusal(error: ApiError) -> Response;
     /// Errors speak of the chat route's fields. Each pair is such a name, and this API's.
     const NAMES: &[(&str, &str)];
@@ -80,7 +80,8 @@ pub async fn messages(State(app): State<App>, request: Request) -> Response {
 pub async fn count_tokens(State(app): State<App>, request: Request) -> Response {
     let counted = async {
         let (accepted, body) = app.accept(request).await?;
-        accepted.service.on_worker(body.bytes, move |service| messages::count(service, &body.json)).await
+        let size = body.size;
+        accepted.work(body, size, |job, body| messages::count(job, &body.json)).await
     };
     counted.await.map_or_else(refusal::<messages::Messages>, |count| Json(count).into_response())
 }
@@ -91,16 +92,18 @@ fn refusal<D: Dialect>(error: ApiError) -> Response {
 
 async fn respond<D: Dialect>(app: App, request: Request) -> Result<Response> {
     let (accepted, body) = app.accept(request).await?;
-    let service = &accepted.service;
-    let read = move |service: &Service| {
-        let mut common = Common::read(service, &body.json, &service.text.sampling_defaults)?;
-        Ok((D::read(service, &body.json, &mut common)?, common))
+    let (service, size) = (&accepted.service, body.size);
+    let read = |job: &Job, body: &Body| {
+        let mut common = Common::read(job, &body.json, &job.text.sampling_defaults)?;
+        Ok((D::read(job, &body.json, &mut common)?, common))
     };
     let ((call_names, dialect), Common { fields, mut request, constraint, input, .. }) =
-        service.on_worker(body.bytes, read).await?;
+        accepted.work(body, size, read).await?;
     request.sampling.count_from = request.prompt.len() as u32;
-    let mut generations = generation::start(&accepted, vec![request], constraint).await?;
     let streaming = fields.stream == Some(true);
+    let delivery = Delivery::of(streaming, &request.sampling);
+    let order = Order { requests: vec![request], copies: 1, constraint, delivery };
+    let mut generations = generation::start(&accepted, order).await?;
     let mut answer = Answer::new(service.model_id.clone(), input.tokens, call_names, streaming);
     if streaming {
         let events = events(dialect, answer, generations.remove(0));
@@ -108,13 +111,14 @@ async fn respond<D: Dialect>(app: App, request: Request) -> Result<Response> {
     }
     let answers = generation::collect(generations).await?;
     let headers = input.whole_headers(service, &answers);
-    aside(move || {
-        for piece in answers.into_iter().flatten() {
-            answer.push(piece);
-        }
-        (headers, Json(dialect.whole(&answer))).into_response()
-    })
-    .await
+    accepted
+        .render(answers, move |answers| {
+            for piece in answers.into_iter().flatten() {
+                answer.push(piece);
+            }
+            (headers, Json(dialect.whole(&answer))).into_response()
+        })
+        .await
 }
 
 fn events<D: Dialect>(mut dialect: D, answer: Answer, pieces: Pieces) -> impl Stream<Item = Event> {

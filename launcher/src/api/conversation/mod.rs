@@ -6,17 +6,17 @@ mod place;
 mod toolbox;
 
 use super::{
-    Service, body,
+    Job, Service, body,
     error::{ApiError, Result},
     generation::GenerationRequest,
-    service::untokenizable,
     structure::{self, Constraint},
+    tokenizing::Wanted,
     validate,
 };
 use crate::text::{
     Grammar, PlacedId,
     chat::{Chat, Effort, Ending, PromptOptions},
-    conversation::{Conversation, Message, Role},
+    conversation::{Conversation, Message, Part, Role},
     format::ExpectedReply,
 };
 use axum::http::StatusCode;
@@ -117,26 +117,30 @@ impl ConversationOptions {
 
 impl ConversationRequest {
     /// The prompt, whatever its length.
-    pub fn render(self, service: &Service) -> Result<Rendered> {
-        self.render_if(service, |_| Ok(()))
+    pub fn render(self, job: &Job) -> Result<Rendered> {
+        self.render_for(job, Wanted::All)
     }
 
     /// The prompt of a request that is to be answered, and so must fit the context.
-    pub fn render_to_answer(self, service: &Service) -> Result<Rendered> {
-        let rendered = self.render_if(service, |text| validate::text(service, "messages", text))?;
-        validate::prompt(service, "messages", &rendered.ids())?;
+    pub fn render_to_answer(self, job: &Job) -> Result<Rendered> {
+        let rendered = self.render_for(job, Wanted::Prompt)?;
+        validate::prompt(job, "messages", &rendered.ids())?;
         Ok(rendered)
     }
 
-    fn render_if(self, service: &Service, check: impl Fn(&str) -> Result<()>) -> Result<Rendered> {
+    fn render_for(self, job: &Job, wanted: Wanted) -> Result<Rendered> {
         let Self { messages, toolbox, options } = self;
         let last = messages.last().ok_or_else(|| ApiError::invalid("messages", "must not be empty"))?;
-        let Some(chat) = &service.text.chat else {
+        let Some(chat) = &job.text.chat else {
             let advice = "use /v1/completions, or start the server with `--chat-template`";
             return Err(template_error(format!(
                 "This model has no chat template to render `messages` with: {advice}"
             )));
         };
+        let _copies = job.reserve(job.size.rendering).map_err(|error| match wanted {
+            Wanted::Prompt => job.overflow_or(error, "messages", sure_texts(&messages)),
+            _ => error,
+        })?;
         let ending = options.ending(last)?;
         let continued = (ending == Ending::Continued).then(|| last.text());
         let budget =
@@ -144,7 +148,7 @@ impl ConversationRequest {
         // Forced to call, a model that was never taught to tends to go on calling until its tokens run out.
         let parallel =
             options.parallel_tool_calls.unwrap_or(chat.knows_tools() || !toolbox.choice.forces_call());
-        let (tools, callable, call_names) = toolbox.finish(service, parallel, chat.call_ids())?;
+        let (tools, callable, call_names) = toolbox.finish(job, parallel, chat.call_ids())?;
         let format = chat.format(!tools.is_empty()).clone();
 
         let prompt = chat
@@ -155,13 +159,20 @@ impl ConversationRequest {
                     &cause[..cause.floor_char_boundary(500)]
                 ))
             })?;
-        check(&prompt.text)?;
-        let tokens = chat.encode(&prompt).map_err(|cause| untokenizable("messages", &cause))?;
+        let tokens =
+            job.tokenize("messages", &prompt.text, wanted, |span| chat.encode(&prompt.part(span)))?;
         let mut expected =
             ExpectedReply::new(format, callable).after_prompt(&prompt.text, continued.as_deref());
         expected.thinking_budget = budget.filter(|_| expected.may_think()).map(|budget| budget as usize);
         Ok(Rendered { text: prompt.text, tokens, call_names, expected, continued })
     }
+}
+
+/// The texts that every template writes. Many cut the thinking out of the assistant's.
+fn sure_texts(messages: &[Message]) -> impl Iterator<Item = &str> + Clone {
+    let parts =
+        messages.iter().filter(|message| message.role != Role::Assistant).flat_map(|message| &message.parts);
+    parts.filter_map(|part| if let Part::Text(text) = part { Some(text.trim()) } else { None })
 }
 
 impl Rendered {

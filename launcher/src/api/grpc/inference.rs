@@ -1,24 +1,24 @@
 //! The four calls.
 
-use super::request;
+use super::{intake::Measured, request};
 use crate::{
     api::{
         Accepted, App, Peer,
         caller::cache_salt,
-        generation::{self, Finish, Piece, Pieces},
-        tgi::tokenize::placed_tokens,
+        generation::{self, Delivery, Finish, Order, Piece, Pieces},
+        tokenizing::Wanted,
     },
     proto::inference::{
         FinishReason, GenerateRequest, GenerateResponse, InfoRequest, InfoResponse, Span, Token,
         TokenizeRequest, TokenizeResponse, inference_server,
     },
     traces::request_log,
+    share::Account,
 };
 use futures_util::{
     StreamExt, TryStreamExt,
     stream::{self, BoxStream},
 };
-use prost::Message;
 use std::time::Duration;
 use tokio::{
     sync::mpsc,
@@ -28,6 +28,9 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
 
 type Result<T> = std::result::Result<T, Status>;
+
+/// A token of `Tokenize`, in the response and in its encoding.
+const PLACED_TOKEN_BYTES: usize = 64;
 
 pub struct Inference(pub App);
 
@@ -44,7 +47,7 @@ impl inference_server::Inference for Inference {
 
     async fn generate(&self, request: Request<GenerateRequest>) -> Result<Response<GenerateResponse>> {
         until(deadline(&request), async {
-            let (pieces, mut summary) = self.start("Generate", request).await?;
+            let (pieces, mut summary) = self.start("Generate", request, Delivery::Listed).await?;
             Ok(Response::new(summary.response(pieces.try_collect().await?)))
         })
         .await
@@ -55,7 +58,8 @@ impl inference_server::Inference for Inference {
         request: Request<GenerateRequest>,
     ) -> Result<Response<Self::GenerateStreamStream>> {
         let deadline = deadline(&request);
-        let (pieces, summary) = until(deadline, self.start("GenerateStream", request)).await?;
+        let (pieces, summary) =
+            until(deadline, self.start("GenerateStream", request, Delivery::Streamed)).await?;
         let ((sender, responses), patience) = (mpsc::channel(1), self.0.options.client_timeout);
         // A task of its own, since HTTP/2 stops polling the stream of a client that has stopped reading.
         let forwarding = tokio::spawn(request_log::carry(async move {
@@ -70,13 +74,16 @@ impl inference_server::Inference for Inference {
 
     async fn tokenize(&self, request: Request<TokenizeRequest>) -> Result<Response<TokenizeResponse>> {
         let (accepted, given) = self.accept("Tokenize", request)?;
-        let bytes = given.text.len();
-        let place =
-            move |service: &_| placed_tokens(service, "text", &given.text, !given.skip_special_tokens);
-        let tokens = accepted.service.on_worker(bytes, place).await?.into_iter();
-        let (ids, spans) = tokens
-            .map(|token| (token.id, Span { start: token.start as u32, stop: token.stop as u32 }))
-            .unzip();
+        let size = given.1.size;
+        let placed = accepted.work(given, size, |job, (given, _)| {
+            let tokens = job.place("text", &given.text, !given.skip_special_tokens, Wanted::All)?;
+            job.keep(tokens.len() * PLACED_TOKEN_BYTES)?;
+            let spans = tokens
+                .into_iter()
+                .map(|(id, span)| (id, Span { start: span.start as u32, stop: span.end as u32 }));
+            Ok(spans.unzip())
+        });
+        let (ids, spans) = placed.await?;
         Ok(Response::new(TokenizeResponse { ids, spans }))
     }
 
@@ -96,22 +103,31 @@ impl inference_server::Inference for Inference {
 }
 
 impl Inference {
-    fn accept<T>(&self, call: &str, request: Request<T>) -> Result<(Accepted, T)> {
+    /// The message comes with its memory.
+    fn accept<T>(&self, call: &str, mut request: Request<T>) -> Result<(Accepted, (T, Measured))> {
         metrics::counter!("tgi_request_count").increment(1);
+        let measured = request.extensions_mut().remove().expect("every message is measured");
+        let account: Account = request.extensions_mut().remove().expect("every request has an account");
         let headers = request.metadata().as_ref();
         let caller = self.0.options.keys.caller(headers, request.extensions().get::<Peer>())?;
-        Ok((self.0.admit(call, headers, vec![caller])?, request.into_inner()))
+        Ok((self.0.admit(call, headers, account, vec![caller])?, (request.into_inner(), measured)))
     }
 
-    async fn start(&self, call: &str, request: Request<GenerateRequest>) -> Result<(Pieces, Summary)> {
-        let (mut accepted, given) = self.accept(call, request)?;
+    async fn start(
+        &self,
+        call: &str,
+        request: Request<GenerateRequest>,
+        delivery: Delivery,
+    ) -> Result<(Pieces, Summary)> {
+        let (mut accepted, (given, measured)) = self.accept(call, request)?;
         accepted.salts.extend((!given.cache_salt.is_empty()).then(|| cache_salt(&given.cache_salt)));
-        let bytes = given.encoded_len();
+        let size = measured.size;
         let (request, constraint) =
-            accepted.service.on_worker(bytes, |service| request::translate(service, given)).await?;
+            accepted.work((given, measured), size, |job, (given, _)| request::translate(job, given)).await?;
         let seed = (request.sampling.temperature > 0.0).then_some(request.sampling.seed);
         let summary = Summary { prompt_tokens: request.prompt.len() as u32, generated_tokens: 0, seed };
-        Ok((generation::start(&accepted, vec![request], constraint).await?.remove(0), summary))
+        let order = Order { requests: vec![request], copies: 1, constraint, delivery };
+        Ok((generation::start(&accepted, order).await?.remove(0), summary))
     }
 }
 

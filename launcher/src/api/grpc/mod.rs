@@ -1,6 +1,7 @@
 //! `shardline.v1.Inference`, with health and reflection.
 
 mod inference;
+mod intake;
 mod request;
 
 use super::{App, error::ApiError};
@@ -8,7 +9,11 @@ use crate::proto::inference::{
     DESCRIPTORS,
     inference_server::{InferenceServer, SERVICE_NAME},
 };
-use axum::{Router, http::StatusCode};
+use axum::{
+    Router,
+    http::StatusCode,
+    middleware::{from_fn, from_fn_with_state},
+};
 use inference::Inference;
 use tonic::{
     Code, Request, Status,
@@ -33,15 +38,17 @@ pub fn router(app: App) -> Router {
     };
     let inference =
         InferenceServer::new(Inference(app.clone())).max_decoding_message_size(app.options.payload_limit);
-    let mut routes = Routes::new(InterceptedService::new(inference, require_key));
-    // Only here: a reflection stream may rest for as long as it likes.
-    let timed = std::mem::take(routes.axum_router_mut())
-        .layer(RequestBodyTimeoutLayer::new(app.options.client_timeout));
-    Routes::from(timed)
-        .add_service(health)
+    // Only these calls are timed: a reflection stream may rest for as long as it likes.
+    let inference = Router::new()
+        .route_service(&format!("/{SERVICE_NAME}/{{*call}}"), InterceptedService::new(inference, require_key))
+        .route_layer(from_fn_with_state(app.clone(), intake::measure))
+        .route_layer(RequestBodyTimeoutLayer::new(app.options.client_timeout));
+    Routes::new(health)
         .add_service(reflection().build_v1().expect("the descriptors are valid"))
         .add_service(reflection().build_v1alpha().expect("the descriptors are valid"))
         .into_axum_router()
+        .route_layer(from_fn(intake::charge))
+        .merge(inference)
 }
 
 /// The same as `GET /health`.
@@ -66,6 +73,7 @@ impl From<ApiError> for Status {
         let code = match error.status {
             StatusCode::UNPROCESSABLE_ENTITY => Code::InvalidArgument,
             StatusCode::UNAUTHORIZED => Code::Unauthenticated,
+            StatusCode::PAYLOAD_TOO_LARGE => Code::OutOfRange,
             StatusCode::TOO_MANY_REQUESTS => Code::ResourceExhausted,
             StatusCode::SERVICE_UNAVAILABLE => Code::Unavailable,
             _ => Code::Internal,

@@ -2,11 +2,12 @@
 
 use crate::{
     api::{
-        Service,
+        Job,
         conversation::{ConversationRequest, Rendered},
         error::{ApiError, Result},
         generation::GenerationRequest,
         structure::{self, Constraint},
+        tokenizing::Wanted,
         validate::{self, SamplingFields},
     },
     proto::{
@@ -17,35 +18,32 @@ use crate::{
 };
 use serde_json::json;
 
-pub fn translate(
-    service: &Service,
-    given: GenerateRequest,
-) -> Result<(GenerationRequest, Option<Constraint>)> {
-    let fields = sampling_fields(&given);
+pub fn translate(job: &Job, given: &GenerateRequest) -> Result<(GenerationRequest, Option<Constraint>)> {
+    let fields = sampling_fields(given);
     let filters = given.top_k.is_some() || given.top_p.is_some() || given.typical_p.is_some();
-    let mut sampling = fields.sampling(service)?;
+    let mut sampling = fields.sampling(job)?;
     sampling.temperature = fields.temperature_or(if filters { 1.0 } else { 0.0 })?;
-    sampling.top_n = validate::top_n(service, "top_logprobs", Some(given.top_logprobs.into()))?;
+    sampling.top_n = validate::top_n(job, "top_logprobs", Some(given.top_logprobs.into()))?;
     if given.logprobs || sampling.top_n > 0 {
         sampling.set_logprobs(Logprobs::Raw);
     }
-    let (prompt, rendered) = prompt(service, &given)?;
+    let (prompt, rendered) = prompt(job, given)?;
     sampling.count_from = prompt.len() as u32;
     let asked = given.max_new_tokens.map(i64::from);
     let mut request = GenerationRequest {
-        max_new_tokens: validate::new_tokens(service, "max_new_tokens", asked, 1, prompt.len())?,
+        max_new_tokens: validate::new_tokens(job, "max_new_tokens", asked, 1, prompt.len())?,
         prompt,
         sampling,
-        stops: fields.stops(service)?,
+        stops: fields.stops(job)?,
         ignore_eos: given.ignore_eos,
         ..Default::default()
     };
-    let constraint = given.grammar.map(|grammar| match grammar {
-        Grammar::JsonSchema(text) => structure::json_schema(service, "json_schema", text.into()),
-        Grammar::Regex(pattern) => structure::regex(service, "regex", pattern),
+    let constraint = given.grammar.clone().map(|grammar| match grammar {
+        Grammar::JsonSchema(text) => structure::json_schema(job, "json_schema", text.into()),
+        Grammar::Regex(pattern) => structure::regex(job, "regex", pattern),
     });
     let constraint = match rendered {
-        Some(rendered) => rendered.direct(service, &mut request, constraint.transpose()?)?,
+        Some(rendered) => rendered.direct(job, &mut request, constraint.transpose()?)?,
         None => constraint.transpose()?,
     };
     Ok((request, constraint))
@@ -67,9 +65,9 @@ fn sampling_fields(given: &GenerateRequest) -> SamplingFields {
 }
 
 /// The ids, and the conversation if they come from one.
-fn prompt(service: &Service, given: &GenerateRequest) -> Result<(Vec<u32>, Option<Rendered>)> {
+fn prompt(job: &Job, given: &GenerateRequest) -> Result<(Vec<u32>, Option<Rendered>)> {
     let (field, ids, rendered) = match (&*given.prompt, &*given.prompt_ids, &*given.messages) {
-        (text, [], []) => ("prompt", service.encode("prompt", text, true)?, None),
+        (text, [], []) => ("prompt", job.encode("prompt", text, true, Wanted::Prompt)?, None),
         ("", ids, []) => ("prompt_ids", ids.to_vec(), None),
         ("", [], messages) => {
             if let Some(index) = messages.iter().position(|message| message.role.is_empty()) {
@@ -78,7 +76,7 @@ fn prompt(service: &Service, given: &GenerateRequest) -> Result<(Vec<u32>, Optio
             let messages =
                 messages.iter().map(|each| Message::with_text(Role::from_name(&each.role), &each.content));
             let conversation = ConversationRequest { messages: messages.collect(), ..Default::default() };
-            let rendered = conversation.render_to_answer(service)?;
+            let rendered = conversation.render_to_answer(job)?;
             ("messages", rendered.ids(), Some(rendered))
         }
         _ => {
@@ -88,6 +86,6 @@ fn prompt(service: &Service, given: &GenerateRequest) -> Result<(Vec<u32>, Optio
             ));
         }
     };
-    validate::prompt(service, field, &ids)?;
+    validate::prompt(job, field, &ids)?;
     Ok((ids, rendered))
 }

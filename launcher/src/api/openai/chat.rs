@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     api::{
-        Service, body,
+        Job, body,
         conversation::{CallNames, ConversationRequest, CustomInput, ToolKind},
         error::{ApiError, Result},
         generation::Piece,
@@ -32,11 +32,12 @@ pub struct ChatFields {
     top_logprobs: Option<i64>,
 }
 
-pub fn translate(service: &Service, body: &Value) -> Result<Translated<ChatChoice>> {
-    let mut common = Common::read(service, body, &service.text.sampling_defaults)?;
+pub fn translate(job: &Job, body: &Value) -> Result<Translated<ChatChoice>> {
+    let mut common = Common::read(job, body, &job.text.sampling_defaults)?;
+    common.check_answers(job, 1)?;
     let ChatFields { max_completion_tokens, logprobs, top_logprobs } = body::parse(body)?;
     let (logprobs, sampling) = (logprobs == Some(true), &mut common.request.sampling);
-    sampling.top_n = validate::top_n(service, "top_logprobs", top_logprobs)?;
+    sampling.top_n = validate::top_n(job, "top_logprobs", top_logprobs)?;
     if logprobs {
         sampling.set_logprobs(Logprobs::Raw);
     } else if sampling.top_n > 0 {
@@ -44,28 +45,28 @@ pub fn translate(service: &Service, body: &Value) -> Result<Translated<ChatChoic
     }
     let field = if max_completion_tokens.is_some() { "max_completion_tokens" } else { "max_tokens" };
     let asked = max_completion_tokens.or(common.fields.max_tokens);
-    let call_names = common.prompt_with(service, conversation::read(body)?, field, asked)?;
-    let vocabulary = service.text.vocabulary.clone();
+    let call_names = common.prompt_with(job, conversation::read(body)?, field, asked)?;
+    let vocabulary = job.text.vocabulary.clone();
     let choice = ChatChoice { vocabulary, logprobs, begun: false, call_names, calls: 0, open_call: None };
     let request = common.request.clone();
-    common.finish(service, vec![(request, choice)])
+    Ok(common.finish(job, vec![(request, choice)]))
 }
 
 impl Common {
     /// Completes the request with a conversation's prompt, and with the `max_tokens` that came as `field`.
     pub(in crate::api) fn prompt_with(
         &mut self,
-        service: &Service,
+        job: &Job,
         conversation: ConversationRequest,
         field: &str,
         max_tokens: Option<i64>,
     ) -> Result<CallNames> {
-        let (rendered, request) = (conversation.render_to_answer(service)?, &mut self.request);
-        request.max_new_tokens = validate::new_tokens(service, field, max_tokens, 1, rendered.tokens.len())?;
-        if let (None, Some(&default)) = (max_tokens, service.text.sampling_defaults.get("max_new_tokens")) {
+        let (rendered, request) = (conversation.render_to_answer(job)?, &mut self.request);
+        request.max_new_tokens = validate::new_tokens(job, field, max_tokens, 1, rendered.tokens.len())?;
+        if let (None, Some(&default)) = (max_tokens, job.text.sampling_defaults.get("max_new_tokens")) {
             request.max_new_tokens = request.max_new_tokens.min(default as usize);
         }
-        self.constraint = rendered.direct(service, request, self.constraint.take())?;
+        self.constraint = rendered.direct(job, request, self.constraint.take())?;
         self.input.add(&rendered.text, &request.prompt);
         Ok(rendered.call_names)
     }

@@ -5,7 +5,7 @@ use crate::api::{
     Service, body,
     cost::Input,
     error::{ApiError, Result},
-    generation::GenerationRequest,
+    generation::{Delivery, GenerationRequest, Order},
     structure::{Constraint, Structure},
     validate::{self, SamplingFields},
 };
@@ -53,11 +53,9 @@ pub struct Common {
 }
 
 pub struct Translated<C> {
-    pub requests: Vec<GenerationRequest>,
-    pub constraint: Option<Constraint>,
+    pub order: Order,
     pub reply: Reply<C>,
     pub input: Input,
-    pub streaming: bool,
 }
 
 impl Common {
@@ -85,24 +83,26 @@ impl Common {
         })
     }
 
-    /// Takes one request and choice for each prompt, and makes `n` of each.
-    pub fn finish<C: Choice>(
-        self,
-        service: &Service,
-        prompts: Vec<(GenerationRequest, C)>,
-    ) -> Result<Translated<C>> {
-        let Self { fields, constraint, input, n, .. } = self;
-        let (asked, most) = (n * prompts.len(), service.options.max_concurrent_requests);
+    /// Refuses more answers than could ever be open at once.
+    pub fn check_answers(&self, service: &Service, prompts: usize) -> Result<()> {
+        let (asked, most) = (self.n * prompts, service.options.max_concurrent_requests);
         if asked > most {
             let complaint =
                 format!("makes {asked} answers at once, and `--max-concurrent-requests` is {most}");
-            return Err(ApiError::invalid(if n > 1 { "n" } else { "prompt" }, complaint));
+            return Err(ApiError::invalid(if self.n > 1 { "n" } else { "prompt" }, complaint));
         }
+        Ok(())
+    }
+
+    /// Takes one request and choice for each prompt, and asks for `n` answers to each.
+    pub fn finish<C: Choice>(self, service: &Service, prompts: Vec<(GenerationRequest, C)>) -> Translated<C> {
+        let Self { fields, request, constraint, input, n } = self;
+        let delivery = Delivery::of(fields.stream == Some(true), &request.sampling);
         let (mut requests, mut choices) = (Vec::new(), Vec::new());
         for (mut request, choice) in prompts {
             // OpenAI's frequency and presence penalties leave the prompt out.
             request.sampling.count_from = request.prompt.len() as u32;
-            requests.extend(request.copies(n));
+            requests.push(request);
             choices.extend(vec![choice; n]);
         }
         let mut reply = Reply::new(service.model_id.clone(), choices, input.tokens);
@@ -111,6 +111,6 @@ impl Common {
         let options = fields.stream_options.unwrap_or_default();
         reply.include_usage = options.include_usage == Some(true);
         reply.continuous_usage = options.continuous_usage_stats == Some(true);
-        Ok(Translated { requests, constraint, reply, input, streaming: fields.stream == Some(true) })
+        Translated { order: Order { requests, copies: n, constraint, delivery }, reply, input }
     }
 }

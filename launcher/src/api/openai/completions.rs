@@ -6,9 +6,12 @@ use super::{
 };
 use crate::{
     api::{
-        Service, body,
+        Job, Service,
+        answer_size::settings_bytes,
+        body,
         error::{ApiError, Result},
         generation::{GenerationRequest, Piece},
+        tokenizing::Wanted,
         validate,
     },
     proto::shard::sampling::Logprobs,
@@ -38,8 +41,8 @@ enum Prompt {
     Ids(Vec<u32>),
 }
 
-pub fn translate(service: &Service, body: &Value) -> Result<Translated<TextChoice>> {
-    let mut common = Common::read(service, body, &Default::default())?;
+pub fn translate(job: &Job, body: &Value) -> Result<Translated<TextChoice>> {
+    let mut common = Common::read(job, body, &Default::default())?;
     let CompletionFields { echo, logprobs, add_special_tokens } = body::parse(body)?;
     let echo = echo == Some(true);
     // Some clients send the chat route's boolean.
@@ -48,38 +51,41 @@ pub fn translate(service: &Service, body: &Value) -> Result<Translated<TextChoic
         .map(|value| value.as_i64().unwrap_or(if value == true { 0 } else { -1 }));
     if logprobs.is_some() {
         common.request.sampling.set_logprobs(Logprobs::Raw);
-        common.request.sampling.top_n = validate::top_n(service, "logprobs", logprobs)?;
+        common.request.sampling.top_n = validate::top_n(job, "logprobs", logprobs)?;
         common.request.score_prompt = echo;
     }
 
-    let vocabulary = &service.text.vocabulary;
+    let vocabulary = &job.text.vocabulary;
     let mut requests = Vec::new();
-    for prompt in prompts(service, &body["prompt"])? {
+    let prompts = prompts(job, &body["prompt"])?;
+    common.check_answers(job, prompts.len())?;
+    job.keep(prompts.len() * settings_bytes(&common.request))?;
+    for prompt in prompts {
         let (ids, text) = match prompt {
             Prompt::Text(text) => {
-                (service.encode("prompt", &text, add_special_tokens != Some(false))?, Some(text))
+                (job.encode("prompt", &text, add_special_tokens != Some(false), Wanted::Prompt)?, Some(text))
             }
-            Prompt::Ids(ids) => (ids, None),
+            Prompt::Ids(ids) => (job.keep(size_of_val(&ids[..])).map(|()| ids)?, None),
         };
-        validate::prompt(service, "prompt", &ids)?;
-        let max_new_tokens = validate::new_tokens(
-            service,
-            "max_tokens",
-            common.fields.max_tokens,
-            i64::from(!echo),
-            ids.len(),
-        )?;
-        let text = text.unwrap_or_else(|| vocabulary.decode(&ids));
+        validate::prompt(job, "prompt", &ids)?;
+        let max_new_tokens =
+            validate::new_tokens(job, "max_tokens", common.fields.max_tokens, i64::from(!echo), ids.len())?;
+        let text = text.map_or_else(|| job.decode(&ids), Ok)?;
+        let echoed_bytes = if echo { text.len() } else { 0 };
+        job.keep(echoed_bytes)?;
         common.input.add(&text, &ids);
         let choice = TextChoice {
             vocabulary: vocabulary.clone(),
             logprobs: logprobs.is_some(),
             offset: text.chars().count(),
-            echo: echo.then(|| (text, ids[0])),
+            echo: echo.then(|| (text.into(), ids[0])),
         };
-        requests.push((GenerationRequest { prompt: ids, max_new_tokens, ..common.request.clone() }, choice));
+        requests.push((
+            GenerationRequest { prompt: ids, max_new_tokens, echoed_bytes, ..common.request.clone() },
+            choice,
+        ));
     }
-    common.finish(service, requests)
+    Ok(common.finish(job, requests))
 }
 
 fn prompts(service: &Service, given: &Value) -> Result<Vec<Prompt>> {
@@ -117,7 +123,7 @@ pub struct TextChoice {
     vocabulary: Arc<Vocabulary>,
     logprobs: bool,
     /// The prompt and its first token, until they have been sent.
-    echo: Option<(String, u32)>,
+    echo: Option<(Arc<str>, u32)>,
     /// Characters in the prompt and the answer so far.
     offset: usize,
 }
@@ -132,7 +138,8 @@ impl Choice for TextChoice {
 
     fn render(&mut self, pieces: &[Piece], _streaming: bool) -> TextPart {
         let (prompt, first_id) = self.echo.take().unzip();
-        let text = pieces.iter().fold(prompt.unwrap_or_default(), |text, piece| text + &piece.text);
+        let text =
+            pieces.iter().fold(prompt.unwrap_or_default().to_string(), |text, piece| text + &piece.text);
         if !self.logprobs {
             return TextPart { text, logprobs: None };
         }

@@ -7,12 +7,14 @@ pub(super) mod conversation;
 mod reply;
 
 use super::{
-    Accepted, App, Service,
+    Accepted, App, Job,
     body::Body,
+    body_size::BodySize,
+    cost::Input,
     error::{ApiError, OpenAiError, Result},
-    fields, generation,
+    fields,
+    generation::{self, Delivery, Pieces},
     openapi::{ChatRequest, CompletionRequest, Event, OpenAiErrors},
-    service::aside,
     sse,
 };
 use crate::scheduler::Salt;
@@ -28,13 +30,13 @@ use common::Translated;
 pub use common::{Common, CommonFields};
 pub use completions::CompletionFields;
 use completions::TextPart;
-use reply::{Choice, Envelope};
+use reply::{Choice, Envelope, Reply};
 use serde_json::{Value, json};
 
 const CHAT_PATH: &str = "/v1/chat/completions";
 const COMPLETIONS_PATH: &str = "/v1/completions";
 
-type Translate<C> = fn(&Service, &Value) -> Result<Translated<C>>;
+type Translate<C> = fn(&Job, &Value) -> Result<Translated<C>>;
 
 /// Answer a conversation
 #[utoipa::path(post, path = "/v1/chat/completions", tag = "OpenAI", request_body = ChatRequest, responses(
@@ -81,18 +83,27 @@ fn or_error(outcome: Result<Response>) -> Response {
 }
 
 async fn respond<C: Choice>(accepted: Accepted, body: Body, translate: Translate<C>) -> Result<Response> {
-    let (service, renamed) = (&accepted.service, |error| body.renaming.apply(error));
-    let Translated { requests, constraint, reply, input, streaming } = service
-        .on_worker(body.bytes, move |service| translate(service, &body.json))
-        .await
-        .map_err(renamed)?;
-    let generations = generation::start(&accepted, requests, constraint).await.map_err(renamed)?;
-    if streaming {
-        return Ok((input.stream_headers(service), sse::respond(reply.chunks(generations))).into_response());
+    let (generations, reply, input, delivery) = start(&accepted, body, translate).await?;
+    if delivery == Delivery::Streamed {
+        let chunks = reply.chunks(generations, accepted.service.workers.replies.clone());
+        return Ok((input.stream_headers(&accepted.service), sse::respond(chunks)).into_response());
     }
     let answers = generation::collect(generations).await?;
-    let headers = input.whole_headers(service, &answers);
-    aside(move || (headers, Json(reply.whole(&answers))).into_response()).await
+    let headers = input.whole_headers(&accepted.service, &answers);
+    accepted.render(answers, move |answers| (headers, Json(reply.whole(&answers))).into_response()).await
+}
+
+async fn start<C: Choice>(
+    accepted: &Accepted,
+    mut body: Body,
+    translate: Translate<C>,
+) -> Result<(Vec<Pieces>, Reply<C>, Input, Delivery)> {
+    let (renaming, size) = (std::mem::take(&mut body.renaming), body.size);
+    let renamed = |error| renaming.apply(error);
+    let Translated { order, reply, input } =
+        accepted.work(body, size, move |job, body| translate(job, &body.json)).await.map_err(renamed)?;
+    let delivery = order.delivery;
+    Ok((generation::start(accepted, order).await.map_err(renamed)?, reply, input, delivery))
 }
 
 /// The reply to one line of a batch file, and the line's `custom_id`. The line is a request's body, or
@@ -100,10 +111,12 @@ async fn respond<C: Choice>(accepted: Accepted, body: Body, translate: Translate
 pub async fn answer_line(app: &App, line: Vec<u8>) -> (Option<Value>, Result<Value, OpenAiError>) {
     let mut custom_id = None;
     let answer = async {
-        let mut body = Body::decode(line, app.options.payload_limit).await?;
+        let (service, account) = (app.service()?, app.share.open());
+        let lease = account.take(BodySize::expected(line.len().min(app.options.payload_limit))).await?;
+        let mut body = Body::decode(service, line, lease).await?;
         custom_id = body.json.get("custom_id").cloned();
         if body.json["body"].is_object() {
-            body = body.checked(fields::BATCH_LINE).await?;
+            body = body.checked(service, fields::BATCH_LINE).await?;
             let route = if body.json["body"]["messages"].is_null() { COMPLETIONS_PATH } else { CHAT_PATH };
             // Some providers' files leave the version out.
             if body.json["url"].as_str().is_some_and(|url| !route.ends_with(url)) {
@@ -114,8 +127,10 @@ pub async fn answer_line(app: &App, line: Vec<u8>) -> (Option<Value>, Result<Val
             body.json = body.json["body"].take();
         }
         let route = fields::chat_or_completions(&body.json);
-        let body = body.checked(route).await?;
-        let accepted = app.admit("generate", &HeaderMap::new(), body.salts(Salt::new(0, "batch", ()))?)?;
+        let mut body = body.checked(service, route).await?;
+        body.json["stream"] = false.into();
+        let accepted =
+            app.admit("generate", &HeaderMap::new(), account, body.salts(Salt::new(0, "batch", ()))?)?;
         match is_chat(&body) {
             true => whole(accepted, body, chat::translate).await,
             false => whole(accepted, body, completions::translate).await,
@@ -126,12 +141,8 @@ pub async fn answer_line(app: &App, line: Vec<u8>) -> (Option<Value>, Result<Val
 }
 
 async fn whole<C: Choice>(accepted: Accepted, body: Body, translate: Translate<C>) -> Result<Value> {
-    let (service, renamed) = (&accepted.service, |error| body.renaming.apply(error));
-    let Translated { requests, constraint, reply, .. } = service
-        .on_worker(body.bytes, move |service| translate(service, &body.json))
+    let (generations, reply, ..) = start(&accepted, body, translate).await?;
+    accepted
+        .render(generation::collect(generations).await?, move |answers| json!(reply.whole(&answers)))
         .await
-        .map_err(renamed)?;
-    let generations = generation::start(&accepted, requests, constraint).await.map_err(renamed)?;
-    let answers = generation::collect(generations).await?;
-    aside(move || json!(reply.whole(&answers))).await
 }

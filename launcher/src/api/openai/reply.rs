@@ -2,8 +2,8 @@
 
 use crate::api::{
     generation::{Finish, Piece, Pieces},
-    service::aside,
     sse,
+    workers::Queue,
 };
 use axum::response::sse::Event;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
@@ -114,28 +114,30 @@ impl<C: Choice> Reply<C> {
         self.envelope(C::OBJECT, choices, true)
     }
 
-    pub fn chunks(self, generations: Vec<Pieces>) -> impl Stream<Item = Event> {
+    pub fn chunks(self, generations: Vec<Pieces>, queue: Queue) -> impl Stream<Item = Event> {
         let numbered = generations
             .into_iter()
             .enumerate()
             .map(|(index, pieces)| pieces.map_ok(move |piece| (index, piece)));
-        let chunks = stream::unfold(Some((self, stream::select_all(numbered))), move |open| async move {
-            let (mut reply, mut pieces) = open?;
-            let Some(next) = pieces.next().await else {
-                let usage = reply.include_usage.then(|| reply.envelope(C::CHUNK_OBJECT, Vec::new(), true));
-                return usage.map(|usage| (sse::event(&usage), None));
-            };
-            let rendered = async {
-                let (index, piece) = next?;
-                let holds_prompt = !piece.scored.is_empty();
-                let render = move || (reply.chunk(index, piece), reply);
-                if holds_prompt { aside(render).await } else { Ok(render()) }
-            };
-            Some(match rendered.await {
-                Ok((event, reply)) => (event, Some((reply, pieces))),
-                Err(error) => (sse::event(&error.counted().openai_body()), None),
-            })
-        });
+        let chunks =
+            stream::unfold(Some((self, stream::select_all(numbered), queue)), move |open| async move {
+                let (mut reply, mut pieces, queue) = open?;
+                let Some(next) = pieces.next().await else {
+                    let usage =
+                        reply.include_usage.then(|| reply.envelope(C::CHUNK_OBJECT, Vec::new(), true));
+                    return usage.map(|usage| (sse::event(&usage), None));
+                };
+                let rendered = async {
+                    let (index, piece) = next?;
+                    let holds_prompt = !piece.scored.is_empty();
+                    let render = move || (reply.chunk(index, piece), reply);
+                    queue.run_if(holds_prompt, render).await
+                };
+                Some(match rendered.await {
+                    Ok((event, reply)) => (event, Some((reply, pieces, queue))),
+                    Err(error) => (sse::event(&error.counted().openai_body()), None),
+                })
+            });
         chunks.chain(stream::iter([Event::default().data("[DONE]")]))
     }
 
@@ -147,7 +149,7 @@ impl<C: Choice> Reply<C> {
     }
 
     fn choice(&mut self, index: usize, pieces: &[Piece], streaming: bool) -> Numbered<C::Part> {
-        let ids: Vec<_> = pieces.iter().filter_map(|piece| Some(piece.token.as_ref()?.id)).collect();
+        let ids: Vec<_> = pieces.iter().flat_map(Piece::ids).collect();
         self.completion_tokens += ids.len();
         self.reasoning_tokens += pieces.iter().map(|piece| piece.thought_tokens).sum::<usize>();
         if let Some(timing) = pieces.last().and_then(|last| last.timing)

@@ -8,9 +8,9 @@ use super::{
     Accepted, App,
     body::Body,
     error::{ApiError, Result},
-    generation, openai,
+    generation::{self, Delivery},
+    openai,
     openapi::{AnyReply, Event, GenerateRequest, Invocation, TgiErrors},
-    service::aside,
     sse,
 };
 use axum::{
@@ -73,12 +73,13 @@ async fn handle(app: App, request: Request, route: Route) -> Result<Response> {
     respond(accepted, body, route).await.map_err(ApiError::counted)
 }
 
-async fn respond(accepted: Accepted, body: Body, route: Route) -> Result<Response> {
-    let service = &accepted.service;
-    let translate = move |service: &_| request::translate(service, &body.json, route);
-    let Translated { candidates, constraint, mut reply, input, streaming } =
-        service.on_worker(body.bytes, translate).await.map_err(|error| body.renaming.apply(error))?;
-    let mut generations = generation::start(&accepted, candidates, constraint).await?;
+async fn respond(accepted: Accepted, mut body: Body, route: Route) -> Result<Response> {
+    let (service, renaming, size) = (&accepted.service, std::mem::take(&mut body.renaming), body.size);
+    let translated =
+        accepted.work(body, size, move |job, body| request::translate(job, &body.json, route)).await;
+    let Translated { order, mut reply, input } = translated.map_err(|error| renaming.apply(error))?;
+    let streaming = order.delivery == Delivery::Streamed;
+    let mut generations = generation::start(&accepted, order).await?;
     if streaming {
         let events = generations.remove(0).map(move |piece| match piece {
             Ok(piece) => sse::event(&reply.event(&piece)),
@@ -88,9 +89,10 @@ async fn respond(accepted: Accepted, body: Body, route: Route) -> Result<Respons
     }
     let answers = generation::collect(generations).await?;
     let headers = input.whole_headers(service, &answers);
-    aside(move || match reply.whole(&answers) {
-        whole if route == Route::Root => (headers, Json([whole])).into_response(),
-        whole => (headers, Json(whole)).into_response(),
-    })
-    .await
+    accepted
+        .render(answers, move |answers| match reply.whole(&answers) {
+            whole if route == Route::Root => (headers, Json([whole])).into_response(),
+            whole => (headers, Json(whole)).into_response(),
+        })
+        .await
 }

@@ -102,17 +102,17 @@ pub struct Reply {
 impl Reply {
     pub fn new(
         vocabulary: Arc<Vocabulary>,
-        candidates: &[GenerationRequest],
+        request: &GenerationRequest,
+        candidates: usize,
         text: String,
         details: bool,
     ) -> Self {
-        let first = &candidates[0];
-        let seed = |each: &GenerationRequest| (each.sampling.temperature > 0.0).then_some(each.sampling.seed);
+        let seed = |index| (request.sampling.temperature > 0.0).then(|| request.seed_of_copy(index));
         Self {
             vocabulary,
-            input_length: first.prompt.len(),
-            first_id: first.score_prompt.then_some(first.prompt[0]),
-            seeds: candidates.iter().map(seed).collect(),
+            input_length: request.prompt.len(),
+            first_id: request.score_prompt.then_some(request.prompt[0]),
+            seeds: (0..candidates).map(seed).collect(),
             text,
             details,
             streamed: 0,

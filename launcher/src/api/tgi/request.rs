@@ -3,11 +3,12 @@
 use super::reply::Reply;
 use crate::{
     api::{
-        Service, body,
+        Job, Service, body,
         cost::Input,
         error::{ApiError, Result},
-        generation::GenerationRequest,
-        structure::{Constraint, Structure},
+        generation::{Delivery, GenerationRequest, Order},
+        structure::Structure,
+        tokenizing::Wanted,
         validate::{self, SamplingFields},
     },
     proto::shard::{Sampling, sampling::Logprobs},
@@ -55,22 +56,20 @@ pub struct Parameters {
 }
 
 pub struct Translated {
-    pub candidates: Vec<GenerationRequest>,
-    pub constraint: Option<Constraint>,
+    pub order: Order,
     pub reply: Reply,
     pub input: Input,
-    pub streaming: bool,
 }
 
-pub fn translate(service: &Service, body: &Value, route: Route) -> Result<Translated> {
+pub fn translate(job: &Job, body: &Value, route: Route) -> Result<Translated> {
     let Body { inputs, parameters, stream } = body::parse(body)?;
     let streaming = route == Route::Stream || (route == Route::Root && stream == Some(true));
     // TGI samples when there are no parameters at all, and is greedy when they are merely empty.
     let given = parameters.map_or(json!({"do_sample": true}), Value::Object);
     let (parameters, fields): (Parameters, SamplingFields) = (body::parse(&given)?, body::parse(&given)?);
 
-    let mut sampling = sampling(service, &parameters, &fields)?;
-    let best_of = best_of(service, &parameters, &fields, streaming)?;
+    let mut sampling = sampling(job, &parameters, &fields)?;
+    let best_of = best_of(job, &parameters, &fields, streaming)?;
     let prompt_details = parameters.decoder_input_details == Some(true);
     if prompt_details && streaming {
         return Err(ApiError::invalid("decoder_input_details", "cannot be streamed"));
@@ -79,18 +78,23 @@ pub fn translate(service: &Service, body: &Value, route: Route) -> Result<Transl
     if details || streaming || best_of > 1 {
         sampling.set_logprobs(Logprobs::Processed);
     }
-    let stops = fields.stops(service)?;
-    let constraint = parameters.grammar.map_or(Ok(None), |grammar| grammar.constraint(service, "grammar"))?;
-    let truncate = validate::within("truncate", parameters.truncate, 1..=service.max_input_tokens as i64)?;
+    let stops = fields.stops(job)?;
+    let constraint = parameters.grammar.map_or(Ok(None), |grammar| grammar.constraint(job, "grammar"))?;
+    let truncate = validate::within("truncate", parameters.truncate, 1..=job.max_input_tokens as i64)?;
 
-    let mut prompt = service.encode("inputs", &inputs, true)?;
+    let wanted = truncate.map_or(Wanted::Prompt, |kept| Wanted::Last(kept as usize));
+    let mut prompt = job.encode("inputs", &inputs, true, wanted)?;
     prompt.drain(..truncate.map_or(0, |kept| prompt.len().saturating_sub(kept as usize)));
-    validate::prompt(service, "inputs", &prompt)?;
+    validate::prompt(job, "inputs", &prompt)?;
     let max_new_tokens =
-        validate::new_tokens(service, "max_new_tokens", parameters.max_new_tokens, 1, prompt.len())?;
+        validate::new_tokens(job, "max_new_tokens", parameters.max_new_tokens, 1, prompt.len())?;
     let mut input = Input::default();
     input.add(&inputs, &prompt);
-    let score_prompt = prompt_details && service.options.prefill_logprobs;
+    let score_prompt = prompt_details && job.options.prefill_logprobs;
+    let echoes = route == Route::Root && job.pipeline_tag.as_ref().is_none_or(|tag| tag == "text-generation");
+    let text = if parameters.return_full_text.unwrap_or(echoes) { inputs } else { String::new() };
+    job.keep(text.len())?;
+    let delivery = Delivery::of(streaming, &sampling);
     let request = GenerationRequest {
         prompt,
         max_new_tokens,
@@ -98,15 +102,15 @@ pub fn translate(service: &Service, body: &Value, route: Route) -> Result<Transl
         stops,
         keep_stop: true,
         score_prompt,
+        echoed_bytes: text.len(),
         ..Default::default()
     };
-
-    let candidates: Vec<_> = request.copies(best_of).collect();
-    let echoes =
-        route == Route::Root && service.pipeline_tag.as_ref().is_none_or(|tag| tag == "text-generation");
-    let text = if parameters.return_full_text.unwrap_or(echoes) { inputs } else { String::new() };
-    let reply = Reply::new(service.text.vocabulary.clone(), &candidates, text, details);
-    Ok(Translated { candidates, constraint, reply, input, streaming })
+    let reply = Reply::new(job.text.vocabulary.clone(), &request, best_of, text, details);
+    Ok(Translated {
+        order: Order { requests: vec![request], copies: best_of, constraint, delivery },
+        reply,
+        input,
+    })
 }
 
 fn sampling(service: &Service, parameters: &Parameters, fields: &SamplingFields) -> Result<Sampling> {

@@ -1,13 +1,12 @@
-//! `/tokenize` and `/chat_tokenize`. A text need not fit the context, unless it has megabytes.
+//! `/tokenize` and `/chat_tokenize`. A text need not fit the context.
 
 use super::request;
 use crate::api::{
-    App, Service, body,
+    App, Job, body,
     error::{ApiError, Result},
     openai,
     openapi::{ChatRequest, GenerateRequest, TgiErrors},
-    service::untokenizable,
-    validate,
+    tokenizing::Wanted,
 };
 use crate::text::PlacedId;
 use axum::{
@@ -18,6 +17,10 @@ use axum::{
 use serde::Serialize;
 use serde_json::Value;
 use utoipa::ToSchema;
+
+/// A token in the list and in the JSON, apart from its text, which may be written twice and escaped.
+const PLACED_TOKEN_BYTES: usize = 200;
+const TEXT_COPIES: usize = 16;
 
 /// `start` and `stop` count the text's bytes.
 #[derive(Serialize, ToSchema)]
@@ -40,9 +43,9 @@ struct ChatTokens {
     TgiErrors,
 ))]
 pub async fn tokenize(State(app): State<App>, request: Request) -> Result<Response> {
-    handle(app, request, |service, body| {
+    handle(app, request, |job, body| {
         let request::Body { inputs, .. } = body::parse(body)?;
-        placed_tokens(service, "inputs", &inputs, true)
+        with_texts(job, &inputs, job.place("inputs", &inputs, true, Wanted::All)?)
     })
     .await
 }
@@ -53,10 +56,10 @@ pub async fn tokenize(State(app): State<App>, request: Request) -> Result<Respon
     TgiErrors,
 ))]
 pub async fn chat_tokenize(State(app): State<App>, request: Request) -> Result<Response> {
-    handle(app, request, |service, body| {
-        let rendered = openai::conversation::read(body)?.render(service)?;
+    handle(app, request, |job, body| {
+        let rendered = openai::conversation::read(body)?.render(job)?;
         Ok(ChatTokens {
-            tokenize_response: with_texts(&rendered.text, rendered.tokens),
+            tokenize_response: with_texts(job, &rendered.text, rendered.tokens)?,
             templated_text: rendered.text,
         })
     })
@@ -66,30 +69,22 @@ pub async fn chat_tokenize(State(app): State<App>, request: Request) -> Result<R
 async fn handle<T: Serialize + 'static>(
     app: App,
     request: Request,
-    work: fn(&Service, &Value) -> Result<T>,
+    work: fn(&Job, &Value) -> Result<T>,
 ) -> Result<Response> {
     let (accepted, body) = app.accept(request).await.map_err(ApiError::counted)?;
-    let respond = move |service: &_| Ok(Json(work(service, &body.json)?).into_response());
-    accepted.service.on_worker(body.bytes, respond).await.map_err(ApiError::counted)
+    let (size, respond) =
+        (body.size, move |job: &Job, body: &body::Body| Ok(Json(work(job, &body.json)?).into_response()));
+    accepted.work(body, size, respond).await.map_err(ApiError::counted)
 }
 
-pub fn placed_tokens(
-    service: &Service,
-    field: &str,
-    text: &str,
-    add_special: bool,
-) -> Result<Vec<PlacedToken>> {
-    validate::text(service, field, text)?;
-    let tokens = service.text.vocabulary.encode_with_offsets(text, add_special);
-    Ok(with_texts(text, tokens.map_err(|cause| untokenizable(field, &cause))?))
-}
-
-fn with_texts(text: &str, tokens: Vec<PlacedId>) -> Vec<PlacedToken> {
+/// Takes the memory for the reply too.
+fn with_texts(job: &Job, text: &str, tokens: Vec<PlacedId>) -> Result<Vec<PlacedToken>> {
+    job.keep(tokens.len() * PLACED_TOKEN_BYTES + text.len() * TEXT_COPIES)?;
     let place = |(id, bytes): PlacedId| PlacedToken {
         id,
         text: String::from_utf8_lossy(text.as_bytes().get(bytes.clone()).unwrap_or_default()).into(),
         start: bytes.start,
         stop: bytes.end,
     };
-    tokens.into_iter().map(place).collect()
+    Ok(tokens.into_iter().map(place).collect())
 }

@@ -6,6 +6,7 @@ use crate::text::{
     conversation::{Call, Message, Part, Role},
     format::ReplyFormat,
 };
+use std::collections::VecDeque;
 
 /// What a template was seen to write in full.
 #[derive(Clone, Debug)]
@@ -77,7 +78,7 @@ impl Abilities {
     fn write_unshown_calls(&self, messages: Vec<Message>, format: &ReplyFormat) -> Vec<Message> {
         let (mut fitted, mut keeps_results, mut follows_result) =
             (Vec::<Message>::new(), self.results, false);
-        let (mut messages, mut open_calls) = (messages.into_iter().peekable(), Vec::<Call>::new());
+        let (mut messages, mut open_calls) = (messages.into_iter().peekable(), VecDeque::<Call>::new());
         while let Some(mut message) = messages.next() {
             let is_result = message.role.is_tool();
             if message.has_calls() {
@@ -94,8 +95,8 @@ impl Abilities {
                     message.parts.push(Part::Text(calls));
                 }
             } else if let (Role::Tool { call_id }, false) = (&message.role, keeps_results) {
-                let call =
-                    open_calls.iter().position(|call| call.id == *call_id).map(|at| open_calls.remove(at));
+                // Results come in the order of their calls, though a call may have none.
+                let call = std::iter::from_fn(|| open_calls.pop_front()).find(|call| call.id == *call_id);
                 message = result_as_text(message, call.as_ref());
             }
             let can_follow_result = keeps_results && self.user_after_result;
@@ -161,7 +162,7 @@ impl Abilities {
             }
             if is_assistant
                 && !self.assistant_first
-                && fitted.iter().all(|earlier| earlier.role.is_instruction())
+                && fitted.iter().rev().all(|earlier| earlier.role.is_instruction())
             {
                 fitted.push(Message::with_text(Role::User, ""));
             }
@@ -176,7 +177,7 @@ impl Abilities {
 
     /// Spreads an assistant's message and its results over as many messages as the template needs.
     fn split_turn(&self, turn: &[Message]) -> Vec<Message> {
-        let (mut first, mut results) = (turn[0].clone(), turn[1..].to_vec());
+        let (mut first, mut results) = (turn[0].clone(), turn[1..].iter().cloned().peekable());
         let (text, thinking) = (first.text(), first.thinking());
         let mut messages = Vec::new();
         if first.has_calls() && !text.trim().is_empty() {
@@ -200,7 +201,7 @@ impl Abilities {
             let mut message = next.take().unwrap_or_else(|| Message::new(Role::Assistant, Vec::new()));
             message.parts.push(part);
             messages.push(message);
-            messages.extend(results.extract_if(.., |result| result.role == role).take(1));
+            messages.extend(results.next_if(|result| result.role == role));
         }
         messages.into_iter().chain(next).chain(results).collect()
     }

@@ -7,7 +7,7 @@ use super::{
     blocks::{Answer, Change, Kind},
 };
 use crate::api::{
-    Service,
+    Job,
     conversation::CallNames,
     error::{ApiError, Result},
     generation::Finish,
@@ -72,8 +72,8 @@ struct ThinkingTokens {
     thinking_tokens: usize,
 }
 
-pub fn count(service: &Service, body: &Value) -> Result<TokenCount> {
-    Ok(TokenCount { input_tokens: request::conversation(body)?.render(service)?.tokens.len() })
+pub fn count(job: &Job, body: &Value) -> Result<TokenCount> {
+    Ok(TokenCount { input_tokens: request::conversation(body)?.render(job)?.tokens.len() })
 }
 
 pub struct Messages;
@@ -82,15 +82,15 @@ impl Dialect for Messages {
     const NAMES: &[(&str, &str)] =
         &[("stop", "stop_sequences"), ("thinking_token_budget", "thinking.budget_tokens")];
 
-    fn read(service: &Service, body: &Value, common: &mut Common) -> Result<(CallNames, Self)> {
+    fn read(job: &Job, body: &Value, common: &mut Common) -> Result<(CallNames, Self)> {
         let max_tokens =
             common.fields.max_tokens.ok_or_else(|| ApiError::invalid("max_tokens", "is required"))?;
         let stop = Some(body["stop_sequences"].clone()).filter(|stop| !stop.is_null());
-        common.request.stops = SamplingFields { stop, ..Default::default() }.stops(service)?;
+        common.request.stops = SamplingFields { stop, ..Default::default() }.stops(job)?;
         if let Some(schema) = request::schema(body)? {
-            common.constraint = Some(structure::json_schema(service, "output_config.format", schema)?);
+            common.constraint = Some(structure::json_schema(job, "output_config.format", schema)?);
         }
-        Ok((common.prompt_with(service, request::conversation(body)?, "max_tokens", Some(max_tokens))?, Self))
+        Ok((common.prompt_with(job, request::conversation(body)?, "max_tokens", Some(max_tokens))?, Self))
     }
 
     fn refusal(error: ApiError) -> Response {

@@ -7,7 +7,8 @@ use super::{
     blocks::{Answer, Change, Kind},
 };
 use crate::api::{
-    Service,
+    Job,
+    body_size::tree_bytes,
     conversation::{CallNames, CustomInput, Place, ToolKind},
     error::{ApiError, Result},
     generation::Finish,
@@ -18,6 +19,9 @@ use axum::response::Response;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
+
+/// A stream opens with two events that each repeat the settings, and each is copied as it is made.
+const SETTINGS_COPIES: usize = 4;
 
 /// It also repeats the request's settings
 #[derive(Serialize, ToSchema)]
@@ -87,18 +91,17 @@ fn settings(body: &Value) -> Map<String, Value> {
 impl Dialect for Responses {
     const NAMES: &[(&str, &str)] = &[("messages", "input"), ("response_format", "text.format")];
 
-    fn read(service: &Service, body: &Value, common: &mut Common) -> Result<(CallNames, Self)> {
+    fn read(job: &Job, body: &Value, common: &mut Common) -> Result<(CallNames, Self)> {
         if let Some(schema) = request::schema(body)? {
-            common.constraint = Some(structure::json_schema(service, "text.format", schema)?);
+            common.constraint = Some(structure::json_schema(job, "text.format", schema)?);
         }
         let max_tokens = Place::of(body).get("max_output_tokens").parse()?;
         let call_names =
-            common.prompt_with(service, request::conversation(body)?, "max_output_tokens", max_tokens)?;
+            common.prompt_with(job, request::conversation(body)?, "max_output_tokens", max_tokens)?;
+        let settings = settings(body);
+        job.keep(SETTINGS_COPIES * settings.values().map(tree_bytes).sum::<usize>())?;
         let created_at = jiff::Timestamp::now().as_second();
-        Ok((
-            call_names,
-            Self { created_at, settings: settings(body), custom_input: CustomInput::default(), events: 0 },
-        ))
+        Ok((call_names, Self { created_at, settings, custom_input: CustomInput::default(), events: 0 }))
     }
 
     fn refusal(error: ApiError) -> Response {

@@ -1,0 +1,31 @@
+"""The requests' share of RAM, from which the launcher reads, tokenizes and answers them."""
+
+from dataclasses import dataclass
+
+# Enough to tokenize, to compile a usual grammar, and for some dozens of answers.
+BASE_BYTES = 16 << 20
+# As in the launcher's `api/connections.rs`. More connections than these get only spare memory.
+CONNECTION_BYTES, SPARE_CONNECTIONS, MAX_ASSURED_CONNECTIONS = 64 << 10, 64, 1024
+# With this for each token of the context, a request that fills the context fits the share.
+TOKEN_BYTES = 600
+# Left to itself, the share grows to this where the budget allows.
+MAX_DEFAULT_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class RequestShare:
+    # `--max-request-memory`, or 0 on a host that takes no requests.
+    given: int | None
+    concurrent_requests: int
+
+    def needed_bytes(self, context: int) -> int:
+        if self.given is not None:
+            return self.given
+        connections = min(self.concurrent_requests + SPARE_CONNECTIONS, MAX_ASSURED_CONNECTIONS)
+        return BASE_BYTES + connections * CONNECTION_BYTES + context * TOKEN_BYTES
+
+    def spare_bytes(self, context: int, unused: int) -> int:
+        """What it takes beyond that, of so many bytes that the budget has left."""
+        if self.given is not None:
+            return 0
+        return max(0, min(unused, MAX_DEFAULT_BYTES - self.needed_bytes(context)))
