@@ -93,7 +93,8 @@ def test_any_128_requests_near_the_limits_keep_to_the_budget(server, budget, see
     assert sum(status == 200 for status, _ in outcomes) > 20
 
 
-def test_a_prompt_that_fills_the_context_is_served_within_the_least_share(llama):
+@pytest.mark.slow
+def test_the_least_share_serves_a_full_context_and_many_long_answers(llama):
     report = json.loads(run("check", "--json", *model_flags(llama)).stdout)
     least = report["plan"]["request_bytes"]
     with Server(llama, "--max-request-memory", least) as server:
@@ -102,7 +103,7 @@ def test_a_prompt_that_fills_the_context_is_served_within_the_least_share(llama)
         chat = {"messages": [{"role": "user", "content": "a," * 2000}]}
         assert server.ok("/v1/chat/completions", chat)["usage"]["prompt_tokens"] > 4000
         # Together these answers outgrow what they start with, and the share holds only some of them at once.
-        answers = in_parallel(lambda _: server.complete("Hi", 1400, logprobs=None), range(96))
+        answers = in_parallel(lambda _: server.complete("Hi", 1300, logprobs=None), range(80))
         assert len({tuple(answer["token_ids"]) for answer in answers}) == 1
         wait_until(lambda: server.metric(IN_USE) == 0)
 

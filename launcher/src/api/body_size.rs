@@ -53,7 +53,7 @@ impl BodySize {
         }
         // A list of token ids is large when parsed, but is copied only once.
         let parsed = (1 + READ_COPIES) * (all.tree() - prompt) + 2 * prompt;
-        Self { bytes, parsed: parsed.max(Self::expected(bytes)), rendering: all.rendering(), kept }
+        Self { bytes, parsed: Self::expected(0) + parsed, rendering: all.rendering(), kept }
     }
 
     /// Of a protobuf message with so many fields at its top level. `schema` is its JSON Schema, as text.

@@ -137,7 +137,7 @@ impl ConversationRequest {
                 "This model has no chat template to render `messages` with: {advice}"
             )));
         };
-        let _copies = job.reserve(job.size.rendering).map_err(|error| match wanted {
+        let copies = job.reserve(job.size.rendering).map_err(|error| match wanted {
             Wanted::Prompt => job.overflow_or(error, "messages", sure_texts(&messages)),
             _ => error,
         })?;
@@ -159,8 +159,10 @@ impl ConversationRequest {
                     &cause[..cause.floor_char_boundary(500)]
                 ))
             })?;
-        let tokens =
-            job.tokenize("messages", &prompt.text, wanted, |span| chat.encode(&prompt.part(span)))?;
+        drop(copies);
+        // The text, and the places of its control tokens.
+        let _prompt = job.reserve(2 * prompt.text.len())?;
+        let tokens = job.tokenize("messages", &prompt.text, wanted, |span| chat.encode(&prompt.part(span)))?;
         let mut expected =
             ExpectedReply::new(format, callable).after_prompt(&prompt.text, continued.as_deref());
         expected.thinking_budget = budget.filter(|_| expected.may_think()).map(|budget| budget as usize);
