@@ -50,6 +50,31 @@ def test_bad_flags_are_named_in_the_last_line(llama, flags, status, cause):
     assert cause in ended.last_line
 
 
+@pytest.mark.parametrize(
+    ("variables", "flags", "cause"),
+    [
+        ({"MASTER_PORT": "high"}, "", "invalid value 'high' for the variable `MASTER_PORT`: "),
+        ({"DTYPE": "int3"}, "", "invalid value 'int3' for the variable `DTYPE`"),
+        ({"DTYPE": "float16"}, "--dtype=int3", "invalid value 'int3' for '--dtype"),
+        ({"JSON_OUTPUT": "maybe"}, "", "invalid value 'maybe' for the variable `JSON_OUTPUT`"),
+        ({"REVISION": os.fsdecode(b"\xff")}, "", "the variable `REVISION` is not valid UTF-8"),
+        ({"NUM_SHARD": 0}, "", "`--num-shard` (from the variable `NUM_SHARD`) is 0"),
+        ({"NUM_SHARD": 2}, "--num-shard 0", "`--num-shard` is 0"),
+        ({"QUANTIZE": "exl2"}, "", "`--quantize exl2` (from the variable `QUANTIZE`) is not supported"),
+    ],
+)
+def test_a_bad_value_is_blamed_on_where_it_came_from(llama, variables, flags, cause):
+    ended = run(*model_flags(llama, *flags.split()), env=variables)
+    assert ended.last_line.startswith(f"Error: ArgumentValidation: {cause}")
+
+
+def test_kubernetes_service_links_are_not_taken_for_ports(llama):
+    names = ["MASTER_PORT", "SHARDLINE_GRPC_PORT", "PROMETHEUS_PORT"]
+    with Server(llama, env=dict.fromkeys(names, "tcp://127.0.0.1:80"), ready=False) as server:
+        assert all(f"`{name}` is ignored: it holds a Kubernetes Service's" in server.log for name in names)
+        assert "gRPC" not in server.log
+
+
 def test_a_model_is_required_and_help_is_no_error():
     assert (run().status, run("--help").status, run("check", "--help").status) == (2, 0, 0)
     assert "--model-id" in run().last_line

@@ -315,6 +315,7 @@ def test_the_host_with_the_least_memory_sets_the_limits_and_plans_only_its_own_r
         ("--nnodes 2 --collective shm", "`--collective shm` works within one host"),
         ("--nnodes 2 --shards-only", "`--shards-only` offers the sockets of one host"),
         ("--nnodes 2 --master-addr localhost:29500", "without a port"),
+        ("--nnodes 2 --master-addr [::1]:29500", "without a port"),
         ("--nnodes 2 --node-rank 1 --master-port 0", "must be told the port"),
     ],
 )

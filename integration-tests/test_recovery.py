@@ -6,7 +6,6 @@ import signal
 import pytest
 
 from harness import SMOL, Server, Stream, completion, in_parallel, injecting, process_table, wait_until
-from tiny_models import edit_tensors
 
 SIGNALS = [signal.SIGKILL, signal.SIGSEGV, signal.SIGSTOP]
 SEEDED = {"temperature": 0.9, "top_p": 0.95, "repetition_penalty": 1.1, "frequency_penalty": 0.2}
@@ -143,21 +142,10 @@ def test_restarts_that_make_no_progress_run_out(llama, tmp_path):
         ended = server.wait_for_exit()
     assert ended.status == 1
     assert ended.last_line == (
-        "Error: ShardFailed: rank 0 was killed by SIGKILL while serving (3 of 3 restarts made no progress)"
+        "Error: ShardFailed: rank 0 was killed by SIGABRT while loading "
+        "(3 of 3 restarts made no progress, after rank 0 was killed by SIGKILL while serving)"
     )
-    assert "The last restart ended when rank 0 was killed by SIGABRT while loading" in ended.stderr
     assert all(f"after {pause}" in ended.stderr for pause in ("250 ms", "500 ms"))
-
-
-def test_weights_that_changed_are_not_mixed_into_an_answer(own_llama):
-    with Server(own_llama) as server:
-        edit_tensors(own_llama / "model.safetensors", lambda all: all["lm_head.weight"].neg_())
-        os.kill(server.shard_pid(0), signal.SIGKILL)
-        ended = server.wait_for_exit()
-    assert (
-        ended.last_line
-        == f"Error: ShardFailed: `{own_llama}/model.safetensors` has changed since the server started"
-    )
 
 
 def test_a_gpu_that_vanished_ends_the_restarts(llama):

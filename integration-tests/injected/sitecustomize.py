@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 import shutil
+import signal
 import time
 from pathlib import Path
 
@@ -13,12 +14,16 @@ from shardline import shard
 from shardline.engine.engine import Engine
 from shardline.gpu_memory import Reading
 from shardline.ops.native.backend import NativeBackend
-from shardline.probe import host
+from shardline.probe import findings, host
 from shardline.triton_start import TritonStart
 
 FAULTS = json.loads(os.environ["FAULTS"])
 RANK = []
 
+time.sleep(FAULTS.get("import_takes_seconds", 0))
+if "import_freezes_if" in FAULTS and Path(FAULTS["import_freezes_if"]).exists():
+    Path(FAULTS["import_freezes_if"]).write_text("frozen")
+    signal.raise_signal(signal.SIGSTOP)
 if "resting_bytes" in FAULTS:
     host.resting_bytes = lambda: FAULTS["resting_bytes"]
 if "free_disk_bytes" in FAULTS:
@@ -36,6 +41,12 @@ def before(owner, name):
 
 def is_faulty():
     return [FAULTS.get("rank", RANK[0])] == RANK
+
+
+@before(findings, "examine")
+def examine(*_):
+    if FAULTS.get("probe_freezes"):
+        signal.raise_signal(signal.SIGSTOP)
 
 
 @before(shard, "serve")
@@ -81,6 +92,8 @@ def load(*_):
 
 @before(Engine, "warm_up")
 def warm_up(*_):
+    while "warm_up_waits_while" in FAULTS and Path(FAULTS["warm_up_waits_while"]).exists():
+        time.sleep(0.01)
     if is_faulty() and "warm_up_raises" in FAULTS:
         raise RuntimeError(FAULTS["warm_up_raises"])
 

@@ -73,12 +73,16 @@ impl Launch {
         text.chat.iter().for_each(Chat::log);
         let (sockets, roster) = (self.sockets.as_ref().expect("it was prepared"), self.roster.as_ref());
         roster.inspect(|roster| roster.admit_on(terms));
-        app.grant((plan.request_bytes + plan.spare_request_bytes) as usize, deployment.shards as usize);
+        let held_descriptors = findings.files.len() + self.roster.as_ref().map_or(0, Roster::max_callers);
+        app.grant(
+            (plan.request_bytes + plan.spare_request_bytes) as usize,
+            deployment.shards as usize,
+            held_descriptors,
+        );
         app.status.send_modify(|status| status.reason = "loading the weights".into());
         let mut supervisor = Supervisor::new(
             &mut self.processes,
             deployment,
-            &findings.files,
             sockets,
             roster,
             settings.policy,
@@ -137,7 +141,7 @@ impl Launch {
         app: &App,
         leaving: &CancellationToken,
     ) -> Result<(), Failure> {
-        let Prepared { findings, deployment, terms, .. } =
+        let Prepared { deployment, terms, .. } =
             match leaving.run_until_cancelled(self.prepare(settings, app)).await {
                 Some(Ok(prepared)) => prepared,
                 Some(Err(failure)) => {
@@ -147,8 +151,7 @@ impl Launch {
                 None => return Ok(()),
             };
         let sockets = self.sockets.as_ref().expect("it was prepared");
-        let worker =
-            Worker::new(&mut self.processes, deployment, &findings.files, sockets, app.status.clone());
+        let worker = Worker::new(&mut self.processes, deployment, sockets, app.status.clone());
         worker.follow(cluster, terms, leaving).await
     }
 
@@ -174,6 +177,7 @@ impl Launch {
             self.processes.download(source).await?;
             info!("Finished downloading in {:.2} s", began.elapsed().as_secs_f64());
         }
+        self.processes.pin_files(&findings).await?;
         let mut terms = HashMap::new();
         if settings.cluster.is_some() {
             begin("sampling the checkpoint");

@@ -32,13 +32,14 @@ fn main() -> ExitCode {
     // The log is flushed after a panic too, which it then explains.
     let status = std::panic::catch_unwind(|| match cli::parse().and_then(run) {
         Ok(()) => ExitCode::SUCCESS,
-        Err(failure) => failure.report(),
+        Err(failure) => cli::name_variables(failure).report(),
     });
     logging::flush();
     status.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 fn run(command: Command) -> Result<(), Failure> {
+    raise_open_file_limit();
     // One thread: a token then passes from shard to client with no hand-over, and children, which die
     // with the thread that spawned them, are spawned from one that lasts. Long work is sent elsewhere.
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -70,4 +71,11 @@ fn run(command: Command) -> Result<(), Failure> {
     };
     runtime.shutdown_background();
     outcome
+}
+
+/// The usual soft limit of 1,024 is little for clients' connections and a large checkpoint's files together.
+fn raise_open_file_limit() {
+    use rustix::process::{Resource::Nofile, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Nofile).maximum;
+    let _ = setrlimit(Nofile, Rlimit { current: maximum, maximum });
 }

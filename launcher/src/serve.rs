@@ -25,7 +25,6 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub async fn serve(settings: Settings) -> Result<(), Failure> {
     let (launched, mut signals) = (Instant::now(), Signals::listen()?);
-    raise_open_file_limit();
     let (listener, address) = open(settings.address, "--port")?;
     let grpc = settings.grpc_address.map(|address| open(address, "--grpc-port")).transpose()?;
     let exporter = Exporter::start(settings.collector.as_ref())?;
@@ -64,7 +63,6 @@ pub async fn serve(settings: Settings) -> Result<(), Failure> {
 /// `serve` on a host other than the leader.
 pub async fn work(settings: Settings) -> Result<(), Failure> {
     let (mut signals, leaving) = (Signals::listen()?, CancellationToken::new());
-    raise_open_file_limit();
     let cluster = settings.cluster.as_ref().expect("a worker has one");
     let (listener, address) = open(settings.address, "--port")?;
     let (app, connections) =
@@ -121,11 +119,4 @@ async fn drain(signals: &mut Signals, app: &App, deadline: Duration, on_signal: 
         },
         name = signals.next() => warn!("Received {name} again: stopping at once"),
     }
-}
-
-/// The usual soft limit of 1,024 would let idle connections crowd out a restart's sockets.
-fn raise_open_file_limit() {
-    use rustix::process::{Resource::Nofile, Rlimit, getrlimit, setrlimit};
-    let maximum = getrlimit(Nofile).maximum;
-    let _ = setrlimit(Nofile, Rlimit { current: maximum, maximum });
 }

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shardline import pinned
+
 
 @dataclass(unsafe_hash=True)
 class Problem(Exception):
@@ -62,7 +64,8 @@ LFS_HINT = "Run `git lfs install && git lfs pull` in the model's folder, or pass
 
 def read_file(path: Path, kind: str) -> bytes:
     try:
-        content = path.read_bytes()
+        with pinned.open_file(path) as file:
+            content = file.read()
     except OSError as error:
         raise unreadable(path, kind, error) from error
     if content.startswith(LFS_SIGNATURE):

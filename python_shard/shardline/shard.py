@@ -38,7 +38,7 @@ from shardline.proto import control_pb2 as control
 from shardline.proto import shard_pb2 as protocol
 from shardline.service import ShardService
 from shardline.triton_start import TritonStart
-from shardline.weights.files import open_local
+from shardline.weights.files import open_deployed
 from shardline.weights.headers import open_source
 from shardline.weights.plan import ShardPlan
 
@@ -59,7 +59,7 @@ def serve(job: control.ShardJob, channel: Channel, inherited: int | None) -> NoR
 
 
 def read_recipe(deployment: control.Deployment, problems: Problems) -> Recipe:
-    files, folder = open_local(Path(deployment.weights_path)), Path(deployment.config_folder)
+    files, folder = open_deployed(deployment), Path(deployment.config_folder)
     options = (deployment.quantize, deployment.trust_remote_code)
     recipe = Recipe.read(open_source(files, problems, folder), folder, files.folder, *options, problems)
     recipe = recipe.with_rope_scaling(deployment.rope_scaling.kind, deployment.rope_scaling.factor)

@@ -110,14 +110,14 @@ impl AppState {
             accepted: TaskTracker::new(),
             metrics: telemetry::start(),
             share: Share::new(SHARE_BEFORE_PLAN, options.max_concurrent_requests),
-            max_connections: connections::limit(&options, SHARE_BEFORE_PLAN, 1).into(),
+            max_connections: connections::limit(&options, SHARE_BEFORE_PLAN, 1, 0).into(),
             options,
         })
     }
 
     /// Divides the plan's share for requests between the connections and the work.
-    pub fn grant(&self, bytes: usize, shards: usize) {
-        let connections = connections::limit(&self.options, bytes, shards);
+    pub fn grant(&self, bytes: usize, shards: usize, held_descriptors: usize) {
+        let connections = connections::limit(&self.options, bytes, shards, held_descriptors);
         self.max_connections.store(connections, Relaxed);
         self.share.set_capacity(bytes - connections * connections::CONNECTION_BYTES);
     }

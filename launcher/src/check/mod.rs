@@ -1,22 +1,20 @@
 //! `shardline check`, which `serve` also runs first: the probe's findings, and the launcher's own.
 
+mod ports;
 mod summary;
 
 use crate::{
     cli::Settings,
     failure::Failure,
     logging::size,
-    proto::control::{Deployment, Findings, MemoryPlan, Problem},
+    proto::control::{Deployment, Findings, MemoryPlan},
     supervisor::{self, Processes, Sockets},
     text::Text,
 };
+pub use ports::{bind, first_local};
 use serde_json::json;
-use std::{io::Write, net::SocketAddr};
+use std::io::Write;
 pub use summary::failure;
-use tokio::net::{TcpListener, TcpSocket};
-
-/// Room for a burst of connections while the launcher is busy.
-const BACKLOG: u32 = 4096;
 
 pub struct Inspection {
     /// Holds every problem, the launcher's too.
@@ -26,6 +24,7 @@ pub struct Inspection {
 }
 
 pub async fn inspect(processes: &mut Processes, settings: &Settings) -> Result<Inspection, Failure> {
+    processes.step_timeout = Some(settings.policy.step_timeout);
     let mut findings = processes.probe(settings.probe.clone()).await?;
     let (files, vocabulary) = (findings.text.take().unwrap_or_default(), findings.vocabulary);
     let formats = settings.formats.clone();
@@ -39,23 +38,6 @@ pub async fn inspect(processes: &mut Processes, settings: &Settings) -> Result<I
         .map_err(|problem| findings.problems.push(problem));
     let ready = text.ok().zip(sockets.ok()).filter(|_| findings.problems.is_empty());
     Ok(Inspection { findings, ready })
-}
-
-pub fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener, Problem> {
-    let listen = || {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        // Accepted connections inherit this, so that each token leaves at once.
-        socket.set_nodelay(true)?;
-        socket.bind(address)?;
-        socket.listen(BACKLOG)
-    };
-    listen().map_err(|error| Problem {
-        kind: "port".into(),
-        subject: flag.into(),
-        message: format!("port {} on {} cannot be opened: {error}", address.port(), address.ip()),
-        hint: format!("Choose another `{flag}` or `--hostname`, or stop the program that holds it"),
-    })
 }
 
 pub async fn check(mut settings: Settings, as_json: bool) -> Result<(), Failure> {

@@ -1,6 +1,9 @@
 //! The flags for several hosts, checked against each other.
 
-use super::{flags::ServeFlags, settings::invalid};
+use super::{
+    flags::ServeFlags,
+    settings::{invalid, unbracketed},
+};
 use crate::{
     failure::Failure,
     supervisor::{Cluster, TOKEN_VARIABLE, Token},
@@ -32,14 +35,14 @@ pub fn cluster(flags: &ServeFlags) -> Result<Option<Cluster>, Failure> {
         invalid(format!("`--nnodes {hosts}` needs a secret in the variable `{TOKEN_VARIABLE}`"))
             .with_hint("Make one with `openssl rand -hex 32`, and give every host the same")
     })?;
-    let leader = flags.master_addr.as_deref().unwrap_or(DEFAULT_LEADER.0).trim_matches(['[', ']']);
+    let leader = unbracketed(flags.master_addr.as_deref().unwrap_or(DEFAULT_LEADER.0));
     let port = flags.master_port.unwrap_or(DEFAULT_LEADER.1);
     Ok(Some(Cluster { hosts, host, leader: leader.into(), port, token, step_timeout: flags.step_timeout }))
 }
 
 fn contradiction(flags: &ServeFlags) -> Option<String> {
     let hosts = flags.nnodes;
-    let has_port = |leader: &&str| leader.matches(':').count() == 1;
+    let has_port = |leader: &&str| leader.matches(':').count() == 1 || leader.contains("]:");
     Some(if let Some(shards) = flags.num_shard.filter(|shards| shards % hosts != 0) {
         format!(
             "`--num-shard` ({shards}) counts all hosts' shards, so it must be a multiple of `--nnodes` ({hosts})"

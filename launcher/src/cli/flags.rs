@@ -178,7 +178,7 @@ pub struct ServeFlags {
     #[arg(long, env = "SHARDLINE_KEEP_ALIVE_TIMEOUT", default_value = "620", value_parser = seconds, value_name = "SECONDS", help_heading = LIMITS)]
     pub keep_alive_timeout: Duration,
 
-    /// The address to listen on; a HOSTNAME variable counts if it is an IP address [default: SHARDLINE_DEFAULT_HOSTNAME, or 127.0.0.1]
+    /// The address to listen on, or `::` for all of IPv4 and IPv6; a HOSTNAME variable counts if it is an IP address [default: SHARDLINE_DEFAULT_HOSTNAME, or 127.0.0.1]
     #[arg(long, help_heading = SERVER)]
     pub hostname: Option<String>,
     /// The HTTP port; 0 takes a free one
@@ -208,9 +208,9 @@ pub struct ServeFlags {
     /// Log the build and the GPUs before starting
     #[arg(long, short, help_heading = SERVER)]
     pub env: bool,
-    /// Threads that tokenize short prompts; long prompts and long replies each have as many again
-    #[arg(long, env, default_value_t = 2, value_name = "N", help_heading = SERVER)]
-    pub validation_workers: u32,
+    /// Threads that tokenize short prompts; long prompts and long replies each have as many again [default: 2, or 1 on one core]
+    #[arg(long, env, value_name = "N", help_heading = SERVER)]
+    pub validation_workers: Option<u32>,
     /// Let /generate's `decoder_input_details` fill `details.prefill`
     #[arg(long, env, value_parser = BoolishValueParser::new(), help_heading = SERVER)]
     pub enable_prefill_logprobs: bool,

@@ -8,6 +8,7 @@ mod quantize;
 mod reference;
 mod settings;
 mod tgi_server;
+mod variables;
 
 use crate::{
     batch,
@@ -15,13 +16,17 @@ use crate::{
     logging,
     proto::control::ModelSource,
 };
-use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches, Parser, builder::Resettable, value_parser};
+use clap::{
+    Arg, ArgAction, ArgMatches, Args, CommandFactory, FromArgMatches, Parser, builder::Resettable,
+    value_parser,
+};
 use flags::{HubFlags, ServeFlags};
 use quantize::QuantizeFlags;
 pub use settings::Settings;
 use std::{ffi::OsString, path::Path};
 use tgi_server::Translation;
 use tracing::{info, warn};
+use variables::Variables;
 
 pub enum Command {
     Serve(Settings),
@@ -56,6 +61,11 @@ pub fn parse() -> Result<Command, Failure> {
     };
     let matches = definition().try_get_matches_from([program].into_iter().chain(arguments)).map_err(usage)?;
     command(&matches, log_level).inspect(|_| warning.iter().for_each(|warning| warn!("{warning}")))
+}
+
+/// Where a failure's cause names a flag whose value came from a variable, it names that variable too.
+pub fn name_variables(failure: Failure) -> Failure {
+    Variables::of(&definition()).name_in(failure)
 }
 
 fn command(matches: &ArgMatches, log_level: Option<String>) -> Result<Command, Failure> {
@@ -102,13 +112,18 @@ fn settings(matches: &ArgMatches, log_level: Option<String>) -> Result<Settings,
     if flags.env {
         host::log();
     }
+    variables::log_service_links(&serve_flags(clap::Command::new("serve")));
     inert::judge(matches)?;
     flags.try_into()
 }
 
+fn serve_flags(command: clap::Command) -> clap::Command {
+    ServeFlags::augment_args(command).args(inert::arguments())
+}
+
 fn definition() -> clap::Command {
     let named = clap::Command::new;
-    let serving = |command| tidy(ServeFlags::augment_args(command).args(inert::arguments()));
+    let serving = |command| tidy(serve_flags(command));
     let json = Arg::new("json").long("json").action(ArgAction::SetTrue).help("Print every finding as JSON");
     let model = Arg::new("model").value_name("MODEL_ID").required(true).help("A hub id");
     let passed_on =
@@ -147,11 +162,13 @@ fn definition() -> clap::Command {
 
 /// A repeated flag's last value wins, and an empty variable, as compose files leave them, counts as unset.
 /// An empty `API_KEY` stays, to be refused: a secret that failed to arrive must not open the server.
+/// A service link counts as unset too.
 fn tidy(command: clap::Command) -> clap::Command {
     command.args_override_self(true).mut_args(|argument| {
         let is_empty = argument.get_env().and_then(std::env::var_os).is_some_and(|value| value.is_empty());
         let takes_value = argument.get_action().takes_values();
-        if is_empty && argument.get_id() != "api_key" { argument.env(Resettable::Reset) } else { argument }
+        let is_unset = (is_empty && argument.get_id() != "api_key") || variables::is_service_link(&argument);
+        if is_unset { argument.env(Resettable::Reset) } else { argument }
             .hide_env_values(takes_value)
             .allow_negative_numbers(takes_value)
     })
@@ -164,7 +181,9 @@ fn usage(error: clap::Error) -> Failure {
     let text = error.to_string();
     let (cause, rest) = text.split_once("\n\n").unwrap_or((&text, ""));
     let tip = rest.lines().find_map(|line| line.trim().strip_prefix("tip: "));
-    Failure::new(Name::ArgumentValidation, cause.trim_start_matches("error: "))
+    let commands = definition().subcommands(tgi_server::Command::command().get_subcommands().cloned());
+    let cause = Variables::of(&commands).reword(&error, cause.trim_start_matches("error: "));
+    Failure::new(Name::ArgumentValidation, cause)
         .with_hint(tip.unwrap_or("`shardline --help` lists the commands and flags"))
         .with(|facts| facts.status = 2)
 }
@@ -172,5 +191,5 @@ fn usage(error: clap::Error) -> Failure {
 #[test]
 fn the_definition_is_consistent() {
     definition().debug_assert();
-    <tgi_server::Command as clap::CommandFactory>::command().debug_assert();
+    tgi_server::Command::command().debug_assert();
 }

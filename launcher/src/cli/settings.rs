@@ -5,7 +5,7 @@ use super::{
     flags::{HubFlags, ServeFlags},
 };
 use crate::{
-    api,
+    api, check,
     failure::{Failure, Name},
     proto::control,
     scheduler::Shortcuts,
@@ -83,6 +83,8 @@ impl TryFrom<ServeFlags> for Settings {
         check_combinations(&flags, max_input_tokens)?;
         let cluster = cluster(&flags)?;
         let chosen = |choice: &String| Some(choice.clone()).filter(|choice| choice != "auto");
+        // This honours the affinity mask and a cgroup's quota.
+        let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
         let probe = control::Settings {
             model: Some(model_source(&flags.model_id, &flags.hub)),
             device: chosen(&flags.device),
@@ -99,8 +101,7 @@ impl TryFrom<ServeFlags> for Settings {
             quantize: flags.quantize,
             shards: flags.num_shard.or((flags.sharded == Some(false)).then_some(1)),
             must_shard: flags.sharded == Some(true),
-            // This honours the affinity mask and a cgroup's quota.
-            cores: std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32),
+            cores,
             max_input_tokens,
             max_total_tokens: flags.max_total_tokens,
             max_step_tokens: flags.max_batch_prefill_tokens,
@@ -137,7 +138,7 @@ impl TryFrom<ServeFlags> for Settings {
             max_top_n_tokens: flags.max_top_n_tokens,
             max_client_batch_size: flags.max_client_batch_size as usize,
             payload_limit: flags.payload_limit,
-            validation_workers: flags.validation_workers as usize,
+            validation_workers: flags.validation_workers.unwrap_or(cores.min(2)) as usize,
             prefill_logprobs: flags.enable_prefill_logprobs,
             max_best_of: flags.max_best_of as usize,
             max_choices: flags.max_choices as usize,
@@ -158,7 +159,12 @@ impl TryFrom<ServeFlags> for Settings {
         let address = address(flags.hostname.as_deref(), flags.port)?;
         Ok(Self {
             address,
-            grpc_address: flags.grpc_port.map(|port| SocketAddr::new(address.ip(), port)),
+            // A copy keeps the zone of a link-local address.
+            grpc_address: flags.grpc_port.map(|port| {
+                let mut address = address;
+                address.set_port(port);
+                address
+            }),
             cluster,
             collector: flags
                 .otlp_endpoint
@@ -191,7 +197,7 @@ fn check_ranges(flags: &ServeFlags) -> Result<(), Failure> {
         ("max-best-of", Some(flags.max_best_of), 1..=MOST_TOKENS),
         ("max-choices", Some(flags.max_choices), 1..=MOST_TOKENS),
         ("speculate", Some(flags.speculate), 0..=64),
-        ("validation-workers", Some(flags.validation_workers), 1..=256),
+        ("validation-workers", flags.validation_workers, 1..=256),
     ];
     if flags.max_request_memory.is_some_and(|size| size.0 < MIN_REQUEST_MEMORY) {
         return Err(invalid("`--max-request-memory` must be at least 16MB, or no request would fit"));
@@ -285,10 +291,15 @@ fn collector(endpoint: String, service_name: String) -> Result<Collector, Failur
     Ok(Collector { endpoint, service_name })
 }
 
+/// An IPv6 address may be written as in a URL.
+pub(super) fn unbracketed(host: &str) -> &str {
+    host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(host)
+}
+
 /// An image sets this, since its own `HOSTNAME` would be overwritten.
 fn default_address() -> Result<IpAddr, Failure> {
     match std::env::var("SHARDLINE_DEFAULT_HOSTNAME").ok().filter(|given| !given.is_empty()) {
-        Some(given) => given.parse().map_err(|_| {
+        Some(given) => unbracketed(&given).parse().map_err(|_| {
             invalid(format!("`SHARDLINE_DEFAULT_HOSTNAME` is `{given}`, which is no IP address"))
         }),
         None => Ok(Ipv4Addr::LOCALHOST.into()),
@@ -298,10 +309,10 @@ fn default_address() -> Result<IpAddr, Failure> {
 fn address(hostname: Option<&str>, port: u16) -> Result<SocketAddr, Failure> {
     let Some(hostname) = hostname else {
         // Docker and Kubernetes set this variable to the container's name.
-        let variable = std::env::var("HOSTNAME").ok().and_then(|name| name.parse::<IpAddr>().ok());
+        let variable =
+            std::env::var("HOSTNAME").ok().and_then(|name| unbracketed(&name).parse::<IpAddr>().ok());
         return Ok((variable.map_or_else(default_address, Ok)?, port).into());
     };
-    let found =
-        (hostname, port).to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
+    let found = (unbracketed(hostname), port).to_socket_addrs().ok().and_then(check::first_local);
     found.ok_or_else(|| invalid(format!("`--hostname {hostname}` is neither an IP address nor a known name")))
 }

@@ -1,15 +1,16 @@
 //! Puts a shard's end into words: who, how, in which phase, and what to do about it.
 
-use super::{child::Exit, watchdog::Stall};
+use super::{child::Exit, deadline::Frozen, watchdog::Stall};
 use crate::failure::{Failure, Name};
 use std::time::Duration;
 
-const OOM_HINT: &str =
+pub const OOM_HINT: &str =
     "Give the container or host more memory, or set `--max-cpu-memory` to what is really free";
 const KILL_HINT: &str =
     "Another program sent this signal: look for a process manager, a time limit or a person";
 const CRASH_HINT: &str =
     "This is a fault in native code or in the hardware; `--kernels reference` may avoid it";
+const STOP_HINT: &str = "Look for whatever stopped the process: SIGSTOP, a debugger, or a frozen cgroup";
 pub const BUG_HINT: &str = "This may be a bug in Shardline: please report it, with the lines above";
 
 pub fn exit(who: &str, phase: &str, exit: &Exit, oom_killed: bool) -> Failure {
@@ -39,15 +40,28 @@ pub fn exit(who: &str, phase: &str, exit: &Exit, oom_killed: bool) -> Failure {
     })
 }
 
+/// For the fork parent and the helpers, which send no heartbeat.
+pub fn frozen(who: &str, phase: &str, frozen: &Frozen) -> Failure {
+    let (how, waited, hint) = match frozen {
+        Frozen::Stopped(waited) => ("was frozen, and made no progress", waited, STOP_HINT),
+        Frozen::Idle(waited) => (
+            "made no progress",
+            waited,
+            "Check the disks that hold Python and the model, the hub and the GPU driver; if one is only slow, \
+             raise `--step-timeout`",
+        ),
+    };
+    Failure::new(Name::ShardCannotStart, format!("{who} {how} for {} s while {phase}", waited.as_secs_f64()))
+        .with_hint(hint)
+}
+
 /// `who` is the rank that the stall names.
 pub fn stall(stall: &Stall, who: &str, phase: &str, waited: Duration) -> Failure {
     let when = format!("for {} s while {}", waited.as_secs_f64(), phase.replace('_', " "));
     let (rank, cause, hint) = match *stall {
-        Stall::Silent(rank) => (
-            Some(rank),
-            format!("{who} was frozen, and made no progress {when}"),
-            "Look for whatever stopped the process: SIGSTOP, a debugger, or a frozen cgroup",
-        ),
+        Stall::Silent(rank) => {
+            (Some(rank), format!("{who} was frozen, and made no progress {when}"), STOP_HINT)
+        }
         Stall::Stuck(rank) => (
             Some(rank),
             format!("{who} made no progress {when}"),

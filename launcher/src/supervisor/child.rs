@@ -1,6 +1,6 @@
 //! One forked process: its reports, its output and its end.
 
-use super::fork_parent::REAPING;
+use super::{deadline::within, fork_parent::REAPING};
 use crate::{
     logging,
     proto::control::{Fault, Job, Report, job, report},
@@ -13,7 +13,6 @@ use tokio::{
     net::{UnixStream, unix::pipe},
     sync::{mpsc, oneshot},
     task::JoinHandle,
-    time::timeout,
 };
 
 const WARNING: u32 = 30;
@@ -83,10 +82,10 @@ impl Child {
                 other => send(Event::Report(Box::new(other))),
             })
             .await;
-            exit.status = timeout(REAPING, status).await.ok().and_then(Result::ok);
+            exit.status = within(REAPING, status).await.and_then(Result::ok);
             // A program that the child started may keep the pipe open.
-            let last_output = timeout(Duration::from_millis(200), last_output).await;
-            exit.last_output = last_output.ok().and_then(Result::ok).unwrap_or_default();
+            let last_output = within(Duration::from_millis(200), last_output).await;
+            exit.last_output = last_output.and_then(Result::ok).unwrap_or_default();
             let was_reaped = exit.status.is_some();
             send(Event::Exit(exit));
             was_reaped

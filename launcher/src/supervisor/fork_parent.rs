@@ -1,6 +1,11 @@
 //! The Python process that all others are forked from; see `proto/control.proto`.
 
-use super::child::{self, Child, Events};
+use super::{
+    blame,
+    child::{self, Child, Events},
+    deadline::{self, within},
+    shortage,
+};
 use crate::{
     failure::{Failure, Name},
     proto::control::{Job, ParentEvent, job},
@@ -33,6 +38,9 @@ use tokio::{
 
 /// How long killed processes may take to go. Only one that is stuck in a driver takes longer.
 pub const REAPING: Duration = Duration::from_secs(10);
+const REAPING_POLL: Duration = Duration::from_millis(2);
+/// Importing torch from a network disk can take minutes. A parent that is still busy after this never ends.
+const LONGEST_IMPORT: Duration = Duration::from_secs(30 * 60);
 
 /// `SHARDLINE_PYTHON`, or else the interpreter of the environment that we are installed in.
 pub fn python(module: &str) -> Command {
@@ -64,7 +72,11 @@ fn set_hub_variables(command: &mut Command) {
 
 pub fn no_python(command: &Command, error: &io::Error) -> Failure {
     let cause = format!("`{}` cannot be run: {error}", command.get_program().display());
-    Failure::new(Name::ShardCannotStart, cause).with_hint(PYTHON_HINT)
+    cannot_run(cause)
+}
+
+fn cannot_run(cause: String) -> Failure {
+    Failure::new(Name::ShardCannotStart, &cause).with_hint(shortage::hint(&cause).unwrap_or(PYTHON_HINT))
 }
 
 const PYTHON_HINT: &str = "Set `SHARDLINE_PYTHON` to the Python that Shardline and torch are installed in";
@@ -77,18 +89,25 @@ pub struct ForkParent {
     socket: Arc<UnixDatagram>,
     forked: mpsc::UnboundedReceiver<Forked>,
     last_output: JoinHandle<String>,
+    step_timeout: Duration,
+    /// Every job gets these; see `pinned.rs`.
+    pub pinned_files: HashMap<String, String>,
 }
 
 impl ForkParent {
-    pub fn spawn() -> Result<Self, Failure> {
+    pub fn spawn(step_timeout: Duration) -> Result<Self, Failure> {
         let mut command = python("shardline.process.fork_parent");
         // numpy would start threads that no child inherits; tqdm would draw over our own bars.
         command.env("OPENBLAS_NUM_THREADS", "1").env("HF_HUB_DISABLE_PROGRESS_BARS", "1");
         command.env("PYTHONUNBUFFERED", "1").env("GRPC_ENABLE_FORK_SUPPORT", "0");
-        Self::spawn_command(&mut command).map_err(|error| no_python(&command, &error))
+        if std::env::current_dir().is_err() {
+            // The working directory has been removed, and torch cannot be imported there.
+            command.current_dir("/");
+        }
+        Self::spawn_command(&mut command, step_timeout).map_err(|error| no_python(&command, &error))
     }
 
-    fn spawn_command(command: &mut Command) -> io::Result<Self> {
+    fn spawn_command(command: &mut Command, step_timeout: Duration) -> io::Result<Self> {
         // If the parent dies, its children become ours to reap. Sandboxed kernels may not offer this.
         let _ = process::set_child_subreaper(Some(process::getpid()));
         let (ours, theirs) =
@@ -100,34 +119,41 @@ impl ForkParent {
             process::set_parent_process_death_signal(Some(Signal::KILL))?;
             if process::getppid() == Some(launcher) { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
         };
-        // SAFETY: the closure makes two system calls, and neither allocates nor takes a lock.
-        let spawned = unsafe { command.pre_exec(die_with_launcher) }.spawn()?;
-
         let ours = std::os::unix::net::UnixDatagram::from(ours);
         ours.set_nonblocking(true)?;
         let socket = Arc::new(UnixDatagram::from_std(ours)?);
+        let output = pipe::Receiver::from_owned_fd(output.into())?;
+        // SAFETY: the closure makes two system calls, and neither allocates nor takes a lock.
+        let spawned = unsafe { command.pre_exec(die_with_launcher) }.spawn()?;
+
         let (sender, forked) = mpsc::unbounded_channel();
         tokio::spawn(listen(socket.clone(), sender));
-        let last_output =
-            tokio::spawn(child::forward_output(pipe::Receiver::from_owned_fd(output.into())?, None));
-        Ok(Self { group: Pid::from_child(&spawned), socket, forked, last_output })
+        let last_output = tokio::spawn(child::forward_output(output, None));
+        let group = Pid::from_child(&spawned);
+        Ok(Self { group, socket, forked, last_output, step_timeout, pinned_files: HashMap::new() })
     }
 
-    pub fn is_alive(&self) -> bool {
-        !self.forked.is_closed()
+    /// False if it has ended, or has been stopped by a signal.
+    pub fn is_running(&self) -> bool {
+        !self.forked.is_closed() && !deadline::is_stopped(self.pid())
+    }
+
+    fn pid(&self) -> u32 {
+        self.group.as_raw_pid() as u32
     }
 
     /// Forks a child for this job. Its reports and its exit go to `events`, under its rank.
     pub async fn fork(
         &mut self,
-        job: Job,
+        job: job::Job,
         inherited: Option<BorrowedFd<'_>>,
         events: Events,
     ) -> Result<Child, Failure> {
-        let packet = if matches!(job.job, Some(job::Job::LookUp(_))) { b"-" } else { b"+" };
+        let packet = if matches!(job, job::Job::LookUp(_)) { b"-" } else { b"+" };
         match self.request(packet, inherited) {
             Ok((channel, output)) => {
-                if let Some((pid, exit)) = self.forked.recv().await {
+                if let Some((pid, exit)) = self.next_forked().await? {
+                    let job = Job { job: Some(job), pinned_files: self.pinned_files.clone() };
                     return Ok(Child::watch(pid, job, channel, output, exit, events));
                 }
             }
@@ -142,10 +168,25 @@ impl ForkParent {
             Err(_) => {}
         }
         self.forked.close();
-        let last_words = tokio::time::timeout(Duration::from_secs(1), &mut self.last_output).await;
-        let last_words = last_words.ok().and_then(Result::ok).filter(|line| !line.is_empty());
+        let last_words = within(Duration::from_secs(1), &mut self.last_output).await;
+        let last_words = last_words.and_then(Result::ok).filter(|line| !line.is_empty());
         let cause = format!("the fork parent ended: {}", last_words.as_deref().unwrap_or("it was killed"));
-        Err(Failure::new(Name::ShardCannotStart, cause).with_hint(PYTHON_HINT))
+        Err(cannot_run(cause))
+    }
+
+    /// `None` if the parent has ended. After a failure it counts as ended too, and is replaced.
+    async fn next_forked(&mut self) -> Result<Option<Forked>, Failure> {
+        let frozen = deadline::frozen(self.pid(), self.step_timeout, deadline::SILENT_WORK);
+        let failure = tokio::select! {
+            biased;
+            forked = within(LONGEST_IMPORT, self.forked.recv()) => match forked {
+                Some(forked) => return Ok(forked),
+                None => cannot_run(format!("the fork parent has not imported torch after {} s", LONGEST_IMPORT.as_secs())),
+            },
+            frozen = frozen => blame::frozen("the fork parent", "starting", &frozen),
+        };
+        self.forked.close();
+        Err(failure)
     }
 
     fn request(
@@ -169,10 +210,15 @@ impl ForkParent {
     pub async fn stop(self) {
         let group = self.group;
         let _ = process::kill_process_group(group, Signal::KILL);
-        let reap = move || {
-            while let Ok(_) | Err(rustix::io::Errno::INTR) = process::waitpgid(group, WaitOptions::empty()) {}
+        // Polling needs no thread, and requests may hold every thread of the blocking pool.
+        let reap = async {
+            while let Ok(reaped) = process::waitpgid(group, WaitOptions::NOHANG) {
+                if reaped.is_none() {
+                    tokio::time::sleep(REAPING_POLL).await;
+                }
+            }
         };
-        let _ = tokio::time::timeout(REAPING, tokio::task::spawn_blocking(reap)).await;
+        within(REAPING, reap).await;
     }
 }
 

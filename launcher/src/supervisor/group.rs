@@ -3,6 +3,7 @@
 use super::{
     blame,
     child::{Event, Exit},
+    deadline::{SILENT_WORK, within},
     fork_parent::ForkParent,
     hosts::{self, HostEvent, Member},
     oom::OomKills,
@@ -32,8 +33,6 @@ use tracing::info;
 
 /// How long a symptom (a broken link, a failed collective) waits for the death that caused it.
 const CAUSE_WAIT: Duration = Duration::from_secs(3);
-/// Creating a CUDA context and NCCL's rings can be slow, and shows no progress.
-const JOINING_PATIENCE: Duration = Duration::from_secs(120);
 
 const JOINING: &str = "joining";
 const LOADED: &str = "loaded";
@@ -113,7 +112,7 @@ impl Group {
         let ((own_events, here), (host_events, elsewhere)) =
             (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         metrics::gauge!(crate::telemetry::LOADED_BYTES).set(0);
-        sockets.clear();
+        sockets.renew()?;
         let own = Ranks::fork(parent, job, sockets, own_events).await?;
         status.send_modify(|status| {
             status.shards = own.statuses.clone();
@@ -165,8 +164,9 @@ impl Group {
         // The socket of another host's rank is the near end of a tunnel.
         let connections = try_join_all(ranks.clone().map(|rank| async move {
             let client = ShardClient::connect(format!("unix://{}", sockets.path(rank))).await;
-            let mut client =
-                client.map_err(|error| broken(rank, &error))?.max_decoding_message_size(usize::MAX);
+            let mut client = client
+                .map_err(|error| broken(rank, root_cause(&error)))?
+                .max_decoding_message_size(usize::MAX);
             let info = client.info(InfoRequest {}).await.map_err(|status| broken(rank, &status.message()))?;
             Ok((client, info.into_inner()))
         }));
@@ -313,7 +313,8 @@ impl Group {
             _ => true,
         };
         let joining = self.shards.iter().any(|shard| shard.phase == JOINING);
-        let patience = if joining { self.step_timeout.max(JOINING_PATIENCE) } else { self.step_timeout };
+        // Creating a CUDA context and NCCL's rings can be slow, and shows no progress.
+        let patience = if joining { self.step_timeout.max(SILENT_WORK) } else { self.step_timeout };
         match self.watchdog.tick(working, patience) {
             Some(stall @ (Stall::Silent(rank) | Stall::Stuck(rank))) => {
                 Err(self.pin_on(rank, blame::stall(&stall, &self.name(rank), phase_of(rank), patience)))
@@ -340,15 +341,17 @@ impl Group {
     async fn cause_of(&mut self, symptom: Failure) -> Failure {
         let symptom_is_death = self.shards.iter().any(|shard| shard.exited);
         let mut knock_on = None;
-        let deadline = tokio::time::Instant::now() + CAUSE_WAIT;
-        while let Ok(happening) = tokio::time::timeout_at(deadline, self.inbox.next()).await {
-            match self.note(happening) {
-                Some(Death { failure, is_knock_on: false }) => return failure,
-                Some(Death { failure, .. }) => _ = knock_on.get_or_insert(failure),
-                None => {}
+        let first_death = async {
+            loop {
+                let happening = self.inbox.next().await;
+                match self.note(happening) {
+                    Some(Death { failure, is_knock_on: false }) => return failure,
+                    Some(Death { failure, .. }) => _ = knock_on.get_or_insert(failure),
+                    None => {}
+                }
             }
-        }
-        knock_on.filter(|_| !symptom_is_death).unwrap_or(symptom)
+        };
+        within(CAUSE_WAIT, first_death).await.or(knock_on.filter(|_| !symptom_is_death)).unwrap_or(symptom)
     }
 
     fn death(&mut self, rank: u32, exit: &Exit, oom_killed: bool) -> Death {
@@ -388,4 +391,9 @@ impl Group {
         let host = (!self.workers.is_empty()).then(|| self.host_of(rank));
         failure.with(|facts| (facts.host, facts.rank) = (host, Some(rank)))
     }
+}
+
+/// tonic's own error says only "transport error".
+fn root_cause<'a>(error: &'a (dyn std::error::Error + 'static)) -> &'a dyn std::fmt::Display {
+    error.source().map_or(error, root_cause)
 }

@@ -2,14 +2,17 @@
 
 mod blame;
 mod child;
+mod deadline;
 mod fork_parent;
 mod group;
 mod hosts;
 mod oom;
+mod pinned;
+mod private_folder;
 mod processes;
 mod ranks;
+mod shortage;
 mod sockets;
-mod stamps;
 mod watchdog;
 
 use crate::{
@@ -26,7 +29,6 @@ pub use hosts::{Cluster, Roster, TOKEN_VARIABLE, Token, Worker, check_interface,
 pub use processes::{Processes, download_weights};
 pub use ranks::ranks_of;
 pub use sockets::Sockets;
-use stamps::Stamps;
 use std::{
     convert::Infallible,
     time::{Duration, Instant},
@@ -38,6 +40,8 @@ use tracing::{info, warn};
 const PROVEN_AFTER: Duration = Duration::from_secs(60);
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
+/// How often a start is repeated for a cause that may pass by itself. The pauses add up to half a minute.
+const PASSING_RETRIES: u32 = 7;
 
 #[derive(Clone, Copy)]
 pub struct Policy {
@@ -52,7 +56,6 @@ pub struct Supervisor<'a> {
     pub deployment: Deployment,
     sockets: &'a Sockets,
     roster: Option<&'a Roster>,
-    stamps: Stamps,
     policy: Policy,
     status: SharedStatus,
     group: Option<Group>,
@@ -63,28 +66,17 @@ impl<'a> Supervisor<'a> {
     pub fn new(
         processes: &'a mut Processes,
         deployment: Deployment,
-        files: &[String],
         sockets: &'a Sockets,
         roster: Option<&'a Roster>,
         policy: Policy,
         status: SharedStatus,
     ) -> Self {
-        Self {
-            processes,
-            deployment,
-            sockets,
-            roster,
-            stamps: Stamps::take(files),
-            policy,
-            status,
-            group: None,
-            pools: None,
-        }
+        Self { processes, deployment, sockets, roster, policy, status, group: None, pools: None }
     }
 
-    /// The first start is not retried, unless a host was lost: what else fails now would fail again.
+    /// The first start is not retried, unless a host was lost or a file touched: what else fails now would fail again.
     pub async fn start(&mut self) -> Result<(Links, Vec<PoolSpec>), Failure> {
-        let mut started = self.start_group().await;
+        let mut started = self.start_patiently().await;
         while let Some(lost) = started.as_ref().err().filter(|failure| failure.host_is_lost) {
             warn!("The shards will start again when every host is back, because {}", lost.cause);
             started = self.restart_after(Duration::ZERO).await;
@@ -105,7 +97,6 @@ impl<'a> Supervisor<'a> {
 
     async fn serve_and_restart(&mut self, driver: &driver::Handle, links: Links) -> Failure {
         let (mut started, mut in_a_row) = (Ok(links), 0);
-        // If restarts fail too, the failure that began it all is the one to report.
         let mut first_failure: Option<Failure> = None;
         loop {
             let began = Instant::now();
@@ -133,10 +124,7 @@ impl<'a> Supervisor<'a> {
                 return give_up(failure, first_failure, in_a_row);
             }
 
-            let pause = in_a_row
-                .checked_sub(1)
-                .map_or(Duration::ZERO, |doublings| FIRST_BACKOFF * (1 << doublings.min(16)));
-            let pause = pause.min(LONGEST_BACKOFF);
+            let pause = in_a_row.checked_sub(1).map_or(Duration::ZERO, backoff);
             in_a_row += 1;
             failure.details.iter().for_each(|line| warn!("{}", crate::logging::printable(line)));
             let (cause, most) = (&failure.cause, self.policy.max_restarts);
@@ -150,11 +138,42 @@ impl<'a> Supervisor<'a> {
     }
 
     async fn restart_after(&mut self, pause: Duration) -> Result<Links, Failure> {
+        self.end_generation(pause).await;
+        self.start_patiently().await
+    }
+
+    async fn end_generation(&mut self, pause: Duration) {
         self.stop_group().await;
         tokio::time::sleep(pause).await;
         metrics::counter!(telemetry::RESTARTS).increment(1);
         self.status.send_modify(|status| status.restarts += 1);
-        self.start_group().await
+    }
+
+    /// Tries again after a failure that is the host's and not the shards'. `--max-restarts` does not count these.
+    async fn start_patiently(&mut self) -> Result<Links, Failure> {
+        let mut retries = 0;
+        loop {
+            let failure = match self.start_group().await {
+                Ok(links) => return Ok(links),
+                Err(failure) => failure,
+            };
+            let shortage = shortage::hint(&failure.cause).filter(|_| self.pools.is_some());
+            if shortage.is_none() && !pinned::was_touched(&failure) {
+                return Err(failure);
+            }
+            if retries == PASSING_RETRIES {
+                return Err(failure.with(|facts| {
+                    facts.permanent = true;
+                    facts.hint =
+                        facts.hint.take().filter(|hint| hint != blame::BUG_HINT).or(shortage.map(Into::into));
+                }));
+            }
+            let pause = backoff(retries);
+            retries += 1;
+            warn!("Starting the shards again in {} ms, because {}", pause.as_millis(), failure.cause);
+            self.status.send_modify(|status| status.reason = failure.cause.clone());
+            self.end_generation(pause).await;
+        }
     }
 
     async fn serve(&mut self, driver: &driver::Handle, links: Links) -> Failure {
@@ -182,7 +201,7 @@ impl<'a> Supervisor<'a> {
             Some(roster) => roster.gather(&mut self.deployment, &self.status).await,
             None => Vec::new(),
         };
-        self.stamps.check()?;
+        self.processes.files.verify().await?;
         let parent = self.processes.parent().await?;
         let group = Group::fork(
             parent,
@@ -192,15 +211,16 @@ impl<'a> Supervisor<'a> {
             self.policy.step_timeout,
             self.status.clone(),
         );
-        let (links, pools) =
-            self.group.insert(group.await?).start(self.sockets, self.pools.as_deref()).await?;
-        // Again, since the files may have changed while they were being read.
-        self.stamps.check()?;
+        let started = self.group.insert(group.await?).start(self.sockets, self.pools.as_deref()).await;
+        // This comes first, since a file that is being written also makes shards fail.
+        self.processes.files.confirm_untouched().await?;
+        let (links, pools) = started?;
         self.pools = Some(pools);
         Ok(links)
     }
 
     async fn stop_group(&mut self) {
+        self.processes.stop_unless_running().await;
         let reaped = match self.group.take() {
             Some(group) => group.stop().await,
             None => false,
@@ -212,18 +232,23 @@ impl<'a> Supervisor<'a> {
     }
 }
 
+fn backoff(doublings: u32) -> Duration {
+    (FIRST_BACKOFF * (1 << doublings.min(16))).min(LONGEST_BACKOFF)
+}
+
+/// What kept the last restart from working is why the server ends. `first` began the restarts.
 fn give_up(last: Failure, first: Option<Failure>, restarts: u32) -> Failure {
-    let failure = match first {
-        Some(first) if last.permanent => last.with(|facts| {
+    last.with(|facts| {
+        facts.name = Name::ShardFailed;
+        let Some(first) = first else { return };
+        if facts.permanent {
             facts.details.push(format!("The shards were being restarted, because {}.", first.cause));
-        }),
-        Some(first) => first.with(|facts| {
-            facts.details.push(format!("The last restart ended when {}.", last.cause));
-            facts.cause += &format!(" ({restarts} of {restarts} restarts made no progress)");
-        }),
-        None => last,
-    };
-    failure.with(|facts| facts.name = Name::ShardFailed)
+        } else {
+            let origin =
+                if first.cause == facts.cause { String::new() } else { format!(", after {}", first.cause) };
+            facts.cause += &format!(" ({restarts} of {restarts} restarts made no progress{origin})");
+        }
+    })
 }
 
 /// The scheduler holds the only copy of every request, so its death cannot be recovered from.

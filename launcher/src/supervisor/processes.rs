@@ -1,10 +1,10 @@
 //! This host's Python processes, and the short jobs that they do before any shard starts.
 
-use super::{blame, child::Event, fork_parent::ForkParent, oom::OomKills};
+use super::{blame, child::Event, deadline, fork_parent::ForkParent, oom::OomKills, pinned::PinnedFiles};
 use crate::{
     failure::{Failure, Name},
     logging::Progress,
-    proto::control::{self, Deployment, Findings, HubListing, Job, ModelSource, job, report::Report},
+    proto::control::{self, Deployment, Findings, HubListing, ModelSource, job, report::Report},
 };
 use std::{
     collections::HashMap,
@@ -15,18 +15,31 @@ use tokio::sync::mpsc;
 use tracing::{info, warn};
 
 const SLOW_CHECK: Duration = Duration::from_secs(30);
+const DEFAULT_STEP_TIMEOUT: Duration = Duration::from_secs(60);
+/// The hub's client sleeps until a rate limit ends, which can be five minutes away.
+const HUB_RATE_LIMIT: Duration = Duration::from_secs(360);
+const HELPER: &str = "a helper process";
 
 /// Call [`Self::stop`] on every path. Only a launcher that is killed outright relies on the kernel.
 #[derive(Default)]
 pub struct Processes {
     parent: Option<ForkParent>,
+    pub(super) files: PinnedFiles,
+    /// `--step-timeout`, for a command that has the flag.
+    pub step_timeout: Option<Duration>,
 }
 
 impl Processes {
+    /// From now on, every job reads these files as they are now. They must all be on this host.
+    pub async fn pin_files(&mut self, findings: &Findings) -> Result<(), Failure> {
+        self.files = PinnedFiles::open(findings).await?;
+        Ok(())
+    }
+
     pub async fn probe(&mut self, mut settings: control::Settings) -> Result<Findings, Failure> {
         let probing = async {
             if let Some(source) = &mut settings.model {
-                source.listing = self.look_up(source.clone()).await;
+                source.listing = self.look_up(source.clone()).await?;
             }
             self.run_job(job::Job::Probe(settings), "checking the model").await
         };
@@ -57,32 +70,47 @@ impl Processes {
     }
 
     pub(super) async fn parent(&mut self) -> Result<&mut ForkParent, Failure> {
-        if self.parent.as_ref().is_some_and(|parent| !parent.is_alive()) {
-            self.stop().await;
-        }
-        let parent = self.parent.take().map_or_else(ForkParent::spawn, Ok)?;
+        self.stop_unless_running().await;
+        let mut parent = self.parent.take().map_or_else(|| ForkParent::spawn(self.step_timeout()), Ok)?;
+        parent.pinned_files.clone_from(&self.files.descriptors);
         Ok(self.parent.insert(parent))
     }
 
+    /// A fork parent that is dead or frozen reaps no child and forks none, so nothing should wait for it.
+    pub(super) async fn stop_unless_running(&mut self) {
+        if self.parent.as_ref().is_some_and(|parent| !parent.is_running()) {
+            self.stop().await;
+        }
+    }
+
+    fn step_timeout(&self) -> Duration {
+        self.step_timeout.unwrap_or(DEFAULT_STEP_TIMEOUT)
+    }
+
     /// Runs while the fork parent imports torch. If it fails, the probe does its work and explains the fault.
-    async fn look_up(&mut self, source: ModelSource) -> Option<HubListing> {
+    async fn look_up(&mut self, source: ModelSource) -> Result<Option<HubListing>, Failure> {
         let (sender, mut events) = mpsc::unbounded_channel();
-        let job = Job { job: Some(job::Job::LookUp(source)) };
-        self.parent().await.ok()?.fork(job, None, sender).await.ok()?;
+        let child = self.parent().await?.fork(job::Job::LookUp(source), None, sender).await?;
         // Its exit is not awaited: the parent reports that only after its imports.
-        while let (_, Event::Report(report)) = events.recv().await? {
+        while let Some((_, Event::Report(report))) =
+            unless(self.frozen(child.pid, "looking the model up", true), events.recv()).await?
+        {
             if let Report::Findings(found) = *report {
-                return found.listing;
+                return Ok(found.listing);
             }
         }
-        None
+        Ok(None)
     }
 
     async fn run_job(&mut self, job: job::Job, phase: &str) -> Result<Option<Findings>, Failure> {
         let (sender, mut events) = mpsc::unbounded_channel();
         let (oom_kills, mut progress, mut findings) = (OomKills::new(), Progress::default(), None);
-        self.parent().await?.fork(Job { job: Some(job) }, None, sender).await?;
-        while let Some((_, event)) = events.recv().await {
+        let asks_hub = match &job {
+            job::Job::Probe(settings) => settings.model.as_ref().is_some_and(|model| model.listing.is_some()),
+            other => matches!(other, job::Job::Download(_)),
+        };
+        let child = self.parent().await?.fork(job, None, sender).await?;
+        while let Some((_, event)) = unless(self.frozen(child.pid, phase, asks_hub), events.recv()).await? {
             match event {
                 Event::Report(report) => match *report {
                     Report::Findings(found) => findings = Some(found),
@@ -97,16 +125,33 @@ impl Processes {
                         Some(fault) => {
                             Failure::new(Name::ShardCannotStart, &fault.cause).with_hint(&fault.hint)
                         }
-                        None => blame::exit("a helper process", phase, &exit, oom_kills.happened_lately()),
+                        None => blame::exit(HELPER, phase, &exit, oom_kills.happened_lately()),
                     });
                 }
             }
         }
         Ok(findings)
     }
+
+    /// Returns when this helper counts as frozen.
+    async fn frozen(&self, pid: u32, phase: &str, asks_hub: bool) -> Failure {
+        let silent_work = if asks_hub { HUB_RATE_LIMIT } else { deadline::SILENT_WORK };
+        blame::frozen(HELPER, phase, &deadline::frozen(pid, self.step_timeout(), silent_work).await)
+    }
 }
 
-/// The check has no deadline, since a slow network or disk is no fault, but it must not hang unexplained.
+async fn unless<T>(
+    failure: impl Future<Output = Failure>,
+    wait: impl Future<Output = T>,
+) -> Result<T, Failure> {
+    tokio::select! {
+        biased;
+        done = wait => Ok(done),
+        failure = failure => Err(failure),
+    }
+}
+
+/// A slow network or disk is no fault, but the wait must not go unexplained.
 async fn warn_while_slow() -> Infallible {
     let began = Instant::now();
     loop {

@@ -2,18 +2,18 @@
 
 use super::{
     child::{Child, Events},
+    deadline::within,
     fork_parent::{ForkParent, REAPING},
     sockets::{Socket, Sockets},
 };
 use crate::{
     failure::{Failure, Name},
-    proto::control::{Deployment, Job, ShardJob, job},
+    proto::control::{Deployment, ShardJob, job},
     status::ShardStatus,
 };
 use futures_util::future::join_all;
 use rustix::fs::{MemfdFlags, memfd_create};
 use std::{ops::Range, os::fd::AsFd};
-use tokio::time::timeout;
 
 pub const STARTING: &str = "starting";
 pub const SERVING: &str = "serving";
@@ -66,8 +66,7 @@ impl Ranks {
             let store =
                 (rank == 0 && job.network.is_some()).then(|| sockets.listen(Socket::Store)).transpose()?;
             let inherited = memory.as_ref().map(AsFd::as_fd).or(store.as_ref().map(AsFd::as_fd));
-            let child =
-                parent.fork(Job { job: Some(job::Job::Shard(job)) }, inherited, events.clone()).await?;
+            let child = parent.fork(job::Job::Shard(job), inherited, events.clone()).await?;
             let device = gpu.map_or_else(|| deployment.device.clone(), |gpu| format!("cuda:{gpu}"));
             ranks.statuses.push(ShardStatus { pid: Some(child.pid), device, ..status_of(deployment, rank) });
             ranks.children.push(child);
@@ -78,7 +77,7 @@ impl Ranks {
     /// Kills them and waits. Returns whether the fork parent saw to them all.
     pub async fn stop(self) -> bool {
         self.children.iter().for_each(Child::kill);
-        let reaped = timeout(REAPING, join_all(self.children.into_iter().map(Child::reaped))).await;
-        reaped.is_ok_and(|reaped| !reaped.contains(&false))
+        let reaped = within(REAPING, join_all(self.children.into_iter().map(Child::reaped))).await;
+        reaped.is_some_and(|reaped| !reaped.contains(&false))
     }
 }

@@ -1,32 +1,34 @@
 //! Where this instance's shards listen and meet.
 
+use super::{
+    private_folder::{self, PrivateFolder},
+    shortage,
+};
 use crate::{
     failure::{Failure, Name},
     proto::control::Problem,
 };
 use std::{
-    fs::{self, File},
+    cell::RefCell,
+    fs,
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     io,
     os::{
         linux::net::SocketAddrExt,
         unix::{
-            fs::{FileTypeExt, MetadataExt, PermissionsExt},
+            fs::FileTypeExt,
             net::{SocketAddr, UnixDatagram, UnixStream},
         },
     },
     path::{Path, PathBuf},
 };
-use tempfile::TempDir;
 use tokio::net::UnixListener;
 
-const FOLDER_PREFIX: &str = "shardline-";
-/// Marks a folder as ours. Its owner holds a lock on it, which dies with the owner.
-const LOCK_FILE: &str = "launcher.lock";
 /// The size of `sockaddr_un.sun_path`, less its final zero.
 const LONGEST_PATH: usize = 107;
 
 const OTHER_PATH: &str = "Choose another `--shard-uds-path`";
+const OTHER_FOLDER: &str = "Set `TMPDIR` to a writable folder";
 
 /// Each has a path on every host that needs it. Where the socket is another host's, the launcher listens there.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -39,12 +41,13 @@ pub enum Socket {
 
 /// Removes its files when dropped.
 pub struct Sockets {
-    folder: TempDir,
-    _lock: File,
-    _reservation: UnixDatagram,
-    /// By rank.
-    paths: Vec<PathBuf>,
-    store: PathBuf,
+    /// Where the private folder is made.
+    temporary: PathBuf,
+    folder: RefCell<PrivateFolder>,
+    /// `--shard-uds-path`. Without it, the sockets are in the private folder.
+    prefix: Option<PathBuf>,
+    shards: u32,
+    _reservation: Option<UnixDatagram>,
 }
 
 impl Sockets {
@@ -55,36 +58,60 @@ impl Sockets {
             message: format!("`{}` {what}", subject.display()),
             hint: hint.into(),
         };
-        let temporary = std::env::temp_dir();
-        sweep(&temporary);
-        let (folder, lock) = private_folder().map_err(|error| {
-            problem(
-                &temporary,
-                format!("cannot hold a private folder: {error}"),
-                "Set `TMPDIR` to a writable folder",
-            )
+        let temporary = anchored(&std::env::temp_dir());
+        private_folder::sweep(&temporary);
+        let folder = PrivateFolder::create(&temporary).map_err(|error| {
+            problem(&temporary, format!("cannot hold a private folder: {error}"), OTHER_FOLDER)
         })?;
-        let prefix = prefix.map_or_else(|| folder.path().join("shard"), Path::to_owned);
-        let paths: Vec<_> =
-            (0..shards).map(|rank| PathBuf::from(format!("{}-{rank}", prefix.display()))).collect();
-        for path in &paths {
-            check_free(path).map_err(|what| problem(path, what, OTHER_PATH))?;
+        let mut sockets = Self {
+            temporary,
+            folder: folder.into(),
+            prefix: prefix.map(anchored),
+            shards: 0,
+            _reservation: None,
+        };
+        for path in (0..shards).map(|rank| sockets.path_of(Socket::Shard(rank))) {
+            check_free(&path).map_err(|what| problem(&path, what, OTHER_PATH))?;
         }
-        let reservation = reserve(&prefix)
-            .map_err(|_| problem(&prefix, "is in use by another server".into(), OTHER_PATH))?;
-        let store = format!("{}-store", prefix.display()).into();
-        Ok(Self { folder, _lock: lock, _reservation: reservation, paths, store })
+        if let Some(prefix) = &sockets.prefix {
+            let taken = |_| problem(prefix, "is in use by another server".into(), OTHER_PATH);
+            sockets._reservation = Some(reserve(prefix).map_err(taken)?);
+        }
+        // Only now are the paths ours to remove.
+        sockets.shards = shards;
+        Ok(sockets)
     }
 
     pub fn path(&self, rank: u32) -> String {
-        self.paths[rank as usize].display().to_string()
+        self.path_of(Socket::Shard(rank)).display().to_string()
     }
 
     pub fn path_of(&self, socket: Socket) -> PathBuf {
+        let prefix = self.prefix.clone().unwrap_or_else(|| self.folder.borrow().path().join("shard"));
         match socket {
-            Socket::Shard(rank) => self.paths[rank as usize].clone(),
-            Socket::Store => self.store.clone(),
+            Socket::Shard(rank) => format!("{}-{rank}", prefix.display()).into(),
+            Socket::Store => format!("{}-store", prefix.display()).into(),
         }
+    }
+
+    /// Makes room for a new generation, and makes again whatever a cleaner of temporary files has removed.
+    /// Call only while no shard of ours is alive.
+    pub fn renew(&self) -> Result<(), Failure> {
+        let failure = |folder: &Path, error: io::Error, hint| {
+            let cause = format!(
+                "the folder for the shards' sockets cannot be made in `{}`: {error}",
+                folder.display()
+            );
+            Failure::new(Name::ShardFailed, &cause).with_hint(shortage::hint(&cause).unwrap_or(hint))
+        };
+        let restored = self.folder.borrow_mut().restore(&self.temporary);
+        restored.map_err(|error| failure(&self.temporary, error, OTHER_FOLDER))?;
+        if let Some(folder) = self.prefix.as_deref().and_then(Path::parent) {
+            private_folder::create_missing(folder).map_err(|error| failure(folder, error, OTHER_PATH))?;
+        }
+        self.folder.borrow().empty();
+        self.remove_sockets();
+        Ok(())
     }
 
     /// Replaces the socket of an earlier generation, whose listener may not have closed yet.
@@ -104,18 +131,13 @@ impl Sockets {
 
     /// A file of its own for each generation, so that no rank meets a dead one.
     pub fn rendezvous(&self, generation: u32) -> String {
-        self.folder.path().join(format!("rendezvous-{generation}")).display().to_string()
+        self.folder.borrow().path().join(format!("rendezvous-{generation}")).display().to_string()
     }
 
-    /// Call only while no shard of ours is alive.
-    pub fn clear(&self) {
-        let inside =
-            fs::read_dir(self.folder.path()).into_iter().flatten().flatten().map(|entry| entry.path());
-        for path in inside.filter(|path| !path.ends_with(LOCK_FILE)) {
-            let _ = fs::remove_file(path);
-        }
+    fn remove_sockets(&self) {
+        let sockets = (0..self.shards).map(Socket::Shard).chain((self.shards > 0).then_some(Socket::Store));
         // A socket that answers has been taken over by another server.
-        for path in self.paths.iter().chain([&self.store]).filter(|path| check_free(path).is_ok()) {
+        for path in sockets.map(|socket| self.path_of(socket)).filter(|path| check_free(path).is_ok()) {
             let _ = fs::remove_file(path);
         }
     }
@@ -123,37 +145,20 @@ impl Sockets {
 
 impl Drop for Sockets {
     fn drop(&mut self) {
-        self.clear();
+        self.remove_sockets();
     }
+}
+
+/// A path that stays valid if the working directory is removed, unless that leaves no room for a socket's name.
+fn anchored(path: &Path) -> PathBuf {
+    let is_short = |whole: &PathBuf| whole.as_os_str().len() + "-store".len() <= LONGEST_PATH;
+    std::path::absolute(path).ok().filter(is_short).unwrap_or_else(|| path.into())
 }
 
 /// Holds the prefix while no shard listens on it. An abstract name goes with its process, and is no file.
 fn reserve(prefix: &Path) -> io::Result<UnixDatagram> {
     let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(std::path::absolute(prefix)?);
-    UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!("{FOLDER_PREFIX}{hash:x}"))?)
-}
-
-fn private_folder() -> io::Result<(TempDir, File)> {
-    let private = fs::Permissions::from_mode(0o700);
-    let folder = tempfile::Builder::new().prefix(FOLDER_PREFIX).permissions(private).tempdir()?;
-    // Locked before it gets its name, or another launcher's sweep could take it for a leftover.
-    let lock = tempfile::NamedTempFile::new_in(&folder)?;
-    lock.as_file().lock()?;
-    let lock = lock.persist(folder.path().join(LOCK_FILE))?;
-    Ok((folder, lock))
-}
-
-/// Removes the folders of this user's launchers that were killed outright.
-fn sweep(temporary: &Path) {
-    for entry in fs::read_dir(temporary).into_iter().flatten().flatten() {
-        let is_ours = entry.file_name().to_string_lossy().starts_with(FOLDER_PREFIX)
-            && entry
-                .metadata()
-                .is_ok_and(|found| found.is_dir() && found.uid() == rustix::process::getuid().as_raw());
-        if is_ours && File::open(entry.path().join(LOCK_FILE)).is_ok_and(|lock| lock.try_lock().is_ok()) {
-            let _ = fs::remove_dir_all(entry.path());
-        }
-    }
+    UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!("shardline-{hash:x}"))?)
 }
 
 /// A path is free if nothing is there, or a socket that nobody listens on.

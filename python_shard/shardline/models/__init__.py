@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
+from shardline import pinned
 from shardline.models import (
     deepseek,
     falcon,
@@ -105,7 +106,7 @@ class Recipe:
         problems: Problems,
     ) -> "Recipe":
         # Weights that describe themselves need no config, and know better than one.
-        needed = source.config is None or (folder / FILE).exists()
+        needed = source.config is None or pinned.exists(folder / FILE)
         config = (read_json(folder / FILE, "config") if needed else {}) | (source.config or {})
         if source.config == {}:
             problems.raise_first()
@@ -133,7 +134,7 @@ class Recipe:
         if not isinstance(name, str):
             return None
         # Exports often keep the key and leave the code behind. `repository--module.Class` lies elsewhere.
-        return name if "--" in name or (self.folder / f"{name.partition('.')[0]}.py").exists() else None
+        return name if "--" in name or pinned.exists(self.folder / f"{name.partition('.')[0]}.py") else None
 
     @property
     def is_native(self) -> bool:

@@ -1,5 +1,6 @@
 """The check that runs before every start. It builds the model exactly as a shard does, and loads nothing."""
 
+import os
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -8,8 +9,8 @@ from typing import TYPE_CHECKING
 import torch
 from loguru import logger
 
+from shardline import pinned
 from shardline.models import Recipe, ServedModel
-from shardline.models.config import FILE as CONFIG_FILE
 from shardline.ops.interface import BLOCK_TOKENS
 from shardline.ops.trace import Trace
 from shardline.probe import host, memory, placement
@@ -17,7 +18,7 @@ from shardline.probe.devices import Devices, choose_devices, graph_batches
 from shardline.probe.generation import read_generation
 from shardline.probe.request_share import RequestShare
 from shardline.probe.text import read_text_files
-from shardline.problems import Problem, Problems
+from shardline.problems import Problem, Problems, read_file
 from shardline.process.channel import problem_message
 from shardline.proto import control_pb2 as control
 from shardline.weights.checkpoint import Checkpoint
@@ -45,19 +46,9 @@ def examine(settings: control.Settings, resting_bytes: int) -> control.Findings:
         weights: Files = (
             Folder(Path(settings.weights_folder).absolute()) if settings.weights_folder else files
         )
-        source, recipe = Source(lost=None), None
-        with problems.collecting():
-            source = open_source(weights, problems, files.folder)
-            if not settings.ignore_adapter:
-                refuse_adapter(source, [files, weights])
-        findings.needs_download = not all(path.exists() for path in source.paths)
-        described = [files.folder / CONFIG_FILE] if source.config is None else []
-        findings.files.extend(map(str, [*described, *source.paths]))
-        options = (settings.quantize, settings.model.trust_remote_code)
-        with problems.collecting():
-            recipe = Recipe.read(source, files.folder, weights.folder, *options, problems)
-            recipe = recipe.with_rope_scaling(settings.rope_scaling.kind, settings.rope_scaling.factor)
-            recipe = recipe.with_cache_dtype(settings.cache_dtype)
+        with pinned.recording() as opened:
+            source, recipe = _read_model(settings, files, weights, problems)
+        _list_files(source, opened, findings)
         with problems.collecting():
             family = str(recipe.text_config.get("model_type")) if recipe else ""
             findings.text.CopyFrom(read_text_files(settings, family, _tokenizer(settings, files), problems))
@@ -68,13 +59,46 @@ def examine(settings: control.Settings, resting_bytes: int) -> control.Findings:
         deployment = findings.deployment
         deployment.config_folder = str(files.folder)
         deployment.weights_path = str(weights.description if isinstance(weights, Listed) else weights.folder)
-        deployment.quantize, deployment.trust_remote_code = options
+        deployment.listed_files.extend(map(str, weights.paths) if isinstance(weights, Listed) else ())
+        deployment.quantize, deployment.trust_remote_code = (
+            settings.quantize,
+            settings.model.trust_remote_code,
+        )
         deployment.rope_scaling.CopyFrom(settings.rope_scaling)
         deployment.cache_dtype = settings.cache_dtype
         if recipe:
             _plan(settings, devices, recipe, resting_bytes, findings, problems)
     findings.problems.extend(map(problem_message, problems))
     return findings
+
+
+def _read_model(
+    settings: control.Settings, files: Files, weights: Files, problems: Problems
+) -> tuple[Source, Recipe | None]:
+    """Opens every file that a shard will, if it is on this host."""
+    source, recipe = Source(lost=None), None
+    with problems.collecting():
+        source = open_source(weights, problems, files.folder)
+        if not settings.ignore_adapter:
+            refuse_adapter(source, [files, weights])
+    with problems.collecting():
+        options = (settings.quantize, settings.model.trust_remote_code)
+        recipe = Recipe.read(source, files.folder, weights.folder, *options, problems)
+        recipe = recipe.with_rope_scaling(settings.rope_scaling.kind, settings.rope_scaling.factor)
+        recipe = recipe.with_cache_dtype(settings.cache_dtype)
+        if recipe.trust_remote_code and not recipe.is_native:
+            for path in filter(Path.is_file, files.folder.glob("*.py")):
+                read_file(path, "file")
+    return source, recipe
+
+
+def _list_files(source: Source, opened: dict[Path, os.stat_result], findings: control.Findings) -> None:
+    findings.needs_download = not all(path.exists() for path in source.paths)
+    findings.files.extend(map(str, dict.fromkeys([*opened, *source.paths])))
+    for path, found in opened.items():
+        stamp = findings.file_stamps[str(path)]
+        stamp.bytes, stamp.modified_ns, stamp.changed_ns = found.st_size, found.st_mtime_ns, found.st_ctime_ns
+    findings.page_cache_bytes = host.free_bytes()
 
 
 def _open(source: control.ModelSource, needs_weights: bool = True) -> "Folder | HubModel":
@@ -178,7 +202,8 @@ def _plan(
     )
     deployment.hosts, deployment.host = settings.hosts, settings.host
     deployment.kernels, deployment.collective = devices.kernels, devices.collective
-    deployment.dtype, deployment.cores = str(request.dtype).removeprefix("torch."), settings.cores
+    deployment.dtype = str(request.dtype).removeprefix("torch.")
+    deployment.cores = min(settings.cores, host.cores())
     deployment.max_total_tokens, deployment.max_step_tokens = plan.capacity.positions, plan.capacity.tokens
     deployment.max_sequences, deployment.cache_blocks = plan.capacity.sequences, plan.blocks
     deployment.max_outputs = plan.capacity.outputs

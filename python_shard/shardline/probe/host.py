@@ -4,35 +4,24 @@ import ctypes
 import mmap
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
-CGROUPS = Path("/sys/fs/cgroup")
-# For version 2 and version 1: the limit's file, the usage's file, and the statistics of the page cache.
-CGROUP_FILES = (
-    ("memory.max", "memory.current", ("active_file", "inactive_file")),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
-)
+from shardline.probe.cgroups import Cgroups
+
+OWN_CGROUPS = Cgroups()
 
 
-def free_bytes(membership: Path = Path("/proc/self/cgroup"), root: Path = CGROUPS) -> int:
+def free_bytes(cgroups: Cgroups = OWN_CGROUPS) -> int:
     """The least of what the host and each enclosing cgroup could still give."""
-    return min([_field(Path("/proc/meminfo"), "MemAvailable:") * 1024, *_cgroup_room(membership, root)])
+    return min([_field(Path("/proc/meminfo"), "MemAvailable:") * 1024, *cgroups.free_bytes()])
 
 
-def _cgroup_room(membership: Path, root: Path) -> Iterator[int]:
-    for line in membership.read_text().splitlines():
-        _, controllers, place = line.split(":", 2)
-        if controllers not in ("", "memory"):
-            continue
-        limit_file, usage_file, cache_fields = CGROUP_FILES[bool(controllers)]
-        inner = Path(place.lstrip("/"))
-        for folder in (root / controllers / part for part in (inner, *inner.parents)):
-            if (folder / limit_file).exists() and (
-                limit := (folder / limit_file).read_text().strip()
-            ) != "max":
-                reclaimable = sum(_field(folder / "memory.stat", name) for name in cache_fields)
-                yield int(limit) - int((folder / usage_file).read_text()) + reclaimable
+def cores(cgroups: Cgroups = OWN_CGROUPS) -> int:
+    """How many threads can run all the time. The affinity mask reflects a cpuset.
+
+    A quota is rounded down: threads that use it up early are all stopped until its next period.
+    """
+    return max(1, int(min([len(os.sched_getaffinity(0)), *cgroups.cpu_quotas()])))
 
 
 def resting_bytes() -> int:

@@ -5,8 +5,10 @@ import faulthandler
 import os
 import signal
 import traceback
+from pathlib import Path
 from typing import NoReturn
 
+from shardline import pinned
 from shardline.problems import Problem
 from shardline.process.channel import Channel, problem_message
 from shardline.proto import control_pb2 as control
@@ -38,12 +40,22 @@ def _work(channel_descriptor: int, output: int, inherited: int | None = None) ->
     channel = Channel(channel_descriptor)
     channel.forward_logs()
     job = channel.receive_job()
+    pinned.use(job.pinned_files)
+    _leave_deleted_folder()
     if job.HasField("look_up"):
         channel.send(control.Report(findings=control.Findings(listing=_look_up(job.look_up))))
         return 0
     from shardline.process import jobs
 
     return jobs.do(job, channel, inherited)
+
+
+def _leave_deleted_folder() -> None:
+    """Libraries fail where the working directory has been removed, as by the next deployment."""
+    try:
+        Path.cwd()
+    except FileNotFoundError:
+        os.chdir("/")
 
 
 def _look_up(source: control.ModelSource) -> control.HubListing | None:

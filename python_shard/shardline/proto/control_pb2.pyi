@@ -15,18 +15,27 @@ class ParentEvent(_message.Message):
     def __init__(self, pid: _Optional[int] = ..., wait_status: _Optional[int] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("probe", "download", "shard", "identify", "look_up")
+    __slots__ = ("probe", "download", "shard", "identify", "look_up", "pinned_files")
+    class PinnedFilesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     PROBE_FIELD_NUMBER: _ClassVar[int]
     DOWNLOAD_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     IDENTIFY_FIELD_NUMBER: _ClassVar[int]
     LOOK_UP_FIELD_NUMBER: _ClassVar[int]
+    PINNED_FILES_FIELD_NUMBER: _ClassVar[int]
     probe: Settings
     download: ModelSource
     shard: ShardJob
     identify: Deployment
     look_up: ModelSource
-    def __init__(self, probe: _Optional[_Union[Settings, _Mapping]] = ..., download: _Optional[_Union[ModelSource, _Mapping]] = ..., shard: _Optional[_Union[ShardJob, _Mapping]] = ..., identify: _Optional[_Union[Deployment, _Mapping]] = ..., look_up: _Optional[_Union[ModelSource, _Mapping]] = ...) -> None: ...
+    pinned_files: _containers.ScalarMap[str, str]
+    def __init__(self, probe: _Optional[_Union[Settings, _Mapping]] = ..., download: _Optional[_Union[ModelSource, _Mapping]] = ..., shard: _Optional[_Union[ShardJob, _Mapping]] = ..., identify: _Optional[_Union[Deployment, _Mapping]] = ..., look_up: _Optional[_Union[ModelSource, _Mapping]] = ..., pinned_files: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class ModelSource(_message.Message):
     __slots__ = ("model_id", "revision", "hub_cache", "trust_remote_code", "listing")
@@ -137,7 +146,7 @@ class Settings(_message.Message):
     def __init__(self, model: _Optional[_Union[ModelSource, _Mapping]] = ..., weights_folder: _Optional[str] = ..., tokenizer: _Optional[str] = ..., tokenizer_config: _Optional[str] = ..., chat_template: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., must_shard: bool = ..., cores: _Optional[int] = ..., max_input_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_cache_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_cpu_memory: _Optional[int] = ..., max_request_memory: _Optional[int] = ..., max_concurrent_requests: _Optional[int] = ..., max_gpu_memory: _Optional[int] = ..., cuda_memory_fraction: _Optional[float] = ..., plan_only: bool = ..., input_flag: _Optional[str] = ..., quantize: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., cache_dtype: _Optional[str] = ..., rope_scaling: _Optional[_Union[RopeScaling, _Mapping]] = ..., ignore_adapter: bool = ..., generation_config: _Optional[str] = ..., offload: bool = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ...) -> None: ...
 
 class Deployment(_message.Message):
-    __slots__ = ("config_folder", "weights_path", "device", "dtype", "kernels", "collective", "shards", "cores", "max_total_tokens", "max_step_tokens", "max_sequences", "max_outputs", "cache_blocks", "cache_dtype", "gpus", "quantize", "trust_remote_code", "kernels_named", "graph_batches", "gpu_budget_bytes", "warnings", "rope_scaling", "offloaded", "offload_dir", "hosts", "host")
+    __slots__ = ("config_folder", "weights_path", "listed_files", "device", "dtype", "kernels", "collective", "shards", "cores", "max_total_tokens", "max_step_tokens", "max_sequences", "max_outputs", "cache_blocks", "cache_dtype", "gpus", "quantize", "trust_remote_code", "kernels_named", "graph_batches", "gpu_budget_bytes", "warnings", "rope_scaling", "offloaded", "offload_dir", "hosts", "host")
     class OffloadedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -147,6 +156,7 @@ class Deployment(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     CONFIG_FOLDER_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_PATH_FIELD_NUMBER: _ClassVar[int]
+    LISTED_FILES_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
@@ -173,6 +183,7 @@ class Deployment(_message.Message):
     HOST_FIELD_NUMBER: _ClassVar[int]
     config_folder: str
     weights_path: str
+    listed_files: _containers.RepeatedScalarFieldContainer[str]
     device: str
     dtype: str
     kernels: str
@@ -197,10 +208,17 @@ class Deployment(_message.Message):
     offload_dir: str
     hosts: int
     host: int
-    def __init__(self, config_folder: _Optional[str] = ..., weights_path: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., cores: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_outputs: _Optional[int] = ..., cache_blocks: _Optional[int] = ..., cache_dtype: _Optional[str] = ..., gpus: _Optional[int] = ..., quantize: _Optional[str] = ..., trust_remote_code: bool = ..., kernels_named: bool = ..., graph_batches: _Optional[_Iterable[int]] = ..., gpu_budget_bytes: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., rope_scaling: _Optional[_Union[RopeScaling, _Mapping]] = ..., offloaded: _Optional[_Mapping[str, str]] = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ...) -> None: ...
+    def __init__(self, config_folder: _Optional[str] = ..., weights_path: _Optional[str] = ..., listed_files: _Optional[_Iterable[str]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., cores: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_outputs: _Optional[int] = ..., cache_blocks: _Optional[int] = ..., cache_dtype: _Optional[str] = ..., gpus: _Optional[int] = ..., quantize: _Optional[str] = ..., trust_remote_code: bool = ..., kernels_named: bool = ..., graph_batches: _Optional[_Iterable[int]] = ..., gpu_budget_bytes: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., rope_scaling: _Optional[_Union[RopeScaling, _Mapping]] = ..., offloaded: _Optional[_Mapping[str, str]] = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ...) -> None: ...
 
 class Findings(_message.Message):
-    __slots__ = ("problems", "deployment", "plan", "text", "vocabulary", "listing", "needs_download", "files", "rotary_limit", "generation_rules", "identity")
+    __slots__ = ("problems", "deployment", "plan", "text", "vocabulary", "listing", "needs_download", "files", "file_stamps", "page_cache_bytes", "rotary_limit", "generation_rules", "identity")
+    class FileStampsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: FileStamp
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[FileStamp, _Mapping]] = ...) -> None: ...
     class IdentityEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -216,6 +234,8 @@ class Findings(_message.Message):
     LISTING_FIELD_NUMBER: _ClassVar[int]
     NEEDS_DOWNLOAD_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
+    FILE_STAMPS_FIELD_NUMBER: _ClassVar[int]
+    PAGE_CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
     ROTARY_LIMIT_FIELD_NUMBER: _ClassVar[int]
     GENERATION_RULES_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
@@ -227,10 +247,22 @@ class Findings(_message.Message):
     listing: HubListing
     needs_download: bool
     files: _containers.RepeatedScalarFieldContainer[str]
+    file_stamps: _containers.MessageMap[str, FileStamp]
+    page_cache_bytes: int
     rotary_limit: RotaryLimit
     generation_rules: GenerationRules
     identity: _containers.ScalarMap[str, str]
-    def __init__(self, problems: _Optional[_Iterable[_Union[Problem, _Mapping]]] = ..., deployment: _Optional[_Union[Deployment, _Mapping]] = ..., plan: _Optional[_Union[MemoryPlan, _Mapping]] = ..., text: _Optional[_Union[TextFiles, _Mapping]] = ..., vocabulary: _Optional[int] = ..., listing: _Optional[_Union[HubListing, _Mapping]] = ..., needs_download: bool = ..., files: _Optional[_Iterable[str]] = ..., rotary_limit: _Optional[_Union[RotaryLimit, _Mapping]] = ..., generation_rules: _Optional[_Union[GenerationRules, _Mapping]] = ..., identity: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    def __init__(self, problems: _Optional[_Iterable[_Union[Problem, _Mapping]]] = ..., deployment: _Optional[_Union[Deployment, _Mapping]] = ..., plan: _Optional[_Union[MemoryPlan, _Mapping]] = ..., text: _Optional[_Union[TextFiles, _Mapping]] = ..., vocabulary: _Optional[int] = ..., listing: _Optional[_Union[HubListing, _Mapping]] = ..., needs_download: bool = ..., files: _Optional[_Iterable[str]] = ..., file_stamps: _Optional[_Mapping[str, FileStamp]] = ..., page_cache_bytes: _Optional[int] = ..., rotary_limit: _Optional[_Union[RotaryLimit, _Mapping]] = ..., generation_rules: _Optional[_Union[GenerationRules, _Mapping]] = ..., identity: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class FileStamp(_message.Message):
+    __slots__ = ("bytes", "modified_ns", "changed_ns")
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    MODIFIED_NS_FIELD_NUMBER: _ClassVar[int]
+    CHANGED_NS_FIELD_NUMBER: _ClassVar[int]
+    bytes: int
+    modified_ns: int
+    changed_ns: int
+    def __init__(self, bytes: _Optional[int] = ..., modified_ns: _Optional[int] = ..., changed_ns: _Optional[int] = ...) -> None: ...
 
 class RotaryLimit(_message.Message):
     __slots__ = ("tokens", "recomputes")

@@ -7,8 +7,13 @@ import os
 import signal
 import sys
 
+from shardline.probe import host
+
 # torch's threads and the kernels' take turns, so neither may spin on the other's cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# torch, numpy and the tokenizer would size their pools by the host's cores, whatever the CPU quota.
+os.environ.setdefault("OMP_NUM_THREADS", str(host.cores()))
+os.environ.setdefault("RAYON_NUM_THREADS", str(host.cores()))
 
 from shardline.problems import Problem
 from shardline.process.jobs import describe

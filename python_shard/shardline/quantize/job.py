@@ -3,7 +3,6 @@
 import gc
 import hashlib
 import json
-import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -54,12 +53,10 @@ class Job:
         self._options, self._console = options, console
         self._source = options.source()
         self._budget = options.max_cpu_memory or host.free_bytes() + host.resident_bytes()
-        self._cores, self._folder = (
-            len(os.sched_getaffinity(0)),
-            Folder(Path(options.out).expanduser().absolute()),
-        )
+        self._cores, self._folder = host.cores(), Folder(Path(options.out).expanduser().absolute())
 
     def run(self) -> None:
+        torch.set_num_threads(self._cores)
         options, folder = self._options, self._folder
         findings = self._check(self._source, options.tokenizer)
         self._device = torch.device(findings.deployment.device)

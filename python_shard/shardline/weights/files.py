@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, Protocol, TypeGuard
 
+from shardline import pinned
 from shardline.problems import Problem, read_json, unreadable
+from shardline.proto import control_pb2 as control
 
 CONFIG_FILE, ADAPTER_CONFIG, SINGLE_FILE = "config.json", "adapter_config.json", "model.safetensors"
 # In the config, it names the file or the index to load in place of the standard ones.
@@ -54,14 +56,14 @@ class Folder:
 
     def names(self) -> list[str]:
         try:
-            return sorted(path.name for path in self.folder.iterdir())
+            return [path.name for path in pinned.files_in(self.folder)]
         except OSError as error:
             message = f"the folder `{self.folder}` cannot be read: {error.strerror}"
             raise Problem("file", str(self.folder), message) from error
 
     def open(self, name: str) -> BinaryIO:
         try:
-            return (self.folder / name).open("rb")
+            return pinned.open_file(self.folder / name)
         except OSError as error:
             raise unreadable(self.folder / name, "file", error) from error
 
@@ -69,8 +71,13 @@ class Folder:
 class Listed(Folder):
     """The files that DeepSpeed's checkpoint JSON lists. What else it says is often wrong, and is ignored."""
 
-    def __init__(self, path: Path) -> None:
-        self.description, description = path, read_json(path, "file")
+    def __init__(self, description: Path, paths: list[Path], folder: Path) -> None:
+        super().__init__(folder)
+        self.description, self.paths = description, paths
+
+    @staticmethod
+    def read(path: Path) -> "Listed":
+        description = read_json(path, "file")
         listed, base = description.get("checkpoints"), description.get("base_dir") or ""
         if isinstance(listed, dict):
             message = f"`{path.name}` describes DeepSpeed's own pre-split export, which cannot be served"
@@ -82,11 +89,10 @@ class Listed(Folder):
         choices = [
             [root / Path(base, name).expanduser() for name in listed] for root in (path.parent, Path.cwd())
         ]
-        self.paths = max(choices, key=lambda paths: sum(each.exists() for each in paths))
-        folders = (self.paths[0].parent, path.parent)
-        super().__init__(
-            max(folders, key=lambda folder: any(folder.glob("*tokenizer*")) or any(folder.glob("vocab.json")))
-        )
+        paths = max(choices, key=lambda paths: sum(each.exists() for each in paths))
+        folders = (paths[0].parent, path.parent)
+        folder = max(folders, key=lambda each: any(each.glob("*tokenizer*")) or any(each.glob("vocab.json")))
+        return Listed(path, paths, folder)
 
 
 def is_hub_id(model_id: str) -> bool:
@@ -98,10 +104,18 @@ def open_local(path: Path) -> Folder:
     if path.is_dir():
         return Folder(path.absolute())
     if path.suffix == ".json":
-        return Listed(path.absolute())
+        return Listed.read(path.absolute())
     _refuse_other_format(path.name)
     message = f"`{path}` is a file, and a model is a folder, a hub id or DeepSpeed's checkpoint JSON"
     raise Problem("file", str(path), message, "Name the folder that holds it")
+
+
+def open_deployed(deployment: control.Deployment) -> Folder:
+    """The files that the probe chose."""
+    path = Path(deployment.weights_path)
+    if deployment.listed_files:
+        return Listed(path, list(map(Path, deployment.listed_files)), Path(deployment.config_folder))
+    return Folder(path.absolute())
 
 
 @dataclass(frozen=True)

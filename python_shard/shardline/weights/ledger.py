@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 import torch
 from loguru import logger
 
+from shardline import pinned
 from shardline.problems import Problem, Problems
 from shardline.weights.pickles import share_storage
 from shardline.weights.safetensors import OpaqueTensor
@@ -103,7 +104,7 @@ class Ledger:
     def _is_nonzero(self, name: str) -> bool:
         tensor = self.tensors[name]
         # One that is still on the hub is judged when the shards build the model.
-        if len(tensor.shape) != 1 or not all(tensor.shape) or not tensor.path.exists():
+        if len(tensor.shape) != 1 or not all(tensor.shape) or not pinned.exists(tensor.path):
             return False
         block = read_block(tensor)
         return bool((block if block.dtype in FLOATS else block.view(torch.uint8)).any())

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 
 import torch
 
+from shardline import pinned
 from shardline.problems import Problem, size_text, unreadable
 from shardline.weights.files import damaged
 from shardline.weights.safetensors import check_spans
@@ -39,7 +40,7 @@ class Member:
 
     def read(self, rows: range, columns: range) -> Pieces:
         try:
-            with self.path.open("rb") as file:
+            with pinned.open_file(self.path) as file:
                 start = _skip_record_header(file, self.record, self.path) + self.offset
         except OSError as error:
             raise unreadable(self.path, "file", error) from error

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from shardline import pinned
 from shardline.problems import Problem, unreadable
 from shardline.progress import PROGRESS
 from shardline.weights.source import StoredTensor
@@ -36,7 +37,7 @@ class FileTensor:
         width = stride if together else len(columns)
         buffer = torch.empty(min(len(rows), max(1, PIECE_BYTES // (width * size))), width, dtype=self.dtype)
         try:
-            with self.path.open("rb", buffering=0) as file:
+            with pinned.open_file(self.path, buffering=0) as file:
                 for first in range(0, len(rows), len(buffer)):
                     piece = buffer[: len(rows) - first]
                     memory = piece.view(torch.uint8).numpy()

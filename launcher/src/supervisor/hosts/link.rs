@@ -1,6 +1,7 @@
 //! The one connection between the leader and a worker, after its handshake: messages, each after its length.
 
 use super::handshake::SecureStream;
+use crate::supervisor::deadline::within;
 use prost::Message;
 use std::{io, net::IpAddr, time::Duration};
 use tokio::{
@@ -71,13 +72,13 @@ impl<Out: Message + 'static, In: Message + Default + 'static> Link<Out, In> {
         let send = async move { _ = write_frames(writer, to_send).await };
         let receive = async move {
             let error = loop {
-                match timeout(patience, read_frame(&mut reader)).await {
-                    Ok(Ok(content)) if content.is_empty() => {}
-                    Ok(Ok(content)) => {
+                match within(patience, read_frame(&mut reader)).await {
+                    Some(Ok(content)) if content.is_empty() => {}
+                    Some(Ok(content)) => {
                         _ = received.send(In::decode(&content[..]).map_err(|_| LinkError::Stranger))
                     }
-                    Ok(Err(error)) => break error,
-                    Err(_) => break LinkError::Silent(patience),
+                    Some(Err(error)) => break error,
+                    None => break LinkError::Silent(patience),
                 }
             };
             let _ = received.send(Err(error));

@@ -25,7 +25,7 @@ pub use interface::{UNREACHABLE_HINT, check_interface};
 pub use member::{HostEvent, Member};
 pub use roster::Roster;
 use std::{
-    fmt,
+    fmt, io,
     net::{IpAddr, SocketAddr},
     time::Duration,
 };
@@ -55,12 +55,18 @@ impl Cluster {
         (self.step_timeout / 2).clamp(Duration::from_secs(1), Duration::from_secs(10))
     }
 
+    /// The leader's addresses, in the order in which it and the workers try them.
+    async fn addresses(&self) -> io::Result<Vec<SocketAddr>> {
+        let mut found: Vec<_> = lookup_host((&*self.leader, self.port)).await?.collect();
+        found.sort_by_key(SocketAddr::is_ipv6);
+        Ok(found)
+    }
+
     pub async fn listen(&self) -> Result<TcpListener, Problem> {
         let hint =
             "`--master-addr` must name the host with `--node-rank 0`, and `--master-port` a free port there";
-        let found = lookup_host((&*self.leader, self.port)).await.ok();
         let address =
-            found.and_then(|found| found.min_by_key(SocketAddr::is_ipv6)).ok_or_else(|| Problem {
+            check::first_local(self.addresses().await.unwrap_or_default()).ok_or_else(|| Problem {
                 kind: UNRESOLVED.into(),
                 subject: "--master-addr".into(),
                 message: format!("`--master-addr {}` is neither an IP address nor a known name", self.leader),

@@ -88,6 +88,11 @@ impl Roster {
         })
     }
 
+    /// How many connections callers can hold before they have shown the token.
+    pub fn max_callers(&self) -> usize {
+        self.door.awaiting_greeting.capacity + self.door.awaiting_proof.capacity
+    }
+
     pub fn admit_on(&self, terms: Terms) {
         self.door.seats.send_modify(|seats| seats.terms = Some(terms));
     }

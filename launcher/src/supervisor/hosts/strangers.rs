@@ -1,6 +1,7 @@
 //! Bounds on what callers of `--master-port` can take from the leader before they have shown the token.
 
 use super::{REMINDER, link::LinkError};
+use rustix::process::{Resource, getrlimit};
 use std::{
     collections::{HashMap, HashSet},
     mem::{Discriminant, discriminant},
@@ -11,14 +12,24 @@ use std::{
 use tokio::sync::oneshot;
 use tracing::{debug, warn};
 
-/// Each takes a file descriptor, which a restart of the shards needs too.
 const MAX_WAITING: usize = 64;
+/// Each caller takes a file descriptor, and a lobby gets at most one in so many of those that we may open.
+const DESCRIPTOR_SHARE: usize = 16;
 /// In each period of `REMINDER`.
 const MAX_WARNINGS: usize = 10;
 
 /// The callers in one stage of the handshake, oldest first. Dropping a caller's sender turns it out.
-#[derive(Default)]
-pub struct Lobby(Mutex<Vec<(IpAddr, oneshot::Sender<()>)>>);
+pub struct Lobby {
+    pub capacity: usize,
+    waiting: Mutex<Vec<(IpAddr, oneshot::Sender<()>)>>,
+}
+
+impl Default for Lobby {
+    fn default() -> Self {
+        let descriptors = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
+        Self { capacity: (descriptors / DESCRIPTOR_SHARE).clamp(1, MAX_WAITING), waiting: Mutex::default() }
+    }
+}
 
 impl Lobby {
     /// Runs `stage`, unless later callers crowd this one out. Refusing newcomers instead would let a few idle
@@ -39,10 +50,10 @@ impl Lobby {
     /// When the lobby is full, the address with the most callers loses its oldest.
     fn enter(&self, caller: IpAddr) -> oneshot::Receiver<()> {
         let (place, turned_out) = oneshot::channel();
-        let mut waiting = self.0.lock().expect("no holder panics");
+        let mut waiting = self.waiting.lock().expect("no holder panics");
         waiting.retain(|(_, place)| !place.is_closed());
         waiting.push((caller, place));
-        if waiting.len() > MAX_WAITING {
+        if waiting.len() > self.capacity {
             let mut counts = HashMap::<IpAddr, usize>::new();
             waiting.iter().for_each(|(address, _)| *counts.entry(*address).or_default() += 1);
             let max_count = counts.values().max();
@@ -101,7 +112,7 @@ mod tests {
         let mut worker = lobby.enter(address(1));
         let mut flood: Vec<_> = (0..1000).map(|_| lobby.enter(address(2))).collect();
         assert!(is_waiting(&mut worker));
-        let (old, new) = flood.split_at_mut(1000 - (MAX_WAITING - 1));
+        let (old, new) = flood.split_at_mut(1000 - (lobby.capacity - 1));
         assert!(!old.iter_mut().any(is_waiting) && new.iter_mut().all(is_waiting));
     }
 

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     failure::{Failure, Name},
     proto::{
-        control::{self, Deployment, ShardJob, report::Report},
+        control::{self, Deployment, Heartbeat, ShardJob, report::Report},
         hosts::{
             self, Forked, Hello, News, Order, RankNews, Start, dismissal::Reason, news, order, rank_news,
         },
@@ -23,11 +23,12 @@ use crate::{
         oom::OomKills,
         ranks::{Ranks, SERVING, ranks_of},
         sockets::Socket,
-        stamps::Stamps,
     },
     telemetry,
 };
 use std::{
+    convert::Infallible,
+    ops::Range,
     os::unix::process::ExitStatusExt,
     time::{Duration, Instant},
 };
@@ -55,7 +56,6 @@ pub struct Worker<'a> {
     processes: &'a mut Processes,
     deployment: Deployment,
     sockets: &'a Sockets,
-    stamps: Stamps,
     status: SharedStatus,
     running: Option<Running>,
     has_run: bool,
@@ -65,19 +65,10 @@ impl<'a> Worker<'a> {
     pub fn new(
         processes: &'a mut Processes,
         deployment: Deployment,
-        files: &[String],
         sockets: &'a Sockets,
         status: SharedStatus,
     ) -> Self {
-        Self {
-            processes,
-            deployment,
-            sockets,
-            stamps: Stamps::take(files),
-            status,
-            running: None,
-            has_run: false,
-        }
+        Self { processes, deployment, sockets, status, running: None, has_run: false }
     }
 
     /// Joins the leader, and again whenever it is lost. Once `leaving`, it stays only while it is needed.
@@ -116,7 +107,7 @@ impl<'a> Worker<'a> {
             let order = tokio::select! {
                 order = link.receive() => order?.order,
                 Some(event) = async { events?.recv().await } => {
-                    self.pass_on(link, event);
+                    self.pass_on(link, event).await;
                     None
                 }
                 Some(segment) = async { Some(tunnel?.outgoing().await) } => {
@@ -137,7 +128,12 @@ impl<'a> Worker<'a> {
                 }
                 Some(order::Order::Start(start)) => {
                     let generation = start.generation;
-                    if let Err(failure) = self.start_ranks(link, start).await {
+                    let beating = beat_for(link, ranks_of(&self.deployment, self.deployment.host), &start);
+                    let started = tokio::select! {
+                        started = self.start_ranks(link, start.clone()) => started,
+                        never = beating => match never {},
+                    };
+                    if let Err(failure) = started {
                         warn!("The shards cannot be started: {}", failure.cause);
                         // Some of them may have been forked.
                         self.processes.stop().await;
@@ -163,7 +159,8 @@ impl<'a> Worker<'a> {
 
     async fn start_ranks(&mut self, link: &LeaderLink, start: Start) -> Result<(), Failure> {
         self.stop_ranks("the leader said so, and its log says why").await;
-        self.stamps.check()?;
+        self.processes.files.verify().await?;
+        self.sockets.renew()?;
         let job = ShardJob {
             deployment: Some(terms::localize(start.deployment.unwrap_or_default(), &self.deployment)),
             generation: start.generation,
@@ -172,7 +169,6 @@ impl<'a> Worker<'a> {
             ..ShardJob::default()
         };
         let ((sender, events), oom_kills) = (mpsc::unbounded_channel(), OomKills::new());
-        self.sockets.clear();
         let tunnel = self.tunnel()?;
         let ranks = Ranks::fork(self.processes.parent().await?, job, self.sockets, sender).await?;
         let is_restart = std::mem::replace(&mut self.has_run, true);
@@ -204,18 +200,27 @@ impl<'a> Worker<'a> {
             status.enter(State::Recovering);
             (status.shards, status.reason) = (Vec::new(), reason.into());
         });
+        self.processes.stop_unless_running().await;
         if !running.ranks.stop().await {
             self.processes.stop().await;
         }
     }
 
-    fn pass_on(&mut self, link: &LeaderLink, (rank, event): (u32, Event)) {
+    async fn pass_on(&mut self, link: &LeaderLink, (rank, event): (u32, Event)) {
         let Some(running) = &mut self.running else { return };
         running.oom_kills.refresh();
+        let ends_loading = match &event {
+            Event::Report(report) => matches!(**report, Report::Listening(_)),
+            // A file that is being written also makes shards fail.
+            Event::Exit(_) => self.status.borrow().state != State::Ready,
+        };
+        if ends_loading && let Err(failure) = self.processes.files.confirm_untouched().await {
+            return running.tell(link, news::News::Trouble((&failure).into()));
+        }
         let event = match event {
             Event::Report(report) => {
-                match &*report {
-                    Report::Phase(phase) => self.status.send_modify(|status| {
+                if let Report::Phase(phase) = &*report {
+                    self.status.send_modify(|status| {
                         let shards = status.shards.iter_mut();
                         // The leader may say that it serves before we hear that it is warming up.
                         let mut starting = shards.filter(|shard| shard.phase != SERVING);
@@ -223,12 +228,7 @@ impl<'a> Worker<'a> {
                             .find(|shard| shard.rank == rank)
                             .into_iter()
                             .for_each(|shard| shard.phase = phase.clone());
-                    }),
-                    // The files may have changed while they were being read.
-                    Report::Listening(_) if let Err(failure) = self.stamps.check() => {
-                        return running.tell(link, news::News::Trouble((&failure).into()));
-                    }
-                    _ => {}
+                    });
                 }
                 rank_news::Event::Report(control::Report { report: Some(*report) })
             }
@@ -264,6 +264,24 @@ impl Running {
 
     fn tell_of(&self, link: &LeaderLink, rank: u32, event: rank_news::Event) {
         self.tell(link, news::News::Rank(RankNews { rank, event: Some(event) }));
+    }
+}
+
+/// Sends heartbeats for ranks that are not forked yet. A new fork parent may take minutes, which the leader would
+/// take for frozen shards. Every wait before the fork has a deadline on this host.
+async fn beat_for(link: &LeaderLink, ranks: Range<u32>, start: &Start) -> Infallible {
+    let mut progress = 0;
+    loop {
+        sleep(Duration::from_secs_f64(start.heartbeat_seconds)).await;
+        progress += 1;
+        for rank in ranks.clone() {
+            let report = Some(Report::Heartbeat(Heartbeat { progress, in_collective: false }));
+            let event = Some(rank_news::Event::Report(control::Report { report }));
+            link.send(News {
+                news: Some(news::News::Rank(RankNews { rank, event })),
+                generation: start.generation,
+            });
+        }
     }
 }
 
@@ -314,9 +332,21 @@ async fn dial(cluster: &Cluster, status: &SharedStatus) -> Result<LeaderLink, Fa
 }
 
 async fn connect(cluster: &Cluster) -> Result<LeaderLink, LinkError> {
-    let stream = timeout(HANDSHAKE, TcpStream::connect((&*cluster.leader, cluster.port))).await;
-    let stream = stream.map_err(|_| LinkError::Silent(HANDSHAKE))??;
-    Link::new(handshake::connect(stream, &cluster.token).await?, cluster.patience())
+    let addresses =
+        timeout(HANDSHAKE, cluster.addresses()).await.map_err(|_| LinkError::Silent(HANDSHAKE))??;
+    let mut first_error = None;
+    // Each address has its own deadline, since the packets of one family may vanish.
+    for address in addresses {
+        let error = match timeout(HANDSHAKE, TcpStream::connect(address)).await {
+            Ok(Ok(stream)) => {
+                return Link::new(handshake::connect(stream, &cluster.token).await?, cluster.patience());
+            }
+            Ok(Err(error)) => error.into(),
+            Err(_) => LinkError::Silent(HANDSHAKE),
+        };
+        first_error.get_or_insert(error);
+    }
+    Err(first_error.unwrap_or(LinkError::Closed))
 }
 
 /// Tells the leader, if it is there to be told, why this host will not be joining.

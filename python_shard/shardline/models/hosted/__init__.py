@@ -1,6 +1,7 @@
 """The transformers back end: another family's own code, on our products, cache and shards."""
 
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,11 @@ import torch
 import transformers
 from transformers.initialization import no_init_weights
 
+from shardline import pinned
 from shardline.models.config import FILE, MOST_LAYERS, Config
 from shardline.models.hosted.attention import IMPLEMENTATION
 from shardline.models.hosted.model import Hosted
-from shardline.problems import Problem
+from shardline.problems import Problem, read_file
 from shardline.weights.checkpoint import Checkpoint
 
 LAYER_TYPES = {"full_attention", "sliding_attention"}
@@ -34,9 +36,10 @@ def build(folder: Path, config: Config, checkpoint: Checkpoint, trust_remote_cod
             raise refusal("which needs the repository's own code, and `--trust-remote-code` is not set", hint)
         raise refusal(f"which neither we nor transformers {transformers.__version__} know")
     transformers.logging.set_verbosity_error()
+    _refuse_replaced_files(folder)
     try:
         with warnings.catch_warnings(action="ignore"):
-            return Hosted(_skeleton(folder, trust_remote_code), checkpoint)
+            model = Hosted(_skeleton(folder, trust_remote_code), checkpoint)
     except Problem:
         raise
     except Exception as error:
@@ -44,6 +47,21 @@ def build(folder: Path, config: Config, checkpoint: Checkpoint, trust_remote_cod
         cause = str(error).strip().partition("\n")[0][:300]
         named = cause if isinstance(error, NotImplementedError) else f"{type(error).__name__}: {cause}"
         raise refusal(f"which cannot be served through transformers: {named}") from error
+    _refuse_replaced_files(folder)
+    return model
+
+
+def _refuse_replaced_files(folder: Path) -> None:
+    """transformers opens the config and the model's own code by their paths, so pins do not hold for it."""
+    for path in pinned.files_in(folder) if pinned.are_in_use() else ():
+        if path.name == FILE or path.suffix == ".py":
+            with suppress(FileNotFoundError):
+                if path.read_bytes() == read_file(path, "file"):
+                    continue
+            message = f"`{path}` has changed since the server started"
+            raise Problem(
+                "file", path.name, message, "Start the server again to serve the files as they are now"
+            )
 
 
 def _skeleton(folder: Path, trust_remote_code: bool) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 from loguru import logger
 
+from shardline import pinned
 from shardline.problems import Problem, Problems, read_json
 from shardline.weights.files import SIDE_FILES
 
@@ -122,7 +123,7 @@ def _statements(
     for path in dict.fromkeys(folder / name for folder in folders for name in SIDE_FILES):
         stated = {}
         with problems.collecting():
-            stated = read_json(path, "config") if path.exists() else {}
+            stated = read_json(path, "config") if pinned.exists(path) else {}
         # ModelOpt's own file nests its settings.
         yield path.name, _section(stated.get("quantization")) or stated
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from shardline import pinned
 from shardline.weights.formats.module import (
     INDEXES,
     WORDS,
@@ -132,5 +133,5 @@ def _find_grid(module: Module, role: str) -> Grid | None:
 def _check_row_major(module: Module) -> None:
     """Old versions of bitsandbytes could save int8 weights in a GPU's tiled order."""
     stated = module.find("weight_format", (), (torch.uint8,)) if module.has("weight_format") else None
-    if stated and stated.path.exists() and read_block(stated).any():
+    if stated and pinned.exists(stated.path) and read_block(stated).any():
         module.refuse_layout("weight_format", "bitsandbytes' tiled int8")
