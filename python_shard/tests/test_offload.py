@@ -3,6 +3,7 @@
 import errno
 import os
 import queue
+import shutil
 from itertools import cycle
 from unittest.mock import Mock
 
@@ -121,8 +122,7 @@ def test_later_pieces_are_read_while_one_is_in_use():
         def fill(self, piece):
             asked.put(piece.offset)
 
-    storage = Mock(rooms=lambda matrix: [])
-    pager = Pager(storage, [Watched() for _ in range(pieces.SLOTS)])
+    pager = Pager(Mock(), [Watched() for _ in range(pieces.SLOTS)], Mock(rooms=lambda matrix: []))
     pager.expect(Piece(None, None, offset, 0) for offset in range(9))
     with pager.borrow():
         assert {asked.get(timeout=PATIENCE) for _ in range(pieces.SLOTS)} == set(range(pieces.SLOTS))
@@ -150,7 +150,7 @@ def test_cached_files_are_reused_until_they_are_stale_or_damaged(tmp_path, warni
             path.name for path in folder.rglob("*.packed") if before.get(path.name) != path.stat().st_mtime_ns
         }
 
-    everything = {"layer-0.packed", "layer-1.packed", "head.packed"}
+    everything = {"layer-0.packed", "layer-1.packed", "head.packed", "embedding.packed"}
     assert (rewritten(), rewritten()) == (everything, set())
     (flipped,), (cut,) = folder.rglob("layer-0.packed"), folder.rglob("head.packed")
     flipped.write_bytes(b"\x55" + flipped.read_bytes()[1:])
@@ -159,7 +159,41 @@ def test_cached_files_are_reused_until_they_are_stale_or_damaged(tmp_path, warni
     assert warnings == [f"`{flipped}` is damaged, and is written again"]
     edit_tensors(model / "model.safetensors", lambda all: all["lm_head.weight"].neg_())
     assert rewritten() == everything
-    assert len(list(folder.rglob("*.packed"))) == 3
+    assert len(list(folder.rglob("*.packed"))) == 4
+
+
+def then(change, load):
+    """Loads, and makes a change before the first step."""
+    return lambda *arguments: (load(*arguments), change())[0]
+
+
+@pytest.mark.parametrize("kind", ["tied", "act-order", "int8"])
+def test_no_step_reads_the_checkpoint(tmp_path, kind):
+    options = {"quantize": "int8"} if kind == "int8" else {}
+    model = tiny_models.gpt2(tmp_path / "model") if kind == "tied" else tiny_models.llama(tmp_path / "model")
+    if kind == "act-order":
+        model = formats.quantize(model, tmp_path / "gptq", formats.gptq(4, 16, scattered=True))
+    expected = logits_of(model, **options)
+    load = then(lambda: shutil.rmtree(model), offloading(torch.float32, **options))
+    assert torch.equal(logits_of(model, load=load, **options), expected)
+
+
+def test_a_cached_file_may_be_removed_while_it_is_in_use_but_not_written_to(tmp_path):
+    model, folder = tiny_models.llama(tmp_path / "model"), tmp_path / "cache"
+    load = offloading(torch.float32, folder=folder)
+    assert torch.equal(logits_of(model, load=then(lambda: shutil.rmtree(folder), load)), logits_of(model))
+
+    def overwrite():
+        (path,) = folder.rglob("layer-1.packed")
+        before = path.stat()
+        # A file system's clock may tick only every few milliseconds.
+        while path.stat().st_ctime_ns == before.st_ctime_ns:
+            with path.open("r+b") as file:
+                file.write(bytes(100))
+            os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    with pytest.raises(shelves.DamagedFile, match=r"layer-1\.packed`, a file of offloaded weights, changed"):
+        logits_of(model, load=then(overwrite, load))
 
 
 def test_a_disk_that_fills_up_is_named_and_keeps_no_draft(tmp_path, monkeypatch):

@@ -10,15 +10,19 @@ import torch
 from loguru import logger
 from torch import Tensor
 
+from shardline import pinned
 from shardline.models import Recipe, ServedModel
+from shardline.offload.layouts import Layouts
 from shardline.offload.model import OffloadedModel
 from shardline.offload.pager import DeviceSlot, Pager, Piece, Slot
-from shardline.offload.pieces import DISK, EMBEDDING, RAM, SLOTS, groups_of, pieces_of
+from shardline.offload.pieces import DISK, EMBEDDING, RAM, SLOTS, groups_of, offloaded_tables, pieces_of
 from shardline.offload.shelves import Files, Pinner
+from shardline.offload.tables import StoredTable, stored_bytes, stored_pieces
 from shardline.ops.interface import Backend
 from shardline.ops.trace import Trace
 from shardline.proto import control_pb2 as control
 from shardline.weights.handles import Matrix, Weight
+from shardline.weights.sample import sampled_digest
 from shardline.weights.segments import Storage, bytes_of, carve
 
 # Raise this when a packed layout changes, so that cached files are written again.
@@ -51,30 +55,44 @@ def load_offloaded(
         slots, buffer = list[Slot](on_device), on_device[0].host
     else:
         slots, buffer = [Slot() for _ in range(SLOTS)], pinner.memory(largest)
-    files, origin = Files(deployment, plan.rank), _origin(recipe, storage)
+    files = Files(deployment, plan.rank)
+    origin = _origin(recipe, storage) if deployment.offload_dir else None
+    tables = _store_tables(offloaded_tables(trace, deployment.offloaded), dtype, files, origin, buffer)
     for name, group in groups.items():
-        own = [(matrix, piece) for matrix in group for piece in cuts[matrix]]
-        packed = _packed([piece for _, piece in own], storage, buffer)
-        *offsets, size = accumulate((sizes[piece] for _, piece in own), initial=0)
-        shelf: BinaryIO | Tensor | None = None
-        if name == EMBEDDING:
-            # Its rows are read from the checkpoint later. A weight that is not finite must be refused now.
-            for _ in packed:
-                pass
-        elif deployment.offloaded[name] == DISK:
-            stamp = hashlib.sha256(repr((origin, offsets, size)).encode()).digest()
-            shelf = files.provide(name, stamp, size, packed, buffer)
-        else:
-            shelf = pinner.memory(size)
-            for offset, filled in zip(offsets, packed, strict=True):
-                shelf[offset:][: len(filled)] = filled
-        for (matrix, piece), offset in zip(own, offsets, strict=True):
-            if shelf is not None:
+        if name != EMBEDDING:
+            own = [(matrix, piece) for matrix in group for piece in cuts[matrix]]
+            packed = _packed([piece for _, piece in own], storage, buffer)
+            *offsets, size = accumulate((sizes[piece] for _, piece in own), initial=0)
+            shelf: BinaryIO | Tensor
+            if deployment.offloaded[name] == DISK:
+                shelf = files.provide(name, _stamp(origin, offsets, size), size, packed, buffer)
+            else:
+                shelf = pinner.memory(size)
+                for offset, filled in zip(offsets, packed, strict=True):
+                    shelf[offset:][: len(filled)] = filled
+            for (matrix, piece), offset in zip(own, offsets, strict=True):
                 pieces[matrix].append(Piece(piece, shelf, offset, sizes[piece]))
         advance(sum(matrix.bytes(dtype) for matrix in group))
     if files.reused:
         logger.info(f"Reused {files.reused} files of packed weights in `{deployment.offload_dir}`")
-    return OffloadedModel(model, trace, Pager(storage, slots), pieces, dtype, storage.compute_dtype)
+    paged = (piece.matrix for own in pieces.values() for piece in own)
+    pager = Pager(storage, slots, Layouts(paged, storage, files))
+    return OffloadedModel(model, trace, pager, pieces, tables, files, storage.compute_dtype)
+
+
+def _store_tables(
+    tables: Sequence[Matrix], dtype: torch.dtype, files: Files, origin: object, buffer: Tensor
+) -> dict[Matrix, StoredTable]:
+    if not tables:
+        return {}
+    *offsets, size = accumulate((stored_bytes(table, dtype) for table in tables), initial=0)
+    pieces = (piece for table in tables for piece in stored_pieces(table, dtype))
+    file = files.provide(EMBEDDING, _stamp(origin, offsets, size), size, pieces, buffer)
+    return {table: StoredTable(table, dtype, file, at) for table, at in zip(tables, offsets, strict=True)}
+
+
+def _stamp(origin: object, offsets: Sequence[int], size: int) -> bytes:
+    return hashlib.sha256(repr((origin, offsets, size)).encode()).digest()
 
 
 def _packed(pieces: Sequence[Matrix], storage: Storage, buffer: Tensor) -> Iterator[Tensor]:
@@ -88,13 +106,15 @@ def _packed(pieces: Sequence[Matrix], storage: Storage, buffer: Tensor) -> Itera
 
 def _origin(recipe: Recipe, storage: Storage) -> object:
     """All that packed weights depend on, beyond what names their folder."""
-    stats = [path.stat() for path in recipe.source.paths]
+    stats = [pinned.locate(path).stat() for path in recipe.source.paths]
     files = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
     return (
         version("shardline"),
         LAYOUT_VERSION,
         storage.layout,
         files,
+        # In an image, all files may have the same times.
+        sampled_digest(recipe.source),
         recipe.config,
         recipe.label.plain_zeros,
     )

@@ -11,8 +11,9 @@ from torch import Tensor
 from shardline.models import ServedModel
 from shardline.offload.pager import Pager, Piece
 from shardline.offload.pieces import SLOTS
-from shardline.offload.rows import look_up
+from shardline.offload.shelves import Files
 from shardline.offload.specimen import Specimen
+from shardline.offload.tables import StoredTable
 from shardline.ops.interface import Backend, Experts, Ops, Rows
 from shardline.ops.trace import Recorder, Trace, matrices_of
 from shardline.weights.handles import Matrix, Vector
@@ -25,12 +26,13 @@ class OffloadedModel:
         trace: Trace,
         pager: Pager,
         pieces: Mapping[Matrix, Sequence[Piece]],
-        dtype: torch.dtype,
+        tables: Mapping[Matrix, StoredTable],
+        files: Files,
         compute_dtype: torch.dtype,
     ) -> None:
         """`pieces` has every offloaded matrix. A table that is only looked up has none."""
         self._model, self.pager, self.pieces = model, pager, pieces
-        self.dtype, self.compute_dtype = dtype, compute_dtype
+        self.tables, self._files, self.compute_dtype = tables, files, compute_dtype
         self.vocabulary, self.context, self.context_is_fixed = (
             model.vocabulary,
             model.context,
@@ -54,10 +56,14 @@ class OffloadedModel:
             # This keeps the step from being replayed.
             ops.from_torch(torch.empty(0, 1), picked=False)
             return self._model.hidden(ops)
-        return self._model.hidden(_Borrowing(ops, self))
+        hidden = self._model.hidden(_Borrowing(ops, self))
+        self._files.check_unchanged()
+        return hidden
 
     def logits(self, ops: Ops, hidden: Rows) -> Rows:
-        return self._model.logits(ops if type(ops) is Recorder else _Borrowing(ops, self), hidden)
+        logits = self._model.logits(ops if type(ops) is Recorder else _Borrowing(ops, self), hidden)
+        self._files.check_unchanged()
+        return logits
 
     @contextmanager
     def specimen(self, backend: Backend) -> Iterator[ServedModel]:
@@ -77,11 +83,10 @@ class _Borrowing:
         return getattr(self._ops, op)
 
     def embed(self, table: Matrix, first: int, by: Literal["token", "position"]) -> Rows:
-        """A step needs few rows, which come straight from the checkpoint."""
         if table not in self._pieces:
             return self._ops.embed(table, first, by)
         indexes = self._ops.to_torch(by)
-        rows = look_up(table, indexes.cpu() - first, self._model.dtype, self._model.compute_dtype)
+        rows = self._model.tables[table].look_up(indexes.cpu() - first, self._model.compute_dtype)
         return self._ops.from_torch(rows.to(indexes.device), picked=False)
 
     def linear(self, x: Rows, matrix: Matrix, bias: Vector | None) -> Rows:

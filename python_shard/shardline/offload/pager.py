@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from shardline.offload import shelves
+from shardline.offload.layouts import Layouts
 from shardline.offload.pieces import SLOTS
 from shardline.progress import PROGRESS
 from shardline.weights.handles import Matrix
@@ -63,8 +64,8 @@ class DeviceSlot(Slot):
 
 
 class Pager:
-    def __init__(self, storage: Storage, slots: Iterable[Slot]) -> None:
-        self._storage, self._free = storage, list(slots)
+    def __init__(self, storage: Storage, slots: Iterable[Slot], layouts: Layouts) -> None:
+        self._storage, self._free, self._layouts = storage, list(slots), layouts
         self._expected: deque[Piece] = deque()
         self._arriving: dict[Piece, tuple[Slot, Future[tuple[list[Room], list[Tensor]]]]] = {}
         # With two, a read from the disk overlaps a copy to the GPU.
@@ -107,6 +108,5 @@ class Pager:
 
     def _fetch(self, piece: Piece, slot: Slot) -> tuple[list[Room], list[Tensor]]:
         PROGRESS.count += 1
-        # Worked out afresh: with act-order, keeping every layout would take as much as several layers.
-        rooms = self._storage.rooms(piece.matrix)
+        rooms = self._layouts.rooms(piece.matrix)
         return rooms, carve(slot.fill(piece), rooms)

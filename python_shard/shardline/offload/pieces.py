@@ -1,6 +1,6 @@
 """The groups of weights that the plan places, and the pieces in which they travel."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 
 import torch
@@ -30,6 +30,13 @@ def groups_of(trace: Trace) -> dict[str, list[Matrix]]:
     for matrix, name in names.items():
         groups.setdefault(name, []).append(matrix)
     return groups
+
+
+def offloaded_tables(trace: Trace, offloaded: Container[str]) -> list[Matrix]:
+    """The tables that are looked up, in these groups. A tied embedding is in the head's group."""
+    tables = {matrix for node in trace.nodes if node.op == "embed" for matrix in matrices_of(node)}
+    groups = (group for name, group in groups_of(trace).items() if name in offloaded)
+    return [matrix for group in groups for matrix in group if matrix in tables]
 
 
 def _group(matrix: Matrix, op: str) -> str:

@@ -1,4 +1,4 @@
-"""Reads a few rows of a table straight from the checkpoint."""
+"""Reads a few rows of a table straight from the checkpoint, for the quantizer."""
 
 from dataclasses import replace
 

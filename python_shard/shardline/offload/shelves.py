@@ -28,13 +28,11 @@ from shardline.proto import control_pb2 as control
 warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
 
 DISK_HINT = "Free some space, or choose another disk with `--offload-dir`"
+CUT_SHORT = "a file of offloaded weights was cut short"
 
 
 class DamagedFile(RuntimeError):
     """No `Problem`, since a restart writes the file again."""
-
-    def __str__(self) -> str:
-        return "a file of offloaded weights was cut short"
 
 
 def folder_of(deployment: control.Deployment, rank: int) -> Path:
@@ -57,19 +55,24 @@ class Files:
     def __init__(self, deployment: control.Deployment, rank: int) -> None:
         self._folder, self._kept = folder_of(deployment, rank), bool(deployment.offload_dir)
         self.reused = 0
+        # The files that other programs can reach, each as it was when its content was known to be right.
+        self._named: dict[Path, tuple[BinaryIO, os.stat_result]] = {}
 
     def provide(
         self, group: str, stamp: bytes, size: int, pieces: Iterable[Tensor], buffer: Tensor
     ) -> BinaryIO:
         """A file is its pieces, the stamp of all that they depend on, and the pieces' CRC-32."""
-        try:
+        with self.explained():
             if not self._kept:
-                return _write(tempfile.TemporaryFile(dir=self._folder), stamp, pieces)
+                return _write(self.nameless(), stamp, pieces)
             path = self._folder / file_name(group)
             with self._locked():
-                if path.exists() and _is_sound(found := path.open("rb"), stamp, size, buffer):
-                    self.reused += 1
-                    return found
+                if path.exists():
+                    found = path.open("rb")
+                    self._named[path] = found, os.fstat(found.fileno())
+                    if _is_sound(found, stamp, size, buffer):
+                        self.reused += 1
+                        return found
                 path.unlink(missing_ok=True)
                 draft = self._folder / "draft"
                 try:
@@ -77,16 +80,35 @@ class Files:
                     draft.replace(path)
                 finally:
                     draft.unlink(missing_ok=True)
+                self._named[path] = file, os.fstat(file.fileno())
                 return file
+
+    def nameless(self) -> BinaryIO:
+        return tempfile.TemporaryFile(dir=self._folder)
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        """Wraps all writing. It makes the folder too, which a cleaner of temporary files may have removed."""
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            yield
         except OSError as error:
             state = "is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "cannot be written"
             message = f"the disk of `{self._folder}`, where offloaded weights go, {state}: {error.strerror}"
             raise Problem("disk", "--offload-dir", message, DISK_HINT) from error
 
+    def check_unchanged(self) -> None:
+        """Call this after reading, and before any result leaves the shard."""
+        for path, (file, then) in self._named.items():
+            now = os.fstat(file.fileno())
+            # Removing a file changes its ctime too, and a server that shares the folder may do that.
+            is_changed = now.st_nlink > 0 and now.st_ctime_ns != then.st_ctime_ns
+            if is_changed or (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+                raise DamagedFile(f"`{path}`, a file of offloaded weights, changed while it was in use")
+
     @contextmanager
     def _locked(self) -> Iterator[None]:
         """Servers may share the folder."""
-        self._folder.mkdir(parents=True, exist_ok=True)
         with (self._folder / "lock").open("ab") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
@@ -119,7 +141,7 @@ def _is_sound(file: BinaryIO, stamp: bytes, size: int, buffer: Tensor) -> bool:
 def read(file: BinaryIO, offset: int, into: Tensor) -> Tensor:
     PROGRESS.count += 1
     if os.preadv(file.fileno(), [into.numpy().data], offset) != len(into):
-        raise DamagedFile
+        raise DamagedFile(CUT_SHORT)
     return into
 
 
@@ -129,7 +151,7 @@ def mapped(file: BinaryIO, offset: int, size: int) -> Tensor:
     # This reads ahead better than page faults do, and gives an error where they would give SIGBUS.
     with Path(os.devnull).open("wb") as nowhere:
         if os.sendfile(nowhere.fileno(), file.fileno(), offset, size) != size:
-            raise DamagedFile
+            raise DamagedFile(CUT_SHORT)
     skipped, flags = offset % mmap.PAGESIZE, mmap.MAP_SHARED | mmap.MAP_POPULATE
     memory = mmap.mmap(file.fileno(), skipped + size, flags, mmap.PROT_READ, offset=offset - skipped)
     return torch.frombuffer(memory, dtype=torch.uint8, offset=skipped)

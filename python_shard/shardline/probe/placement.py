@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from shardline.offload.pieces import DISK, EMBEDDING, RAM
+from shardline.offload.pieces import DISK, EMBEDDING, RAM, offloaded_tables
 from shardline.offload.shelves import DISK_HINT, file_name, folder_of
 from shardline.probe.memory import Plan, Rank, Request, make_plan
 from shardline.problems import Problem, size_text
@@ -95,10 +95,13 @@ def check_disk(deployment: control.Deployment, ranks: Sequence[Rank], request: R
     """Files that are there already are reused or replaced."""
     needed = 0
     for number, rank in enumerate(ranks, deployment.host * len(ranks)):
-        for group, size in rank.group_bytes(request.dtype).items():
-            if deployment.offloaded.get(group) == DISK and group != EMBEDDING:
-                path = folder_of(deployment, number) / file_name(group)
-                needed += max(0, size - (path.stat().st_size if os.access(path, os.R_OK) else 0))
+        groups = rank.group_bytes(request.dtype).items()
+        sizes = {group: size for group, size in groups if deployment.offloaded.get(group) == DISK}
+        tables = offloaded_tables(rank.trace, deployment.offloaded)
+        sizes[EMBEDDING] = sum(table.bytes(request.dtype) for table in tables)
+        for group, size in sizes.items():
+            path = folder_of(deployment, number) / file_name(group)
+            needed += max(0, size - (path.stat().st_size if os.access(path, os.R_OK) else 0))
     if not needed:
         return
     folder = folder_of(deployment, 0)

@@ -1,0 +1,59 @@
+"""Offloaded embedding tables, of which a step reads only the rows that it needs.
+
+They are copied to a file of the rank's own, in the reference back end's layout. The checkpoint may be
+overwritten while it is served, so no step reads from there.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import BinaryIO
+
+import torch
+from torch import Tensor
+
+from shardline.offload import shelves
+from shardline.offload.pieces import slices_in
+from shardline.offload.rows import ROWS_AT_ONCE
+from shardline.ops.reference.matrix import StoredMatrix, load, rooms_of
+from shardline.weights.handles import Matrix
+from shardline.weights.packed import GROUP, PANEL
+from shardline.weights.stored import PIECE_BYTES
+
+
+def stored_bytes(table: Matrix, dtype: torch.dtype) -> int:
+    return sum(room.bytes for room in rooms_of(table, dtype))
+
+
+def stored_pieces(table: Matrix, dtype: torch.dtype) -> Iterator[Tensor]:
+    """The table's bytes, a bounded number of rows at a time."""
+    step = max(1, PIECE_BYTES // (table.inputs * dtype.itemsize) // GROUP) * GROUP
+    for first in range(0, table.outputs, step):
+        rows = range(table.outputs)[first : first + step]
+        (room,) = rooms_of(replace(table, slices=tuple(slices_in(table, rows)), outputs=len(rows)), dtype)
+        yield load(room, torch.device("cpu")).flatten().view(torch.uint8)
+
+
+class StoredTable:
+    """The file holds one record for each dense row, or for each panel of quantized rows."""
+
+    def __init__(self, table: Matrix, dtype: torch.dtype, file: BinaryIO, offset: int) -> None:
+        (self._room,) = rooms_of(table, dtype)
+        self._table, self._file, self._offset = table, file, offset
+        self._rows_per_record = PANEL if self._room.segment.layout else 1
+
+    def look_up(self, indexes: Tensor, dtype: torch.dtype) -> Tensor:
+        """An index outside the table gives zeros."""
+        distinct, places = indexes.unique(return_inverse=True)
+        rows = torch.zeros(len(distinct), self._table.inputs, dtype=dtype)
+        held = ((distinct >= 0) & (distinct < self._table.outputs)).nonzero()[:, 0]
+        for some in held.split(ROWS_AT_ONCE) if len(held) else ():
+            rows[some] = self._read(distinct[some].long()).to(dtype)
+        return rows[places]
+
+    def _read(self, indexes: Tensor) -> Tensor:
+        numbers, places = (indexes // self._rows_per_record).unique(return_inverse=True)
+        records = torch.empty(len(numbers), *self._room.shape[1:], dtype=self._room.dtype)
+        for number, record in zip(numbers.tolist(), records.flatten(1).view(torch.uint8), strict=True):
+            shelves.read(self._file, self._offset + number * len(record), record)
+        rows = places * self._rows_per_record + indexes % self._rows_per_record
+        return StoredMatrix([self._room], [records]).rows(rows)
