@@ -44,7 +44,7 @@ RUN ln --symbolic shardline /opt/shardline/bin/text-generation-launcher \
 FROM system AS runtime
 # torch wants a user's name, which an id given with `--user` does not have.
 ENV PATH=/opt/shardline/bin:$PATH HOME=/tmp TMPDIR=/tmp USER=shardline \
-    HF_HOME=/data PORT=80 SHARDLINE_DEFAULT_HOSTNAME=0.0.0.0
+    HF_HOME=/data PORT=80 SHARDLINE_DEFAULT_HOSTNAME=::
 # Nothing else is written to, so `--read-only` needs no further flag.
 VOLUME ["/data", "/tmp"]
 EXPOSE 80

@@ -111,7 +111,7 @@ class Pod(ServerOn):
             re.sub(r"\$\((\w+)\)", lambda found: variables[found[1]], each) for each in self.container["args"]
         ]
         with_names = ["sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', hosts_file]
-        options = {"env": variables, "prefix": with_names, "listens_on": "0.0.0.0", "ready": False}
+        options = {"env": variables, "prefix": with_names, "listens_on": r"\[::\]", "ready": False}
         super().__init__(host, None, *arguments, **options)
 
     def _value(self, variable, known_secrets):

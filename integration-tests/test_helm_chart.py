@@ -159,7 +159,7 @@ def test_the_rendered_pods_run_on_the_real_binary(helm, llama, tmp_path, count):
         (chosen,) = (pod for pod in pods if service["selector"].items() <= pod.labels.items())
         http, grpc = (chosen.port_named(port["targetPort"]) for port in service["ports"])
         assert chosen.port == http
-        chosen.wait_for_log(f"Listening for gRPC on 0.0.0.0:{grpc}")
+        chosen.wait_for_log(rf"Listening for gRPC on \[::\]:{grpc}")
         for policy in of_kind(objects, "NetworkPolicy"):
             assert [rule for rule in policy["spec"]["ingress"] if "from" not in rule] == [
                 {"ports": [{"port": http}, {"port": grpc}]}

@@ -92,7 +92,7 @@ def test_the_images_steps_serve_a_read_only_model_without_root_or_rust(image, ll
         # As Docker does.
         host.call(lambda: Path("/proc/sys/net/ipv4/ip_unprivileged_port_start").write_text("0"))
         flags = ["--model-id", "/model", "--num-shard", 2]
-        server = ServerOn(host, None, *flags, prefix=prefix, binary=binary, listens_on="0.0.0.0")
+        server = ServerOn(host, None, *flags, prefix=prefix, binary=binary, listens_on=r"\[::\]")
         try:
             assert neighbour.get(host, 80, "/health").status == 200
             expected = tiny_server.complete("Hello", 20)["token_ids"]

@@ -47,6 +47,8 @@ secrets:
 
 service:
   type: ClusterIP
+  # An address of each family that the cluster has. Some load balancers need SingleStack.
+  ipFamilyPolicy: PreferDualStack
   port: 80
   # 0 serves no gRPC.
   grpcPort: 0

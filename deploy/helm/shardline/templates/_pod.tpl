@@ -57,7 +57,8 @@ spec:
         {{- end }}
         - --device={{ $device }}
         - --num-shard={{ mul $values.hosts (int $values.shardsPerHost | default (max $gpus 1)) }}
-        - --hostname=0.0.0.0
+        # Every address that the pod has, of IPv4 and IPv6.
+        - "--hostname=::"
         # Not every runtime lets a user other than root open port 80.
         - --port=8080
         {{- if $values.service.grpcPort }}

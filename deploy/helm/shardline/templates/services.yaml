@@ -8,6 +8,7 @@ metadata:
     app.kubernetes.io/component: api
 spec:
   type: {{ .Values.service.type }}
+  ipFamilyPolicy: {{ .Values.service.ipFamilyPolicy }}
   selector:
     {{- include "shardline.selector" . | nindent 4 }}
     {{- if include "shardline.spansHosts" . }}
