@@ -96,7 +96,7 @@ class DeviceSampler:
         return settings
 
     def _apply_biases(self, logits: Tensor, rows: Sequence[Row]) -> None:
-        """The biases go to the device together, but a vocabulary's worth at a time, which bounds their memory."""
+        """The biases go to the device a vocabulary's worth at a time, which bounds their memory."""
         places: list[Ids] = []
         amounts: list[NDArray[np.float32]] = []
         gathered = 0
