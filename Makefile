@@ -53,6 +53,7 @@ bench: install .venv/.test-$(TORCH)
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/newest_families.py
 	$(BIN)/python benchmarks/promises.py
+	$(BIN)/python benchmarks/request_costs.py
 	$(BIN)/python benchmarks/shortcuts.py
 	$(BIN)/python benchmarks/fairness.py
 	$(BIN)/python benchmarks/quantized.py

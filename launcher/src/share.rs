@@ -39,8 +39,8 @@ impl fmt::Display for Shortage {
         match self {
             Self::Never { needed, limit } => write!(
                 formatter,
-                "the request needs {} of memory, and one request may have {} of the requests' share: \
-                 ask for less, or raise `--max-cpu-memory` or `--max-request-memory`",
+                "the request needs {} of memory, and one request may have {} of the requests' share. \
+                 Ask for less, or raise `--max-cpu-memory` or `--max-request-memory`",
                 size(needed),
                 size(limit)
             ),

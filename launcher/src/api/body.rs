@@ -40,7 +40,7 @@ fn refuse(status: StatusCode, message: String) -> ApiError {
     ApiError::new(status, "validation", message)
 }
 
-fn too_large(limit: usize) -> ApiError {
+pub fn too_large(limit: usize) -> ApiError {
     refuse(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over `--payload-limit`, {limit} bytes"))
 }
 
@@ -65,9 +65,6 @@ impl Body {
     /// Each stage's memory is taken before it runs. `lease` covers the bytes so far.
     pub async fn decode(service: &Service, bytes: Vec<u8>, lease: Lease) -> Result<Self> {
         let (length, limit) = (bytes.len(), service.options.payload_limit);
-        if length > limit {
-            return Err(too_large(limit));
-        }
         let (queue, is_long) = (service.workers.for_body(length), length > LONG_BODY);
         let (outline, bytes, mut lease) =
             queue.run_if(is_long, move || (Outline::of(&bytes), bytes, lease)).await?;

@@ -1,4 +1,4 @@
-//! How much memory a request's body takes at each stage. These are upper bounds, which `benchmarks/requests.py`
+//! How much memory a request's body takes at each stage. These are upper bounds, which `benchmarks/request_costs.py`
 //! holds against the launcher's real size.
 
 use serde_json::Value;
@@ -38,6 +38,11 @@ impl BodySize {
     /// What a body of plain text comes to, once it is parsed.
     pub fn expected(bytes: usize) -> usize {
         bytes.saturating_mul(1 + READ_COPIES).saturating_add(8 << 10)
+    }
+
+    /// No longer body is expected to fit so much memory.
+    pub fn longest_within(memory: usize) -> usize {
+        memory / (1 + READ_COPIES)
     }
 
     pub fn of_json(body: &Value, bytes: usize) -> Self {

@@ -51,7 +51,7 @@ use caller::Peer;
 pub use connections::{Connections, Protocol};
 use error::{ApiError, Result};
 use metrics_exporter_prometheus::PrometheusHandle;
-pub use openai::answer_line;
+pub use openai::{LineReply, answer_line, max_line_bytes};
 pub use rebinding::guard;
 pub use routes::router;
 pub use service::{Options, Service};

@@ -14,7 +14,7 @@ use std::{
 pub struct Line {
     /// From 1, as an editor counts.
     pub number: u64,
-    /// Cut a little past `--payload-limit`, where it is still seen to be too long.
+    /// A line that is too long to be answered is cut.
     pub bytes: Vec<u8>,
     /// These two are of the whole line, without the white space at its end.
     pub length: usize,
@@ -82,6 +82,11 @@ impl Input {
     /// The number of the first line that is not blank.
     pub fn first_line(&self) -> Option<u64> {
         self.counted.first_line
+    }
+
+    /// From now on, no more than this of a line is held.
+    pub fn cut_lines_at(&mut self, bytes: usize) {
+        self.lines.kept_bytes = bytes;
     }
 
     /// The next line that is not blank.

@@ -9,11 +9,12 @@ mod record;
 mod tests;
 
 use crate::{
-    api::{self, App, AppState},
+    api::{self, App, AppState, LineReply},
     cli::Settings,
     failure::{Failure, Name},
     launch::Launch,
     logging::Progress,
+    share::Account,
     signals::Signals,
     status::State,
     traces::Exporter,
@@ -27,7 +28,8 @@ use tokio::task::JoinSet;
 use tracing::info;
 
 /// No further line is read while those in flight are this long together. A longer line is answered alone.
-const MAX_OPEN_LINE_BYTES: usize = 4 << 20;
+/// They and the backlog take the part of the requests' share that a server keeps for connections.
+const MAX_OPEN_LINE_BYTES: usize = 2 << 20;
 /// The exit status when every request has its record, and some of the records but not all are errors.
 const SOME_ERRORS: u8 = 3;
 
@@ -117,6 +119,7 @@ impl Batch {
 
     async fn answer_all(&mut self, app: &App, run: Run) -> Result<(), Failure> {
         let _ = app.status.subscribe().wait_for(|status| status.state != State::Starting).await;
+        self.input.cut_lines_at(api::max_line_bytes(app));
         let (mut running, mut open_bytes) = (JoinSet::new(), 0);
         // By their place in the output, the lines that wait until nothing else is in flight.
         let mut alone = BTreeMap::new();
@@ -143,11 +146,12 @@ impl Batch {
                     finished.map_err(|panic| Failure::new(Name::WebserverFailed, panic.to_string()))?;
                 open_bytes -= line.bytes.len();
                 match outcome {
-                    Ok(record) => self.save(place, record).await?,
+                    Ok((record, _memory)) => self.save(place, record).await?,
                     Err(_) => _ = alone.insert(place, line),
                 }
             } else if let Some((place, line)) = alone.pop_first() {
-                self.save(place, answer(app.clone(), run.clone(), line).await?).await?;
+                let (record, _memory) = answer(app.clone(), run.clone(), line).await?;
+                self.save(place, record).await?;
             } else {
                 return Ok(());
             }
@@ -167,14 +171,15 @@ impl Batch {
 }
 
 /// Fails if the server is only too busy for the line. That gets no record, since a record is for good.
-async fn answer(app: App, run: Run, line: Line) -> Result<Record, Failure> {
-    let (number, checksum) = (line.number, line.checksum.clone());
-    let (custom_id, answer) = api::answer_line(&app, line.into_request()).await;
+async fn answer(app: App, run: Run, line: Line) -> Result<(Record, Account), Failure> {
+    let (number, length, checksum) = (line.number, line.length, line.checksum.clone());
+    let LineReply { custom_id, json: answer, memory } =
+        api::answer_line(&app, line.into_request(), length).await;
     if let Some(cause) = answer.as_ref().err().and_then(|error| error.passing_cause()) {
         return Err(Failure::new(
             Name::WebserverFailed,
             format!("line {number} cannot be answered now: {cause}"),
         ));
     }
-    Ok(run.record(number, checksum, custom_id, answer))
+    Ok((run.record(number, checksum, custom_id, answer), memory))
 }

@@ -3,6 +3,7 @@
 //! In version 1 a record has no `version`, `requests` or `fingerprint`, and its checksum is also of the model id.
 
 use super::input::Line;
+use crate::text::json_line;
 use crc32fast::Hasher;
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 use serde_json::{Value, json};
@@ -36,19 +37,19 @@ impl Run {
         line: u64,
         checksum: Hasher,
         custom_id: Option<Value>,
-        answer: Result<Value, impl Serialize>,
+        answer: Result<String, impl Serialize>,
     ) -> Record {
-        let (is_error, mut record) = (answer.is_err(), serde_json::Map::new());
-        record.insert("line".into(), line.into());
-        record.extend(custom_id.map(|id| ("custom_id".into(), id)));
-        if let Value::Object(reply) = answer.unwrap_or_else(|error| json!(error)) {
-            record.extend(reply);
+        let mut head = json!({"line": line});
+        if let Some(id) = custom_id {
+            head["custom_id"] = id;
         }
-        record.insert("version".into(), VERSION.into());
-        record.insert("requests".into(), self.requests.into());
-        record.insert("fingerprint".into(), self.fingerprint.clone().into());
-        record.insert("checksum".into(), hex(checksum).into());
-        Record { line, is_error, text: (crate::text::json_line(&record) + "\n").into() }
+        let Self { requests, fingerprint } = self;
+        let tail = json!({"version": VERSION, "requests": requests, "fingerprint": fingerprint, "checksum": hex(checksum)});
+        let is_error = answer.is_err();
+        // The reply stays text, since as a tree it could take ten times the memory.
+        let objects = [json_line(&head), answer.unwrap_or_else(|error| json_line(&error)), json_line(&tail)];
+        let [head, reply, tail] = objects.each_ref().map(|object| &object[1..object.len() - 1]);
+        Record { line, is_error, text: ["{", head, ",", reply, ",", tail, "}\n"].concat().into() }
     }
 }
 

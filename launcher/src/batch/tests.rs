@@ -51,7 +51,12 @@ fn record(line: Line, requests: u64) -> Record {
         false => Err(json!({"error": {"message": "no"}})),
     };
     let run = Run { requests, fingerprint: FINGERPRINT.into() };
-    run.record(line.number, line.checksum, request.get("custom_id").cloned(), answer)
+    run.record(
+        line.number,
+        line.checksum,
+        request.get("custom_id").cloned(),
+        answer.map(|reply| reply.to_string()),
+    )
 }
 
 #[tokio::test]

@@ -162,7 +162,8 @@ impl ConversationRequest {
         drop(copies);
         // The text, and the places of its control tokens.
         let _prompt = job.reserve(2 * prompt.text.len())?;
-        let tokens = job.tokenize("messages", &prompt.text, wanted, |span| chat.encode(&prompt.part(span)))?;
+        let tokens =
+            job.tokenize("messages", &prompt.text, wanted, |span| chat.encode(&prompt.part(span)))?;
         let mut expected =
             ExpectedReply::new(format, callable).after_prompt(&prompt.text, continued.as_deref());
         expected.thinking_budget = budget.filter(|_| expected.may_think()).map(|budget| budget as usize);

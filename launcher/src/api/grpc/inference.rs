@@ -12,8 +12,8 @@ use crate::{
         FinishReason, GenerateRequest, GenerateResponse, InfoRequest, InfoResponse, Span, Token,
         TokenizeRequest, TokenizeResponse, inference_server,
     },
-    traces::request_log,
     share::Account,
+    traces::request_log,
 };
 use futures_util::{
     StreamExt, TryStreamExt,

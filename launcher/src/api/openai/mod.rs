@@ -8,7 +8,7 @@ mod reply;
 
 use super::{
     Accepted, App, Job,
-    body::Body,
+    body::{Body, too_large},
     body_size::BodySize,
     cost::Input,
     error::{ApiError, OpenAiError, Result},
@@ -17,7 +17,7 @@ use super::{
     openapi::{ChatRequest, CompletionRequest, Event, OpenAiErrors},
     sse,
 };
-use crate::scheduler::Salt;
+use crate::{scheduler::Salt, share::Account, text::json_line};
 use axum::{
     Json,
     extract::{Request, State},
@@ -31,7 +31,7 @@ pub use common::{Common, CommonFields};
 pub use completions::CompletionFields;
 use completions::TextPart;
 use reply::{Choice, Envelope, Reply};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 const CHAT_PATH: &str = "/v1/chat/completions";
 const COMPLETIONS_PATH: &str = "/v1/completions";
@@ -106,13 +106,25 @@ async fn start<C: Choice>(
     Ok((generation::start(accepted, order).await.map_err(renamed)?, reply, input, delivery))
 }
 
-/// The reply to one line of a batch file, and the line's `custom_id`. The line is a request's body, or
-/// holds one as in OpenAI's batch files. It is never streamed.
-pub async fn answer_line(app: &App, line: Vec<u8>) -> (Option<Value>, Result<Value, OpenAiError>) {
+/// What a line of a batch file came to.
+pub struct LineReply {
+    pub custom_id: Option<Value>,
+    /// A JSON object on one line.
+    pub json: Result<String, OpenAiError>,
+    pub memory: Account,
+}
+
+/// The line is a request's body, or holds one as in OpenAI's batch files. It is never streamed. A line that is
+/// longer than [`max_line_bytes`] may have been cut, and its `length` is refused.
+pub async fn answer_line(app: &App, line: Vec<u8>, length: usize) -> LineReply {
+    let account = app.share.open();
     let mut custom_id = None;
     let answer = async {
-        let (service, account) = (app.service()?, app.share.open());
-        let lease = account.take(BodySize::expected(line.len().min(app.options.payload_limit))).await?;
+        let (service, limit) = (app.service()?, app.options.payload_limit);
+        if length > limit {
+            return Err(too_large(limit));
+        }
+        let lease = account.take(BodySize::expected(length)).await?;
         let mut body = Body::decode(service, line, lease).await?;
         custom_id = body.json.get("custom_id").cloned();
         if body.json["body"].is_object() {
@@ -129,20 +141,28 @@ pub async fn answer_line(app: &App, line: Vec<u8>) -> (Option<Value>, Result<Val
         let route = fields::chat_or_completions(&body.json);
         let mut body = body.checked(service, route).await?;
         body.json["stream"] = false.into();
-        let accepted =
-            app.admit("generate", &HeaderMap::new(), account, body.salts(Salt::new(0, "batch", ()))?)?;
+        let accepted = app.admit(
+            "generate",
+            &HeaderMap::new(),
+            account.clone(),
+            body.salts(Salt::new(0, "batch", ()))?,
+        )?;
         match is_chat(&body) {
             true => whole(accepted, body, chat::translate).await,
             false => whole(accepted, body, completions::translate).await,
         }
     };
-    let answer = answer.await.map_err(|error| error.openai_body());
-    (custom_id, answer)
+    let json = answer.await.map_err(|error| error.openai_body());
+    LineReply { custom_id, json, memory: account }
 }
 
-async fn whole<C: Choice>(accepted: Accepted, body: Body, translate: Translate<C>) -> Result<Value> {
+pub fn max_line_bytes(app: &App) -> usize {
+    app.options.payload_limit.min(BodySize::longest_within(app.share.open().limit()))
+}
+
+async fn whole<C: Choice>(accepted: Accepted, body: Body, translate: Translate<C>) -> Result<String> {
     let (generations, reply, ..) = start(&accepted, body, translate).await?;
     accepted
-        .render(generation::collect(generations).await?, move |answers| json!(reply.whole(&answers)))
+        .render(generation::collect(generations).await?, move |answers| json_line(&reply.whole(&answers)))
         .await
 }
