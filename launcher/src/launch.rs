@@ -6,6 +6,7 @@ use crate::{
     cli::Settings,
     driver,
     failure::Failure,
+    grammars::Grammars,
     proto::control::{Deployment, Findings, MemoryPlan},
     scheduler::{Kind, Limits},
     status::State,
@@ -123,6 +124,7 @@ impl Launch {
                 max_total_tokens,
                 model_vocabulary: findings.vocabulary,
                 model_stops,
+                grammars: Grammars::new(&text, findings.vocabulary, options.validation_workers),
                 text,
                 driver: driver.clone(),
                 workers: Workers::new(options.validation_workers),
@@ -194,6 +196,7 @@ impl Launch {
         if let Some(service) = app.service.get() {
             let cause = outcome.as_ref().err().map_or("it was told to shut down", |failure| &failure.cause);
             service.driver.close(format!("The server stopped before this answer was complete: {cause}"));
+            service.grammars.stop().await;
         }
         if let Some(roster) = &self.roster {
             roster.dismiss_all(outcome).await;

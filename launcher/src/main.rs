@@ -6,6 +6,7 @@ mod check;
 mod cli;
 mod driver;
 mod failure;
+mod grammars;
 mod heap;
 mod launch;
 mod logging;
@@ -24,10 +25,13 @@ use cli::Command;
 use failure::{Failure, Name};
 use std::{io::Write, os::unix::process::CommandExt, process::ExitCode};
 
-/// Compiling a grammar recurses as deeply as its references go. Pages that are never touched cost nothing.
+/// A chat template may recurse deeply. Pages that are never touched cost nothing.
 const WORKER_STACK_BYTES: usize = 64 << 20;
 
 fn main() -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|argument| argument == grammars::PARENT_ARGUMENT) {
+        return grammars::parent::run().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
     heap::configure();
     // The log is flushed after a panic too, which it then explains.
     let status = std::panic::catch_unwind(|| match cli::parse().and_then(run) {

@@ -6,7 +6,7 @@
 //! - A quarter of the share is for answers that have begun, and that grow.
 //! - A new request must also leave a third of its own size free, so there is always room for a much smaller one.
 //! - Answers that have begun come first, and then the oldest request. Others that fit may overtake it, but not for ever.
-//! - If all who hold memory are waiting for more, the youngest of them is refused.
+//! - If all who hold memory are waiting for more, the youngest of the large ones is refused.
 
 use crate::heap;
 use bytesize::ByteSize;
@@ -74,6 +74,8 @@ struct Holder {
 pub struct Lease {
     account: Account,
     bytes: usize,
+    /// Whether it is for memory that serves all requests, which may be more than one of them may hold.
+    is_common: bool,
 }
 
 #[derive(Default)]
@@ -143,7 +145,12 @@ impl Share {
 impl Account {
     /// A lease of no bytes yet.
     pub fn lease(&self) -> Lease {
-        Lease { account: self.clone(), bytes: 0 }
+        Lease { account: self.clone(), bytes: 0, is_common: false }
+    }
+
+    /// Like [`Self::lease`], for one that is to become [standing](Lease::into_standing).
+    pub fn common_lease(&self) -> Lease {
+        Lease { account: self.clone(), bytes: 0, is_common: true }
     }
 
     pub async fn take(&self, bytes: usize) -> Result<Lease, Shortage> {
@@ -164,17 +171,6 @@ impl Account {
         let surplus = balance.kept.saturating_sub(bytes);
         balance.kept -= surplus;
         ledger.release(self.0.id, surplus);
-    }
-
-    /// A lease that outlives the request which first needed the memory.
-    pub async fn standing(&self, bytes: usize) -> Result<Lease, Shortage> {
-        let mut own = self.take(bytes).await?;
-        let mut ledger = self.ledger();
-        ledger.balance(self.0.id).held -= std::mem::take(&mut own.bytes);
-        ledger.balance(STANDING).held += bytes;
-        ledger.settle();
-        drop(ledger);
-        Ok(Lease { account: Self(Arc::new(Holder { share: self.0.share.clone(), id: STANDING })), bytes })
     }
 
     /// From now on this request comes before those that are not being answered, and is the last to be refused.
@@ -242,6 +238,20 @@ impl Lease {
         self.account.ledger().balance(self.account.0.id).kept += std::mem::take(&mut self.bytes);
     }
 
+    /// Makes it outlive the request that first needed the memory.
+    pub fn into_standing(mut self) -> Self {
+        let (Holder { share, id }, bytes) = (&*self.account.0, std::mem::take(&mut self.bytes));
+        let mut ledger = share.ledger();
+        ledger.balance(*id).held -= bytes;
+        ledger.balance(STANDING).held += bytes;
+        ledger.settle();
+        Self {
+            account: Account(Arc::new(Holder { share: share.clone(), id: STANDING })),
+            bytes,
+            is_common: true,
+        }
+    }
+
     /// Joins the queue, unless the lease need not grow.
     fn ask(&mut self, total: usize) -> Result<Option<Wait>, Shortage> {
         if total <= self.bytes {
@@ -251,8 +261,10 @@ impl Lease {
         let (account, bytes) = (self.account.0.id, total - self.bytes);
         let mut ledger = self.account.ledger();
         let Balance { held, is_answering, .. } = *ledger.balance(account);
-        let (needed, limit) =
-            (held.saturating_add(bytes), if is_answering { ledger.capacity } else { ledger.limit() });
+        let (needed, limit) = (
+            held.saturating_add(bytes),
+            if is_answering || self.is_common { ledger.capacity } else { ledger.limit() },
+        );
         if needed > limit {
             return Err(Shortage::Never { needed, limit });
         }
@@ -296,7 +308,8 @@ impl Drop for Wait {
 
 impl Ledger {
     fn limit(&self) -> usize {
-        self.capacity / 2
+        let unclaimed = self.capacity.saturating_sub(self.balances[&STANDING].held);
+        (self.capacity / 2).min(unclaimed / 4 * 3)
     }
 
     fn next_id(&mut self) -> u64 {
@@ -342,7 +355,9 @@ impl Ledger {
         // Nobody is going to give anything back.
         let fitting = passed_over.iter().find(|rank| self.used + self.waiters[rank].bytes <= self.capacity);
         let youngest_holder = passed_over.iter().rfind(|rank| self.balances[&rank.account].held > 0);
-        match (fitting, youngest_holder) {
+        // Refusing a small request would free too little to be of use.
+        let is_large = |rank: &&Rank| rank.is_new && self.balances[&rank.account].held > self.capacity / 16;
+        match (fitting, passed_over.iter().rfind(is_large).or(youngest_holder)) {
             (Some(&rank), _) => self.decide(rank, Ok(())),
             (None, Some(&rank)) => self.decide(rank, Err(Shortage::Crowded)),
             // What stands leaves too little for any of them.
@@ -425,7 +440,7 @@ mod tests {
     fn a_deadlock_costs_the_youngest_request_only() {
         let share = Share::new(1000, 8);
         let [mut oldest, mut middle, mut youngest] = [200; 3].map(|bytes| taken(&share, bytes));
-        let standing = share.open().standing(110).now_or_never().unwrap().unwrap();
+        let standing = share.open().take(110).now_or_never().unwrap().unwrap().into_standing();
         let (mut first, mut second) = (pin!(oldest.resize(500)), pin!(middle.resize(500)));
         assert!(first.as_mut().now_or_never().is_none() && second.as_mut().now_or_never().is_none());
         assert_eq!(youngest.resize(500).now_or_never(), Some(Err(Shortage::Crowded)));
@@ -433,6 +448,17 @@ mod tests {
         assert_eq!(first.now_or_never(), Some(Ok(())));
         assert!(second.now_or_never().is_none());
         drop(standing);
+    }
+
+    #[test]
+    fn a_deadlock_spares_a_small_request() {
+        let share = Share::new(1000, 8);
+        let [mut oldest, mut middle, mut small] = [330, 330, 10].map(|bytes| taken(&share, bytes));
+        let _standing = taken(&share, 200).into_standing();
+        let (mut first, mut second) = (pin!(oldest.resize(500)), pin!(middle.resize(500)));
+        assert!(first.as_mut().now_or_never().is_none() && second.as_mut().now_or_never().is_none());
+        assert!(pin!(small.resize(150)).now_or_never().is_none());
+        assert_eq!(second.now_or_never(), Some(Err(Shortage::Crowded)));
     }
 
     #[test]

@@ -11,10 +11,11 @@ use super::{
 };
 use crate::{
     driver::Times,
+    grammars::Guide,
     proto::shard::{Sampling, sampling::Logprobs},
     scheduler::{End, Event, Request, Token},
     text::{
-        Decoder, Guide, StopStrings,
+        Decoder, StopStrings,
         format::{Budget, CallEvent, ExpectedReply, Reader, Reading, Symbol},
     },
     traces,
@@ -173,23 +174,28 @@ pub async fn start(accepted: &Accepted, order: Order) -> Result<Vec<Pieces>> {
     let sizes: Vec<_> =
         requests.iter().map(|request| AnswerSize::of(request, delivery, listing_limit)).collect();
     account.keep(sizes.iter().map(|size| copies * (size.sequence + size.reply)).sum()).await?;
-    let schema = constraint.as_ref().and_then(|constraint| constraint.schema.clone());
-    let mut guides = match constraint {
+    let has_schema = constraint.as_ref().is_some_and(Constraint::has_schema);
+    let grammar = match constraint {
         Some(constraint) if requests.iter().any(|request| request.ignore_eos) => {
             let complaint = format!("cannot go with `{}`, whose answers have an end", constraint.field);
             return Err(ApiError::invalid("ignore_eos", complaint));
         }
-        Some(constraint) => constraint.compile(&accepted.service, count).await?,
-        None => Vec::new(),
+        Some(constraint) => Some(Arc::new(constraint.compile(accepted, count).await?)),
+        None => None,
     };
     let Some(first) = requests.first() else { return Ok(Vec::new()) };
     let model_stops = if first.ignore_eos { &[] } else { &accepted.service.model_stops[..] };
     let stops = StopStrings::new(first.stops.iter().chain(model_stops), first.keep_stop);
     account.begin_answering();
     let submitted = (0..count).map(|index| {
-        let request = requests[index / copies].copy(index % copies);
-        let verdict = Verdict::new(schema.clone(), request.expected.clone());
-        submit(accepted, request, guides.pop(), verdict, stops.clone(), delivery, sizes[index / copies].reply)
+        let mut request = requests[index / copies].copy(index % copies);
+        if let Some((expected, grammar)) = request.expected.as_mut().zip(grammar.as_ref()) {
+            expected.argument_types = grammar.argument_types.clone();
+        }
+        let budget = request.expected.as_ref().and_then(Budget::of);
+        let guide = grammar.as_ref().map(|grammar| grammar.guide(index, budget));
+        let verdict = Verdict::new(grammar.clone(), has_schema);
+        submit(accepted, request, guide, verdict, stops.clone(), delivery, sizes[index / copies].reply)
     });
     let all = try_join_all(submitted).await?;
     accepted.outwait_recovery().await?;
@@ -243,8 +249,6 @@ async fn submit(
     histogram!("tgi_request_input_length").record(prompt.len() as f64);
     histogram!("tgi_request_max_new_tokens").record(max_new_tokens as f64);
     let (times, trace) = (Arc::new(Times::queued_now(accepted.at)), accepted.trace.generation(prompt.len()));
-    let budget = request.expected.as_ref().and_then(Budget::of);
-    let guide = guide.map(|guide| guide.within(budget));
     let mask = guide.as_ref().map(Guide::first_mask);
     let salts = accepted.salts.clone();
     let sequence = Request { prompt, salts, max_new_tokens, end_ids: end_ids.clone(), score_prompt, mask };
@@ -302,7 +306,7 @@ impl Generation {
         };
         histogram!("tgi_batch_decode_duration", "method" => method).record(began.elapsed());
         let finish = match finish {
-            Some(Finish::EndToken) if !self.verdict.is_valid().await? => Some(Finish::Length),
+            Some(Finish::EndToken) if !self.verdict.is_valid().await => Some(Finish::Length),
             finish => finish,
         };
         let (stop_string, earlier_ids) = (self.stops.matched.take(), Vec::new());

@@ -1,9 +1,9 @@
 //! What generation routes work with, once the model is known.
 
 use super::{Keys, Workers};
-use crate::{driver, text::Text};
+use crate::{driver, grammars::Grammars, text::Text};
 use axum::http::HeaderValue;
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 /// The flags that concern requests.
 #[derive(Clone)]
@@ -44,6 +44,7 @@ pub struct Service {
     /// The stop strings of the model's generation config.
     pub model_stops: Vec<String>,
     pub text: Text,
+    pub grammars: Arc<Grammars>,
     pub driver: driver::Handle,
     pub workers: Workers,
 }

@@ -1,14 +1,20 @@
 //! Reads what an answer must look like, in TGI's words or OpenAI's, and compiles it before admission.
 
 use super::{
-    Service,
+    Accepted, Service,
     body::excerpt,
     error::{ApiError, Result},
 };
-use crate::text::{Grammar, Guide, Schema};
+use crate::{
+    grammars::{Compiled, Stop, json_bytes},
+    share::Shortage,
+    text::{
+        schema::Source,
+        specification::{AnswerFormat, Flaw, Specification},
+    },
+};
 use serde::Deserialize;
-use serde_json::{Value, json};
-use std::sync::Arc;
+use serde_json::{Value, json, value::RawValue};
 use utoipa::ToSchema;
 
 /// TGI's `grammar`, or OpenAI's `response_format`.
@@ -28,12 +34,12 @@ struct NamedSchema {
     schema: Option<Value>,
 }
 
-/// A grammar, and the field to blame if it does not compile.
+/// What a reply is held to, and the fields to blame if that cannot be enforced.
 pub struct Constraint {
     pub field: &'static str,
-    pub grammar: Grammar,
-    /// That of a JSON format, which the finished answer must fit.
-    pub schema: Option<Arc<Schema>>,
+    /// The field with the answer's format, if there is one.
+    pub format_field: &'static str,
+    pub specification: Specification,
 }
 
 impl Structure {
@@ -67,28 +73,23 @@ impl Structure {
 
 pub fn regex(service: &Service, field: &'static str, pattern: String) -> Result<Constraint> {
     check_allowed(service, field, pattern.len())?;
-    Ok(Constraint { field, grammar: Grammar::Regex(pattern), schema: None })
+    Ok(Constraint::of_format(field, AnswerFormat::Regex(pattern)))
 }
 
-/// The schema may also be given as its text.
+/// The schema may also be given as its text, which is not parsed here.
 pub fn json_schema(service: &Service, field: &'static str, given: Value) -> Result<Constraint> {
-    let schema = match given {
-        Value::String(text) => {
-            text.parse().map_err(|error| ApiError::invalid(field, format!("is not valid JSON: {error}")))?
-        }
-        schema => schema,
+    check_allowed(service, field, given.as_str().map_or_else(|| json_bytes(&given), str::len))?;
+    let text = match given {
+        Value::String(text) => text,
+        schema => schema.to_string(),
     };
-    let schema = if schema == true { json!({}) } else { schema };
-    if !schema.is_object() {
+    let text = if text.trim() == "true" { "{}".into() } else { text };
+    let schema = RawValue::from_string(text)
+        .map_err(|error| ApiError::invalid(field, format!("is not valid JSON: {error}")))?;
+    if !schema.get().starts_with('{') {
         return Err(ApiError::invalid(field, "must hold a JSON Schema, which is an object"));
     }
-    check_allowed(service, field, schema.to_string().len())?;
-    let schema = Arc::new(Schema::new(&schema, true).map_err(|cause| unenforceable(field, &cause))?);
-    Ok(Constraint { field, grammar: Grammar::Json(schema.clone()), schema: Some(schema) })
-}
-
-pub fn unenforceable(field: &str, cause: &str) -> ApiError {
-    ApiError::invalid(field, format!("cannot be enforced: {cause}"))
+    Ok(Constraint::of_format(field, AnswerFormat::Json(Source::of_text(schema))))
 }
 
 pub fn check_allowed(service: &Service, field: &str, bytes: usize) -> Result<()> {
@@ -103,11 +104,31 @@ pub fn check_allowed(service: &Service, field: &str, bytes: usize) -> Result<()>
 }
 
 impl Constraint {
-    /// One guide for each of `count` answers.
-    pub async fn compile(self, service: &Arc<Service>, count: usize) -> Result<Vec<Guide>> {
-        let Self { field, grammar, .. } = self;
-        let refuse = move |cause: String| unenforceable(field, &cause);
-        let (queue, service) = (service.workers.for_body(grammar.bytes()), service.clone());
-        queue.run(move || Ok(vec![service.text.grammars.compile(grammar).map_err(refuse)?; count])).await?
+    fn of_format(field: &'static str, format: AnswerFormat) -> Self {
+        Self {
+            field,
+            format_field: field,
+            specification: Specification { answer: Some(format), reply: None },
+        }
+    }
+
+    /// Whether an answer that calls nothing has a schema to fit.
+    pub fn has_schema(&self) -> bool {
+        self.specification.source(None).is_some()
+    }
+
+    pub(super) async fn compile(self, accepted: &Accepted, answers: usize) -> Result<Compiled> {
+        let Self { field, format_field, specification } = self;
+        let compiled = accepted.service.grammars.compile(&accepted.account, specification, answers).await;
+        compiled.map_err(|stop| {
+            let field = match stop {
+                Stop::Shortage(crowded @ Shortage::Crowded) => return crowded.into(),
+                Stop::Unavailable(cause) => return ApiError::unavailable(cause),
+                Stop::Flaw(Flaw::InAnswerFormat(_)) => format_field,
+                Stop::Flaw(Flaw::InTools(_)) => "tools",
+                _ => field,
+            };
+            ApiError::invalid(field, format!("cannot be enforced: {stop}"))
+        })
     }
 }

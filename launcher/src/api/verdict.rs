@@ -1,30 +1,27 @@
 //! Checks a finished reply against what a grammar cannot enforce, such as `uniqueItems` or `not`.
 
-use super::error::Result;
-use crate::text::{
-    format::{CallEvent, ExpectedReply},
-    schema::Schema,
-};
+use crate::{grammars::Compiled, text::format::CallEvent};
 use std::{mem::take, sync::Arc};
 use tracing::warn;
 
 #[derive(Default)]
 pub struct Verdict {
-    /// The schema of an answer that calls nothing, and that answer so far.
-    format: Option<(Arc<Schema>, String)>,
-    expected: Option<ExpectedReply>,
+    /// The request's last verdict ends the grammar's process.
+    grammar: Option<Arc<Compiled>>,
+    /// The answer so far, if it has a schema to fit where it calls nothing.
+    answer: Option<String>,
     /// The name and the arguments of each finished call.
     calls: Vec<(String, String)>,
     has_broken_call: bool,
 }
 
 impl Verdict {
-    pub fn new(format: Option<Arc<Schema>>, expected: Option<ExpectedReply>) -> Self {
-        Self { format: format.map(|schema| (schema, String::new())), expected, ..Self::default() }
+    pub fn new(grammar: Option<Arc<Compiled>>, has_schema: bool) -> Self {
+        Self { grammar, answer: has_schema.then(String::new), ..Self::default() }
     }
 
     pub fn follow(&mut self, text: &str, calls: &[CallEvent]) {
-        if let Some((_, answer)) = &mut self.format {
+        if let Some(answer) = &mut self.answer {
             *answer += text;
         }
         for event in calls {
@@ -37,24 +34,27 @@ impl Verdict {
     }
 
     /// Call it once, when the model has ended its reply.
-    pub async fn is_valid(&mut self) -> Result<bool> {
-        let verdict = take(self);
-        if verdict.format.is_none() && verdict.calls.is_empty() && !verdict.has_broken_call {
-            return Ok(true);
-        }
-        let violation = tokio::task::spawn_blocking(move || verdict.violation()).await.unwrap_or_default();
-        Ok(violation
+    pub async fn is_valid(&mut self) -> bool {
+        let violation = take(self).violation().await;
+        violation
             .inspect(|cause| warn!("A reply does not fit its schema, and so ends as `length`: {cause}"))
-            .is_none())
+            .is_none()
     }
 
-    fn violation(&self) -> Option<String> {
-        match (&self.format, &self.expected) {
-            _ if self.has_broken_call => Some("a call is malformed".into()),
-            (Some((schema, answer)), _) if self.calls.is_empty() => schema.violation(answer),
-            (_, expected) => {
-                self.calls.iter().find_map(|(name, arguments)| expected.as_ref()?.violation(name, arguments))
+    async fn violation(self) -> Option<String> {
+        if self.has_broken_call {
+            return Some("a call is malformed".into());
+        }
+        let grammar = self.grammar?;
+        let answer = self.answer.filter(|_| self.calls.is_empty()).map(|answer| (None, answer));
+        let calls = self.calls.into_iter().map(|(name, arguments)| (Some(name), arguments));
+        for (function, json) in Vec::from_iter(calls.chain(answer)) {
+            match grammar.violation(function, json).await {
+                Ok(None) => {}
+                Ok(violation) => return violation,
+                Err(stop) => return Some(format!("it cannot be checked, since {stop}")),
             }
         }
+        None
     }
 }

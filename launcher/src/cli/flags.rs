@@ -208,7 +208,7 @@ pub struct ServeFlags {
     /// Log the build and the GPUs before starting
     #[arg(long, short, help_heading = SERVER)]
     pub env: bool,
-    /// Threads that tokenize short prompts; long prompts and long replies each have as many again [default: 2, or 1 on one core]
+    /// Threads that tokenize short prompts; long prompts, long replies, quick grammars and slow grammars each have as many again [default: 2, or 1 on one core]
     #[arg(long, env, value_name = "N", help_heading = SERVER)]
     pub validation_workers: Option<u32>,
     /// Let /generate's `decoder_input_details` fill `details.prefill`

@@ -1,8 +1,8 @@
 //! Works out the next mask of each sequence that is under a grammar, while the shards run its forward pass.
 
 use crate::{
+    grammars::Guide,
     scheduler::{Mask, SequenceId},
-    text::Guide,
 };
 use std::time::Duration;
 use tokio::{task::JoinSet, time::Instant};
@@ -23,8 +23,8 @@ pub struct Masks {
 
 impl Masks {
     pub fn start(&mut self, id: SequenceId, mut guide: Guide, token: u32) {
-        self.working.spawn_blocking(move || {
-            let mask = guide.mask_after(token);
+        self.working.spawn(async move {
+            let mask = guide.mask_after(token).await;
             (id, guide, mask)
         });
     }
@@ -46,7 +46,7 @@ impl Masks {
         let deadline = self.deadline;
         tokio::select! {
             biased;
-            Some(done) = self.working.join_next() => Some(done.expect("a guide catches its own panics")),
+            Some(done) = self.working.join_next() => Some(done.expect("a guide does not panic")),
             () = tokio::time::sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => None,
             else => std::future::pending().await,
         }
@@ -54,6 +54,6 @@ impl Masks {
 
     /// A mask that is ready now.
     pub fn try_next(&mut self) -> Option<Done> {
-        self.working.try_join_next().map(|done| done.expect("a guide catches its own panics"))
+        self.working.try_join_next().map(|done| done.expect("a guide does not panic"))
     }
 }

@@ -8,10 +8,10 @@ mod meter;
 mod wire;
 
 use crate::{
+    grammars::Guide,
     proto::shard::Sampling,
     scheduler::{Event, Limits, Outcome, Part, Refusal, Request, Scheduler, SequenceId},
     status::{Blocks, SharedStatus},
-    text::Guide,
     traces::StepSpan,
 };
 pub use bans::ModelBans;

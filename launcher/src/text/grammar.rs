@@ -1,23 +1,20 @@
 //! Structured output: which tokens may come next under a grammar, as llguidance works it out.
+//!
+//! Nothing here is bounded in time or memory, so the launcher runs it in the processes of [`crate::grammars`].
 
-use super::{
-    Vocabulary,
-    format::Budget,
-    lark::{Definitions, Lark},
-    schema::{Notation, Schema},
-};
+use super::{Vocabulary, lark::Definitions};
 use llguidance::{
-    Matcher, ParserFactory,
+    ParserFactory,
     api::{ParserLimits, TopLevelGrammar},
     toktrie::{ApproximateTokEnv, InferenceCapabilities, TokEnv, TokRxInfo, TokTrie},
 };
-use std::sync::{Arc, OnceLock};
+use std::{cell::OnceCell, rc::Rc, sync::Arc};
 
 const DEAD_END: &str = "no token of this model fits it";
 const TOO_LARGE: &str = "its grammar is too large";
 /// Sets of tokens that a mask allows at once, without trying each, wherever the lexer takes all that a set's
 /// pattern matches. These are llguidance's own, less the quote that ends a string in Python.
-const SLICES: [&str; 4] = [
+pub const SLICES: [&str; 4] = [
     r"[\x20\x0A\x0D\x09]+",
     r#"[^"'\\\x00-\x1F\x7F]{1,10}"#,
     r#"[^"'\\\x00-\x1F\x7F]{1,30}"#,
@@ -26,73 +23,47 @@ const SLICES: [&str; 4] = [
 
 pub enum Grammar {
     Regex(String),
-    Json(Arc<Schema>),
     Lark(Definitions),
 }
 
 impl Grammar {
-    pub fn bytes(&self) -> usize {
-        match self {
-            Self::Regex(pattern) => pattern.len(),
-            Self::Json(schema) => schema.bytes(),
-            Self::Lark(definitions) => definitions.bytes(),
+    pub fn has_fallback(&self) -> bool {
+        matches!(self, Self::Lark(definitions) if definitions.has_fallback())
+    }
+
+    /// The grammar without the parts that can be too much for the lexer.
+    pub fn widened(mut self) -> Self {
+        if let Self::Lark(definitions) = &mut self {
+            definitions.widen();
         }
+        self
+    }
+}
+
+/// A token's bytes as llguidance wants them. No pattern matches a marked token by its spelling.
+pub fn spelling(vocabulary: &Vocabulary, end_ids: &[u32], id: u32) -> Vec<u8> {
+    match vocabulary.is_special(id) || end_ids.contains(&id) {
+        true => [&[TokTrie::SPECIAL_TOKEN_MARKER], &vocabulary.token_bytes(id)[..]].concat(),
+        false => vocabulary.token_bytes(id),
     }
 }
 
 /// Compiles grammars for one vocabulary.
-pub struct Grammars {
-    vocabulary: Arc<Vocabulary>,
-    model_vocabulary: u32,
-    end_ids: Vec<u32>,
-    /// Built for the first grammar, since it takes time and memory that most servers never need.
-    factory: OnceLock<Result<Arc<ParserFactory>, String>>,
-}
+#[derive(Clone)]
+pub struct Compiler(Arc<ParserFactory>);
 
-impl Grammars {
-    pub fn new(vocabulary: Arc<Vocabulary>, model_vocabulary: u32, end_ids: &[u32]) -> Self {
-        let end_ids = end_ids.iter().copied().filter(|&id| id < model_vocabulary).collect();
-        Self { vocabulary, model_vocabulary, end_ids, factory: OnceLock::new() }
-    }
-
-    /// May take long: call it away from the event loop.
-    pub fn compile(&self, grammar: Grammar) -> Result<Guide, String> {
-        let factory = self.factory.get_or_init(|| self.build_factory().map(Arc::new)).as_ref()?;
-        let (first, fallback) = match grammar {
-            Grammar::Regex(pattern) => {
-                let parser = factory.create_parser(TopLevelGrammar::from_regex(&pattern));
-                (parser.map(|parser| Matcher::new(Ok(parser))).map_err(brief), None)
-            }
-            Grammar::Json(schema) => {
-                let mut lark = Lark::new(&self.vocabulary);
-                let value = schema.rule(&mut lark, &Notation::Json)?;
-                return self.compile(lark.finish(&value));
-            }
-            Grammar::Lark(definitions) => (start(factory, definitions.to_string()), definitions.fallback()),
-        };
-        let mut fallback = fallback.map(|rules| Fallback {
-            factory: factory.clone(),
-            rules: rules.into(),
-            tokens: Vec::new(),
-        });
-        let begun = first.and_then(|mut matcher| Ok((mask(&mut matcher)?, matcher)));
-        let (first_mask, matcher) = begun.or_else(|cause| fallback.take().ok_or(cause)?.resume())?;
-        Ok(Guide { first_mask, matcher, fallback, budget: None })
-    }
-
-    fn build_factory(&self) -> Result<ParserFactory, String> {
-        let end = *self.end_ids.first().ok_or("this model has no end token to close an answer with")?;
-        // No pattern matches a marked token by its spelling.
-        let spelling = |id| match self.vocabulary.is_special(id) || self.end_ids.contains(&id) {
-            true => [&[TokTrie::SPECIAL_TOKEN_MARKER], &self.vocabulary.token_bytes(id)[..]].concat(),
-            false => self.vocabulary.token_bytes(id),
-        };
-        let spellings: Vec<_> = (0..self.model_vocabulary).map(spelling).collect();
-        let trie = TokTrie::from(&TokRxInfo::new(self.model_vocabulary, end), &spellings);
-        let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(&self.end_ids)));
-        let slices = SLICES.map(String::from);
+impl Compiler {
+    /// Each of the widest `slices` that it is to use takes two more copies of the vocabulary's trie. With fewer, masks
+    /// inside strings are slower.
+    pub fn new(spellings: Vec<Vec<u8>>, end_ids: &[u32], slices: usize) -> Result<Self, String> {
+        let end = *end_ids.first().ok_or("this model has no end token to close an answer with")?;
+        let trie = TokTrie::from(&TokRxInfo::new(spellings.len() as u32, end), &spellings);
+        drop(spellings);
+        let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(end_ids)));
+        drop(trie);
+        let slices = &SLICES.map(String::from)[SLICES.len() - slices..];
         let mut factory =
-            ParserFactory::new(&tokens, InferenceCapabilities::default(), &slices).map_err(brief)?;
+            ParserFactory::new(&tokens, InferenceCapabilities::default(), slices).map_err(brief)?;
         // Its logs and verbose errors quote the answer.
         *factory.quiet().limits_mut() = ParserLimits {
             verbose_errors: false,
@@ -105,82 +76,101 @@ impl Grammars {
             precompute_large_lexemes: false,
             ..ParserLimits::default()
         };
-        Ok(factory)
+        Ok(Self(Arc::new(factory)))
+    }
+
+    pub fn compile(&self, grammar: Grammar) -> Result<Matcher, String> {
+        let (first, mut fallback) = match grammar {
+            Grammar::Regex(pattern) => {
+                let parser = self.0.create_parser(TopLevelGrammar::from_regex(&pattern));
+                (parser.map(|parser| Parser::new(Ok(parser))).map_err(brief), None)
+            }
+            Grammar::Lark(mut definitions) => {
+                let rules = definitions.to_string();
+                let fallback = definitions.has_fallback().then(|| {
+                    definitions.widen();
+                    Fallback {
+                        compiler: self.clone(),
+                        rules: definitions.to_string(),
+                        parser: OnceCell::new(),
+                    }
+                });
+                drop(definitions);
+                (self.start(rules), fallback.map(Rc::new))
+            }
+        };
+        let begun = first.and_then(|mut parser| Ok((mask(&mut parser)?, parser)));
+        let (first_mask, parser) = begun.or_else(|cause| fallback.take().ok_or(cause)?.resume(&[]))?;
+        Ok(Matcher { first_mask, parser, fallback, tokens: Vec::new() })
+    }
+
+    /// Starts on a grammar of our own making. The library's error would quote it.
+    fn start(&self, rules: String) -> Result<Parser, String> {
+        match self.0.create_parser(TopLevelGrammar::from_lark(rules)) {
+            Ok(parser) => Ok(Parser::new(Ok(parser))),
+            Err(error) if cfg!(test) => Err(error.to_string()),
+            Err(_) => Err(TOO_LARGE.into()),
+        }
     }
 }
 
-/// Starts on a grammar of our own making. The library's error would quote it.
-fn start(factory: &ParserFactory, rules: String) -> Result<Matcher, String> {
-    match factory.create_parser(TopLevelGrammar::from_lark(rules)) {
-        Ok(parser) => Ok(Matcher::new(Ok(parser))),
-        Err(error) if cfg!(test) => Err(error.to_string()),
-        Err(_) => Err(TOO_LARGE.into()),
-    }
-}
+/// Its clones share one lexer, and so the states that any of them has built.
+type Parser = llguidance::Matcher;
 
 /// A wider grammar to go on with, should a schema's patterns be too much for the lexer.
-#[derive(Clone)]
 struct Fallback {
-    factory: Arc<ParserFactory>,
-    rules: Arc<str>,
+    compiler: Compiler,
+    rules: String,
+    /// Compiled for the first answer that needs it.
+    parser: OnceCell<Result<Parser, String>>,
+}
+
+impl Fallback {
+    fn resume(&self, tokens: &[u32]) -> Result<(Arc<[u8]>, Parser), String> {
+        let mut parser = self.parser.get_or_init(|| self.compiler.start(self.rules.clone())).clone()?;
+        parser.consume_tokens(tokens).map_err(brief)?;
+        Ok((mask(&mut parser)?, parser))
+    }
+}
+
+/// One answer's place in its grammar.
+pub struct Matcher {
+    parser: Parser,
+    first_mask: Arc<[u8]>,
+    fallback: Option<Rc<Fallback>>,
     /// The answer so far.
     tokens: Vec<u32>,
 }
 
-impl Fallback {
-    fn resume(self) -> Result<(Arc<[u8]>, Matcher), String> {
-        let mut matcher = start(&self.factory, self.rules.to_string())?;
-        matcher.consume_tokens(&self.tokens).map_err(brief)?;
-        Ok((mask(&mut matcher)?, matcher))
-    }
-}
-
-/// One sequence's place in its grammar.
-pub struct Guide {
-    matcher: Matcher,
-    first_mask: Arc<[u8]>,
-    fallback: Option<Fallback>,
-    budget: Option<Budget>,
-}
-
-impl Guide {
-    pub fn within(self, budget: Option<Budget>) -> Self {
-        Self { budget, ..self }
+impl Matcher {
+    /// A matcher for another answer of the same request. The two share their lexer, which holds most of the memory.
+    pub fn sibling(&self) -> Self {
+        Self {
+            parser: self.parser.clone(),
+            first_mask: self.first_mask(),
+            fallback: self.fallback.clone(),
+            tokens: self.tokens.clone(),
+        }
     }
 
     pub fn first_mask(&self) -> Arc<[u8]> {
         self.first_mask.clone()
     }
 
-    pub fn mask_after(&mut self, token: u32) -> Result<Arc<[u8]>, String> {
-        self.fallback.iter_mut().for_each(|fallback| fallback.tokens.push(token));
-        let next = self.matcher.consume_token(token).map_err(brief).and_then(|()| mask(&mut self.matcher));
-        let mask = next.or_else(|cause| {
-            let (mask, matcher) = self.fallback.take().ok_or(cause)?.resume()?;
-            self.matcher = matcher;
-            Ok::<_, String>(mask)
-        })?;
-        Ok(match &mut self.budget {
-            Some(budget) => budget.narrow(token, mask),
-            None => mask,
+    /// Takes the next tokens of the answer, and gives the mask for the one after them.
+    pub fn advance(&mut self, tokens: &[u32]) -> Result<Arc<[u8]>, String> {
+        self.tokens.extend(tokens);
+        let next = self.parser.consume_tokens(tokens).map_err(brief).and_then(|()| mask(&mut self.parser));
+        next.or_else(|cause| {
+            let (mask, parser) = self.fallback.take().ok_or(cause)?.resume(&self.tokens)?;
+            self.parser = parser;
+            Ok(mask)
         })
     }
 }
 
-impl Clone for Guide {
-    /// A plain clone would share one lexer behind a lock.
-    fn clone(&self) -> Self {
-        Self {
-            matcher: self.matcher.deep_clone(),
-            first_mask: self.first_mask(),
-            fallback: self.fallback.clone(),
-            budget: self.budget.clone(),
-        }
-    }
-}
-
-fn mask(matcher: &mut Matcher) -> Result<Arc<[u8]>, String> {
-    let allowed = matcher.compute_mask_or_eos().map_err(brief)?;
+fn mask(parser: &mut Parser) -> Result<Arc<[u8]>, String> {
+    let allowed = parser.compute_mask_or_eos().map_err(brief)?;
     if allowed.is_zero() {
         return Err(DEAD_END.into());
     }
@@ -197,20 +187,42 @@ fn brief(error: impl ToString) -> String {
 #[cfg(test)]
 pub mod tests {
     use super::*;
-    use crate::text::tests::{sentencepiece, with_special};
+    use crate::text::{
+        lark::Lark,
+        schema::{Notation, Source},
+        tests::{sentencepiece, with_special},
+    };
     use serde_json::json;
     use std::{collections::BTreeMap, sync::Mutex};
 
+    impl Matcher {
+        pub fn mask_after(&mut self, token: u32) -> Result<Arc<[u8]>, String> {
+            self.advance(&[token])
+        }
+    }
+
+    impl Clone for Matcher {
+        /// With a lexer of its own, so that one case of a test cannot exhaust it for the next.
+        fn clone(&self) -> Self {
+            Self { parser: self.parser.deep_clone(), ..self.sibling() }
+        }
+    }
+
+    fn compiler(vocabulary: &Vocabulary, size: u32, end: u32) -> Compiler {
+        let spellings = (0..size).map(|id| spelling(vocabulary, &[end], id));
+        Compiler::new(spellings.collect(), &[end], SLICES.len()).unwrap()
+    }
+
     /// The vocabulary must come from `with_special`.
-    pub fn guide(vocabulary: &Arc<Vocabulary>, grammar: Grammar) -> Guide {
+    pub fn guide(vocabulary: &Arc<Vocabulary>, grammar: Grammar) -> Matcher {
         // Setting a vocabulary up takes far longer than a grammar does.
-        static KNOWN: Mutex<BTreeMap<String, Arc<Grammars>>> = Mutex::new(BTreeMap::new());
+        static KNOWN: Mutex<BTreeMap<String, Compiler>> = Mutex::new(BTreeMap::new());
         let end = vocabulary.special_id("</s>").unwrap();
         let size = vocabulary.tokenizer.get_vocab_size(true) as u32;
-        let new = || Arc::new(Grammars::new(vocabulary.clone(), size, &[end]));
         let specials = vocabulary.decode(&Vec::from_iter(end..size));
-        let grammars = KNOWN.lock().unwrap().entry(specials).or_insert_with(new).clone();
-        grammars.compile(grammar).unwrap_or_else(|cause| panic!("{cause}"))
+        let new = || compiler(vocabulary, size, end);
+        let compiler = KNOWN.lock().unwrap().entry(specials).or_insert_with(new).clone();
+        compiler.compile(grammar).unwrap_or_else(|cause| panic!("{cause}"))
     }
 
     pub fn allows(mask: &[u8], id: u32) -> bool {
@@ -218,7 +230,7 @@ pub mod tests {
     }
 
     /// Whether the grammar lets a model write this text and then end.
-    pub fn follows(vocabulary: &Vocabulary, mut guide: Guide, text: &str) -> bool {
+    pub fn follows(vocabulary: &Vocabulary, mut guide: Matcher, text: &str) -> bool {
         let end = vocabulary.special_id("</s>").unwrap();
         let mut mask = guide.first_mask();
         for id in vocabulary.encode(text, false).unwrap() {
@@ -237,15 +249,15 @@ pub mod tests {
             for (notation, beginning) in
                 [(Notation::Json, "\"a"), (Notation::Python, "\"a"), (Notation::Python, "'a")]
             {
-                let mut lark = Lark::new(&vocabulary);
-                let value = Schema::new(&limits, true).unwrap().rule(&mut lark, &notation).unwrap();
+                let mut lark = Lark::new(&vocabulary.special_ids);
+                let value = Source::of_value(&limits, true).compile().unwrap().rule(&mut lark, &notation);
                 let mut guide = guide(&vocabulary, lark.finish(&value));
                 for id in vocabulary.encode(beginning, false).unwrap() {
-                    guide.matcher.consume_token(id).unwrap();
+                    guide.parser.consume_token(id).unwrap();
                 }
-                mask(&mut guide.matcher).unwrap();
+                mask(&mut guide.parser).unwrap();
                 assert!(
-                    guide.matcher.last_step_stats().unwrap().slices_applied > 0,
+                    guide.parser.last_step_stats().unwrap().slices_applied > 0,
                     "{limits} after {beginning}"
                 );
             }
@@ -253,9 +265,22 @@ pub mod tests {
     }
 
     #[test]
+    fn siblings_keep_their_own_places_and_a_replay_gives_the_same_mask() {
+        let vocabulary = with_special(&[]);
+        let start = guide(&vocabulary, Grammar::Regex("(a+x|b+y)z".into()));
+        let [a, b] = ["aaa", "bby"].map(|text| vocabulary.encode(text, false).unwrap());
+        let (mut first, mut second) = (start.sibling(), start.sibling());
+        for length in 1..=3 {
+            for (matcher, ids) in [(&mut first, &a), (&mut second, &b)] {
+                assert_eq!(matcher.mask_after(ids[length - 1]), start.clone().advance(&ids[..length]));
+            }
+        }
+    }
+
+    #[test]
     fn a_special_token_cannot_spell_part_of_a_pattern() {
-        let grammars = Grammars::new(sentencepiece(), 261, &[1]);
-        let mask = grammars.compile(Grammar::Regex("<s>".into())).unwrap().first_mask();
+        let mask =
+            compiler(&sentencepiece(), 261, 1).compile(Grammar::Regex("<s>".into())).unwrap().first_mask();
         assert_eq!(mask.iter().map(|byte| byte.count_ones()).sum::<u32>(), 1);
         assert_eq!(mask[0], 0);
     }

@@ -1,6 +1,6 @@
 //! Puts a grammar together in llguidance's dialect of Lark. The methods return expressions.
 
-use super::{Grammar, Vocabulary};
+use super::{Grammar, SpecialIds};
 use regex::Regex;
 use serde_json::json;
 use std::{collections::HashMap, fmt, sync::LazyLock};
@@ -13,7 +13,7 @@ pub const ANY_BYTES: &str = r"~/[^\s\S]/";
 const TERMINALS: &str = "TEXT: /(.|\\n)*/";
 
 pub struct Lark<'a> {
-    vocabulary: &'a Vocabulary,
+    special_ids: &'a SpecialIds,
     rules: Vec<String>,
     names: HashMap<(&'static str, String), String>,
     count: usize,
@@ -29,19 +29,15 @@ pub struct Definitions {
 }
 
 impl Definitions {
-    /// The grammar without the parts that can be too much for the lexer, if it has any. It admits all that
-    /// the whole one does.
-    pub fn fallback(mut self) -> Option<String> {
-        let fallbacks = std::mem::take(&mut self.fallbacks);
-        let has_any = !fallbacks.is_empty();
-        for (index, line) in fallbacks {
-            self.lines[index] = line;
-        }
-        has_any.then(|| self.to_string())
+    pub fn has_fallback(&self) -> bool {
+        !self.fallbacks.is_empty()
     }
 
-    pub fn bytes(&self) -> usize {
-        self.lines.iter().map(String::len).sum()
+    /// Replaces the parts that can be too much for the lexer. The grammar then admits all that it did, and more.
+    pub fn widen(&mut self) {
+        for (index, line) in self.fallbacks.drain(..) {
+            self.lines[index] = line;
+        }
     }
 }
 
@@ -61,9 +57,9 @@ pub fn either(alternatives: &[String]) -> String {
 }
 
 impl<'a> Lark<'a> {
-    pub fn new(vocabulary: &'a Vocabulary) -> Self {
+    pub fn new(special_ids: &'a SpecialIds) -> Self {
         Self {
-            vocabulary,
+            special_ids,
             rules: Vec::new(),
             names: HashMap::new(),
             count: 0,
@@ -88,12 +84,12 @@ impl<'a> Lark<'a> {
     }
 
     pub fn is_special(&self, marker: &str) -> bool {
-        self.vocabulary.special_id(marker).is_some()
+        self.special_ids.contains_key(marker)
     }
 
     /// The special token that is spelled so, or else the spelling.
     pub fn marker(&self, text: &str) -> String {
-        self.vocabulary.special_id(text).map_or_else(|| quoted(text), |id| format!("<[{id}]>"))
+        self.special_ids.get(text).map_or_else(|| quoted(text), |id| format!("<[{id}]>"))
     }
 
     /// Text that fits the terminal, up to and with the first `marker`.

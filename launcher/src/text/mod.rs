@@ -5,9 +5,10 @@ mod control;
 pub mod conversation;
 mod decoder;
 pub mod format;
-mod grammar;
+pub mod grammar;
 mod lark;
 pub mod schema;
+pub mod specification;
 mod stop;
 pub mod windows;
 
@@ -17,8 +18,7 @@ pub use control::PlacedId;
 use control::Spellings;
 pub use decoder::Decoder;
 use format::{Evidence, FormatFlags};
-pub use grammar::{Grammar, Grammars, Guide};
-pub use schema::Schema;
+use grammar::Grammar;
 use std::{
     collections::{HashMap, HashSet},
     path::Path,
@@ -34,7 +34,6 @@ const MAX_IDS: u32 = 1 << 24;
 pub struct Text {
     pub vocabulary: Arc<Vocabulary>,
     pub chat: Option<Chat>,
-    pub grammars: Grammars,
     pub end_ids: Vec<u32>,
     /// From `generation_config.json`, by the names of the request's fields.
     pub sampling_defaults: HashMap<String, f64>,
@@ -98,9 +97,8 @@ impl Text {
                 "The end token {id} is outside the model's {model_vocabulary} tokens, so it will end no answer"
             );
         }
-        let grammars = Grammars::new(vocabulary.clone(), model_vocabulary, &end_ids);
         let sampling_defaults = files.sampling_defaults.clone();
-        Ok(Self { vocabulary, chat, grammars, end_ids, sampling_defaults, checksum: checksum(files) })
+        Ok(Self { vocabulary, chat, end_ids, sampling_defaults, checksum: checksum(files) })
     }
 }
 
@@ -145,9 +143,13 @@ fn problem(kind: &str, path: &str, what: String, hint: &str) -> Problem {
     }
 }
 
+/// The special tokens, by their spellings.
+pub type SpecialIds = HashMap<String, u32>;
+
 pub struct Vocabulary {
     tokenizer: Tokenizer,
     special: HashSet<u32>,
+    pub special_ids: SpecialIds,
     special_spellings: Spellings,
     /// The special token that stands for a character that the vocabulary lacks.
     unknown_id: Option<u32>,
@@ -174,6 +176,7 @@ impl Vocabulary {
         let special = added.iter().filter(|(_, token)| token.special);
         let special_spellings =
             Spellings::new(special.clone().map(|(&id, token)| (id, token.content.as_str())));
+        let special_ids = special.clone().map(|(&id, token)| (token.content.clone(), id)).collect();
         let special: HashSet<_> = special.map(|(&id, _)| id).collect();
         let unassigned = tokenizer.encode_fast("\u{10fffd}", false).unwrap_or_default();
         let unknown_id = unassigned.get_ids().iter().copied().find(|id| special.contains(id));
@@ -192,6 +195,7 @@ impl Vocabulary {
         Ok(Self {
             tokenizer,
             special,
+            special_ids,
             special_spellings,
             unknown_id,
             start_ids,
@@ -232,7 +236,7 @@ impl Vocabulary {
 
     /// The special token that is spelled so, if there is one.
     pub fn special_id(&self, spelling: &str) -> Option<u32> {
-        self.tokenizer.token_to_id(spelling).filter(|&id| self.is_special(id))
+        self.special_ids.get(spelling).copied()
     }
 
     /// Whether the tokenizer has an added token, special or not, that is spelled so.

@@ -14,10 +14,11 @@ use super::{
     validate,
 };
 use crate::text::{
-    Grammar, PlacedId,
+    PlacedId,
     chat::{Chat, Effort, Ending, PromptOptions},
     conversation::{Conversation, Message, Part, Role},
     format::ExpectedReply,
+    specification::{AnswerFormat, Specification},
 };
 use axum::http::StatusCode;
 pub use custom_input::{CustomInput, custom_call};
@@ -193,7 +194,9 @@ impl Rendered {
     ) -> Result<Option<Constraint>> {
         let expected = &self.expected;
         // A pattern may ask for the very space that a new message would lose.
-        let is_regex = format.as_ref().is_some_and(|format| matches!(format.grammar, Grammar::Regex(_)));
+        let is_regex = format
+            .as_ref()
+            .is_some_and(|format| matches!(format.specification.answer, Some(AnswerFormat::Regex(_))));
         let begins_json =
             self.continued.as_ref().is_some_and(|text| text.trim_start().starts_with(['{', '[']));
         if let Some(format) = format.as_ref().filter(|_| begins_json && !is_regex) {
@@ -218,8 +221,12 @@ impl Rendered {
             }
             (None, false) => return Ok(None),
         };
-        let (answer, schema) = format.map_or((None, None), |format| (Some(format.grammar), format.schema));
-        let grammar = expected.grammar(answer).map_err(|cause| structure::unenforceable(field, &cause))?;
-        Ok(Some(Constraint { field, grammar, schema }))
+        let format_field = format.as_ref().map_or(field, |format| format.field);
+        let answer = format.and_then(|format| format.specification.answer);
+        Ok(Some(Constraint {
+            field,
+            format_field,
+            specification: Specification { answer, reply: Some(expected.rules()) },
+        }))
     }
 }

@@ -8,15 +8,19 @@ use crate::{
         error::{ApiError, Result},
         structure,
     },
+    grammars::json_bytes,
     text::{
         chat::Ids,
         conversation::Tool,
         format::{Callable, Function},
-        schema::Schema,
+        schema::Source,
     },
 };
 use serde_json::{Map, Value};
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::Arc,
+};
 
 const MAX_TOOLS: usize = 2048;
 const NOT_BUILT_IN: &str = "and this server has no built-in tools: describe it as a function";
@@ -68,8 +72,9 @@ impl ToolChoice {
 
 #[derive(Default)]
 pub struct Toolbox {
-    tools: Vec<Tool>,
-    offered: HashMap<String, Offered>,
+    /// By their numbers, which count up as they are added. A conversation may remove any number of them again.
+    tools: BTreeMap<usize, Tool>,
+    offered: HashMap<String, (usize, Offered)>,
     /// The refusal of a web search, in case it turns out to be the only tool.
     lone_web_search: Option<ApiError>,
     pub choice: ToolChoice,
@@ -114,7 +119,7 @@ impl Toolbox {
     /// `tool` has the name, the description and `strict`. A `definition` is given to the template as it is.
     pub fn add(&mut self, tool: &Place, offered: Offered, mut definition: Map<String, Value>) -> Result<()> {
         let name = qualified_name(offered.namespace.as_deref(), &offered.name);
-        if offered.name.is_empty() || self.offered.insert(name.clone(), offered).is_some() {
+        if offered.name.is_empty() || self.has(&name) {
             return Err(tool
                 .get("name")
                 .invalid("must be a name that no other tool has")
@@ -125,7 +130,7 @@ impl Toolbox {
             return Err(tool.get("strict").invalid("must be true or false"));
         }
         definition.insert("name".into(), name.as_str().into());
-        self.tools.push(Tool::new(&name, definition));
+        self.put_back((Tool::new(&name, definition), offered));
         Ok(())
     }
 
@@ -169,13 +174,14 @@ impl Toolbox {
     }
 
     pub fn remove(&mut self, name: &str) -> Option<(Tool, Offered)> {
-        let tool = self.tools.remove(self.tools.iter().position(|tool| tool.name == name)?);
-        Some((tool, self.offered.remove(name)?))
+        let (number, offered) = self.offered.remove(name)?;
+        Some((self.tools.remove(&number)?, offered))
     }
 
     pub fn put_back(&mut self, (tool, offered): (Tool, Offered)) {
-        self.offered.insert(tool.name.clone(), offered);
-        self.tools.push(tool);
+        let number = self.tools.last_key_value().map_or(0, |(last, _)| last + 1);
+        self.offered.insert(tool.name.clone(), (number, offered));
+        self.tools.insert(number, tool);
     }
 
     /// The tools that the model is shown, those that it may call, and how a reply names them.
@@ -186,6 +192,8 @@ impl Toolbox {
         ids: Ids,
     ) -> Result<(Vec<Tool>, Option<Callable>, CallNames)> {
         let Self { tools, offered, lone_web_search, choice } = self;
+        let tools = Vec::from_iter(tools.into_values());
+        let offered = offered.into_iter().map(|(name, (_, offered))| (name, offered)).collect();
         let call_names = CallNames { offered: Arc::new(offered), ids };
         let (names, is_required, parallel) = match choice {
             _ if tools.is_empty()
@@ -206,9 +214,10 @@ impl Toolbox {
             ));
         }
         let missing = names.iter().flatten().find(|name| !call_names.offered.contains_key(*name));
+        let named = names.as_ref().map(|names| names.iter().collect::<HashSet<_>>());
         let allowed: Vec<_> = tools
             .iter()
-            .filter(|tool| names.as_ref().is_none_or(|names| names.contains(&tool.name)))
+            .filter(|tool| named.as_ref().is_none_or(|named| named.contains(&tool.name)))
             .collect();
         if missing.is_some() || (is_required && allowed.is_empty()) {
             let wanted = missing.map_or("a call".into(), |name| format!("`{}`", excerpt(name)));
@@ -219,16 +228,16 @@ impl Toolbox {
         } else if allowed.is_empty() {
             return Ok((tools, None, call_names));
         }
-        let bytes =
-            tools.iter().map(|tool| serde_json::to_string(&tool.definition).map_or(0, |json| json.len()));
-        structure::check_allowed(service, "tools", bytes.sum())?;
-        let functions = allowed.into_iter().map(|tool| {
-            let blame =
-                |cause| structure::unenforceable("tools", &format!("in `{}`, {cause}", excerpt(&tool.name)));
-            let schema = Schema::of_arguments(tool.parameters(), tool.is_strict()).map_err(blame)?;
-            Ok(Function { name: tool.name.clone(), schema: Arc::new(schema) })
+        structure::check_allowed(
+            service,
+            "tools",
+            tools.iter().map(|tool| json_bytes(&tool.definition)).sum(),
+        )?;
+        let functions = allowed.into_iter().map(|tool| Function {
+            name: tool.name.clone(),
+            schema: Source::of_arguments(tool.parameters(), tool.is_strict()),
         });
-        let callable = Callable::new(functions.collect::<Result<_>>()?, is_required, parallel);
+        let callable = Callable::new(functions.collect(), is_required, parallel);
         Ok((tools, Some(callable), call_names))
     }
 }

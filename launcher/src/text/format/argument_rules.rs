@@ -21,7 +21,7 @@ pub(super) fn rule(
     tail: &str,
 ) -> Result<String, String> {
     let pairs = match &format.arguments {
-        Arguments::Object(notation) => return Ok(format!("{} {tail}", schema.rule(lark, notation)?)),
+        Arguments::Object(notation) => return Ok(format!("{} {tail}", schema.rule(lark, notation))),
         Arguments::Pairs(pairs) => pairs,
     };
     let followers = format.after_argument(pairs);

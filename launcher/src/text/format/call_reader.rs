@@ -200,8 +200,7 @@ impl CallReader {
         let separator = if is_first { &Pattern::default() } else { &pairs.separator };
         next_key(pairs, separator, input).map(|(found, (string_tags, literal_tags))| {
             let key = input.text(found.key.unwrap_or_default());
-            let schemas = &expected.callable.as_ref().expect("a call has begun").schemas;
-            let types = schemas[self.function.unwrap_or(0)].argument_types(&key);
+            let types = expected.types_of(self.function.unwrap_or(0), &key);
             self.json += &format!("{}{}: ", if is_first { "" } else { ", " }, Value::from(key));
             self.step = Step::Value { types, string_tags, literal_tags };
             found.length

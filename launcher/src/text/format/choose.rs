@@ -3,15 +3,15 @@
 
 use super::{
     CallEvent, CallFormat, Callable, ExpectedReply, FormatFlags, Function, Origin, ReplyFormat, Span, Symbol,
-    declared,
+    Syntax, declared,
     flags::{CallStyle, ThinkingStyle},
     learn::{self, Learnt, Sampler},
     pattern::Pattern,
     presets,
     units::{self, marks},
 };
-use crate::text::{Vocabulary, conversation::Call, schema::Schema};
-use serde_json::{Value, json};
+use crate::text::{Vocabulary, conversation::Call, schema::Source};
+use serde_json::Value;
 use std::sync::Arc;
 use tracing::warn;
 
@@ -94,12 +94,14 @@ impl ReplyFormat {
         let calls = calls.with_slips(thinking.as_ref(), openers);
         Self {
             vocabulary: vocabulary.clone(),
-            thinking: thinking.map(trimmed),
+            syntax: Syntax {
+                thinking: thinking.map(trimmed),
+                content: trimmed(content),
+                header: header.trim_start(),
+                openings: calls.openings(),
+                calls,
+            },
             closer_ends_any_message,
-            content: trimmed(content),
-            header: header.trim_start(),
-            openings: calls.openings(),
-            calls,
             thinking_origin: Origin::Default,
             calls_origin: Origin::Default,
         }
@@ -112,10 +114,7 @@ impl ReplyFormat {
 
     /// Whether the parser finds just these sample calls in the text.
     pub(super) fn reads_back(self: Arc<Self>, text: &str, calls: &[Call]) -> bool {
-        let any = Arc::new(
-            Schema::of_arguments(&json!({"additionalProperties": true}), false).expect("it is valid"),
-        );
-        let function = |name: &str| Function { name: name.into(), schema: any.clone() };
+        let function = |name: &str| Function { name: name.into(), schema: Source::any_arguments() };
         let callable = Callable::new([marks::NAME, marks::SECOND_NAME].map(function).into(), false, true);
         let symbols = Symbol::of_text(&self.vocabulary, text);
         let reading = ExpectedReply::new(self, Some(callable)).reader().push(symbols, true);

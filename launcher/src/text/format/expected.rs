@@ -5,7 +5,8 @@ use super::{
     matcher::{Input, Outcome},
     pattern::Pattern,
 };
-use crate::text::schema::Schema;
+use crate::text::schema::{ArgumentTypes, Source, Types};
+use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
 /// No marker that a generation prompt ends with is longer.
@@ -14,13 +15,14 @@ const PROMPT_END_BYTES: usize = 256;
 pub struct Function {
     pub name: String,
     /// The schema of its arguments.
-    pub schema: Arc<Schema>,
+    pub schema: Source,
 }
 
 /// The functions that a reply may call.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Callable {
     pub(super) names: Vec<String>,
-    pub(super) schemas: Vec<Arc<Schema>>,
+    pub(super) schemas: Vec<Source>,
     pub(super) is_required: bool,
     /// Whether a reply may hold several calls.
     pub(super) parallel: bool,
@@ -34,7 +36,7 @@ impl Callable {
 }
 
 /// A place in a reply, outside its calls.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) enum Phase {
     /// At the start, where the model may still think.
     Start,
@@ -49,13 +51,21 @@ pub struct ExpectedReply {
     pub(super) format: Arc<ReplyFormat>,
     pub(super) phase: Phase,
     pub(super) callable: Option<Arc<Callable>>,
+    /// For each function, once the grammar has been compiled. It is empty where the format itself shows the types.
+    pub argument_types: Arc<[ArgumentTypes]>,
     /// The most tokens that the thinking may take. Only a grammar's guide enforces it.
     pub thinking_budget: Option<usize>,
 }
 
 impl ExpectedReply {
     pub fn new(format: Arc<ReplyFormat>, callable: Option<Callable>) -> Self {
-        Self { format, phase: Phase::Start, callable: callable.map(Arc::new), thinking_budget: None }
+        Self {
+            format,
+            phase: Phase::Start,
+            callable: callable.map(Arc::new),
+            argument_types: Arc::default(),
+            thinking_budget: None,
+        }
     }
 
     /// A template may open the thinking itself, or close it. `continued` is the text of the message that the
@@ -95,10 +105,8 @@ impl ExpectedReply {
         self.callable.as_ref().map_or(&[], |callable| &callable.names)
     }
 
-    /// Why the arguments of a finished call do not fit their function's schema.
-    pub fn violation(&self, name: &str, arguments: &str) -> Option<String> {
-        let function = self.names().iter().position(|known| known == name)?;
-        self.callable.as_ref()?.schemas[function].violation(arguments)
+    pub(super) fn types_of(&self, function: usize, key: &str) -> Types {
+        self.argument_types.get(function).map_or(Types::ALL, |types| types.of(key))
     }
 }
 

@@ -33,15 +33,25 @@ pub use learn::Sampler;
 pub use pattern::Symbol;
 use pattern::{Atom, Pattern};
 pub use reader::{CallEvent, Reader, Reading};
-use std::sync::Arc;
+pub use rules::ReplyRules;
+use serde::{Deserialize, Serialize};
+use std::{ops::Deref, sync::Arc};
 pub use units::marks;
 pub use writer::FormatSummary;
 
 pub struct ReplyFormat {
     vocabulary: Arc<Vocabulary>,
-    thinking: Option<Span>,
+    syntax: Syntax,
     /// If so, a prompt that ends with the thinking's closer has not turned the thinking off.
     closer_ends_any_message: bool,
+    thinking_origin: Origin,
+    pub calls_origin: Origin,
+}
+
+/// The patterns of a format. A grammar is made from them alone, in a process that has no tokenizer.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Syntax {
+    thinking: Option<Span>,
     /// What the answer's text stands between. For most models both patterns are blank.
     content: Span,
     /// The end of the assistant's header, which some models write again between the parts of a reply.
@@ -49,8 +59,14 @@ pub struct ReplyFormat {
     calls: CallFormat,
     /// Every way in which a first call can begin.
     openings: Vec<Opening>,
-    thinking_origin: Origin,
-    pub calls_origin: Origin,
+}
+
+impl Deref for ReplyFormat {
+    type Target = Syntax;
+
+    fn deref(&self) -> &Syntax {
+        &self.syntax
+    }
 }
 
 /// Where a part of a format is known from.
@@ -68,14 +84,14 @@ pub enum Origin {
     Default,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct Span {
     open: Pattern,
     close: Pattern,
 }
 
 /// A reply's calls are `open`, a call, then `separator` and a call for each further one, and `close`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 struct CallFormat {
     open: Pattern,
     /// What the template writes in place of `open` when text comes first, if it shows that.
@@ -89,13 +105,13 @@ struct CallFormat {
 }
 
 /// A call is `head`, the arguments and `tail`. Nearly always it is the head that holds the name.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct CallShape {
     head: Pattern,
     tail: Pattern,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 enum Arguments {
     /// One object: `{"city": "Bern"}`, or Gemma's `{city:<|"|>Bern<|"|>}`.
     Object(Notation),
@@ -103,7 +119,7 @@ enum Arguments {
     Pairs(Box<Pairs>),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 struct Pairs {
     /// An argument whose value is a literal of JSON or Python.
     literal: Pair,
@@ -112,7 +128,7 @@ struct Pairs {
 }
 
 /// An argument is `before`, which holds the key, then the value and `after`.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 struct Pair {
     before: Pattern,
     /// The white space on either side of the value that belongs to the format.
@@ -125,7 +141,7 @@ struct Pair {
 const CDATA: (&str, &str) = ("<![CDATA[", "]]>");
 
 /// How an argument that is a string is written.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 enum Strings {
     /// As a literal, like any other value.
     Literal,
@@ -138,7 +154,7 @@ enum Strings {
 }
 
 /// One way for a first call to begin: all that comes before the function's name.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Opening {
     /// It has no alternatives.
     prefix: Pattern,
@@ -149,7 +165,7 @@ struct Opening {
 }
 
 /// Where an opening counts as one. The more it looks like ordinary text, the fewer the places.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
 enum Reach {
     /// Only where the answer begins.
     Start,

@@ -2,6 +2,7 @@
 //! rules for the grammar, and written into prompts.
 
 use crate::text::Vocabulary;
+use serde::{Deserialize, Serialize};
 
 /// What a model writes. A special token is not the same as its spelling.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,7 +35,7 @@ impl Symbol {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Atom {
     Text(String),
     /// A special token, and its spelling.
@@ -85,7 +86,7 @@ impl Atom {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pattern(pub Vec<Atom>);
 
 /// What stands for a pattern's variable parts when it is written.

@@ -235,7 +235,7 @@ impl Phase {
     }
 }
 
-impl super::ReplyFormat {
+impl super::Syntax {
     /// The markers that end a phase, each with the phase that it begins.
     pub(super) fn markers(&self, phase: Phase) -> Vec<(&Pattern, Phase)> {
         let mut markers = Vec::new();

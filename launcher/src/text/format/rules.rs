@@ -6,7 +6,7 @@
 //! one lexeme with that text.
 
 use super::{
-    Callable, ExpectedReply, Opening, Reach, ReplyFormat, argument_rules,
+    Arguments, Callable, ExpectedReply, Opening, Reach, Syntax, argument_rules,
     expected::Phase,
     matcher::MAX_ID,
     pattern::{Atom, Pattern},
@@ -14,9 +14,14 @@ use super::{
 use crate::text::{
     Grammar,
     lark::{Lark, NOTHING, TEXT, either, quoted},
-    schema::Notation,
+    schema::{Schema, Source},
+    specification::in_function,
 };
-use std::collections::HashMap;
+use serde::{Deserialize, Serialize};
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    rc::Rc,
+};
 
 /// The white space that any gap may hold. Left unbounded, a model could write it until its tokens run out.
 const MIN_SPACE_BOUND: usize = 10;
@@ -26,29 +31,52 @@ const LINE_START: &str = r"((TEXT /\n/)? /[ \t]{0,24}/)";
 /// than this, the name must come first.
 const MAX_FUNCTIONS_NAMED_LAST: usize = 16;
 
+/// All of an [`ExpectedReply`] that its grammar is made from.
+#[derive(Serialize, Deserialize)]
+pub struct ReplyRules {
+    syntax: Syntax,
+    phase: Phase,
+    may_think: bool,
+    callable: Option<Callable>,
+}
+
 impl ExpectedReply {
-    /// `answer` is the grammar of an answer that calls nothing. An error goes on from "cannot be enforced: ".
-    pub fn grammar(&self, answer: Option<Grammar>) -> Result<Grammar, String> {
-        let format = &*self.format;
-        let has_markers = self.has_tools() || self.may_think() || !format.content.close.is_blank();
-        let answer = match answer {
-            Some(answer) if !has_markers && format.content.open.is_blank() => return Ok(answer),
-            answer => answer,
-        };
-        let mut lark = Lark::new(&format.vocabulary);
-        let is_regex = matches!(answer, Some(Grammar::Regex(_)));
-        let answer = match answer {
-            Some(Grammar::Json(schema)) => Some(schema.rule(&mut lark, &Notation::Json)?),
-            // The reader would take a line end in front for the last marker's.
-            Some(Grammar::Regex(pattern)) => {
-                Some(lark.terminal(format!(r"/{}/ & ~/\n(.|\n)*/", llguidance::regex_to_lark(&pattern, ""))))
-            }
-            Some(Grammar::Lark(_)) => unreachable!("no request brings rules of its own"),
-            None => None,
-        };
+    pub fn rules(&self) -> ReplyRules {
+        let (syntax, callable) = (self.format.syntax.clone(), self.callable.as_deref().cloned());
+        ReplyRules { syntax, phase: self.phase, may_think: self.may_think(), callable }
+    }
+}
+
+impl ReplyRules {
+    /// Whether a reply is just its answer, with no marker around it and no call in its place.
+    pub fn is_bare(&self) -> bool {
+        let content = &self.syntax.content;
+        self.callable.is_none() && !self.may_think && content.open.is_blank() && content.close.is_blank()
+    }
+
+    /// Whether the reader needs the schemas to tell the types of arguments.
+    pub fn needs_types(&self) -> bool {
+        matches!(self.syntax.calls.arguments, Arguments::Pairs(_))
+    }
+
+    /// Each function's name, and the schema of its arguments.
+    pub fn functions(&self) -> impl Iterator<Item = (&String, &Source)> {
+        self.callable.iter().flat_map(|callable| callable.names.iter().zip(&callable.schemas))
+    }
+
+    /// `answer` is the expression for an answer that calls nothing, and `schemas` has one for each function.
+    /// An error goes on from "cannot be enforced: ".
+    pub fn grammar(
+        &self,
+        mut lark: Lark,
+        answer: Option<String>,
+        is_regex: bool,
+        schemas: &[Rc<Schema>],
+    ) -> Result<Grammar, String> {
+        let (format, callable) = (&self.syntax, self.callable.as_ref());
         let calls =
-            self.callable.as_ref().map(|callable| CallRules::new(&mut lark, format, callable)).transpose()?;
-        let must_call = self.callable.as_ref().is_some_and(|callable| callable.is_required);
+            callable.map(|callable| CallRules::new(&mut lark, format, callable, schemas)).transpose()?;
+        let must_call = callable.is_some_and(|callable| callable.is_required);
         let is_free = answer.is_none() && !must_call;
         let answer = answer.filter(|_| !must_call);
         let mut rules = Rules { lark, format, calls, answer, is_free, is_regex, phases: HashMap::new() };
@@ -65,9 +93,16 @@ struct CallRules {
 }
 
 impl CallRules {
-    fn new(lark: &mut Lark, format: &ReplyFormat, callable: &Callable) -> Result<Self, String> {
+    fn new(
+        lark: &mut Lark,
+        format: &Syntax,
+        callable: &Callable,
+        schemas: &[Rc<Schema>],
+    ) -> Result<Self, String> {
         let calls = &format.calls;
         let (mut from_name, mut whole_calls, mut followers) = (Vec::new(), Vec::new(), Vec::new());
+        // Functions that share a schema share its rules.
+        let mut written = HashMap::new();
         for (index, shape) in calls.shapes.iter().enumerate() {
             let (before_name, rest) = shape.split_head();
             if rest.0.is_empty() && index > 0 && callable.names.len() > MAX_FUNCTIONS_NAMED_LAST {
@@ -75,10 +110,15 @@ impl CallRules {
                 continue;
             }
             let mut each = Vec::new();
-            for (name, schema) in callable.names.iter().zip(&callable.schemas) {
+            for (name, schema) in callable.names.iter().zip(schemas) {
                 let tail = sequence(lark, &shape.tail.0, &quoted(name));
-                let arguments = argument_rules::rule(lark, calls, schema, &tail)
-                    .map_err(|cause| format!("in `{}`, {cause}", &name[..name.floor_char_boundary(80)]))?;
+                let arguments = match written.entry((Rc::as_ptr(schema), tail)) {
+                    Entry::Occupied(entry) => entry.into_mut(),
+                    Entry::Vacant(entry) => {
+                        let rule = argument_rules::rule(lark, calls, schema, &entry.key().1);
+                        entry.insert(rule.map_err(|cause| in_function(name, &cause))?)
+                    }
+                };
                 each.push(format!("{} {arguments}", sequence(lark, &rest.0, &quoted(name))));
             }
             let rule = lark.rule(each.join(" | "));
@@ -106,7 +146,7 @@ impl CallRules {
 
 struct Rules<'a> {
     lark: Lark<'a>,
-    format: &'a ReplyFormat,
+    format: &'a Syntax,
     calls: Option<CallRules>,
     /// The rule of an answer that has a format.
     answer: Option<String>,

@@ -2,15 +2,20 @@
 //! grammar admits is read as valid calls.
 
 use super::{CallEvent, Callable, ExpectedReply, Function, Origin, Symbol};
+use crate::grammars::meter::tests::allocated_by;
 use crate::text::{
-    Decoder, Grammar, Guide, Vocabulary,
+    Decoder, Vocabulary,
     chat::{
         Chat, Ending, PromptOptions,
         tests::{chat_with, markers_in, template, templates, tool},
     },
     conversation::{Call, Conversation, Message, Part, Role},
-    grammar::tests::{allows, guide},
-    schema::Schema,
+    grammar::{
+        Matcher,
+        tests::{allows, guide},
+    },
+    schema::Source,
+    specification::{AnswerFormat, Specification, Width},
     tests::with_added,
 };
 use proptest::{
@@ -99,15 +104,17 @@ impl Model {
     }
 
     fn expected(&self, is_required: bool) -> ExpectedReply {
-        let function = |name: &str, schema| Function {
-            name: name.into(),
-            schema: Schema::of_arguments(&schema, true).unwrap().into(),
-        };
+        let function =
+            |name: &str, schema| Function { name: name.into(), schema: Source::of_arguments(&schema, true) };
         let functions = vec![function("find", parameters()), function("find_all", json!({"properties": {}}))];
-        let expected = ExpectedReply::new(
-            self.chat.format(true).clone(),
-            Some(Callable::new(functions, is_required, true)),
-        );
+        let types = functions.iter().map(|function| function.schema.compile().unwrap().argument_types());
+        let expected = ExpectedReply {
+            argument_types: types.collect(),
+            ..ExpectedReply::new(
+                self.chat.format(true).clone(),
+                Some(Callable::new(functions, is_required, true)),
+            )
+        };
         expected.after_prompt(&self.render(&[], Ending::NewTurn), None)
     }
 
@@ -137,12 +144,13 @@ impl Model {
         thinking.unwrap_or_default() + &written
     }
 
-    fn guide(&self, expected: &ExpectedReply, answer: Option<Grammar>) -> Guide {
-        guide(&self.vocabulary, expected.grammar(answer).unwrap())
+    fn guide(&self, expected: &ExpectedReply, answer: Option<AnswerFormat>) -> Matcher {
+        let specification = Specification { answer, reply: Some(expected.rules()) };
+        guide(&self.vocabulary, specification.grammar(&self.vocabulary.special_ids, Width::Exact).unwrap().0)
     }
 
     /// How much of the text the grammar lets a model write, if not all of it and then its end token.
-    fn refuses(&self, mut guide: Guide, text: &str) -> Option<String> {
+    fn refuses(&self, mut guide: Matcher, text: &str) -> Option<String> {
         let (ids, mut mask) = (self.vocabulary.encode(text, false).unwrap(), guide.first_mask());
         for (at, &id) in ids.iter().chain(&[END]).enumerate() {
             if !allows(&mask, id) {
@@ -254,6 +262,9 @@ fn awkward_strings_survive_every_format_that_can_hold_them() {
 #[test]
 fn whatever_the_grammar_admits_is_read_as_valid_calls() {
     let liked = with_added(&[], &[]).encode("\"'<>/{}[](),:= \n", false).unwrap();
+    let validator = |name: &str| {
+        Source::of_arguments(&if name == "find" { parameters() } else { json!({}) }, true).validator()
+    };
     for model in Model::all(false) {
         let mut expected = model.expected(true);
         expected.phase = super::expected::Phase::Between;
@@ -290,7 +301,7 @@ fn whatever_the_grammar_admits_is_read_as_valid_calls() {
                 for (name, arguments) in calls {
                     assert!(name.starts_with("find"), "{}: {text:?}", model.name);
                     assert_eq!(
-                        expected.violation(&name, &arguments.to_string()),
+                        validator(&name).violation(&arguments.to_string()),
                         None,
                         "{}: {text:?} {arguments}",
                         model.name
@@ -407,9 +418,9 @@ fn a_format_holds_from_where_the_thinking_ends() {
         for with_tokens in [false, true] {
             let model = Model::new(name, &template(name), with_tokens, None);
             let expected = ExpectedReply { callable: None, ..model.expected(false) };
-            let array = || Grammar::Json(Schema::new(&json!({"type": "array"}), true).unwrap().into());
+            let array = || AnswerFormat::Json(Source::of_value(&json!({"type": "array"}), true));
             for (grammar, right, wrong) in
-                [(array(), "[1]", "a/1"), (Grammar::Regex(r"^a/\d$".into()), "a/1", "[1]")]
+                [(array(), "[1]", "a/1"), (AnswerFormat::Regex(r"^a/\d$".into()), "a/1", "[1]")]
             {
                 let (guide, text) =
                     (model.guide(&expected, Some(grammar)), format!("{before}{right}{after}"));
@@ -499,8 +510,7 @@ fn a_strings_length_is_held_to_between_tags() {
         let model = Model::new(name, &template(name), false, None);
         let parameters =
             json!({"properties": {"text": {"type": "string", "minLength": 3, "maxLength": 1000}}});
-        let function =
-            Function { name: "find".into(), schema: Schema::of_arguments(&parameters, true).unwrap().into() };
+        let function = Function { name: "find".into(), schema: Source::of_arguments(&parameters, true) };
         let expected = ExpectedReply {
             callable: Some(Callable::new(vec![function], true, true).into()),
             ..model.expected(false)
@@ -514,14 +524,60 @@ fn a_strings_length_is_held_to_between_tags() {
 }
 
 #[test]
+fn ten_times_the_functions_cost_about_ten_times_the_work() {
+    for name in ["qwen", "qwen_xml"] {
+        let model = Model::new(name, &template(name), false, None);
+        let call = model.chat.format(true).write_calls([&Call::from_text("", "find0001", r#"{"n1": 1}"#)]);
+        let work = |count: usize| {
+            let function = |at| Function {
+                name: format!("find{at:04}"),
+                schema: Source::of_arguments(
+                    &json!({"properties": {format!("n{at}"): {"type": "integer"}}}),
+                    false,
+                ),
+            };
+            let callable = Some(Callable::new((0..count).map(function).collect(), false, true).into());
+            let expected = ExpectedReply { callable, ..model.expected(false) };
+            allocated_by(|| {
+                assert_eq!(model.refuses(model.guide(&expected, None), &format!("</think>{call}")), None)
+            })
+        };
+        // The first run also sets the vocabulary up.
+        let [_, few, many] = [2, 40, 400].map(work);
+        assert!(many < 12 * few, "{name}: {few} and {many} bytes");
+    }
+}
+
+#[test]
+fn the_widest_grammar_admits_any_arguments_for_a_lenient_tool_alone_and_keeps_their_types() {
+    let model = Model::new("qwen_xml", &template("qwen_xml"), false, None);
+    let parameters = json!({"properties": {"zip": {"type": "string", "maxLength": 2}}});
+    let function = |name: &str, strict| Function {
+        name: name.into(),
+        schema: Source::of_arguments(&parameters, strict),
+    };
+    let callable = Callable::new(vec![function("find", false), function("find_all", true)], true, true);
+    let expected = ExpectedReply { callable: Some(callable.into()), ..model.expected(false) };
+    let specification = Specification { answer: None, reply: Some(expected.rules()) };
+    let (grammar, types) = specification.grammar(&model.vocabulary.special_ids, Width::AnyArguments).unwrap();
+    let (guide, expected) =
+        (guide(&model.vocabulary, grammar), ExpectedReply { argument_types: types.into(), ..expected });
+    for (name, is_admitted) in [("find", true), ("find_all", false)] {
+        let calls = [(name, json!({"zip": "8001"}))];
+        let text = model.writes("", &calls);
+        assert_eq!(model.refuses(guide.clone(), &text).is_none(), is_admitted, "{name}");
+        assert_eq!(model.read(&expected, &text), reply("", "", &calls));
+    }
+}
+
+#[test]
 fn many_functions_compile_in_every_kind_of_format() {
     for name in ["qwen", "qwen_xml", "pythonic"] {
         let model = Model::new(name, &template(name), false, None);
         let schema = |at| {
-            Schema::of_arguments(&json!({"properties": {"n": {"type": "integer", "maximum": at}}}), true)
-                .unwrap()
+            Source::of_arguments(&json!({"properties": {"n": {"type": "integer", "maximum": at}}}), true)
         };
-        let functions = (0..512).map(|at| Function { name: format!("find{at}"), schema: schema(at).into() });
+        let functions = (0..512).map(|at| Function { name: format!("find{at}"), schema: schema(at) });
         let expected = ExpectedReply {
             callable: Some(Callable::new(functions.collect(), false, true).into()),
             ..model.expected(false)

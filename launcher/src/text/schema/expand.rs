@@ -103,7 +103,9 @@ impl Expander {
                 let mut each: Vec<_> = parts.iter().map(|&part| self.expand(part, detail)).collect();
                 // What has no choices comes first, and then rules out most choices of the others.
                 each.sort_by_key(|forms| (forms.objects.len(), forms.weight()));
-                each.iter().fold(Forms::any(), |all, forms| self.intersect(&all, forms))
+                let (plain, choices): (Vec<_>, Vec<_>) = each.into_iter().partition(|forms| forms.is_plain());
+                let plain = self.intersect_all(&plain);
+                choices.iter().fold(plain, |all, forms| self.intersect(&all, forms))
             }
             Node::AnyOf(parts) => self.union(parts, detail),
             Node::OneOf(parts) => self.exactly_one(parts, detail),
@@ -260,6 +262,16 @@ impl Expander {
         }
         outside.extend(array.is_unique.then(|| Array { length: at_least(2), ..Array::default() }));
         outside
+    }
+
+    /// Half by half. One after the other, a long `allOf` would have its first keys copied once for each later part.
+    fn intersect_all(&mut self, each: &[Rc<Forms>]) -> Forms {
+        if each.len() <= 8 {
+            return each.iter().fold(Forms::any(), |all, forms| self.intersect(&all, forms));
+        }
+        let (first, second) = each.split_at(each.len() / 2);
+        let (first, second) = (self.intersect_all(first), self.intersect_all(second));
+        self.intersect(&first, &second)
     }
 
     fn intersect(&mut self, a: &Forms, b: &Forms) -> Forms {

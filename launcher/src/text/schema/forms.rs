@@ -5,6 +5,7 @@ use super::{
     nodes::{ANY, Id},
     regex::Regex,
 };
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -13,7 +14,7 @@ use std::{
 };
 
 /// A set of JSON types.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Debug)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Debug, Serialize, Deserialize)]
 pub struct Types(u8);
 
 impl Types {
@@ -301,6 +302,13 @@ impl Forms {
 
     pub fn is_empty(&self) -> bool {
         self.types() == Types::default()
+    }
+
+    /// Whether it has no choice between forms of one type.
+    pub fn is_plain(&self) -> bool {
+        [self.numbers.len(), self.strings.len(), self.arrays.len(), self.objects.len()]
+            .iter()
+            .all(|&count| count <= 1)
     }
 
     /// Roughly the work of copying it.

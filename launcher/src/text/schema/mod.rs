@@ -10,6 +10,7 @@
 //! What the rules cannot express they allow, and the [`validator`] has the last word.
 
 mod any_order;
+mod argument_types;
 mod decimal;
 mod dialect;
 mod expand;
@@ -27,15 +28,20 @@ mod tests;
 mod validator;
 
 use super::lark::Lark;
+pub use argument_types::ArgumentTypes;
+use dialect::Normalized;
 use expand::Expander;
 use forms::Forms;
 pub use forms::Types;
 use nodes::{ANY, Id, NEVER, Node, Nodes};
-use regex::{Automaton, Regex};
 use rules::Writer;
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
+use serde_json::{
+    Value, json,
+    value::{RawValue, to_raw_value},
+};
 use settle::Settled;
-use std::sync::OnceLock;
+pub use validator::Validator;
 
 /// The work that a schema may cost, in steps such as copying one key. Past it, the rules allow any value.
 const BASE_WORK: usize = 20_000;
@@ -44,7 +50,7 @@ const WORK_PER_BYTE: usize = 40;
 const ROOT: Id = Id::MAX;
 
 /// How a value is written.
-#[derive(Clone, PartialEq, Eq, Debug)]
+#[derive(Clone, PartialEq, Eq, Debug, Serialize, Deserialize)]
 pub enum Notation {
     Json,
     /// As in a Python call, or as JSON. A string stands in single or double quotes, has JSON's escapes with
@@ -75,28 +81,53 @@ pub enum ValueRule {
     Bare(String),
 }
 
-pub struct Schema {
-    settled: Settled,
-    normalized: Value,
-    bytes: usize,
-    /// A lenient schema builds it at first use, since most tools are never called, and may lack one.
-    validator: OnceLock<Option<jsonschema::Validator>>,
+/// A schema as a request gave it. The launcher only passes it on.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Source {
+    json: Box<RawValue>,
+    /// A strict schema is refused if it is malformed or no value fits it. In a lenient one such a part allows any value.
+    pub strict: bool,
+    /// Whether it describes a function's arguments, which are always an object.
+    is_of_arguments: bool,
 }
 
-impl Schema {
-    /// A `strict` schema is refused if it is malformed or no value fits it. In a lenient one such a part
-    /// allows any value. An error names the keyword and its place.
-    pub fn new(schema: &Value, strict: bool) -> Result<Self, String> {
-        Self::compile(schema, strict, false)
+impl Source {
+    pub fn of_text(json: Box<RawValue>) -> Self {
+        Self { json, strict: true, is_of_arguments: false }
     }
 
-    /// The schema of a function's arguments, which are always an object. A function with no parameters, or
-    /// with an empty list of `properties`, takes none.
-    pub fn of_arguments(parameters: &Value, strict: bool) -> Result<Self, String> {
-        let mut schema = match parameters.as_object().filter(|keywords| !keywords.is_empty()) {
-            Some(_) => parameters.clone(),
-            None => json!({"properties": {}}),
-        };
+    pub fn of_value(schema: &Value, strict: bool) -> Self {
+        Self { strict, ..Self::of_text(to_raw_value(schema).expect("it is JSON")) }
+    }
+
+    /// A function with no parameters, or with an empty list of `properties`, takes none.
+    pub fn of_arguments(parameters: &Value, strict: bool) -> Self {
+        Self { is_of_arguments: true, ..Self::of_value(parameters, strict) }
+    }
+
+    /// The arguments of a function that takes any.
+    pub fn any_arguments() -> Self {
+        Self::of_arguments(&json!({"additionalProperties": true}), false)
+    }
+
+    /// The arguments with nothing but their types, which costs little however intricate the schema is.
+    pub fn outline(&self) -> Self {
+        let schema = self.parse().unwrap_or_default();
+        let properties = schema["properties"].as_object().into_iter().flatten();
+        let properties: Value =
+            properties.map(|(key, value)| (key, json!({"type": value["type"]}))).collect();
+        Self::of_arguments(&json!({"properties": properties, "additionalProperties": true}), false)
+    }
+
+    fn parse(&self) -> Result<Value, String> {
+        let mut schema: Value =
+            self.json.get().parse().map_err(|error| format!("it is not valid JSON: {error}"))?;
+        if !self.is_of_arguments {
+            return Ok(schema);
+        }
+        if schema.as_object().is_none_or(|keywords| keywords.is_empty()) {
+            schema = json!({"properties": {}});
+        }
         let asks_for_keys = ["additionalProperties", "$ref", "allOf", "anyOf", "oneOf", "minProperties"]
             .iter()
             .any(|keyword| schema.get(keyword).is_some());
@@ -105,56 +136,56 @@ impl Schema {
             schema["additionalProperties"] = false.into();
         }
         schema["type"] = "object".into();
-        Self::compile(&schema, strict, true)
+        Ok(schema)
     }
 
-    fn compile(schema: &Value, strict: bool, only_objects: bool) -> Result<Self, String> {
-        let bytes = schema.to_string().len();
-        let normalized = dialect::normalize(schema, bytes, strict)?;
+    fn normalize(&self) -> Result<Normalized, String> {
+        dialect::normalize(&self.parse()?, self.json.get().len(), self.strict)
+    }
+
+    /// An error names the keyword and its place.
+    pub fn compile(&self) -> Result<Schema, String> {
+        let Self { strict, is_of_arguments, .. } = *self;
+        let normalized = self.normalize()?;
         let (mut nodes, whole) = Nodes::new(&normalized);
-        let types = nodes.add(Node::Types(if only_objects { Types::OBJECT } else { Types::ALL }));
+        let types = nodes.add(Node::Types(if is_of_arguments { Types::OBJECT } else { Types::ALL }));
         let root = nodes.all([whole, types]);
-        let mut expander = Expander::new(nodes, strict, BASE_WORK + WORK_PER_BYTE * bytes);
+        let mut expander = Expander::new(nodes, strict, BASE_WORK + WORK_PER_BYTE * self.json.get().len());
         let mut settled = expander.settle(root);
         if !settled.contains_key(&root) && strict {
             return Err(blame(&normalized.schema, &mut expander, &settled));
         }
+        drop(expander);
         // Arguments stay an object, however much of their schema was relaxed.
         let forms = settled.get(&root).unwrap_or(&settled[&ANY]).clone();
-        let forms = if only_objects { Forms { objects: forms.objects, ..Forms::default() } } else { forms };
+        let forms =
+            if is_of_arguments { Forms { objects: forms.objects, ..Forms::default() } } else { forms };
         settled.insert(ROOT, forms);
-        let validator =
-            if strict { Some(validator::build(&normalized.schema)?).into() } else { OnceLock::new() };
-        Ok(Self { settled, normalized: normalized.schema, bytes, validator })
+        if strict {
+            // It is built again for a finished value. Until then the grammar has its memory.
+            validator::build(normalized.schema)?;
+        }
+        Ok(Schema { settled })
     }
 
-    /// The size of its JSON.
-    pub fn bytes(&self) -> usize {
-        self.bytes
+    /// If the library cannot read a lenient schema, the validator asks only for well-formed JSON.
+    pub fn validator(&self) -> Validator {
+        Validator(self.normalize().and_then(|normalized| validator::build(normalized.schema)).ok())
     }
+}
 
-    /// Why a finished value does not fit: the keyword and the path, but none of the value's own text.
-    pub fn violation(&self, json: &str) -> Option<String> {
-        validator::violation(
-            self.validator.get_or_init(|| validator::build(&self.normalized).ok()).as_ref(),
-            json,
-        )
-    }
+pub struct Schema {
+    settled: Settled,
+}
 
-    /// The types that this argument may have, or all of them if the schema allows no such key.
-    pub fn argument_types(&self, key: &str) -> Types {
-        let matches =
-            |keys: &Regex| keys.is_any() || Automaton::new(keys).matches(key, 100_000) != Some(false);
-        let values = self.settled[&ROOT].objects.iter().filter_map(|object| {
-            let unlisted = || object.unlisted.iter().find(|(keys, _)| matches(keys)).map(|(_, value)| value);
-            object.properties.get(key).or_else(unlisted)
-        });
-        values.map(|value| self.settled[value].types()).reduce(|all, own| all | own).unwrap_or(Types::ALL)
+impl Schema {
+    pub fn argument_types(&self) -> ArgumentTypes {
+        ArgumentTypes::new(&self.settled)
     }
 
     /// An expression for the whole value, with no white space before or after it.
-    pub fn rule(&self, lark: &mut Lark, notation: &Notation) -> Result<String, String> {
-        Ok(Writer::new(lark, &self.settled, notation).whole_value(ROOT))
+    pub fn rule(&self, lark: &mut Lark, notation: &Notation) -> String {
+        Writer::new(lark, &self.settled, notation).whole_value(ROOT)
     }
 
     /// An expression for the arguments in any order, with no braces, and then the layout's end.

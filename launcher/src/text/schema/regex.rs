@@ -5,18 +5,20 @@ use llguidance::derivre::{
     ExprRef, RegexAst, RegexBuilder,
     raw::{DerivCache, ExprSet, RelevanceCache},
 };
+use serde::{Deserialize, Serialize};
 use std::sync::{Arc, LazyLock};
 
 /// Ranges of characters, in order and with both ends included.
 pub type Class = Vec<(char, char)>;
 
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(from = "Kind", into = "Kind")]
 pub struct Regex {
     size: usize,
     kind: Arc<Kind>,
 }
 
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Kind {
     Literal(String),
     Class(Class),
@@ -25,6 +27,18 @@ pub enum Kind {
     And(Vec<Regex>),
     Not(Regex),
     Repeat(Regex, u32, Option<u32>),
+}
+
+impl From<Kind> for Regex {
+    fn from(kind: Kind) -> Self {
+        Self::new(kind)
+    }
+}
+
+impl From<Regex> for Kind {
+    fn from(regex: Regex) -> Self {
+        Arc::unwrap_or_clone(regex.kind)
+    }
 }
 
 static ANY: LazyLock<Regex> = LazyLock::new(|| Regex::character().repeat(0, None));
@@ -126,6 +140,16 @@ impl Regex {
     /// The cost of walking the expression, in which a shared part counts for each use.
     pub fn size(&self) -> usize {
         self.size
+    }
+
+    pub fn depth(&self) -> usize {
+        1 + match self.kind() {
+            Kind::Literal(_) | Kind::Class(_) => 0,
+            Kind::Concat(parts) | Kind::Or(parts) | Kind::And(parts) => {
+                parts.iter().map(Self::depth).max().unwrap_or(0)
+            }
+            Kind::Not(inner) | Kind::Repeat(inner, ..) => inner.depth(),
+        }
     }
 
     pub fn is_any(&self) -> bool {

@@ -6,7 +6,7 @@ use super::{
     pattern::Pattern,
     regex::{Automaton, Regex},
 };
-use jsonschema::{Draft, Keyword, PatternOptions, ValidationError, Validator, error::ValidationErrorKind};
+use jsonschema::{Draft, Keyword, PatternOptions, ValidationError, error::ValidationErrorKind};
 use serde::de::{Deserialize, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde_json::{Value, json};
 use std::{
@@ -21,7 +21,7 @@ const MAX_BACKTRACKING: usize = 200_000;
 const MAX_FUEL: u64 = 2_000_000;
 
 /// The schema must be normalized, so that it refers to nothing outside itself.
-pub fn build(schema: &Value) -> Result<Validator, String> {
+pub fn build(mut schema: Value) -> Result<jsonschema::Validator, String> {
     static MATCHERS: LazyLock<Vec<(&str, &str, OnceLock<regex::Regex>)>> = LazyLock::new(|| {
         FORMATS.iter().map(|(name, format)| (*name, &*format.source, OnceLock::new())).collect()
     });
@@ -38,7 +38,6 @@ pub fn build(schema: &Value) -> Result<Validator, String> {
         let compile = || regex::Regex::new(source).expect("a format's pattern is valid");
         options = options.with_format(*name, move |text: &str| matcher.get_or_init(compile).is_match(text));
     }
-    let mut schema = schema.clone();
     silence_choices(&mut schema);
     options.build(&schema).map_err(|error| {
         let path = error.instance_path().as_str();
@@ -73,21 +72,26 @@ fn silence_choices(part: &mut Value) {
     }
 }
 
-/// Why the text is no JSON value that fits. The reason quotes nothing of it but keys.
-pub fn violation(validator: Option<&Validator>, json: &str) -> Option<String> {
-    let Ok(value) = serde_json::from_str::<Value>(json) else {
-        return Some("it is not JSON, or it is nested too deeply".into());
-    };
-    if serde_json::from_str::<DistinctKeys>(json).is_err() {
-        return Some("an object has the same key twice".into());
+pub struct Validator(pub(super) Option<jsonschema::Validator>);
+
+impl Validator {
+    /// Why the text is no JSON value that fits. The reason quotes nothing of it but keys.
+    pub fn violation(&self, json: &str) -> Option<String> {
+        let Ok(value) = serde_json::from_str::<Value>(json) else {
+            return Some("it is not JSON, or it is nested too deeply".into());
+        };
+        if serde_json::from_str::<DistinctKeys>(json).is_err() {
+            return Some("an object has the same key twice".into());
+        }
+        let error =
+            self.0.as_ref().filter(|validator| !validator.is_valid(&value))?.validate(&value).err()?;
+        let keyword = match error.kind() {
+            ValidationErrorKind::Not { schema } => schema["title"].as_str().unwrap_or("not"),
+            other if other.keyword() == LARGE_PATTERN => "pattern",
+            other => other.keyword(),
+        };
+        Some(format!("`{keyword}` does not hold at `#{}`", shortened(error.instance_path().as_str())))
     }
-    let error = validator.filter(|validator| !validator.is_valid(&value))?.validate(&value).err()?;
-    let keyword = match error.kind() {
-        ValidationErrorKind::Not { schema } => schema["title"].as_str().unwrap_or("not"),
-        other if other.keyword() == LARGE_PATTERN => "pattern",
-        other => other.keyword(),
-    };
-    Some(format!("`{keyword}` does not hold at `#{}`", shortened(error.instance_path().as_str())))
 }
 
 /// Matched by derivatives, which count repetitions and do not write them out.

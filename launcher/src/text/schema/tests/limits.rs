@@ -7,9 +7,9 @@ fn keyed(count: usize, value: impl Fn(usize) -> Value) -> Value {
     (0..count).map(|index| (format!("p{index}"), value(index))).collect()
 }
 
-/// With the stack of the launcher's workers.
+/// With the stack of a grammar's process.
 fn on_worker(work: impl FnOnce() + Send + 'static) {
-    std::thread::Builder::new().stack_size(crate::WORKER_STACK_BYTES).spawn(work).unwrap().join().unwrap();
+    std::thread::Builder::new().stack_size(crate::grammars::STACK_BYTES).spawn(work).unwrap().join().unwrap();
 }
 
 #[test]
@@ -45,7 +45,7 @@ fn an_object_may_have_thousands_of_unlisted_keys() {
 #[test]
 fn hundreds_of_tools_share_one_grammar() {
     on_worker(|| {
-        let mut lark = Lark::new(&BYTES);
+        let mut lark = Lark::new(&BYTES.special_ids);
         let call = |tool: usize| {
             let properties: Value =
                 (0..20).map(|key| (format!("k{tool}_{key}"), json!({"type": "string"}))).collect();
@@ -61,7 +61,7 @@ fn hundreds_of_tools_share_one_grammar() {
 
 #[test]
 fn an_answer_goes_on_under_the_fallback_when_the_lexer_gives_up() {
-    let mut lark = Lark::new(&BYTES);
+    let mut lark = Lark::new(&BYTES.special_ids);
     // To see that nothing fits after an `x`, the lexer would have to visit a million states.
     let costly = r#"/ab/ | /ax/ (/[ab]*a[ab]{20}/ & ~/[ab]*a[ab]{20}c?/)"#;
     let start = lark.terminal_with_fallback(costly.into(), "/[a-z]+/");

@@ -1,5 +1,6 @@
 //! The compiler's rules, tried through llguidance with a byte for each token.
 
+mod growth;
 mod json;
 mod limits;
 mod notations;
@@ -7,22 +8,57 @@ mod walks;
 
 use super::*;
 use crate::text::{
-    Grammar, Guide, Vocabulary,
-    grammar::tests::{follows, guide},
+    Vocabulary,
+    grammar::{
+        Matcher,
+        tests::{follows, guide},
+    },
     tests::with_special,
 };
-use std::sync::{Arc, LazyLock};
+use std::{
+    ops::Deref,
+    sync::{Arc, LazyLock},
+};
 
 static BYTES: LazyLock<Arc<Vocabulary>> = LazyLock::new(|| with_special(&[]));
 
-fn guide_for(schema: &Schema, notation: &Notation, vocabulary: &Arc<Vocabulary>) -> Guide {
-    let mut lark = Lark::new(vocabulary);
-    let value = schema.rule(&mut lark, notation).unwrap();
+/// A compiled schema, with its validator.
+struct Schema(super::Schema, Validator);
+
+impl Schema {
+    fn new(schema: &Value, strict: bool) -> Result<Self, String> {
+        Self::of(Source::of_value(schema, strict))
+    }
+
+    fn of_arguments(parameters: &Value, strict: bool) -> Result<Self, String> {
+        Self::of(Source::of_arguments(parameters, strict))
+    }
+
+    fn of(source: Source) -> Result<Self, String> {
+        Ok(Self(source.compile()?, source.validator()))
+    }
+
+    fn violation(&self, json: &str) -> Option<String> {
+        self.1.violation(json)
+    }
+}
+
+impl Deref for Schema {
+    type Target = super::Schema;
+
+    fn deref(&self) -> &super::Schema {
+        &self.0
+    }
+}
+
+fn guide_for(schema: &Schema, notation: &Notation, vocabulary: &Arc<Vocabulary>) -> Matcher {
+    let mut lark = Lark::new(&vocabulary.special_ids);
+    let value = schema.rule(&mut lark, notation);
     guide(vocabulary, lark.finish(&value))
 }
 
 #[track_caller]
-fn check_guide(guide: &Guide, vocabulary: &Vocabulary, label: &Value, admitted: &[&str], refused: &[&str]) {
+fn check_guide(guide: &Matcher, vocabulary: &Vocabulary, label: &Value, admitted: &[&str], refused: &[&str]) {
     for text in admitted {
         assert!(follows(vocabulary, guide.clone(), text), "{label} should admit {text}");
     }
@@ -34,8 +70,8 @@ fn check_guide(guide: &Guide, vocabulary: &Vocabulary, label: &Value, admitted: 
 /// The validator must agree with what the grammar admits.
 #[track_caller]
 fn check(source: Value, admitted: &[&str], refused: &[&str]) {
-    let schema = Arc::new(Schema::new(&source, true).unwrap());
-    check_guide(&guide(&BYTES, Grammar::Json(schema.clone())), &BYTES, &source, admitted, refused);
+    let schema = Schema::new(&source, true).unwrap();
+    check_guide(&guide_for(&schema, &Notation::Json, &BYTES), &BYTES, &source, admitted, refused);
     for text in admitted {
         assert_eq!(schema.violation(text), None, "{source} with {text}");
     }

@@ -67,7 +67,7 @@ pub fn tagged_arguments(schema: &Schema, lark: &mut Lark) -> String {
 #[test]
 fn tagged_arguments_come_in_any_order_with_their_strings_bare() {
     let schema = Schema::of_arguments(&sample(), true).unwrap();
-    let mut lark = Lark::new(&BYTES);
+    let mut lark = Lark::new(&BYTES.special_ids);
     let arguments = tagged_arguments(&schema, &mut lark);
     let admitted = [
         "<note>a \"b\"\n</><flags>[true]</><city>it's</>;",
@@ -77,8 +77,8 @@ fn tagged_arguments_come_in_any_order_with_their_strings_bare() {
     let refused = [";", "<city>Bern</>;", "<city>it's</><city>it's</>;", "<city>it's</><note>a</>b</>;"];
     check_guide(&guide(&BYTES, lark.finish(&arguments)), &BYTES, &sample(), &admitted, &refused);
 
-    assert!(schema.argument_types("city").only_string());
-    let limit = schema.argument_types("limit");
+    assert!(schema.argument_types().of("city").only_string());
+    let limit = schema.argument_types().of("limit");
     assert!(limit.allows_string() && limit.allows(&Value::Null) && !limit.allows(&json!(1)));
 }
 
@@ -98,7 +98,7 @@ fn keyword_arguments_may_be_none_or_unlisted() {
         let (notation, separator) = (&Notation::Python, &quoted(", "));
         let layout =
             ArgumentLayout { notation, separator, end: "", argument: &argument, bare_strings: false };
-        let mut lark = Lark::new(&BYTES);
+        let mut lark = Lark::new(&BYTES.special_ids);
         let arguments =
             Schema::of_arguments(&parameters, true).unwrap().arguments_rule(&mut lark, &layout).unwrap();
         check_guide(&guide(&BYTES, lark.finish(&arguments)), &BYTES, &parameters, admitted, refused);
@@ -109,9 +109,22 @@ fn keyword_arguments_may_be_none_or_unlisted() {
 fn a_marker_that_is_added_but_not_special_is_text() {
     let vocabulary = crate::text::tests::with_added(&[], &["<call>"]);
     assert_eq!(vocabulary.encode("<call>", false).unwrap().len(), 1);
-    let (mut lark, source) = (Lark::new(&vocabulary), json!({"type": "string"}));
-    let value = Schema::new(&source, true).unwrap().rule(&mut lark, &Notation::Json).unwrap();
+    let (mut lark, source) = (Lark::new(&vocabulary.special_ids), json!({"type": "string"}));
+    let value = Schema::new(&source, true).unwrap().rule(&mut lark, &Notation::Json);
     let start = format!("{} {value} {}", lark.until("TEXT", "<call>"), lark.marker("<call>"));
     let guide = guide(&vocabulary, lark.finish(&start));
     check_guide(&guide, &vocabulary, &source, &[r#"a<call>"b<call>"<call>"#], &[r#"a<call>"</s>"<call>"#]);
+}
+
+#[test]
+fn the_types_of_unlisted_arguments_reach_the_launcher() {
+    let by_pattern = json!({"^n_": {"type": "integer"}, "^s_": {"type": "string"}});
+    let parameters = json!({"properties": {"a": {"type": "boolean"}}, "patternProperties": by_pattern});
+    let sent =
+        serde_json::to_string(&Schema::of_arguments(&parameters, true).unwrap().argument_types()).unwrap();
+    let types: ArgumentTypes = serde_json::from_str(&sent).unwrap();
+    assert_eq!(
+        ["a", "n_1", "s_1"].map(|key| types.of(key)),
+        ["boolean", "integer", "string"].map(Types::named)
+    );
 }

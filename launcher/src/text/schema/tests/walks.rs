@@ -6,7 +6,7 @@ use fastrand::Rng;
 use std::{fs, path::Path};
 
 /// Writes random tokens that the masks allow, and tends to close what it opens. `None` if it does not end.
-pub fn walk(mut guide: Guide, random: &mut Rng, max_tokens: usize, label: &str) -> Option<String> {
+pub fn walk(mut guide: Matcher, random: &mut Rng, max_tokens: usize, label: &str) -> Option<String> {
     static WEIGHTS: LazyLock<Vec<u32>> = LazyLock::new(|| {
         let weight = |id| match &BYTES.token_bytes(id)[..] {
             b"\"" | b"'" | b"," | b"</s>" => 600,
@@ -129,7 +129,7 @@ fn published_schemas_are_accepted_and_their_answers_are_valid() {
     for file in &files {
         let document: Value = fs::read_to_string(file).unwrap().parse().unwrap();
         let (source, label) = (document.get("inputSchema").unwrap_or(&document), file.display().to_string());
-        let mut lark = Lark::new(&BYTES);
+        let mut lark = Lark::new(&BYTES.special_ids);
         let arguments = notations::tagged_arguments(&Schema::of_arguments(source, false).unwrap(), &mut lark);
         walk(guide(&BYTES, lark.finish(&arguments)), &mut random, 30, &label);
         let Ok(schema) = Schema::new(source, true).map_err(|cause| refused.push(format!("{label}: {cause}")))
