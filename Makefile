@@ -45,7 +45,7 @@ test test-full: install lint
 	UV='$(UV)' OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS) $(ARGS)
 
 soak: install .venv/.test-$(TORCH)
-	PYTHONPATH=integration-tests:benchmarks $(BIN)/python -m soak --model-id '$(MODEL)' $(ARGS)
+	PYTHONPATH=integration-tests:benchmarks $(BIN)/python -m soak $(if $(filter-out file,$(origin MODEL)),--model-id '$(MODEL)') $(ARGS)
 
 bench: install .venv/.test-$(TORCH)
 	$(BIN)/python benchmarks/speed.py $(ARGS)

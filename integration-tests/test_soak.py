@@ -6,12 +6,15 @@ import pytest
 
 from soak import mix
 from soak.__main__ import soak
+from soak.faults import WEIGHTS, schedule
 from soak.traffic import Traffic
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_a_short_soak_passes(llama):
-    assert soak(llama, seconds=40, seed=1) == []
+    survived, problems = soak(llama, schedule(Random(1), 20), seed=1)
+    assert (set(survived), problems) == (set(WEIGHTS), [])
 
 
 def test_the_soak_tells_wrong_and_lost_answers_from_right_ones(tiny_server):

@@ -1,1 +1,1 @@
-"""`make soak`: mixed traffic while shards are killed and frozen, checked against an undisturbed run."""
+"""`make soak`: mixed traffic under a tight budget and constant faults, checked against an undisturbed run."""

@@ -1,33 +1,27 @@
 import argparse
 import math
-import re
 import sys
 import threading
 import time
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from collections import Counter
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from random import Random
+from tempfile import TemporaryDirectory
 
-from harness import SMOL, Server, wait_until
-from soak import mix
-from soak.faults import STEP_TIMEOUT, Faults
-from soak.traffic import CLIENTS, FAILURES, MOST_OPEN, Traffic
+from harness import wait_until
+from soak import heavy, mix, models
+from soak.faults import WEIGHTS, Faults, schedule
+from soak.memory import Watch, own_megabytes
+from soak.traffic import CLIENTS, FAILURES, HEAVY_CLIENTS, Traffic
 
-FULL_SECONDS, FULL_FAULTS = 900, 30
-SECONDS_BETWEEN_BURSTS = (20, 50)
-MOST_DRIFT = 0.05
+SECONDS_BETWEEN_BURSTS = (40, 80)
+MAX_DRIFT, MAX_LAUNCHER_GROWTH_MB = 0.05, 5
 REPORT_SECONDS = 30
 # An idle launcher or shard gives freed memory back within this time.
 REST_SECONDS = 3
-# Small enough for the mix to overfill the cache, and for its long prompts to be cut into chunks.
-LIMITS = ["--max-total-tokens", 1024, "--max-batch-total-tokens", 1024, "--max-batch-prefill-tokens", 64]
-
-
-def own_megabytes(pid):
-    """Without mapped files, whose share changes with whatever else on the host uses torch."""
-    rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
-    return sum(map(int, re.findall(r"^Pss_(?:Anon|Shmem):\s+(\d+)", rollup, re.MULTILINE))) * 1024 / 1e6
+LAUNCHER = "the idle launcher's memory in MB"
 
 
 def levels(server, traffic, seed):
@@ -38,42 +32,40 @@ def levels(server, traffic, seed):
     time.sleep(REST_SECONDS)
     processes = [server.process.pid, *server.descendants()]
     return {
-        "memory in MB": sum(map(own_megabytes, processes)),
-        "open files": sum(len(list(Path(f"/proc/{pid}/fd").iterdir())) for pid in processes),
-    }, own_megabytes(server.process.pid)
+        LAUNCHER: own_megabytes(server.process.pid),
+        "all processes' memory in MB": sum(map(own_megabytes, processes)),
+        "all processes' open files": sum(len(list(Path(f"/proc/{pid}/fd").iterdir())) for pid in processes),
+    }
 
 
 def listed(counts):
-    return ", ".join(f"{count} {name}" for name, count in counts.items()) or "none"
+    return ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in counts.items()) or "none"
 
 
-def disturb(server, traffic, faults, seconds, seed):
+def disturb(server, traffic, faults, kinds, watch, seconds, seed):
     def bursts(random, stop):
         while not stop.wait(random.uniform(*SECONDS_BETWEEN_BURSTS)):
             traffic.burst(random)
 
-    stop, began, jobs = (
-        threading.Event(),
-        time.monotonic(),
-        [faults.inflict, bursts, *[traffic.client] * CLIENTS],
-    )
-    with ThreadPoolExecutor(len(jobs)) as pool:
-        running = [pool.submit(job, Random(f"{seed}-{number}"), stop) for number, job in enumerate(jobs)]
+    stop, began = threading.Event(), time.monotonic()
+    clients = [bursts, *[traffic.client] * CLIENTS, *[traffic.heavy_client] * HEAVY_CLIENTS]
+    with ThreadPoolExecutor(len(clients) + 2) as pool:
+        inflicting, reported = pool.submit(faults.inflict, kinds, stop), began
+        running = [pool.submit(job, Random(f"{seed}-{number}"), stop) for number, job in enumerate(clients)]
+        running += [inflicting, pool.submit(watch.run, stop)]
         try:
             while running and not traffic.complaints:
-                left = began + seconds - time.monotonic()
-                if left <= 0:
-                    stop.set()
-                done, running = wait(
-                    running, left if 0 < left < REPORT_SECONDS else REPORT_SECONDS, FIRST_EXCEPTION
-                )
+                done, running = wait(running, 1, FIRST_COMPLETED)
                 for job in done:
                     job.result()
+                if inflicting.done() or time.monotonic() - began > seconds:
+                    stop.set()
                 traffic.note_hung()
-                print(
-                    f"{time.monotonic() - began:4.0f} s: {faults.survived} faults; {listed(traffic.counts)}",
-                    flush=True,
-                )
+                if time.monotonic() - reported > REPORT_SECONDS:
+                    reported = time.monotonic()
+                    print(
+                        f"{reported - began:4.0f} s: {faults.counts.total()} faults; {listed(traffic.counts)}"
+                    )
         finally:
             stop.set()
             if running:
@@ -81,52 +73,67 @@ def disturb(server, traffic, faults, seconds, seed):
                 server.process.kill()
 
 
-def soak(model, seconds, seed):
-    """Returns what went wrong."""
-    flags = [
-        "--num-shard",
-        2,
-        "--step-timeout",
-        STEP_TIMEOUT,
-        "--max-concurrent-requests",
-        MOST_OPEN,
-        *LIMITS,
-    ]
-    with Server(model, *flags) as server:
-        print(f"Seed {seed}: taking the undisturbed answers, and warming up", flush=True)
-        traffic, faults = Traffic(server, mix.make(Random(seed))), Faults(server)
-        before, launcher_before = levels(server, traffic, seed)
-        disturb(server, traffic, faults, seconds, seed)
+def soak(model, kinds, seed, seconds=math.inf, offloaded=False):
+    """Inflicts these faults on one server. Returns the counts of those that it survived, and what went wrong."""
+    with models.serving(model, offloaded) as (server, budget, temporary):
+        fresh = own_megabytes(server.process.pid)
+        traffic = Traffic(server, mix.make(Random(seed)), heavy.make(Random(seed)))
+        faults, watch = Faults(server, traffic, temporary, Random(seed)), Watch(server)
+        before = levels(server, traffic, seed)
+        disturb(server, traffic, faults, kinds, watch, seconds, seed)
         if traffic.complaints:
-            return [server.log[-4000:], *traffic.complaints[:5]]
-        after, launcher_after = levels(server, traffic, seed)
+            return faults.counts, [server.log[-4000:], *traffic.complaints[:5]]
+        after = levels(server, traffic, seed)
         with suppress(AssertionError):
             wait_until(lambda: not server.status()["kv_blocks"]["in_use"])
         status, preemptions = server.status(), server.metric("shardline_preemptions_total")
 
-    problems, needed = traffic.complaints[:5], math.floor(FULL_FAULTS * seconds / FULL_SECONDS)
-    print(f"Shards: {listed(faults.counts)}; {status['restarts']} restarts, {preemptions:.0f} preemptions")
+    problems = traffic.complaints[:5]
+    for kind, count in faults.counts.most_common():
+        print(f"{count:5} {kind.replace('_', ' ')}, {faults.seconds[kind] / count:.1f} s each")
+    print(f"Restarts: {status['restarts']}; preemptions: {preemptions:.0f}")
     print(f"Answers: {listed(dict(traffic.counts) | {name: traffic.counts[name] for name in FAILURES})}")
     print(f"Blocks in use: {status['kv_blocks']['in_use']} of {status['kv_blocks']['total']}")
+    print(f"Summed PSS: at most {watch.peak / 1e6:.0f} MB, of a budget of {budget / 1e6:.0f} MB")
+    print(f"The launcher's memory in MB before its first request: {fresh:.1f}")
     for name in before:
-        drift = after[name] / before[name] - 1
-        print(f"All processes' {name}: {before[name]:.0f}, then {after[name]:.0f} ({drift:+.1%})")
-        problems += [f"{name} moved by over {MOST_DRIFT:.0%}"] * (abs(drift) > MOST_DRIFT)
-    print(f"Of that memory, the launcher's: {launcher_before:.1f}, then {launcher_after:.1f}")
-    problems += [f"there were {faults.survived} faults, not {needed}"] * (faults.survived < needed)
+        print(f"After the warm-up and at the end, {name}: {before[name]:.1f} and {after[name]:.1f}")
+        allowed = MAX_LAUNCHER_GROWTH_MB if name == LAUNCHER else MAX_DRIFT * before[name]
+        problems += [f"{name} grew by over {allowed:.1f}"] * (after[name] - before[name] > allowed)
+    problems += ["the summed PSS passed the budget"] * (watch.peak > budget)
     problems += ["blocks are still in use"] * bool(status["kv_blocks"]["in_use"])
-    return problems + ["no burst overloaded the server"] * (not traffic.counts["turned away"])
+    return faults.counts, problems + ["no burst overloaded the server"] * (not traffic.counts["turned away"])
 
 
 def main():
     parser = argparse.ArgumentParser(prog="make soak ARGS=")
-    parser.add_argument("--model-id", default=SMOL, help="it needs a chat template")
-    parser.add_argument("--seconds", type=float, default=FULL_SECONDS, help="how long the faults go on")
+    tiny = ", ".join(models.TINY)
+    parser.add_argument(
+        "--model-id", nargs="+", default=models.TINY, help=f"tiny ones ({tiny}), or any with a chat template"
+    )
+    parser.add_argument("--faults", type=int, default=1000, help="in all, shared equally among the models")
+    parser.add_argument(
+        "--kinds", nargs="+", choices=WEIGHTS, default=list(WEIGHTS), metavar="KIND", help="only these faults"
+    )
+    parser.add_argument("--seconds", type=float, default=math.inf, help="stop a model's faults after so long")
     parser.add_argument("--seed", type=int, default=0, help="of the requests, and of the order of everything")
-    given = parser.parse_args()
-    if problems := soak(given.model_id, given.seconds, given.seed):
-        sys.exit("\n".join([*problems, "The soak failed."]))
-    print("The soak passed.")
+    given, survived, began = parser.parse_args(), Counter(), time.monotonic()
+    sys.stdout.reconfigure(line_buffering=True)
+    kinds = schedule(Random(given.seed), given.faults, given.kinds)
+    with TemporaryDirectory() as folder:
+        models.make(folder, set(given.model_id) & set(models.TINY))
+        for index, name in enumerate(given.model_id):
+            print(f"\n{name}, seed {given.seed}: taking the undisturbed answers, and warming up")
+            model, own = (
+                Path(folder, name) if name in models.TINY else name,
+                kinds[index :: len(given.model_id)],
+            )
+            counts, problems = soak(model, own, given.seed, given.seconds, offloaded=name == "offloaded")
+            survived += counts
+            if problems:
+                sys.exit("\n".join([*problems, f"The soak failed after {survived.total()} faults."]))
+    print(f"\nFaults: {listed(dict(survived.most_common()))}")
+    print(f"The soak passed: {survived.total()} faults in {time.monotonic() - began:.0f} s.")
 
 
 if __name__ == "__main__":

@@ -22,10 +22,8 @@ class Request:
     kind: str
     path: str
     body: dict | bytes
-
-    @property
-    def is_streamed(self):
-        return self.path == "/generate_stream" or (isinstance(self.body, dict) and self.body.get("stream"))
+    is_streamed: bool
+    is_heavy: bool = False
 
     def ask(self, server, leave_after=None):
         """The status, and the events or the body without their ids and times."""
@@ -46,7 +44,7 @@ def _repeatable(payload):
     if payload.strip() == b"[DONE]":
         return "[DONE]"
     parsed = json.loads(payload)
-    return parsed.get("choices", parsed)
+    return parsed.get("choices", parsed) if isinstance(parsed, dict) else parsed
 
 
 def make(random):
@@ -99,4 +97,9 @@ def make(random):
         ),
         "bad": lambda: next(bad),
     }
-    return [Request(kind, *draw()) for kind, draw in kinds.items() for _ in range(OF_EACH_KIND)]
+    drawn = [(kind, *draw()) for kind, draw in kinds.items() for _ in range(OF_EACH_KIND)]
+    return [Request(kind, path, body, _is_streamed(path, body)) for kind, path, body in drawn]
+
+
+def _is_streamed(path, body):
+    return path == "/generate_stream" or (isinstance(body, dict) and body.get("stream", False))

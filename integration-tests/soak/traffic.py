@@ -1,5 +1,6 @@
 """Clients that send the mix, and judge every answer."""
 
+import re
 import threading
 import time
 from collections import Counter
@@ -7,20 +8,32 @@ from contextlib import closing
 from http.client import HTTPException
 
 from harness import PATIENCE, in_parallel
+from soak.models import MAX_OPEN
 
-CLIENTS = 6
-MOST_OPEN = 16
+CLIENTS, HEAVY_CLIENTS = 6, 2
 LEAVING_SHARE = 0.15
 FAILURES = ("wrong", "lost", "hung")
+# A heavy client rests so many times as long as its request took undisturbed, which leaves restarts a core.
+REST_FACTOR = 6
+
+
+def names_its_limit(status, answer):
+    return 400 <= status < 500 and bool(re.search(r"`--[a-z-]+`", str(answer)))
 
 
 class Traffic:
-    def __init__(self, server, requests):
+    def __init__(self, server, requests, heavy_requests=()):
         """Takes the undisturbed server's answers as the right ones."""
-        self.server, self.requests = server, requests
-        self.right = {request: request.ask(server) for request in requests}
-        for request, (status, answer) in self.right.items():
-            assert (status == 200) == (request.kind != "bad"), (request, status, answer)
+        self.server, self.requests, self.heavy_requests = server, requests, heavy_requests
+        self.right, self._seconds = {}, {}
+        for request in [*requests, *heavy_requests]:
+            began = time.monotonic()
+            status, answer = self.right[request] = request.ask(server)
+            self._seconds[request] = time.monotonic() - began
+            if request.is_heavy:
+                print(f"  {request.kind}: status {status} in {self._seconds[request]:.1f} s")
+            is_limited = request.is_heavy and names_its_limit(status, answer)
+            assert is_limited or (status == 200) == (request.kind != "bad"), (request.kind, status, answer)
         self.counts, self.complaints = Counter(), []
         # Odd while a burst is under way.
         self._burst_edges, self._lock = 0, threading.Lock()
@@ -38,6 +51,11 @@ class Traffic:
                     stop.wait(random.uniform(0, 0.3))
                 self._count("cancelled")
 
+    def heavy_client(self, random, stop):
+        while not stop.is_set():
+            self.ask(request := random.choice(self.heavy_requests))
+            stop.wait(REST_FACTOR * self._seconds[request])
+
     def replay(self):
         """Every request once, which fills the cache."""
         in_parallel(lambda first: list(map(self.ask, self.requests[first::CLIENTS])), range(CLIENTS))
@@ -46,7 +64,7 @@ class Traffic:
         # Long answers outgrow the cache together, so that some are preempted.
         weights = [20 if request.kind == "long answer" else 1 for request in self.requests]
         self._burst_edges += 1
-        in_parallel(self.ask, random.choices(self.requests, weights, k=3 * MOST_OPEN))
+        in_parallel(self.ask, random.choices(self.requests, weights, k=2 * MAX_OPEN))
         self._burst_edges += 1
 
     def ask(self, request, leave_after=None):
@@ -59,14 +77,16 @@ class Traffic:
         finally:
             del self._open[client]
         right_status, right_answer = self.right[request]
-        if (status, answer) == (right_status, right_answer[:leave_after]):
-            self._count("cancelled" if leave_after else "right" if status == 200 else "refused as bad")
-        elif status == 429 and (edges % 2 or edges != self._burst_edges):
+        if status == 429 and (request.is_heavy or edges % 2 or edges != self._burst_edges):
             self._count("turned away")
             # As a client that is told to back off would.
             time.sleep(0.5)
+        elif request.is_heavy and names_its_limit(status, answer):
+            self._count("refused at a limit")
+        elif (status, answer) == (right_status, right_answer[:leave_after]):
+            self._count("cancelled" if leave_after else "right" if status == 200 else "refused as bad")
         elif status != right_status:
-            self._count("lost", request, f"status {status}: {answer}")
+            self._count("lost", request, f"status {status} for {right_status}: {answer}")
         else:
             pairs = zip([*answer, "its end"], [*right_answer, "its end"], strict=False)
             self._count("wrong", request, next(f"{got} for {right}" for got, right in pairs if got != right))
@@ -81,4 +101,6 @@ class Traffic:
         with self._lock:
             self.counts[verdict] += 1
             if verdict in FAILURES:
-                self.complaints.append(f"a {request.kind} request to {request.path} was {verdict}: {why}")
+                self.complaints.append(
+                    f"a {request.kind} request to {request.path} was {verdict}: {why[:2000]}"
+                )
