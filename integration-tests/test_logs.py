@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import re
+import socket
 import subprocess
 import termios
 from contextlib import closing, contextmanager, suppress
@@ -150,6 +151,14 @@ def test_a_refused_or_failed_request_leaves_one_line_without_its_text(troubled, 
     troubled.request(path, body, {"Content-Type": "application/json", "x-request-id": name})
     line = only_line(troubled, name)
     assert f"status={status}" in line and reason in line
+
+
+def test_a_head_that_is_no_http_leaves_a_line_too(troubled):
+    with socket.create_connection((troubled.address, troubled.port), PATIENCE) as connection:
+        connection.sendall(b"GET / HTTP/1.1\r\nprivate words\r\n\r\n")
+        assert connection.recv(12) == b"HTTP/1.1 400"
+    troubled.wait_for_log("Refused a request that is no valid HTTP")
+    assert "private" not in troubled.log
 
 
 FAILED_CALLS = {

@@ -61,6 +61,10 @@ impl Launch {
         self.processes.identify(prepared.deployment.clone()).await
     }
 
+    pub fn pinned_paths(&self) -> &HashMap<String, String> {
+        self.processes.pinned_paths()
+    }
+
     /// The second half of [`Self::run`].
     pub async fn serve(
         &mut self,

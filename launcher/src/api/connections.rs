@@ -118,7 +118,7 @@ impl Connections {
                 tokio::spawn(async move {
                     tokio::select! {
                         biased;
-                        _ = serving => {}
+                        served = serving => served.unwrap_or_else(|error| request_log::log_unreadable(&error)),
                         () = connection.expired(timeouts) => {}
                     }
                 });

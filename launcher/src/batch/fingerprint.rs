@@ -32,6 +32,7 @@ pub fn of(
     settings: &Settings,
     prepared: &Prepared,
     identity: &HashMap<String, String>,
+    pinned_paths: HashMap<String, String>,
 ) -> impl Future<Output = Result<String, Failure>> + use<> {
     let Prepared { findings, deployment, text, .. } = prepared;
     let digest = |what| identity.get(&format!("the digest of the checkpoint's {what}"));
@@ -47,9 +48,9 @@ pub fn of(
         json!([settings.probe.max_input_tokens, settings.probe.max_total_tokens]),
         json!([name_of(settings.formats.tool_call_parser), name_of(settings.formats.reasoning_parser)]),
     ];
-    let (files, sample) = (findings.files.clone(), digest("weights").cloned());
+    let sample = digest("weights").cloned();
     async move {
-        let read = tokio::task::spawn_blocking(move || checksums(&files));
+        let read = tokio::task::spawn_blocking(move || checksums(&pinned_paths));
         let weights = json!([sample, read.await.expect("reading does not panic")?]);
         let short = |part: Value| format!("{:06x}", crc32fast::hash(part.to_string().as_bytes()) >> 8);
         Ok([weights].into_iter().chain(others).map(short).collect::<Vec<_>>().join("-"))
@@ -68,12 +69,15 @@ fn name_of(choice: Option<impl ValueEnum>) -> Option<String> {
 }
 
 /// Of every byte, since a sample misses a change to a few rows, such as a new token's embedding.
-fn checksums(files: &[String]) -> Result<Vec<u32>, Failure> {
+fn checksums(pinned_paths: &HashMap<String, String>) -> Result<Vec<u32>, Failure> {
     let unreadable =
         |path, error| Failure::new(Name::ShardCannotStart, format!("`{path}` cannot be read: {error}"));
-    // The config has a part of its own, without the keys that only say where it was saved.
-    let weights = files.iter().filter(|path| !path.ends_with(".json"));
-    weights.map(|path| checksum(path).map_err(|error| unreadable(path, error))).collect()
+    // Configs and code have a part of their own, without the keys that only say where a model was saved.
+    let weights = pinned_paths.iter().filter(|(path, _)| !path.ends_with(".json") && !path.ends_with(".py"));
+    let read = weights.map(|(path, pinned)| checksum(pinned).map_err(|error| unreadable(path, error)));
+    let mut checksums = read.collect::<Result<Vec<_>, _>>()?;
+    checksums.sort_unstable();
+    Ok(checksums)
 }
 
 fn checksum(path: &str) -> io::Result<u32> {

@@ -96,7 +96,8 @@ async fn run(mut settings: Settings, batch: &mut Batch) -> Result<(), Failure> {
 impl Batch {
     async fn complete(&mut self, settings: &Settings, app: &App, launch: &mut Launch) -> Result<(), Failure> {
         let prepared = launch.check(settings, app).await?;
-        let fingerprint = fingerprint::of(settings, &prepared, &launch.identify(&prepared).await?);
+        let identity = launch.identify(&prepared).await?;
+        let fingerprint = fingerprint::of(settings, &prepared, &identity, launch.pinned_paths().clone());
         let requests = self.input.requests();
         // A full output needs no shards, but passes for this model's only if it is.
         let needs_shards = self.output.records < requests;

@@ -30,6 +30,11 @@ pub struct Processes {
 }
 
 impl Processes {
+    /// For each of the model's files, the path under which it is read as it was when it was pinned.
+    pub fn pinned_paths(&self) -> &HashMap<String, String> {
+        &self.files.descriptors
+    }
+
     /// From now on, every job reads these files as they are now. They must all be on this host.
     pub async fn pin_files(&mut self, findings: &Findings) -> Result<(), Failure> {
         self.files = PinnedFiles::open(findings).await?;

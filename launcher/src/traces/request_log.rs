@@ -90,6 +90,13 @@ pub fn carry<F: Future>(work: F) -> impl Future<Output = F::Output> {
     }
 }
 
+/// hyper itself refuses a request whose head it cannot parse, so that has neither an id nor a route.
+pub fn log_unreadable(error: &hyper::Error) {
+    if error.is_parse() {
+        info!(reason = error.to_string(), "Refused a request that is no valid HTTP");
+    }
+}
+
 /// It leads nowhere for a line of a batch file.
 pub(super) fn current() -> Weak<Entry> {
     CURRENT.try_with(Arc::downgrade).unwrap_or_default()
