@@ -25,6 +25,8 @@ class Cgroups:
             statistics = dict(re.findall(r"^(\w+) (\d+)$", _read(folder / "memory.stat"), re.MULTILINE))
             for limit_files, usage_file, cache_fields in MEMORY_FILES:
                 limits = [_read(folder / name) for name in limit_files]
+                if not any(limits):
+                    continue
                 # Version 1 also gives the limit of enclosing groups that a container cannot see.
                 limits.append(statistics.get("hierarchical_memory_limit", ""))
                 cache = sum(int(statistics.get(name, 0)) for name in cache_fields)
