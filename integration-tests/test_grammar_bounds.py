@@ -129,6 +129,22 @@ def test_slow_grammars_hold_up_no_quick_one_and_end_with_their_clients(server):
     wait_until(lambda: not children(server))
 
 
+def test_a_late_mask_holds_up_no_other_answer_and_changes_none(server):
+    late, body = "shardline_late_masks_total", held_to("[a-z]{40}", temperature=1, seed=1, stream=True)
+    expected = Stream(server.send(COMPLETIONS, body)).choices()
+    before = server.metric(late)
+    with server.held():
+        stream = Stream(server.send(COMPLETIONS, body))
+        processes = children(server)
+        send_signal(processes, signal.SIGSTOP)
+    try:
+        assert len(server.complete("Hello", 20)["token_ids"]) == 20
+        assert server.metric(late) == before + 1
+    finally:
+        send_signal(processes, signal.SIGCONT)
+    assert stream.choices() == expected
+
+
 def test_a_grammar_that_takes_too_long_is_refused_with_its_limit(server):
     refusal = server.request(COMPLETIONS, held_to(SLOW))
     assert (refusal.status, "s of processor time" in refusal.text) == (422, True)
