@@ -1,4 +1,4 @@
-"""What requests cost the launcher: as they grow tenfold, at ten times each limit, and at the edge of their share."""
+"""What requests cost as they grow tenfold, at ten times each limit, and at the edge of their share."""
 
 import http.client
 import json
@@ -200,7 +200,7 @@ def main() -> None:
     with serving(SMOL, "--max-request-memory", f"{TIGHT_SHARE_MB}MB") as server:
         rows = [filling_row(server, name, *kind) for name, kind in FILLING.items()]
         print(
-            f"With a share of {TIGHT_SHARE_MB} MB, of which one request may have {TIGHT_SHARE_MB * 3 / 8} MB:\n"
+            f"With a share of {TIGHT_SHARE_MB} MB, of which a request may have {TIGHT_SHARE_MB * 3 / 8} MB:\n"
         )
         print(table(["Input", "The largest that was taken on", "The most that the launcher grew"], rows))
 

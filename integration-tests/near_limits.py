@@ -75,7 +75,7 @@ class Builder:
         self._random, self._context, self._vocabulary = random.Random(seed), context, vocabulary
 
     def _near(self, limit):
-        """At the limit, just over it, or at any smaller scale, since a tight budget sets a lower limit of its own."""
+        """At the limit, just over it, or smaller, since a tight budget sets a lower limit of its own."""
         smaller = int(limit / 2 ** self._random.uniform(0, 9))
         return max(1, self._random.choice([limit, limit + 1, smaller, smaller, smaller, smaller]))
 

@@ -129,7 +129,8 @@ def connect(server, sent=b""):
 
 
 def test_bodies_wait_for_their_share_while_a_small_request_passes(server):
-    head = b"POST /generate HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\nContent-Length: 2000000\r\n\r\n{"
+    head = b"POST /generate HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n"
+    head += b"Content-Length: 2000000\r\n\r\n{"
     with ExitStack() as stack:
         for _ in range(40):
             stack.enter_context(connect(server, head))

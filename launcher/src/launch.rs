@@ -124,6 +124,7 @@ impl Launch {
                 compute_type: compute_type(&deployment),
                 dtype: deployment.dtype,
                 shards: deployment.shards,
+                speculates: settings.shortcuts.guesses > 0,
                 max_input_tokens: options.max_input_tokens.unwrap_or(usize::MAX).min(max_total_tokens - 1),
                 max_total_tokens,
                 model_vocabulary: findings.vocabulary,

@@ -1,6 +1,7 @@
 //! How much memory an answer takes, from its place in the scheduler to its part of the reply.
 
 use super::{
+    Service,
     generation::{Delivery, GenerationRequest, Piece},
     relay::ASSURED_TOKENS,
 };
@@ -8,13 +9,16 @@ use crate::{scheduler::Token, text::Vocabulary};
 
 /// The channel of its events, its readers, its trace and its part of a reply's envelope.
 const ANSWER_BYTES: usize = 12 << 10;
-/// A token in the scheduler, in the prefix keys and on its way to the shards.
-const SEQUENCE_TOKEN_BYTES: usize = 32;
+/// A token in the scheduler and its prefix keys, in each shard and on its way there, and in the n-grams of `--speculate`.
+const SCHEDULED_TOKEN_BYTES: usize = 24;
+const SHARD_TOKEN_BYTES: usize = 8;
+const NGRAM_BYTES: usize = 64;
 /// An event that waits for a client who reads slowly, and each alternative in it.
 const EVENT_BYTES: usize = 64;
 const ALTERNATIVE_BYTES: usize = 16;
-/// An entry of `logit_bias`, in the launcher and on its way to the shards.
-const BIAS_BYTES: usize = 48;
+/// An entry of `logit_bias`, in the launcher and in each shard.
+const BIAS_BYTES: usize = 32;
+const SHARD_BIAS_BYTES: usize = 16;
 
 /// A byte of text is copied as it is parsed for calls, joined, validated, escaped and written.
 const TEXT_COPIES: usize = 12;
@@ -38,13 +42,18 @@ pub struct AnswerSize {
 impl AnswerSize {
     /// Even for those tokens, a list of log-probabilities can be large. At most `listing_limit`
     /// bytes are taken for it now, and the rest as it grows.
-    pub fn of(request: &GenerationRequest, delivery: Delivery, listing_limit: usize) -> Self {
+    pub fn of(
+        service: &Service,
+        request: &GenerationRequest,
+        delivery: Delivery,
+        listing_limit: usize,
+    ) -> Self {
         let (prompt, top) = (request.prompt.len(), request.sampling.top_n as usize);
         let new = request.max_new_tokens.min(ASSURED_TOKENS);
         let sequence = ANSWER_BYTES
-            + prompt * SEQUENCE_TOKEN_BYTES
-            + new * token_bytes(request)
-            + settings_bytes(request);
+            + prompt * sequence_token_bytes(service)
+            + new * token_bytes(service, request)
+            + settings_bytes(service, request);
         let text = USUAL_TOKEN_LENGTH * TEXT_COPIES;
         let listed = LISTED_TOKEN_BYTES + (1 + top) * (LOGPROB_BYTES + text);
         let scored = if request.score_prompt { prompt * listed } else { 0 };
@@ -56,14 +65,25 @@ impl AnswerSize {
     }
 }
 
+fn sequence_token_bytes(service: &Service) -> usize {
+    let ngrams = if service.speculates { NGRAM_BYTES } else { 0 };
+    SCHEDULED_TOKEN_BYTES + service.shards as usize * SHARD_TOKEN_BYTES + ngrams
+}
+
+/// An answer under a grammar has a mask in the launcher, and one in each shard and on its way there.
+pub fn mask_bytes(service: &Service) -> usize {
+    (1 + 2 * service.shards as usize) * service.model_vocabulary.div_ceil(8) as usize
+}
+
 /// What a new token takes until it is read.
-pub fn token_bytes(request: &GenerationRequest) -> usize {
-    SEQUENCE_TOKEN_BYTES + EVENT_BYTES + request.sampling.top_n as usize * ALTERNATIVE_BYTES
+pub fn token_bytes(service: &Service, request: &GenerationRequest) -> usize {
+    sequence_token_bytes(service) + EVENT_BYTES + request.sampling.top_n as usize * ALTERNATIVE_BYTES
 }
 
 /// What each copy of a request takes, apart from its prompt.
-pub fn settings_bytes(request: &GenerationRequest) -> usize {
-    request.sampling.logit_bias.len() * BIAS_BYTES + request.stops.len() * size_of::<usize>()
+pub fn settings_bytes(service: &Service, request: &GenerationRequest) -> usize {
+    let bias = BIAS_BYTES + service.shards as usize * SHARD_BIAS_BYTES;
+    request.sampling.logit_bias.len() * bias + request.stops.len() * size_of::<usize>()
 }
 
 /// What a piece really adds to the reply.

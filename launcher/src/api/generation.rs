@@ -2,7 +2,7 @@
 
 use super::{
     Accepted,
-    answer_size::{AnswerSize, piece_bytes, token_bytes},
+    answer_size::{AnswerSize, mask_bytes, piece_bytes, token_bytes},
     cost::Timing,
     error::{ApiError, Result},
     relay::Relay,
@@ -171,9 +171,12 @@ pub async fn start(accepted: &Accepted, order: Order) -> Result<Vec<Pieces>> {
     let Order { requests, copies, constraint, delivery } = order;
     let (account, count) = (&accepted.account, requests.len() * copies);
     let listing_limit = account.limit() / 4 / count.max(1);
-    let sizes: Vec<_> =
-        requests.iter().map(|request| AnswerSize::of(request, delivery, listing_limit)).collect();
-    account.keep(sizes.iter().map(|size| copies * (size.sequence + size.reply)).sum()).await?;
+    let sizes: Vec<_> = requests
+        .iter()
+        .map(|request| AnswerSize::of(&accepted.service, request, delivery, listing_limit))
+        .collect();
+    let masks = if constraint.is_some() { mask_bytes(&accepted.service) } else { 0 };
+    account.keep(sizes.iter().map(|size| copies * (size.sequence + size.reply + masks)).sum()).await?;
     let has_schema = constraint.as_ref().is_some_and(Constraint::has_schema);
     let grammar = match constraint {
         Some(constraint) if requests.iter().any(|request| request.ignore_eos) => {
@@ -240,7 +243,7 @@ async fn submit(
     delivery: Delivery,
     reply_room: usize,
 ) -> Result<Pieces> {
-    let (service, token_bytes) = (&accepted.service, token_bytes(&request));
+    let (service, token_bytes) = (&accepted.service, token_bytes(&accepted.service, &request));
     let GenerationRequest { prompt, max_new_tokens, score_prompt, .. } = request;
     let max_new_tokens = if accepted.prefill_only { 0 } else { max_new_tokens };
     let decoder =

@@ -36,6 +36,7 @@ pub struct Service {
     pub pipeline_tag: Option<String>,
     pub dtype: String,
     pub shards: u32,
+    pub speculates: bool,
     pub compute_type: HeaderValue,
     pub options: Options,
     pub max_input_tokens: usize,

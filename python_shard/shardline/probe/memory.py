@@ -146,7 +146,7 @@ def _plan_for_context(request: Request, ranks: Sequence[Rank]) -> Plan:
         quarter = report.shared_bytes + share.needed_bytes(wanted) + sum(fixed) + request.budget // 4
         with_context = fullest(blocks_for(wanted))
         if with_context <= request.budget:
-            # One whole context comes first. Requests then get a third of the rest, and the cache grows to its quarter.
+            # One whole context comes first, then a third of the rest for requests, then the quarter.
             room -= share.spare_bytes(wanted, (request.budget - with_context) // 3)
             room = max(with_context, min(room, quarter))
         elif ranks[0].offloaded:

@@ -59,7 +59,7 @@ pub fn translate(job: &Job, body: &Value) -> Result<Translated<TextChoice>> {
     let mut requests = Vec::new();
     let prompts = prompts(job, &body["prompt"])?;
     common.check_answers(job, prompts.len())?;
-    job.keep(prompts.len() * settings_bytes(&common.request))?;
+    job.keep(prompts.len() * settings_bytes(job, &common.request))?;
     for prompt in prompts {
         let (ids, text) = match prompt {
             Prompt::Text(text) => {
