@@ -12,7 +12,7 @@ from harness import Server, Stream, completion, in_parallel, process_table, wait
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 TOKENS = "shardline_generated_tokens_total"
-SHARE = 40_000_000
+SHARE = 70_000_000
 # llguidance would take about a gigabyte for it.
 HUNGRY = "a?" * 16_000
 # Folding the case of every character takes milliseconds each time, and next to no memory.
@@ -97,7 +97,7 @@ def test_grammars_that_need_too_much_memory_are_refused_within_the_share(server)
 def test_a_tool_that_is_too_heavy_is_refused_only_if_it_is_strict(server):
     def ask(strict):
         # Each letter has escapes of its own, and no fallback spares a key.
-        letters = "".join(map(chr, range(0x4E00, 0x4E00 + 16_000)))
+        letters = "".join(map(chr, range(0x4E00, 0x4E00 + 20_000)))
         keys = {letters[at : at + 2000]: {} for at in range(0, len(letters), 2000)}
         function = {"name": "f", "parameters": {"properties": keys}, "strict": strict}
         body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8, "tool_choice": "required"}

@@ -74,7 +74,7 @@ struct Holder {
 pub struct Lease {
     account: Account,
     bytes: usize,
-    /// Whether it is for memory that serves all requests, which may be more than one of them may hold.
+    /// Whether it is for memory that serves all requests, which is granted as to an answer that has begun.
     is_common: bool,
 }
 
@@ -261,14 +261,13 @@ impl Lease {
         let (account, bytes) = (self.account.0.id, total - self.bytes);
         let mut ledger = self.account.ledger();
         let Balance { held, is_answering, .. } = *ledger.balance(account);
-        let (needed, limit) = (
-            held.saturating_add(bytes),
-            if is_answering || self.is_common { ledger.capacity } else { ledger.limit() },
-        );
+        let is_new = !is_answering && !self.is_common;
+        let (needed, limit) =
+            (held.saturating_add(bytes), if is_new { ledger.limit() } else { ledger.capacity });
         if needed > limit {
             return Err(Shortage::Never { needed, limit });
         }
-        let rank = Rank { is_new: !is_answering, account, ticket: ledger.next_id() };
+        let rank = Rank { is_new, account, ticket: ledger.next_id() };
         let (sender, verdict) = oneshot::channel();
         ledger.balance(account).waits += 1;
         ledger.waiters.insert(rank, Waiter { bytes, overtakes: 0, verdict: sender });
@@ -308,8 +307,12 @@ impl Drop for Wait {
 
 impl Ledger {
     fn limit(&self) -> usize {
-        let unclaimed = self.capacity.saturating_sub(self.balances[&STANDING].held);
-        (self.capacity / 2).min(unclaimed / 4 * 3)
+        (self.capacity / 2).min(self.unclaimed() / 4 * 3)
+    }
+
+    /// What the standing leases leave for requests.
+    fn unclaimed(&self) -> usize {
+        self.capacity.saturating_sub(self.balances[&STANDING].held)
     }
 
     fn next_id(&mut self) -> u64 {
@@ -335,7 +338,7 @@ impl Ledger {
             let Waiter { bytes, overtakes, .. } = self.waiters[&rank];
             let size = self.balances[&rank.account].held + bytes;
             let is_tiny = size <= self.capacity / 64;
-            let left_free = if rank.is_new { self.capacity / 4 + size / 3 } else { 0 };
+            let left_free = if rank.is_new { self.unclaimed() / 4 + size / 3 } else { 0 };
             if self.used + bytes + left_free <= self.capacity && (is_tiny || !is_barred) {
                 self.decide(rank, Ok(()));
                 for earlier in passed_over.iter().filter(|_| !is_tiny) {
@@ -453,12 +456,12 @@ mod tests {
     #[test]
     fn a_deadlock_spares_a_small_request() {
         let share = Share::new(1000, 8);
-        let [mut oldest, mut middle, mut small] = [330, 330, 10].map(|bytes| taken(&share, bytes));
-        let _standing = taken(&share, 200).into_standing();
-        let (mut first, mut second) = (pin!(oldest.resize(500)), pin!(middle.resize(500)));
-        assert!(first.as_mut().now_or_never().is_none() && second.as_mut().now_or_never().is_none());
-        assert!(pin!(small.resize(150)).now_or_never().is_none());
-        assert_eq!(second.now_or_never(), Some(Err(Shortage::Crowded)));
+        let (mut large, mut small) = ([170; 4].map(|bytes| taken(&share, bytes)), taken(&share, 10));
+        let mut waits = large.each_mut().map(|lease| Box::pin(lease.resize(500)));
+        assert!(waits.iter_mut().all(|wait| wait.now_or_never().is_none()));
+        assert!(small.resize(400).now_or_never().is_none());
+        let verdicts = waits.each_mut().map(|wait| wait.now_or_never());
+        assert_eq!(verdicts, [None, None, None, Some(Err(Shortage::Crowded))]);
     }
 
     #[test]
