@@ -84,7 +84,7 @@ def test_the_server_serves_and_ends_whatever_stderr_is(llama, kind):
     if kind == "stopped terminal":
         # As Ctrl-S does. Loading then has a progress bar to draw.
         termios.tcflow(writer, termios.TCOOFF)
-    with open(reader, "rb") as reading, open(writer, "wb") as stderr:
+    with os.fdopen(reader, "rb") as reading, os.fdopen(writer, "wb") as stderr:
         if kind.startswith("closed"):
             reading.close()
         with serving_with_stderr(llama, stderr) as (process, client):

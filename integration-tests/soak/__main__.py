@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import suppress
+from itertools import accumulate, pairwise
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
@@ -74,7 +75,7 @@ def disturb(server, traffic, faults, kinds, watch, seconds, seed):
 
 
 def soak(model, kinds, seed, seconds=math.inf, offloaded=False):
-    """Inflicts these faults on one server. Returns the counts of those that it survived, and what went wrong."""
+    """Inflicts these faults on one server. Returns the counts of those it survived, and what went wrong."""
     with models.serving(model, offloaded) as (server, budget, temporary):
         fresh = own_megabytes(server.process.pid)
         traffic = Traffic(server, mix.make(Random(seed)), heavy.make(Random(seed)))
@@ -105,13 +106,20 @@ def soak(model, kinds, seed, seconds=math.inf, offloaded=False):
     return faults.counts, problems + ["no burst overloaded the server"] * (not traffic.counts["turned away"])
 
 
+def deal(kinds, names):
+    """The faults for each model."""
+    ends = list(accumulate(models.OFFLOADED_SHARE if name == "offloaded" else 1 for name in names))
+    cuts = [0, *(round(len(kinds) * end / ends[-1]) for end in ends)]
+    return [kinds[start:stop] for start, stop in pairwise(cuts)]
+
+
 def main():
     parser = argparse.ArgumentParser(prog="make soak ARGS=")
     tiny = ", ".join(models.TINY)
     parser.add_argument(
         "--model-id", nargs="+", default=models.TINY, help=f"tiny ones ({tiny}), or any with a chat template"
     )
-    parser.add_argument("--faults", type=int, default=1000, help="in all, shared equally among the models")
+    parser.add_argument("--faults", type=int, default=1000, help="in all, shared among the models")
     parser.add_argument(
         "--kinds", nargs="+", choices=WEIGHTS, default=list(WEIGHTS), metavar="KIND", help="only these faults"
     )
@@ -122,12 +130,9 @@ def main():
     kinds = schedule(Random(given.seed), given.faults, given.kinds)
     with TemporaryDirectory() as folder:
         models.make(folder, set(given.model_id) & set(models.TINY))
-        for index, name in enumerate(given.model_id):
+        for name, own in zip(given.model_id, deal(kinds, given.model_id), strict=True):
             print(f"\n{name}, seed {given.seed}: taking the undisturbed answers, and warming up")
-            model, own = (
-                Path(folder, name) if name in models.TINY else name,
-                kinds[index :: len(given.model_id)],
-            )
+            model = Path(folder, name) if name in models.TINY else name
             counts, problems = soak(model, own, given.seed, given.seconds, offloaded=name == "offloaded")
             survived += counts
             if problems:

@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from harness import Server, injecting, model_flags, run
+from harness import Server, environment, injecting, model_flags, run
 
 TINY = ("dense", "windowed", "recurrent", "offloaded")
+# Steps take the offloaded model several times as long, so it gets only this share of what the others get.
+OFFLOADED_SHARE = 1 / 3
 SHARDS, STEP_TIMEOUT = 2, 2
 MAX_TOKENS, MAX_OPEN, MAX_CHOICES, MAX_FILES = 1024, 48, 16, 512
 REQUEST_MEMORY = 100_000_000
-# What our processes hold at rest differs a little between `check` and `serve`.
-SLACK = 10_000_000
 FLAGS = {
     "--num-shard": SHARDS,
     "--step-timeout": STEP_TIMEOUT,
@@ -30,7 +30,9 @@ FLAGS = {
 
 def make(folder, names):
     """In another process: while this one had torch mapped, the server's PSS would be less than its own."""
-    subprocess.run([sys.executable, "-m", __name__, folder, *names], check=True)
+    subprocess.run(
+        [sys.executable, "-m", __name__, folder, *names], check=True, env=environment({"TQDM_DISABLE": 1})
+    )
 
 
 def _save(folder, name):
@@ -39,11 +41,12 @@ def _save(folder, name):
 
     context = {"max_position_embeddings": 4 * MAX_TOKENS}
     if name == "windowed":
-        families.make("gemma2", folder, **context | {"sliding_window": 32})
+        families.make("mistral", folder, **context | {"sliding_window": 32})
     elif name == "recurrent":
         families.make("qwen3_5", folder, **context)
     elif name == "offloaded":
-        tiny_models.llama(folder, hidden_size=180, intermediate_size=576, num_hidden_layers=8)
+        # Offloading saves nothing with fewer than five layers, since it has four buffers.
+        tiny_models.llama(folder, hidden_size=180, intermediate_size=576, num_hidden_layers=6)
     else:
         tiny_models.llama(folder)
 
@@ -57,14 +60,14 @@ def _plan(model, flags, env=None):
 @contextmanager
 def serving(model, offloaded=False):
     """Yields a server with the least memory and few descriptors, its budget, and its `TMPDIR`."""
-    flags, env = [f"{flag}={value}" for flag, value in FLAGS.items()], {}
+    flags = [f"{flag}={value}" for flag, value in FLAGS.items()]
     plan = _plan(model, flags)
-    budget = plan["total_bytes"] + SLACK
+    budget = plan["total_bytes"]
+    # What is held at rest varies by more than a tiny model weighs, so `serve` is told what `check` measured.
+    unmeasured = _plan(model, flags, injecting(resting_bytes=0))["shared_bytes"]
+    env = injecting(resting_bytes=plan["shared_bytes"] - unmeasured)
     if offloaded:
-        # The tiny model weighs less than the slack, so what is held at rest is fixed at what was measured.
-        unmeasured = _plan(model, flags, injecting(resting_bytes=0))["shared_bytes"]
-        env = injecting(resting_bytes=plan["shared_bytes"] - unmeasured + SLACK)
-        budget -= sum(rank["weight_bytes"] for rank in plan["ranks"]) // 2
+        budget -= sum(rank["weight_bytes"] for rank in plan["ranks"]) // 3
         flags.append("--offload")
     few_files = ["sh", "-c", f'ulimit -n {MAX_FILES} && exec "$@"', "sh"]
     with (
