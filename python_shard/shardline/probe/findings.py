@@ -171,7 +171,9 @@ def _plan(
         host_budget=settings.max_cpu_memory or host.free_bytes() + resting_bytes,
         shared_bytes=resting_bytes + TOKENIZER_BYTES_PER_BYTE * len(findings.text.tokenizer_json),
         request_share=RequestShare(
-            0 if settings.host else settings.max_request_memory or None, settings.max_concurrent_requests
+            0 if settings.host else settings.max_request_memory or None,
+            settings.max_concurrent_requests,
+            model.vocabulary,
         ),
         sequences=settings.max_sequences,
         input_flag=settings.input_flag,

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 BASE_BYTES = 16 << 20
 # As in the launcher's `api/connections.rs`. More connections than these get only spare memory.
 CONNECTION_BYTES, SPARE_CONNECTIONS, MAX_ASSURED_CONNECTIONS = 64 << 10, 64, 1024
+# The process that grammars are forked from, with its smallest tables.
+GRAMMAR_PARENT_BYTES, GRAMMAR_TABLE_BYTES_PER_ID = 7 << 20, 180
 # With this for each token of the context, a request that fills the context fits the share.
 TOKEN_BYTES = 600
 # Left to itself, the share grows to this where the budget allows.
@@ -17,12 +19,14 @@ class RequestShare:
     # `--max-request-memory`, or 0 on a host that takes no requests.
     given: int | None
     concurrent_requests: int
+    vocabulary: int
 
     def needed_bytes(self, context: int) -> int:
         if self.given is not None:
             return self.given
         connections = min(self.concurrent_requests + SPARE_CONNECTIONS, MAX_ASSURED_CONNECTIONS)
-        return BASE_BYTES + connections * CONNECTION_BYTES + context * TOKEN_BYTES
+        grammars = GRAMMAR_PARENT_BYTES + self.vocabulary * GRAMMAR_TABLE_BYTES_PER_ID
+        return BASE_BYTES + grammars + connections * CONNECTION_BYTES + context * TOKEN_BYTES
 
     def spare_bytes(self, context: int, unused: int) -> int:
         """What it takes beyond that, of so many bytes that the budget has left."""
