@@ -54,7 +54,7 @@ def test_records_keep_the_order_and_a_bad_line_stops_nothing(llama, tiny_server,
     ]
     (tmp_path / "in.jsonl").write_bytes(b"\n".join([good[0], b"", *bad, b" \t", *good[1:]]))
     ended = run(*arguments(llama, tmp_path, "--payload-limit", 2000))
-    assert ended.status == 3
+    assert ended.status == 0
     assert "5 of them are errors; the first is for line 3" in ended.last_line
     assert "Generating: 8 of 8" in ended.stderr
 

@@ -25,13 +25,11 @@ use output::Output;
 use record::{Record, Run};
 use std::{collections::BTreeMap, path::PathBuf};
 use tokio::task::JoinSet;
-use tracing::info;
+use tracing::{info, warn};
 
 /// No further line is read while those in flight are this long together. A longer line is answered alone.
 /// They and the backlog take the part of the requests' share that a server keeps for connections.
 const MAX_OPEN_LINE_BYTES: usize = 2 << 20;
-/// The exit status when every request has its record, and some of the records but not all are errors.
-const SOME_ERRORS: u8 = 3;
 
 #[derive(clap::Args)]
 pub struct Files {
@@ -72,9 +70,11 @@ pub async fn generate(settings: Settings, files: Files) -> Result<(), Failure> {
     let cause = format!(
         "`{path}` holds {records} records, and {errors} of them are errors; the first is for line {first}"
     );
-    Err(Failure::new(Name::RequestsFailed, cause)
-        .with_hint("Each of those records has its reason in `error.message`")
-        .with(|facts| facts.status = if errors < records { SOME_ERRORS } else { 1 }))
+    if errors < records {
+        warn!("{cause}");
+        return Ok(());
+    }
+    Err(Failure::new(Name::RequestsFailed, cause).with_hint("Each record has its reason in `error.message`"))
 }
 
 async fn run(mut settings: Settings, batch: &mut Batch) -> Result<(), Failure> {

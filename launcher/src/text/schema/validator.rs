@@ -90,7 +90,12 @@ impl Validator {
             other if other.keyword() == LARGE_PATTERN => "pattern",
             other => other.keyword(),
         };
-        Some(format!("`{keyword}` does not hold at `#{}`", shortened(error.instance_path().as_str())))
+        // This goes to the log, and a key that the schema does not name is the answer's own text.
+        let named = Vec::from_iter(error.evaluation_path().as_str().split('/'));
+        let steps = error.instance_path().as_str().split('/');
+        let is_shown = |step: &str| named.contains(&step) || (step.len() < 5 && step.parse::<u16>().is_ok());
+        let place = Vec::from_iter(steps.map(|step| if is_shown(step) { step } else { "*" })).join("/");
+        Some(format!("`{keyword}` does not hold at `#{}`", shortened(&place)))
     }
 }
 

@@ -282,6 +282,8 @@ fn a_violation_names_the_keyword_and_the_path_but_not_the_value() {
         assert_eq!(schema.violation(text).as_deref(), Some(expected));
     }
     assert_eq!(schema.violation(r#"{"name": "Zoë B"}"#), None);
+    let free = Schema::new(&json!({"additionalProperties": {"uniqueItems": true}}), true).unwrap();
+    assert_eq!(free.violation(r#"{"secret": [1, 1]}"#).unwrap(), "`uniqueItems` does not hold at `#/*`");
 }
 
 #[test]
