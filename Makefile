@@ -39,9 +39,10 @@ lint: .venv/.test-$(TORCH)
 
 # Most of a test's time is one thread importing torch, so two files run side by side.
 test: PYTEST_ARGS = -m 'not slow and not thorough'
+test: CARGO_ARGS = -- --skip ::slow_
 test-full: PYTEST_ARGS = -m 'not thorough'
 test test-full: install lint
-	cargo test --locked
+	cargo test --locked $(CARGO_ARGS)
 	UV='$(UV)' OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS) $(ARGS)
 
 soak: install .venv/.test-$(TORCH)

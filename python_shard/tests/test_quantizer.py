@@ -42,7 +42,7 @@ class Quiet(Console):
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     """With tiny models, waking threads and collecting transformers' objects would take most of the time."""
-    monkeypatch.setattr(job.os, "sched_getaffinity", lambda pid: {0})
+    monkeypatch.setattr(job.host, "cores", lambda: 1)
     monkeypatch.setattr(job.gc, "collect", lambda: 0)
 
 

@@ -131,7 +131,7 @@ fn unwieldy_schemas() -> Vec<(&'static str, Value)> {
 }
 
 #[test]
-fn unwieldy_schemas_compile_and_never_fail_in_mid_answer() {
+fn slow_unwieldy_schemas_compile_and_never_fail_in_mid_answer() {
     on_worker(|| {
         for (label, source) in unwieldy_schemas() {
             let schema = Schema::new(&source, true).unwrap_or_else(|cause| panic!("{label}: {cause}"));

@@ -113,7 +113,7 @@ fn no_fitting_value_is_ruled_out_and_no_answer_gets_stuck() {
 
 /// Skipped unless a collection of published schemas lies beside the checkout.
 #[test]
-fn published_schemas_are_accepted_and_their_answers_are_valid() {
+fn slow_published_schemas_are_accepted_and_their_answers_are_valid() {
     let collection = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/public/schemas");
     let Ok(folders) = fs::read_dir(collection) else { return };
     let mut files: Vec<_> = folders
