@@ -63,7 +63,7 @@ def test_it_measures_our_server(tiny_server):
     assert re.search(r"^between tokens( +[\d.,]+){5}$", table, re.MULTILINE)
     refused = run("bench", "--url", tiny_server.url, "--input-tokens", 2000)
     assert refused.status == 1
-    assert re.match(r"Error: BenchmarkFailed: .*answered 422.*may have at most 1500", refused.last_line)
+    assert re.match(r"Error: BenchmarkFailed: .*answered 400.*may have at most 1500", refused.last_line)
 
 
 @pytest.mark.parametrize("pace", [("--concurrency", 4), ("--rate", 1000)])

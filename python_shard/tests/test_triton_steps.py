@@ -21,7 +21,7 @@ from shardline.ops.triton import queue as queue_module
 from shardline.ops.triton.card import Card
 from shardline.probe.devices import graph_batches
 from shardline.proto.shard_pb2 import Admission, Blocks, Entry, InfoResponse, Sampling, Step
-from shardline.service import ShardService
+from shardline.service import Arrival, ShardService
 from shardline.weights.plan import ShardPlan
 from shardline.weights.quantized import Coding
 
@@ -262,7 +262,7 @@ def test_the_service_begins_a_step_while_the_last_is_unfinished_and_ends_on_a_la
     class Late:
         most_unfinished = 2
 
-        def begin(self, step, may_admit):
+        def begin(self, step, may_admit, wait_for_masks):
             begun.append(step.number)
             if step.number == 2:
                 second_has_begun.set()
@@ -277,7 +277,7 @@ def test_the_service_begins_a_step_while_the_last_is_unfinished_and_ends_on_a_la
 
     service, replies = ShardService(InfoResponse(), lambda _: Late()), SimpleQueue()
     service._blocks = [1]
-    service._arrived = {number: (Step(number=number), True, replies) for number in (1, 2, 3)}
+    service._arrived = {number: Arrival(Step(number=number), True, replies, {}) for number in (1, 2, 3)}
     with pytest.raises(RuntimeError, match="the card has failed"):
         service.run()
     assert replies.get() == 2
