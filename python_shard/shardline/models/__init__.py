@@ -60,6 +60,16 @@ FAMILIES: dict[str, Callable[[Config, Checkpoint], Decoder]] = {
     "deepseek_v2": deepseek.build_v2,
     "deepseek_v3": deepseek.build_v3,
 }
+# The makers' own code, which these families were published with and which ours compute. Their model cards, and
+# so most command lines for them, have `--trust-remote-code`.
+MAKERS_CLASSES = {
+    "RefinedWeb": "modelling_RW.RWForCausalLM",
+    "RefinedWebModel": "modelling_RW.RWForCausalLM",
+    "falcon": "modeling_falcon.FalconForCausalLM",
+    "phi3": "modeling_phi3.Phi3ForCausalLM",
+    "deepseek_v2": "modeling_deepseek.DeepseekV2ForCausalLM",
+    "deepseek_v3": "modeling_deepseek.DeepseekV3ForCausalLM",
+}
 # Those of the 7B models, which LLaVA's `text_config` leaves out.
 SEVEN_B = {"hidden_size": 4096, "num_attention_heads": 32, "num_hidden_layers": 32, "vocab_size": 32_000}
 OMITTED_SIZES = {
@@ -131,7 +141,8 @@ class Recipe:
         """The repository's class, if transformers would run that: it does for a known `model_type` too."""
         classes = self.config.get("auto_map") if self.trust_remote_code else None
         name = classes.get("AutoModelForCausalLM") if isinstance(classes, dict) else None
-        if not isinstance(name, str):
+        makers_class = MAKERS_CLASSES.get(str(self.config.get("model_type")))
+        if not isinstance(name, str) or name.rpartition("--")[2] == makers_class:
             return None
         # Exports often keep the key and leave the code behind. `repository--module.Class` lies elsewhere.
         return name if "--" in name or pinned.exists(self.folder / f"{name.partition('.')[0]}.py") else None
