@@ -31,7 +31,7 @@ tokenizer = cache(transformers.AutoTokenizer.from_pretrained)
         pytest.param(SMOL, 3, "auto", marks=pytest.mark.slow),
         pytest.param(SMOL, 2, "gloo", marks=pytest.mark.slow),
         pytest.param(GPT2, 1, "auto", marks=pytest.mark.slow),
-        (GPT2, 5, "auto"),
+        pytest.param(GPT2, 5, "auto", marks=pytest.mark.slow),
     ],
 )
 def test_float32_matches_transformers(model, shards, collective):

@@ -106,7 +106,7 @@ def test_every_layout_where_cuts_fall_inside_groups(dense, tmp_path, name, warni
     ("family", "layout"),
     [
         ("deepseek_v3", "fp8-blocks"),
-        ("deepseek_v2-lite", "nf4"),
+        pytest.param("deepseek_v2-lite", "nf4", marks=pytest.mark.slow),
         ("deepseek_v2", "nvfp4"),
         ("qwen3_5_moe", "modelopt-nvfp4"),
         ("gemma4", "mxfp4"),

@@ -313,6 +313,22 @@ def test_resuming_needs_the_same_inputs_and_sound_files(llama, tmp_path, monkeyp
         quantize(llama, out)
 
 
+def test_a_run_that_began_with_the_stored_tokenizer_goes_on_with_its_ids(llama, tmp_path, monkeypatch):
+    """Version 0.1 passed over the tokens that only `tokenizer_config.json` adds."""
+    model, out = shutil.copytree(llama, tmp_path / "model"), tmp_path / "out"
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        interrupt(patch, 3)
+        quantize(model, out)
+    whole = quantize(model, tmp_path / "whole")
+    edit_json(
+        model / "tokenizer_config.json", added_tokens_decoder={"258": {"content": " the", "special": False}}
+    )
+    assert quantize(model, tmp_path / "afresh")["inputs"] != whole["inputs"]
+    assert quantize(model, out)["inputs"] == whole["inputs"]
+    ours, expected = tensors_of(out), tensors_of(tmp_path / "whole")
+    assert all(torch.equal(ours[name], expected[name]) for name in expected)
+
+
 def test_what_cannot_be_done_is_refused_before_anything_is_written(llama, tmp_path, monkeypatch):
     before, out = contents(llama), tmp_path / "out"
     with pytest.raises(Problem, match="holds files that `shardline quantize` did not write"):

@@ -60,8 +60,8 @@ FAMILIES: dict[str, Callable[[Config, Checkpoint], Decoder]] = {
     "deepseek_v2": deepseek.build_v2,
     "deepseek_v3": deepseek.build_v3,
 }
-# The makers' own code, which these families were published with and which ours compute. Their model cards, and
-# so most command lines for them, have `--trust-remote-code`.
+# The makers' own code, which these families were published with and which ours compute. Their model cards,
+# and so most command lines for them, have `--trust-remote-code`.
 MAKERS_CLASSES = {
     "RefinedWeb": "modelling_RW.RWForCausalLM",
     "RefinedWebModel": "modelling_RW.RWForCausalLM",

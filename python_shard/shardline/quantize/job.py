@@ -1,5 +1,6 @@
 """One run, from checking the source to scoring the result."""
 
+import copy
 import gc
 import hashlib
 import json
@@ -48,6 +49,10 @@ class Refused(Exception):
         self.problems = problems
 
 
+def _digest(samples: Samples) -> str:
+    return hashlib.sha256(torch.cat([samples.calibration, samples.held_out]).numpy().tobytes()).hexdigest()
+
+
 class Job:
     def __init__(self, options: Options, console: Console) -> None:
         self._options, self._console = options, console
@@ -77,7 +82,7 @@ class Job:
             length = outline.model.context
         samples = None
         if options.calibration:
-            samples = read_samples(Path(options.calibration).expanduser(), vocabulary, count, length)
+            samples = self._read_samples(Path(options.calibration), findings, vocabulary, count, length)
             count, length = samples.calibration.shape
         needs = Needs.of(outline, options.method, count, length, self._device)
         folder.drop_leftovers()
@@ -139,6 +144,20 @@ class Job:
                 download.fetch_weights(self._source, self._console.transfer)
         return companions_of(files, Path(findings.text.tokenizer_path) if self._options.tokenizer else None)
 
+    def _read_samples(
+        self, path: Path, findings: control.Findings, vocabulary: Vocabulary, count: int, length: int
+    ) -> Samples:
+        """A run of an earlier release took `tokenizer.json` as it is stored, and goes on with those ids."""
+        samples = read_samples(path.expanduser(), vocabulary, count, length)
+        begun = self._folder.state.get("inputs", {}).get("calibration text")
+        stored = Path(findings.text.tokenizer_path)
+        if begun in (None, _digest(samples)) or stored.suffix != ".json" or not stored.is_file():
+            return samples
+        text = copy.copy(findings.text)
+        text.tokenizer_json = stored.read_text(encoding="utf-8-sig")
+        earlier = read_samples(path.expanduser(), Vocabulary(text, findings.vocabulary), count, length)
+        return earlier if _digest(earlier) == begun else samples
+
     def _inputs(self, outline: Outline, samples: Samples | None, count: int, length: int) -> dict[str, Any]:
         """By content, so that a run can continue on another machine or from another path."""
         options, scheme, weights = self._options, outline.form.scheme, hashlib.sha256()
@@ -147,7 +166,6 @@ class Job:
         for path in paths:
             weights.update(digest_of(path).encode())
             advance(path.stat().st_size)
-        text = samples and torch.cat([samples.calibration, samples.held_out]).numpy().tobytes()
         return {
             "method": options.method,
             "bits": scheme.bits,
@@ -157,7 +175,7 @@ class Job:
             "damping": self._damping(),
             "sample length": length,
             "sample count": count,
-            "calibration text": hashlib.sha256(text).hexdigest() if text else "the model's own",
+            "calibration text": _digest(samples) if samples else "the model's own",
             "source config": hashlib.sha256(
                 json.dumps(outline.recipe.config, sort_keys=True).encode()
             ).hexdigest(),
