@@ -68,6 +68,6 @@ if __name__ == "__main__":
         assert asyncio.run(answers_of(AsyncClient(url, **settings))) == {
             check_answers(Client(url, **settings))
         }
-        assert_raises(errors.ValidationError, Client(url, **settings), stop_sequences=list("abcde"))
+        assert_raises(errors.ValidationError, Client(url, **settings), stop_sequences=["a"] * 257)
         assert_raises(errors.ValidationError, Client(url, **settings), watermark=True)
         assert_raises(errors.UnknownError, Client(url))

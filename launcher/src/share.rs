@@ -20,8 +20,8 @@ use tokio::sync::oneshot;
 
 /// The account of memory that belongs to no request, and that nobody can wait for.
 const STANDING: u64 = 0;
-/// A request that has been overtaken so often holds up all later ones, unless they are tiny.
-const MAX_OVERTAKES: usize = 256;
+/// A request that has been overtaken so often leaves less free, and holds up all later ones but the tiny.
+const MAX_OVERTAKES: usize = 128;
 /// An answer that waits keeps its KV blocks, which the holders of the memory may in turn be waiting for.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(30);
 
@@ -96,6 +96,8 @@ struct Balance {
     /// The part of `held` that no lease stands for, and that is given back when the account closes.
     kept: usize,
     waits: usize,
+    /// How often later requests went ahead while it waited, over all its waits.
+    overtakes: usize,
     is_answering: bool,
 }
 
@@ -109,7 +111,6 @@ struct Rank {
 
 struct Waiter {
     bytes: usize,
-    overtakes: usize,
     verdict: oneshot::Sender<Result<(), Shortage>>,
 }
 
@@ -270,7 +271,7 @@ impl Lease {
         let rank = Rank { is_new, account, ticket: ledger.next_id() };
         let (sender, verdict) = oneshot::channel();
         ledger.balance(account).waits += 1;
-        ledger.waiters.insert(rank, Waiter { bytes, overtakes: 0, verdict: sender });
+        ledger.waiters.insert(rank, Waiter { bytes, verdict: sender });
         ledger.settle();
         if rank.is_new && ledger.waiters.len() > ledger.max_waiters && ledger.waiters.contains_key(&rank) {
             ledger.decide(rank, Err(Shortage::Crowded));
@@ -333,20 +334,21 @@ impl Ledger {
 
     /// Grants what fits, and breaks a deadlock.
     fn settle(&mut self) {
-        let (mut passed_over, mut is_barred) = (Vec::new(), false);
+        let (mut passed_over, mut is_barred) = (Vec::<Rank>::new(), false);
         for rank in Vec::from_iter(self.waiters.keys().copied()) {
-            let Waiter { bytes, overtakes, .. } = self.waiters[&rank];
-            let size = self.balances[&rank.account].held + bytes;
+            let (bytes, balance) = (self.waiters[&rank].bytes, &self.balances[&rank.account]);
+            let (size, is_overdue) = (balance.held + bytes, balance.overtakes >= MAX_OVERTAKES);
+            let for_smaller = size / if is_overdue { 16 } else { 3 };
+            let left_free = if rank.is_new { self.unclaimed() / 4 + for_smaller } else { 0 };
             let is_tiny = size <= self.capacity / 64;
-            let left_free = if rank.is_new { self.unclaimed() / 4 + size / 3 } else { 0 };
             if self.used + bytes + left_free <= self.capacity && (is_tiny || !is_barred) {
                 self.decide(rank, Ok(()));
-                for earlier in passed_over.iter().filter(|_| !is_tiny) {
-                    self.waiters.entry(*earlier).and_modify(|waiter| waiter.overtakes += 1);
+                for earlier in &passed_over {
+                    self.balance(earlier.account).overtakes += 1;
                 }
             } else {
                 passed_over.push(rank);
-                is_barred |= overtakes >= MAX_OVERTAKES;
+                is_barred |= is_overdue;
             }
         }
         let Some(&last) = passed_over.last() else { return };
@@ -415,18 +417,24 @@ mod tests {
     }
 
     #[test]
-    fn a_request_is_not_overtaken_for_ever() {
-        let share = Share::new(1000, 8);
-        let (mut running, account) = (taken(&share, 100), share.open());
-        let mut large = pin!(account.take(500));
-        assert!(large.as_mut().now_or_never().is_none());
-        let mut overtakes = 0;
-        while let Some(next) = share.open().take(100).now_or_never() {
-            (running, overtakes) = (next.unwrap(), overtakes + 1);
+    fn a_request_that_grows_in_steps_is_not_overtaken_for_ever() {
+        for other_bytes in [10, 100] {
+            let share = Share::new(1000, 8);
+            let _steady = taken(&share, 150);
+            let mut large = share.open().lease();
+            let mut growing = pin!(async {
+                for bytes in [470, 480, 490, 500] {
+                    large.resize(bytes).await.unwrap();
+                }
+            });
+            let mut overtakes = 0;
+            while growing.as_mut().now_or_never().is_none() {
+                drop(taken(&share, other_bytes));
+                overtakes += 1;
+                assert!(overtakes <= MAX_OVERTAKES);
+            }
+            assert_eq!(overtakes, MAX_OVERTAKES);
         }
-        assert_eq!(overtakes, MAX_OVERTAKES);
-        drop((taken(&share, 10), running));
-        assert!(large.now_or_never().unwrap().is_ok());
     }
 
     #[tokio::test]

@@ -27,8 +27,9 @@ const USUAL_BYTES: usize = 1 << 20;
 const USUAL_BYTES_PER_BYTE: usize = 100;
 /// The memory that parsed JSON takes for each of its bytes.
 const PARSED_BYTES_PER_BYTE: usize = 16;
-/// So often in a row may a process die, or be unavailable, over one question.
+/// So often in a row may a process be unavailable, or die, over one question.
 const MAX_LOSSES: u32 = 4;
+const MAX_DEATHS: u32 = 16;
 const LOSS_BACKOFF: Duration = Duration::from_millis(50);
 /// A process that has made so many masks may just have a lexer that is full of old states.
 const SEASONED_MASKS: usize = 32;
@@ -201,9 +202,10 @@ impl Session {
     async fn replace_process(&mut self, stop: Stop, losses: &mut u32) -> Result<(), Stop> {
         let is_seasoned = self.masks >= SEASONED_MASKS;
         self.end_process().await;
+        let max_losses = if matches!(stop, Stop::Died) { MAX_DEATHS } else { MAX_LOSSES };
         match stop {
-            Stop::Died | Stop::Unavailable(_) if *losses < MAX_LOSSES => {
-                tokio::time::sleep(LOSS_BACKOFF * losses.pow(2)).await;
+            Stop::Died | Stop::Unavailable(_) if *losses < max_losses => {
+                tokio::time::sleep(LOSS_BACKOFF * (*losses).min(3).pow(2)).await;
                 *losses += 1;
                 Ok(())
             }
