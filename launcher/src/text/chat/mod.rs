@@ -156,6 +156,12 @@ impl Chat {
         self.guard(&mut messages, &mut tools, &mut options);
         let renderer = self.renderer(!tools.is_empty());
         renderer.efforts.ask(options.effort, options.thinks, &mut options.variables);
+        if tools.is_empty()
+            && options.ending == Ending::NewTurn
+            && !renderer.abilities.for_request(false).results
+        {
+            tool_prompt::ask_for_answer(&mut messages);
+        }
         let with_own_list = |mut messages| {
             tool_prompt::introduce(&mut messages, &tools, options.tool_prompt.as_deref(), &renderer.format);
             renderer.render(messages, &[], &options)
