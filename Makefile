@@ -46,16 +46,16 @@ test test-full: install lint
 	UV='$(UV)' OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS) $(ARGS)
 
 soak: install .venv/.test-$(TORCH)
-	PYTHONPATH=integration-tests:benchmarks $(BIN)/python -m soak $(if $(filter-out file,$(origin MODEL)),--model-id '$(MODEL)') $(ARGS)
+	PYTHONPATH=integration-tests $(BIN)/python -m soak $(if $(filter-out file,$(origin MODEL)),--model-id '$(MODEL)') $(ARGS)
 
 bench: install .venv/.test-$(TORCH)
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 	$(BIN)/python benchmarks/steps.py
 	$(BIN)/python benchmarks/scale.py
-	$(BIN)/python benchmarks/newest_families.py
+	$(BIN)/python benchmarks/hybrid_families.py
 	$(BIN)/python benchmarks/promises.py
 	$(BIN)/python benchmarks/request_costs.py
-	$(BIN)/python benchmarks/shortcuts.py
+	$(BIN)/python benchmarks/caching_and_speculation.py
 	$(BIN)/python benchmarks/fairness.py
 	$(BIN)/python benchmarks/quantized.py
 	$(BIN)/python benchmarks/offload.py
@@ -100,8 +100,10 @@ toolchain:
 	$(UV_INSTALL) --requirement pyproject.toml --group build
 	touch $@
 
+# Tests, benchmarks and scripts all import the helpers in `testing/`.
 .venv/.test-$(TORCH): .venv/.runtime-$(TORCH)
 	$(UV_INSTALL) --group test
+	echo '$(CURDIR)/testing' > "$$(echo .venv/lib/python3*/site-packages)/shardline-testing.pth"
 	touch $@
 
 # Tests run against the installed wheel, as users do.

@@ -9,9 +9,9 @@ from functools import partial
 import torch
 
 from serving import cpu_name
-from shardline.ops.native import isa
-from shardline.ops.native.library import Machine
-from shardline.ops.native.store import zero_pages
+from shardline.backends.native import self_test as isa
+from shardline.backends.native.library import Machine
+from shardline.backends.native.store import zero_pages
 
 READ_BYTES = 1 << 30
 

@@ -36,7 +36,7 @@ class Arithmetic:
         )
         return Arithmetic(2 * hidden * every, 2 * hidden * last, queries, 4 * keys)
 
-    def products(self, count: int) -> int:
+    def matmuls(self, count: int) -> int:
         return count * self.every_token + self.last_token
 
     def attention(self, start: int, count: int) -> float:

@@ -29,7 +29,7 @@ def main() -> None:
             for count, rounds in ((16, ROUNDS), (160, 1))
         )
     work = Arithmetic.of(model)
-    short, long = (work.products(length) + work.attention(0, length) for length in (SHORT, LONG))
+    short, long = (work.matmuls(length) + work.attention(0, length) for length in (SHORT, LONG))
     slower = statistics.median(times[LONG]) / statistics.median(times[SHORT])
     grown, cached = (held[LONG] - held[SHORT]) / 1e6, (LONG - SHORT) * work.cache_bytes / 1e6
     rows = [

@@ -81,7 +81,7 @@ def fastest_possible(model: Arithmetic, bits: int, weight_bytes: int, limits: Li
     """As `Result.speed` counts. Below 16 bits, products run at the 8-bit peak."""
 
     def step(sequences: int, start: int, count: int) -> float:
-        computing = sequences * model.products(count) / limits.peak(bits < 16)
+        computing = sequences * model.matmuls(count) / limits.peak(bits < 16)
         computing += sequences * model.attention(start, count) / limits.peak(False)
         return max(computing, weight_bytes / limits.bandwidth)
 

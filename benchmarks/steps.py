@@ -12,13 +12,13 @@ import torch
 
 from limits import Limits
 from serving import serving, smol_folder
-from shardline import shard
-from shardline.ops.collective import Alone
-from shardline.ops.interface import BLOCK_TOKENS, Capacity, StepInputs
-from shardline.ops.native.backend import NativeBackend
-from shardline.ops.trace import Trace
+from shardline.backends.native.backend import NativeBackend
+from shardline.distributed.collectives import Alone
+from shardline.graph.interface import BLOCK_TOKENS, Capacity, StepInputs
+from shardline.graph.trace import Trace
 from shardline.problems import Problems
 from shardline.proto import control_pb2 as control
+from shardline.shard import start as shard
 from tables import table
 from workloads import over_http, single
 
@@ -34,7 +34,7 @@ class Bare:
         deployment = control.Deployment(
             config_folder=str(folder), weights_path=str(folder), quantize=quantize
         )
-        model, checkpoint = shard.read_recipe(deployment, Problems()).build(Alone.plan, Problems())
+        model, checkpoint = shard.open_loader(deployment, Problems()).build(Alone.plan, Problems())
         self._backend = NativeBackend(limits.machine, torch.bfloat16, Alone())
         self._backend.load(checkpoint.weights, lambda count: None)
         self._inputs = StepInputs(Capacity(512, 16, 1024), Trace(model, 1).groups)

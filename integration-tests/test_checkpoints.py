@@ -65,7 +65,7 @@ def test_a_family_matches_transformers(tmp_path, name, shards):
         assert [choice["token_ids"][0] for (choice,) in neighbour.choices()] == Reference(model).greedy(
             PROMPT[::-1], 30
         )
-        expected = {"native", "transformers"} if name in families.HOSTED else {"native"}
+        expected = {"native", "transformers"} if name in families.ON_TRANSFORMERS else {"native"}
         assert set(server.status()["kernels"].values()) == expected
 
 

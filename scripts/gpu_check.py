@@ -58,7 +58,7 @@ def unpack(wheels: Sequence[Path], site: Path, device: str) -> dict[str, str]:
             archive.extractall(site)
     (binary,) = site.glob("shardline-*.data/scripts/shardline")
     binary.chmod(0o755)
-    paths = [str(site), str(ROOT / SERVED), os.environ.get("PYTHONPATH")]
+    paths = [str(site), str(ROOT / "testing"), os.environ.get("PYTHONPATH")]
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "PYTHONUNBUFFERED": "1",
@@ -163,7 +163,8 @@ def main() -> int | str:
         return "There is no `gpu-bundle/`: run `make gpu-bundle` where there is a network, and copy it here."
     import torch
 
-    workers, cards = len(os.sched_getaffinity(0)), "Triton's interpreter, and no GPU"
+    workers = len(os.sched_getaffinity(0))
+    cards = "Triton's interpreter, and no GPU"
     if arguments.device == "cuda":
         if not torch.cuda.is_available():
             return (
@@ -172,10 +173,8 @@ def main() -> int | str:
         found = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
         if found[0].major < 8:
             return f"Triton's kernels need a card of sm_80 or later, and this is a {found[0].name}."
-        workers, cards = (
-            max(1, min(workers, found[0].total_memory // WORKER_BYTES)),
-            " and ".join(card.name for card in found),
-        )
+        workers = max(1, min(workers, found[0].total_memory // WORKER_BYTES))
+        cards = " and ".join(card.name for card in found)
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "triton", "transformers"))
     machine = f"{time.strftime('%Y-%m-%d')}, on {cards}, with Python {platform.python_version()}, {versions}."
     print(machine, flush=True)

@@ -20,15 +20,21 @@ from typing import Any
 
 os.environ["TRITON_INTERPRET"] = "0"
 ROOT = Path(__file__).resolve().parents[1]
-sys.path += [str(ROOT / "python_shard/tests")]
+sys.path += [str(ROOT / "testing")]
 
 import torch
 import triton
-from in_memory import Drawn, Weights, attention, recurrence, run_steps
 from triton.backends.compiler import GPUTarget
 
-from shardline.ops.collective import Alone
-from shardline.ops.interface import (
+from in_memory import Drawn, Weights, attention, recurrence, run_steps
+from shardline.backends.triton import kernels
+from shardline.backends.triton.backend import TritonBackend
+from shardline.backends.triton.card import SHARED_BYTES, Card
+from shardline.backends.triton.drawing import Drawing
+from shardline.backends.triton.inputs import recall_tokens
+from shardline.backends.triton.queue import Queue
+from shardline.distributed.collectives import Alone
+from shardline.graph.interface import (
     RECURRENT,
     Alibi,
     Clamped,
@@ -39,19 +45,13 @@ from shardline.ops.interface import (
     Routing,
     Scoring,
 )
-from shardline.ops.triton import kernels
-from shardline.ops.triton.backend import TritonBackend
-from shardline.ops.triton.card import SHARED_BYTES, Card
-from shardline.ops.triton.drawing import Drawing
-from shardline.ops.triton.inputs import recall_tokens
-from shardline.ops.triton.queue import Queue
 from shardline.weights.handles import Matrix
-from shardline.weights.plan import ShardPlan
-from shardline.weights.quantized import Coding, Meaning
+from shardline.weights.quantized import CodeType, Coding
+from shardline.weights.sharding import ShardPlan
 
-MULTIPLYING = ("product", "product_by_head", "attend")
-INT4, FP8 = Coding(4, None), Coding(8, 0, Meaning.FP8)
-NF4 = Coding(4, 0, Meaning.TABLE, tuple(range(16)))
+MULTIPLYING = ("product", "matmul_by_head", "attend")
+INT4, FP8 = Coding(4, None), Coding(8, 0, CodeType.FP8)
+NF4 = Coding(4, 0, CodeType.TABLE, tuple(range(16)))
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,8 @@ def stored(weights: Any, outputs: int, coding: Coding | None, size: int = 128, i
 
 def product(coding: Coding | None, size: int = 128, rows: Sequence[int] = (1, 32, 64, 300)) -> Case:
     def case(weights: Any) -> Any:
-        matrix, bias = stored(weights, 512, coding, size), weights.vector(512) if size == 32 else None
+        matrix = stored(weights, 512, coding, size)
+        bias = weights.vector(512) if size == 32 else None
         return lambda ops: ops.linear(ops.embed(matrix, 0, "token"), matrix, bias), [
             [count] for count in rows
         ]
@@ -141,11 +142,10 @@ def mixture(coding: Coding | None, routing: Routing, count: int, size: int = 128
     def case(weights: Any) -> Any:
         table = weights.matrix(8, 512)
         weights.all.append(router := Matrix(weights.matrix(count, 512).slices, count, 512, exact=True))
-        ups, downs = stored(weights, 256, coding, size), stored(weights, 512, coding, size, 128)
-        experts, bias = (
-            Experts(0, [ups] * 8, [downs] * 8, "silu"),
-            weights.vector(count) if routing.sigmoid else None,
-        )
+        ups = stored(weights, 256, coding, size)
+        downs = stored(weights, 512, coding, size, 128)
+        experts = Experts(0, [ups] * 8, [downs] * 8, "silu")
+        bias = weights.vector(count) if routing.sigmoid else None
 
         def hidden(ops: Any) -> Any:
             x = ops.embed(table, 0, "token")
@@ -163,8 +163,11 @@ def attending(heads: int, kv_heads: int, key_dim: int, value_dim: int, **options
 
 def block(weights: Any) -> Any:
     """Llama's, without its products."""
-    table, norm, head_norm = weights.matrix(8, 6144), weights.vector(4096), weights.vector(128)
-    rotary, cache = Rotary(lambda _: torch.ones(64)), LayerCache(8, 128, 128)
+    table = weights.matrix(8, 6144)
+    norm = weights.vector(4096)
+    head_norm = weights.vector(128)
+    rotary = Rotary(lambda _: torch.ones(64))
+    cache = LayerCache(8, 128, 128)
 
     def hidden(ops: Any) -> Any:
         q, k, v = ops.columns(ops.embed(table, 0, "token"), [4096, 1024, 1024])
@@ -209,8 +212,8 @@ CASES: dict[str, Case] = {
     "experts-dense": mixture(None, Routing(2, True), 8),
     "experts-int4-act-order": mixture(INT4, Routing(2, False, False, 8, 3), 160, 100),
     "experts-fp8": mixture(FP8, Routing(8, True, True, 8, 4, 2), 256),
-    "nvfp4": product(Coding(4, 0, Meaning.NVFP4)),
-    "experts-mxfp4": mixture(Coding(4, 0, Meaning.MXFP4), Routing(4, True), 32),
+    "nvfp4": product(Coding(4, 0, CodeType.NVFP4)),
+    "experts-mxfp4": mixture(Coding(4, 0, CodeType.MXFP4), Routing(4, True), 32),
     "attention-fp8-cache": attending(32, 8, 128, 128, kept_as=torch.float8_e4m3fn),
     "attention-sinks": lambda weights: attending(64, 8, 64, 64, sinks=weights.vector(64))(weights),
     "recurrent": lambda weights: (recurrence(weights, ShardPlan(0, 1).heads(32, 16), 128, 128), [[1, 40]]),
@@ -232,7 +235,8 @@ def compile_sampling(queue: CompilingQueue) -> None:
     integers = torch.zeros(16, dtype=torch.int32)
     recall_tokens(queue, integers, integers)
     for vocabulary in (50257, 128256):
-        drawing, logits = Drawing(queue, vocabulary, integers), torch.zeros(1, vocabulary)
+        drawing = Drawing(queue, vocabulary, integers)
+        logits = torch.zeros(1, vocabulary)
         drawing.adjust(logits, integers, integers.numpy())
         drawing.draw(logits, integers)
 
@@ -240,7 +244,8 @@ def compile_sampling(queue: CompilingQueue) -> None:
 def compile_case(name: str, queue: CompilingQueue, dtype: torch.dtype) -> None:
     if name == SAMPLING:
         return compile_sampling(queue)
-    weights, backend = Weights(), TritonBackend(queue, dtype, Alone())
+    weights = Weights()
+    backend = TritonBackend(queue, dtype, Alone())
     hidden, steps = CASES[name](weights)
     backend.load(weights.all, lambda _: None)
     sequences = [[0] * sum(counts) for counts in zip(*steps, strict=True)]

@@ -27,9 +27,9 @@ import transformers
 from safetensors.torch import save_file
 
 from harness import Server, completion, in_parallel
-from shardline.ops.triton.matrices import Kind, Part
-from shardline.ops.triton.products import Products
-from shardline.ops.triton.queue import queue_for
+from shardline.backends.triton.matmuls import Matmuls
+from shardline.backends.triton.matrices import Kind, Part
+from shardline.backends.triton.queue import queue_for
 from shardline.weights.packed import PANEL
 from shardline.weights.quantized import Coding
 
@@ -94,8 +94,11 @@ def words(*shape: int) -> torch.Tensor:
 
 def limits() -> tuple[float, float]:
     """Bytes read and written in a second of copying, and operations in a second of multiplying."""
-    source, side = noise(1 << (30 if ON_GPU else 16)), 8192 if ON_GPU else 64
-    copy, a, b = torch.empty_like(source), noise(side, side), noise(side, side)
+    source = noise(1 << (30 if ON_GPU else 16))
+    side = 8192 if ON_GPU else 64
+    copy = torch.empty_like(source)
+    a = noise(side, side)
+    b = noise(side, side)
     copying = seconds(lambda: [copy.copy_(source) for _ in range(10)]) / 10
     multiplying = seconds(lambda: [a @ b for _ in range(10)]) / 10
     return 2 * source.nbytes / copying, 2 * side**3 / multiplying
@@ -104,21 +107,24 @@ def limits() -> tuple[float, float]:
 def product_rows() -> Iterator[str]:
     """One row through each of the model's products, as a graph, over more weights than the card caches."""
     queue = queue_for(DEVICE)
-    products = Products(queue, torch.bfloat16)
+    matmuls = Matmuls(queue, torch.bfloat16)
 
     def rate(multiply: Callable[[Part], object], parts: list[Part]) -> str:
         ((replay, _),) = queue.record([lambda: [multiply(part) for part in parts]])
         return f"{sum(part.weights.nbytes for part in parts) / seconds(replay) / 1e9:.0f}"
 
     def row(name: str, outputs: int, inputs: int) -> str:
-        x, out, runs = noise(1, inputs), noise(1, outputs), inputs // GROUP
-        lines, copies = runs * (GROUP // 8 + 1), max(1, DENSE_BYTES // 8 // (outputs * inputs))
+        x = noise(1, inputs)
+        out = noise(1, outputs)
+        runs = inputs // GROUP
+        lines = runs * (GROUP // 8 + 1)
+        copies = max(1, DENSE_BYTES // 8 // (outputs * inputs))
         dense = [
             Part(Kind(0, outputs, inputs, torch.bfloat16), noise(outputs, inputs)) for _ in range(copies)
         ]
         kind = Kind(0, outputs, inputs, torch.int32, Coding(4, 8), GROUP, quads=queue.card.deals_quads)
         packed = [Part(kind, words(outputs // PANEL, lines, PANEL), runs, lines) for _ in range(copies)]
-        ours = partial(products.linear, out, x, bias=None)
+        ours = partial(matmuls.linear, out, x, bias=None)
         theirs = rate(lambda part: queue.call(torch.mm, x, part.weights.T, out=out), dense)
         return f"| {name} | {theirs} | {rate(ours, dense)} | {rate(ours, packed)} |"
 
@@ -132,7 +138,8 @@ def write_checkpoints(model: Any, dense: Path, packed: Path) -> None:
         if not name.endswith("_proj.weight"):
             tensors[name] = weight.cpu()
             continue
-        module, (outputs, inputs) = name.removesuffix(".weight"), weight.shape
+        module = name.removesuffix(".weight")
+        (outputs, inputs) = weight.shape
         tensors[f"{module}.qweight"] = words(inputs // 8, outputs).cpu()
         tensors[f"{module}.qzeros"] = torch.full(
             (inputs // GROUP, outputs // 8), 0x77777777, dtype=torch.int32
@@ -228,7 +235,8 @@ def serve(model: Path, say: Callable[[str], None]) -> tuple[Speeds, torch.Tensor
         started = time.monotonic() - began
         found = speeds(partial(generate_on, server))
         scored = server.complete(SCORED, 0, echo=True)["logprobs"]["token_logprobs"][1:]
-        held, blocks = before - free_bytes(), server.status()["kv_blocks"]["total"]
+        held = before - free_bytes()
+        blocks = server.status()["kv_blocks"]["total"]
         tested = server.wait_for_log(r"against the reference in (\S+ s)")[1]
     say(
         f"- The {model.name} server started in {started:.0f} s, with {tested} for its kernels. "
@@ -259,7 +267,8 @@ def main(report: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
         dense, packed = Path(folder, "bfloat16"), Path(folder, "4-bit")
         theirs, their_logprobs, exact = with_transformers(dense, packed)
-        (ours, our_logprobs), (ours_packed, _) = serve(dense, say), serve(packed, say)
+        (ours, our_logprobs) = serve(dense, say)
+        (ours_packed, _) = serve(packed, say)
 
     columns = f"One stream, tok/s | {PROMPT} tokens to the first, ms | {STREAMS} streams, tok/s"
     say("", f"| | {columns} |", "|---|---|---|---|")

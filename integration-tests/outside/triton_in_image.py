@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from shardline.probe.triton_host import triton_problems
+from shardline.backends.triton.host import triton_problems
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 //! Why the launcher ends, and how it says so.
 
-use crate::logging;
+use crate::observe::logs;
 use serde::Serialize;
 use std::{io::Write, ops::Deref, process::ExitCode};
 
@@ -58,7 +58,7 @@ impl Failure {
     pub fn new(name: Name, cause: impl AsRef<str>) -> Self {
         Self(Box::new(Facts {
             name,
-            cause: logging::one_line(cause.as_ref()),
+            cause: logs::one_line(cause.as_ref()),
             details: Vec::new(),
             hint: None,
             host: None,
@@ -83,9 +83,9 @@ impl Failure {
     pub fn report(&self) -> ExitCode {
         let name = serde_json::json!(self.name);
         let last_line = format!("Error: {}: {}", name.as_str().unwrap_or_default(), self.cause);
-        let mut lines: Vec<_> = self.details.iter().map(|line| logging::printable(line)).collect();
-        lines.extend(self.hint.iter().map(|hint| format!("hint: {}", logging::one_line(hint))));
-        let text = if logging::is_json() {
+        let mut lines: Vec<_> = self.details.iter().map(|line| logs::printable(line)).collect();
+        lines.extend(self.hint.iter().map(|hint| format!("hint: {}", logs::one_line(hint))));
+        let text = if logs::is_json() {
             let now = jiff::Timestamp::now().to_string();
             serde_json::json!({"timestamp": now, "level": "ERROR", "message": last_line, "error": self.0})
                 .to_string()
@@ -94,7 +94,7 @@ impl Failure {
         } else {
             format!("{}\n\n{last_line}", lines.join("\n"))
         };
-        logging::write(&(text + "\n"));
+        logs::write(&(text + "\n"));
         self.write_termination_log(&last_line);
         ExitCode::from(self.status)
     }

@@ -1,28 +1,25 @@
 //! The `shardline` binary. `docs/architecture.md` follows a request through these modules.
 
 mod api;
-mod batch;
-mod check;
 mod cli;
+mod commands;
 mod driver;
 mod failure;
 mod grammars;
 mod heap;
-mod launch;
-mod logging;
+mod observe;
 mod proto;
 mod scheduler;
-mod serve;
 mod share;
 mod signals;
 mod status;
 mod supervisor;
-mod telemetry;
 mod text;
-mod traces;
 
 use cli::Command;
+use commands::{check, generate, serve};
 use failure::{Failure, Name};
+use observe::logs;
 use std::{io::Write, os::unix::process::CommandExt, process::ExitCode};
 
 /// A chat template may recurse deeply. Pages that are never touched cost nothing.
@@ -38,7 +35,7 @@ fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => cli::name_variables(failure).report(),
     });
-    logging::flush();
+    logs::flush();
     status.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
@@ -55,7 +52,7 @@ fn run(command: Command) -> Result<(), Failure> {
         Command::Serve(settings) if settings.is_worker() => runtime.block_on(serve::work(settings)),
         Command::Serve(settings) => runtime.block_on(serve::serve(settings)),
         Command::Check { settings, json } => runtime.block_on(check::check(settings, json)),
-        Command::Generate { settings, files } => runtime.block_on(batch::generate(settings, files)),
+        Command::Generate { settings, files } => runtime.block_on(generate::generate(settings, files)),
         Command::Wait => runtime.block_on(async {
             signals::Signals::listen()?.next().await;
             Ok(())
@@ -68,7 +65,7 @@ fn run(command: Command) -> Result<(), Failure> {
         Command::DownloadWeights(source) => runtime.block_on(supervisor::download_weights(source)),
         Command::Python(module, arguments) => {
             let mut python = supervisor::python(module);
-            logging::flush();
+            logs::flush();
             let error = python.args(arguments).exec();
             Err(supervisor::no_python(&python, &error))
         }

@@ -6,19 +6,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from shardline.backends.native import self_test as isa
+from shardline.backends.native.backend import NativeBackend
+from shardline.backends.native.library import Machine
+from shardline.backends.reference.backend import ReferenceBackend
+from shardline.distributed.collectives import Alone
 from shardline.engine.engine import Engine
-from shardline.models import Recipe
-from shardline.ops.collective import Alone
-from shardline.ops.interface import BLOCK_TOKENS, Capacity, StepInputs
-from shardline.ops.native import isa
-from shardline.ops.native.backend import NativeBackend
-from shardline.ops.native.library import Machine
-from shardline.ops.reference.backend import ReferenceBackend
-from shardline.ops.trace import Trace
+from shardline.graph.interface import BLOCK_TOKENS, Capacity, StepInputs
+from shardline.graph.trace import Trace
+from shardline.models.loader import ModelLoader
 from shardline.problems import Problems
-from shardline.weights.files import open_local
-from shardline.weights.headers import open_source
-from shardline.weights.plan import ShardPlan
+from shardline.weights.sharding import ShardPlan
+from shardline.weights.sources.files import open_local
+from shardline.weights.sources.headers import open_source
 
 PROMPT = random.Random(0).choices(range(263), k=61)
 
@@ -41,16 +41,18 @@ class Threads:
         return self._exchange(part, lambda parts: torch.cat(parts, dim=1))
 
 
-def recipe_of(path, problems, quantize="", trusted=False):
+def loader_of(path, problems, quantize="", trusted=False):
     files = open_local(path)
-    return Recipe.read(open_source(files, problems), files.folder, files.folder, quantize, trusted, problems)
+    return ModelLoader.read(
+        open_source(files, problems), files.folder, files.folder, quantize, trusted, problems
+    )
 
 
 def problems_of(path, **options):
     """What `check` would find in the weights and the config."""
     problems = Problems()
     with problems.collecting():
-        recipe_of(path, problems, **options).build(ShardPlan(0, 1), problems)
+        loader_of(path, problems, **options).build(ShardPlan(0, 1), problems)
     return {problem.subject: problem for problem in problems}
 
 
@@ -70,8 +72,8 @@ def logits_of(
     of loading all weights, and returns the model to run.
     """
     problems = Problems()
-    recipe = recipe_of(path, problems, **options)
-    built = [recipe.build(ShardPlan(rank, ranks), problems) for rank in range(ranks)]
+    loader = loader_of(path, problems, **options)
+    built = [loader.build(ShardPlan(rank, ranks), problems) for rank in range(ranks)]
     problems.raise_first()
     parts, barrier = [None] * ranks, threading.Barrier(ranks)
 
@@ -85,7 +87,7 @@ def logits_of(
             backend = ReferenceBackend(torch.device("cpu"), dtype, collective)
         try:
             if load:
-                model = load(recipe, model, checkpoint.weights, backend)
+                model = load(loader, model, checkpoint.weights, backend)
             else:
                 backend.load(checkpoint.weights, lambda count: None)
             return torch.cat(list(_steps(backend, model, tokens, chunks)))
@@ -103,7 +105,7 @@ def logits_of(
 
 def engine_of(path, kernels):
     """One rank in float32, with room for four sequences of 64 tokens."""
-    model, checkpoint = recipe_of(path, Problems()).build(ShardPlan(0, 1), Problems())
+    model, checkpoint = loader_of(path, Problems()).build(ShardPlan(0, 1), Problems())
     kind = Engine
     if kernels == "triton":
         # This skips the test where Triton is absent.

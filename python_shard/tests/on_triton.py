@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import pytest
 import torch
-from in_memory import loaded, run_steps
 
 from harness import DEVICE
-from shardline.ops.collective import Alone
+from in_memory import loaded, run_steps
+from shardline.distributed.collectives import Alone
 
 pytest.importorskip("triton")
 
-from shardline.ops.triton.backend import TritonBackend
-from shardline.ops.triton.queue import queue_for
+from shardline.backends.triton.backend import TritonBackend
+from shardline.backends.triton.queue import queue_for
 
 device = torch.device("cuda", 0) if DEVICE == "cuda" else torch.device("cpu")
 needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU: `make gpu-check` runs it")

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import torch
 
-from shardline.cache_sizes import CacheSizes
+from shardline.graph.interface import RECURRENT, Capacity, LayerCache, LayerState
 from shardline.layers.attention import cache_group
-from shardline.ops.interface import RECURRENT, Capacity, LayerCache, LayerState
+from shardline.memory.kv_cache import CacheSizes
 
 FULL, WINDOWED = cache_group(None), cache_group(1024)
 

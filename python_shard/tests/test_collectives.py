@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from shardline.ops.collective import Alone, SharedMemory, check_collective
-from shardline.ops.native.library import Machine
+from shardline.backends.native.library import Machine
+from shardline.distributed.collectives import Alone, SharedMemory, check_collective
 from shardline.problems import Problem
-from shardline.weights.plan import ShardPlan
+from shardline.weights.sharding import ShardPlan
 
 
 @pytest.mark.parametrize("crowded", [False, True])

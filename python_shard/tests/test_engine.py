@@ -3,11 +3,11 @@
 import tracemalloc
 
 import pytest
-from in_memory import Formula, Weights, loaded
 
+from in_memory import Formula, Weights, loaded
 from shardline.engine.engine import Engine
 from shardline.engine.sampler import Sampler
-from shardline.ops.interface import CacheGroup, Capacity
+from shardline.graph.interface import CacheGroup, Capacity
 from shardline.proto.shard_pb2 import Admission, Ban, Blocks, Entry, Sampling, Step
 
 

@@ -6,14 +6,14 @@ import sys
 import pytest
 import torch
 import transformers
-from in_process import PROMPT, assert_close, logits_of, problems_of, recipe_of
+from in_process import PROMPT, assert_close, loader_of, logits_of, problems_of
 
 import families
 from shardline.problems import Problem, Problems
 from tiny_models import COMMON, Reference, edit_json, edit_tensors
 
 
-@pytest.mark.parametrize("name", families.OURS | families.HOSTED)
+@pytest.mark.parametrize("name", families.OURS | families.ON_TRANSFORMERS)
 def test_every_family_matches_transformers(tmp_path, name):
     model = families.make(name, tmp_path)
     expected = Reference(model).distributions(PROMPT)
@@ -56,11 +56,11 @@ def test_bits_do_not_depend_on_chunks(tmp_path, name, quantize):
 
 def test_gemma4_keeps_its_proportional_rotary_under_the_scaling_flags(tmp_path):
     model = families.make("gemma4", tmp_path)
-    recipe = recipe_of(model, Problems())
+    loader = loader_of(model, Problems())
     with pytest.raises(Problem, match="`--rope-scaling dynamic` cannot apply"):
-        recipe.with_rope_scaling("dynamic", 2.0)
-    scaled = recipe.with_rope_scaling("linear", 2.0).config["rope_parameters"]
-    own = recipe.config["rope_parameters"]
+        loader.with_rope_scaling("dynamic", 2.0)
+    scaled = loader.with_rope_scaling("linear", 2.0).config["rope_parameters"]
+    own = loader.config["rope_parameters"]
     assert scaled == own | {"full_attention": own["full_attention"] | {"factor": 2.0}}
     edit_json(model / "config.json", rope_parameters=scaled)
     assert_close(logits_of(model), Reference(model).distributions(PROMPT))

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from in_process import PROMPT, assert_close, logits_of, problems_of, recipe_of
+from in_process import PROMPT, assert_close, loader_of, logits_of, problems_of
 
 import families
 import tiny_models
@@ -21,12 +21,12 @@ from quantized_models import (
     quantize,
     third_party,
 )
-from shardline.ops.interface import LayerCache
-from shardline.ops.trace import Trace
+from shardline.graph.interface import LayerCache
+from shardline.graph.trace import Trace
 from shardline.problems import Problem, Problems
 from shardline.weights.handles import Matrix
-from shardline.weights.plan import ShardPlan
-from shardline.weights.segments import segments_of
+from shardline.weights.sharding import ShardPlan
+from shardline.weights.storage import submatrices_of
 from tiny_models import Reference, edit_json, edit_tensors
 
 WEIGHTS, DOWN = "model.safetensors", "model.layers.1.mlp.down_proj"
@@ -97,8 +97,8 @@ def test_what_the_real_tools_wrote(name):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_every_layout_where_cuts_fall_inside_groups(dense, tmp_path, name, warnings):
-    writers, label = LAYOUTS[name]()
-    assert_equals_dense(quantize(dense, tmp_path / "model", *writers, label=label), dense)
+    writers, quantization = LAYOUTS[name]()
+    assert_equals_dense(quantize(dense, tmp_path / "model", *writers, quantization=quantization), dense)
     assert not warnings
 
 
@@ -118,8 +118,8 @@ def test_every_layout_where_cuts_fall_inside_groups(dense, tmp_path, name, warni
     ],
 )
 def test_formats_and_families_combine(tmp_path, family, layout):
-    dense, (writers, label) = families.make(family, tmp_path / "dense"), LAYOUTS[layout]()
-    assert_equals_dense(quantize(dense, tmp_path / "model", *writers, label=label), dense)
+    dense, (writers, quantization) = families.make(family, tmp_path / "dense"), LAYOUTS[layout]()
+    assert_equals_dense(quantize(dense, tmp_path / "model", *writers, quantization=quantization), dense)
 
 
 def test_falcons_awq_divides_the_activation(tmp_path):
@@ -162,14 +162,16 @@ def test_tgis_own_export_and_an_old_file_name(dense, tmp_path, warnings):
         ),
     ],
 )
-def test_the_tensors_overrule_a_wrong_label(dense, tmp_path, warnings, writer, label, file, warning):
-    model = quantize(dense, tmp_path / "model", writer, label=label, side_file=file)
+def test_the_tensors_overrule_a_wrong_label(dense, tmp_path, warnings, writer, quantization, file, warning):
+    model = quantize(dense, tmp_path / "model", writer, quantization=quantization, side_file=file)
     assert_close(logits_of(model), Reference(dense).distributions(PROMPT), 1e-3)
     assert [warning in each for each in warnings] == [True]
 
 
 def test_labels_that_disagree_about_zero_points_are_refused(dense, tmp_path):
-    model = quantize(dense, tmp_path / "model", gptq(4, 32), label=GPTQ | {"checkpoint_format": "gptq"})
+    model = quantize(
+        dense, tmp_path / "model", gptq(4, 32), quantization=GPTQ | {"checkpoint_format": "gptq"}
+    )
     (model / "quantize_config.json").write_text(json.dumps({"format": "gptq_v2"}), encoding="utf-8-sig")
     assert "in `quantize_config.json` is gptq_v2" in problems_of(model)["format"].message
 
@@ -186,8 +188,8 @@ def test_labels_that_disagree_about_zero_points_are_refused(dense, tmp_path):
     ],
 )
 def test_a_missing_or_misshapen_tensor_is_the_only_one_named(dense, tmp_path, layout, roles):
-    writers, label = LAYOUTS[layout]()
-    model = quantize(dense, tmp_path / "model", *writers, label=label)
+    writers, quantization = LAYOUTS[layout]()
+    model = quantize(dense, tmp_path / "model", *writers, quantization=quantization)
     whole = (model / WEIGHTS).read_bytes()
     for name in (f"{DOWN}.{role}" for role in roles):
         for damage in (
@@ -209,8 +211,8 @@ def test_a_missing_or_misshapen_tensor_is_the_only_one_named(dense, tmp_path, la
     ],
 )
 def test_bad_values_are_refused_while_loading(dense, tmp_path, layout, role, value, complaint):
-    writers, label = LAYOUTS[layout]()
-    model = quantize(dense, tmp_path / "model", *writers, label=label)
+    writers, quantization = LAYOUTS[layout]()
+    model = quantize(dense, tmp_path / "model", *writers, quantization=quantization)
     edit_tensors(model / WEIGHTS, lambda all: all[f"{DOWN}.{role}"].view(-1)[-1].fill_(value))
     with pytest.raises(Problem, match=f"`{DOWN}.{role}`.* {complaint}"):
         logits_of(model, ranks=2)
@@ -232,8 +234,8 @@ def test_bad_values_are_refused_while_loading(dense, tmp_path, layout, role, val
         (FP8 | {"weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
     ],
 )
-def test_other_layouts_are_refused_by_name(dense, label, named):
-    edit_json(dense / "config.json", quantization_config=label)
+def test_other_layouts_are_refused_by_name(dense, quantization, named):
+    edit_json(dense / "config.json", quantization_config=quantization)
     (problem,) = problems_of(dense).values()
     assert named in problem.message
     assert "--quantize int8" in problem.hint
@@ -272,24 +274,24 @@ def test_quantizing_at_load_gives_the_same_weights_on_any_shard_count(tmp_path, 
 @pytest.mark.parametrize("family", ["qwen2", "phi3-partial", "falcon-new", "qwen3_5"])
 def test_int4_keeps_attentions_values_at_8_bits_however_they_are_stored(tmp_path, family):
     model = families.make(family, tmp_path)
-    dense = recipe_of(model, Problems()).build(ShardPlan(0, 1), Problems())[0]
-    rounded = recipe_of(model, Problems(), "int4").build(ShardPlan(0, 1), Problems())[1]
+    dense = loader_of(model, Problems()).build(ShardPlan(0, 1), Problems())[0]
+    rounded = loader_of(model, Problems(), "int4").build(ShardPlan(0, 1), Problems())[1]
     values = [each.heads * each.value_dim for each in Trace(dense, 1).kept if isinstance(each, LayerCache)]
     kept = [
         sum(len(part.outputs) for part in matrix.slices if part.module.bits == 8)
         for matrix in rounded.weights
-        if isinstance(matrix, Matrix) and len(segments_of(matrix, by_head=False)) > 1
+        if isinstance(matrix, Matrix) and len(submatrices_of(matrix, by_head=False)) > 1
     ]
     assert kept == values != []
 
 
 @pytest.mark.parametrize("layout", ["gptq", "gptq-act-order", "gptq-2-bits", "compressed-8", "nf4"])
 def test_the_plan_bounds_the_packed_size_and_only_matching_modules_are_fused(dense, tmp_path, layout):
-    writers, label = LAYOUTS[layout]()
-    recipe = recipe_of(quantize(dense, tmp_path / "model", *writers, label=label), Problems())
-    weights = recipe.build(ShardPlan(1, 3), Problems())[1].weights
+    writers, quantization = LAYOUTS[layout]()
+    loader = loader_of(quantize(dense, tmp_path / "model", *writers, quantization=quantization), Problems())
+    weights = loader.build(ShardPlan(1, 3), Problems())[1].weights
     for matrix in (weight for weight in weights if isinstance(weight, Matrix)):
-        segments = segments_of(matrix, by_head=False)
+        segments = submatrices_of(matrix, by_head=False)
         assert len(segments) == (len(matrix.slices) if layout in ("gptq-act-order", "gptq-2-bits") else 1)
         if segments[0].layout:
             packed_bytes = sum(4 * each.outputs * each.layout.shape(1)[1] for each in segments)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from in_process import PROMPT, assert_close, logits_of, problems_of, recipe_of
+from in_process import PROMPT, assert_close, loader_of, logits_of, problems_of
 
 import families
 import outside_tools
@@ -15,8 +15,8 @@ import tiny_models
 from quantized_models import fp4, gpt_oss_mxfp4, quantize
 from shardline.problems import Problem, Problems
 from shardline.weights.handles import Matrix, QuantizedSlice
-from shardline.weights.plan import ShardPlan
-from shardline.weights.segments import segments_of
+from shardline.weights.sharding import ShardPlan
+from shardline.weights.storage import submatrices_of
 from tiny_models import Reference, edit_tensors
 
 SIZES = {"hidden_size": 160, "intermediate_size": 224, "head_dim": 16, "num_attention_heads": 10}
@@ -79,7 +79,7 @@ def test_it_stays_packed_and_the_plan_knows_its_size(tmp_path, kind, share):
         "num_hidden_layers": 1,
     }
     path = quantize(tiny_models.llama(tmp_path / "dense", **sizes), tmp_path / "model", fp4(kind))
-    _, checkpoint = recipe_of(path, Problems()).build(ShardPlan(0, 1), Problems())
+    _, checkpoint = loader_of(path, Problems()).build(ShardPlan(0, 1), Problems())
     packed = [
         each
         for each in checkpoint.weights
@@ -88,18 +88,25 @@ def test_it_stays_packed_and_the_plan_knows_its_size(tmp_path, kind, share):
     held = sum(
         4 * torch.Size(part.layout.shape(part.outputs)).numel()
         for each in packed
-        for part in segments_of(each, False)
+        for part in submatrices_of(each, False)
     )
     assert held == sum(each.bytes(torch.bfloat16) for each in packed)
     assert held < share * 2 * sum(each.outputs * each.inputs for each in packed)
 
 
 def test_modelopts_side_file_and_missing_or_damaged_scales(tmp_path):
-    dense, label = tiny_models.llama(tmp_path / "dense", **SIZES), {"quantization": {"quant_algo": "NVFP4"}}
-    model = quantize(
-        dense, tmp_path / "model", fp4("modelopt"), label=label, side_file="hf_quant_config.json"
+    dense, quantization = (
+        tiny_models.llama(tmp_path / "dense", **SIZES),
+        {"quantization": {"quant_algo": "NVFP4"}},
     )
-    assert recipe_of(model, Problems()).label.method == "modelopt"
+    model = quantize(
+        dense,
+        tmp_path / "model",
+        fp4("modelopt"),
+        quantization=quantization,
+        side_file="hf_quant_config.json",
+    )
+    assert loader_of(model, Problems()).quantization.method == "modelopt"
     edit_tensors(model / WEIGHTS, lambda all: all[f"{DOWN}.weight_scale"].view(torch.uint8).fill_(0x7F))
     with pytest.raises(Problem, match=f"`{DOWN}.weight_scale`.* NaN"):
         logits_of(model)

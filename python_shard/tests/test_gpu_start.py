@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import tiny_models
-from shardline import footprint
-from shardline.gpu_memory import CONTEXT_BYTES, Reading, blocks_in, room_for_cache
-from shardline.probe import devices, findings, triton_host
+from shardline.backends.triton import host
+from shardline.memory import workspace as footprint
+from shardline.memory.gpu import CONTEXT_BYTES, Reading, blocks_in, spare_for_cache
+from shardline.probe import devices, findings
 from shardline.problems import Problem
 from shardline.proto.control_pb2 import ModelSource, Settings
 
@@ -71,17 +72,15 @@ def test_what_triton_lacks_on_a_host_is_named(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "file" / "cache"))
-    monkeypatch.setattr(triton_host.sysconfig, "get_path", lambda *_: str(tmp_path))
-    monkeypatch.setattr(triton_host, "OLDEST", (99, 0))
-    messages = [problem.message for problem in triton_host.triton_problems(compiles=True)]
+    monkeypatch.setattr(host.sysconfig, "get_path", lambda *_: str(tmp_path))
+    monkeypatch.setattr(host, "OLDEST", (99, 0))
+    messages = [problem.message for problem in host.triton_problems(compiles=True)]
     causes = ["too old", "`no-such-compiler`", "`Python.h`", "cannot keep its kernels"]
     assert all(cause in message for cause, message in zip(causes, messages, strict=True))
-    monkeypatch.setattr(triton_host.metadata, "version", {"triton": "3.6.0", "numpy": "2.4.1"}.get)
-    assert "interpreter does not work" in list(triton_host.triton_problems(compiles=False))[-1].message
-    monkeypatch.setattr(triton_host.util, "find_spec", lambda _: None)
-    assert [str(problem) for problem in triton_host.triton_problems(compiles=False)] == [
-        "Triton is not installed"
-    ]
+    monkeypatch.setattr(host.metadata, "version", {"triton": "3.6.0", "numpy": "2.4.1"}.get)
+    assert "interpreter does not work" in list(host.triton_problems(compiles=False))[-1].message
+    monkeypatch.setattr(host.util, "find_spec", lambda _: None)
+    assert [str(problem) for problem in host.triton_problems(compiles=False)] == ["Triton is not installed"]
 
 
 def test_the_cache_gets_what_is_left_of_the_card_or_of_the_budget():
@@ -91,10 +90,10 @@ def test_the_cache_gets_what_is_left_of_the_card_or_of_the_budget():
         Reading(49 * GIB - CONTEXT_BYTES, 80 * GIB, 20 * GIB),
     )
     unusable = CONTEXT_BYTES + footprint.CUDA_SLACK_BYTES
-    assert room_for_cache(first, now, 80 * GIB, 1, restarted=False) == 49 * GIB - unusable
-    assert room_for_cache(first, now, 30 * GIB, 1, restarted=False) == 9 * GIB - unusable
-    assert room_for_cache(first, now, 60 * GIB, 2, restarted=False) == 10 * GIB - unusable
-    assert room_for_cache(first, now, 30 * GIB, 1, restarted=True) > 9 * GIB - unusable
+    assert spare_for_cache(first, now, 80 * GIB, 1, restarted=False) == 49 * GIB - unusable
+    assert spare_for_cache(first, now, 30 * GIB, 1, restarted=False) == 9 * GIB - unusable
+    assert spare_for_cache(first, now, 60 * GIB, 2, restarted=False) == 10 * GIB - unusable
+    assert spare_for_cache(first, now, 30 * GIB, 1, restarted=True) > 9 * GIB - unusable
     assert blocks_in(1000, lambda blocks: 99 * blocks, 160) == 10
     with pytest.raises(Problem, match="holds 160 tokens, and one request may have 161"):
         blocks_in(1000, lambda blocks: 99 * blocks, 161)

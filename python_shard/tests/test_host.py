@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from shardline.probe import host
-from shardline.probe.cgroups import Cgroups
+from shardline.memory import host
+from shardline.memory.cgroups import Cgroups
 
 # As a host and Docker list them, with `@` for the mount point.
 V2 = "35 24 0:30 {} @ rw,nosuid,nodev,noexec,relatime shared:9 - cgroup2 cgroup2 rw,nsdelegate\n"

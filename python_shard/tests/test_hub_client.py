@@ -15,10 +15,10 @@ from huggingface_hub.utils import _http
 import tiny_models
 from shardline.problems import Problem, Problems
 from shardline.proto import control_pb2 as control
-from shardline.weights import download, hub_client
-from shardline.weights.headers import open_source
-from shardline.weights.hub import HubModel
-from shardline.weights.wrappers import refuse_adapter
+from shardline.weights.sources import download, hub_client
+from shardline.weights.sources.headers import open_source
+from shardline.weights.sources.hub import HubModel
+from shardline.weights.sources.wrappers import refuse_adapter
 from stand_in_hub import COMMIT, CUT_BYTES, MODEL, WEIGHTS, StandInHub
 
 NEWER = "beef" + "0" * 36

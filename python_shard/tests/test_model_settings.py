@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import transformers
-from in_process import PROMPT, assert_close, logits_of, problems_of, recipe_of
+from in_process import PROMPT, assert_close, loader_of, logits_of, problems_of
 
 import families
 from shardline.problems import Problems
@@ -113,9 +113,9 @@ def test_a_multimodal_checkpoint_is_causal_at_both_levels(tmp_path, section, sub
 def test_the_text_models_quantization_config_counts_unless_the_whole_has_one(tmp_path):
     model, gptq = families.make_multimodal("llava", tmp_path), {"quant_method": "gptq", "bits": 4}
     change_config(model, {"quantization_config": gptq | {"checkpoint_format": "gptq_v2"}}, "text_config")
-    assert recipe_of(model, Problems()).label.plain_zeros
+    assert loader_of(model, Problems()).quantization.plain_zeros
     change_config(model, {"quantization_config": gptq})
-    assert not recipe_of(model, Problems()).label.plain_zeros
+    assert not loader_of(model, Problems()).quantization.plain_zeros
 
 
 OWN_CODE = """

@@ -7,9 +7,12 @@ import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from in_memory import Drawn, Formula, Weights, attention, loaded, recurrence, run_steps
 
-from shardline.ops.interface import (
+from in_memory import Drawn, Formula, Weights, attention, loaded, recurrence, run_steps
+from shardline.backends.native import self_test as isa_module
+from shardline.backends.native.fusion import fusions
+from shardline.backends.native.library import KernelError, Machine, supports
+from shardline.graph.interface import (
     RECURRENT,
     Alibi,
     CacheGroup,
@@ -19,13 +22,10 @@ from shardline.ops.interface import (
     Routing,
     StepInputs,
 )
-from shardline.ops.native import isa as isa_module
-from shardline.ops.native.fusion import fusions
-from shardline.ops.native.library import KernelError, Machine, supports
-from shardline.ops.trace import Trace
+from shardline.graph.trace import Trace
 from shardline.problems import Problem
-from shardline.weights.plan import ShardPlan
-from shardline.weights.quantized import Coding, Meaning
+from shardline.weights.quantized import CodeType, Coding
+from shardline.weights.sharding import ShardPlan
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=20)
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
@@ -69,7 +69,7 @@ def test_linear(isa, dtype, rows, outputs, inputs, bias, transposed):
 
 
 @pytest.mark.parametrize(
-    "coding", [*isa_module.CODINGS, Coding(4, 8), Coding(8, None), Coding(4, 0, Meaning.MXFP4)], ids=repr
+    "coding", [*isa_module.CODINGS, Coding(4, 8), Coding(8, None), Coding(4, 0, CodeType.MXFP4)], ids=repr
 )
 @settings(seeded, max_examples=8)
 @given(
@@ -257,7 +257,7 @@ def test_a_fused_gate_and_residual_change_no_bit(isa, function, coding, monkeypa
     backend = loaded(weights, isa, torch.bfloat16)
     assert len(fusions(Trace(Formula(hidden), 1), backend.storage.matrices)) == 2
     (fused,) = run_steps(backend, hidden, [range(110)], [[1], [2], [107]])
-    monkeypatch.setattr("shardline.ops.native.backend.fusions", lambda *_: {})
+    monkeypatch.setattr("shardline.backends.native.backend.fusions", lambda *_: {})
     assert torch.equal(fused, *run_steps(backend, hidden, [range(110)], [[110]]))
 
 
@@ -344,7 +344,7 @@ CACHE, HEADS = torch.zeros(2, 512), [1, 1, 1, 0, 1.0, 0, 0, 0]
         ("linear_quantized", [PANELS, ints([15]), OUT, X], [4, 0, 8, 0], "16 outputs of 16 inputs"),
         ("linear_quantized", [PANELS, ints([16]), ints([16] * 16), OUT, X], [4, 0, 8, 0], "input 16"),
         ("linear_quantized", [PANELS, ints([16]), OUT, X], [5, 0, 8, 0], "no code 0 of 5 bits"),
-        ("sum_shards", [OUT, X], [], "not joined"),
+        ("all_reduce", [OUT, X], [], "not joined"),
     ],
 )
 def test_sizes_are_checked_at_the_boundary(op, arrays, numbers, complaint):

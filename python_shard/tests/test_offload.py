@@ -16,12 +16,12 @@ import metaseq
 import quantized_models as formats
 import tiny_models
 from harness import DEVICE, PATIENCE
-from shardline.offload import pieces, shelves
+from shardline.backends.reference.backend import ReferenceBackend
+from shardline.graph.trace import Trace
+from shardline.offload import pieces, store
 from shardline.offload.loading import load_offloaded
 from shardline.offload.pager import Pager, Piece, Slot
 from shardline.offload.pieces import DISK, EMBEDDING, RAM, groups_of
-from shardline.ops.reference.backend import ReferenceBackend
-from shardline.ops.trace import Trace
 from shardline.problems import Problem
 from shardline.proto.control_pb2 import Deployment
 from tiny_models import edit_tensors
@@ -39,7 +39,7 @@ def small_pieces(monkeypatch, tmp_path):
 def offloading(dtype, tiers=(DISK,), device=CPU, folder="", quantize=""):
     """Groups take turns among the tiers, where `None` is resident."""
 
-    def load(recipe, model, weights, backend):
+    def load(loader, model, weights, backend):
         ranks = backend.collective.plan.ranks
         turns = zip(groups_of(Trace(model, ranks)), cycle(tiers))
         deployment = Deployment(
@@ -49,7 +49,7 @@ def offloading(dtype, tiers=(DISK,), device=CPU, folder="", quantize=""):
             offload_dir=str(folder),
             offloaded={group: DISK if group == EMBEDDING else tier for group, tier in turns if tier},
         )
-        return load_offloaded(deployment, recipe, model, weights, backend, device, lambda count: None)
+        return load_offloaded(deployment, loader, model, weights, backend, device, lambda count: None)
 
     return load
 
@@ -104,11 +104,11 @@ def test_the_tiers_beside_a_gpu(tmp_path, kernels):
 
 def test_memory_that_cannot_be_pinned_is_used_as_it_is(monkeypatch, warnings):
     answers = iter([True, False])
-    monkeypatch.setattr(shelves, "_pin", lambda memory, gpu: next(answers))
+    monkeypatch.setattr(store, "_pin", lambda memory, gpu: next(answers))
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     unpinned = []
-    monkeypatch.setattr(shelves, "_unpin", lambda memory: unpinned.append(memory.nbytes()))
-    pinner = shelves.Pinner(torch.device("cuda"))
+    monkeypatch.setattr(store, "_unpin", lambda memory: unpinned.append(memory.nbytes()))
+    pinner = store.Pinner(torch.device("cuda"))
     views = [pinner.memory(size)[1000:] for size in (5000, 6000, 7000)]
     assert ([len(view) for view in views], len(warnings), unpinned) == ([4000, 5000, 6000], 1, [])
     views.clear()
@@ -132,8 +132,8 @@ def test_later_pieces_are_read_while_one_is_in_use():
 def test_a_step_reads_only_the_experts_that_it_uses(tmp_path, monkeypatch):
     model, sizes = families.make("qwen3_moe", tmp_path / "model"), []
     monkeypatch.setattr(pieces, "PIECE_BYTES", 1 << 20)
-    mapped = shelves.mapped
-    monkeypatch.setattr(shelves, "mapped", lambda *given: sizes.append(given[2]) or mapped(*given))
+    mapped = store.mapped
+    monkeypatch.setattr(store, "mapped", lambda *given: sizes.append(given[2]) or mapped(*given))
     # Two layers, the head, the experts and the embedding.
     logits_of(model, PROMPT[:1], load=offloading(torch.float32, (None, None, None, DISK, None)))
     # Two matrices for each of the 4 chosen among 25.
@@ -192,7 +192,7 @@ def test_a_cached_file_may_be_removed_while_it_is_in_use_but_not_written_to(tmp_
                 file.write(bytes(100))
             os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
-    with pytest.raises(shelves.DamagedFile, match=r"layer-1\.packed`, a file of offloaded weights, changed"):
+    with pytest.raises(store.DamagedFile, match=r"layer-1\.packed`, a file of offloaded weights, changed"):
         logits_of(model, load=then(overwrite, load))
 
 
@@ -201,7 +201,7 @@ def test_a_disk_that_fills_up_is_named_and_keeps_no_draft(tmp_path, monkeypatch)
         file.close()
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(shelves, "_write", fail)
+    monkeypatch.setattr(store, "_write", fail)
     with pytest.raises(Problem, match="where offloaded weights go, is full"):
         assert_same_bits(tiny_models.llama(tmp_path / "model"), folder=tmp_path / "cache")
     assert [path.name for path in (tmp_path / "cache").rglob("*") if path.is_file()] == ["lock"]

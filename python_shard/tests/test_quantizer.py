@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from in_process import logits_of, recipe_of
+from in_process import loader_of, logits_of
 from loguru import logger
 from safetensors.torch import load_file
 
@@ -16,6 +16,7 @@ import families
 import metaseq
 import tiny_models
 from harness import DEVICE
+from shardline.backends.calibration_matmul import Matmuls
 from shardline.models.decoder import Decoder
 from shardline.problems import Problem, Problems
 from shardline.quantize import gptq, job
@@ -23,11 +24,10 @@ from shardline.quantize.console import Console
 from shardline.quantize.folder import STATE_FILE, WORK_FOLDER
 from shardline.quantize.grid import Scheme
 from shardline.quantize.options import Options
-from shardline.quantize.products import Products
 from shardline.quantize.rounder import Uncalibrated
 from shardline.quantize.spill import Spill, held
-from shardline.weights.handles import Widened
-from shardline.weights.plan import ShardPlan
+from shardline.weights.handles import Dequantized
+from shardline.weights.sharding import ShardPlan
 from tiny_models import edit_json, edit_tensors
 
 TEXT = Path(__file__).parents[2] / "LICENSE"
@@ -73,7 +73,7 @@ def correlated(tokens, width, seed=0):
 
 def rounder(x, folder, scheme=Scheme(4, 32, False), act_order=False, damping=0.01, limit=1 << 60):  # noqa: B008
     chunks = [held(part) for part in x.split(100)]
-    return gptq.Gptq(scheme, chunks, act_order, damping, Products(CPU, 2), Spill(folder, limit, CPU))
+    return gptq.Gptq(scheme, chunks, act_order, damping, Matmuls(CPU, 2), Spill(folder, limit, CPU))
 
 
 @pytest.mark.parametrize("act_order", [False, True])
@@ -84,8 +84,8 @@ def test_gptq_gives_the_codes_of_the_papers_algorithm(tmp_path, act_order):
 
     seen = (x / x.square().mean().sqrt()).bfloat16().double()
     order = x.square().sum(0).argsort(descending=True)
-    gram = (seen.T @ seen / len(x) + 0.01 * torch.eye(300))[order][:, order]
-    inverse, left = torch.linalg.cholesky(gram.inverse(), upper=True), weights.double()[:, order]
+    hessian = (seen.T @ seen / len(x) + 0.01 * torch.eye(300))[order][:, order]
+    inverse, left = torch.linalg.cholesky(hessian.inverse(), upper=True), weights.double()[:, order]
     expected = torch.empty_like(rounded.codes)
     for at, column in enumerate(order.tolist()):
         scale, zero = rounded.scales[:, ours.groups[column]], rounded.zeros[:, ours.groups[column]]
@@ -138,8 +138,8 @@ def test_what_is_written_computes_what_calibration_saw(tmp_path, monkeypatch, na
         tiny_models.gpt2(tmp_path / "model") if name == "gpt2" else families.make(name, tmp_path / "model")
     )
     edit_tensors(model / "model.safetensors", uneven)
-    prepare = Products.prepare
-    monkeypatch.setattr(Products, "prepare", lambda self, weights, dtype=None: prepare(self, weights))
+    prepare = Matmuls.prepare
+    monkeypatch.setattr(Matmuls, "prepare", lambda self, weights, dtype=None: prepare(self, weights))
     seen, embed, pass_through = {}, job.embeddings, job.pass_through
     monkeypatch.setattr(
         job, "embeddings", lambda *given: embed(*given[:2], seen.setdefault("tokens", given[2]))
@@ -173,9 +173,9 @@ def llama(tmp_path_factory):
 )
 def test_each_width_of_code_reads_back(llama, tmp_path, bits, options, most):
     quantize(llama, tmp_path / "out", **{"bits": bits, "group_size": 32} | options)
-    _, checkpoint = recipe_of(tmp_path / "out", Problems()).build(ShardPlan(0, 1), Problems())
+    _, checkpoint = loader_of(tmp_path / "out", Problems()).build(ShardPlan(0, 1), Problems())
     name = "model.layers.1.mlp.down_proj"
-    ((_, _, read),) = Widened(checkpoint.formats.open(name, 54, 67), range(54), range(67), False).pieces(
+    ((_, _, read),) = Dequantized(checkpoint.formats.open(name, 54, 67), range(54), range(67), False).pieces(
         torch.float32
     )
     original = tensors_of(llama)[f"{name}.weight"].float()

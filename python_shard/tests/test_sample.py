@@ -5,9 +5,9 @@ import torch
 from safetensors.torch import save_file
 
 from shardline.problems import Problems
-from shardline.weights import sample
-from shardline.weights.files import Folder
-from shardline.weights.headers import open_source
+from shardline.weights.sources import sample
+from shardline.weights.sources.files import Folder
+from shardline.weights.sources.headers import open_source
 
 SHAPES = {"embedding": (3000, 64), "experts": (16, 40, 64), "wide": (2, 90_000), "norm": (64,), "scale": ()}
 

@@ -6,10 +6,10 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from in_memory import Weights, loaded
 
+from in_memory import Weights, loaded
+from shardline.backends.native.self_test import candidates
 from shardline.engine.sampler import Sampler, sample
-from shardline.ops.native.isa import candidates
 from shardline.proto.shard_pb2 import Sampling
 
 VOCABULARY = 1009

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import metaseq
 import tiny_models
 from shardline.problems import Problem
-from shardline.weights import stored
+from shardline.weights.sources import stored
 from tiny_models import Reference, edit_tensors
 
 BIN, PART = "pytorch_model.bin", "checkpoint_1_4000.pt-model_part-{}.pt"

@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch.distributed import DistStoreError, HashStore, PrefixStore
 
-from shardline.ops.collective import Distributed, NetworkRendezvous, check_collective
-from shardline.ops.store import SocketStore, serve_store
-from shardline.weights.plan import ShardPlan
+from shardline.distributed.collectives import Distributed, NetworkRendezvous, check_collective
+from shardline.distributed.store import SocketStore, serve_store
+from shardline.weights.sharding import ShardPlan
 
 EVERY_BYTE = bytes(range(256))
 

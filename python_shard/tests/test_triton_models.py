@@ -3,13 +3,13 @@
 import pytest
 import torch
 import transformers
-from in_process import PROMPT, assert_close, logits_of, recipe_of
+from in_process import PROMPT, assert_close, loader_of, logits_of
 from on_triton import for_a_thread
 
 import families
 import quantized_models as formats
-from shardline.ops.collective import Alone
-from shardline.ops.triton import self_test
+from shardline.backends.triton import self_test
+from shardline.distributed.collectives import Alone
 from shardline.problems import Problems
 from tiny_models import Reference
 
@@ -21,7 +21,7 @@ SHORT, CHUNKS = PROMPT[:40], (23, 1)
     "name",
     [
         pytest.param(name, marks=TIERS.get(name, pytest.mark.thorough))
-        for name in families.OURS | families.HOSTED
+        for name in families.OURS | families.ON_TRANSFORMERS
     ],
 )
 def test_every_family_matches_transformers(tmp_path, name):
@@ -49,8 +49,8 @@ def test_the_newest_families_on_two_shards(tmp_path, name):
 def test_the_self_test_passes_the_newest_ops(tmp_path, name):
     path = families.make(name, tmp_path / "dense", hidden_size=64, intermediate_size=32)
     path = formats.gpt_oss_mxfp4(path, tmp_path / "packed") if name == "gpt_oss" else path
-    recipe = recipe_of(path, Problems()).with_cache_dtype("fp8_e4m3fn" if name == "gemma4" else "")
-    model, checkpoint = recipe.build(Alone.plan, Problems())
+    loader = loader_of(path, Problems()).with_cache_dtype("fp8_e4m3fn" if name == "gemma4" else "")
+    model, checkpoint = loader.build(Alone.plan, Problems())
     backend = for_a_thread(torch.bfloat16, Alone())
     backend.load(checkpoint.weights, lambda count: None)
     assert not self_test.find_faults(backend, model, 64)
@@ -102,7 +102,7 @@ def test_formats_on_uneven_shards(tmp_path, family, writers, dtype):
             "mixtral",
             formats.fp8("weight_scale_inv", (32, 32)),
             torch.bfloat16,
-            "round_to_fp8",
+            "quantize_to_fp8",
             {"linear", "experts"},
         ),
         ("deepseek_v3", None, torch.float16, "rotate", {"rotate"}),
@@ -119,9 +119,9 @@ def test_the_self_test_at_every_row_count_blames_only_the_wrong_kernel(
     sizes |= {"num_key_value_heads": 2} if family == "deepseek_v3" else {"head_dim": 16}
     path = families.make(family, tmp_path / "dense", **sizes)
     path = formats.quantize(path, tmp_path / "packed", writer) if writer else path
-    model, checkpoint = recipe_of(path, Problems()).build(Alone.plan, Problems())
+    model, checkpoint = loader_of(path, Problems()).build(Alone.plan, Problems())
     backend = for_a_thread(dtype, Alone())
-    if wrong == "round_to_fp8" and not backend.queue.card.has_fp8:
+    if wrong == "quantize_to_fp8" and not backend.queue.card.has_fp8:
         pytest.skip("this card has no FP8")
     backend.load(checkpoint.weights, lambda count: None)
     launch = backend.queue.launch

@@ -4,7 +4,6 @@ import random
 
 import pytest
 import torch
-from in_memory import Drawn, Weights, attention, loaded, recurrence
 from on_triton import (
     DEVICE,
     DTYPES,
@@ -15,15 +14,16 @@ from on_triton import (
     triton_backend,
 )
 
+from in_memory import Drawn, Weights, attention, loaded, recurrence
+from shardline.backends.native.self_test import CODINGS
+from shardline.backends.triton import matmuls
+from shardline.graph.interface import RECURRENT, Alibi, Experts, LayerCache, Rotary, Routing, Scoring
 from shardline.layers.attention import cache_group
-from shardline.ops.interface import RECURRENT, Alibi, Experts, LayerCache, Rotary, Routing, Scoring
-from shardline.ops.native.isa import CODINGS
-from shardline.ops.triton import products
 from shardline.weights.handles import Matrix
-from shardline.weights.plan import ShardPlan
-from shardline.weights.quantized import Coding, Meaning
+from shardline.weights.quantized import CodeType, Coding
+from shardline.weights.sharding import ShardPlan
 
-FP8 = Coding(8, 0, Meaning.FP8)
+FP8 = Coding(8, 0, CodeType.FP8)
 
 
 def each_dtype(cases, quick=None):
@@ -81,7 +81,7 @@ ALL_CODINGS = list(dict.fromkeys([*CODINGS, Coding(4, 8), Coding(4, None), Codin
 @each_dtype(range(2 * len(ALL_CODINGS)), quick=[1, 2, 5])
 def test_packed_products_and_look_ups(case, dtype, monkeypatch):
     # The dense copy is then made in more than one slab.
-    monkeypatch.setattr(products, "WIDENED_WEIGHTS", 64 * 128)
+    monkeypatch.setattr(matmuls, "MAX_DEQUANTIZED_WEIGHTS", 64 * 128)
     draw, weights = random.Random(case), Weights(case)
     inputs, size, scattered = draw.choice(GROUPINGS[2:] if case % 2 else GROUPINGS[:2])
     module = Drawn(outputs := draw.randint(65, 100), inputs, ALL_CODINGS[case // 2], size, scattered)

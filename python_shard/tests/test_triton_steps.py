@@ -8,22 +8,22 @@ from queue import SimpleQueue
 import numpy as np
 import pytest
 import torch
-from in_memory import Drawn, Formula, Weights, loaded
 from on_triton import DEVICE, TritonBackend, assert_rows_close, device, needs_gpu, rows_of, triton_backend
 
-from shardline.engine.device_sampler import DeviceSampler, Row
+from in_memory import Drawn, Formula, Weights, loaded
+from shardline.backends.triton import queue as queue_module
+from shardline.backends.triton.card import Card
+from shardline.backends.triton.sampler import DeviceSampler, Row
+from shardline.distributed.collectives import Alone, Distributed
 from shardline.engine.engine import NOT_FINITE, Engine
 from shardline.engine.overlapped import OverlappedEngine
 from shardline.engine.sampler import Sampler, sample
-from shardline.ops.collective import Alone, Distributed
-from shardline.ops.interface import CacheGroup, Capacity, Experts, LayerCache, Rotary, Routing, Scoring
-from shardline.ops.triton import queue as queue_module
-from shardline.ops.triton.card import Card
+from shardline.graph.interface import CacheGroup, Capacity, Experts, LayerCache, Rotary, Routing, Scoring
 from shardline.probe.devices import graph_batches
 from shardline.proto.shard_pb2 import Admission, Blocks, Entry, InfoResponse, Sampling, Step
-from shardline.service import Arrival, ShardService
-from shardline.weights.plan import ShardPlan
+from shardline.shard.service import Arrival, ShardService
 from shardline.weights.quantized import Coding
+from shardline.weights.sharding import ShardPlan
 
 VOCABULARY = 48
 
@@ -41,7 +41,7 @@ def small_model(weights, with_experts=False):
         q, k, v = ops.columns(x, [16] * 3)
         q, k = ops.rotate(q, rotary, 16), ops.rotate(k, rotary, 16)
         mixed = ops.attend(q, k, v, cache, ShardPlan(0, 1).heads(1, 1), Scoring(0.25))
-        x = ops.rms_norm(ops.add(x, ops.sum_shards(ops.linear(mixed, mixer, None))), norm, 1e-5)
+        x = ops.rms_norm(ops.add(x, ops.all_reduce(ops.linear(mixed, mixer, None))), norm, 1e-5)
         return (
             ops.experts(x, ops.route(ops.columns(x, [2, 46])[0], Routing(1, True), None), experts)
             if with_experts
@@ -154,7 +154,7 @@ def test_a_step_begins_before_the_last_ones_tokens_are_read():
     results, unfinished = [], []
     for step in traffic():
         unfinished.append(engine.begin(step, may_admit=True))
-        if len(unfinished) == engine.most_unfinished:
+        if len(unfinished) == engine.max_unfinished:
             results.append(unfinished.pop(0)())
     waiting = engine_of(Engine, loaded(weights), hidden)
     for found, step in zip([*results, unfinished[0]()], traffic(), strict=True):
@@ -233,9 +233,9 @@ def test_a_recording_holds_the_collective(tmp_path):
     transport = "nccl" if DEVICE == "cuda" else "gloo"
     backend.collective = Distributed(ShardPlan(0, 1), transport, str(tmp_path / "store"), device)
     backend.collective.plan, sums = ShardPlan(0, 2), []
-    add_up = backend.collective.sum_in_place
+    add_up = backend.collective.all_reduce_in_place
     backend.collective._all_parts = lambda part: [part.clone()]
-    backend.collective.sum_in_place = lambda part: (sums.append(len(part)), add_up(part))
+    backend.collective.all_reduce_in_place = lambda part: (sums.append(len(part)), add_up(part))
     try:
         found = rows_of(backend, hidden, *run)
     finally:
@@ -260,7 +260,7 @@ def test_the_service_begins_a_step_while_the_last_is_unfinished_and_ends_on_a_la
     begun, second_has_begun = [], threading.Event()
 
     class Late:
-        most_unfinished = 2
+        max_unfinished = 2
 
         def begin(self, step, may_admit, wait_for_masks):
             begun.append(step.number)

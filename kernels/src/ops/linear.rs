@@ -7,7 +7,7 @@ use super::{
     Op,
     matrix::{GROUP, Packed},
     output::{Deliver, Output},
-    tiles::{Activations, LINE_BYTES, MOST_VECTORS, Tiling, tile_width},
+    tiles::{Activations, LINE_BYTES, MAX_VECTORS, Tiling, tile_width},
 };
 use crate::{
     Result,
@@ -36,21 +36,21 @@ pub fn linear<S: Simd, E: Element>(simd: S, arguments: &mut Arguments) -> Result
     let matrix = Packed::<E>::new(arguments.table(None)?)?;
     let (output, x) = Output::take(arguments)?;
     matrix.check_shape(output.outputs(), x.width)?;
-    let product = Product { simd, matrix, x, output };
+    let product = Matmul { simd, matrix, x, output };
     Ok(Box::new(move |machine, rows| {
         product.run(machine, rows);
         Ok(())
     }))
 }
 
-struct Product<S, E> {
+struct Matmul<S, E> {
     simd: S,
     matrix: Packed<E>,
     x: View<f32>,
     output: Output,
 }
 
-impl<S: Simd, E: Element> Product<S, E> {
+impl<S: Simd, E: Element> Matmul<S, E> {
     const PAIR_DOT: bool = S::PAIR_DOT && E::PAIRED;
     /// Floats that a packed pair of activations takes.
     const PAIR_FLOATS: usize = if Self::PAIR_DOT { 1 } else { 2 };
@@ -185,7 +185,7 @@ impl<S: Simd, E: Element> Product<S, E> {
             move || unsafe {
                 let (vectors, panels) =
                     const { (tile_width::<S>(ROWS) / S::LANES, tile_width::<S>(ROWS) / S::PANEL) };
-                let mut sums = [[simd.splat(0.0); MOST_VECTORS]; ROWS];
+                let mut sums = [[simd.splat(0.0); MAX_VECTORS]; ROWS];
                 let sum_at = |row: usize, vector: usize| tile.sums.add(row * GROUP + vector * S::LANES);
                 if tile.resume {
                     for row in 0..ROWS {
@@ -209,7 +209,7 @@ impl<S: Simd, E: Element> Product<S, E> {
                         for half in 0..Self::PAIR_FLOATS {
                             // Makes each half load the pairs afresh. Keeping them would spill the sums.
                             compiler_fence(Ordering::SeqCst);
-                            let mut loaded = [simd.splat(0.0); MOST_VECTORS];
+                            let mut loaded = [simd.splat(0.0); MAX_VECTORS];
                             for vector in 0..vectors {
                                 let panel = weights.add(vector * S::LANES / S::PANEL * tile.panel_stride);
                                 loaded[vector] =

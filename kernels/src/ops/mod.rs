@@ -2,7 +2,6 @@
 //! rows; what depends on the arrays' contents (ids, positions, blocks) is checked on every run.
 
 mod attention;
-mod draw;
 mod experts;
 mod linear;
 mod matrix;
@@ -10,6 +9,7 @@ mod output;
 mod quantized;
 mod recurrent;
 mod rowwise;
+mod sample;
 mod spans;
 mod tiles;
 
@@ -62,9 +62,9 @@ pub fn build<S: Simd>(simd: S, name: &str, arguments: &mut Arguments) -> Result<
         "gelu" => rowwise::activate(simd, arguments, math::gelu),
         "gelu_tanh" => rowwise::activate(simd, arguments, math::gelu_tanh),
         "relu" => rowwise::activate(simd, arguments, math::relu),
-        "draw" => draw::draw(simd, arguments),
-        "sum_shards" => sum_shards(arguments),
-        "gather_shards" => gather_shards(arguments),
+        "sample" => sample::sample(simd, arguments),
+        "all_reduce" => all_reduce(arguments),
+        "all_gather" => all_gather(arguments),
         "read" => limits::read(simd, arguments),
         _ => Err("there is no such op".into()),
     }
@@ -73,14 +73,14 @@ pub fn build<S: Simd>(simd: S, name: &str, arguments: &mut Arguments) -> Result<
 const NOT_JOINED: &str = "this machine has not joined a group";
 
 /// Arrays: total, part.
-fn sum_shards(arguments: &mut Arguments) -> Result<Op> {
+fn all_reduce(arguments: &mut Arguments) -> Result<Op> {
     let total = arguments.output()?;
     let part = arguments.input(Some(total.width))?;
     Ok(Box::new(move |machine, rows| machine.exchange.as_mut().ok_or(NOT_JOINED)?.sum(total, part, rows)))
 }
 
 /// Arrays: whole, part. Numbers: the part's first column.
-fn gather_shards(arguments: &mut Arguments) -> Result<Op> {
+fn all_gather(arguments: &mut Arguments) -> Result<Op> {
     let (whole, part, start) = (arguments.output()?, arguments.input(None)?, arguments.count()?);
     Ok(Box::new(move |machine, rows| {
         machine.exchange.as_mut().ok_or(NOT_JOINED)?.gather(whole, part, start, rows)

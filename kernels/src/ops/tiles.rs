@@ -6,7 +6,7 @@ use std::ops::Range;
 
 pub const LINE_BYTES: usize = 64;
 /// Across the widest tile.
-pub const MOST_VECTORS: usize = 8;
+pub const MAX_VECTORS: usize = 8;
 
 /// One or two rows are too few chains to hide the latency of an addition, so they take wider tiles.
 pub const fn tile_width<S: Simd>(rows: usize) -> usize {
@@ -27,8 +27,8 @@ pub struct Tiling {
 }
 
 impl Tiling {
-    pub fn new(rows: usize, most_in_a_tile: usize) -> Self {
-        Self { rows, tiles: rows.div_ceil(most_in_a_tile) }
+    pub fn new(rows: usize, max_in_a_tile: usize) -> Self {
+        Self { rows, tiles: rows.div_ceil(max_in_a_tile) }
     }
 
     pub fn rows_of(self, tiles: Range<usize>) -> Range<usize> {

@@ -4,7 +4,7 @@ use super::{
     App,
     error::{ApiError, OpenAiError, Result, TgiError},
 };
-use crate::{status::Status, telemetry, text::format::FormatSummary};
+use crate::{observe::metrics as telemetry, status::Status, text::format::FormatSummary};
 use axum::{
     Json, Router,
     extract::State,

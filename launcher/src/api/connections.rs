@@ -1,7 +1,7 @@
 //! Accepts connections, gives each request an id and an account, and closes the connections that stall or rest too long.
 
 use super::{App, Options, Peer, activity::Registry, outgoing::Outgoing};
-use crate::traces::{REQUEST_ID, request_log};
+use crate::observe::traces::{REQUEST_ID, request_log};
 use axum::{
     Router,
     extract::Request,
@@ -38,7 +38,7 @@ const MIN_WORK_BYTES: usize = 16 << 20;
 /// The descriptors that a restart needs, whatever the clients hold.
 const RESERVED_DESCRIPTORS: usize = 64;
 const DESCRIPTORS_PER_SHARD: usize = 16;
-const MOST_CALLS_PER_CONNECTION: u32 = 1024;
+const MAX_CALLS_PER_CONNECTION: u32 = 1024;
 const LONGEST_ID: usize = 128;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -110,7 +110,7 @@ impl Connections {
                         http.timer(TokioTimer::new())
                             .keep_alive_interval(patience)
                             .keep_alive_timeout(2 * patience);
-                        http.max_concurrent_streams(MOST_CALLS_PER_CONNECTION)
+                        http.max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
                             .max_send_buf_size(BUFFER_BYTES);
                         (open.watch(http.serve_connection(socket, routes)).boxed(), None)
                     }

@@ -14,7 +14,7 @@ pub struct Timing {
     inference: Duration,
     per_token: Duration,
     generated: u32,
-    right_guesses: u32,
+    accepted_drafts: u32,
     pub cached_tokens: usize,
 }
 
@@ -28,7 +28,7 @@ impl Timing {
             inference,
             per_token: inference / generated.max(1),
             generated,
-            right_guesses: times.right_guesses(),
+            accepted_drafts: times.accepted_drafts(),
             cached_tokens: times.cached_tokens(),
         }
     }
@@ -41,7 +41,7 @@ impl Timing {
         histogram!("tgi_request_inference_duration").record(self.inference);
         histogram!("tgi_request_mean_time_per_token_duration").record(self.per_token);
         histogram!("tgi_request_generated_tokens").record(self.generated);
-        histogram!("tgi_request_skipped_tokens").record(self.right_guesses);
+        histogram!("tgi_request_skipped_tokens").record(self.accepted_drafts);
     }
 }
 

@@ -6,9 +6,9 @@ use super::{
 };
 use crate::{
     driver::{Closed, Rejection},
+    observe::traces::request_log::{self, Reason},
     scheduler::Refusal,
     share::Shortage,
-    traces::request_log::{self, Reason},
 };
 use axum::{
     Extension, Json,

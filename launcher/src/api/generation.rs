@@ -12,13 +12,13 @@ use super::{
 use crate::{
     driver::Times,
     grammars::Guide,
+    observe::traces,
     proto::shard::{Sampling, sampling::Logprobs},
     scheduler::{End, Event, Request, Token},
     text::{
         Decoder, StopStrings,
         format::{Budget, CallEvent, ExpectedReply, Reader, Reading, Symbol},
     },
-    traces,
 };
 use futures_util::{
     StreamExt, TryStreamExt,

@@ -35,10 +35,11 @@ mod workers;
 
 use crate::{
     driver::Rejection,
+    observe::metrics as telemetry,
+    observe::traces,
     scheduler::{Refusal, Salt},
     share::{Account, Share},
     status::{SharedStatus, State, Status},
-    telemetry, traces,
 };
 pub use about::worker_router;
 use axum::{

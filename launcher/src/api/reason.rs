@@ -7,7 +7,7 @@ use super::{
     error::{ApiError, FAILED, INVALID},
     fields,
 };
-use crate::logging::printable;
+use crate::observe::logs::printable;
 use axum::http::StatusCode;
 
 const MAX_BYTES: usize = 300;

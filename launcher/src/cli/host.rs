@@ -1,6 +1,6 @@
 //! `--env`: what a bug report needs to know of the build and the host.
 
-use crate::{logging::printable, supervisor};
+use crate::{observe::logs::printable, supervisor};
 use std::process::Command;
 use tracing::info;
 

@@ -11,9 +11,9 @@ mod tgi_server;
 mod variables;
 
 use crate::{
-    batch,
+    commands::generate,
     failure::{Failure, Name},
-    logging,
+    observe::logs,
     proto::control::ModelSource,
 };
 use clap::{
@@ -36,7 +36,7 @@ pub enum Command {
     },
     Generate {
         settings: Settings,
-        files: batch::Files,
+        files: generate::Files,
     },
     DownloadWeights(ModelSource),
     Print(String),
@@ -55,7 +55,7 @@ pub fn parse() -> Result<Command, Failure> {
     let Translation { arguments, log_level, warning } =
         tgi_server::Command::try_parse().map_err(usage)?.translate();
     let Some(arguments) = arguments else {
-        logging::start(false, None);
+        logs::start(false, None);
         info!("The process with RANK 0 runs every shard, so this one only waits for a signal");
         return Ok(Command::Wait);
     };
@@ -76,13 +76,13 @@ fn command(matches: &ArgMatches, log_level: Option<String>) -> Result<Command, F
         }
         Some(("quantize", matches)) => {
             let flags = QuantizeFlags::from_arg_matches(matches).map_err(usage)?;
-            logging::start(flags.hub.json_output, log_level);
+            logs::start(flags.hub.json_output, log_level);
             Ok(Command::Python("shardline.quantize", vec![flags.into_json()?.into()]))
         }
         Some(("flag-reference", _)) => Ok(Command::Print(reference::markdown(&definition()))),
         Some(("download-weights", matches)) => {
             let hub = HubFlags::from_arg_matches(matches).map_err(usage)?;
-            logging::start(hub.json_output, log_level);
+            logs::start(hub.json_output, log_level);
             let model_id = matches.get_one::<String>("model").expect("it is required");
             Ok(Command::DownloadWeights(settings::model_source(model_id, &hub)))
         }
@@ -99,7 +99,10 @@ fn command(matches: &ArgMatches, log_level: Option<String>) -> Result<Command, F
                 let cause = "`generate` runs on the host with `--node-rank 0`, and `serve` on the others";
                 return Err(Failure::new(Name::ArgumentValidation, cause));
             }
-            Ok(Command::Generate { settings, files: batch::Files::from_arg_matches(matches).map_err(usage)? })
+            Ok(Command::Generate {
+                settings,
+                files: generate::Files::from_arg_matches(matches).map_err(usage)?,
+            })
         }
         Some((_, matches)) => settings(matches, log_level).map(Command::Serve),
         None => settings(matches, log_level).map(Command::Serve),
@@ -108,7 +111,7 @@ fn command(matches: &ArgMatches, log_level: Option<String>) -> Result<Command, F
 
 fn settings(matches: &ArgMatches, log_level: Option<String>) -> Result<Settings, Failure> {
     let flags = ServeFlags::from_arg_matches(matches).map_err(usage)?;
-    logging::start(flags.hub.json_output, log_level);
+    logs::start(flags.hub.json_output, log_level);
     if flags.env {
         host::log();
     }
@@ -138,7 +141,7 @@ fn definition() -> clap::Command {
             serving(named("check").arg(json)).about("Say whether `serve` would start, from headers alone"),
         )
         .subcommand(
-            serving(batch::Files::augment_args(named("generate")))
+            serving(generate::Files::augment_args(named("generate")))
                 // It serves nobody, so the variable is not meant for it.
                 .mut_arg("api_key", |argument| argument.env(Resettable::Reset))
                 .about("Answer a JSON Lines file of requests"),

@@ -5,13 +5,14 @@ use super::{
     flags::{HubFlags, ServeFlags},
 };
 use crate::{
-    api, check,
+    api,
+    commands::check,
     failure::{Failure, Name},
+    observe::traces::Collector,
     proto::control,
     scheduler::Shortcuts,
     supervisor::{Cluster, Policy},
     text::format::FormatFlags,
-    traces::Collector,
 };
 use axum::http::{HeaderValue, Uri};
 use std::{
@@ -21,8 +22,8 @@ use std::{
 };
 
 /// Far above any real use, and low enough that no size computed from a limit overflows.
-const MOST_TOKENS: u32 = 1 << 30;
-const MOST_SHARDS: u32 = 1024;
+const MAX_TOKENS: u32 = 1 << 30;
+const MAX_SHARDS: u32 = 1024;
 const MIN_REQUEST_MEMORY: u64 = 16_000_000;
 /// Ours, and then those of TGI's that name a format that we read.
 const QUANTIZATIONS: [&str; 9] = [
@@ -184,18 +185,18 @@ impl TryFrom<ServeFlags> for Settings {
 
 fn check_ranges(flags: &ServeFlags) -> Result<(), Failure> {
     let counts = [
-        ("num-shard", flags.num_shard, 1..=MOST_SHARDS),
-        ("nnodes", Some(flags.nnodes), 1..=MOST_SHARDS),
-        ("max-concurrent-requests", Some(flags.max_concurrent_requests), 1..=MOST_TOKENS),
-        ("max-input-tokens", flags.max_input_tokens, 1..=MOST_TOKENS),
-        ("max-input-length", flags.max_input_length, 1..=MOST_TOKENS),
-        ("max-total-tokens", flags.max_total_tokens, 2..=MOST_TOKENS),
-        ("max-batch-prefill-tokens", flags.max_batch_prefill_tokens, 1..=MOST_TOKENS),
-        ("max-batch-total-tokens", flags.max_batch_total_tokens, 2..=MOST_TOKENS),
-        ("max-batch-size", flags.max_batch_size, 1..=MOST_TOKENS),
-        ("max-client-batch-size", Some(flags.max_client_batch_size), 1..=MOST_TOKENS),
-        ("max-best-of", Some(flags.max_best_of), 1..=MOST_TOKENS),
-        ("max-choices", Some(flags.max_choices), 1..=MOST_TOKENS),
+        ("num-shard", flags.num_shard, 1..=MAX_SHARDS),
+        ("nnodes", Some(flags.nnodes), 1..=MAX_SHARDS),
+        ("max-concurrent-requests", Some(flags.max_concurrent_requests), 1..=MAX_TOKENS),
+        ("max-input-tokens", flags.max_input_tokens, 1..=MAX_TOKENS),
+        ("max-input-length", flags.max_input_length, 1..=MAX_TOKENS),
+        ("max-total-tokens", flags.max_total_tokens, 2..=MAX_TOKENS),
+        ("max-batch-prefill-tokens", flags.max_batch_prefill_tokens, 1..=MAX_TOKENS),
+        ("max-batch-total-tokens", flags.max_batch_total_tokens, 2..=MAX_TOKENS),
+        ("max-batch-size", flags.max_batch_size, 1..=MAX_TOKENS),
+        ("max-client-batch-size", Some(flags.max_client_batch_size), 1..=MAX_TOKENS),
+        ("max-best-of", Some(flags.max_best_of), 1..=MAX_TOKENS),
+        ("max-choices", Some(flags.max_choices), 1..=MAX_TOKENS),
         ("speculate", Some(flags.speculate), 0..=64),
         ("validation-workers", flags.validation_workers, 1..=256),
     ];

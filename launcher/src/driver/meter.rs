@@ -1,8 +1,9 @@
 //! The metrics of steps and tokens.
 
 use crate::{
+    observe::metrics as telemetry,
+    observe::traces,
     scheduler::{Counts, Kind, Limits, Step},
-    telemetry, traces,
 };
 use metrics::{counter, gauge, histogram};
 use std::{
@@ -19,7 +20,7 @@ pub struct Times {
     pub queued: Instant,
     /// With the tokens that were found in the cache then.
     started: OnceLock<(Instant, usize)>,
-    right_guesses: AtomicU32,
+    accepted_drafts: AtomicU32,
     pub(super) steps: OnceLock<traces::Steps>,
 }
 
@@ -29,7 +30,7 @@ impl Times {
             arrived,
             queued: Instant::now(),
             started: OnceLock::new(),
-            right_guesses: AtomicU32::new(0),
+            accepted_drafts: AtomicU32::new(0),
             steps: OnceLock::new(),
         }
     }
@@ -44,11 +45,11 @@ impl Times {
         }
     }
 
-    pub(super) fn note_guesses(&self, made: usize, right: usize) {
+    pub(super) fn note_drafts(&self, made: usize, right: usize) {
         if made > 0 {
-            self.right_guesses.fetch_add(right as u32, Relaxed);
-            counter!(telemetry::GUESSES).increment(made as u64);
-            counter!(telemetry::RIGHT_GUESSES).increment(right as u64);
+            self.accepted_drafts.fetch_add(right as u32, Relaxed);
+            counter!(telemetry::DRAFT_TOKENS).increment(made as u64);
+            counter!(telemetry::ACCEPTED_DRAFT_TOKENS).increment(right as u64);
         }
     }
 
@@ -61,8 +62,8 @@ impl Times {
         self.started.get().map_or(0, |started| started.1)
     }
 
-    pub fn right_guesses(&self) -> u32 {
-        self.right_guesses.load(Relaxed)
+    pub fn accepted_drafts(&self) -> u32 {
+        self.accepted_drafts.load(Relaxed)
     }
 }
 

@@ -9,10 +9,10 @@ mod wire;
 
 use crate::{
     grammars::Guide,
+    observe::traces::StepSpan,
     proto::shard::Sampling,
     scheduler::{Event, Limits, Outcome, Part, Refusal, Request, Scheduler, SequenceId},
     status::{Blocks, SharedStatus},
-    traces::StepSpan,
 };
 pub use bans::ModelBans;
 use links::InFlight;
@@ -320,7 +320,7 @@ impl Driver {
         let (method, answered) = (meter::method(&step), Instant::now());
         for (entry, outcome) in step.entries.iter().zip(&outcomes) {
             if let Some((client, produced)) = self.clients.get(&entry.sequence).zip(outcome.as_ref().ok()) {
-                client.times.note_guesses(entry.guesses.len(), produced.sampled.len().saturating_sub(1));
+                client.times.note_drafts(entry.guesses.len(), produced.sampled.len().saturating_sub(1));
             }
         }
         let events = self.scheduler.record(step, outcomes);

@@ -45,7 +45,7 @@ impl Pools {
     }
 
     pub fn could_ever_hold(&self, tokens: usize) -> bool {
-        self.specs().all(|spec| spec.blocks_for(tokens).min(spec.most_held(self.step_tokens)) <= spec.blocks)
+        self.specs().all(|spec| spec.blocks_for(tokens).min(spec.max_held(self.step_tokens)) <= spec.blocks)
     }
 
     /// The most leading keys that a sequence can start after.
@@ -72,7 +72,7 @@ impl Pools {
             let (spec, shared) = (pool.spec, pool.spec.needed_to_skip(cached.len()));
             let needed = match spec.kind {
                 Kind::Recurrent => 1 + shared.len(),
-                _ => (spec.blocks_for(tokens) - shared.start).min(spec.most_held(self.step_tokens)),
+                _ => (spec.blocks_for(tokens) - shared.start).min(spec.max_held(self.step_tokens)),
             };
             needed - cached[shared].iter().filter(|key| pool.is_in_use(key)).count()
         });
@@ -84,7 +84,7 @@ impl Pools {
     pub fn reserve(&self, holding: &Holding, prompt_len: usize, reserved: &mut [usize]) {
         for ((spec, table), reserved) in self.specs().zip(&holding.tables).zip(reserved) {
             if spec.kind != Kind::Recurrent {
-                let last = table.first_held.saturating_add(spec.most_held(self.step_tokens));
+                let last = table.first_held.saturating_add(spec.max_held(self.step_tokens));
                 *reserved += 1 + spec.blocks_for(prompt_len).min(last).saturating_sub(table.blocks.len());
             }
         }

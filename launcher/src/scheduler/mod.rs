@@ -4,8 +4,8 @@
 //! shards hold can be thrown away and computed again.
 
 mod blocks;
-mod guess;
 mod masks;
+mod ngram;
 mod pool;
 mod prefix;
 mod queue;
@@ -31,9 +31,9 @@ use std::{
 pub use step::*;
 
 /// With a second step waiting on the shards, they never idle through a round trip.
-const MOST_IN_FLIGHT: u64 = 2;
+const MAX_IN_FLIGHT: u64 = 2;
 /// More sequences make each round longer, so a step has fewer.
-const MOST_TOKENS_OF_ROUNDS: usize = 32;
+const MAX_TOKENS_OF_ROUNDS: usize = 32;
 
 #[derive(Clone, Debug)]
 pub struct Limits {
@@ -252,7 +252,7 @@ impl Scheduler {
     /// Whether a step may be planned while another is in flight.
     fn may_overlap(&self) -> bool {
         // A step that is planned early misses whoever arrives meanwhile.
-        let max_in_flight = if self.limits.offloaded { 1 } else { MOST_IN_FLIGHT };
+        let max_in_flight = if self.limits.offloaded { 1 } else { MAX_IN_FLIGHT };
         self.in_flight() < max_in_flight
             // Until its masks are settled, nobody knows which tokens the step in flight will sample.
             && self.awaited_masks.is_none()
@@ -272,7 +272,7 @@ impl Scheduler {
         if !plain || self.running.is_empty() || !self.waiting.is_empty() {
             return 1;
         }
-        (MOST_TOKENS_OF_ROUNDS.min(self.limits.step_tokens) / self.running.len()).clamp(1, self.limits.rounds)
+        (MAX_TOKENS_OF_ROUNDS.min(self.limits.step_tokens) / self.running.len()).clamp(1, self.limits.rounds)
     }
 
     /// Gives each sequence that may run the blocks for the largest share that it could get.

@@ -49,7 +49,7 @@ impl PoolSpec {
     }
 
     /// The most that one sequence holds, however long it is.
-    pub(super) fn most_held(&self, step_tokens: usize) -> usize {
+    pub(super) fn max_held(&self, step_tokens: usize) -> usize {
         match self.kind {
             Kind::Windowed(window) => self.blocks_for(window + step_tokens) + 1,
             _ => usize::MAX,

@@ -4,7 +4,7 @@
 use super::{
     Limits,
     blocks::{Holding, Pools},
-    guess::Guesser,
+    ngram::NgramProposer,
     prefix::{Key, Prefixes},
     rotary::RotaryLimit,
     snapshots::Snapshots,
@@ -16,7 +16,7 @@ pub struct Sequence {
     pub id: SequenceId,
     pub tokens: Vec<u32>,
     prompt_len: usize,
-    most_tokens: usize,
+    max_tokens: usize,
     end_ids: Vec<u32>,
     settings_size: usize,
     unscored: Range<usize>,
@@ -25,7 +25,7 @@ pub struct Sequence {
     /// For the token after `tokens`. It stays until that token is known, through a restart too.
     pub mask: Option<Mask>,
     prefixes: Prefixes,
-    guesser: Option<Guesser>,
+    proposer: Option<NgramProposer>,
     rotary: Option<RotaryLimit>,
 }
 
@@ -51,10 +51,10 @@ impl Sequence {
             id,
             prefixes: Prefixes::new(block_tokens, request.salts, &request.prompt),
             // Under a grammar, each guess would need a mask of its own.
-            guesser: (guesses && request.mask.is_none()).then(|| Guesser::new(&request.prompt)),
+            proposer: (guesses && request.mask.is_none()).then(|| NgramProposer::new(&request.prompt)),
             tokens: request.prompt,
             prompt_len,
-            most_tokens: prompt_len + request.max_new_tokens,
+            max_tokens: prompt_len + request.max_new_tokens,
             end_ids: request.end_ids,
             settings_size,
             unscored: if request.score_prompt { 1..prompt_len } else { 0..0 },
@@ -114,13 +114,13 @@ impl Sequence {
         self.tokens.push(token);
         self.mask = None;
         self.prefixes.follow(&self.tokens);
-        if let Some(guesser) = &mut self.guesser {
-            guesser.follow(&self.tokens);
+        if let Some(proposer) = &mut self.proposer {
+            proposer.follow(&self.tokens);
         }
     }
 
     fn generates(&self) -> bool {
-        self.most_tokens > self.prompt_len
+        self.max_tokens > self.prompt_len
     }
 }
 
@@ -221,7 +221,7 @@ impl Running {
         // Past a window, its next chunk needs the blocks that the one in flight is about to free.
         let holds_next_chunk = !limits.queues_behind_chunks || pools.is_past_a_window(self.planned);
         // A guess starts from the latest token, and nobody knows where a step with several tokens ends.
-        (has_chunk_in_flight && holds_next_chunk) || self.has_guess() || self.runs_on
+        (has_chunk_in_flight && holds_next_chunk) || self.has_draft() || self.runs_on
     }
 
     /// The step in flight will not sample for it after all.
@@ -243,30 +243,31 @@ impl Running {
         self.planned >= self.admitted_len
             && !sequence.is_guided
             && sequence.suspicion.is_none()
-            && !self.has_guess()
+            && !self.has_draft()
     }
 
     pub fn tokens_left(&self) -> usize {
-        self.sequence.most_tokens - self.sequence.tokens.len()
+        self.sequence.max_tokens - self.sequence.tokens.len()
     }
 
-    fn has_guess(&self) -> bool {
-        self.computed >= self.admitted_len && self.sequence.guesser.as_ref().is_some_and(Guesser::has_guess)
+    fn has_draft(&self) -> bool {
+        self.computed >= self.admitted_len
+            && self.sequence.proposer.as_ref().is_some_and(NgramProposer::has_draft)
     }
 
     /// What may follow its next position.
     pub fn guess(&self, most: usize) -> Vec<u32> {
-        let Sequence { tokens, most_tokens, guesser, .. } = &self.sequence;
-        let guesser = guesser.as_ref().filter(|_| self.has_guess());
-        guesser
-            .map_or_else(Vec::new, |guesser| guesser.guess(tokens, most.min(most_tokens - tokens.len() - 1)))
+        let Sequence { tokens, max_tokens, proposer, .. } = &self.sequence;
+        let proposer = proposer.as_ref().filter(|_| self.has_draft());
+        proposer
+            .map_or_else(Vec::new, |proposer| proposer.guess(tokens, most.min(max_tokens - tokens.len() - 1)))
     }
 
     /// The next positions to compute, at most `budget` of them.
     pub fn next_positions(&self, budget: usize) -> Range<usize> {
         let length = self.sequence.tokens.len() + self.pending;
         // The last token that may be sampled is never computed.
-        let complete = self.sequence.generates() && length == self.sequence.most_tokens;
+        let complete = self.sequence.generates() && length == self.sequence.max_tokens;
         let snapshots = self.snapshots.as_ref().filter(|_| !self.skips_snapshots);
         let stop = snapshots.and_then(|snapshots| snapshots.next_stop(self.planned));
         let end = stop.unwrap_or(length).min(self.planned + budget).min(self.max_computed);
@@ -334,8 +335,8 @@ impl Running {
         let (sequence, right) = (&mut self.sequence, produced.sampled.len() - least);
         (self.computed, self.planned, self.pending) =
             (entry.positions.end + right, self.planned + right, self.pending - least);
-        if let Some(guesser) = sequence.guesser.as_mut().filter(|_| !entry.guesses.is_empty()) {
-            guesser.learn(right);
+        if let Some(proposer) = sequence.proposer.as_mut().filter(|_| !entry.guesses.is_empty()) {
+            proposer.learn(right);
         }
         sequence.suspicion.take_if(|suspicion| entry.positions.end >= suspicion.positions.end);
         let mut events = Vec::new();
@@ -345,7 +346,7 @@ impl Running {
         }
         for token in produced.sampled {
             sequence.push(token.id);
-            events.push(if sequence.tokens.len() == sequence.most_tokens {
+            events.push(if sequence.tokens.len() == sequence.max_tokens {
                 Event::Finished(Some(token), End::Length)
             } else if sequence.end_ids.contains(&token.id) {
                 Event::Finished(Some(token), End::EndToken)

@@ -2,7 +2,7 @@
 
 use super::{deadline::within, fork_parent::REAPING};
 use crate::{
-    logging,
+    observe::logs,
     proto::control::{Fault, Job, Report, job, report},
 };
 use prost::Message;
@@ -77,7 +77,7 @@ impl Child {
             let mut exit = Exit::default();
             // The channel closes when the process ends, so no report is lost to the exit.
             let _ = converse(channel, job, |report| match report {
-                report::Report::Log(log) => logging::forward(rank, log.level, &log.message),
+                report::Report::Log(log) => logs::forward(rank, log.level, &log.message),
                 report::Report::Fault(fault) => exit.fault = Some(fault),
                 other => send(Event::Report(Box::new(other))),
             })
@@ -130,7 +130,7 @@ pub async fn forward_output(output: pipe::Receiver, rank: Option<u32>) -> String
     while let Ok(1..) = (&mut output).take(LONGEST_LINE).read_until(b'\n', &mut line).await {
         if !line.trim_ascii().is_empty() {
             last = String::from_utf8_lossy(line.trim_ascii_end()).into_owned();
-            logging::forward(rank, WARNING, &last);
+            logs::forward(rank, WARNING, &last);
         }
         line.clear();
     }

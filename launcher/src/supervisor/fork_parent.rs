@@ -96,7 +96,7 @@ pub struct ForkParent {
 
 impl ForkParent {
     pub fn spawn(step_timeout: Duration) -> Result<Self, Failure> {
-        let mut command = python("shardline.process.fork_parent");
+        let mut command = python("shardline.jobs.fork_parent");
         // numpy would start threads that no child inherits; tqdm would draw over our own bars.
         command.env("OPENBLAS_NUM_THREADS", "1").env("HF_HUB_DISABLE_PROGRESS_BARS", "1");
         command.env("PYTHONUNBUFFERED", "1").env("GRPC_ENABLE_FORK_SUPPORT", "0");

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     driver::{self, BrokenLink, Links},
     failure::{Failure, Name},
-    logging::Progress,
+    observe::logs::Progress,
     proto::{
         control::{Deployment, ShardJob, report::Report},
         hosts::Start,
@@ -111,7 +111,7 @@ impl Group {
             ShardJob { deployment: deployed, generation, heartbeat_seconds, network, ..Default::default() };
         let ((own_events, here), (host_events, elsewhere)) =
             (mpsc::unbounded_channel(), mpsc::unbounded_channel());
-        metrics::gauge!(crate::telemetry::LOADED_BYTES).set(0);
+        metrics::gauge!(crate::observe::metrics::LOADED_BYTES).set(0);
         sockets.renew()?;
         let own = Ranks::fork(parent, job, sockets, own_events).await?;
         status.send_modify(|status| {

@@ -18,10 +18,10 @@ mod watchdog;
 use crate::{
     driver::{self, Links},
     failure::{Failure, Name},
+    observe::metrics as telemetry,
     proto::control::Deployment,
     scheduler::PoolSpec,
     status::{SharedStatus, State},
-    telemetry,
 };
 pub use fork_parent::{no_python, python};
 use group::Group;
@@ -126,7 +126,7 @@ impl<'a> Supervisor<'a> {
 
             let pause = in_a_row.checked_sub(1).map_or(Duration::ZERO, backoff);
             in_a_row += 1;
-            failure.details.iter().for_each(|line| warn!("{}", crate::logging::printable(line)));
+            failure.details.iter().for_each(|line| warn!("{}", crate::observe::logs::printable(line)));
             let (cause, most) = (&failure.cause, self.policy.max_restarts);
             warn!(
                 "Restarting the shards (attempt {in_a_row} of {most}, after {} ms), because {cause}",

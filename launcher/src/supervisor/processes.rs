@@ -3,7 +3,7 @@
 use super::{blame, child::Event, deadline, fork_parent::ForkParent, oom::OomKills, pinned::PinnedFiles};
 use crate::{
     failure::{Failure, Name},
-    logging::Progress,
+    observe::logs::Progress,
     proto::control::{self, Deployment, Findings, HubListing, ModelSource, job, report::Report},
 };
 use std::{

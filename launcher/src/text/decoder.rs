@@ -7,7 +7,7 @@ use super::Vocabulary;
 use std::{char::REPLACEMENT_CHARACTER, sync::Arc};
 
 /// Enough to reach back to the start of any character.
-const MOST_CONTEXT: usize = 8;
+const MAX_CONTEXT: usize = 8;
 /// A window grows while its text ends in part of a character. Past this many tokens, its start is let go.
 const MAX_WINDOW: usize = 32;
 
@@ -29,7 +29,7 @@ impl Decoder {
             (!text.contains(REPLACEMENT_CHARACTER)).then(|| (window.to_vec(), text))
         };
         let (window, emitted) =
-            (1..=before.len().min(MOST_CONTEXT)).find_map(whole_characters).unwrap_or_default();
+            (1..=before.len().min(MAX_CONTEXT)).find_map(whole_characters).unwrap_or_default();
         Self { vocabulary, context: window.len(), window, emitted }
     }
 
@@ -54,8 +54,8 @@ impl Decoder {
     fn slide(&mut self, text: &str) -> String {
         let but_last = |text: &str| text.strip_suffix(REPLACEMENT_CHARACTER).unwrap_or(text).to_owned();
         let certain = but_last(text.strip_prefix(&self.emitted).unwrap_or_default());
-        self.window.drain(..self.window.len() - MOST_CONTEXT);
-        self.context = MOST_CONTEXT - 1;
+        self.window.drain(..self.window.len() - MAX_CONTEXT);
+        self.context = MAX_CONTEXT - 1;
         self.emitted = but_last(&self.vocabulary.decode(&self.window));
         certain
     }

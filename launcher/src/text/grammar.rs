@@ -179,7 +179,7 @@ fn mask(parser: &mut Parser) -> Result<Arc<[u8]>, String> {
 
 /// The library's errors can quote a whole grammar.
 fn brief(error: impl ToString) -> String {
-    let text = crate::logging::one_line(&error.to_string()).replace(" <non-verbose/>", "");
+    let text = crate::observe::logs::one_line(&error.to_string()).replace(" <non-verbose/>", "");
     let text = text.replace("NoExtensionBias", DEAD_END);
     text[..text.floor_char_boundary(300)].into()
 }

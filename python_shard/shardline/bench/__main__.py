@@ -13,16 +13,16 @@ from shardline.bench import load
 from shardline.bench.client import Client, RequestFailed, words
 
 # Each open request takes a thread.
-MOST_AT_ONCE = 4096
+MAX_AT_ONCE = 4096
 RANGES = {
-    "concurrency": (1, MOST_AT_ONCE),
+    "concurrency": (1, MAX_AT_ONCE),
     "rate": (0.001, 10_000),
     "requests": (1, 100_000),
     "input_tokens": (1, 1_000_000),
     "output_tokens": (1, 1_000_000),
     "timeout": (0.1, 86_400),
 }
-MOST_WORDS = 100_000_000
+MAX_WORDS = 100_000_000
 TOTALS = """\
 {completed:,} of {requests:,} requests in {seconds:.1f} s: {prompt_tokens:,} tokens in, {output_tokens:,} out
 {requests_per_second:,} requests and {output_tokens_per_second:,} output tokens a second
@@ -60,12 +60,12 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("`--url` must start with http:// or https://")
     if not isinstance(arguments.extra, dict):
         parser.error("`--extra` must be a JSON object")
-    for name, (least, most) in RANGES.items():
-        if (value := getattr(arguments, name)) is not None and not least <= value <= most:
-            parser.error(f"`--{name.replace('_', '-')}` is {value}, but must be from {least} to {most}")
+    for name, (minimum, maximum) in RANGES.items():
+        if (value := getattr(arguments, name)) is not None and not minimum <= value <= maximum:
+            parser.error(f"`--{name.replace('_', '-')}` is {value}, but must be from {minimum} to {maximum}")
     arguments.requests = arguments.requests or max(16, 4 * (arguments.concurrency or 1))
-    if arguments.requests * arguments.input_tokens > MOST_WORDS:
-        parser.error(f"`--requests` times `--input-tokens` must be at most {MOST_WORDS:,}")
+    if arguments.requests * arguments.input_tokens > MAX_WORDS:
+        parser.error(f"`--requests` times `--input-tokens` must be at most {MAX_WORDS:,}")
     return arguments
 
 
@@ -88,7 +88,8 @@ def run(arguments: argparse.Namespace) -> None:
     client.stream(words(rng, arguments.input_tokens), min(4, arguments.output_tokens))
     prompts = [words(rng, arguments.input_tokens) for _ in range(arguments.requests)]
     arrivals = load.arrival_times(rng, len(prompts), arguments.rate) if arguments.rate else []
-    began, concurrency = time.perf_counter(), MOST_AT_ONCE if arrivals else arguments.concurrency or 1
+    began = time.perf_counter()
+    concurrency = MAX_AT_ONCE if arrivals else arguments.concurrency or 1
     results = load.send(client, prompts, arguments.output_tokens, concurrency, arrivals)
     figures = load.summary(results, time.perf_counter() - began)
     print(json.dumps(figures) if arguments.json else table(figures), flush=True)

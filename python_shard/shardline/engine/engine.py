@@ -7,10 +7,11 @@ from itertools import chain
 import numpy as np
 from torch import Tensor
 
+from shardline.arithmetic import ceil_div
 from shardline.engine.bans import allowed_tokens
 from shardline.engine.sampler import describe, sample
 from shardline.engine.slot import Slot
-from shardline.ops.interface import (
+from shardline.graph.interface import (
     BLOCK_TOKENS,
     RECURRENT,
     Backend,
@@ -20,7 +21,7 @@ from shardline.ops.interface import (
     Model,
     StepInputs,
 )
-from shardline.ops.trace import Trace
+from shardline.graph.trace import Trace
 from shardline.proto import shard_pb2 as protocol
 
 NOT_FINITE = "the model's logits are not finite; if its dtype is float16, try `--dtype bfloat16`"
@@ -58,7 +59,7 @@ class Placed:
 
 class Engine:
     # How many steps may have begun and not yet finished.
-    most_unfinished = 1
+    max_unfinished = 1
 
     def __init__(
         self,
@@ -68,12 +69,17 @@ class Engine:
         capacity: Capacity,
         blocks: Mapping[CacheGroup, int],
     ) -> None:
-        self._backend, self._vocabulary, self._capacity, self._blocks = backend, vocabulary, capacity, blocks
+        self._backend = backend
+        self._vocabulary = vocabulary
+        self._capacity = capacity
+        self._blocks = blocks
         inputs = StepInputs(capacity, list(blocks))
         self._runner = backend.bind(model, inputs, blocks)
         # Filling these through numpy costs a fraction of what torch's indexing does.
-        self._token_ids, self._positions = inputs.token_ids.numpy()[:, 0], inputs.positions.numpy()[:, 0]
-        self._spans, self._picked = inputs.spans.numpy(), inputs.picked.numpy()[:, 0]
+        self._token_ids = inputs.token_ids.numpy()[:, 0]
+        self._positions = inputs.positions.numpy()[:, 0]
+        self._spans = inputs.spans.numpy()
+        self._picked = inputs.picked.numpy()[:, 0]
         self._tables = [table.numpy() for table in inputs.tables.values()]
         self._copied_blocks = inputs.copied_blocks.numpy()
         self._counting = np.arange(capacity.positions, dtype=np.int32)
@@ -98,14 +104,17 @@ class Engine:
         """Those that need the most memory. All their sequences share the first block."""
         capacity = self._capacity
         sampling = protocol.Sampling(temperature=1, top_p=0.9, logprobs=protocol.Sampling.RAW, top_n=5)
-        for sequences, scored in ((capacity.sequences, 0), (-(-capacity.tokens // capacity.positions), 1)):
+        for sequences, scored in (
+            (capacity.sequences, 0),
+            (ceil_div(capacity.tokens, capacity.positions), 1),
+        ):
             step = protocol.Step()
             for slot in range(sequences):
                 count = min(capacity.positions, len(range(slot, capacity.tokens, sequences)))
                 admission = protocol.Admission(
                     tokens=[0] * count, sampling=sampling, score_until=scored * (capacity.outputs + 1)
                 )
-                blocks = [protocol.Blocks(ids=[0] * -(-count // BLOCK_TOKENS)) for _ in self._blocks]
+                blocks = [protocol.Blocks(ids=[0] * ceil_div(count, BLOCK_TOKENS)) for _ in self._blocks]
                 step.entries.add(slot=slot, admission=admission, new_blocks=blocks, count=count, sample=True)
             self.run(step, may_admit=True)
         self._slots.clear()
@@ -125,7 +134,8 @@ class Engine:
         placed: dict[int, Placed] = {}
         # The entries that compute nothing and sample from kept logits, with those logits.
         resumed: dict[int, tuple[Placed, Tensor]] = {}
-        rows, spare_outputs = 0, self._capacity.outputs - sum(entry.sample for entry in step.entries)
+        rows = 0
+        spare_outputs = self._capacity.outputs - sum(entry.sample for entry in step.entries)
         for entry in step.entries:
             outcome = result.outcomes.add()
             try:
@@ -282,7 +292,7 @@ class Engine:
         if row + count > self._capacity.tokens:
             raise BadEntry(f"the step has more than {self._capacity.tokens} tokens")
         for group, held in zip(self._blocks, slot.block_counts, strict=True):
-            if held < (1 if group.kind is CacheKind.RECURRENT else -(-end // BLOCK_TOKENS)):
+            if held < (1 if group.kind is CacheKind.RECURRENT else ceil_div(end, BLOCK_TOKENS)):
                 raise BadEntry(f"{held} blocks do not hold {end} tokens")
         if limit := self._rotary_limit:
             if limit.recomputes and slot.rotary_length <= limit.tokens < end:

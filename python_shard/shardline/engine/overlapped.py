@@ -12,19 +12,19 @@ from contextlib import nullcontext
 import numpy as np
 from torch import Tensor
 
-from shardline.engine.device_sampler import DeviceSampler, Row
+from shardline.backends.triton.backend import TritonBackend
+from shardline.backends.triton.inputs import drawn_by
+from shardline.backends.triton.runner import TritonRunner
+from shardline.backends.triton.sampler import DeviceSampler, Row
 from shardline.engine.engine import NOT_FINITE, AwaitMasks, Engine, Placed
 from shardline.engine.slot import Slot
-from shardline.ops.interface import CacheGroup, Capacity, Model
-from shardline.ops.triton.backend import TritonBackend
-from shardline.ops.triton.inputs import drawn_by
-from shardline.ops.triton.runner import TritonRunner
+from shardline.graph.interface import CacheGroup, Capacity, Model
 from shardline.progress import PROGRESS
 from shardline.proto import shard_pb2 as protocol
 
 
 class OverlappedEngine(Engine):
-    most_unfinished = 2
+    max_unfinished = 2
 
     def __init__(
         self,
@@ -45,7 +45,8 @@ class OverlappedEngine(Engine):
     ) -> Callable[[], protocol.StepResult]:
         readers: list[Callable[[], None]] = []
         self._readers = readers
-        result, wait = super().begin(step, may_admit, await_masks), self._queue.mark()
+        result = super().begin(step, may_admit, await_masks)
+        wait = self._queue.mark()
 
         def finish() -> protocol.StepResult:
             self._read(wait, readers)
@@ -99,7 +100,8 @@ class OverlappedEngine(Engine):
             self._wait_for_tokens()
 
     def _describe(self, placed: Placed, positions: range) -> None:
-        tokens, logits = placed.slot.tokens[positions], self._runner.more_logits(len(positions))
+        tokens = placed.slot.tokens[positions]
+        logits = self._runner.more_logits(len(positions))
         scored = self._sampler.score(logits, tokens, placed.slot.sampler.top_n)
 
         def read() -> None:

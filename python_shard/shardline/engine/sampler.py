@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from shardline.backends.reference.sampler import NO_TOKEN, apply_min_p
 from shardline.engine.bans import Bans, allowed_tokens
-from shardline.ops.draw import NO_TOKEN, apply_min_p
-from shardline.ops.interface import Backend
+from shardline.graph.interface import Backend
 from shardline.proto import shard_pb2 as protocol
 
 Tokens = NDArray[np.int32]
@@ -23,7 +23,8 @@ class Sampler:
     def __init__(self, settings: protocol.Sampling) -> None:
         self.logprobs, self.top_n = settings.logprobs, settings.top_n
         self._seed, self.count_from = settings.seed, settings.count_from
-        self.frequency, self.presence = settings.frequency_penalty, settings.presence_penalty
+        self.frequency = settings.frequency_penalty
+        self.presence = settings.presence_penalty
         self.repetition = settings.repetition_penalty if settings.HasField("repetition_penalty") else 1.0
         self._filters = (
             settings.temperature,

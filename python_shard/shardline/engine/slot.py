@@ -8,13 +8,13 @@ from shardline.proto import shard_pb2 as protocol
 
 
 class Slot:
-    def __init__(self, admission: protocol.Admission, most_tokens: int, cache_groups: int) -> None:
+    def __init__(self, admission: protocol.Admission, max_tokens: int, cache_groups: int) -> None:
         self.length = self.admitted = len(admission.tokens)
         self.rotary_length = admission.rotary_length or self.length
         # Set by an engine that learns of a failed draw only after it has queued the next step.
         self.failed = False
         # One more than can be computed: the last token sampled never is.
-        self._tokens = np.empty(most_tokens + 1, dtype=np.int32)
+        self._tokens = np.empty(max_tokens + 1, dtype=np.int32)
         self._tokens[: self.length] = admission.tokens
         self.sampler = Sampler(admission.sampling)
         self.scored = range(admission.score_from, min(admission.score_until, self.length))

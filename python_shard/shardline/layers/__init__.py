@@ -2,6 +2,6 @@
 
 from collections.abc import Callable
 
-from shardline.ops.interface import Ops, Rows
+from shardline.graph.interface import Ops, Rows
 
 Layer = Callable[[Ops, Rows], Rows]

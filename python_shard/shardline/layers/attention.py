@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+from shardline.graph.interface import CacheGroup, CacheKind, LayerCache, Ops, Rotary, Rows, Scoring
 from shardline.layers import Layer
-from shardline.layers.linear import SplitInputs, SplitOutputs, Storage
-from shardline.ops.interface import CacheGroup, CacheKind, LayerCache, Ops, Rotary, Rows, Scoring
+from shardline.layers.linear import ColumnParallelLinear, RowParallelLinear, StoredAs
 from shardline.weights.checkpoint import Checkpoint, Part
-from shardline.weights.plan import HeadShare, columns_of
+from shardline.weights.sharding import HeadShare, columns_of
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,9 @@ class Attention:
         qkv: Projections,
         output: str,
         shape: AttentionShape,
-        storage: Storage,
+        stored_as: StoredAs,
         *,
-        output_storage: Storage | None = None,
+        output_stored_as: StoredAs | None = None,
         scoring: Scoring | None = None,
         rotary: Rotary | None = None,
         window: int | None = None,
@@ -62,20 +62,23 @@ class Attention:
         cache: LayerCache | None = None,
     ) -> None:
         """`head_norms` are for queries, keys and values, as far as they go. `cache` is an earlier layer's."""
-        self.heads, self.dim = checkpoint.plan.heads(shape.heads, shape.kv_heads), shape.head_dim
-        self.qkv = SplitOutputs(checkpoint, _parts(qkv, shape, self.heads), shape.hidden, storage)
-        ours = columns_of(self.heads.queries, self.dim)
-        self.output = SplitInputs(
-            checkpoint, output, shape.heads * self.dim, ours, shape.hidden, output_storage or storage
+        self.heads = checkpoint.plan.heads(shape.heads, shape.kv_heads)
+        self.dim = shape.head_dim
+        self.qkv = ColumnParallelLinear(checkpoint, _parts(qkv, shape, self.heads), shape.hidden, stored_as)
+        local = columns_of(self.heads.queries, self.dim)
+        self.output = RowParallelLinear(
+            checkpoint, output, shape.heads * self.dim, local, shape.hidden, output_stored_as or stored_as
         )
         kept = (len(self.heads.key_values), self.dim, self.dim, cache_group(window))
         self.cache = cache or LayerCache(*kept, dtype=checkpoint.cache_dtype)
-        self.scoring, self.rotary, self.head_norms = scoring or Scoring(self.dim**-0.5), rotary, head_norms
+        self.scoring = scoring or Scoring(self.dim**-0.5)
+        self.rotary = rotary
+        self.head_norms = head_norms
         self._widths = [
-            len(ours),
+            len(local),
             *[self.cache.heads * self.dim] * (len(qkv) - 1 if isinstance(qkv, tuple) else 2),
         ]
-        self._widths += [len(ours)] * isinstance(qkv, Gated)
+        self._widths += [len(local)] * isinstance(qkv, Gated)
 
     def __call__(self, ops: Ops, x: Rows) -> Rows:
         parts = list(ops.columns(self.qkv(ops, x), self._widths))
@@ -93,9 +96,11 @@ class Attention:
 def _parts(qkv: Projections, shape: AttentionShape, heads: HeadShare) -> Sequence[Part]:
     dim, group = shape.head_dim, heads.group
     sizes = (shape.heads * dim, shape.kv_heads * dim, shape.kv_heads * dim)
-    ours = (heads.queries, heads.key_values, heads.key_values)
+    local = (heads.queries, heads.key_values, heads.key_values)
     if isinstance(qkv, tuple):
-        return [Part(module, sizes[i], columns_of(ours[i], dim), i == VALUES) for i, module in enumerate(qkv)]
+        return [
+            Part(module, sizes[i], columns_of(local[i], dim), i == VALUES) for i, module in enumerate(qkv)
+        ]
     if isinstance(qkv, Gated):
         queries, gates = (
             [
@@ -107,7 +112,7 @@ def _parts(qkv: Projections, shape: AttentionShape, heads: HeadShare) -> Sequenc
         return [*queries, *_parts(qkv.modules, shape, heads)[1:], *gates]
     if isinstance(qkv, str):
         return [
-            Part(qkv, sum(sizes), columns_of(ours[i], dim, sum(sizes[:i])), i == VALUES) for i in range(3)
+            Part(qkv, sum(sizes), columns_of(local[i], dim, sum(sizes[:i])), i == VALUES) for i in range(3)
         ]
     places = [head // group * (group + 2) + head % group for head in heads.queries]
     places += [head * (group + 2) + group for head in heads.key_values]

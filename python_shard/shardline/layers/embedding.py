@@ -4,12 +4,12 @@ from typing import Literal
 
 from loguru import logger
 
-from shardline.ops.interface import Ops, Rows
+from shardline.graph.interface import Ops, Rows
 from shardline.weights.checkpoint import Checkpoint, Part, Role
-from shardline.weights.stored import shifted
+from shardline.weights.sources.stored import shifted
 
 
-class Table:
+class VocabParallelEmbedding:
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -20,30 +20,33 @@ class Table:
         skipped: int = 0,
     ) -> None:
         """The stored table has `skipped` more rows, before the first."""
-        self.rows, self.ours = rows, checkpoint.plan.share(rows, f"rows of `{module}`")
-        part = Part(module, rows + skipped, shifted(self.ours, skipped))
+        self.rows = rows
+        self.local = checkpoint.plan.share(rows, f"rows of `{module}`")
+        part = Part(module, rows + skipped, shifted(self.local, skipped))
         self.matrix = checkpoint.matrix([part], width, range(width), role=role)
 
     def look_up(self, ops: Ops, by: Literal["token", "position"]) -> Rows:
         """This rank's part: the ranks' parts must be summed."""
-        return ops.embed(self.matrix, self.ours.start, by)
+        return ops.embed(self.matrix, self.local.start, by)
 
     def score(self, ops: Ops, x: Rows) -> Rows:
-        return ops.gather_shards(ops.linear(x, self.matrix, None), self.ours, self.rows)
+        return ops.all_gather(ops.linear(x, self.matrix, None), self.local, self.rows)
 
 
 def embedding_and_head(
     checkpoint: Checkpoint, embedding: str, head: str, vocabulary: int, width: int, tied: bool
-) -> tuple[Table, Table]:
+) -> tuple[VocabParallelEmbedding, VocabParallelEmbedding]:
     """A tied pair is held once, and may be stored under either name."""
     stored = [module for module in (embedding, head) if checkpoint.formats.is_stored(module)]
-    shape = checkpoint.ledger.shape(f"{stored[0]}.weight") if stored else ()
+    shape = checkpoint.tensor_index.shape(f"{stored[0]}.weight") if stored else ()
     rows = shape[0] if shape[1:] == (width,) and shape[0] else vocabulary
     if rows != vocabulary and checkpoint.plan.rank == 0:
         logger.warning(f"`{stored[0]}.weight` has {rows} rows, which overrules `vocab_size` ({vocabulary})")
     # Where both are stored they may differ, and transformers then keeps both too.
-    if tied and (len(stored) < 2 or checkpoint.ledger.are_one(f"{embedding}.weight", f"{head}.weight")):
-        table = Table(checkpoint, stored[0] if stored else embedding, rows, width)
-        checkpoint.ledger.excuse([f"{head}.weight"])
+    if tied and (len(stored) < 2 or checkpoint.tensor_index.are_one(f"{embedding}.weight", f"{head}.weight")):
+        table = VocabParallelEmbedding(checkpoint, stored[0] if stored else embedding, rows, width)
+        checkpoint.tensor_index.excuse([f"{head}.weight"])
         return table, table
-    return Table(checkpoint, embedding, rows, width), Table(checkpoint, head, rows, width)
+    return VocabParallelEmbedding(checkpoint, embedding, rows, width), VocabParallelEmbedding(
+        checkpoint, head, rows, width
+    )

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shardline.ops.interface import Ops, Rows
+from shardline.graph.interface import Ops, Rows
 from shardline.weights.checkpoint import Checkpoint, Part
 
 
 @dataclass(frozen=True)
-class Storage:
+class StoredAs:
     """How a family saves its linear modules."""
 
     bias: bool = False
@@ -16,7 +16,7 @@ class Storage:
     transposed: bool = False
 
 
-class SplitOutputs:
+class ColumnParallelLinear:
     """This rank's outputs of one or more modules with the same input, side by side."""
 
     def __init__(
@@ -24,33 +24,39 @@ class SplitOutputs:
         checkpoint: Checkpoint,
         parts: Sequence[Part],
         inputs: int,
-        storage: Storage,
-        ours: range | None = None,
+        stored_as: StoredAs,
+        local: range | None = None,
     ) -> None:
-        """`ours` are the inputs that this rank has, if not all."""
-        self.matrix = checkpoint.matrix(parts, inputs, ours or range(inputs), storage.transposed)
-        self.bias = checkpoint.vector(parts, "bias") if storage.bias else None
+        """`local` are the inputs that this rank has, if not all."""
+        self.matrix = checkpoint.matrix(parts, inputs, local or range(inputs), stored_as.transposed)
+        self.bias = checkpoint.vector(parts, "bias") if stored_as.bias else None
 
     @staticmethod
     def whole(
-        checkpoint: Checkpoint, module: str, outputs: int, inputs: int, storage: Storage
-    ) -> "SplitOutputs":
+        checkpoint: Checkpoint, module: str, outputs: int, inputs: int, stored_as: StoredAs
+    ) -> "ColumnParallelLinear":
         """A small module, which every rank holds."""
-        return SplitOutputs(checkpoint, [Part(module, outputs, range(outputs))], inputs, storage)
+        return ColumnParallelLinear(checkpoint, [Part(module, outputs, range(outputs))], inputs, stored_as)
 
     def __call__(self, ops: Ops, x: Rows) -> Rows:
         return ops.linear(x, self.matrix, self.bias)
 
 
-class SplitInputs:
+class RowParallelLinear:
     """A module of which this rank has some inputs. The ranks' products must be summed."""
 
     def __init__(
-        self, checkpoint: Checkpoint, module: str, inputs: int, ours: range, outputs: int, storage: Storage
+        self,
+        checkpoint: Checkpoint,
+        module: str,
+        inputs: int,
+        local: range,
+        outputs: int,
+        stored_as: StoredAs,
     ) -> None:
         whole = [Part(module, outputs, range(outputs))]
-        self.matrix = checkpoint.matrix(whole, inputs, ours, storage.transposed)
-        self.bias = checkpoint.vector(whole, "bias") if storage.bias and checkpoint.plan.rank == 0 else None
+        self.matrix = checkpoint.matrix(whole, inputs, local, stored_as.transposed)
+        self.bias = checkpoint.vector(whole, "bias") if stored_as.bias and checkpoint.plan.rank == 0 else None
 
     def __call__(self, ops: Ops, x: Rows) -> Rows:
         return ops.linear(x, self.matrix, self.bias)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from shardline.layers.linear import SplitInputs, SplitOutputs, Storage
-from shardline.ops.interface import Activation, Ops, Rows
+from shardline.graph.interface import Activation, Ops, Rows
+from shardline.layers.linear import ColumnParallelLinear, RowParallelLinear, StoredAs
 from shardline.weights.checkpoint import Checkpoint, Part
-from shardline.weights.stored import shifted
+from shardline.weights.sources.stored import shifted
 
 
 class Mlp:
@@ -24,21 +24,22 @@ class Mlp:
         hidden: int,
         inner: int,
         activation: Activation,
-        storage: Storage,
+        stored_as: StoredAs,
     ) -> None:
-        ours = checkpoint.plan.share(inner, "MLP columns")
+        local = checkpoint.plan.share(inner, "MLP columns")
         parts = [
-            Part(module, inner * ups.count(module), shifted(ours, inner * ups[:index].count(module)))
+            Part(module, inner * ups.count(module), shifted(local, inner * ups[:index].count(module)))
             for index, module in enumerate(ups)
         ]
-        self.up, self.widths = SplitOutputs(checkpoint, parts, hidden, storage), [len(ours)] * len(ups)
-        self.down = SplitInputs(checkpoint, down, inner, ours, hidden, storage)
+        self.up = ColumnParallelLinear(checkpoint, parts, hidden, stored_as)
+        self.widths = [len(local)] * len(ups)
+        self.down = RowParallelLinear(checkpoint, down, inner, local, hidden, stored_as)
         self.activation: Activation = activation
         # AWQ cannot fold its scales through a GELU, and stores them as a divisor instead.
         scaled = f"{down.rpartition('.')[0]}.act"
         self.factors = None
         if checkpoint.has(f"{scaled}.scales"):
-            self.factors = checkpoint.vector([Part(scaled, inner, ours)], "scales", torch.reciprocal)
+            self.factors = checkpoint.vector([Part(scaled, inner, local)], "scales", torch.reciprocal)
 
     def __call__(self, ops: Ops, x: Rows) -> Rows:
         first, *factor = ops.columns(self.up(ops, x), self.widths)

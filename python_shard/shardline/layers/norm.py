@@ -1,6 +1,6 @@
 """Norms. Every rank holds them whole."""
 
-from shardline.ops.interface import Ops, Rows
+from shardline.graph.interface import Ops, Rows
 from shardline.weights.checkpoint import Checkpoint, Part
 
 

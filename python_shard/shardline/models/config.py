@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from shardline.ops.interface import Activation
+from shardline.graph.interface import Activation
 from shardline.problems import Problem, Problems
 
 T = TypeVar("T")
@@ -20,8 +20,8 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
 }
-MOST_LAYERS = 4096
-MOST_EXPERTS = 4096
+MAX_LAYERS = 4096
+MAX_EXPERTS = 4096
 
 
 class Config:
@@ -54,11 +54,11 @@ class Config:
         """For keys that a family does not let its config choose."""
         return Config({**self.values, **values}, self.file, self.problems, self._path)
 
-    def count(self, key: str, default: int | None = None, most: int = 2**31 - 1, least: int = 1) -> int:
+    def count(self, key: str, default: int | None = None, maximum: int = 2**31 - 1, minimum: int = 1) -> int:
         value = self._get(key, default)
-        if type(value) in (int, float) and least <= value <= most and value == int(value):
+        if type(value) in (int, float) and minimum <= value <= maximum and value == int(value):
             return int(value)
-        self.refuse(key, f"a whole number from {least} to {most}")
+        self.refuse(key, f"a whole number from {minimum} to {maximum}")
         return 1
 
     def optional_count(self, key: str) -> int | None:

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from shardline.graph.interface import Ops, Rows
 from shardline.layers import Layer
-from shardline.layers.embedding import Table
+from shardline.layers.embedding import VocabParallelEmbedding
 from shardline.layers.mlp import Mlp
-from shardline.ops.interface import Ops, Rows
 
 
 def unchanged(ops: Ops, x: Rows) -> Rows:
@@ -23,7 +23,7 @@ class Residual:
     last: Layer = unchanged
 
     def __call__(self, ops: Ops, x: Rows) -> Rows:
-        result = ops.sum_shards(self.layer(ops, self.before(ops, x)))
+        result = ops.all_reduce(self.layer(ops, self.before(ops, x)))
         return self.last(ops, ops.add(x, self.after(ops, result)))
 
 
@@ -42,14 +42,14 @@ def run_layers(layers: Sequence[Layer | Fed], ops: Ops, x: Rows, side: Rows) -> 
 
 @dataclass(frozen=True)
 class Decoder:
-    tokens: Table
+    tokens: VocabParallelEmbedding
     layers: Sequence[Layer | Fed]
     # What comes between the last layer and the head.
     finish: Sequence[Layer]
-    head: Table
+    head: VocabParallelEmbedding
     # The length that the model was trained for. With learnt positions it is a hard limit.
     context: int
-    positions: Table | None = None
+    positions: VocabParallelEmbedding | None = None
     # Applied to each rank's part of the tokens' embeddings, so it must be linear.
     embedded: Layer = unchanged
     logit_cap: float | None = None
@@ -74,7 +74,7 @@ class Decoder:
         x = self.embedded(ops, self.tokens.look_up(ops, "token"))
         if self.positions:
             x = ops.add(x, self.positions.look_up(ops, "position"))
-        return ops.sum_shards(x)
+        return ops.all_reduce(x)
 
     def hidden(self, ops: Ops) -> Rows:
         x = self.embed(ops)

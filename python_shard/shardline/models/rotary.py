@@ -9,8 +9,8 @@ import torch
 from loguru import logger
 from torch import Tensor
 
+from shardline.graph.interface import Rotary, RotaryLimit
 from shardline.models.config import Config
-from shardline.ops.interface import Rotary, RotaryLimit
 from shardline.problems import Problem
 
 # Marks the section that `--rope-scaling` writes, whose `dynamic` is fixed for the longest request.
@@ -138,7 +138,8 @@ def _blend(base: Unscaled, factor: float, kept: Tensor) -> Tensor:
 
 
 def _dynamic(base: Unscaled) -> Rotary:
-    factor, power = base.section.number("factor"), base.width / max(1, base.width - 2)
+    factor = base.section.number("factor")
+    power = base.width / max(1, base.width - 2)
     unscaled = base.frequencies()
 
     def frequencies(length: int) -> Tensor:
@@ -153,7 +154,8 @@ def _dynamic(base: Unscaled) -> Rotary:
 def _llama3(base: Unscaled) -> Rotary:
     """Slows what turns few times within the trained context, keeps what turns often, and blends between."""
     turns = base.trained_context() * base.frequencies() / (2 * math.pi)
-    few, often = base.section.number("low_freq_factor"), base.section.number("high_freq_factor")
+    few = base.section.number("low_freq_factor")
+    often = base.section.number("high_freq_factor")
     kept = ((turns - few) / max(often - few, 1e-9)).clamp(0, 1)
     return _fixed(_blend(base, base.section.number("factor"), kept))
 
@@ -167,15 +169,14 @@ def _yarn(base: Unscaled) -> Rotary:
             base.width / 2 * math.log(base.trained_context() / (2 * math.pi * times), max(base.theta, 1.001))
         )
 
-    first, last = (
-        pair_that_turns(section.number("beta_fast", 32)),
-        pair_that_turns(section.number("beta_slow", 1)),
-    )
+    first = pair_that_turns(section.number("beta_fast", 32))
+    last = pair_that_turns(section.number("beta_slow", 1))
     if section.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, base.width - 1)
     kept = 1 - ((torch.arange(base.width // 2) - first) / (last - first or 0.001)).clamp(0, 1)
-    rotated, whole = section.optional_number("mscale"), section.optional_number("mscale_all_dim")
+    rotated = section.optional_number("mscale")
+    whole = section.optional_number("mscale_all_dim")
     usual = (
         yarn_magnitude(factor, rotated) / yarn_magnitude(factor, whole)
         if rotated and whole

@@ -7,10 +7,10 @@ from typing import Any
 from shardline.layers import Layer
 from shardline.layers.attention import Attention, AttentionShape, Gated, Projections
 from shardline.layers.embedding import embedding_and_head
-from shardline.layers.linear import Storage
+from shardline.layers.linear import StoredAs
 from shardline.layers.mlp import Mlp
 from shardline.layers.norm import RmsNorm
-from shardline.models.config import ACTIVATIONS, MOST_LAYERS, Config
+from shardline.models.config import ACTIVATIONS, MAX_LAYERS, Config
 from shardline.models.decoder import Decoder, Fed, Residual
 from shardline.weights.checkpoint import Checkpoint
 
@@ -28,25 +28,25 @@ class Stack:
     """Making one reads the common keys. `decoder` ends the reading of keys, and asks for the tensors."""
 
     def __init__(self, config: Config, checkpoint: Checkpoint, norm_offset: float = 0.0) -> None:
-        self.config, self.checkpoint, self._norm_offset = config, checkpoint, norm_offset
-        self.hidden, self.inner = config.count("hidden_size"), config.count("intermediate_size")
-        self.heads, self.layers = (
-            config.count("num_attention_heads"),
-            config.count("num_hidden_layers", most=MOST_LAYERS),
-        )
+        self.config = config
+        self.checkpoint = checkpoint
+        self._norm_offset = norm_offset
+        self.hidden = config.count("hidden_size")
+        self.inner = config.count("intermediate_size")
+        self.heads = config.count("num_attention_heads")
+        self.layers = config.count("num_hidden_layers", maximum=MAX_LAYERS)
         self.kv_heads = config.count("num_key_value_heads", self.heads)
-        self.head_dim = config.count("head_dim", max(1, self.hidden // self.heads), most=1 << 16)
+        self.head_dim = config.count("head_dim", max(1, self.hidden // self.heads), maximum=1 << 16)
         if not config.problems and self.heads % self.kv_heads:
             config.refuse("num_key_value_heads", f"a divisor of `num_attention_heads` ({self.heads})")
-        self._vocabulary, self._tied = config.count("vocab_size"), config.flag("tie_word_embeddings", False)
-        self._context, self.epsilon = (
-            config.count("max_position_embeddings", 2048),
-            config.number("rms_norm_eps", 1e-6),
-        )
+        self._vocabulary = config.count("vocab_size")
+        self._tied = config.flag("tie_word_embeddings", False)
+        self._context = config.count("max_position_embeddings", 2048)
+        self.epsilon = config.number("rms_norm_eps", 1e-6)
         self.root = _find_root(checkpoint)
         self.activation = config.choice("hidden_act", "silu", ACTIVATIONS)
-        self.attention_storage = Storage(bias=config.flag("attention_bias", False))
-        self._mlp_storage = Storage(bias=config.flag("mlp_bias", False))
+        self.attention_stored_as = StoredAs(bias=config.flag("attention_bias", False))
+        self._mlp_stored_as = StoredAs(bias=config.flag("mlp_bias", False))
 
     def windows(
         self, window: int | None, usually: Callable[[int], bool] = lambda _: True
@@ -71,12 +71,12 @@ class Stack:
         if normed_heads:
             options["head_norms"] = tuple(self.norm(f"{at}.{role}_norm", self.head_dim) for role in "qk")
         shape = AttentionShape(self.hidden, self.heads, self.kv_heads, self.head_dim)
-        return Attention(self.checkpoint, qkv, f"{at}.o_proj", shape, self.attention_storage, **options)
+        return Attention(self.checkpoint, qkv, f"{at}.o_proj", shape, self.attention_stored_as, **options)
 
     def mlp(self, at: str, inner: int | None = None, fused: bool = False) -> Mlp:
         ups = [f"{at}.gate_up_proj"] * 2 if fused else [f"{at}.gate_proj", f"{at}.up_proj"]
         sizes = (self.hidden, inner or self.inner)
-        return Mlp(self.checkpoint, ups, f"{at}.down_proj", *sizes, self.activation, self._mlp_storage)
+        return Mlp(self.checkpoint, ups, f"{at}.down_proj", *sizes, self.activation, self._mlp_stored_as)
 
     def block(self, at: str, attention: Layer, mlp: Layer) -> list[Residual]:
         return [
@@ -98,12 +98,12 @@ class Stack:
 
 def _find_root(checkpoint: Checkpoint) -> str:
     """What lies outside the text model, such as a vision tower, is never read."""
-    names = checkpoint.ledger.tensors
+    names = checkpoint.tensor_index.tensors
     root = next((root for root in TEXT_ROOTS if names and checkpoint.prefix(root)), None)
     if root:
-        checkpoint.ledger.excuse(
+        checkpoint.tensor_index.excuse(
             name for name in names if not name.startswith(root) and "lm_head" not in name
         )
     # Qwen2-VL keeps its text model in the usual place.
-    checkpoint.ledger.excuse(name for name in names if name.startswith("visual."))
+    checkpoint.tensor_index.excuse(name for name in names if name.startswith("visual."))
     return root or checkpoint.prefix("model.")

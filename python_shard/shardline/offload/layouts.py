@@ -10,9 +10,9 @@ import pickle
 from collections.abc import Iterable
 from itertools import islice
 
-from shardline.offload.shelves import Files
+from shardline.offload.store import Files
 from shardline.weights.handles import Matrix, QuantizedSlice
-from shardline.weights.segments import Room, Segment, Storage
+from shardline.weights.storage import ArraySpec, Storage, Submatrix
 
 
 class Layouts:
@@ -26,21 +26,21 @@ class Layouts:
             self._file = files.nameless()
             for piece in quantized:
                 start = self._file.tell()
-                pickle.dump([_without_slices(room) for room in storage.rooms(piece)], self._file)
+                pickle.dump([_without_slices(spec) for spec in storage.array_specs(piece)], self._file)
                 self._spans[piece] = range(start, self._file.tell())
             self._file.flush()
 
-    def rooms(self, piece: Matrix) -> list[Room]:
+    def array_specs(self, piece: Matrix) -> list[ArraySpec]:
         """What the storage gave for this piece at the start."""
         if (span := self._spans.get(piece)) is None:
-            return self._storage.rooms(piece)
-        rooms, slices = [], iter(piece.slices)
-        for room, count in pickle.loads(os.pread(self._file.fileno(), len(span), span.start)):
-            room.segment.slices.extend(islice(slices, count))
-            rooms.append(room)
-        return rooms
+            return self._storage.array_specs(piece)
+        specs, slices = [], iter(piece.slices)
+        for spec, count in pickle.loads(os.pread(self._file.fileno(), len(span), span.start)):
+            spec.submatrix.slices.extend(islice(slices, count))
+            specs.append(spec)
+        return specs
 
 
-def _without_slices(room: Room) -> tuple[Room, int]:
-    segment = Segment(room.segment.first, room.segment.layout, outputs=room.segment.outputs)
-    return Room(segment, room.shape, room.dtype), len(room.segment.slices)
+def _without_slices(spec: ArraySpec) -> tuple[ArraySpec, int]:
+    submatrix = Submatrix(spec.submatrix.first, spec.submatrix.layout, outputs=spec.submatrix.outputs)
+    return ArraySpec(submatrix, spec.shape, spec.dtype), len(spec.submatrix.slices)

@@ -11,19 +11,19 @@ from loguru import logger
 from torch import Tensor
 
 from shardline import pinned
-from shardline.models import Recipe, ServedModel
+from shardline.graph.interface import Backend
+from shardline.graph.trace import Trace
+from shardline.models.loader import ModelLoader, ServedModel
 from shardline.offload.layouts import Layouts
 from shardline.offload.model import OffloadedModel
 from shardline.offload.pager import DeviceSlot, Pager, Piece, Slot
 from shardline.offload.pieces import DISK, EMBEDDING, RAM, SLOTS, groups_of, offloaded_tables, pieces_of
-from shardline.offload.shelves import Files, Pinner
+from shardline.offload.store import Files, Pinner
 from shardline.offload.tables import StoredTable, stored_bytes, stored_pieces
-from shardline.ops.interface import Backend
-from shardline.ops.trace import Trace
 from shardline.proto import control_pb2 as control
 from shardline.weights.handles import Matrix, Weight
-from shardline.weights.sample import sampled_digest
-from shardline.weights.segments import Storage, bytes_of, carve
+from shardline.weights.sources.sample import sampled_digest
+from shardline.weights.storage import Storage, bytes_of, carve
 
 # Raise this when a packed layout changes, so that cached files are written again.
 LAYOUT_VERSION = 1
@@ -33,30 +33,33 @@ Advance = Callable[[int], None]
 
 def load_offloaded(
     deployment: control.Deployment,
-    recipe: Recipe,
+    loader: ModelLoader,
     model: ServedModel,
     weights: Sequence[Weight],
     backend: Backend,
     device: torch.device,
     advance: Advance,
 ) -> OffloadedModel:
-    plan, storage, dtype = backend.collective.plan, backend.storage, getattr(torch, deployment.dtype)
+    plan = backend.collective.plan
+    storage = backend.storage
+    dtype = getattr(torch, deployment.dtype)
     trace = Trace(model, plan.ranks)
     groups = {name: group for name, group in groups_of(trace).items() if name in deployment.offloaded}
     pieces: dict[Matrix, list[Piece]] = {matrix: [] for group in groups.values() for matrix in group}
     backend.load([weight for weight in weights if weight not in pieces], advance)
 
     cuts = {matrix: pieces_of(matrix, dtype) for matrix in pieces}
-    sizes = {piece: bytes_of(storage.rooms(piece)) for cut in cuts.values() for piece in cut}
+    sizes = {piece: bytes_of(storage.array_specs(piece)) for cut in cuts.values() for piece in cut}
     pinner, largest = Pinner(device), max(sizes.values())
     # Triton reorders codes in place, so it needs copies under its interpreter too.
     if device.type == "cuda" or deployment.kernels == "triton" or RAM in deployment.offloaded.values():
         on_device = [DeviceSlot(pinner.memory(largest), device) for _ in range(SLOTS)]
         slots, buffer = list[Slot](on_device), on_device[0].host
     else:
-        slots, buffer = [Slot() for _ in range(SLOTS)], pinner.memory(largest)
+        slots = [Slot() for _ in range(SLOTS)]
+        buffer = pinner.memory(largest)
     files = Files(deployment, plan.rank)
-    origin = _origin(recipe, storage) if deployment.offload_dir else None
+    origin = _origin(loader, storage) if deployment.offload_dir else None
     tables = _store_tables(offloaded_tables(trace, deployment.offloaded), dtype, files, origin, buffer)
     for name, group in groups.items():
         if name != EMBEDDING:
@@ -97,16 +100,16 @@ def _stamp(origin: object, offsets: Sequence[int], size: int) -> bytes:
 
 def _packed(pieces: Sequence[Matrix], storage: Storage, buffer: Tensor) -> Iterator[Tensor]:
     """Each piece's bytes, which are valid until the next is asked for."""
-    for rooms in map(storage.rooms, pieces):
-        memory = buffer[: bytes_of(rooms)].zero_()
-        for room, place in zip(rooms, carve(memory, rooms), strict=True):
-            storage.fill(room, place)
+    for specs in map(storage.array_specs, pieces):
+        memory = buffer[: bytes_of(specs)].zero_()
+        for spec, array in zip(specs, carve(memory, specs), strict=True):
+            storage.fill(spec, array)
         yield memory
 
 
-def _origin(recipe: Recipe, storage: Storage) -> object:
+def _origin(loader: ModelLoader, storage: Storage) -> object:
     """All that packed weights depend on, beyond what names their folder."""
-    stats = [pinned.locate(path).stat() for path in recipe.source.paths]
+    stats = [pinned.locate(path).stat() for path in loader.source.paths]
     files = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
     return (
         version("shardline"),
@@ -114,7 +117,7 @@ def _origin(recipe: Recipe, storage: Storage) -> object:
         storage.layout,
         files,
         # In an image, all files may have the same times.
-        sampled_digest(recipe.source),
-        recipe.config,
-        recipe.label.plain_zeros,
+        sampled_digest(loader.source),
+        loader.config,
+        loader.quantization.plain_zeros,
     )

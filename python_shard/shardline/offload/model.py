@@ -8,14 +8,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from shardline.models import ServedModel
+from shardline.graph.interface import Backend, Experts, Ops, Rows
+from shardline.graph.trace import Recorder, Trace, matrices_of
+from shardline.models.loader import ServedModel
 from shardline.offload.pager import Pager, Piece
 from shardline.offload.pieces import SLOTS
-from shardline.offload.shelves import Files
-from shardline.offload.specimen import Specimen
+from shardline.offload.store import Files
+from shardline.offload.stubs import Specimen
 from shardline.offload.tables import StoredTable
-from shardline.ops.interface import Backend, Experts, Ops, Rows
-from shardline.ops.trace import Recorder, Trace, matrices_of
 from shardline.weights.handles import Matrix, Vector
 
 
@@ -32,12 +32,12 @@ class OffloadedModel:
     ) -> None:
         """`pieces` has every offloaded matrix. A table that is only looked up has none."""
         self._model, self.pager, self.pieces = model, pager, pieces
-        self.tables, self._files, self.compute_dtype = tables, files, compute_dtype
-        self.vocabulary, self.context, self.context_is_fixed = (
-            model.vocabulary,
-            model.context,
-            model.context_is_fixed,
-        )
+        self.tables = tables
+        self._files = files
+        self.compute_dtype = compute_dtype
+        self.vocabulary = model.vocabulary
+        self.context = model.context
+        self.context_is_fixed = model.context_is_fixed
         users = [node for node in trace.nodes if node.op != "embed" and matrices_of(node)]
         # Which experts a step needs is known only when it reaches them, so reading ahead stops there.
         turns: list[Sequence[Piece | None]] = [
@@ -77,7 +77,10 @@ class _Borrowing:
     """`Ops` that give the same results as the back end's own, to which they leave all that is resident."""
 
     def __init__(self, ops: Ops, model: OffloadedModel) -> None:
-        self._ops, self._model, self._pieces, self._pager = ops, model, model.pieces, model.pager
+        self._ops = ops
+        self._model = model
+        self._pieces = model.pieces
+        self._pager = model.pager
 
     def __getattr__(self, op: str) -> Any:
         return getattr(self._ops, op)
@@ -106,7 +109,8 @@ class _Borrowing:
         ops, first = self._ops, experts.gates_and_ups[0]
         if first not in self._pieces:
             return ops.experts(x, routes, experts)
-        tokens, (chosen, weights) = ops.to_torch(x), ops.to_torch(routes).chunk(2, dim=1)
+        tokens = ops.to_torch(x)
+        (chosen, weights) = ops.to_torch(routes).chunk(2, dim=1)
         places = chosen.long() - experts.first
         used = [place for place in places.unique().tolist() if 0 <= place < len(experts.downs)]
         pairs = [(experts.gates_and_ups[place], experts.downs[place]) for place in used]

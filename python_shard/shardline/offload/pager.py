@@ -11,12 +11,12 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
-from shardline.offload import shelves
+from shardline.offload import store
 from shardline.offload.layouts import Layouts
 from shardline.offload.pieces import SLOTS
 from shardline.progress import PROGRESS
 from shardline.weights.handles import Matrix
-from shardline.weights.segments import Room, Storage, carve
+from shardline.weights.storage import ArraySpec, Storage, carve
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -32,7 +32,7 @@ class Slot:
 
     def fill(self, piece: Piece) -> Tensor:
         assert not isinstance(piece.shelf, Tensor)
-        return shelves.mapped(piece.shelf, piece.offset, piece.size)
+        return store.mapped(piece.shelf, piece.offset, piece.size)
 
     def give_back(self) -> None:
         """The piece's pages leave with its last tensor."""
@@ -42,14 +42,15 @@ class DeviceSlot(Slot):
     """Room for one piece on a GPU, and a second in RAM through which the disk is read."""
 
     def __init__(self, host: Tensor, device: torch.device) -> None:
-        self.host, self._memory = host, torch.empty_like(host, device=device)
+        self.host = host
+        self._memory = torch.empty_like(host, device=device)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def fill(self, piece: Piece) -> Tensor:
         if isinstance(piece.shelf, Tensor):
             source = piece.shelf[piece.offset :][: piece.size]
         else:
-            source = shelves.read(piece.shelf, piece.offset, self.host[: piece.size])
+            source = store.read(piece.shelf, piece.offset, self.host[: piece.size])
         if not self._stream:
             return self._memory[: piece.size].copy_(source)
         with torch.cuda.stream(self._stream):
@@ -65,9 +66,11 @@ class DeviceSlot(Slot):
 
 class Pager:
     def __init__(self, storage: Storage, slots: Iterable[Slot], layouts: Layouts) -> None:
-        self._storage, self._free, self._layouts = storage, list(slots), layouts
+        self._storage = storage
+        self._free = list(slots)
+        self._layouts = layouts
         self._expected: deque[Piece] = deque()
-        self._arriving: dict[Piece, tuple[Slot, Future[tuple[list[Room], list[Tensor]]]]] = {}
+        self._arriving: dict[Piece, tuple[Slot, Future[tuple[list[ArraySpec], list[Tensor]]]]] = {}
         # With two, a read from the disk overlaps a copy to the GPU.
         self._readers = ThreadPoolExecutor(2)
 
@@ -106,7 +109,7 @@ class Pager:
                 slot = self._free.pop()
                 self._arriving[piece] = slot, self._readers.submit(self._fetch, piece, slot)
 
-    def _fetch(self, piece: Piece, slot: Slot) -> tuple[list[Room], list[Tensor]]:
+    def _fetch(self, piece: Piece, slot: Slot) -> tuple[list[ArraySpec], list[Tensor]]:
         PROGRESS.count += 1
-        rooms = self._layouts.rooms(piece.matrix)
-        return rooms, carve(slot.fill(piece), rooms)
+        specs = self._layouts.array_specs(piece.matrix)
+        return specs, carve(slot.fill(piece), specs)

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import torch
 
-from shardline.ops.trace import Trace, matrices_of
-from shardline.weights.handles import Matrix, QuantizedSlice, Slice, Widened, layer_number
+from shardline.arithmetic import ceil_div
+from shardline.graph.trace import Trace, matrices_of
+from shardline.weights.handles import Dequantized, Matrix, QuantizedSlice, Slice, layer_number
 from shardline.weights.packed import GROUP
 
 RAM, DISK = "ram", "disk"
@@ -50,15 +51,15 @@ def pieces_of(matrix: Matrix, dtype: torch.dtype) -> list[Matrix]:
     size = matrix.bytes(dtype)
     if matrix.heads or size <= PIECE_BYTES:
         return [matrix]
-    count = -(-size // PIECE_BYTES)
-    step = -(-matrix.outputs // count // GROUP) * GROUP
+    count = ceil_div(size, PIECE_BYTES)
+    step = ceil_div(ceil_div(matrix.outputs, count), GROUP) * GROUP
     spans = (range(matrix.outputs)[first : first + step] for first in range(0, matrix.outputs, step))
     return [replace(matrix, slices=tuple(slices_in(matrix, span)), outputs=len(span)) for span in spans]
 
 
-def slices_in(matrix: Matrix, outputs: range) -> Iterator[Slice | Widened | QuantizedSlice]:
+def slices_in(matrix: Matrix, outputs: range) -> Iterator[Slice | Dequantized | QuantizedSlice]:
     first = 0
     for part in matrix.slices:
-        if ours := part.outputs[max(0, outputs.start - first) : max(0, outputs.stop - first)]:
-            yield replace(part, outputs=ours)
+        if local := part.outputs[max(0, outputs.start - first) : max(0, outputs.stop - first)]:
+            yield replace(part, outputs=local)
         first += len(part.outputs)

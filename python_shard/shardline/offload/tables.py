@@ -11,17 +11,17 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
-from shardline.offload import shelves
+from shardline.offload import store
 from shardline.offload.pieces import slices_in
-from shardline.offload.rows import ROWS_AT_ONCE
-from shardline.ops.reference.matrix import StoredMatrix, load, rooms_of
+from shardline.quantize.embedding_rows import ROWS_AT_ONCE
 from shardline.weights.handles import Matrix
 from shardline.weights.packed import GROUP, PANEL
-from shardline.weights.stored import PIECE_BYTES
+from shardline.weights.sources.stored import PIECE_BYTES
+from shardline.weights.torch_matrix import StoredMatrix, array_specs_of, load
 
 
 def stored_bytes(table: Matrix, dtype: torch.dtype) -> int:
-    return sum(room.bytes for room in rooms_of(table, dtype))
+    return sum(spec.bytes for spec in array_specs_of(table, dtype))
 
 
 def stored_pieces(table: Matrix, dtype: torch.dtype) -> Iterator[Tensor]:
@@ -29,17 +29,19 @@ def stored_pieces(table: Matrix, dtype: torch.dtype) -> Iterator[Tensor]:
     step = max(1, PIECE_BYTES // (table.inputs * dtype.itemsize) // GROUP) * GROUP
     for first in range(0, table.outputs, step):
         rows = range(table.outputs)[first : first + step]
-        (room,) = rooms_of(replace(table, slices=tuple(slices_in(table, rows)), outputs=len(rows)), dtype)
-        yield load(room, torch.device("cpu")).flatten().view(torch.uint8)
+        (spec,) = array_specs_of(
+            replace(table, slices=tuple(slices_in(table, rows)), outputs=len(rows)), dtype
+        )
+        yield load(spec, torch.device("cpu")).flatten().view(torch.uint8)
 
 
 class StoredTable:
     """The file holds one record for each dense row, or for each panel of quantized rows."""
 
     def __init__(self, table: Matrix, dtype: torch.dtype, file: BinaryIO, offset: int) -> None:
-        (self._room,) = rooms_of(table, dtype)
+        (self._spec,) = array_specs_of(table, dtype)
         self._table, self._file, self._offset = table, file, offset
-        self._rows_per_record = PANEL if self._room.segment.layout else 1
+        self._rows_per_record = PANEL if self._spec.submatrix.layout else 1
 
     def look_up(self, indexes: Tensor, dtype: torch.dtype) -> Tensor:
         """An index outside the table gives zeros."""
@@ -52,8 +54,8 @@ class StoredTable:
 
     def _read(self, indexes: Tensor) -> Tensor:
         numbers, places = (indexes // self._rows_per_record).unique(return_inverse=True)
-        records = torch.empty(len(numbers), *self._room.shape[1:], dtype=self._room.dtype)
+        records = torch.empty(len(numbers), *self._spec.shape[1:], dtype=self._spec.dtype)
         for number, record in zip(numbers.tolist(), records.flatten(1).view(torch.uint8), strict=True):
-            shelves.read(self._file, self._offset + number * len(record), record)
+            store.read(self._file, self._offset + number * len(record), record)
         rows = places * self._rows_per_record + indexes % self._rows_per_record
-        return StoredMatrix([self._room], [records]).rows(rows)
+        return StoredMatrix([self._spec], [records]).rows(rows)

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from shardline.ops.collective import map_shared_memory
-from shardline.ops.native import isa
-from shardline.probe.triton_host import triton_problems
+from shardline.backends.native import self_test as isa
+from shardline.backends.triton.host import triton_problems
+from shardline.distributed.collectives import map_shared_memory
 from shardline.problems import Problem, Problems
 from shardline.proto import control_pb2 as control
 

@@ -10,26 +10,28 @@ import torch
 from loguru import logger
 
 from shardline import pinned
-from shardline.models import Recipe, ServedModel
-from shardline.ops.interface import BLOCK_TOKENS
-from shardline.ops.trace import Trace
-from shardline.probe import host, memory, placement
+from shardline.arithmetic import ceil_div
+from shardline.graph.interface import BLOCK_TOKENS
+from shardline.graph.trace import Trace
+from shardline.jobs.channel import problem_message
+from shardline.memory import host, placement
+from shardline.memory import plan as memory
+from shardline.memory.request_share import RequestShare
+from shardline.models.loader import ModelLoader, ServedModel
 from shardline.probe.devices import Devices, choose_devices, graph_batches
 from shardline.probe.generation import read_generation
-from shardline.probe.request_share import RequestShare
 from shardline.probe.text import read_text_files
 from shardline.problems import Problem, Problems, read_file
-from shardline.process.channel import problem_message
 from shardline.proto import control_pb2 as control
 from shardline.weights.checkpoint import Checkpoint
-from shardline.weights.files import Files, Folder, Listed, is_hub_id, open_local
-from shardline.weights.headers import open_source
-from shardline.weights.plan import ShardPlan
-from shardline.weights.source import Source
-from shardline.weights.wrappers import refuse_adapter
+from shardline.weights.sharding import ShardPlan
+from shardline.weights.sources.files import Files, Folder, Listed, is_hub_id, open_local
+from shardline.weights.sources.headers import open_source
+from shardline.weights.sources.source import Source
+from shardline.weights.sources.wrappers import refuse_adapter
 
 if TYPE_CHECKING:
-    from shardline.weights.hub import HubModel
+    from shardline.weights.sources.hub import HubModel
 
 # Measured: what the launcher's parsed tokenizer holds for each byte of its JSON.
 TOKENIZER_BYTES_PER_BYTE = 18
@@ -47,12 +49,12 @@ def examine(settings: control.Settings, resting_bytes: int) -> control.Findings:
             Folder(Path(settings.weights_folder).absolute()) if settings.weights_folder else files
         )
         with pinned.recording() as opened:
-            source, recipe = _read_model(settings, files, weights, problems)
+            source, loader = _read_model(settings, files, weights, problems)
         _list_files(source, opened, findings)
         with problems.collecting():
-            family = str(recipe.text_config.get("model_type")) if recipe else ""
+            family = str(loader.text_config.get("model_type")) if loader else ""
             findings.text.CopyFrom(read_text_files(settings, family, _tokenizer(settings, files), problems))
-        generation = read_generation(settings, files.folder, recipe.config if recipe else {}, problems)
+        generation = read_generation(settings, files.folder, loader.config if loader else {}, problems)
         findings.text.end_ids.extend(generation.end_ids)
         findings.text.sampling_defaults.update(generation.request_defaults)
         findings.generation_rules.CopyFrom(generation.rules)
@@ -60,36 +62,34 @@ def examine(settings: control.Settings, resting_bytes: int) -> control.Findings:
         deployment.config_folder = str(files.folder)
         deployment.weights_path = str(weights.description if isinstance(weights, Listed) else weights.folder)
         deployment.listed_files.extend(map(str, weights.paths) if isinstance(weights, Listed) else ())
-        deployment.quantize, deployment.trust_remote_code = (
-            settings.quantize,
-            settings.model.trust_remote_code,
-        )
+        deployment.quantize = settings.quantize
+        deployment.trust_remote_code = settings.model.trust_remote_code
         deployment.rope_scaling.CopyFrom(settings.rope_scaling)
         deployment.cache_dtype = settings.cache_dtype
-        if recipe:
-            _plan(settings, devices, recipe, resting_bytes, findings, problems)
+        if loader:
+            _plan(settings, devices, loader, resting_bytes, findings, problems)
     findings.problems.extend(map(problem_message, problems))
     return findings
 
 
 def _read_model(
     settings: control.Settings, files: Files, weights: Files, problems: Problems
-) -> tuple[Source, Recipe | None]:
+) -> tuple[Source, ModelLoader | None]:
     """Opens every file that a shard will, if it is on this host."""
-    source, recipe = Source(lost=None), None
+    source, loader = Source(lost=None), None
     with problems.collecting():
         source = open_source(weights, problems, files.folder)
         if not settings.ignore_adapter:
             refuse_adapter(source, [files, weights])
     with problems.collecting():
         options = (settings.quantize, settings.model.trust_remote_code)
-        recipe = Recipe.read(source, files.folder, weights.folder, *options, problems)
-        recipe = recipe.with_rope_scaling(settings.rope_scaling.kind, settings.rope_scaling.factor)
-        recipe = recipe.with_cache_dtype(settings.cache_dtype)
-        if recipe.trust_remote_code and not recipe.is_native:
+        loader = ModelLoader.read(source, files.folder, weights.folder, *options, problems)
+        loader = loader.with_rope_scaling(settings.rope_scaling.kind, settings.rope_scaling.factor)
+        loader = loader.with_cache_dtype(settings.cache_dtype)
+        if loader.trust_remote_code and not loader.is_native:
             for path in filter(Path.is_file, files.folder.glob("*.py")):
                 read_file(path, "file")
-    return source, recipe
+    return source, loader
 
 
 def _list_files(source: Source, opened: dict[Path, os.stat_result], findings: control.Findings) -> None:
@@ -97,14 +97,16 @@ def _list_files(source: Source, opened: dict[Path, os.stat_result], findings: co
     findings.files.extend(map(str, dict.fromkeys([*opened, *source.paths])))
     for path, found in opened.items():
         stamp = findings.file_stamps[str(path)]
-        stamp.bytes, stamp.modified_ns, stamp.changed_ns = found.st_size, found.st_mtime_ns, found.st_ctime_ns
+        stamp.bytes = found.st_size
+        stamp.modified_ns = found.st_mtime_ns
+        stamp.changed_ns = found.st_ctime_ns
     findings.page_cache_bytes = host.free_bytes()
 
 
 def _open(source: control.ModelSource, needs_weights: bool = True) -> "Folder | HubModel":
     if is_hub_id(source.model_id):
         # Only a hub model needs an HTTP client, which is slow to import.
-        from shardline.weights.hub import HubModel
+        from shardline.weights.sources.hub import HubModel
 
         return HubModel(source, needs_weights)
     path = Path(source.model_id).expanduser()
@@ -122,7 +124,8 @@ def _tokenizer(settings: control.Settings, files: Files) -> Path:
         return files.folder
     if Path(settings.tokenizer).is_file():
         return Path(settings.tokenizer)
-    folder, trusted = settings.model.hub_cache, settings.model.trust_remote_code
+    folder = settings.model.hub_cache
+    trusted = settings.model.trust_remote_code
     source = control.ModelSource(model_id=settings.tokenizer, hub_cache=folder, trust_remote_code=trusted)
     return _open(source, needs_weights=False).folder
 
@@ -130,7 +133,7 @@ def _tokenizer(settings: control.Settings, files: Files) -> Path:
 def _plan(
     settings: control.Settings,
     devices: Devices,
-    recipe: Recipe,
+    loader: ModelLoader,
     resting_bytes: int,
     findings: control.Findings,
     problems: Problems,
@@ -138,7 +141,7 @@ def _plan(
     deployment = findings.deployment
 
     # One rank alone meets every tensor, even where the shard count is a problem too.
-    model, whole = recipe.build(ShardPlan(0, 1), problems)
+    model, whole = loader.build(ShardPlan(0, 1), problems)
     findings.vocabulary = model.vocabulary
     with problems.collecting():
         _check_limits(settings, model)
@@ -149,12 +152,12 @@ def _plan(
         here, uneven = divmod(shards, settings.hosts or 1)
         if uneven:
             raise Problem("arguments", "--num-shard", f"{settings.hosts} hosts cannot share {shards} shards")
-        if (shards, quantize) == (1, recipe.quantize):
+        if (shards, quantize) == (1, loader.quantize):
             return [memory.Rank(whole.weights, Trace(model, 1))]
         logger.disable("shardline")
         try:
             built = (
-                replace(recipe, quantize=quantize).build(ShardPlan(rank, shards), Problems())
+                replace(loader, quantize=quantize).build(ShardPlan(rank, shards), Problems())
                 for rank in range(settings.host * here, (settings.host + 1) * here)
             )
             return [memory.Rank(checkpoint.weights, Trace(part, shards)) for part, checkpoint in built]
@@ -163,7 +166,7 @@ def _plan(
 
     request = memory.Request(
         devices=devices,
-        quantize=recipe.quantize,
+        quantize=loader.quantize,
         may_quantize=not whole.formats.used,
         dtype=_dtype(settings, devices, whole),
         context=max(model.context, settings.max_input_tokens + 1),
@@ -182,12 +185,13 @@ def _plan(
         step_tokens=settings.max_step_tokens or None,
         cache_tokens=settings.max_cache_tokens or None,
     )
-    ranks = build_ranks(devices.shards, recipe.quantize)
+    ranks = build_ranks(devices.shards, loader.quantize)
     if limit := ranks[0].trace.rotary_limit:
-        findings.rotary_limit.tokens, findings.rotary_limit.recomputes = limit.tokens, limit.recomputes
+        findings.rotary_limit.tokens = limit.tokens
+        findings.rotary_limit.recomputes = limit.recomputes
     plan = memory.make_plan(request, ranks)
     # Without the headers or the GPUs, the sizes are guesses, and the real problem is known already.
-    if recipe.source.lost != set() or not request.budget:
+    if loader.source.lost != set() or not request.budget:
         return
     if settings.offload and not plan.fits:
         plan = placement.place(request, ranks)
@@ -197,17 +201,19 @@ def _plan(
     deployment.offloaded.update(plan.offloaded)
     if settings.offload_dir:
         deployment.offload_dir = str(Path(settings.offload_dir).expanduser().absolute())
-    deployment.device, deployment.shards, deployment.gpus = (
-        devices.kind,
-        devices.shards,
-        len(devices.gpu_bytes),
-    )
-    deployment.hosts, deployment.host = settings.hosts, settings.host
-    deployment.kernels, deployment.collective = devices.kernels, devices.collective
+    deployment.device = devices.kind
+    deployment.shards = devices.shards
+    deployment.gpus = len(devices.gpu_bytes)
+    deployment.hosts = settings.hosts
+    deployment.host = settings.host
+    deployment.kernels = devices.kernels
+    deployment.collective = devices.collective
     deployment.dtype = str(request.dtype).removeprefix("torch.")
     deployment.cores = min(settings.cores, host.cores())
-    deployment.max_total_tokens, deployment.max_step_tokens = plan.capacity.positions, plan.capacity.tokens
-    deployment.max_sequences, deployment.cache_blocks = plan.capacity.sequences, plan.blocks
+    deployment.max_total_tokens = plan.capacity.positions
+    deployment.max_step_tokens = plan.capacity.tokens
+    deployment.max_sequences = plan.capacity.sequences
+    deployment.cache_blocks = plan.blocks
     deployment.max_outputs = plan.capacity.outputs
     _choose_for_gpus(settings, devices, request.budget, deployment)
     if not plan.fits:
@@ -238,9 +244,9 @@ def _choose_for_gpus(
     if devices.kind == "cuda":
         deployment.gpu_budget_bytes = budget
         # A shard measures what fits, so the plan's estimate is no limit.
-        most = deployment.max_sequences * -(-deployment.max_total_tokens // BLOCK_TOKENS)
-        asked = -(-settings.max_cache_tokens // BLOCK_TOKENS)
-        deployment.cache_blocks = max(deployment.cache_blocks, min(most, asked or most))
+        maximum = deployment.max_sequences * ceil_div(deployment.max_total_tokens, BLOCK_TOKENS)
+        asked = ceil_div(settings.max_cache_tokens, BLOCK_TOKENS)
+        deployment.cache_blocks = max(deployment.cache_blocks, min(maximum, asked or maximum))
         if not devices.has_bfloat16:
             deployment.warnings.append(
                 f"This GPU is below sm_80, so it runs the slower `reference` kernels, in {deployment.dtype}"

@@ -147,7 +147,7 @@ def _rules(config: Config, end_ids: list[int]) -> control.GenerationRules:
     def count(key: str) -> int:
         # transformers takes any number below 1 for "none".
         value = config.values.get(key)
-        return 0 if value is None or (type(value) is int and value < 1) else config.count(key, least=0)
+        return 0 if value is None or (type(value) is int and value < 1) else config.count(key, minimum=0)
 
     def listed(key: str, wanted: str, is_valid: Callable[[Any], bool]) -> list[Any]:
         value = config.values.get(key) or []

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from shardline import pinned
+from shardline.backends.native import self_test as isa
 from shardline.models.config import FILE as CONFIG_FILE
-from shardline.ops.native import isa
 from shardline.problems import Problems, read_file, read_json
 from shardline.proto import control_pb2 as control
-from shardline.weights.files import SIDE_FILES, open_deployed
-from shardline.weights.headers import open_source
-from shardline.weights.sample import sampled_digest
+from shardline.weights.sources.files import SIDE_FILES, open_deployed
+from shardline.weights.sources.headers import open_source
+from shardline.weights.sources.sample import sampled_digest
 
 # These say where and by what a checkpoint was saved, and nothing about the model.
 INCIDENTAL_KEYS = ("_name_or_path", "transformers_version")

@@ -24,7 +24,8 @@ def read_text_files(
             config = read_json(config_path, "tokenizer")
     with problems.collecting():
         loaded = tokenizer.load(tokenizer_path, config, family, settings.model.trust_remote_code)
-        text.tokenizer_path, text.tokenizer_json = str(loaded.path), loaded.json
+        text.tokenizer_path = str(loaded.path)
+        text.tokenizer_json = loaded.json
         text.special_tokens.update(loaded.special_tokens)
     if config.get("response_template") is not None:
         text.response_template = json.dumps(config["response_template"])

@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 
-from shardline.probe import host
+from shardline.memory import host
 
 # torch's threads and the kernels' take turns, so neither may spin on the other's cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -15,15 +15,15 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OMP_NUM_THREADS", str(host.cores()))
 os.environ.setdefault("RAYON_NUM_THREADS", str(host.cores()))
 
+from shardline.jobs.dispatch import describe
 from shardline.problems import Problem
-from shardline.process.jobs import describe
 from shardline.quantize.console import Console
 from shardline.quantize.job import Job, Refused
 from shardline.quantize.options import Options
 
 FAILED = "QuantizeFailed"
 RESUME_HINT = "The same command continues from the last saved block"
-MOST_DETAILS = 20
+MAX_DETAILS = 20
 
 
 def main() -> int:
@@ -39,7 +39,7 @@ def main() -> int:
         console.fail(FAILED, "it was interrupted", RESUME_HINT)
     except Refused as refused:
         first, *others = refused.problems
-        details = "\n".join(problem.message for problem in others[:MOST_DETAILS])
+        details = "\n".join(problem.message for problem in others[:MAX_DETAILS])
         more = f" (and {len(others)} more; `shardline check` lists all)" if others else ""
         console.fail(
             "DownloadError" if first.kind == "download" else FAILED, first.message + more, first.hint, details

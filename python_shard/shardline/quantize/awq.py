@@ -6,11 +6,12 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from shardline.quantize.blocks import Names, dense_slices
-from shardline.quantize.feeds import Feed, Outputs
+from shardline.arithmetic import ceil_div
+from shardline.backends.calibration_matmul import Matmuls
 from shardline.quantize.grid import Scheme
-from shardline.quantize.products import Products
+from shardline.quantize.layers import Names, dense_slices
 from shardline.quantize.rounder import Nearest, mean_squares
+from shardline.quantize.scale_sites import Outputs, ScaleSite
 from shardline.quantize.spill import Kept
 from shardline.quantize.tensor_file import TensorFile
 from shardline.weights.handles import Vector
@@ -21,7 +22,7 @@ SAMPLE_ELEMENTS = 1 << 20
 # Keeps scales within float16, and dead inputs from getting none.
 WIDEST_RATIO = 1e3
 # Larger groups are clipped by each input's size alone, since their Gram matrices are large.
-LARGEST_GRAM = 256
+LARGEST_HESSIAN = 256
 
 
 class Awq(Nearest):
@@ -39,7 +40,7 @@ class Awq(Nearest):
     ) -> Callable[[Tensor], Tensor]:
         """What each group's errors add to the outputs' squared error."""
         grouped = self.scheme.grouped
-        if self.scheme.size(len(squares)) > LARGEST_GRAM:
+        if self.scheme.size(len(squares)) > LARGEST_HESSIAN:
             importance = grouped((squares / divisors.square()).float()[None])
             return lambda errors: errors.square_().mul_(importance).sum(2)
         parts = (grouped(chunk() / divisors).transpose(0, 1) for chunk in inputs)
@@ -48,26 +49,28 @@ class Awq(Nearest):
 
 
 def search_factors(
-    feed: Feed, inputs: Sequence[Kept], scheme: Scheme, names: Names, products: Products
+    site: ScaleSite, inputs: Sequence[Kept], scheme: Scheme, names: Names, matmuls: Matmuls
 ) -> Tensor:
     """For each of the producer's channels: its size, raised to the power that leaves the least error."""
-    squares, channels, device = mean_squares(inputs), feed.channels.to(products.device), products.device
+    squares = mean_squares(inputs)
+    channels = site.channels.to(matmuls.device)
+    device = matmuls.device
     sizes = squares.new_zeros(int(channels.max()) + 1).index_add_(0, channels, squares).sqrt_()
     sizes = (sizes / sizes.max()).clamp_(min=1 / WIDEST_RATIO).float()
     rows = max(256, SAMPLE_ELEMENTS // len(channels))
     x = (
-        torch.cat([_spread(chunk(), -(-rows // len(inputs))) for chunk in inputs])
+        torch.cat([_spread(chunk(), ceil_div(rows, len(inputs))) for chunk in inputs])
         / squares.mean().sqrt().item()
     )
-    modules = [module for matrix in feed.readers if not matrix.exact for module in names.modules(matrix)]
+    modules = [module for matrix in site.readers if not matrix.exact for module in names.modules(matrix)]
     parts = [(module, part) for module in modules for part in module.parts(device)]
-    parts = parts[:: -(-len(parts) // 16)]
+    parts = parts[:: ceil_div(len(parts), 16)]
     weights = torch.cat([_spread(module.read(part, device), rows // len(parts)) for module, part in parts])
     groups = scheme.groups(len(channels), device)
 
     def error(factors: Tensor) -> float:
         rounded = scheme.nearest(weights * factors[channels]).weights(groups).div_(factors[channels])
-        return products.multiply(x, rounded.sub_(weights), torch.bfloat16).square_().sum().item()
+        return matmuls.multiply(x, rounded.sub_(weights), torch.bfloat16).square_().sum().item()
 
     centred = sizes / sizes.log().mean().exp()
     return min((centred**exponent for exponent in EXPONENTS), key=error)
@@ -77,9 +80,9 @@ def _spread(rows: Tensor, count: int) -> Tensor:
     return rows[:: max(1, len(rows) // count)][:count].clone()
 
 
-def fold(feed: Feed, factors: Tensor, names: Names, file: TensorFile) -> None:
+def fold(site: ScaleSite, factors: Tensor, names: Names, file: TensorFile) -> None:
     """Divides the producer's channels in the block's file, where it already stands."""
-    factors, producer = factors.cpu(), feed.producer
+    factors, producer = factors.cpu(), site.producer
 
     def divide(name: str, at: range, by: Tensor, offset: float = 0.0) -> None:
         if name in file.entries:
@@ -88,20 +91,21 @@ def fold(feed: Feed, factors: Tensor, names: Names, file: TensorFile) -> None:
             file.write(name, values.clamp_(max=torch.finfo(file.entries[name].dtype).max))
 
     if isinstance(producer, Vector):
-        module, whole = names.module_of(producer.slices[0].tensor), range(len(factors))
+        module = names.module_of(producer.slices[0].tensor)
+        whole = range(len(factors))
         offset = producer.adjust(torch.zeros(1)).item() if producer.adjust else 0.0
         divide(f"{module}.weight", whole, factors, offset)
         divide(f"{module}.bias", whole, factors)
     elif isinstance(producer, Outputs):
         first = -producer.first
         for part in dense_slices(producer.matrix):
-            ours = range(max(first, 0), min(first + len(part.outputs), len(factors)))
+            local = range(max(first, 0), min(first + len(part.outputs), len(factors)))
             # A row is rounded alike at any scale, so its codes stay.
-            for role in ("scales", "bias") if ours else ():
-                rows = part.outputs[ours.start - first : ours.stop - first]
-                divide(f"{names.module_of(part.tensor)}.{role}", rows, factors[ours.start : ours.stop])
+            for role in ("scales", "bias") if local else ():
+                rows = part.outputs[local.start - first : local.stop - first]
+                divide(f"{names.module_of(part.tensor)}.{role}", rows, factors[local.start : local.stop])
             first += len(part.outputs)
     else:
         file.write(producer, factors)
-    for router in (module for matrix in feed.readers if matrix.exact for module in names.modules(matrix)):
+    for router in (module for matrix in site.readers if matrix.exact for module in names.modules(matrix)):
         divide(f"{router.name}.weight", range(len(factors)), factors.reciprocal())

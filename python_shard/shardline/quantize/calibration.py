@@ -102,7 +102,8 @@ def _tokens(path: Path, vocabulary: Vocabulary) -> Iterator[int]:
 
 def _tokens_of(file: TextIO, path: Path, vocabulary: Vocabulary) -> Iterator[int]:
     start = file.read(CHARACTERS_AT_ONCE)
-    opening, is_named_json = start.lstrip()[:1], path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+    opening = start.lstrip()[:1]
+    is_named_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
     if not is_named_json and not start.lstrip().replace(" ", "").startswith('{"'):
         for text in chain([start], iter(lambda: file.read(CHARACTERS_AT_ONCE), "")):
             yield from vocabulary.encode(text)

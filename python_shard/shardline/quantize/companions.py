@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from shardline.weights.files import CONFIG_FILE, is_inside
+from shardline.weights.sources.files import CONFIG_FILE, is_inside
 
-TOKENIZER_FILE, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
+TOKENIZER_FILE = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
 # What a tokenizer is converted from where there is no `tokenizer.json`.
 VOCABULARIES = (
     "vocab.json",

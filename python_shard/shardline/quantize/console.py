@@ -52,10 +52,8 @@ class Console:
 
     def _print(self, message: "Message") -> None:
         record = message.record
-        stamp, level = (
-            record["time"].astimezone(UTC).strftime("%FT%T.%fZ"),
-            record["level"].name.removesuffix("ING"),
-        )
+        stamp = record["time"].astimezone(UTC).strftime("%FT%T.%fZ")
+        level = record["level"].name.removesuffix("ING")
         fields = {"timestamp": stamp, "level": level, "message": record["message"]}
         line = json.dumps(fields) if self._as_json else f"{stamp} {level:>5} {_printable(record['message'])}"
         print(line, file=sys.stderr, flush=True)

@@ -17,8 +17,8 @@ from torch import Tensor
 from shardline.problems import Problem, read_json
 from shardline.quantize.spill import Kept
 from shardline.quantize.tensor_file import Entry, TensorFile, commit
-from shardline.weights.safetensors import read_header
-from shardline.weights.stored import read_block
+from shardline.weights.sources.safetensors import read_header
+from shardline.weights.sources.stored import read_block
 
 STATE_FILE = "shardline_quantize.json"
 FORMAT_VERSION = 1

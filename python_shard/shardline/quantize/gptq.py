@@ -13,13 +13,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardline.quantize.grid import Rounded, Scheme
-from shardline.quantize.products import Products
+from shardline.backends.calibration_matmul import Matmuls
+from shardline.quantize.grid import QuantizedOnLoad, Scheme
 from shardline.quantize.rounder import Nearest, Uncalibrated, mean_squares
 from shardline.quantize.spill import Kept, Spill
 
 USUAL_DAMPING = 0.01
-LEAST_RAISED_DAMPING, MOST_DAMPING = 1e-3, 1.0
+MIN_RAISED_DAMPING, MAX_DAMPING = 1e-3, 1.0
 # A pivot this far below its diagonal entry is float32's noise.
 SMALLEST_PIVOT = 1e-5
 
@@ -45,12 +45,12 @@ class Gptq(Nearest):
         inputs: Sequence[Kept],
         act_order: bool,
         damping: float,
-        products: Products,
+        matmuls: Matmuls,
         spill: Spill,
     ) -> None:
         squares = mean_squares(inputs)
-        super().__init__(scheme, len(squares), products.device)
-        self._products, self._spill = products, spill
+        super().__init__(scheme, len(squares), matmuls.device)
+        self._matmuls, self._spill = matmuls, spill
         # The busiest inputs come last, and so are rounded first, with or without act-order.
         self._order = squares.argsort(stable=True)
         self._grouping = self._order.flip(0) if act_order else None
@@ -62,18 +62,19 @@ class Gptq(Nearest):
         if dead := int((squares == 0).sum()):
             self.facts["dead_inputs"] = dead
 
-    def round(self, weights: Tensor) -> Rounded:
+    def round(self, weights: Tensor) -> QuantizedOnLoad:
         grouping = slice(None) if self._grouping is None else self._grouping
         importance = self.scheme.grouped(self._importance[None, grouping])
         scales, zeros = self.scheme.fit(weights[:, grouping], lambda e: e.square_().mul_(importance).sum(2))
         # Each column turns into its error once it is rounded.
-        errors, codes = weights.index_select(1, self._order), torch.empty_like(weights, dtype=torch.uint8)
+        errors = weights.index_select(1, self._order)
+        codes = torch.empty_like(weights, dtype=torch.uint8)
         for panel in reversed(self._panels):
             own = errors[:, panel.columns]
             targets = own.clone()
             if panel.below:
                 later = errors[:, panel.columns.stop :]
-                targets += self._products.apply(later, panel.below(), torch.empty_like(targets))
+                targets += self._matmuls.apply(later, panel.below(), torch.empty_like(targets))
             groups = self.groups[self._order[panel.columns]]
             parts = [each.T.contiguous() for each in (targets, own, scales[:, groups], zeros[:, groups])]
             with _one_thread():
@@ -81,8 +82,8 @@ class Gptq(Nearest):
             own.copy_(parts[1].T)
         if not errors.isfinite().all():
             self.facts = {"method": "rtn", "fallback": "its corrections overflowed"}
-            return Rounded(self._nearest_codes(weights, scales, zeros), scales, zeros)
-        return Rounded(codes.index_select(1, self._order.argsort()), scales, zeros)
+            return QuantizedOnLoad(self._nearest_codes(weights, scales, zeros), scales, zeros)
+        return QuantizedOnLoad(codes.index_select(1, self._order.argsort()), scales, zeros)
 
     def _nearest_codes(self, weights: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
         steps = (weights / scales[:, self.groups]).round_()
@@ -97,8 +98,8 @@ class Gptq(Nearest):
             if first < middle:
                 targets[first:middle].addmm_(square[first:middle, middle:end], errors[middle:end])
             else:
-                target, error, scale, least, most = rows[first]
-                error.addcmul_(target.div_(scale).round_().clamp_(least, most), scale, value=-1)
+                target, error, scale, minimum, maximum = rows[first]
+                error.addcmul_(target.div_(scale).round_().clamp_(minimum, maximum), scale, value=-1)
         return targets.add_(zeros).byte()
 
     def _factor_with_enough(
@@ -114,14 +115,14 @@ class Gptq(Nearest):
                 )
             )
         while (panels := self._factor(columns, tokens, damping)) is None:
-            if damping >= MOST_DAMPING:
+            if damping >= MAX_DAMPING:
                 raise Uncalibrated("its inputs are ill-conditioned at any damping")
-            damping = min(MOST_DAMPING, max(LEAST_RAISED_DAMPING, 10 * damping))
+            damping = min(MAX_DAMPING, max(MIN_RAISED_DAMPING, 10 * damping))
         return panels, damping
 
     def _factor(self, columns: Sequence[Kept], tokens: int, damping: float) -> list[Panel] | None:
         inputs, width = len(self._order), panel_width(len(self._order))
-        multiply, done = self._products.multiply, list[Kept]()
+        multiply, done = self._matmuls.multiply, list[Kept]()
         for first in range(0, inputs, width):
             panel = self._importance.new_zeros(inputs - first, min(width, inputs - first))
             for x in (chunk(first) for chunk in columns):
@@ -141,7 +142,7 @@ class Gptq(Nearest):
     def _finish(self, panel: Tensor, first: int) -> Panel:
         width, keep = panel.shape[1], self._spill.keep
         unit = (panel / panel.diagonal()).T
-        below = keep(self._products.prepare(unit[:, width:])) if len(panel) > width else None
+        below = keep(self._matmuls.prepare(unit[:, width:])) if len(panel) > width else None
         return Panel(slice(first, first + width), keep(unit[:, :width]), below)
 
 

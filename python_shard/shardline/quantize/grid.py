@@ -15,7 +15,7 @@ NARROWINGS = 8
 
 
 @dataclass(frozen=True)
-class Rounded:
+class QuantizedOnLoad:
     """Some rows of a module. Codes are `[rows, inputs]`, and scales and zeros `[rows, groups]`."""
 
     codes: Tensor
@@ -54,24 +54,29 @@ class Scheme:
     def fit(self, weights: Tensor, cost: Callable[[Tensor], Tensor] | None = None) -> tuple[Tensor, Tensor]:
         """Scales and zeros. With a `cost` for each group of `grouped` errors, outliers may be clipped."""
         grouped = self.grouped(weights)
-        low, high = grouped.amin(2).clamp_(max=0), grouped.amax(2).clamp_(min=0)
+        low = grouped.amin(2).clamp_(max=0)
+        high = grouped.amax(2).clamp_(min=0)
         scales, zeros = self._span(low, high)
         if cost is None or NARROWEST[self.bits] == 1:
             return scales, zeros
-        least, errors = torch.full_like(scales, torch.inf), torch.empty_like(grouped)
+        minimum = torch.full_like(scales, torch.inf)
+        errors = torch.empty_like(grouped)
         for share in torch.linspace(1, NARROWEST[self.bits], NARROWINGS).tolist():
             scale, zero = (each[:, :, None] for each in self._span(share * low, share * high))
             torch.div(grouped, scale, out=errors).round_().clamp_(-zero, self.top - zero)
             price = cost(errors.mul_(scale).sub_(grouped))
-            better = price < least
-            least = price.where(better, least)
-            scales, zeros = scale[:, :, 0].where(better, scales), zero[:, :, 0].where(better, zeros)
+            better = price < minimum
+            minimum = price.where(better, minimum)
+            scales = scale[:, :, 0].where(better, scales)
+            zeros = zero[:, :, 0].where(better, zeros)
         return scales, zeros
 
-    def nearest(self, weights: Tensor, cost: Callable[[Tensor], Tensor] | None = None) -> Rounded:
+    def nearest(self, weights: Tensor, cost: Callable[[Tensor], Tensor] | None = None) -> QuantizedOnLoad:
         scales, zeros = self.fit(weights, cost)
         codes = (self.grouped(weights) / scales[:, :, None]).round_().add_(zeros[:, :, None])
-        return Rounded(codes.clamp_(0, self.top).flatten(1)[:, : weights.shape[1]].byte(), scales, zeros)
+        return QuantizedOnLoad(
+            codes.clamp_(0, self.top).flatten(1)[:, : weights.shape[1]].byte(), scales, zeros
+        )
 
     def _span(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         middle = 1 << self.bits - 1

@@ -14,27 +14,27 @@ from typing import Any
 import torch
 from loguru import logger
 
-from shardline import shard
-from shardline.ops.interface import LayerCache
-from shardline.probe import host
+from shardline.backends.calibration_matmul import Matmuls
+from shardline.graph.interface import LayerCache
+from shardline.memory import host
 from shardline.probe.findings import examine
 from shardline.problems import Problems, size_text
 from shardline.proto import control_pb2 as control
-from shardline.quantize.block_writer import BlockWriter, Tools
 from shardline.quantize.calibration import HELD_OUT_SAMPLES, Samples, Vocabulary, read_samples
+from shardline.quantize.calibration_pass import Carried, Chunks, embeddings, pass_through
 from shardline.quantize.companions import ModelFiles, companions_of
 from shardline.quantize.console import Console, time_left
+from shardline.quantize.evaluator import Evaluator
 from shardline.quantize.folder import Folder, digest_of
 from shardline.quantize.gptq import USUAL_DAMPING
+from shardline.quantize.layer_writer import LayerWriter, Tools
+from shardline.quantize.manifest import Manifest, Shard
 from shardline.quantize.options import Options
-from shardline.quantize.outline import Outline, Shard
-from shardline.quantize.passage import Carried, Chunks, embeddings, pass_through
-from shardline.quantize.products import Products
 from shardline.quantize.report import log_layers, summarise
 from shardline.quantize.resources import Needs
-from shardline.quantize.speaker import Speaker
 from shardline.quantize.spill import Spill, held
 from shardline.quantize.tensor_file import Entry, TensorFile
+from shardline.shard import start as shard
 
 # Samples and their length. Writing text takes a pass over the weights for each position, so there is less.
 USUAL_READ, USUAL_WRITTEN = (128, 512), (32, 256)
@@ -58,7 +58,8 @@ class Job:
         self._options, self._console = options, console
         self._source = options.source()
         self._budget = options.max_cpu_memory or host.free_bytes() + host.resident_bytes()
-        self._cores, self._folder = host.cores(), Folder(Path(options.out).expanduser().absolute())
+        self._cores = host.cores()
+        self._folder = Folder(Path(options.out).expanduser().absolute())
 
     def run(self) -> None:
         torch.set_num_threads(self._cores)
@@ -68,37 +69,35 @@ class Job:
         vocabulary = Vocabulary(findings.text, findings.vocabulary)
         companions = self._fetch(findings)
         logger.disable("shardline.weights")
-        outline = Outline(shard.read_recipe(findings.deployment, Problems()), options)
+        manifest = Manifest(shard.open_loader(findings.deployment, Problems()), options)
         usual = USUAL_READ if options.calibration else USUAL_WRITTEN
-        count, length = (
-            0 if options.method == "rtn" else options.samples or usual[0],
-            options.seq_len or usual[1],
-        )
-        if length > outline.model.context:
+        count = 0 if options.method == "rtn" else options.samples or usual[0]
+        length = options.seq_len or usual[1]
+        if length > manifest.model.context:
             if options.seq_len:
                 logger.warning(
-                    f"Samples have {outline.model.context} tokens, since the model has no more positions"
+                    f"Samples have {manifest.model.context} tokens, since the model has no more positions"
                 )
-            length = outline.model.context
+            length = manifest.model.context
         samples = None
         if options.calibration:
             samples = self._read_samples(Path(options.calibration), findings, vocabulary, count, length)
             count, length = samples.calibration.shape
-        needs = Needs.of(outline, options.method, count, length, self._device)
+        needs = Needs.of(manifest, options.method, count, length, self._device)
         folder.drop_leftovers()
         if not folder.state.get("complete"):
-            needs.check(outline, folder, self._budget, self._device)
+            needs.check(manifest, folder, self._budget, self._device)
             # Only the first run loads the whole source.
             if not folder.has(SAMPLES):
                 self._check(self._source, options.tokenizer, length)
-        with folder.claimed(self._inputs(outline, samples, count, length), outline.recipe.source.paths):
+        with folder.claimed(self._inputs(manifest, samples, count, length), manifest.loader.source.paths):
             if folder.state.get("complete"):
                 logger.info(f"`{folder.path}` is complete already")
             else:
                 samples = self._prepare(vocabulary, samples, count, length)
-                self._quantize(outline, samples, needs)
-                self._finish(outline, samples, companions)
-        summarise(folder, outline.bytes())
+                self._quantize(manifest, samples, needs)
+                self._finish(manifest, samples, companions)
+        summarise(folder, manifest.bytes())
 
     def _check(
         self, source: control.ModelSource, tokenizer: str | None, length: int | None = None
@@ -134,7 +133,7 @@ class Job:
         """Downloads what a hub model lacks, and returns the files that go into the output as they are."""
         files = ModelFiles.of_folder(Path(findings.deployment.config_folder))
         if findings.HasField("listing"):
-            from shardline.weights import download, hub
+            from shardline.weights.sources import download, hub
 
             # From here on the hub is not asked again, so a branch that moves changes nothing.
             self._source.listing.CopyFrom(findings.listing)
@@ -158,10 +157,12 @@ class Job:
         earlier = read_samples(path.expanduser(), Vocabulary(text, findings.vocabulary), count, length)
         return earlier if _digest(earlier) == begun else samples
 
-    def _inputs(self, outline: Outline, samples: Samples | None, count: int, length: int) -> dict[str, Any]:
+    def _inputs(self, manifest: Manifest, samples: Samples | None, count: int, length: int) -> dict[str, Any]:
         """By content, so that a run can continue on another machine or from another path."""
-        options, scheme, weights = self._options, outline.form.scheme, hashlib.sha256()
-        paths = outline.recipe.source.paths
+        options = self._options
+        scheme = manifest.form.scheme
+        weights = hashlib.sha256()
+        paths = manifest.loader.source.paths
         advance = self._console.transfer("Reading the source", sum(path.stat().st_size for path in paths))
         for path in paths:
             weights.update(digest_of(path).encode())
@@ -177,7 +178,7 @@ class Job:
             "sample count": count,
             "calibration text": _digest(samples) if samples else "the model's own",
             "source config": hashlib.sha256(
-                json.dumps(outline.recipe.config, sort_keys=True).encode()
+                json.dumps(manifest.loader.config, sort_keys=True).encode()
             ).hexdigest(),
             "source weights": weights.hexdigest(),
         }
@@ -186,12 +187,14 @@ class Job:
         return USUAL_DAMPING if self._options.percdamp is None else self._options.percdamp
 
     @contextmanager
-    def _speaker(self, source: control.ModelSource, tokenizer: str | None, length: int) -> Iterator[Speaker]:
+    def _evaluator(
+        self, source: control.ModelSource, tokenizer: str | None, length: int
+    ) -> Iterator[Evaluator]:
         logger.disable("shardline.shard")
-        speaker = Speaker(self._check(source, tokenizer, length).deployment, self._console)
-        yield speaker
+        evaluator = Evaluator(self._check(source, tokenizer, length).deployment, self._console)
+        yield evaluator
         # The caller's name for it outlives this block.
-        vars(speaker).clear()
+        vars(evaluator).clear()
         gc.collect()
         host.return_free_memory()
         self._folder.clear_scratch()
@@ -201,21 +204,21 @@ class Job:
         options, folder = self._options, self._folder
         if folder.has(SAMPLES):
             return Samples(*(tokens() for tokens in folder.kept(SAMPLES, torch.device("cpu"))))
-        with self._speaker(self._source, options.tokenizer, length) as speaker:
+        with self._evaluator(self._source, options.tokenizer, length) as evaluator:
             if read is None:
                 purpose = f"{count} samples of {length} tokens to calibrate on, and " * bool(count)
                 logger.info(
                     f"With no `--calibration`, the model writes its own text: {purpose}some to score it on"
                 )
-                written = speaker.write(vocabulary, range(count + HELD_OUT_SAMPLES), length)
+                written = evaluator.write(vocabulary, range(count + HELD_OUT_SAMPLES), length)
                 samples = Samples(written[:count], written[count:])
             elif not len(read.held_out):
                 logger.info("The file has no text to spare, so the model writes its own to be scored on")
-                held_out = speaker.write(vocabulary, range(HELD_OUT_SAMPLES), min(length, USUAL_WRITTEN[1]))
+                held_out = evaluator.write(vocabulary, range(HELD_OUT_SAMPLES), min(length, USUAL_WRITTEN[1]))
                 samples = Samples(read.calibration, held_out)
             else:
                 samples = read
-            before = speaker.perplexity(samples.held_out)
+            before = evaluator.perplexity(samples.held_out)
         both = (samples.calibration, samples.held_out)
         folder.keep(
             SAMPLES, [held(each) for each in both], [Entry(torch.int64, tuple(each.shape)) for each in both]
@@ -224,33 +227,35 @@ class Job:
         folder.save(perplexity={"text": text, "tokens": samples.held_out.numel(), "before": round(before, 4)})
         return samples
 
-    def _quantize(self, outline: Outline, samples: Samples, needs: Needs) -> None:
-        folder, first, count = self._folder, self._folder.state["blocks_done"], len(outline.blocks)
+    def _quantize(self, manifest: Manifest, samples: Samples, needs: Needs) -> None:
+        folder = self._folder
+        first = self._folder.state["blocks_done"]
+        count = len(manifest.blocks)
         torch.set_num_threads(self._cores)
         spill = Spill(folder.scratch, self._budget - needs.working_bytes, self._device)
-        products = Products(self._device, self._cores)
-        tools = Tools(self._options.method, outline.form, self._damping(), products, spill)
+        matmuls = Matmuls(self._device, self._cores)
+        tools = Tools(self._options.method, manifest.form, self._damping(), matmuls, spill)
         if first:
             logger.info(f"Resuming after block {first} of {count}")
         started, x = time.monotonic(), Chunks([])
-        lenders = _lenders(outline)
+        lenders = _lenders(manifest)
         carried = Carried(Chunks([]), {cache: [] for cache in lenders})
         if len(samples.calibration) and first < count:
-            embedded, carried.side = embeddings(outline.model, tools, samples.calibration)
+            embedded, carried.side = embeddings(manifest.model, tools, samples.calibration)
             saved = first and folder.kept(f"after-{first}", self._device)
             x = Chunks(saved or [spill.keep(part()) for part in embedded.parts])
             for cache, names in lenders.items():
                 carried.shared[cache] = [
                     Chunks(folder.kept(name, self._device)) for name in names if folder.has(name)
                 ]
-        for index, block in list(enumerate(outline.blocks))[first:]:
-            file = self._start(outline.shards[index])
-            writer = BlockWriter(tools, block, outline.feeds[index], file)
+        for index, block in list(enumerate(manifest.blocks))[first:]:
+            file = self._start(manifest.shards[index])
+            writer = LayerWriter(tools, block, manifest.sites[index], file)
             if x.parts:
                 x = pass_through(block, writer, tools, x, carried, samples.calibration.shape[1])
             else:
                 writer.round_all()
-            folder.add(file, outline.shards[index].name)
+            folder.add(file, manifest.shards[index].name)
             if x.parts and index + 1 < count:
                 self._keep(f"after-{index + 1}", x)
                 for cache in filter(lenders.__contains__, block.caches(written=True)):
@@ -274,29 +279,29 @@ class Job:
             file.copy(name, tensor)
         return file
 
-    def _finish(self, outline: Outline, samples: Samples, companions: dict[str, Path]) -> None:
+    def _finish(self, manifest: Manifest, samples: Samples, companions: dict[str, Path]) -> None:
         folder = self._folder
-        folder.add(self._start(outline.rest), outline.rest.name)
-        outline.describe(folder, companions)
+        folder.add(self._start(manifest.rest), manifest.rest.name)
+        manifest.describe(folder, companions)
         result = control.ModelSource(
             model_id=str(folder.path), trust_remote_code=self._options.trust_remote_code
         )
-        with self._speaker(result, None, samples.held_out.shape[1]) as speaker:
+        with self._evaluator(result, None, samples.held_out.shape[1]) as evaluator:
             logger.info(f"`check` passes on `{folder.path}`")
-            after = speaker.perplexity(samples.held_out)
+            after = evaluator.perplexity(samples.held_out)
         folder.save_without(
-            [SAMPLES, *chain(*_lenders(outline).values())],
+            [SAMPLES, *chain(*_lenders(manifest).values())],
             perplexity=folder.state["perplexity"] | {"after": round(after, 4)},
             complete=True,
         )
 
 
-def _lenders(outline: Outline) -> dict[LayerCache, list[str]]:
+def _lenders(manifest: Manifest) -> dict[LayerCache, list[str]]:
     """The caches that later blocks read, and the names that their keys and values are kept under."""
-    read = {cache for block in outline.blocks for cache in block.caches(written=False)}
+    read = {cache for block in manifest.blocks for cache in block.caches(written=False)}
     return {
         cache: [f"keys-{block.number}", f"values-{block.number}"]
-        for block in outline.blocks
+        for block in manifest.blocks
         for cache in block.caches(written=True)
         if cache in read
     }

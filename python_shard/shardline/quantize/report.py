@@ -24,7 +24,8 @@ def log_layers(layers: dict[str, dict[str, Any]]) -> None:
 
 
 def summarise(folder: Folder, size: int) -> None:
-    layers, perplexity = folder.state["layers"].values(), folder.state["perplexity"]
+    layers = folder.state["layers"].values()
+    perplexity = folder.state["perplexity"]
     for reason, count in Counter(each["fallback"] for each in layers if "fallback" in each).items():
         logger.warning(f"Fallback to round-to-nearest in {count} of {len(layers)} layers, where {reason}")
     if raised := sum(each.get("damping", 0) > folder.state["inputs"]["damping"] for each in layers):

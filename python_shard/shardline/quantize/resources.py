@@ -6,15 +6,15 @@ from functools import partial
 
 import torch
 
-from shardline.ops.reference.attention import ATTENTION_SCORES
-from shardline.ops.trace import Node
-from shardline.probe import host
+from shardline.backends.reference.attention import ATTENTION_SCORES
+from shardline.graph.trace import Node
+from shardline.memory import host
 from shardline.problems import Problem, size_text
-from shardline.quantize.blocks import WEIGHTS_AT_ONCE, Block
+from shardline.quantize.calibration_pass import CHUNK_TOKENS
 from shardline.quantize.folder import Folder
 from shardline.quantize.gptq import panel_width
-from shardline.quantize.outline import Outline
-from shardline.quantize.passage import CHUNK_TOKENS
+from shardline.quantize.layers import WEIGHTS_AT_ONCE, DecoderLayer
+from shardline.quantize.manifest import Manifest
 
 FLOAT_BYTES = 4
 # An allowance for the code that torch maps as it is first used, and what the allocator cannot give back.
@@ -31,13 +31,13 @@ class Needs:
     hidden_bytes: int
 
     @staticmethod
-    def of(outline: Outline, method: str, samples: int, length: int, device: torch.device) -> "Needs":
+    def of(manifest: Manifest, method: str, samples: int, length: int, device: torch.device) -> "Needs":
         tokens = 0 if method == "rtn" else samples * length
-        needs = [_of_block(block, outline, method, tokens, length, device) for block in outline.blocks]
+        needs = [_of_block(block, manifest, method, tokens, length, device) for block in manifest.blocks]
         working, kept = (max(each) for each in zip(*needs, strict=True))
-        return Needs(working + SLACK_BYTES, kept, tokens * outline.blocks[0].width * FLOAT_BYTES)
+        return Needs(working + SLACK_BYTES, kept, tokens * manifest.blocks[0].width * FLOAT_BYTES)
 
-    def check(self, outline: Outline, folder: Folder, budget: int, device: torch.device) -> None:
+    def check(self, manifest: Manifest, folder: Folder, budget: int, device: torch.device) -> None:
         floor = host.resident_bytes() + self.working_bytes
         if floor > budget:
             message = (
@@ -53,26 +53,24 @@ class Needs:
         paths = (folder.path / name for name in folder.state.get("files", ()))
         written = sum(path.stat().st_size for path in paths if path.is_file())
         # At the end the result may be offloaded, to be scored.
-        passing = max(2 * self.hidden_bytes + spilled, outline.bytes() - (budget - floor))
-        needed = outline.bytes() + passing - written
+        passing = max(2 * self.hidden_bytes + spilled, manifest.bytes() - (budget - floor))
+        needed = manifest.bytes() + passing - written
         nearest = next(each for each in (folder.path, *folder.path.absolute().parents) if each.exists())
         if needed > (free := shutil.disk_usage(nearest).free):
             message = (
-                f"the disk is too full: quantizing needs {size_text(needed)} ({size_text(outline.bytes())} "
+                f"the disk is too full: quantizing needs {size_text(needed)} ({size_text(manifest.bytes())} "
                 f"of it the result), and `{nearest}` has {size_text(free)} free"
             )
             raise Problem("disk", str(folder.path), message, "Free some space, or lower `--samples`")
 
 
 def _of_block(
-    block: Block, outline: Outline, method: str, tokens: int, length: int, device: torch.device
+    block: DecoderLayer, manifest: Manifest, method: str, tokens: int, length: int, device: torch.device
 ) -> tuple[int, int]:
     modules = block.modules.values()
-    inputs, weights = (
-        max(each.inputs for each in modules),
-        max(each.inputs * each.outputs for each in modules),
-    )
-    packed = max(sum(entry.bytes for entry in outline.form.entries(each).values()) for each in modules)
+    inputs = max(each.inputs for each in modules)
+    weights = max(each.inputs * each.outputs for each in modules)
+    packed = max(sum(entry.bytes for entry in manifest.form.entries(each).values()) for each in modules)
     rounding = 6 * min(weights, max(WEIGHTS_AT_ONCE[device.type], 64 * inputs))
     if not tokens:
         return packed + rounding * FLOAT_BYTES, 0

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardline.quantize.grid import Rounded, Scheme
+from shardline.quantize.grid import QuantizedOnLoad, Scheme
 from shardline.quantize.spill import Kept
 
 # With fewer tokens, calibration would fit noise.
@@ -32,10 +32,10 @@ class Nearest:
         # For the report.
         self.facts: dict[str, Any] = {"method": "rtn"} | ({"fallback": fallback} if fallback else {})
 
-    def round(self, weights: Tensor) -> Rounded:
+    def round(self, weights: Tensor) -> QuantizedOnLoad:
         return self.scheme.nearest(weights if self._factors is None else weights * self._factors, self.cost)
 
-    def effect(self, rounded: Rounded) -> Tensor:
+    def effect(self, rounded: QuantizedOnLoad) -> Tensor:
         """The weights that would do to the original inputs what the stored ones do."""
         weights = rounded.weights(self.groups)
         return weights if self._factors is None else weights.div_(self._factors)
@@ -49,7 +49,8 @@ def mean_squares(inputs: Sequence[Kept]) -> Tensor:
     """Of each input, in float64."""
     tokens, sums = 0, torch.zeros((), dtype=torch.float64)
     for x in (chunk() for chunk in inputs):
-        tokens, sums = tokens + len(x), sums + x.square().sum(0).double()
+        tokens = tokens + len(x)
+        sums = sums + x.square().sum(0).double()
     if tokens < FEWEST_TOKENS:
         raise Uncalibrated("it saw too few tokens" if tokens else "it saw no tokens")
     squares = sums / tokens

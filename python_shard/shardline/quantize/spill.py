@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from shardline.probe import host
+from shardline.memory import host
 
 
 class Kept(Protocol):
@@ -23,7 +23,9 @@ def held(tensor: Tensor, device: torch.device | None = None) -> Kept:
 class Spill:
     def __init__(self, folder: Path, limit_bytes: int, device: torch.device) -> None:
         """`limit_bytes` is what the whole process may hold between two operations."""
-        self._folder, self._limit_bytes, self._device = folder, limit_bytes, device
+        self._folder = folder
+        self._limit_bytes = limit_bytes
+        self._device = device
         self._numbers = count()
         self.written_bytes = 0
 
@@ -31,7 +33,9 @@ class Spill:
         tensor, device = tensor.cpu().contiguous(), self._device
         if not tensor.numel() or self._has_room():
             return held(tensor, device)
-        path, shape, dtype = self._folder / str(next(self._numbers)), tensor.shape, tensor.dtype
+        path = self._folder / str(next(self._numbers))
+        shape = tensor.shape
+        dtype = tensor.dtype
         path.write_bytes(tensor.view(torch.uint8).numpy().data)
         self.written_bytes += tensor.nbytes
 

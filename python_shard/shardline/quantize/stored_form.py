@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardline.quantize.blocks import Module
-from shardline.quantize.grid import Rounded, Scheme
+from shardline.arithmetic import ceil_div
+from shardline.quantize.grid import QuantizedOnLoad, Scheme
+from shardline.quantize.layers import Module
 from shardline.quantize.tensor_file import Entry, TensorFile
 from shardline.weights.formats.module import words_for
 
@@ -25,8 +26,11 @@ class StoredForm:
     act_order: bool
 
     def entries(self, module: Module) -> dict[str, Entry]:
-        outputs, inputs, bits = module.outputs, module.inputs, self.scheme.bits
-        groups, across = -(-inputs // self.scheme.size(inputs)), words_for(outputs, bits)
+        outputs = module.outputs
+        inputs = module.inputs
+        bits = self.scheme.bits
+        groups = ceil_div(inputs, self.scheme.size(inputs))
+        across = words_for(outputs, bits)
         entries = {
             "qweight": Entry(
                 torch.int32, (inputs, across) if self.is_awq else (words_for(inputs, bits), outputs)
@@ -74,12 +78,10 @@ class ModuleWriter:
             for name, entry in form.entries(module).items()
         }
 
-    def add(self, rows: range, rounded: Rounded) -> None:
+    def add(self, rows: range, rounded: QuantizedOnLoad) -> None:
         scheme, tensors = self._form.scheme, self._tensors
-        columns, words = (
-            slice(rows.start, rows.stop),
-            slice(*(words_for(end, scheme.bits) for end in (rows.start, rows.stop))),
-        )
+        columns = slice(rows.start, rows.stop)
+        words = slice(*(words_for(end, scheme.bits) for end in (rows.start, rows.stop)))
         tensors["scales"][:, columns] = rounded.scales.T
         if self._form.is_awq:
             tensors["qweight"][:, words] = _pack(rounded.codes.T, scheme.bits, interleaved=True)
@@ -95,7 +97,8 @@ class ModuleWriter:
 
 def _pack(codes: Tensor, bits: int, interleaved: bool = False) -> Tensor:
     """Each row becomes a little-endian stream of bits, padded to whole words."""
-    values, words = codes.byte().cpu().numpy(), words_for(codes.shape[1], bits)
+    values = codes.byte().cpu().numpy()
+    words = words_for(codes.shape[1], bits)
     values = np.pad(values, ((0, 0), (0, -codes.shape[1] % 32))).reshape(len(values), -1, 8)
     if interleaved:
         values = values[:, :, AWQ_ORDER]

@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from shardline.weights.safetensors import DTYPES
-from shardline.weights.source import StoredTensor
-from shardline.weights.stored import FileTensor, read_block, width_of
+from shardline.weights.sources.safetensors import DTYPES
+from shardline.weights.sources.source import StoredTensor
+from shardline.weights.sources.stored import FileTensor, read_block, width_of
 
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
@@ -62,7 +62,8 @@ class TensorFile:
                 self.write(name, piece, first)
 
     def read(self, name: str) -> Tensor:
-        entry, offset = self.entries[name], self._start + self._offsets[name]
+        entry = self.entries[name]
+        offset = self._start + self._offsets[name]
         return read_block(FileTensor(name, entry.shape, entry.dtype, self.path, offset)).view(entry.shape)
 
     def commit(self, path: Path) -> None:

@@ -7,9 +7,9 @@ import torch
 
 from shardline.problems import Problem
 from shardline.weights.packed import planned_bytes
-from shardline.weights.quantized import Block, Quantized
-from shardline.weights.source import StoredTensor
-from shardline.weights.stored import PIECE_BYTES
+from shardline.weights.quantized import CodeTile, Quantized
+from shardline.weights.sources.source import StoredTensor
+from shardline.weights.sources.stored import PIECE_BYTES
 
 # The first output, the first input and the `[outputs, inputs]` values of each piece.
 Pieces = Iterator[tuple[int, int, torch.Tensor]]
@@ -72,7 +72,7 @@ class QuantizedSlice:
     def bytes(self, dtype: torch.dtype) -> int:
         return planned_bytes(self.module, len(self.outputs), self.inputs)
 
-    def blocks(self, groups: range) -> Iterator[tuple[int, Block]]:
+    def tiles(self, groups: range) -> Iterator[tuple[int, CodeTile]]:
         """A few outputs at a time, each with its offset. Reading may hold each as several floats."""
         step = max(64, PIECE_BYTES // 4 // len(self.inputs) // 64 * 64)
         for first in range(0, len(self.outputs), step):
@@ -80,7 +80,7 @@ class QuantizedSlice:
 
 
 @dataclass(frozen=True, slots=True)
-class Widened:
+class Dequantized:
     """A slice of a quantized module as dense weights, for where it is needed transposed or in small parts."""
 
     module: Quantized
@@ -93,9 +93,10 @@ class Widened:
 
     def pieces(self, dtype: torch.dtype) -> Pieces:
         rows, columns = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
-        coding, groups = self.module.coding(), self.module.groups(columns)
+        coding = self.module.coding()
+        groups = self.module.groups(columns)
         used = range(int(groups.min()), int(groups.max()) + 1)
-        for first, (codes, scales, zeros, _) in QuantizedSlice(self.module, rows, columns).blocks(used):
+        for first, (codes, scales, zeros, _) in QuantizedSlice(self.module, rows, columns).tiles(used):
             zero = coding.zero if coding.zero is not None or zeros is None else zeros[:, groups - used.start]
             values = torch.from_numpy(
                 (coding.values().numpy()[codes] - zero) * scales[:, groups - used.start]
@@ -108,7 +109,7 @@ class Widened:
 class Matrix:
     """Slices with the same number of inputs, stacked by output."""
 
-    slices: tuple[Slice | Widened | QuantizedSlice, ...]
+    slices: tuple[Slice | Dequantized | QuantizedSlice, ...]
     outputs: int
     inputs: int
     # Kept in float32, whatever the model's dtype.

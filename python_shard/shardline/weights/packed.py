@@ -18,7 +18,8 @@ from functools import lru_cache
 import numpy as np
 import torch
 
-from shardline.weights.quantized import Block, Coding, Indexes, Quantized
+from shardline.arithmetic import ceil_div
+from shardline.weights.quantized import CodeTile, Coding, Indexes, Quantized
 
 PANEL = 16
 # Outputs are padded to this.
@@ -46,7 +47,7 @@ class Layout:
                 module.coding(), tuple(np.add.reduceat(sizes, firsts).tolist()), present[firsts], None
             )
         runs = [min(LONGEST_RUN, size - at) for size in sizes.tolist() for at in range(0, size, LONGEST_RUN)]
-        return Layout(module.coding(), tuple(runs), present.repeat(-(-sizes // LONGEST_RUN)), order)
+        return Layout(module.coding(), tuple(runs), present.repeat(ceil_div(sizes, LONGEST_RUN)), order)
 
     def matches(self, other: "Layout") -> bool:
         """Whether two modules can be one product."""
@@ -59,15 +60,15 @@ class Layout:
 
     def shape(self, outputs: int) -> tuple[int, int, int]:
         lines = _places(self.runs, self.coding.bits).lines + bool(self.coding.fp4_group)
-        return -(-outputs // GROUP) * GROUP // PANEL, lines, PANEL
+        return ceil_div(outputs, GROUP) * GROUP // PANEL, lines, PANEL
 
     def group_range(self) -> range:
-        in_last_run = -(-self.runs[-1] // (self.coding.fp4_group or LONGEST_RUN))
+        in_last_run = ceil_div(self.runs[-1], self.coding.fp4_group or LONGEST_RUN)
         return range(int(self.groups[0]), int(self.groups[-1]) + in_last_run)
 
-    def write(self, panels: Indexes, first: int, block: Block) -> None:
+    def write(self, panels: Indexes, first: int, tile: CodeTile) -> None:
         """Adds some outputs to panels that started out as zeros."""
-        places, codes = _places(self.runs, self.coding.bits), block.codes
+        places, codes = _places(self.runs, self.coding.bits), tile.codes
         if self.order is not None:
             codes = codes.take(self.order[places.place_of_slot], axis=1)
         elif len(places.place_of_slot) > codes.shape[1]:
@@ -77,31 +78,32 @@ class Layout:
             words = words[:, ::2] | words[:, 1::2] << 4
         skipped, end = first % PANEL, first % PANEL + len(codes)
         lines = np.zeros((panels.shape[1], end + -end % PANEL), np.int32)
-        lines[places.header_lines, skipped:end] = self._headers(block).T
-        if self.coding.fp4_group and block.factors is not None:
-            lines[-1, skipped:end] = block.factors.view(np.int32)
+        lines[places.header_lines, skipped:end] = self._headers(tile).T
+        if self.coding.fp4_group and tile.factors is not None:
+            lines[-1, skipped:end] = tile.factors.view(np.int32)
         lines[places.code_lines, skipped:end] = words.T
         new = lines.reshape(len(lines), -1, PANEL).transpose(1, 0, 2)
         panels[first // PANEL :][: len(new)] |= new
 
-    def _headers(self, block: Block) -> Indexes:
+    def _headers(self, tile: CodeTile) -> Indexes:
         """`[outputs, runs]`"""
         groups = self.groups - self.groups[0]
-        if self.coding.fp4_group and block.factors is not None:
-            small = torch.from_numpy(block.scales / block.factors[:, None]).to(torch.float8_e4m3fn)
+        if self.coding.fp4_group and tile.factors is not None:
+            small = torch.from_numpy(tile.scales / tile.factors[:, None]).to(torch.float8_e4m3fn)
             fours = (groups[:, None] + np.arange(4)).flatten()
             packed: Indexes = small.view(torch.uint8).numpy().take(fours, axis=1, mode="clip").view(np.int32)
             return packed
-        headers = np.ascontiguousarray(block.scales).view(np.int32)
-        if self.coding.zero is None and block.zeros is not None:
-            headers = (headers + 0x80) & ~0xFF | block.zeros
+        headers = np.ascontiguousarray(tile.scales).view(np.int32)
+        if self.coding.zero is None and tile.zeros is not None:
+            headers = (headers + 0x80) & ~0xFF | tile.zeros
         return headers[:, groups]
 
-    def widen(self, words: torch.Tensor) -> torch.Tensor:
+    def dequantize(self, words: torch.Tensor) -> torch.Tensor:
         """Turns `[outputs, lines]` into float32 weights, with the inputs in sorted order."""
         coding = self.coding
         line, shift, run, header_lines, values = _gathers(self.runs, coding, words.device)
-        codes, headers = (words[:, line] >> shift) & (len(values) - 1), words[:, header_lines]
+        codes = (words[:, line] >> shift) & (len(values) - 1)
+        headers = words[:, header_lines]
         if coding.fp4_group:
             small = headers.contiguous().view(torch.float8_e4m3fn).float()
             return values[codes] * (small * words[:, -1:].view(torch.float32))[:, run]
@@ -114,10 +116,10 @@ def planned_bytes(module: Quantized, outputs: int, inputs: range) -> int:
     """From headers alone. With act-order, it assumes the worst of where a shard's cut falls."""
     size, scattered = module.group_size, module.scattered_groups()
     groups = min(scattered, len(inputs)) or (inputs.stop - 1) // size - inputs.start // size + 1
-    runs = min(groups * -(-size // LONGEST_RUN), groups + len(inputs) // LONGEST_RUN)
+    runs = min(groups * ceil_div(size, LONGEST_RUN), groups + len(inputs) // LONGEST_RUN)
     if (together := module.groups_in_a_run()) > 1:
         cut = 2 * bool(inputs.start % size)
-        return 4 * outputs * (-(-groups // together) + 1 + cut + -(-len(inputs) * module.bits // 32))
+        return 4 * outputs * (ceil_div(groups, together) + 1 + cut + -(-len(inputs) * module.bits // 32))
     ragged = runs if len(inputs) < (scattered - 1) * size or size * module.bits % 32 else 0
     lines = runs + ragged + -(-len(inputs) * module.bits // 32)
     return 4 * (outputs * lines + (len(inputs) if scattered else 0))
@@ -128,7 +130,7 @@ class _Places:
 
     def __init__(self, runs: tuple[int, ...], bits: int) -> None:
         lengths, in_word = np.array(runs), 32 // bits
-        words = -(-lengths // in_word)
+        words = ceil_div(lengths, in_word)
         self.lines = int(words.sum()) + len(runs)
         self.header_lines = np.cumsum(words + 1) - words - 1
         self.code_lines = np.delete(np.arange(self.lines), self.header_lines)

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardline.weights.source import StoredTensor
+from shardline.weights.sources.source import StoredTensor
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 Indexes = NDArray[np.int32]
 
 
-class Meaning(IntEnum):
+class CodeType(IntEnum):
     """What a code stands for. Numbered as in `kernels/src/ops/quantized`."""
 
     INTEGER = 0
@@ -27,7 +27,7 @@ class Meaning(IntEnum):
     MXFP4 = 4
 
 
-FP4_GROUPS = {Meaning.NVFP4: 16, Meaning.MXFP4: 32}
+FP4_GROUPS = {CodeType.NVFP4: 16, CodeType.MXFP4: 32}
 FP4_SIZES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
@@ -36,25 +36,25 @@ class Coding:
     bits: int
     # `None` where each group has its own.
     zero: int | None
-    meaning: Meaning = Meaning.INTEGER
+    code_type: CodeType = CodeType.INTEGER
     table: tuple[float, ...] = ()
 
     @property
     def fp4_group(self) -> int:
         """0 for other codes."""
-        return FP4_GROUPS.get(self.meaning, 0)
+        return FP4_GROUPS.get(self.code_type, 0)
 
     def values(self) -> torch.Tensor:
         """What each code stands for."""
         if self.fp4_group:
             return torch.tensor([sign * size for sign in (1, -1) for size in FP4_SIZES], dtype=torch.float32)
-        if self.meaning is Meaning.TABLE:
+        if self.code_type is CodeType.TABLE:
             return torch.tensor(self.table, dtype=torch.float32)
         codes = torch.arange(1 << self.bits, dtype=torch.uint8)
-        return (codes.view(torch.float8_e4m3fn) if self.meaning is Meaning.FP8 else codes).float()
+        return (codes.view(torch.float8_e4m3fn) if self.code_type is CodeType.FP8 else codes).float()
 
 
-class Block(NamedTuple):
+class CodeTile(NamedTuple):
     """Codes are `[outputs, inputs]`, and the others `[outputs, groups]`."""
 
     codes: Bytes
@@ -77,7 +77,7 @@ class Quantized(ABC):
     def coding(self) -> Coding: ...
 
     @abstractmethod
-    def read(self, outputs: range, inputs: range, groups: range) -> Block: ...
+    def read(self, outputs: range, inputs: range, groups: range) -> CodeTile: ...
 
     def groups(self, inputs: range) -> Indexes:
         """The group of each input."""

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from shardline.weights.ledger import FLOATS, Ledger
-from shardline.weights.source import StoredTensor
-from shardline.weights.stored import Alternate, Excerpt, Flattened
+from shardline.weights.sources.source import StoredTensor
+from shardline.weights.sources.stored import Alternate, Excerpt, Flattened
+from shardline.weights.tensor_index import FLOATS, TensorIndex
 
 # Of MXFP4: the inputs that share a scale.
 BLOCK = 32
@@ -17,7 +17,7 @@ BLOCK = 32
 class Stacked:
     """One kind of module of all experts. With two names, each expert has both modules' outputs."""
 
-    ledger: Ledger
+    tensor_index: TensorIndex
     at: str
     stack: str
     names: Sequence[str]
@@ -38,7 +38,8 @@ class Stacked:
 
     def split_mxfp4(self) -> None:
         """gpt-oss's own files, under compressed-tensors' names."""
-        grid, roles = (len(self.names) * self.outputs, self.inputs // BLOCK), ["weight", "weight_packed"]
+        grid = (len(self.names) * self.outputs, self.inputs // BLOCK)
+        roles = ["weight", "weight_packed"]
         blocks = self._find("_blocks", (*grid, BLOCK // 2), roles, [torch.uint8])
         scales = self._find("_scales", grid, roles, [torch.uint8])
         if blocks and scales:
@@ -54,12 +55,12 @@ class Stacked:
         dtypes: Collection[torch.dtype] = FLOATS,
     ) -> StoredTensor | None:
         name = f"{self.at}.{self.stack}{suffix}"
-        if tensor := self.ledger.find(name, (self.experts, *sides), dtypes):
-            self.ledger.stacks.add(name)
+        if tensor := self.tensor_index.find(name, (self.experts, *sides), dtypes):
+            self.tensor_index.stacks.add(name)
             return tensor
         # Its own problem has been noted, and would be buried under those of its pieces.
         modules = (f"{self.at}.{expert}.{each}" for expert in range(self.experts) for each in self.names)
-        self.ledger.excuse(f"{module}.{role}" for module in modules for role in roles)
+        self.tensor_index.excuse(f"{module}.{role}" for module in modules for role in roles)
         return None
 
     def _split(self, tensor: StoredTensor, role: str, by_column: bool) -> None:
@@ -69,7 +70,7 @@ class Stacked:
             whole = Excerpt(name, both, tensor, expert * (both[0] if len(both) == 2 else 1))
             for index, module in enumerate(self.names):
                 first = index * self.outputs
-                self.ledger.tensors[f"{self.at}.{expert}.{module}.{role}"] = (
+                self.tensor_index.tensors[f"{self.at}.{expert}.{module}.{role}"] = (
                     Alternate(name, own, whole, index, by_column)
                     if self.interleaved and len(self.names) == 2
                     else Excerpt(name, own, whole, *((0, first) if by_column else (first, 0)))

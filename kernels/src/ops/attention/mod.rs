@@ -8,7 +8,7 @@
 //! Where bf16 is multiplied in pairs, a lane holds two neighbouring dimensions of a key, or one dimension
 //! of two neighbouring values. Queries and weights are then rounded to bf16.
 
-mod products;
+mod matmuls;
 mod scoring;
 
 use super::{
@@ -23,14 +23,14 @@ use crate::{
     pool::Scratch,
     simd::Simd,
 };
-use products::{AHEAD, History};
+use matmuls::{AHEAD, History};
 use scoring::{STRETCH, Scoring};
 use std::ops::Range;
 
 const BLOCK_TOKENS: usize = 16;
 /// Queries that share one pass over the keys and values.
 const TILE_ROWS: usize = 6;
-const MOST_VECTORS: usize = 4;
+const MAX_VECTORS: usize = 4;
 
 /// Writes the step's keys and values to the cache, and attends.
 ///
@@ -272,7 +272,7 @@ impl<S: Simd, E: Element> Attention<S, E> {
         };
         let longest = position(ROWS - 1) + 1 - first;
         // Room for a last pass of whole vectors; the extra line spreads the rows over the cache's sets.
-        let stride = longest.next_multiple_of(MOST_VECTORS * 16) + 16;
+        let stride = longest.next_multiple_of(MAX_VECTORS * 16) + 16;
         let floats = scratch.floats(ROWS * (stride + padded_dim + key_dim / IN_LANE));
         let (scores, rest) = floats.split_at_mut(ROWS * stride);
         let (results, queries) = rest.split_at_mut(ROWS * padded_dim);

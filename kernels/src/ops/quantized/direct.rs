@@ -2,7 +2,7 @@
 
 use super::{
     PANEL, Run,
-    product::{Product, Weights},
+    matmul::{Matmul, Weights},
 };
 use crate::{
     ops::{
@@ -16,9 +16,9 @@ const TILE_ROWS: usize = 4;
 /// How far a lone tile prefetches ahead of itself, in each panel.
 const AHEAD_LINES: usize = 32;
 
-impl<S: Simd, const CODE: u8, const WAY: u8> Product<S, CODE, WAY> {
+impl<S: Simd, const CODE: u8, const WAY: u8> Matmul<S, CODE, WAY> {
     /// Beyond these, unpacking once is faster.
-    pub const MOST_DIRECT_ROWS: usize = if S::TILE_VECTORS > 2 { 20 } else { 8 };
+    pub const MAX_DIRECT_ROWS: usize = if S::TILE_VECTORS > 2 { 20 } else { 8 };
 
     /// `sums` is `[rows, GROUP]`, for all the packed rows.
     pub fn multiply_directly(&self, activations: Activations, group: usize, sums: &mut [f32]) {
@@ -75,7 +75,7 @@ impl<S: Simd, const CODE: u8, const WAY: u8> Product<S, CODE, WAY> {
 }
 
 struct Stored<'a, S, const CODE: u8, const WAY: u8> {
-    product: &'a Product<S, CODE, WAY>,
+    product: &'a Matmul<S, CODE, WAY>,
     lanes: *const f32,
     run: &'a Run,
     ahead: usize,
@@ -97,11 +97,11 @@ impl<S: Simd, const CODE: u8, const WAY: u8> Stored<'_, S, CODE, WAY> {
 }
 
 impl<S: Simd, const CODE: u8, const WAY: u8> Weights<S> for Stored<'_, S, CODE, WAY> {
-    const STEPS: usize = Product::<S, CODE, WAY>::STEPS;
+    const STEPS: usize = Matmul::<S, CODE, WAY>::STEPS;
 
     #[inline(always)]
     fn lines(&self) -> usize {
-        self.run.length.div_ceil(Product::<S, CODE, WAY>::CODES_IN_WORD)
+        self.run.length.div_ceil(Matmul::<S, CODE, WAY>::CODES_IN_WORD)
     }
 
     #[inline(always)]

@@ -1,8 +1,8 @@
 //! Matrices of 4- and 8-bit codes. `shardline.weights.packed` writes them, and describes the layout.
 
+mod activations;
 mod direct;
-mod product;
-mod rounding;
+mod matmul;
 mod unpacked;
 
 use super::{Op, check_indexes, matrix::GROUP, output::Output, rowwise::each_row};
@@ -12,7 +12,7 @@ use crate::{
     element::{Element, Fp8},
     simd::Simd,
 };
-use product::{FLOATS, ROUNDED, VNNI, build};
+use matmul::{FLOATS, ROUNDED, VNNI, build};
 
 /// Outputs in a line, one for each 32-bit word.
 const PANEL: usize = 16;
@@ -56,7 +56,7 @@ struct Matrix {
 }
 
 impl Matrix {
-    /// Arrays: panels, run lengths, and optionally the order. Numbers: bits, the meaning as
+    /// Arrays: panels, run lengths, and optionally the order. Numbers: bits, the code type as
     /// `shardline.weights.quantized` numbers it, the zero point (or -1 if the headers hold it), and a table's
     /// 16 values.
     fn take(arguments: &mut Arguments) -> Result<Self> {
@@ -68,15 +68,15 @@ impl Matrix {
             check_indexes("input", order.row(0).iter().copied(), order.width)?;
         }
         let order = order.map(|order| order.row(0).iter().map(|&input| input as u32).collect());
-        let (bits, meaning, zero) = (arguments.count()?, arguments.count()?, arguments.number()? as f32);
-        let (code, group) = match (bits, meaning) {
+        let (bits, code_type, zero) = (arguments.count()?, arguments.count()?, arguments.number()? as f32);
+        let (code, group) = match (bits, code_type) {
             (4, 0) => (NIBBLES, LONGEST_RUN),
             (8, 0) => (BYTES, LONGEST_RUN),
             (4, 1) => (TABLE, LONGEST_RUN),
             (8, 2) => (FP8, LONGEST_RUN),
             (4, 3) => (FP4, 16),
             (4, 4) => (FP4, 32),
-            _ => return Err(format!("there is no code {meaning} of {bits} bits")),
+            _ => return Err(format!("there is no code {code_type} of {bits} bits")),
         };
         let mut table = FP4_VALUES;
         for entry in table.iter_mut().filter(|_| code == TABLE) {

@@ -4,7 +4,7 @@
 
 use super::{
     LONGEST_RUN, PANEL, Run,
-    product::{Product, Weights},
+    matmul::{Matmul, Weights},
 };
 use crate::{
     ops::{
@@ -34,7 +34,7 @@ struct Tile<'a> {
     pace: usize,
 }
 
-impl<S: Simd, const CODE: u8, const WAY: u8> Product<S, CODE, WAY> {
+impl<S: Simd, const CODE: u8, const WAY: u8> Matmul<S, CODE, WAY> {
     pub fn multiply_unpacked(
         &self,
         activations: Activations,

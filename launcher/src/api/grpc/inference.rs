@@ -8,12 +8,12 @@ use crate::{
         generation::{self, Delivery, Finish, Order, Piece, Pieces},
         tokenizing::Wanted,
     },
+    observe::traces::request_log,
     proto::inference::{
         FinishReason, GenerateRequest, GenerateResponse, InfoRequest, InfoResponse, Span, Token,
         TokenizeRequest, TokenizeResponse, inference_server,
     },
     share::Account,
-    traces::request_log,
 };
 use futures_util::{
     StreamExt, TryStreamExt,

@@ -347,7 +347,7 @@ impl World {
         for (pool, spec) in self.scheduler.limits.pools.iter().enumerate() {
             for holding in holders().map(|holder| &holder.holding) {
                 let own = &holding.tables[pool].blocks[holding.tables[pool].first_held..];
-                assert!(own.len() <= spec.most_held(self.scheduler.limits.step_tokens));
+                assert!(own.len() <= spec.max_held(self.scheduler.limits.step_tokens));
                 let snapshots = holding.snapshots.iter().filter(|_| spec.kind == Kind::Recurrent);
                 own.iter().chain(snapshots).for_each(|&block| *held.entry((pool, block)).or_default() += 1);
             }

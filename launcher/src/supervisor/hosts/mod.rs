@@ -13,7 +13,7 @@ mod worker;
 
 use super::sockets::{Socket, Sockets};
 use crate::{
-    check,
+    commands::check,
     failure::{Failure, Name},
     proto::{
         control::{Network, Problem},

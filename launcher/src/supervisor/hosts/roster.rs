@@ -8,15 +8,15 @@ use super::{
     terms::{self, Terms},
 };
 use crate::{
-    check,
+    commands::check,
     failure::{Failure, Name},
-    logging::one_line,
+    observe::logs::one_line,
+    observe::metrics as telemetry,
     proto::{
         control::Deployment,
         hosts::{Dismissal, Hello, News, Order, Trouble, dismissal::Reason, news, order},
     },
     status::SharedStatus,
-    telemetry,
 };
 use axum::serve::Listener;
 use std::{

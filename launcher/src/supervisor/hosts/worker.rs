@@ -10,6 +10,7 @@ use super::{
 };
 use crate::{
     failure::{Failure, Name},
+    observe::metrics as telemetry,
     proto::{
         control::{self, Deployment, Heartbeat, ShardJob, report::Report},
         hosts::{
@@ -24,7 +25,6 @@ use crate::{
         ranks::{Ranks, SERVING, ranks_of},
         sockets::Socket,
     },
-    telemetry,
 };
 use std::{
     convert::Infallible,

@@ -18,7 +18,8 @@ MAX_GAP = 1 << 16
 
 def is_well_formed(tokenizer: Json) -> bool:
     """As far as this package looks into it."""
-    model, added = tokenizer.get("model"), tokenizer.get("added_tokens", [])
+    model = tokenizer.get("model")
+    added = tokenizer.get("added_tokens", [])
     vocabulary = model.get("vocab") if isinstance(model, dict) else None
     is_unigram = isinstance(vocabulary, list) and all(
         isinstance(piece, list) and piece and isinstance(piece[0], str) for piece in vocabulary
@@ -131,10 +132,8 @@ def _from_config(config: Json) -> dict[int, Json]:
 
 def _from_added_tokens_file(folder: Path, special: set[str], table: _Table) -> dict[int, Json]:
     """Where `tokenizer.json` has a token of the same id, that one wins."""
-    stated, taken = (
-        _read_optional(folder / "added_tokens.json"),
-        {each["id"] for each in table.added.values()},
-    )
+    stated = _read_optional(folder / "added_tokens.json")
+    taken = {each["id"] for each in table.added.values()}
     if not all(content and type(id) is int for content, id in stated.items()):
         raise Problem("tokenizer", "added_tokens.json", "`added_tokens.json` does not give each token an id")
     return {id: _token(content, content in special) for content, id in stated.items() if id not in taken}

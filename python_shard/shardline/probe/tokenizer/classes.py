@@ -28,7 +28,8 @@ class TokenizerClass:
 
 def word_pattern(letters: str = r"\p{L}", number: str = r"\p{N}") -> str:
     """How GPT-4's tokenizer and its descendants cut a text into words."""
-    word, symbols = rf"[^\r\n\p{{L}}\p{{N}}]?[{letters}]+", rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    word = rf"[^\r\n\p{{L}}\p{{N}}]?[{letters}]+"
+    symbols = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
     return "|".join([CONTRACTIONS, word, number, symbols, r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"])
 
 

@@ -5,11 +5,11 @@ from collections import Counter
 import torch
 
 from shardline.weights.formats import awq, bitsandbytes, fp4, gptq, scaled
-from shardline.weights.formats.label import Label
 from shardline.weights.formats.module import Module
-from shardline.weights.ledger import Ledger
+from shardline.weights.formats.quantization_config import QuantizationConfig
 from shardline.weights.quantized import Quantized
-from shardline.weights.source import StoredTensor
+from shardline.weights.sources.source import StoredTensor
+from shardline.weights.tensor_index import TensorIndex
 
 # Tensors that give away a layout that is not read, with or without a label.
 FOREIGN = {
@@ -24,21 +24,23 @@ SCALES = ("weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_s
 
 
 class Formats:
-    def __init__(self, ledger: Ledger, label: Label) -> None:
-        self._ledger, self._label = ledger, label
+    def __init__(self, tensor_index: TensorIndex, quantization: QuantizationConfig) -> None:
+        self._tensor_index = tensor_index
+        self._quantization = quantization
         # How many modules each format has, under its `quant_method`.
         self.used: Counter[str] = Counter()
 
     def is_stored(self, name: str) -> bool:
         return any(
-            f"{name}.{role}" in self._ledger.tensors for role in ("weight", "qweight", "weight_packed")
+            f"{name}.{role}" in self._tensor_index.tensors for role in ("weight", "qweight", "weight_packed")
         )
 
     def open(
         self, name: str, outputs: int, inputs: int, transposed: bool = False, usually_quantized: bool = True
     ) -> Quantized | StoredTensor | None:
         """A dense module is its tensor. `None` means that a problem has been noted."""
-        module, method = Module(self._ledger, self._label, name, outputs, inputs), self._label.method
+        module = Module(self._tensor_index, self._quantization, name, outputs, inputs)
+        method = self._quantization.method
         weight = module.peek("weight")
         packed = module.has("qweight") or module.has("qzeros") or module.has("weight_packed")
         if weight and weight.dtype.itemsize > 1 and not packed and not module.has("weight.absmax"):
@@ -55,11 +57,12 @@ class Formats:
             is_awq = awq.is_awq(module)
             method, found = ("awq", awq.open_module(module)) if is_awq else ("gptq", gptq.open_module(module))
         elif not weight:
-            role = "weight_packed" if self._label.packs_weights and usually_quantized else "weight"
-            self._ledger.excuse(f"{name}.{other}" for other in SCALES)
+            role = "weight_packed" if self._quantization.packs_weights and usually_quantized else "weight"
+            self._tensor_index.excuse(f"{name}.{other}" for other in SCALES)
             return module.find(role, None)
         elif module.has("weight.absmax") or weight.dtype == torch.uint8:
-            method, found = "bitsandbytes", bitsandbytes.open_four_bits(module)
+            method = "bitsandbytes"
+            found = bitsandbytes.open_four_bits(module)
         else:
             method, found = scaled.open_bytes(module)
         self.used[method] += 1

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from shardline.arithmetic import ceil_div
 from shardline.weights.formats.module import (
     WORDS,
     Module,
@@ -11,8 +12,8 @@ from shardline.weights.formats.module import (
     unpack,
     words_for,
 )
-from shardline.weights.quantized import Block, Bytes, Coding, Quantized
-from shardline.weights.source import StoredTensor
+from shardline.weights.quantized import Bytes, CodeTile, Coding, Quantized
+from shardline.weights.sources.source import StoredTensor
 
 BITS = 4
 
@@ -25,8 +26,8 @@ class Gemv(Quantized):
     def coding(self) -> Coding:
         return Coding(BITS, None)
 
-    def read(self, outputs: range, inputs: range, groups: range) -> Block:
-        return Block(
+    def read(self, outputs: range, inputs: range, groups: range) -> CodeTile:
+        return CodeTile(
             read_codes(self.tensor, outputs, inputs, BITS),
             read_floats(self.scales, outputs, groups),
             read_codes(self.zeros, outputs, groups, BITS),
@@ -34,8 +35,8 @@ class Gemv(Quantized):
 
 
 class Gemm(Gemv):
-    def read(self, outputs: range, inputs: range, groups: range) -> Block:
-        return Block(
+    def read(self, outputs: range, inputs: range, groups: range) -> CodeTile:
+        return CodeTile(
             _read_interleaved(self.tensor, inputs, outputs),
             read_floats(self.scales, groups, outputs).T,
             _read_interleaved(self.zeros, groups, outputs),
@@ -56,7 +57,7 @@ def is_awq(module: Module) -> bool:
         return True
     if columns == module.outputs and rows < module.inputs:
         return False
-    return module.label.method == "awq"
+    return module.quantization.method == "awq"
 
 
 def _is_gemv(module: Module) -> bool:
@@ -68,22 +69,25 @@ def open_module(module: Module) -> Gemv | None:
     outputs, inputs = module.outputs, module.inputs
     if _is_gemv(module):
         # Groups are padded, so their number does not show. The padded width does differ between sizes.
-        sizes = [*(min(size, inputs) for size in module.label.group_sizes), 128, 64, 32]
+        sizes = [*(min(size, inputs) for size in module.quantization.group_sizes), 128, 64, 32]
         size = max(sizes, key=lambda size: _zero_words(inputs, size) == module.sides("qzeros")[1])
         layout, words = Gemv, _zero_words(inputs, size)
         shapes = (outputs, words_for(inputs, BITS)), (outputs, words), (outputs, 8 * words)
     else:
         size = module.group_size(module.sides("scales")[0] or module.sides("qzeros")[0])
-        layout, groups, words = Gemm, -(-inputs // size), words_for(outputs, BITS)
+        layout = Gemm
+        groups = ceil_div(inputs, size)
+        words = words_for(outputs, BITS)
         shapes = (inputs, words), (groups, words), (groups, outputs)
-    codes, zeros = module.find("qweight", shapes[0], WORDS), module.find("qzeros", shapes[1], WORDS)
+    codes = module.find("qweight", shapes[0], WORDS)
+    zeros = module.find("qzeros", shapes[1], WORDS)
     scales = module.find("scales", shapes[2])
     if not (codes and zeros and scales):
         return None
-    module.label.compare(module.name, BITS, size, inputs)
+    module.quantization.compare(module.name, BITS, size, inputs)
     return layout(codes, BITS, size, zeros, scales)
 
 
 def _zero_words(inputs: int, group_size: int) -> int:
     multiple = max(1, 128 // group_size)
-    return -(-words_for(-(-inputs // group_size), BITS) // multiple) * multiple
+    return ceil_div(words_for(ceil_div(inputs, group_size), BITS), multiple) * multiple

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from shardline.arithmetic import ceil_div
 from shardline.problems import Problem
 from shardline.weights.formats.module import Module, read_floats
-from shardline.weights.ledger import FLOATS
-from shardline.weights.quantized import Block, Coding, Floats, Meaning, Quantized
-from shardline.weights.source import StoredTensor
-from shardline.weights.stored import read_block
+from shardline.weights.quantized import CodeTile, CodeType, Coding, Floats, Quantized
+from shardline.weights.sources.source import StoredTensor
+from shardline.weights.sources.stored import read_block
+from shardline.weights.tensor_index import FLOATS
 
 BLOCK_SIZES = (64, 32, 128, 256, 512, 1024, 2048, 4096)
 NESTED_BLOCK = 256
@@ -31,12 +32,13 @@ class FourBits(Quantized):
     nested: tuple[StoredTensor, StoredTensor] | None
 
     def coding(self) -> Coding:
-        return Coding(4, 0, Meaning.TABLE, tuple(read_floats(self.table, range(1), range(16))[0].tolist()))
+        return Coding(4, 0, CodeType.TABLE, tuple(read_floats(self.table, range(1), range(16))[0].tolist()))
 
-    def read(self, outputs: range, inputs: range, groups: range) -> Block:
-        width, per_element = self.shape[1], 2 * self.tensor.dtype.itemsize
+    def read(self, outputs: range, inputs: range, groups: range) -> CodeTile:
+        width = self.shape[1]
+        per_element = 2 * self.tensor.dtype.itemsize
         start, end = outputs.start * width, outputs.stop * width
-        elements = range(start // per_element, -(-end // per_element))
+        elements = range(start // per_element, ceil_div(end, per_element))
         pairs = read_block(self.tensor, elements).view(torch.uint8).numpy().ravel().astype(np.uint16)
         # The earlier value is in the high nibble.
         flat = ((pairs >> 4 | pairs << 8) & 0x0F0F).view(np.uint8)[start % per_element :]
@@ -46,7 +48,7 @@ class FourBits(Quantized):
         )
         blocks = firsts // self.block_size
         wanted = range(blocks[0, 0], blocks[-1, -1] + 1)
-        return Block(codes, self._read_scales(wanted)[blocks - wanted.start])
+        return CodeTile(codes, self._read_scales(wanted)[blocks - wanted.start])
 
     def _read_scales(self, blocks: range) -> Floats:
         offset = self._checked_offset()
@@ -73,23 +75,22 @@ class FourBits(Quantized):
 
 
 def open_four_bits(module: Module) -> FourBits | None:
-    count, stored, absmax = (
-        module.outputs * module.inputs,
-        module.peek("weight"),
-        module.peek("weight.absmax"),
-    )
+    count = module.outputs * module.inputs
+    stored = module.peek("weight")
+    absmax = module.peek("weight.absmax")
     # For FSDP's sake, the bytes may be stored under a float type.
     per_element = 2 * (stored.dtype.itemsize if stored else 1)
-    codes = module.find("weight", (-(-count // per_element), 1), (torch.uint8, *FLOATS))
-    block = max(BLOCK_SIZES, key=lambda size: absmax is not None and absmax.shape == (-(-count // size),))
-    blocks = -(-count // block)
+    codes = module.find("weight", (ceil_div(count, per_element), 1), (torch.uint8, *FLOATS))
+    block = max(BLOCK_SIZES, key=lambda size: absmax is not None and absmax.shape == (ceil_div(count, size),))
+    blocks = ceil_div(count, block)
     scales = module.find("weight.absmax", (blocks,), (torch.float32, torch.uint8))
     table = module.find("weight.quant_map", (16,))
     state_name = max((f"weight.quant_state.bitsandbytes__{kind}" for kind in ("nf4", "fp4")), key=module.has)
-    state, nested = module.find(state_name, None, (torch.uint8,)), None
+    state = module.find(state_name, None, (torch.uint8,))
+    nested = None
     if scales and scales.dtype == torch.uint8:
         nested_table = module.find("weight.nested_quant_map", (256,))
-        nested_scales = module.find("weight.nested_absmax", (-(-blocks // NESTED_BLOCK),))
+        nested_scales = module.find("weight.nested_absmax", (ceil_div(blocks, NESTED_BLOCK),))
         nested = (nested_table, nested_scales) if nested_table and nested_scales else None
     if not (codes and scales and table and state):
         return None

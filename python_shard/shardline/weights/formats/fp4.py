@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from shardline.arithmetic import ceil_div
 from shardline.weights.formats.module import Module, read_floats, unpack
 from shardline.weights.handles import not_finite
-from shardline.weights.quantized import FP4_GROUPS, Block, Coding, Floats, Meaning, Quantized
-from shardline.weights.source import StoredTensor
-from shardline.weights.stored import read_block
+from shardline.weights.quantized import FP4_GROUPS, CodeTile, CodeType, Coding, Floats, Quantized
+from shardline.weights.sources.source import StoredTensor
+from shardline.weights.sources.stored import read_block
 
 POWERS = (torch.uint8, torch.float8_e8m0fnu)
 # A power's bias, and the largest power of two in FP8.
@@ -27,16 +28,16 @@ class Fp4(Quantized):
     divides: bool
 
     def coding(self) -> Coding:
-        return Coding(4, 0, Meaning.NVFP4 if self.overall else Meaning.MXFP4)
+        return Coding(4, 0, CodeType.NVFP4 if self.overall else CodeType.MXFP4)
 
     def groups_in_a_run(self) -> int:
         return 4
 
-    def read(self, outputs: range, inputs: range, groups: range) -> Block:
-        pairs = read_block(self.tensor, outputs, range(inputs.start // 2, -(-inputs.stop // 2))).numpy()
+    def read(self, outputs: range, inputs: range, groups: range) -> CodeTile:
+        pairs = read_block(self.tensor, outputs, range(inputs.start // 2, ceil_div(inputs.stop, 2))).numpy()
         codes = unpack(pairs, 4)[:, inputs.start % 2 :][:, : len(inputs)]
         scales, factors = self._nvfp4_scales(outputs) if self.overall else self._mxfp4_scales(outputs)
-        return Block(codes, scales[:, groups.start : groups.stop], None, factors)
+        return CodeTile(codes, scales[:, groups.start : groups.stop], None, factors)
 
     def _nvfp4_scales(self, outputs: range) -> tuple[Floats, Floats]:
         assert self.overall
@@ -60,23 +61,26 @@ def is_fp4(module: Module) -> bool:
     if not codes or codes.dtype != torch.uint8:
         return False
     signs = ("weight_packed", "weight_scale", "weight_scale_2")
-    return any(map(module.has, signs)) or module.label.method == "modelopt"
+    return any(map(module.has, signs)) or module.quantization.method == "modelopt"
 
 
 def open_module(module: Module) -> tuple[str, Fp4 | None]:
     """With the method that its names belong to."""
-    packed, stored = module.has("weight_packed"), module.peek("weight_scale")
+    packed = module.has("weight_packed")
+    stored = module.peek("weight_scale")
     role, overall_role = ("weight_packed", "weight_global_scale") if packed else ("weight", "weight_scale_2")
     is_mxfp4 = stored.dtype in POWERS if stored else not module.has(overall_role)
-    size = FP4_GROUPS[Meaning.MXFP4 if is_mxfp4 else Meaning.NVFP4]
-    codes = module.find(role, (module.outputs, -(-module.inputs // 2)), [torch.uint8])
-    grid = (module.outputs, -(-module.inputs // size))
+    size = FP4_GROUPS[CodeType.MXFP4 if is_mxfp4 else CodeType.NVFP4]
+    codes = module.find(role, (module.outputs, ceil_div(module.inputs, 2)), [torch.uint8])
+    grid = (module.outputs, ceil_div(module.inputs, size))
     scales = module.find("weight_scale", grid, POWERS if is_mxfp4 else [torch.float8_e4m3fn])
     overall = None
     if not is_mxfp4:
-        is_scalar = not module.ledger.shape(f"{module.name}.{overall_role}")
+        is_scalar = not module.tensor_index.shape(f"{module.name}.{overall_role}")
         overall = module.find(overall_role, () if is_scalar else (1,))
-    method = "mxfp4" if module.label.method == "mxfp4" else "compressed-tensors" if packed else "modelopt"
+    method = (
+        "mxfp4" if module.quantization.method == "mxfp4" else "compressed-tensors" if packed else "modelopt"
+    )
     if not (codes and scales and (is_mxfp4 or overall)):
         return method, None
     return method, Fp4(codes, 4, size, scales, overall, divides=packed)

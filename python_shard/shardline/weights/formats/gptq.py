@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from shardline.weights.formats.label import Label
+from shardline.arithmetic import ceil_div
 from shardline.weights.formats.module import (
     INDEXES,
     WORDS,
@@ -17,8 +17,9 @@ from shardline.weights.formats.module import (
     unpack,
     words_for,
 )
-from shardline.weights.quantized import Block, Bytes, Coding, Indexes, Quantized
-from shardline.weights.source import StoredTensor
+from shardline.weights.formats.quantization_config import QuantizationConfig
+from shardline.weights.quantized import Bytes, CodeTile, Coding, Indexes, Quantized
+from shardline.weights.sources.source import StoredTensor
 
 # What a word gains when each of its fields gains one.
 ONES = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
@@ -30,7 +31,7 @@ class Gptq(Quantized):
     zeros: StoredTensor
     scales: StoredTensor
     group_index: StoredTensor | None
-    label: Label
+    quantization: QuantizationConfig
 
     def coding(self) -> Coding:
         return Coding(self.bits, 1 << self.stored_bits - 1 if self._symmetric else None)
@@ -41,10 +42,10 @@ class Gptq(Quantized):
         return read_groups(self.group_index, inputs, self.scales.shape[0])
 
     def scattered_groups(self) -> int:
-        return self.scales.shape[0] if self.group_index and self.label.act_order is not False else 0
+        return self.scales.shape[0] if self.group_index and self.quantization.act_order is not False else 0
 
-    def read(self, outputs: range, inputs: range, groups: range) -> Block:
-        return Block(
+    def read(self, outputs: range, inputs: range, groups: range) -> CodeTile:
+        return CodeTile(
             read_codes(self.tensor, outputs, inputs, self.stored_bits, down=True),
             read_floats(self.scales, groups, outputs).T,
             None if self._symmetric else self._read_zeros(groups, outputs).T,
@@ -53,7 +54,7 @@ class Gptq(Quantized):
     def _read_zeros(self, groups: range, outputs: range) -> Bytes:
         bits = self.stored_bits
         words, kept = read_words(self.zeros, groups, outputs, bits, down=False)
-        if self.label.plain_zeros:
+        if self.quantization.plain_zeros:
             return unpack(words, bits)[:, kept]
         if bits == 3:
             return (unpack(words, bits)[:, kept] + 1) % 8
@@ -65,31 +66,35 @@ class Gptq(Quantized):
         """If all zero points are equal they are the middle code, whichever version the label claims."""
         count, outputs = self.scales.shape
         fields = read_codes(self.zeros, range(count), range(outputs), self.stored_bits)
-        middle, label = 1 << self.stored_bits - 1, self.label
+        middle = 1 << self.stored_bits - 1
+        quantization = self.quantization
         if fields[0, 0] not in (middle - 1, middle) or np.any(fields != fields[0, 0]):
             return False
-        if (fields[0, 0] == middle) != label.plain_zeros:
-            stated, found = ("gptq_v2", "v1") if label.plain_zeros else ("gptq", "v2")
-            label.contradict("checkpoint_format", stated, f"`{self.zeros.name}` holds {found}'s zero points")
+        if (fields[0, 0] == middle) != quantization.plain_zeros:
+            stated, found = ("gptq_v2", "v1") if quantization.plain_zeros else ("gptq", "v2")
+            quantization.contradict(
+                "checkpoint_format", stated, f"`{self.zeros.name}` holds {found}'s zero points"
+            )
         return True
 
 
 def open_module(module: Module) -> Gptq | None:
     outputs, inputs = module.outputs, module.inputs
-    rows, zero_words = module.sides("qweight")[0], module.sides("qzeros")[1]
+    rows = module.sides("qweight")[0]
+    zero_words = module.sides("qzeros")[1]
     bits = max(
-        (module.label.bits or 4, 4, 8, 3, 2),
+        (module.quantization.bits or 4, 4, 8, 3, 2),
         key=lambda bits: (rows == words_for(inputs, bits)) + (zero_words == words_for(outputs, bits)),
     )
     group_size = module.group_size(module.sides("scales")[0] or module.sides("qzeros")[0])
-    groups = -(-inputs // group_size)
+    groups = ceil_div(inputs, group_size)
     codes = module.find("qweight", (words_for(inputs, bits), outputs), WORDS)
     zeros = module.find("qzeros", (groups, words_for(outputs, bits)), WORDS)
     scales = module.find("scales", (groups, outputs))
     # Old exports leave it out, which they cannot have done with act-order.
-    indexed = module.has("g_idx") or (module.label.act_order and groups > 1)
+    indexed = module.has("g_idx") or (module.quantization.act_order and groups > 1)
     index = module.find("g_idx", (inputs,), INDEXES) if indexed else None
     if not (codes and zeros and scales):
         return None
-    module.label.compare(module.name, bits, group_size, inputs)
-    return Gptq(codes, 8 if bits == 8 else 4, group_size, bits, zeros, scales, index, module.label)
+    module.quantization.compare(module.name, bits, group_size, inputs)
+    return Gptq(codes, 8 if bits == 8 else 4, group_size, bits, zeros, scales, index, module.quantization)

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from shardline.arithmetic import ceil_div
 from shardline.problems import Problem
-from shardline.weights.formats.label import HINT, Label
+from shardline.weights.formats.quantization_config import HINT, QuantizationConfig
 from shardline.weights.handles import Slice
-from shardline.weights.ledger import FLOATS, Ledger
 from shardline.weights.quantized import Bytes, Floats, Indexes
-from shardline.weights.source import StoredTensor
-from shardline.weights.stored import read_block
+from shardline.weights.sources.source import StoredTensor
+from shardline.weights.sources.stored import read_block
+from shardline.weights.tensor_index import FLOATS, TensorIndex
 
 WORDS = (torch.int32, torch.uint32)
 INDEXES = (torch.int32, torch.int64)
@@ -20,44 +21,44 @@ INDEXES = (torch.int32, torch.int64)
 
 @dataclass(slots=True)
 class Module:
-    ledger: Ledger
-    label: Label
+    tensor_index: TensorIndex
+    quantization: QuantizationConfig
     name: str
     outputs: int
     inputs: int
 
     def has(self, role: str) -> bool:
-        return f"{self.name}.{role}" in self.ledger.tensors
+        return f"{self.name}.{role}" in self.tensor_index.tensors
 
     def peek(self, role: str) -> StoredTensor | None:
-        return self.ledger.tensors.get(f"{self.name}.{role}")
+        return self.tensor_index.tensors.get(f"{self.name}.{role}")
 
     def sides(self, role: str) -> tuple[int, int]:
         """A matrix's rows and columns, or zeros."""
-        shape = self.ledger.shape(f"{self.name}.{role}")
+        shape = self.tensor_index.shape(f"{self.name}.{role}")
         return (shape[0], shape[1]) if len(shape) == 2 else (0, 0)
 
     def find(
         self, role: str, shape: tuple[int, ...] | None, dtypes: Collection[torch.dtype] = FLOATS
     ) -> StoredTensor | None:
-        return self.ledger.find(f"{self.name}.{role}", shape, dtypes)
+        return self.tensor_index.find(f"{self.name}.{role}", shape, dtypes)
 
     def refuse_layout(self, role: str, layout: str) -> None:
         name = f"{self.name}.{role}"
-        self.ledger.refuse(name, f"`{name}` is in the layout of {layout}, which cannot be served", HINT)
+        self.tensor_index.refuse(name, f"`{name}` is in the layout of {layout}, which cannot be served", HINT)
 
     def group_size(self, groups: int, size: int | None = None) -> int:
         """The size that cuts the inputs into so many groups, of which the last may be short."""
         size = size or self.inputs
         if groups == 1:
             return size
-        for candidate in (*self.label.group_sizes, 128, 64, 32, 16, 256, 512, 1024):
-            if groups == -(-size // candidate):
+        for candidate in (*self.quantization.group_sizes, 128, 64, 32, 16, 256, 512, 1024):
+            if groups == ceil_div(size, candidate):
                 return candidate
         if groups and size % groups == 0:
             return size // groups
         # Nothing fits, so the caller's check of the shape will fail and say what was expected.
-        return min(next(iter(self.label.group_sizes), 128), size)
+        return min(next(iter(self.quantization.group_sizes), 128), size)
 
 
 def words_for(count: int, bits: int) -> int:
@@ -73,7 +74,7 @@ def read_words(
     """
     # 32 values always start on a word.
     first = wanted.start // 32
-    span = range(first * bits, min(-(-wanted.stop // 32) * bits, tensor.shape[0 if down else 1]))
+    span = range(first * bits, min(ceil_div(wanted.stop, 32) * bits, tensor.shape[0 if down else 1]))
     block = read_block(tensor, span, across) if down else read_block(tensor, across, span)
     words = block.view(torch.int32).numpy()
     return np.ascontiguousarray(words.T if down else words), slice(

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from shardline import pinned
+from shardline.arithmetic import ceil_div
 from shardline.weights.formats.module import (
     INDEXES,
     WORDS,
@@ -17,10 +18,10 @@ from shardline.weights.formats.module import (
     words_for,
 )
 from shardline.weights.handles import not_finite
-from shardline.weights.ledger import FLOATS
-from shardline.weights.quantized import Block, Bytes, Coding, Floats, Indexes, Meaning, Quantized
-from shardline.weights.source import StoredTensor
-from shardline.weights.stored import read_block
+from shardline.weights.quantized import Bytes, CodeTile, CodeType, Coding, Floats, Indexes, Quantized
+from shardline.weights.sources.source import StoredTensor
+from shardline.weights.sources.stored import read_block
+from shardline.weights.tensor_index import FLOATS
 
 SCALE_TYPES = (*FLOATS, torch.float8_e8m0fnu)
 
@@ -50,7 +51,7 @@ class Scaled(Quantized):
 
     def coding(self) -> Coding:
         if self.tensor.dtype == torch.float8_e4m3fn:
-            return Coding(8, 0, Meaning.FP8)
+            return Coding(8, 0, CodeType.FP8)
         return Coding(self.bits, None if self.zeros else 1 << self.bits - 1)
 
     def groups(self, inputs: range) -> Indexes:
@@ -61,9 +62,9 @@ class Scaled(Quantized):
     def scattered_groups(self) -> int:
         return math.prod(self.scales.tensor.shape[1:]) if self.group_index else 0
 
-    def read(self, outputs: range, inputs: range, groups: range) -> Block:
+    def read(self, outputs: range, inputs: range, groups: range) -> CodeTile:
         scales = self.scales.read(outputs, groups) / np.float32(self.divisor)
-        return Block(self._read_codes(outputs, inputs), scales, self._read_zeros(outputs, groups))
+        return CodeTile(self._read_codes(outputs, inputs), scales, self._read_zeros(outputs, groups))
 
     def _read_codes(self, outputs: range, inputs: range) -> Bytes:
         if self.tensor.dtype in WORDS:
@@ -95,7 +96,7 @@ def open_bytes(module: Module) -> tuple[str, Scaled | None]:
     """A `weight` of int8 or FP8, and the method that its scale's name belongs to."""
     names = {"compressed-tensors": "weight_scale", "fp8": "weight_scale_inv", "bitsandbytes": "SCB"}
     names["modelopt"] = "weight_scale"
-    method = max(names, key=lambda method: (module.has(names[method]), method == module.label.method))
+    method = max(names, key=lambda method: (module.has(names[method]), method == module.quantization.method))
     codes = module.find("weight", (module.outputs, module.inputs), (torch.int8, torch.float8_e4m3fn))
     found = _assemble(module, codes, 8, names[method])
     if found and method == "bitsandbytes":
@@ -109,10 +110,10 @@ def _assemble(module: Module, codes: StoredTensor | None, bits: int, scale_name:
     zeros = index = None
     # FP8 has no use for the zeros that some writers store.
     if grid and (stored := module.peek("weight_zero_point")) and not stored.dtype.is_floating_point:
-        packed = (words_for(module.outputs, bits), -(-module.inputs // grid.width))
+        packed = (words_for(module.outputs, bits), ceil_div(module.inputs, grid.width))
         shape = packed if stored.dtype in WORDS else grid.tensor.shape
         zeros = module.find("weight_zero_point", shape, (*WORDS, torch.int8))
-    elif grid and module.label.asymmetric:
+    elif grid and module.quantization.asymmetric:
         module.find("weight_zero_point", None)
     if module.has("weight_g_idx"):
         index = module.find("weight_g_idx", (module.inputs,), INDEXES)
@@ -125,7 +126,7 @@ def _find_grid(module: Module, role: str) -> Grid | None:
     rows, columns = (*shape, 1, 1)[:2]
     height = 1 if rows == module.outputs else module.group_size(rows, module.outputs)
     width = module.group_size(columns)
-    expected = (-(-module.outputs // height), -(-module.inputs // width))[: len(shape)]
+    expected = (ceil_div(module.outputs, height), ceil_div(module.inputs, width))[: len(shape)]
     tensor = module.find(role, expected, SCALE_TYPES)
     return Grid(tensor, height, width) if tensor else None
 

@@ -1,0 +1,154 @@
+//! `shardline check`, which `serve` also runs first: the probe's findings, and the launcher's own.
+
+mod ports;
+mod summary;
+
+use crate::{
+    cli::Settings,
+    failure::Failure,
+    observe::logs::size,
+    proto::control::{Deployment, Findings, MemoryPlan},
+    supervisor::{self, Processes, Sockets},
+    text::Text,
+};
+pub use ports::{bind, first_local};
+use serde_json::json;
+use std::io::Write;
+pub use summary::failure;
+
+pub struct Inspection {
+    /// Holds every problem, the launcher's too.
+    pub findings: Findings,
+    /// Present if there is no problem.
+    pub ready: Option<(Text, Sockets)>,
+}
+
+pub async fn inspect(processes: &mut Processes, settings: &Settings) -> Result<Inspection, Failure> {
+    processes.step_timeout = Some(settings.policy.step_timeout);
+    let mut findings = processes.probe(settings.probe.clone()).await?;
+    let (files, vocabulary) = (findings.text.take().unwrap_or_default(), findings.vocabulary);
+    let formats = settings.formats.clone();
+    let text = tokio::task::spawn_blocking(move || Text::load(&files, vocabulary, &formats))
+        .await
+        .expect("loading does not panic");
+    let text = text.map_err(|problems| findings.problems.extend(problems));
+    findings.problems.extend(findings.deployment.as_ref().and_then(supervisor::check_interface));
+    let shards = findings.deployment.as_ref().map_or(1, |deployment| deployment.shards.max(1));
+    let sockets = Sockets::claim(settings.socket_prefix.as_deref(), shards)
+        .map_err(|problem| findings.problems.push(problem));
+    let ready = text.ok().zip(sockets.ok()).filter(|_| findings.problems.is_empty());
+    Ok(Inspection { findings, ready })
+}
+
+pub async fn check(mut settings: Settings, as_json: bool) -> Result<(), Failure> {
+    settings.probe.plan_only = true;
+    let mut processes = Processes::default();
+    let inspection = inspect(&mut processes, &settings).await;
+    processes.stop().await;
+    let Findings { mut problems, deployment, plan, .. } = inspection?.findings;
+    let ports = [(Some(settings.address), "--port"), (settings.grpc_address, "--grpc-port")];
+    let opened = ports.map(|(address, flag)| address.map(|address| bind(address, flag)));
+    problems.extend(opened.into_iter().filter_map(|listener| listener?.err()));
+    if let Some(cluster) = settings.cluster.as_ref().filter(|cluster| cluster.host == 0) {
+        problems.extend(cluster.listen().await.err());
+    }
+    let planned = deployment.as_ref().zip(plan.as_ref());
+
+    let report = if as_json {
+        let plan = planned.map(|(deployment, plan)| {
+            let mut described = json!(plan);
+            described["total_bytes"] = total_bytes(deployment, plan).into();
+            described
+        });
+        let chosen = planned.map(|(chosen, _)| {
+            json!({
+                "device": chosen.device, "dtype": chosen.dtype, "kernels": chosen.kernels, "collective": chosen.collective,
+                "num_shard": chosen.shards, "max_total_tokens": chosen.max_total_tokens,
+                "max_batch_prefill_tokens": chosen.max_step_tokens, "max_batch_size": chosen.max_sequences,
+            })
+        });
+        vec![format!(
+            "{:#}",
+            json!({"ok": problems.is_empty(), "problems": problems, "settings": chosen, "plan": plan})
+        )]
+    } else {
+        let mut lines = planned.map(|(deployment, plan)| describe(deployment, plan)).unwrap_or_default();
+        lines.extend(
+            problems.is_empty().then(|| format!("`{}` would start.", settings.model_id.escape_debug())),
+        );
+        lines
+    };
+    for line in report {
+        // A reader that has seen enough may close the pipe; the exit status still tells.
+        let _ = writeln!(std::io::stdout(), "{line}");
+    }
+    if problems.is_empty() { Ok(()) } else { Err(failure(&problems)) }
+}
+
+/// What counts against the budget when the cache is full: everything on a CPU, or the fullest GPU.
+fn total_bytes(deployment: &Deployment, plan: &MemoryPlan) -> u64 {
+    let ranks = plan
+        .ranks
+        .iter()
+        .map(|rank| rank.weight_bytes + rank.cache_bytes + rank.workspace_bytes + rank.runtime_bytes);
+    if deployment.device == "cpu" {
+        plan.shared_bytes + plan.request_bytes + ranks.sum::<u64>()
+    } else {
+        ranks.max().unwrap_or(0)
+    }
+}
+
+pub fn describe(deployment: &Deployment, plan: &MemoryPlan) -> Vec<String> {
+    let Deployment { device, dtype, kernels, collective, shards, max_total_tokens, .. } = deployment;
+    let group = if *shards == 1 { "1 shard".into() } else { format!("{shards} shards over {collective}") };
+    let mut lines = vec![format!("{group} on {device}, in {dtype}, with {kernels} kernels")];
+    let ranks = supervisor::ranks_of(deployment, deployment.host);
+    if deployment.hosts > 1 {
+        lines.push(format!(
+            "this is host {} of {}, and the rest is its share",
+            deployment.host, deployment.hosts
+        ));
+    }
+    for (rank, planned) in ranks.zip(&plan.ranks) {
+        let [weights, cache, workspace, runtime] =
+            [planned.weight_bytes, planned.cache_bytes, planned.workspace_bytes, planned.runtime_bytes]
+                .map(size);
+        lines.push(format!(
+            "rank {rank}: weights {weights}, KV cache {cache}, workspace {workspace}, runtime {runtime}"
+        ));
+    }
+    let (total, budget) = (size(total_bytes(deployment, plan)), size(plan.budget_bytes));
+    lines.push(match device.as_str() {
+        "cpu" => format!(
+            "with {} for launcher and interpreter and {} for requests: {total}, of a budget of {budget}",
+            size(plan.shared_bytes),
+            size(plan.request_bytes)
+        ),
+        _ => format!("at most {total} per GPU, of a budget of {budget}"),
+    });
+    if deployment.host == 0 {
+        let share = size(plan.request_bytes + plan.spare_request_bytes);
+        lines.push(format!("with what that leaves, requests may take a share of {share} of RAM"));
+    }
+    lines.push(format!(
+        "the KV cache holds {} tokens, and one request may have {max_total_tokens}",
+        plan.cache_tokens
+    ));
+    for placed in &plan.placement {
+        let tier = match placed.tier.as_str() {
+            "gpu" => "on the GPU",
+            "ram" => "in RAM",
+            _ => "on disk",
+        };
+        lines.push(format!("{tier}: {} ({})", placed.weights, size(placed.bytes)));
+    }
+    if plan.seconds_a_step > 0.0 {
+        lines.push(format!(
+            "expect at most {:.2} tokens a second for each stream, at 2 GB/s from disk{}; streams that run \
+             together share each read",
+            1.0 / plan.seconds_a_step,
+            if device == "cpu" { "" } else { " and 12 GB/s to a GPU" },
+        ));
+    }
+    lines
+}

@@ -1,0 +1,229 @@
+//! Starts the model and keeps it alive, for `serve` and `generate`; or, on a worker, this host's part of it.
+
+use crate::{
+    api::{App, Service, Workers},
+    cli::Settings,
+    commands::check::{self, Inspection},
+    driver,
+    failure::Failure,
+    grammars::Grammars,
+    proto::control::{Deployment, Findings, MemoryPlan},
+    scheduler::{Kind, Limits},
+    status::State,
+    supervisor::{self, Cluster, Processes, Roster, Sockets, Supervisor, Worker},
+    text::{Text, chat::Chat},
+};
+use axum::http::HeaderValue;
+use std::{collections::HashMap, convert::Infallible, sync::Arc, time::Instant};
+use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
+
+/// Call [`Self::stop`] on every path: it ends the processes first, and their files go after.
+#[derive(Default)]
+pub struct Launch {
+    processes: Processes,
+    sockets: Option<Sockets>,
+    roster: Option<Roster>,
+}
+
+/// A model that has passed the check, and whose files are on this host.
+pub struct Prepared {
+    pub findings: Findings,
+    pub deployment: Deployment,
+    plan: MemoryPlan,
+    pub text: Text,
+    /// What other hosts must agree with, if there are any.
+    terms: HashMap<String, String>,
+}
+
+impl Launch {
+    /// Returns only to give up. `queue_limit` bounds the generations that are open at once.
+    pub async fn run(
+        &mut self,
+        settings: &Settings,
+        app: &App,
+        queue_limit: usize,
+        announce: impl FnOnce(&Service, &Sockets),
+    ) -> Result<Infallible, Failure> {
+        let prepared = self.check(settings, app).await?;
+        self.serve(prepared, settings, app, queue_limit, announce).await
+    }
+
+    /// The first half of [`Self::run`], which starts no shard.
+    pub async fn check(&mut self, settings: &Settings, app: &App) -> Result<Prepared, Failure> {
+        if let Some(cluster) = &settings.cluster {
+            self.roster = Some(Roster::open(cluster, &app.status).await?);
+        }
+        self.prepare(settings, app).await
+    }
+
+    pub async fn identify(&mut self, prepared: &Prepared) -> Result<HashMap<String, String>, Failure> {
+        self.processes.identify(prepared.deployment.clone()).await
+    }
+
+    pub fn pinned_paths(&self) -> &HashMap<String, String> {
+        self.processes.pinned_paths()
+    }
+
+    /// The second half of [`Self::run`].
+    pub async fn serve(
+        &mut self,
+        prepared: Prepared,
+        settings: &Settings,
+        app: &App,
+        queue_limit: usize,
+        announce: impl FnOnce(&Service, &Sockets),
+    ) -> Result<Infallible, Failure> {
+        let Prepared { findings, deployment, plan, text, terms } = prepared;
+        text.chat.iter().for_each(Chat::log);
+        let (sockets, roster) = (self.sockets.as_ref().expect("it was prepared"), self.roster.as_ref());
+        roster.inspect(|roster| roster.admit_on(terms));
+        let held_descriptors = findings.files.len() + self.roster.as_ref().map_or(0, Roster::max_callers);
+        app.grant(
+            (plan.request_bytes + plan.spare_request_bytes) as usize,
+            deployment.shards as usize,
+            held_descriptors,
+        );
+        app.status.send_modify(|status| status.reason = "loading the weights".into());
+        let mut supervisor = Supervisor::new(
+            &mut self.processes,
+            deployment,
+            sockets,
+            roster,
+            settings.policy,
+            app.status.clone(),
+        );
+        let (links, pools) = supervisor.start().await?;
+        let deployment = supervisor.deployment.clone();
+        if settings.shortcuts.guesses > 0 && pools.iter().any(|pool| pool.kind == Kind::Recurrent) {
+            warn!("`--speculate` is off for this model: its recurrent layers cannot take a wrong guess back");
+        }
+        let limits = Limits {
+            requests: queue_limit,
+            sequences: deployment.max_sequences as usize,
+            step_tokens: deployment.max_step_tokens as usize,
+            pools,
+            offloaded: !deployment.offloaded.is_empty(),
+            queues_behind_chunks: deployment.device != "cpu",
+            outputs: deployment.max_outputs as usize,
+            rounds: rounds(&deployment, &plan),
+            shortcuts: settings.shortcuts,
+            rotary: findings.rotary_limit.map(driver::rotary_limit),
+        };
+        let rules = findings.generation_rules.unwrap_or_default();
+        let model_stops = rules.stop_strings.clone();
+        let bans = driver::ModelBans { rules, end_ids: text.end_ids.clone() };
+        // Under `--shards-only` it is never given a request, and only notices a link that breaks.
+        let (driver, driving) = driver::spawn(limits, bans, app.status.clone());
+        let (options, max_total_tokens) = (app.options.clone(), deployment.max_total_tokens as usize);
+        let service = app.service.get_or_init(|| {
+            Arc::new(Service {
+                model_id: settings.model_id.clone(),
+                commit: findings.listing.as_ref().map(|listing| listing.commit.clone()),
+                pipeline_tag: findings.listing.and_then(|listing| listing.pipeline_tag),
+                compute_type: compute_type(&deployment),
+                dtype: deployment.dtype,
+                shards: deployment.shards,
+                speculates: settings.shortcuts.guesses > 0,
+                max_input_tokens: options.max_input_tokens.unwrap_or(usize::MAX).min(max_total_tokens - 1),
+                max_total_tokens,
+                model_vocabulary: findings.vocabulary,
+                model_stops,
+                grammars: Grammars::new(&text, findings.vocabulary, options.validation_workers),
+                text,
+                driver: driver.clone(),
+                workers: Workers::new(options.validation_workers),
+                options,
+            })
+        });
+        announce(service, sockets);
+        Err(supervisor.keep_alive(&driver, links, driving).await)
+    }
+
+    /// Runs the shards that the leader orders, until it dismisses this host or `leaving` lets it go.
+    pub async fn work(
+        &mut self,
+        settings: &Settings,
+        cluster: &Cluster,
+        app: &App,
+        leaving: &CancellationToken,
+    ) -> Result<(), Failure> {
+        let Prepared { deployment, terms, .. } =
+            match leaving.run_until_cancelled(self.prepare(settings, app)).await {
+                Some(Ok(prepared)) => prepared,
+                Some(Err(failure)) => {
+                    supervisor::report_to_leader(cluster, &failure).await;
+                    return Err(failure);
+                }
+                None => return Ok(()),
+            };
+        let sockets = self.sockets.as_ref().expect("it was prepared");
+        let worker = Worker::new(&mut self.processes, deployment, sockets, app.status.clone());
+        worker.follow(cluster, terms, leaving).await
+    }
+
+    async fn prepare(&mut self, settings: &Settings, app: &App) -> Result<Prepared, Failure> {
+        let launched = Instant::now();
+        let begin = |activity: &str| app.status.send_modify(|status| status.reason = activity.into());
+        begin("checking the model");
+        let Inspection { mut findings, ready } = check::inspect(&mut self.processes, settings).await?;
+        let (Some((text, sockets)), Some(deployment), Some(plan)) =
+            (ready, findings.deployment.take(), findings.plan.take())
+        else {
+            return Err(check::failure(&findings.problems));
+        };
+        self.sockets = Some(sockets);
+        info!("Finished checking in {:.2} s", launched.elapsed().as_secs_f64());
+        check::describe(&deployment, &plan).iter().for_each(|line| info!("Plan: {line}"));
+
+        if findings.needs_download {
+            begin("downloading the weights");
+            let (began, mut source) = (Instant::now(), settings.probe.model.clone().unwrap_or_default());
+            // The branch may have moved since it was checked.
+            source.listing = findings.listing.clone();
+            self.processes.download(source).await?;
+            info!("Finished downloading in {:.2} s", began.elapsed().as_secs_f64());
+        }
+        self.processes.pin_files(&findings).await?;
+        let mut terms = HashMap::new();
+        if settings.cluster.is_some() {
+            begin("sampling the checkpoint");
+            terms = self.processes.identify(deployment.clone()).await?;
+            terms.extend(supervisor::terms::of(&settings.probe, &deployment));
+        }
+        app.status.send_modify(|status| status.collective = Some(deployment.collective.clone()));
+        Ok(Prepared { findings, deployment, plan, text, terms })
+    }
+
+    /// Ends the open requests with an error that gives this outcome's cause, and then the processes.
+    pub async fn stop(&mut self, app: &App, outcome: &Result<(), Failure>) {
+        app.status.send_modify(|status| status.enter(State::Draining));
+        if let Some(service) = app.service.get() {
+            let cause = outcome.as_ref().err().map_or("it was told to shut down", |failure| &failure.cause);
+            service.driver.close(format!("The server stopped before this answer was complete: {cause}"));
+            service.grammars.stop().await;
+        }
+        if let Some(roster) = &self.roster {
+            roster.dismiss_all(outcome).await;
+        }
+        self.processes.stop().await;
+    }
+}
+
+/// On a CPU a step's round trip takes about a millisecond from the kernels' own cores. A small model's tokens
+/// share one, and then arrive together: at most some 50 ms apart.
+fn rounds(deployment: &Deployment, plan: &MemoryPlan) -> usize {
+    const BYTES_A_STEP: u64 = 1_400_000_000;
+    let weights: u64 = plan.ranks.iter().map(|rank| rank.weight_bytes).sum();
+    // Between hosts the collectives take the time, however small the model.
+    let applies = deployment.kernels == "native" && deployment.offloaded.is_empty() && deployment.hosts <= 1;
+    if applies { (BYTES_A_STEP / weights.max(1)).clamp(1, 4) as usize } else { 1 }
+}
+
+fn compute_type(deployment: &Deployment) -> HeaderValue {
+    let named =
+        std::env::var("COMPUTE_TYPE").ok().filter(|name| !name.is_empty()).and_then(|name| name.parse().ok());
+    named.unwrap_or_else(|| {
+        format!("{}-{}", deployment.shards, deployment.device).parse().expect("it is plain text")
+    })
+}

@@ -1,0 +1,11 @@
+"""Integer arithmetic that Python has no operator for."""
+
+from typing import Any, TypeVar
+
+from numpy.typing import NDArray
+
+Count = TypeVar("Count", int, NDArray[Any])
+
+
+def ceil_div(count: Count, size: int) -> Count:
+    return -(-count // size)

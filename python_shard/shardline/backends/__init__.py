@@ -1,0 +1,1 @@
+"""The back ends, which compile a graph and run it."""

@@ -1,0 +1,114 @@
+"""Reads weights into the layouts that the kernels multiply from."""
+
+import mmap
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shardline.arithmetic import ceil_div
+from shardline.backends.native.library import Machine
+from shardline.weights.handles import Matrix, Vector, Weight
+from shardline.weights.packed import GROUP, Layout
+from shardline.weights.storage import ArraySpec, bytes_of, carve, submatrices_of
+
+# Each holds a few pieces of weights, in memory that the workspace will need only later.
+MAX_LOADERS = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Packed:
+    """Some outputs of a matrix, as the first arguments of a product or a look-up."""
+
+    first: int
+    outputs: int
+    arrays: Sequence[Tensor]
+    numbers: Sequence[float] = ()
+
+    @staticmethod
+    def quantized(first: int, outputs: int, panels: Tensor, layout: Layout) -> "Packed":
+        arrays = [panels.flatten(1), torch.tensor([layout.runs], dtype=torch.int32)]
+        coding = layout.coding
+        if layout.order is not None:
+            arrays.append(torch.from_numpy(layout.order)[None])
+        zero = -1 if coding.zero is None else coding.zero
+        return Packed(first, outputs, arrays, [coding.bits, coding.code_type, zero, *coding.table])
+
+
+def packed_shape(outputs: int, inputs: int) -> tuple[int, int]:
+    """Of dense weights; see `kernels/src/ops/matrix.rs`."""
+    return ceil_div(outputs, GROUP), GROUP * (inputs + inputs % 2)
+
+
+def zero_pages(count: int, dtype: torch.dtype, huge: bool) -> Tensor:
+    """Zeros that take memory only as they are written."""
+    memory = mmap.mmap(-1, count * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    # A kernel built without huge pages refuses the advice.
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype)
+
+
+class Store:
+    def __init__(self, machine: Machine, dtype: torch.dtype) -> None:
+        self._machine, self.dtype = machine, dtype
+        self.layout, self.compute_dtype = machine.isa, torch.float32
+        self.vectors: dict[Vector, Tensor] = {}
+        self.matrices: dict[Matrix, list[Packed]] = {}
+
+    def load(self, weights: Sequence[Weight], advance: Callable[[int], None]) -> None:
+        plans = {weight: self.array_specs(weight) for weight in weights if isinstance(weight, Matrix)}
+        sizes = [bytes_of(specs) for specs in plans.values()]
+        # One run of huge pages, which a step reads from end to end.
+        memories = iter(zero_pages(sum(sizes), torch.uint8, huge=True).split(sizes) if sizes else ())
+        arrays = {matrix: carve(next(memories), specs) for matrix, specs in plans.items()}
+        own = threading.local()
+
+        def read(weight: Weight) -> Weight:
+            if isinstance(weight, Vector):
+                self.vectors[weight] = weight.load()[None]
+                return weight
+            own.machine = getattr(own, "machine", None) or Machine(self.layout, 1)
+            for spec, array in zip(plans[weight], arrays[weight], strict=True):
+                self.fill(spec, array, own.machine)
+            self.hold(weight, plans.pop(weight), arrays.pop(weight))
+            return weight
+
+        # Reading, rounding and packing all release the interpreter's lock. A failure cancels the rest.
+        with ThreadPoolExecutor(min(self._machine.threads, MAX_LOADERS)) as loaders:
+            for weight in loaders.map(read, weights):
+                advance(weight.bytes(self.dtype))
+
+    def array_specs(self, matrix: Matrix) -> list[ArraySpec]:
+        return [
+            ArraySpec(submatrix, submatrix.layout.shape(submatrix.outputs), torch.int32)
+            if submatrix.layout
+            else ArraySpec(
+                submatrix, packed_shape(submatrix.outputs, matrix.inputs), matrix.kept_as(self.dtype)
+            )
+            for submatrix in submatrices_of(matrix, by_head=True)
+        ]
+
+    def fill(self, spec: ArraySpec, array: Tensor, machine: Machine | None = None) -> None:
+        if spec.submatrix.layout:
+            spec.submatrix.pack(array)
+            return
+        for output, first_input, piece in spec.submatrix.pieces(array.dtype):
+            (machine or self._machine).run_once(
+                "pack", [array, piece], [output, first_input], rows=len(piece)
+            )
+
+    def hold(self, matrix: Matrix, specs: Sequence[ArraySpec], arrays: Sequence[Tensor]) -> None:
+        self.matrices[matrix] = [
+            Packed.quantized(submatrix.first, submatrix.outputs, array, submatrix.layout)
+            if submatrix.layout
+            else Packed(submatrix.first, submatrix.outputs, [array])
+            for submatrix, array in zip((spec.submatrix for spec in specs), arrays, strict=True)
+        ]
+
+    def drop(self, matrix: Matrix) -> None:
+        del self.matrices[matrix]

@@ -1,0 +1,158 @@
+"""Launches rotation, the write to the cache, and attention."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from shardline.arithmetic import ceil_div
+from shardline.backends.triton.card import MAX_KEY_SPLITS, tile_of
+from shardline.backends.triton.inputs import DeviceInputs
+from shardline.backends.triton.kernels import attention, rotary
+from shardline.backends.triton.queue import Queue
+from shardline.backends.triton.rowwise import stride_of
+from shardline.graph.interface import Alibi, LayerCache, Rotary, Scoring
+from shardline.graph.positions import follows_length
+from shardline.weights.sharding import HeadShare
+
+# The least that a tensor core multiplies.
+MIN_TILE = 16
+NO_WINDOW = 1 << 30
+
+
+class Attention:
+    def __init__(
+        self,
+        queue: Queue,
+        step: DeviceInputs,
+        caches: Mapping[LayerCache, Tensor],
+        tables: Mapping[Rotary | Alibi, Tensor],
+    ) -> None:
+        self._queue = queue
+        self._card = queue.card
+        self._step = step
+        self._caches = caches
+        self._tables = tables
+
+    def rotate(self, x: Tensor, turn: Rotary, head_dim: int, first: int) -> Tensor:
+        out = self._queue.empty(*x.shape, dtype=x.dtype)
+        table = self._tables[turn]
+        heads = x.shape[1] // head_dim
+        (at_once, _) = self._card.row_tile(head_dim)
+        self._queue.launch(
+            rotary.rotate,
+            (ceil_div(len(x) * heads, at_once),),
+            *(out, x, self._step.positions, table, x.stride(0), len(x), heads),
+            DIM=head_dim,
+            TILE=tile_of(head_dim),
+            FIRST=first,
+            PAIRS=table.shape[1] // 2,
+            ADJACENT=turn.adjacent,
+            BY_ROW=follows_length(turn),
+            HEADS=at_once,
+        )
+        return out
+
+    def write(self, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, turn: Rotary | None) -> Tensor:
+        """With `turn`, that is applied to `k` on its way, and to `q`, which is returned."""
+        step = self._step
+        rows = len(q)
+        heads = q.shape[1] // cache.key_dim
+        front, back = (v, k) if cache.latent else (k, v)
+        dims = [each.shape[1] // cache.heads for each in (front, back)]
+        at_once, _ = self._card.row_tile(max(dims))
+        kv_tiles = ceil_div(rows * cache.heads, at_once)
+        blocks = step.tables[cache.group]
+        turned = self._queue.empty(*q.shape, dtype=q.dtype) if turn else q
+        # Without a rotary no angle is read, but the kernel needs something to point at.
+        table = self._tables[turn] if turn else q
+        self._queue.launch(
+            rotary.write_cache,
+            (kv_tiles + (ceil_div(rows * heads, at_once) if turn else 0),),
+            *(self._cache(cache), turned, q, front, back, step.positions, step.slots, blocks, table),
+            *(*map(stride_of, (q, front, back, blocks)), rows, heads, cache.heads, kv_tiles),
+            FRONT=dims[0],
+            BACK=dims[1],
+            TILE=tile_of(max(dims)),
+            PAIRS=table.shape[1] // 2 if turn else 0,
+            ADJACENT=bool(turn and turn.adjacent),
+            BY_ROW=bool(turn and follows_length(turn)),
+            HEADS=at_once,
+        )
+        return turned
+
+    def attend(
+        self, q: Tensor, cache: LayerCache, heads: HeadShare, scoring: Scoring, sinks: Tensor | None
+    ) -> Tensor:
+        out = self._queue.empty(len(q), len(heads.queries) * cache.value_dim, dtype=q.dtype)
+        if self._step.span_count > self._step.single_spans:
+            self._attend(out, q, cache, heads, scoring, sinks, one_token=False)
+        if self._step.single_spans:
+            self._attend(out, q, cache, heads, scoring, sinks, one_token=True)
+        return out
+
+    def _attend(
+        self,
+        out: Tensor,
+        q: Tensor,
+        cache: LayerCache,
+        share: HeadShare,
+        scoring: Scoring,
+        sinks: Tensor | None,
+        one_token: bool,
+    ) -> None:
+        queue, step, heads = self._queue, self._step, len(share.queries)
+        # Of a group that several ranks share, only our own heads need rows.
+        group, skipped = (heads, 0) if cache.heads == 1 else (share.group, share.skipped)
+        tile = self._card.attention_tile(max(cache.key_dim, cache.value_dim), group, one_token, q.dtype)
+        parts = masses = None
+        if one_token:
+            tiles = step.single_spans * ceil_div(group, tile.rows)
+            splits = self._card.key_splits(tiles * cache.heads)
+            room = step.single_spans * heads * splits if splits > 1 else 1
+            parts, masses = (queue.empty(room, width, dtype=torch.float32) for width in (cache.value_dim, 1))
+        else:
+            tiles = step.tokens * group // tile.rows + step.span_count - step.single_spans
+            splits = 1
+        whole_tile = max(MIN_TILE, tile_of(cache.key_dim + 1) // 2)
+        front = cache.value_dim if cache.latent else min(cache.key_dim, whole_tile)
+        blocks = step.tables[cache.group]
+        alibi = self._tables[scoring.alibi] if scoring.alibi else None
+        queue.launch(
+            attention.attend,
+            (tiles * cache.heads, splits),
+            *(out, parts, masses, q, self._cache(cache), step.spans, blocks, alibi, sinks),
+            *(*map(stride_of, (q, blocks, alibi)), step.single_spans, step.span_count),
+            *(heads, cache.heads, group, skipped, min(cache.group.window or NO_WINDOW, NO_WINDOW), splits),
+            *(float(scoring.scale), float(scoring.cap)),
+            KEY_DIM=cache.key_dim,
+            VALUE_DIM=cache.value_dim,
+            FRONT_DIM=front,
+            LATENT=cache.latent,
+            CAPPED=bool(scoring.cap),
+            WINDOWED=bool(cache.group.window),
+            ONE_TOKEN=one_token,
+            FRONT_TILE=tile_of(front, MIN_TILE),
+            BACK_TILE=tile_of(cache.key_dim - front, MIN_TILE),
+            VALUE_TILE=tile_of(cache.value_dim, MIN_TILE),
+            ROWS=tile.rows,
+            KEYS=tile.keys,
+            **tile.options,
+        )
+        if splits > 1:
+            at_once = self._card.stretch
+            columns = min(128, tile_of(cache.value_dim))
+            queue.launch(
+                attention.join_splits,
+                (step.single_spans, ceil_div(heads, at_once), ceil_div(cache.value_dim, columns)),
+                *(out, parts, masses, step.spans, heads, splits),
+                VALUE_DIM=cache.value_dim,
+                HEADS=at_once,
+                SPLITS=MAX_KEY_SPLITS,
+                COLUMNS=columns,
+            )
+
+    def _cache(self, cache: LayerCache) -> Tensor:
+        """The kernels convert FP8 themselves, so they need no card that has it."""
+        kept = self._caches[cache]
+        return kept.view(torch.uint8) if kept.dtype.itemsize == 1 else kept

@@ -1,0 +1,275 @@
+"""Reading the layout of `shardline.weights.packed`.
+
+A run is decoded into `RUN` slots. `shardline.ops.triton.matrices` says which input each slot holds. Runs that
+do not all fill their slots come with `starts`: each run's header line, and then the count of lines.
+"""
+
+import triton
+import triton.language as tl
+
+from shardline.backends.triton.kernels.common import (
+    INTERPRETED,
+    LARGEST_FP8,
+    Number,
+    Pointer,
+    Several,
+    Tile,
+    follow_last_kernel,
+    fp8_bits,
+    narrow,
+    small_fp8,
+)
+from shardline.weights import packed
+from shardline.weights.quantized import CodeType
+
+PANEL = tl.constexpr(packed.PANEL)
+INTEGER = tl.constexpr(CodeType.INTEGER.value)
+TABLE = tl.constexpr(CodeType.TABLE.value)
+NVFP4 = tl.constexpr(CodeType.NVFP4.value)
+MXFP4 = tl.constexpr(CodeType.MXFP4.value)
+# `$2 & 0x000F000F | $3` as two halves. Left to itself, the compiler takes four instructions for this one.
+MASK_AND_SPLIT = tl.constexpr("{ .reg .b32 t; lop3.b32 t, $2, 0x000F000F, $3, 0xEA; mov.b32 {$0, $1}, t; }")
+
+
+@triton.jit
+def first_words(panels: Pointer, output: Tile, outputs: Number, lines: Number) -> Tile:
+    """A tile that overhangs reads the last panel again, so its loads need no mask."""
+    panel = tl.minimum(output // PANEL, (outputs - 1) // PANEL)
+    return panels + panel.to(tl.int64) * lines * PANEL + output % PANEL
+
+
+@triton.jit
+def read_run(columns: Tile, starts: Pointer, run: Number, BITS: tl.constexpr, RUN: tl.constexpr) -> Several:
+    """A run's headers and its `[outputs, words]`."""
+    word = tl.arange(0, RUN * BITS // 32)[None, :]
+    if starts is None:
+        line = run * (RUN * BITS // 32 + 1)
+        words = tl.load(columns[:, None] + (line + 1 + word) * PANEL)
+    else:
+        line = tl.load(starts + run)
+        count = tl.load(starts + run + 1) - line - 1
+        words = tl.load(columns[:, None] + (line + 1 + word) * PANEL, mask=word < count, other=0)
+    return tl.load(columns + line * PANEL), words
+
+
+@triton.jit
+def bytes_of(words: Tile) -> Tile:
+    spread = tl.join(tl.join(words, words >> 8), tl.join(words >> 16, words >> 24))
+    return tl.reshape(tl.permute(spread, 0, 1, 3, 2), [words.shape[0], 4 * words.shape[1]]) & 0xFF
+
+
+@triton.jit
+def nibbles_of(words: Tile, BASE: tl.constexpr, QUADS: tl.constexpr) -> Tile:
+    """16-bit codes, each added to `BASE`, in the order that a tensor core deals an operand out in.
+
+    Four threads share 32 slots, taking turns by pairs or, on some cards, by `QUADS`. So here a thread unpacks
+    one whole word, a pair with each shift, and nothing passes between threads.
+    """
+    OUTPUTS: tl.constexpr = words.shape[0]
+    fours = tl.reshape(words, [OUTPUTS, words.shape[1] // 4, 4])
+    pairs = tl.join(tl.join(fours, fours >> 4), tl.join(fours >> 8, fours >> 12))
+    bases = tl.full(pairs.shape, BASE * 0x10001, tl.int32)
+    if INTERPRETED:
+        pairs = pairs & 0x000F000F | bases
+        low, high = pairs.to(tl.int16), (pairs >> 16).to(tl.int16)
+    else:
+        low, high = tl.inline_asm_elementwise(
+            MASK_AND_SPLIT, "=h,=h,r,r", [pairs, bases], (tl.int16, tl.int16), True, 1
+        )
+    halves = tl.join(low, high)
+    dealt = tl.permute(halves, 0, 1, 4, 2, 3, 5) if QUADS else tl.permute(halves, 0, 1, 4, 3, 2, 5)
+    return tl.reshape(dealt, [OUTPUTS, 8 * words.shape[1]])
+
+
+@triton.jit
+def factors_of(columns: Tile, lines: Number, CODE_TYPE: tl.constexpr) -> Tile:
+    """What multiplies all of an output's scales."""
+    if CODE_TYPE >= NVFP4:
+        factors = tl.load(columns + (lines - 1) * PANEL).to(tl.float32, bitcast=True)
+    else:
+        factors = tl.full(columns.shape, 1.0, tl.float32)
+    return factors
+
+
+@triton.jit
+def dequantize_fp4(codes: Tile, headers: Tile, GROUP: tl.constexpr, QUADS: tl.constexpr) -> Tile:
+    """With their groups' scales, which leaves them exact in any dtype."""
+    slot = tl.arange(0, codes.shape[1])[None, :]
+    word = slot // 32 * 4 + slot // (4 if QUADS else 2) % 4
+    scales = small_fp8(headers[:, None] >> word * 8 // GROUP * 8)
+    # e2m1's bits make a float16 that is 2 ** 14 times smaller.
+    small = ((codes & 8) << 12 | (codes & 7) << 9).to(tl.int16).to(tl.float16, bitcast=True)
+    return small.to(tl.float32) * (scales * 2.0**22)
+
+
+@triton.jit
+def decode(
+    headers: Tile,
+    words: Tile,
+    table: Pointer,
+    DTYPE: tl.constexpr,
+    BITS: tl.constexpr,
+    CODE_TYPE: tl.constexpr,
+    ZERO: tl.constexpr,
+    QUADS: tl.constexpr,
+) -> Several:
+    """`[outputs, slots]` values, and each output's scale. Integers and FP8 are exact in any dtype."""
+    if ZERO is None:
+        zeros = headers & 0xFF
+        scales = (headers & -256).to(tl.float32, bitcast=True)
+    else:
+        zeros = tl.full(headers.shape, ZERO, tl.int32)
+        scales = headers.to(tl.float32, bitcast=True)
+    if DTYPE == tl.uint8:
+        values = bytes_of(words).to(tl.uint8)
+    elif BITS == 4 and (CODE_TYPE == INTEGER and DTYPE != tl.float32):
+        # Converting integers is slow. In the low bits of 128 (bfloat16) or 1024 (float16), they count ones.
+        BASE: tl.constexpr = 0x4300 if DTYPE == tl.bfloat16 else 0x6400
+        raised = nibbles_of(words, BASE, QUADS).to(DTYPE, bitcast=True)
+        raised_zeros = (zeros | BASE).to(tl.int16).to(DTYPE, bitcast=True)[:, None]
+        if INTERPRETED:
+            values = narrow(raised.to(tl.float32) - raised_zeros.to(tl.float32), DTYPE)
+        else:
+            values = raised - raised_zeros
+    else:
+        codes = nibbles_of(words, 0, QUADS).to(tl.int32) if BITS == 4 else bytes_of(words)
+        if CODE_TYPE == INTEGER:
+            # Likewise in the low bits of 2 ** 23.
+            wide = (codes | 0x4B000000).to(tl.float32, bitcast=True)
+            wide -= (zeros | 0x4B000000).to(tl.float32, bitcast=True)[:, None]
+        elif CODE_TYPE == TABLE:
+            wide = tl.load(table + codes)
+        elif CODE_TYPE >= NVFP4:
+            wide = dequantize_fp4(codes, headers, 16 if CODE_TYPE == NVFP4 else 32, QUADS)
+            scales = tl.full(headers.shape, 1.0, tl.float32)
+        else:
+            wide, scales = small_fp8(codes), scales * 256
+        values = narrow(wide, DTYPE)
+    return values, scales
+
+
+@triton.jit(do_not_specialize=["first", "outputs", "lines"])
+def dequantize(
+    out: Pointer,
+    panels: Pointer,
+    starts: Pointer,
+    sources: Pointer,
+    table: Pointer,
+    out_stride: Number,
+    first: Number,
+    outputs: Number,
+    lines: Number,
+    BITS: tl.constexpr,
+    CODE_TYPE: tl.constexpr,
+    ZERO: tl.constexpr,
+    QUADS: tl.constexpr,
+    RUN: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Writes outputs from the `first` tile on as dense `[inputs, outputs]`. The grid is tiles and runs.
+
+    With an input to a row, undoing act-order costs nothing.
+    """
+    if OVERLAP:
+        follow_last_kernel()
+    output = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
+    run = tl.program_id(1)
+    columns = first_words(panels, first * OUTPUTS + output, outputs, lines)
+    headers, words = read_run(columns, starts, run, BITS, RUN)
+    values, scales = decode(headers, words, table, tl.float32, BITS, CODE_TYPE, ZERO, QUADS)
+    scales *= factors_of(columns, lines, CODE_TYPE)
+    source = run * RUN + tl.arange(0, RUN)
+    if sources is not None:
+        source = tl.load(sources + source)
+    places = out + source.to(tl.int64)[None, :] * out_stride + output[:, None]
+    tl.store(places, narrow(values * scales[:, None], out.dtype.element_ty), mask=source[None, :] >= 0)
+
+
+@triton.jit(do_not_specialize=["rows", "first", "outputs", "lines"])
+def embed_packed(
+    out: Pointer,
+    indexes: Pointer,
+    panels: Pointer,
+    starts: Pointer,
+    sources: Pointer,
+    table: Pointer,
+    out_stride: Number,
+    rows: Number,
+    first: Number,
+    outputs: Number,
+    lines: Number,
+    BITS: tl.constexpr,
+    CODE_TYPE: tl.constexpr,
+    ZERO: tl.constexpr,
+    QUADS: tl.constexpr,
+    RUN: tl.constexpr,
+    ROWS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """The grid is tiles of rows, and runs."""
+    if OVERLAP:
+        follow_last_kernel()
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    run = tl.program_id(1)
+    output = tl.load(indexes + row, mask=row < rows, other=0) - first
+    held = (output >= 0) & (output < outputs)
+    columns = first_words(panels, tl.where(held, output, 0), outputs, lines)
+    headers, words = read_run(columns, starts, run, BITS, RUN)
+    values, scales = decode(headers, words, table, tl.float32, BITS, CODE_TYPE, ZERO, QUADS)
+    scales *= factors_of(columns, lines, CODE_TYPE)
+    source = run * RUN + tl.arange(0, RUN)
+    if sources is not None:
+        source = tl.load(sources + source)
+    weights = narrow(tl.where(held[:, None], values * scales[:, None], 0.0), out.dtype.element_ty)
+    places = out + row.to(tl.int64)[:, None] * out_stride + source[None, :]
+    tl.store(places, weights, mask=(row < rows)[:, None] & (source >= 0)[None, :])
+
+
+@triton.jit(do_not_specialize=["rows"])
+def arrange(
+    out: Pointer,
+    x: Pointer,
+    sources: Pointer,
+    x_stride: Number,
+    rows: Number,
+    slots: Number,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Puts activations in the order of the slots. A slot whose source is negative gets zero."""
+    if OVERLAP:
+        follow_last_kernel()
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    slot = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    source = tl.load(sources + slot, mask=slot < slots, other=-1)
+    values = tl.load(x + row * x_stride + source, mask=(row < rows) & (source >= 0), other=0.0)
+    tl.store(out + row * slots + slot, values, mask=(row < rows) & (slot < slots))
+
+
+@triton.jit(do_not_specialize=["rows", "runs"])
+def quantize_to_fp8(
+    out: Pointer,
+    scales: Pointer,
+    x: Pointer,
+    x_stride: Number,
+    rows: Number,
+    runs: Number,
+    ROWS: tl.constexpr,
+    RUN: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Writes activations as bytes of FP8, with a scale for each run. A tile counts through all rows' runs."""
+    if OVERLAP:
+        follow_last_kernel()
+    run = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    slot = tl.arange(0, RUN)[None, :]
+    live = run < rows * runs
+    place = (run // runs).to(tl.int64) * x_stride + run % runs * RUN
+    values = tl.load(x + place + slot, mask=live, other=0.0).to(tl.float32)
+    # A run with a NaN must not come out finite.
+    largest = tl.max(tl.where(values == values, tl.abs(values), float("inf")), 1)[:, None]
+    scale = tl.maximum(largest, 1e-30) / LARGEST_FP8
+    tl.store(scales + run, scale, mask=live)
+    tl.store(out + run.to(tl.int64) * RUN + slot, fp8_bits(values * (1 / scale)), mask=live)

@@ -1,0 +1,174 @@
+"""What the kernels need to know of stored weights.
+
+The weights are the reference back end's own, so any op can be left to that at no cost in memory.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardline.backends.triton.card import Card, tile_of
+from shardline.backends.triton.kernels import matmuls
+from shardline.weights.packed import PANEL
+from shardline.weights.quantized import CodeType, Coding, Indexes
+from shardline.weights.torch_matrix import Dense, Packed, StoredMatrix
+
+# Four words of 4-bit codes, whose order `kernels.packed.nibbles_of` changes.
+CHUNK = 32
+WORDS_AT_ONCE = 1 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Kind:
+    """Parts of one kind can share a launch."""
+
+    first: int
+    outputs: int
+    inputs: int
+    dtype: torch.dtype
+    coding: Coding | None = None
+    # The slots that each run is decoded into.
+    run: int = 0
+    # Whether some runs leave slots empty.
+    ragged: bool = False
+    # Whether activations must be put into the slots' order.
+    arranged: bool = False
+    quads: bool = False
+
+    @property
+    def settings(self) -> dict[str, int | None]:
+        if (coding := self.coding) is None:
+            return dict.fromkeys(["BITS", "CODE_TYPE", "ZERO", "QUADS"])
+        codes = {"BITS": coding.bits, "CODE_TYPE": int(coding.code_type), "ZERO": coding.zero}
+        return codes | {"QUADS": self.quads, "RUN": self.run}
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """Some outputs of a matrix."""
+
+    kind: Kind
+    weights: Tensor
+    runs: int = 1
+    lines: int = 0
+    starts: Tensor | None = None
+    # Each slot's input, or -1.
+    sources: Tensor | None = None
+    table: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class ExpertParts:
+    """The parts of one kind among a layer's experts. `places` is as `kernels.products.product` reads it."""
+
+    first: Part
+    places: Tensor
+    max_runs: int
+    # A row for each expert, from the kind's first output on.
+    biases: Tensor | None
+
+
+def parts_of(matrix: StoredMatrix, inputs: int, card: Card) -> list[Part]:
+    """May reorder codes in place, so it is called once for each matrix."""
+    parts: list[Part] = []
+    for submatrix in matrix.submatrices:
+        first = sum(part.kind.outputs for part in parts)
+        if isinstance(submatrix, Dense):
+            weights = submatrix.weights
+            parts.append(Part(Kind(first, len(weights), inputs, weights.dtype), weights))
+        else:
+            parts.append(_packed_part(submatrix, first, inputs, card.deals_quads))
+    return parts
+
+
+def group_experts(experts: Sequence[Sequence[Part]], biases: Tensor | None) -> list[ExpertParts]:
+    by_kind: defaultdict[Kind, dict[int, Part]] = defaultdict(dict)
+    for expert, parts in enumerate(experts):
+        for part in parts:
+            by_kind[part.kind][expert] = part
+    groups = []
+    for members in by_kind.values():
+        first = next(iter(members.values()))
+        places = [[0] * matmuls.FIELDS.value] * len(experts)
+        for expert, part in members.items():
+            arrays = (
+                (part.weights, first.weights),
+                (part.starts, first.starts),
+                (part.sources, first.sources),
+            )
+            places[expert] = [*(_distance(*pair) for pair in arrays), part.runs, part.lines]
+        max_runs = max(part.runs for part in members.values())
+        local = None if biases is None else biases[:, first.kind.first :]
+        groups.append(ExpertParts(first, torch.tensor(places, device=first.weights.device), max_runs, local))
+    return groups
+
+
+def _distance(array: Tensor | None, origin: Tensor | None) -> int:
+    if array is None or origin is None:
+        return 0
+    distance, rest = divmod(array.data_ptr() - origin.data_ptr(), matmuls.ALIGNMENT.value * array.itemsize)
+    assert rest == 0, "torch aligns what it allocates to 64 bytes or more"
+    return int(distance)
+
+
+def _packed_part(submatrix: Packed, first: int, inputs: int, quads: bool) -> Part:
+    layout, panels = submatrix.layout, submatrix.panels
+    coding, run = layout.coding, tile_of(max(layout.runs), CHUNK)
+    ragged = min(layout.runs) < run
+    # FP4's codes cannot be put in the slots' order, since they would leave their groups.
+    arranged = ragged or layout.order is not None or bool(coding.fp4_group)
+    kind = Kind(first, submatrix.outputs, inputs, panels.dtype, coding, run, ragged, arranged, quads)
+    starts = sources = None
+    if ragged:
+        words = -(-np.array(layout.runs) * coding.bits // 32)
+        starts = torch.tensor([0, *np.cumsum(words + 1).tolist()], dtype=torch.int32, device=panels.device)
+    if kind.arranged:
+        order = np.arange(inputs, dtype=np.int32) if layout.order is None else layout.order
+        lengths = np.array(layout.runs)[:, None]
+        within = _place_of_slot(run, quads) if coding.bits == 4 else np.arange(run)
+        places = np.minimum(lengths.cumsum(0) - lengths + within, inputs - 1)
+        found = np.where(within < lengths, order[places], -1).flatten()
+        sources = torch.tensor(found, dtype=torch.int32, device=panels.device)
+    elif coding.bits == 4:
+        _put_in_slot_order(submatrix, kind)
+    table = _table(coding, panels.device) if coding.code_type is CodeType.TABLE else None
+    return Part(kind, panels, len(layout.runs), panels.shape[1], starts, sources, table)
+
+
+def _place_of_slot(slots: int, quads: bool) -> Indexes:
+    """Which of a run's 4-bit codes the kernels decode into each slot."""
+    together = 2 if quads else 1
+    shape = (slots // CHUNK, 4 // together, 4, together, 2)
+    chunk, turn, word, pair, half = np.unravel_index(np.arange(slots), shape)
+    nibble = turn * together + pair + 4 * half
+    places: Indexes = (CHUNK * chunk + 8 * word + nibble // 2 + 4 * (nibble % 2)).astype(np.int32)
+    return places
+
+
+def _put_in_slot_order(submatrix: Packed, kind: Kind) -> None:
+    """Activations can then be read as they lie. To the reference, it is one more order of the inputs."""
+    panels = submatrix.panels
+    order, submatrix.order = _slot_order(kind.inputs, kind.quads, panels.device)
+    submatrix.layout = replace(submatrix.layout, order=order)
+    index = torch.arange(8, dtype=torch.int32, device=panels.device)[:, None]
+    shifts = 8 * (index % 4) + 4 * (index // 4)
+    for some in panels.split(max(1, WORDS_AT_ONCE // panels[0].numel())):
+        words = some.view(len(some), -1, kind.run // 8 + 1, PANEL)[:, :, 1:]
+        codes = (words[..., None, :] >> shifts & 15).reshape(-1, CHUNK, PANEL)[:, submatrix.order[:CHUNK]]
+        words.copy_((codes.reshape(-1, 8, PANEL) << shifts).sum(1, dtype=torch.int32).view(words.shape))
+
+
+@lru_cache(maxsize=16)
+def _slot_order(inputs: int, quads: bool, device: torch.device) -> tuple[Indexes, Tensor]:
+    order = _place_of_slot(inputs, quads).argsort().astype(np.int32)
+    return order, torch.from_numpy(order).to(device)
+
+
+@lru_cache(maxsize=16)
+def _table(coding: Coding, device: torch.device) -> Tensor:
+    return (coding.values() - (coding.zero or 0)).to(device, torch.float32)

@@ -1,0 +1,59 @@
+"""Gated DeltaNet, which stands in for attention and keeps a state of fixed size."""
+
+from dataclasses import dataclass
+
+import torch
+
+from shardline.graph.interface import LayerState, Ops, Rows
+from shardline.layers.linear import ColumnParallelLinear, RowParallelLinear, StoredAs
+from shardline.layers.norm import RmsNorm
+from shardline.weights.checkpoint import Checkpoint, Part, Role
+from shardline.weights.sharding import columns_of
+
+
+@dataclass(frozen=True)
+class DeltaShape:
+    hidden: int
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+
+
+class DeltaNet:
+    """Gives this rank's part of the result. A rank has whole value heads, and the key heads that they use."""
+
+    def __init__(self, checkpoint: Checkpoint, at: str, shape: DeltaShape, epsilon: float) -> None:
+        self.heads = heads = checkpoint.plan.heads(shape.value_heads, shape.key_heads, "recurrent heads")
+        keys = shape.key_heads * shape.key_dim
+        values = shape.value_heads * shape.value_dim
+        local = columns_of(heads.queries, shape.value_dim)
+        channels = [columns_of(heads.key_values, shape.key_dim, first) for first in (0, keys)]
+        channels.append(columns_of(heads.queries, shape.value_dim, 2 * keys))
+
+        def parts(module: str) -> list[Part]:
+            return [Part(f"{at}.{module}", 2 * keys + values, some) for some in channels]
+
+        def by_head(module: str) -> Part:
+            return Part(module, shape.value_heads, heads.queries)
+
+        inputs = [*parts("in_proj_qkv"), Part(f"{at}.in_proj_z", values, local)]
+        self.inputs = ColumnParallelLinear(checkpoint, inputs, shape.hidden, StoredAs())
+        self._widths = [sum(map(len, channels)), len(local)]
+        gates = [by_head(f"{at}.in_proj_{name}") for name in "ba"]
+        self.gates = checkpoint.matrix(gates, shape.hidden, range(shape.hidden), role=Role.GATE)
+        self.taps = checkpoint.taps(parts("conv1d"), shape.taps)
+        self.rates = checkpoint.vector([by_head(at)], "A_log", torch.exp)
+        self.offsets = checkpoint.vector([by_head(at)], "dt_bias")
+        self.norm = RmsNorm(checkpoint, f"{at}.norm", shape.value_dim, epsilon)
+        self.output = RowParallelLinear(checkpoint, f"{at}.out_proj", values, local, shape.hidden, StoredAs())
+        self.latest = LayerState((shape.taps - 1, self._widths[0]))
+        self.state = LayerState((len(heads.queries), shape.key_dim, shape.value_dim))
+
+    def __call__(self, ops: Ops, x: Rows) -> Rows:
+        qkv, z = ops.columns(self.inputs(ops, x), self._widths)
+        qkv = ops.convolve(qkv, self.taps, self.latest)
+        gates = ops.linear(x, self.gates, None)
+        mixed = ops.recur(qkv, gates, self.rates, self.offsets, self.state, self.heads)
+        return self.output(ops, ops.activate(z, "silu", self.norm(ops, mixed)))

@@ -1,0 +1,122 @@
+"""A mixture of experts, in place of a block's MLP."""
+
+from dataclasses import dataclass, replace
+
+from shardline.graph.interface import Activation, Experts, Ops, Routing, Rows
+from shardline.layers import Layer
+from shardline.layers.linear import ColumnParallelLinear, StoredAs
+from shardline.weights.checkpoint import Checkpoint, Part, Role
+from shardline.weights.stacked import Stacked
+
+USUAL_NAMES = ("gate_proj", "up_proj", "down_proj")
+
+
+@dataclass(frozen=True)
+class MoeShape:
+    hidden: int
+    experts: int
+    inner: int
+    activation: Activation
+    # All have biases, and stacked experts are `[inputs, outputs]` with gate and up interleaved.
+    as_gpt_oss: bool = False
+
+
+def read_experts(
+    checkpoint: Checkpoint, at: str, shape: MoeShape, names: tuple[str, str, str] = USUAL_NAMES
+) -> Experts:
+    """Expert `e` is the gate, up and down modules under `{at}.{e}`, unless all are stacked in two tensors."""
+    hidden, inner = shape.hidden, shape.inner
+    stored_as = _unstack(checkpoint, at, shape, names)
+    local, columns = checkpoint.plan.experts(shape.experts, inner)
+    ups, downs = [], []
+    for expert in local:
+        gate, up, down = (f"{at}.{expert}.{name}" for name in names)
+        ups.append(
+            ColumnParallelLinear(
+                checkpoint, [Part(gate, inner, columns), Part(up, inner, columns)], hidden, stored_as
+            )
+        )
+        # Of the ranks that share an expert, one adds its bias.
+        own = replace(stored_as, bias=stored_as.bias and columns.start == 0)
+        downs.append(
+            ColumnParallelLinear(checkpoint, [Part(down, hidden, range(hidden))], inner, own, columns)
+        )
+    biases = {each.matrix: each.bias for each in (*ups, *downs) if each.bias}
+    matrices = [each.matrix for each in ups], [each.matrix for each in downs]
+    return Experts(local.start, *matrices, shape.activation, biases)
+
+
+def _unstack(checkpoint: Checkpoint, at: str, shape: MoeShape, names: tuple[str, str, str]) -> StoredAs:
+    tensor_index = checkpoint.tensor_index
+    count = shape.experts
+    interleaved = shape.as_gpt_oss
+    stacks = [
+        Stacked(tensor_index, at, "gate_up_proj", names[:2], count, shape.inner, shape.hidden, interleaved),
+        Stacked(tensor_index, at, "down_proj", names[2:], count, shape.hidden, shape.inner),
+    ]
+
+    def has(*suffixes: str) -> bool:
+        return any(checkpoint.has(f"{at}.{each.stack}{suffix}") for each in stacks for suffix in suffixes)
+
+    # Qwen3-VL's are `[inputs, outputs]` too.
+    swapped = shape.inner != shape.hidden and tensor_index.shape(f"{at}.down_proj") == (
+        count,
+        shape.inner,
+        shape.hidden,
+    )
+    dense, packed = has(""), has("_blocks", "_scales")
+    stored_as = StoredAs(bias=shape.as_gpt_oss, transposed=dense and (shape.as_gpt_oss or swapped))
+    for stack in stacks:
+        if dense:
+            stack.split_dense(stored_as.transposed)
+        elif packed:
+            stack.split_mxfp4()
+        if stored_as.bias and (dense or packed):
+            stack.split_biases()
+    return stored_as
+
+
+class Router:
+    """Every rank routes every token alike."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        module: str,
+        shape: MoeShape,
+        routing: Routing,
+        sway: str | None = None,
+    ) -> None:
+        """`sway` names the bias that changes the choice and not the weights."""
+        whole = [Part(module, shape.experts, range(shape.experts))]
+        self.matrix = checkpoint.matrix(whole, shape.hidden, range(shape.hidden), role=Role.GATE)
+        self.bias = checkpoint.vector(whole, "bias") if shape.as_gpt_oss else None
+        self.routing = routing
+        self.sway = checkpoint.vector(whole, sway) if sway else None
+
+    def __call__(self, ops: Ops, x: Rows) -> Rows:
+        return ops.route(ops.linear(x, self.matrix, self.bias), self.routing, self.sway)
+
+
+class MixtureOfExperts:
+    """The ranks' results must be summed."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        at: str,
+        shape: MoeShape,
+        routing: Routing,
+        names: tuple[str, str, str] = USUAL_NAMES,
+        bias: str | None = None,
+        shared: Layer | None = None,
+    ) -> None:
+        self.router = Router(
+            checkpoint, f"{at}.{'router' if shape.as_gpt_oss else 'gate'}", shape, routing, bias
+        )
+        self.experts = read_experts(checkpoint, f"{at}.experts", shape, names)
+        self.shared = shared
+
+    def __call__(self, ops: Ops, x: Rows) -> Rows:
+        routed = ops.experts(x, self.router(ops, x), self.experts)
+        return ops.add(routed, self.shared(ops, x)) if self.shared else routed

@@ -1,0 +1,54 @@
+"""What the host has free, and what our processes hold of it."""
+
+import ctypes
+import mmap
+import os
+import re
+from pathlib import Path
+
+from shardline.memory.cgroups import Cgroups
+
+OWN_CGROUPS = Cgroups()
+
+
+def free_bytes(cgroups: Cgroups = OWN_CGROUPS) -> int:
+    """The least of what the host and each enclosing cgroup could still give."""
+    return min([_field(Path("/proc/meminfo"), "MemAvailable:") * 1024, *cgroups.free_bytes()])
+
+
+def cores(cgroups: Cgroups = OWN_CGROUPS) -> int:
+    """How many threads can run all the time. The affinity mask reflects a cpuset.
+
+    A quota is rounded down: threads that use it up early are all stopped until its next period.
+    """
+    return max(1, int(min([len(os.sched_getaffinity(0)), *cgroups.cpu_quotas()])))
+
+
+def resting_bytes() -> int:
+    """The proportional set sizes of the launcher, the fork parent and this child, before it has done much."""
+    parent = os.getppid()
+    launcher = _field(Path(f"/proc/{parent}/status"), "PPid:")
+    return sum(map(_proportional_bytes, (os.getpid(), parent, launcher)))
+
+
+def resident_bytes() -> int:
+    """This process's own, which is quick to read and never less than its proportional set size."""
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+def return_free_memory() -> None:
+    """glibc keeps what has been freed, which would count against the memory budget."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
+
+
+def _proportional_bytes(pid: int) -> int:
+    # Sandboxed kernels have no rollup.
+    rollup = Path(f"/proc/{pid}/smaps_rollup")
+    return _field(rollup if rollup.exists() else rollup.with_name("smaps"), "Pss:") * 1024
+
+
+def _field(path: Path, name: str) -> int:
+    """The sum of the numbers on the lines that start with this name."""
+    text = path.read_text(errors="replace") if path.exists() else ""
+    return sum(map(int, re.findall(rf"^{name}\s+(\d+)", text, re.MULTILINE)))

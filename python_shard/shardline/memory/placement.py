@@ -1,0 +1,147 @@
+"""The plan under `--offload`: how large steps and cache are, and which tier holds each group of weights."""
+
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from shardline.arithmetic import ceil_div
+from shardline.memory.plan import Plan, Rank, Request, make_plan
+from shardline.offload.pieces import DISK, EMBEDDING, RAM, offloaded_tables
+from shardline.offload.store import DISK_HINT, file_name, folder_of
+from shardline.problems import Problem, size_text
+from shardline.proto import control_pb2 as control
+
+# A read of the weights serves a whole step, so steps are as large as a third of the spare memory allows.
+STEP_TOKENS = {
+    "cpu": (2048, 1024, 512, 256, 128, 64, 32),
+    "cuda": (8192, 4096, 2048, 1024, 512, 256, 128, 32),
+}
+# Bytes a second that the expected speed assumes: an NVMe disk, and PCIe 3. The launcher quotes them.
+DISK_RATE, LINK_RATE = 2e9, 12e9
+# An estimate of what a shard's CUDA libraries and context hold in RAM.
+GPU_HOST_BYTES = 1 << 30
+
+
+def place(request: Request, ranks: Sequence[Rank]) -> Plan:
+    """If the result does not fit, it is the smallest plan that there is."""
+    groups = list(ranks[0].group_bytes(request.dtype))
+    on_cpu = request.devices.kind == "cpu"
+    bare = [replace(rank, offloaded=frozenset(groups)) for rank in ranks]
+    steps = [request.step_tokens] if request.step_tokens else STEP_TOKENS[request.devices.kind]
+    *larger, floor = (make_plan(replace(request, step_tokens=tokens), bare) for tokens in steps)
+    if not floor.fits:
+        return floor
+    allowed = floor.needed_bytes + (request.budget - floor.needed_bytes) // 3
+    tokens, plan = next(
+        (pair for pair in zip(steps, larger, strict=False) if pair[1].needed_bytes <= allowed),
+        (steps[-1], floor),
+    )
+    request = replace(request, step_tokens=tokens)
+    if (
+        not (on_cpu or request.cache_tokens)
+        and plan.planned_bytes > (plan.needed_bytes + request.budget) // 2
+    ):
+        # On a CPU the cache keeps to a quarter of the budget. Here it would leave no room for weights.
+        request = replace(request, cache_tokens=max(plan.report.cache_tokens // 2, plan.min_tokens))
+        plan = make_plan(request, bare)
+    request = replace(request, cache_tokens=plan.report.cache_tokens, context=plan.capacity.positions)
+
+    sharers = ceil_div(len(ranks), len(request.devices.gpu_bytes) or len(ranks))
+    room = request.budget - plan.planned_bytes
+    host_spare = request.host_budget - host_bytes(request, bare, plan)
+    tiers = {}
+    for group in groups:
+        sizes = [rank.group_bytes(request.dtype)[group] for rank in ranks]
+        if (size := sum(sizes) if on_cpu else sharers * max(sizes)) <= room:
+            room -= size
+        elif not on_cpu and group != EMBEDDING and sum(sizes) <= host_spare:
+            tiers[group], host_spare = RAM, host_spare - sum(sizes)
+        else:
+            tiers[group] = DISK
+    plan = make_plan(request, [replace(rank, offloaded=frozenset(tiers)) for rank in ranks])
+    plan.report.placement.extend(_placement(request, ranks, tiers))
+    plan.report.seconds_a_step = _seconds_a_step(request, ranks, tiers)
+    return replace(plan, offloaded=tiers)
+
+
+def host_bytes(request: Request, ranks: Sequence[Rank], plan: Plan) -> int:
+    """What our processes hold in RAM beside GPUs, before any weights are placed there."""
+    shards = sum(GPU_HOST_BYTES + rank.slot_bytes(request.dtype) for rank in ranks)
+    return request.shared_bytes + plan.report.request_bytes + shards
+
+
+def unused_ram(request: Request, ranks: Sequence[Rank], plan: Plan) -> int:
+    """What the plan leaves of the budget for RAM. It is negative if the plan does not fit."""
+    if request.devices.kind == "cpu":
+        return request.budget - plan.planned_bytes
+    placed = [replace(rank, offloaded=frozenset(plan.offloaded)) for rank in ranks]
+    weights = sum(each.bytes for each in plan.report.placement if each.tier == RAM)
+    return request.host_budget - host_bytes(request, placed, plan) - weights
+
+
+def check_host(request: Request, ranks: Sequence[Rank], plan: Plan) -> None:
+    needed = request.host_budget - unused_ram(request, ranks, plan)
+    if needed > request.host_budget:
+        message = (
+            f"the model does not fit in memory: it needs {size_text(needed)} of RAM beside the GPUs, "
+            f"and the budget for RAM is {size_text(request.host_budget)}"
+        )
+        raise Problem("memory", "--max-cpu-memory", message, "Raise `--max-cpu-memory`, or use fewer shards")
+
+
+def check_disk(deployment: control.Deployment, ranks: Sequence[Rank], request: Request) -> None:
+    """Files that are there already are reused or replaced."""
+    needed = 0
+    for number, rank in enumerate(ranks, deployment.host * len(ranks)):
+        groups = rank.group_bytes(request.dtype).items()
+        sizes = {group: size for group, size in groups if deployment.offloaded.get(group) == DISK}
+        tables = offloaded_tables(rank.trace, deployment.offloaded)
+        sizes[EMBEDDING] = sum(table.bytes(request.dtype) for table in tables)
+        for group, size in sizes.items():
+            path = folder_of(deployment, number) / file_name(group)
+            needed += max(0, size - (path.stat().st_size if os.access(path, os.R_OK) else 0))
+    if not needed:
+        return
+    folder = folder_of(deployment, 0)
+    nearest = next(each for each in (folder, *folder.parents) if os.access(each, os.F_OK))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        message = f"offloaded weights cannot be written to `{nearest}`, which is no writable folder"
+        raise Problem("disk", "--offload-dir", message, "Choose another place with `--offload-dir`")
+    if needed > (free := shutil.disk_usage(nearest).free):
+        message = (
+            f"the disk is too full: offloaded weights need {size_text(needed)}, "
+            f"and `{nearest}` has {size_text(free)} free"
+        )
+        raise Problem("disk", "--offload-dir", message, DISK_HINT)
+
+
+def _placement(request: Request, ranks: Sequence[Rank], tiers: Mapping[str, str]) -> Iterator[control.Placed]:
+    """Neighbouring layers of one tier make one entry."""
+    fastest = RAM if request.devices.kind == "cpu" else "gpu"
+
+    def kind_and_tier(group: str) -> tuple[str, str]:
+        return group.partition(" ")[0], tiers.get(group, fastest)
+
+    for (kind, tier), run in groupby(ranks[0].group_bytes(request.dtype), kind_and_tier):
+        names = list(run)
+        first, last = (name.partition(" ")[2] for name in (names[0], names[-1]))
+        layers = f"layer {first}" if first == last else f"layers {first} to {last}"
+        yield control.Placed(
+            weights={"layer": layers, "experts": f"experts of {layers}"}.get(kind, kind),
+            tier=tier,
+            bytes=sum(rank.group_bytes(request.dtype)[name] for rank in ranks for name in names),
+        )
+
+
+def _seconds_a_step(request: Request, ranks: Sequence[Rank], tiers: Mapping[str, str]) -> float:
+    """For one token's reads. The ranks share a disk, and each GPU has a link of its own."""
+    routes = [node for node in ranks[0].trace.nodes if node.op == "route"]
+    chosen = routes[0].arguments[2].chosen / routes[0].arguments[0].width if routes else 0
+    read = dict.fromkeys((RAM, DISK), 0.0)
+    for group, tier in tiers.items():
+        share = 0 if group == EMBEDDING else chosen if group.startswith("experts") else 1
+        read[tier] += share * sum(rank.group_bytes(request.dtype)[group] for rank in ranks)
+    linked = 0 if request.devices.kind == "cpu" else sum(read.values()) / len(ranks)
+    return max(read[DISK] / DISK_RATE, linked / LINK_RATE)

@@ -1,0 +1,246 @@
+"""The memory plan: what each rank will hold, how many tokens fit, and which flags would make it fit."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from shardline.arithmetic import ceil_div
+from shardline.backends.native.library import exchange_bytes
+from shardline.graph.interface import BLOCK_TOKENS, Capacity
+from shardline.graph.trace import Trace
+from shardline.memory import workspace as footprint
+from shardline.memory.kv_cache import MAX_BLOCKS, CacheSizes, blocks_for, max_blocks
+from shardline.memory.request_share import RequestShare
+from shardline.offload.pieces import PIECE_BYTES, SLOTS, groups_of
+from shardline.probe.devices import Devices
+from shardline.problems import Problem, size_text
+from shardline.proto import control_pb2 as control
+from shardline.weights.handles import Weight
+
+# Measured: the pages that a shard dirties or maps beyond the fork parent's (gRPC, threads, kernel code).
+CPU_SHARD_BYTES = 30 << 20
+# An estimate of what importing transformers and a model's code adds to a shard.
+TRANSFORMERS_BYTES = 150 << 20
+# The CUDA context, NCCL's buffers and the slack. An estimate: a shard measures what is really free.
+GPU_SHARD_BYTES = (1 << 30) + footprint.CUDA_SLACK_BYTES
+# A step on a CPU is kept short, since running streams wait for it.
+DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 4096}
+# Left to itself, the context shrinks to what fits, but not below this.
+MIN_DEFAULT_CONTEXT = 256
+
+
+@dataclass(frozen=True)
+class Rank:
+    weights: Sequence[Weight]
+    trace: Trace
+    # The groups that are not on the device.
+    offloaded: frozenset[str] = frozenset()
+    # Remembered, since a refusal tries many plans and a model can have 30,000 matrices.
+    _sizes: dict[torch.dtype, tuple[int, dict[str, int], int]] = field(default_factory=dict)
+
+    def group_bytes(self, dtype: torch.dtype) -> dict[str, int]:
+        return self._measure(dtype)[1]
+
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        vectors, groups, _ = self._measure(dtype)
+        return vectors + sum(size for group, size in groups.items() if group not in self.offloaded)
+
+    def slot_bytes(self, dtype: torch.dtype) -> int:
+        """What offloaded pieces pass through. Whole groups of outputs can make a piece a little larger."""
+        return SLOTS * min(self._measure(dtype)[2], PIECE_BYTES) * 9 // 8 if self.offloaded else 0
+
+    def _measure(self, dtype: torch.dtype) -> tuple[int, dict[str, int], int]:
+        """The vectors, each group of matrices, and the largest weight."""
+        if dtype not in self._sizes:
+            sizes = {weight: weight.bytes(dtype) for weight in self.weights}
+            groups = {
+                name: sum(sizes[each] for each in group) for name, group in groups_of(self.trace).items()
+            }
+            self._sizes[dtype] = sum(sizes.values()) - sum(groups.values()), groups, max(sizes.values())
+        return self._sizes[dtype]
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is asked for. `None` leaves a limit to the plan."""
+
+    devices: Devices
+    quantize: str
+    may_quantize: bool
+    dtype: torch.dtype
+    context: int
+    budget: int
+    # For RAM beside GPUs.
+    host_budget: int
+    shared_bytes: int
+    request_share: RequestShare
+    sequences: int
+    input_flag: str
+    input_tokens: int | None
+    total_tokens: int | None
+    step_tokens: int | None
+    cache_tokens: int | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    capacity: Capacity
+    blocks: int
+    report: control.MemoryPlan
+    # With the smallest cache that will do: on the fullest GPU, or for all processes on a CPU.
+    needed_bytes: int
+    # With the cache that it has.
+    planned_bytes: int
+    min_tokens: int
+    # The tier of each group that is not on the device.
+    offloaded: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def fits(self) -> bool:
+        return self.needed_bytes <= self.report.budget_bytes
+
+
+def make_plan(request: Request, ranks: Sequence[Rank]) -> Plan:
+    plan = _plan_for_context(request, ranks)
+    if request.total_tokens or plan.capacity.positions == request.context:
+        return plan
+    # Tables grow with the context, so one that is too long takes room from the cache for nothing.
+    return make_plan(replace(request, context=max(plan.capacity.positions, request.context // 2)), ranks)
+
+
+def _plan_for_context(request: Request, ranks: Sequence[Rank]) -> Plan:
+    wanted = request.total_tokens or min(request.context, request.cache_tokens or request.context)
+    minimum = request.total_tokens or min(wanted, max(MIN_DEFAULT_CONTEXT, (request.input_tokens or 0) + 1))
+    step_tokens = request.step_tokens or DEFAULT_STEP_TOKENS[request.devices.kind]
+    sequences = min(request.sequences, step_tokens)
+    capacity = Capacity(min(step_tokens, sequences * wanted), sequences, wanted)
+    on_cpu = request.devices.kind == "cpu"
+    runtime = CPU_SHARD_BYTES if on_cpu else GPU_SHARD_BYTES
+    if on_cpu and not ranks[0].trace.replayable:
+        runtime += TRANSFORMERS_BYTES
+    if request.devices.collective == "shm":
+        runtime += exchange_bytes(len(ranks)) // len(ranks)
+    report = control.MemoryPlan(
+        budget_bytes=request.budget, shared_bytes=request.shared_bytes if on_cpu else 0
+    )
+    for rank in ranks:
+        report.ranks.add(
+            weight_bytes=rank.weight_bytes(request.dtype),
+            workspace_bytes=rank.slot_bytes(request.dtype)
+            + footprint.workspace_bytes(rank.trace, capacity, request.devices.kernels, bool(rank.offloaded)),
+            runtime_bytes=runtime,
+        )
+    fixed = [rank.weight_bytes + rank.workspace_bytes + rank.runtime_bytes for rank in report.ranks]
+    caches = [CacheSizes(rank.trace, request.dtype, capacity, request.devices.kernels) for rank in ranks]
+    # What shares one budget: all processes on a CPU, or the ranks on one GPU.
+    places = 1 if on_cpu else min(len(ranks), len(request.devices.gpu_bytes) or len(ranks))
+    share = request.request_share
+
+    def fullest(blocks: int) -> int:
+        held = [own + cache.bytes(blocks) for own, cache in zip(fixed, caches, strict=True)]
+        requests = share.needed_bytes(min(wanted, blocks * BLOCK_TOKENS)) if on_cpu else 0
+        return report.shared_bytes + requests + max(sum(held[at::places]) for at in range(places))
+
+    room = request.budget
+    if on_cpu and not request.cache_tokens:
+        quarter = report.shared_bytes + share.needed_bytes(wanted) + sum(fixed) + request.budget // 4
+        with_context = fullest(blocks_for(wanted))
+        if with_context <= request.budget:
+            # One whole context comes first, then a third of the rest for requests, then the quarter.
+            room -= share.spare_bytes(wanted, (request.budget - with_context) // 3)
+            room = max(with_context, min(room, quarter))
+        elif ranks[0].offloaded:
+            # The rest of the budget keeps weights in memory.
+            room = min(room, quarter)
+    maximum = min(sequences * blocks_for(wanted), blocks_for(request.cache_tokens or 0) or MAX_BLOCKS)
+    blocks = max(blocks_for(minimum), min(maximum, max_blocks(lambda blocks: fullest(blocks) <= room)))
+    report.cache_tokens = blocks * BLOCK_TOKENS
+    for planned, cache in zip(report.ranks, caches, strict=True):
+        planned.cache_bytes = cache.bytes(blocks)
+    needed = fullest(blocks_for(minimum))
+    planned_bytes = fullest(blocks)
+    capacity = replace(capacity, positions=min(wanted, report.cache_tokens))
+    report.request_bytes = share.needed_bytes(capacity.positions)
+    return Plan(capacity, blocks, report, needed, planned_bytes, minimum)
+
+
+def refusal(
+    request: Request,
+    plan: Plan,
+    build_ranks: Callable[[int, str], Sequence[Rank]],
+    place: Callable[[Request, Sequence[Rank]], Plan],
+    offloading: bool,
+) -> Problem:
+    """`place` makes the plan with `--offload`."""
+    on_cpu = request.devices.kind == "cpu"
+    flag = "--max-cpu-memory" if on_cpu else "--max-gpu-memory"
+    weights = [rank.weight_bytes for rank in plan.report.ranks]
+    share = f"{size_text(sum(weights) if on_cpu else max(weights))} of it weights"
+    if offloading:
+        share = f"the floor for {'RAM' if on_cpu else 'a GPU'}, with all matrices offloaded"
+    message = (
+        f"the model does not fit in memory: it needs {size_text(plan.needed_bytes)}"
+        f"{'' if on_cpu else ' per GPU'} "
+        f"({share}), and the budget is {size_text(request.budget)}"
+    )
+    # The launcher's and the interpreter's own size varies a little from start to start.
+    margin = request.shared_bytes // 20 if on_cpu else 0
+    tight = replace(request, budget=request.budget - margin)
+    planner = place if offloading else make_plan
+    slower = ""
+    if not offloading:
+        floor = place(tight, build_ranks(request.devices.shards, request.quantize))
+        slower = ". `--offload` serves it in this memory too, more slowly"
+        if not floor.fits:
+            slower = f". With `--offload` it needs {size_text(floor.needed_bytes + margin)}"
+    for flags, other in _alternatives(tight, plan.capacity):
+        try:
+            if planner(other, build_ranks(other.devices.shards, other.quantize)).fits:
+                return Problem("memory", flag, message, f"It fits with `{flags}`{slower}")
+        except Problem:
+            # More shards than the model has heads.
+            continue
+    if not offloading and floor.fits:
+        return Problem("memory", flag, message, "It fits with `--offload`, and is slower then")
+    enough = f"{flag} {ceil_div(plan.needed_bytes + margin, 2**20)}MiB"
+    return Problem(
+        "memory", flag, message, f"Where there is that much memory, it fits with `{enough}`{slower}"
+    )
+
+
+def _alternatives(request: Request, capacity: Capacity) -> Iterator[tuple[str, Request]]:
+    """Other flags to try, the least drastic first."""
+    devices = request.devices
+    if devices.kind == "cuda":
+        counts = [devices.shards, *range(devices.shards + 1, (len(devices.gpu_bytes) or 8) + 1)]
+    else:
+        counts = list(dict.fromkeys([devices.shards, 1]))
+    half = torch.bfloat16 if request.dtype == torch.float32 else request.dtype
+    precisions = [(request.dtype, request.quantize), (half, request.quantize)]
+    if request.may_quantize:
+        precisions += [(half, method) for method in ("int8", "int4") if request.quantize != "int4"]
+    for dtype, quantize in dict.fromkeys(precisions):
+        for shards in counts:
+            base = replace(request, dtype=dtype, quantize=quantize, devices=replace(devices, shards=shards))
+            flags = [f"--dtype {str(dtype).removeprefix('torch.')}"] * (dtype != request.dtype)
+            flags += [f"--quantize {quantize}"] * (quantize != request.quantize)
+            flags += [f"--num-shard {shards}"] * (shards != devices.shards)
+            if flags:
+                yield " ".join(flags), base
+            for limits, smaller in _smaller_limits(base, capacity):
+                yield " ".join([*flags, limits]), smaller
+
+
+def _smaller_limits(request: Request, capacity: Capacity) -> Iterator[tuple[str, Request]]:
+    total = capacity.positions
+    step = capacity.tokens
+    sequences = capacity.sequences
+    while total > 128 or step > 32:
+        total = max(total // 2, min(total, 128))
+        step = max(step // 2, min(step, 32))
+        sequences = min(step, max(sequences // 2, 1))
+        flags = f"--max-total-tokens {total} --max-batch-prefill-tokens {step} --max-batch-size {sequences}"
+        if request.input_tokens and request.input_tokens >= total:
+            flags += f" {request.input_flag} {total - 1}"
+        yield flags, replace(request, total_tokens=total, step_tokens=step, sequences=sequences)

@@ -1,0 +1,1 @@
+"""One file for each model family. A family says only what it computes."""

@@ -1,0 +1,43 @@
+"""GLM-4 MoE: DeepSeek-V3's experts, with plain attention that rotates half of each head."""
+
+from shardline.layers.linear import StoredAs
+from shardline.models.config import Config
+from shardline.models.decoder import Decoder, Residual
+from shardline.models.families.deepseek import V3_BIAS, read_mlps, v3_routing
+from shardline.models.rotary import read_rotary
+from shardline.models.stack import Stack
+from shardline.weights.checkpoint import Checkpoint
+
+DEFAULTS = {
+    "first_k_dense_replace": 1,
+    "max_position_embeddings": 131_072,
+    "n_group": 1,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "num_key_value_heads": 8,
+    "partial_rotary_factor": 0.5,
+    "rms_norm_eps": 1e-5,
+    "topk_group": 1,
+}
+
+
+def build(config: Config, checkpoint: Checkpoint) -> Decoder:
+    config = config.with_defaults(**DEFAULTS).with_synonyms(
+        n_routed_experts="num_local_experts", num_nextn_predict_layers="num_mtp_layers"
+    )
+    stack = Stack(config, checkpoint)
+    rotary = read_rotary(config, stack.head_dim, may_be_partial=True)
+    normed = config.flag("use_qk_norm", False)
+    mlp = read_mlps(stack, v3_routing(config), V3_BIAS)
+
+    def block(index: int, at: str) -> list[Residual]:
+        attention = stack.attention(at, normed_heads=normed, rotary=rotary, output_stored_as=StoredAs())
+        return stack.block(at, attention, mlp(index, f"{at}.mlp"))
+
+    return stack.decoder(block)
+
+
+def build_vision(config: Config, checkpoint: Checkpoint) -> Decoder:
+    """GLM-4.5V's text model."""
+    config = config.with_defaults(attention_bias=True, max_position_embeddings=65_536)
+    return build(config.with_values(use_qk_norm=False), checkpoint)

@@ -1,0 +1,237 @@
+"""Model families. Building one reads no weights: it yields layers over handles, and a list of problems."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from shardline import pinned
+from shardline.graph.interface import Model
+from shardline.models.config import FILE, Config
+from shardline.models.decoder import Decoder
+from shardline.models.families import (
+    deepseek,
+    falcon,
+    gemma3,
+    gemma4,
+    glm4_moe,
+    gpt2,
+    gpt_oss,
+    llama,
+    mistral,
+    opt,
+    phi3,
+    qwen,
+    qwen3_5,
+)
+from shardline.models.rotary import rescaled
+from shardline.problems import Problem, Problems, read_json
+from shardline.weights.checkpoint import Checkpoint
+from shardline.weights.formats.quantization_config import QuantizationConfig, read_quantization_config
+from shardline.weights.sharding import ShardPlan
+from shardline.weights.sources.source import Source
+
+FAMILIES: dict[str, Callable[[Config, Checkpoint], Decoder]] = {
+    "llama": llama.build,
+    "mistral": mistral.build,
+    "mixtral": mistral.build_mixtral,
+    "qwen2": qwen.build_qwen2,
+    "qwen3": qwen.build_qwen3,
+    "qwen3_moe": qwen.build_qwen3_moe,
+    "qwen3_5_text": qwen3_5.build,
+    "qwen3_5_moe_text": qwen3_5.build_moe,
+    **dict.fromkeys(["qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"], qwen.build_qwen2_vl),
+    "qwen3_vl_text": qwen.build_qwen3_vl,
+    "qwen3_vl_moe_text": qwen.build_qwen3_vl_moe,
+    "gemma3_text": gemma3.build,
+    "gemma4_text": gemma4.build,
+    "gemma4_unified_text": gemma4.build_unified,
+    "gpt_oss": gpt_oss.build,
+    "glm4_moe": glm4_moe.build,
+    "glm4v_moe_text": glm4_moe.build_vision,
+    "phi3": phi3.build,
+    "gpt2": gpt2.build,
+    "opt": opt.build,
+    "falcon": falcon.build,
+    "RefinedWeb": falcon.build,
+    "RefinedWebModel": falcon.build,
+    "deepseek_v2": deepseek.build_v2,
+    "deepseek_v3": deepseek.build_v3,
+}
+# The makers' own code, which these families were published with and which ours compute. Their model cards,
+# and so most command lines for them, have `--trust-remote-code`.
+MAKERS_CLASSES = {
+    "RefinedWeb": "modelling_RW.RWForCausalLM",
+    "RefinedWebModel": "modelling_RW.RWForCausalLM",
+    "falcon": "modeling_falcon.FalconForCausalLM",
+    "phi3": "modeling_phi3.Phi3ForCausalLM",
+    "deepseek_v2": "modeling_deepseek.DeepseekV2ForCausalLM",
+    "deepseek_v3": "modeling_deepseek.DeepseekV3ForCausalLM",
+}
+# Those of the 7B models, which LLaVA's `text_config` leaves out.
+SEVEN_B = {"hidden_size": 4096, "num_attention_heads": 32, "num_hidden_layers": 32, "vocab_size": 32_000}
+OMITTED_SIZES = {
+    "llama": SEVEN_B | {"intermediate_size": 11_008},
+    "mistral": SEVEN_B | {"intermediate_size": 14_336},
+}
+CACHE_DTYPES = {"": None, "fp8_e4m3fn": torch.float8_e4m3fn}
+ON_LOAD_BITS = {"int8": 8, "int4": 4}
+
+
+class ServedModel(Model, Protocol):
+    @property
+    def vocabulary(self) -> int: ...
+
+    @property
+    def context(self) -> int: ...
+
+    @property
+    def context_is_fixed(self) -> bool: ...
+
+
+@dataclass
+class ModelLoader:
+    """All that a model is built from, for any rank."""
+
+    source: Source
+    folder: Path
+    config: dict[str, Any]
+    config_file: str
+    quantization: QuantizationConfig
+    quantize: str
+    trust_remote_code: bool
+    # How many times longer `--rope-factor` makes the context.
+    stretch: float = 1.0
+    cache_dtype: torch.dtype | None = None
+
+    @staticmethod
+    def read(
+        source: Source,
+        folder: Path,
+        weights_folder: Path,
+        quantize: str,
+        trust_remote_code: bool,
+        problems: Problems,
+    ) -> "ModelLoader":
+        # Weights that describe themselves need no config, and know better than one.
+        needed = source.config is None or pinned.exists(folder / FILE)
+        config = (read_json(folder / FILE, "config") if needed else {}) | (source.config or {})
+        if source.config == {}:
+            problems.raise_first()
+        quantization = read_quantization_config(config, [folder, weights_folder], problems)
+        file = FILE if needed else source.paths[0].name
+        return ModelLoader(source, folder, config, file, quantization, quantize, trust_remote_code)
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        """Of a multimodal checkpoint whose text model is a family of ours, that model's. Else the config."""
+        text = self.config.get("text_config")
+        if not isinstance(text, dict):
+            return self.config
+        family = str(text.get("model_type") or f"{self.config.get('model_type')}_text")
+        if family not in FAMILIES:
+            return self.config
+        tied = {"tie_word_embeddings": True} if self.config.get("tie_word_embeddings") else {}
+        return {**OMITTED_SIZES.get(family, {}), **text, **tied, "model_type": family}
+
+    @property
+    def own_code(self) -> str | None:
+        """The repository's class, if transformers would run that: it does for a known `model_type` too."""
+        classes = self.config.get("auto_map") if self.trust_remote_code else None
+        name = classes.get("AutoModelForCausalLM") if isinstance(classes, dict) else None
+        makers_class = MAKERS_CLASSES.get(str(self.config.get("model_type")))
+        if not isinstance(name, str) or name.rpartition("--")[2] == makers_class:
+            return None
+        # Exports often keep the key and leave the code behind. `repository--module.Class` lies elsewhere.
+        return name if "--" in name or pinned.exists(self.folder / f"{name.partition('.')[0]}.py") else None
+
+    @property
+    def is_native(self) -> bool:
+        """Whether a family of ours computes the model, and not the transformers back end."""
+        return str(self.text_config.get("model_type")) in FAMILIES and not self.own_code
+
+    def with_cache_dtype(self, name: str) -> "ModelLoader":
+        return replace(self, cache_dtype=CACHE_DTYPES[name])
+
+    def with_rope_scaling(self, kind: str, factor: float) -> "ModelLoader":
+        """An empty `kind` keeps the model's own."""
+        if not kind:
+            return self
+        family = str(self.text_config.get("model_type"))
+        if not self.is_native or family in ("gpt2", "opt") or self.config.get("alibi"):
+            why = "has no rotary positions" if self.is_native else "is served through transformers"
+            message = f"`--rope-scaling` and `--rope-factor` cannot apply to this model, which {why}"
+            raise Problem("arguments", "--rope-scaling", message, "Leave both flags out")
+        config = Config(self.text_config)
+        if family.startswith("gemma4"):
+            config = gemma4.with_rotary(config)
+        scaled = rescaled(config, kind, factor)
+        whole = scaled if self.text_config is self.config else self.config | {"text_config": scaled}
+        return replace(self, config=whole, stretch=factor)
+
+    def build(self, plan: ShardPlan, problems: Problems) -> tuple[ServedModel, Checkpoint]:
+        """Adds every problem to `problems`, and raises one that leaves no model to speak of."""
+        checkpoint = Checkpoint(
+            self.source, plan, problems, self.quantization, ON_LOAD_BITS.get(self.quantize), self.cache_dtype
+        )
+        text = self.text_config
+        config = Config(text, self.config_file, path="" if text is self.config else "text_config.")
+        family = text.get("model_type")
+        model: ServedModel
+        try:
+            if not isinstance(family, str):
+                config.refuse("model_type", "the name of a model family")
+                config.finish()
+            if self.is_native:
+                self._refuse_bidirectional(config)
+                decoder = FAMILIES[str(family)](config, checkpoint)
+                model = replace(decoder, context=int(decoder.context * self.stretch))
+            else:
+                model = self._build_on_transformers(config, checkpoint)
+        finally:
+            for problem in config.problems:
+                problems.add(problem)
+        # Only a lone rank asks for every tensor.
+        checkpoint.tensor_index.report(unused_too=plan.ranks == 1)
+        self._check_quantize(checkpoint)
+        return model, checkpoint
+
+    def _refuse_bidirectional(self, text: Config) -> None:
+        for config in (text, Config(self.config, self.config_file, text.problems)):
+            if not config.flag("is_causal", True):
+                config.refuse("is_causal", "true: a model that attends both ways cannot generate text")
+
+    def _build_on_transformers(self, config: Config, checkpoint: Checkpoint) -> ServedModel:
+        # Importing transformers takes seconds, which our own families are spared.
+        from shardline.models import transformers as transformers_backend
+
+        family = config.values["model_type"]
+        try:
+            return transformers_backend.build(self.folder, config, checkpoint, self.trust_remote_code)
+        except Problem as problem:
+            if family not in FAMILIES or problem.subject != "model_type":
+                raise
+            message = (
+                f"`auto_map` in `{FILE}` names the repository's own `{self.own_code}`, which "
+                f"`--trust-remote-code` selects, but that cannot run here: {problem.__cause__ or problem}"
+            )
+            hint = f"Leave `--trust-remote-code` out to serve it as a plain `{family}`"
+            raise Problem("config", "auto_map", message.partition("\n")[0][:600], hint) from problem
+
+    def _check_quantize(self, checkpoint: Checkpoint) -> None:
+        """TGI's values name a checkpoint's own format. That needs no flag, but a wrong one is a mistake."""
+        stored = checkpoint.formats.used
+        flag = f"`--quantize {self.quantize}`"
+        if not self.quantize or self.source.lost != set():
+            return
+        if stored and not any(self.quantize.startswith(method) for method in stored):
+            message = (
+                f"{flag} does not fit this checkpoint, which is already quantized with {' and '.join(stored)}"
+            )
+            checkpoint.problems.add(Problem("arguments", "--quantize", message, "Leave the flag out"))
+        elif not stored and self.quantize not in ON_LOAD_BITS:
+            message = f"{flag} needs a checkpoint in that format, and this one is not quantized"
+            hint = "`--quantize int8` and `--quantize int4` quantize any checkpoint as it loads"
+            checkpoint.problems.add(Problem("arguments", "--quantize", message, hint))

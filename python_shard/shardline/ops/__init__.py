@@ -1,1 +1,0 @@
-"""One set of ops, and the back ends that run it."""

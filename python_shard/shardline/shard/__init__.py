@@ -1,0 +1,1 @@
+"""One shard: how it starts, and the gRPC service that it runs steps for."""

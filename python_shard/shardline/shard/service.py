@@ -1,0 +1,217 @@
+"""The shard's gRPC service. Its threads only pass messages; the main thread begins every step."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from queue import SimpleQueue
+from typing import NoReturn
+from urllib.parse import quote
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from shardline.engine.engine import Engine
+from shardline.memory import host
+from shardline.proto import shard_pb2 as protocol
+from shardline.proto import shard_pb2_grpc
+
+SERVICE = protocol.DESCRIPTOR.services_by_name["Shard"].full_name
+MAX_CALLS_AT_ONCE = 16
+IDLE_SECONDS = 1
+# Steps are too small to need the bandwidth probed, and the pings would cost a wake-up on each.
+OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.http2.bdp_probe", 0), ("grpc.so_reuseport", 0))
+
+
+@dataclass(frozen=True)
+class StreamEnd:
+    steps: int
+    refusal: str = ""
+
+
+Replies = SimpleQueue[protocol.StepResult | StreamEnd]
+
+
+@dataclass
+class Arrival:
+    step: protocol.Step
+    may_admit: bool
+    replies: Replies
+    # By slot. It is `None` until the masks that follow the step have come.
+    masks: Mapping[int, bytes] | None
+
+
+class ShardService:
+    def __init__(self, info: protocol.InfoResponse, start_engine: Callable[[Sequence[int]], Engine]) -> None:
+        self._info, self._start_engine = info, start_engine
+        self._changed = threading.Condition()
+        self._blocks: Sequence[int] | None = None
+        self._warm = threading.Event()
+        self._arrived: dict[int, Arrival] = {}
+        self._next_number = 1
+        self._unfinished = 0
+        self._failure: BaseException | None = None
+        self._health = health.HealthServicer()
+
+    def listen(self, path: str) -> None:
+        self._server = grpc.server(ThreadPoolExecutor(MAX_CALLS_AT_ONCE), options=OPTIONS)
+        shard_pb2_grpc.add_ShardServicer_to_server(self, self._server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection(
+            (SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME), self._server
+        )
+        self._set_health(serving=False)
+        self._server.add_insecure_port(f"unix:{quote(path)}")
+        self._server.start()
+
+    def run(self) -> NoReturn:
+        """Runs steps in the order of their numbers. An exception here ends the shard."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._blocks is not None)
+        engine = self._start_engine(self._blocks or ())
+        self._set_health(serving=True)
+        self._warm.set()
+        finisher = ThreadPoolExecutor(1)
+
+        def may_go_on() -> bool:
+            may_begin = self._next_number in self._arrived and self._unfinished < engine.max_unfinished
+            return may_begin or self._failure is not None
+
+        while True:
+            with self._changed:
+                if not self._changed.wait_for(may_go_on, IDLE_SECONDS):
+                    host.return_free_memory()
+                    self._changed.wait_for(may_go_on)
+                if self._failure:
+                    raise self._failure
+                arrival = self._arrived.pop(self._next_number)
+                self._next_number += 1
+                self._unfinished += 1
+            began = time.time_ns() if arrival.step.timed else None
+            finish = engine.begin(arrival.step, arrival.may_admit, partial(self._wait_for_masks, arrival))
+            # Even a step whose entries were all refused is not answered before its masks have come.
+            self._wait_for_masks(arrival)
+            if engine.max_unfinished > 1:
+                # Waiting here would keep the next step from the device until this one had ended.
+                finisher.submit(self._finish, finish, began, arrival.replies)
+            else:
+                self._finish(finish, began, arrival.replies)
+
+    def _wait_for_masks(self, arrival: Arrival) -> Mapping[int, bytes]:
+        with self._changed:
+            while arrival.masks is None:
+                # The masks depend on the answer to the step before, which may have failed.
+                if self._failure:
+                    raise self._failure
+                self._changed.wait()
+            return arrival.masks
+
+    def _finish(self, finish: Callable[[], protocol.StepResult], began: int | None, replies: Replies) -> None:
+        try:
+            result = finish()
+            if began:
+                result.timing.began, result.timing.ended = began, time.time_ns()
+            replies.put(result)
+        except BaseException as error:
+            self._failure = self._failure or error
+        with self._changed:
+            self._unfinished -= 1
+            self._changed.notify()
+
+    def Info(self, request: protocol.InfoRequest, context: grpc.ServicerContext) -> protocol.InfoResponse:
+        info = protocol.InfoResponse(next_step=self._next_number)
+        info.MergeFrom(self._info)
+        return info
+
+    def Warmup(
+        self, request: protocol.WarmupRequest, context: grpc.ServicerContext
+    ) -> protocol.WarmupResponse:
+        maximum = [cache.blocks for cache in self._info.caches]
+        if len(request.blocks) != len(maximum) or not all(
+            0 < n <= m for n, m in zip(request.blocks, maximum, strict=True)
+        ):
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"`blocks` must be above 0 and at most {maximum}")
+        with self._changed:
+            if self._blocks is not None:
+                context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this shard has been warmed up already")
+            self._blocks = list(request.blocks)
+            self._changed.notify()
+        self._warm.wait()
+        return protocol.WarmupResponse()
+
+    def Prefill(
+        self, steps: Iterator[protocol.Step], context: grpc.ServicerContext
+    ) -> Iterator[protocol.StepResult]:
+        return self._answer(steps, context, may_admit=True)
+
+    def Decode(
+        self, steps: Iterator[protocol.Step], context: grpc.ServicerContext
+    ) -> Iterator[protocol.StepResult]:
+        return self._answer(steps, context, may_admit=False)
+
+    def _answer(
+        self, steps: Iterator[protocol.Step], context: grpc.ServicerContext, may_admit: bool
+    ) -> Iterator[protocol.StepResult]:
+        replies: Replies = SimpleQueue()
+        # Reading in another thread lets the next step arrive while this one runs.
+        threading.Thread(target=self._read, args=(steps, may_admit, replies), daemon=True).start()
+        answered, end = 0, None
+        while end is None or answered < end.steps:
+            reply = replies.get()
+            if isinstance(reply, StreamEnd):
+                if reply.refusal:
+                    context.abort(grpc.StatusCode.FAILED_PRECONDITION, reply.refusal)
+                end = reply
+            else:
+                answered += 1
+                yield reply
+
+    def _read(self, steps: Iterator[protocol.Step], may_admit: bool, replies: Replies) -> None:
+        count, refusal = 0, ""
+        # This stream's steps that wait for their masks, by number.
+        incomplete: dict[int, Arrival] = {}
+        try:
+            for step in steps:
+                masks_follow = any(entry.mask_follows for entry in step.entries)
+                with self._changed:
+                    if refusal := self._refusal(step, incomplete):
+                        break
+                    if step.HasField("masks"):
+                        incomplete.pop(step.number).masks = step.masks.allowed
+                    else:
+                        self._arrived[step.number] = Arrival(
+                            step, may_admit, replies, None if masks_follow else {}
+                        )
+                        if masks_follow:
+                            incomplete[step.number] = self._arrived[step.number]
+                        count += 1
+                    self._changed.notify()
+        except grpc.RpcError:
+            # The caller has gone. Its steps still run, since the other ranks may have them.
+            count = 0
+        with self._changed:
+            for arrival in incomplete.values():
+                arrival.masks = {}
+            self._changed.notify()
+        replies.put(StreamEnd(count, refusal))
+
+    def _refusal(self, step: protocol.Step, incomplete: Mapping[int, Arrival]) -> str:
+        if self._blocks is None:
+            return "call Warmup before the first step"
+        if step.generation != self._info.generation:
+            return f"the step is of generation {step.generation}, and this shard of {self._info.generation}"
+        if step.HasField("masks"):
+            return (
+                "" if step.number in incomplete else f"no step {step.number} of this stream waits for masks"
+            )
+        if step.number < self._next_number or step.number in self._arrived:
+            return f"step {step.number} was sent already; the next to run is {self._next_number}"
+        return ""
+
+    def _set_health(self, serving: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        for service in ("", SERVICE):
+            self._health.set(service, statuses.SERVING if serving else statuses.NOT_SERVING)

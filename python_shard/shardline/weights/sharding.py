@@ -1,0 +1,52 @@
+"""The shard plan: which part of each dimension is this rank's."""
+
+from dataclasses import dataclass
+
+from shardline.problems import Problem
+
+MANY_EXPERTS_A_RANK = 8
+
+
+@dataclass(frozen=True)
+class HeadShare:
+    """Whole query heads, and the KV heads that they use. Two ranks may both hold one KV head."""
+
+    queries: range
+    key_values: range
+    group: int
+
+    @property
+    def skipped(self) -> int:
+        """How many of our first KV head's query heads belong to an earlier rank."""
+        return self.queries.start % self.group
+
+
+@dataclass(frozen=True)
+class ShardPlan:
+    rank: int
+    ranks: int
+
+    def share(self, size: int, what: str) -> range:
+        """Shares differ by at most one."""
+        if size < self.ranks:
+            message = f"{self.ranks} shards are more than the model's {size} {what}"
+            raise Problem("shards", "--num-shard", message, f"Every `--num-shard` from 1 to {size} works")
+        return range(size * self.rank // self.ranks, size * (self.rank + 1) // self.ranks)
+
+    def heads(self, queries: int, key_values: int, what: str = "query heads") -> HeadShare:
+        local, group = self.share(queries, what), queries // key_values
+        return HeadShare(local, range(local.start // group, (local.stop - 1) // group + 1), group)
+
+    def experts(self, count: int, inner: int) -> tuple[range, range]:
+        """Our experts, and our columns of each.
+
+        Cutting each expert keeps the ranks equally busy. Where there are many, they are small, and whole
+        ones make better products and share out evenly enough.
+        """
+        if count >= MANY_EXPERTS_A_RANK * self.ranks:
+            return self.share(count, "experts"), range(inner)
+        return range(count), self.share(inner, "columns of an expert")
+
+
+def columns_of(heads: range, head_dim: int, offset: int = 0) -> range:
+    return range(offset + heads.start * head_dim, offset + heads.stop * head_dim)

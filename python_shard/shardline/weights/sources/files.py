@@ -1,0 +1,212 @@
+"""A model's files, wherever they are, and which of them hold its weights."""
+
+import json
+import posixpath
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO, Protocol, TypeGuard
+
+from shardline import pinned
+from shardline.problems import Problem, read_json, unreadable
+from shardline.proto import control_pb2 as control
+
+CONFIG_FILE = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+SINGLE_FILE = "model.safetensors"
+# In the config, it names the file or the index to load in place of the standard ones.
+WEIGHTS_KEY = "transformers_weights"
+# As in transformers, the first of these that exists wins. An index may be left over from an earlier save.
+STANDARD_FILES = (
+    SINGLE_FILE,
+    f"{SINGLE_FILE}.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+INDEX_FILES = STANDARD_FILES[1::2]
+# Where quantizers describe their work, besides the config.
+SIDE_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
+PART_NUMBER = re.compile(r"(?<=model_part-)\d+")
+# Tried in turn where no file has a standard name.
+OTHER_NAMES = (r".*model_part-\d+.*\.pt", r".*\.safetensors", r".*\.(bin|pt|pth)")
+# A trainer's state, adapters, and the `._` file that macOS leaves beside each one that it copies.
+NOT_WEIGHTS = re.compile(r"\._|(training_args|optimizer|scheduler|scaler|rng_state|adapter_model|openvino_)")
+GGUF_HINT = "Serve the model that it was made from; `--quantize int4` makes that about as small"
+OTHER_FORMATS = {
+    ".gguf": ("GGUF", GGUF_HINT),
+    ".onnx": ("ONNX", "Serve the model that it was exported from"),
+    ".h5": ("TensorFlow's format", "Use a copy of the model in safetensors"),
+    ".msgpack": ("Flax's format", "Use a copy of the model in safetensors"),
+}
+
+
+class Files(Protocol):
+    """Small files are in `folder`. Weight files may still be elsewhere."""
+
+    folder: Path
+
+    def names(self) -> list[str]:
+        """Those in subfolders may be left out."""
+
+    def open(self, name: str) -> BinaryIO:
+        """Seekable. A remote file is fetched only where it is read."""
+
+
+class Folder:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def names(self) -> list[str]:
+        try:
+            return [path.name for path in pinned.files_in(self.folder)]
+        except OSError as error:
+            message = f"the folder `{self.folder}` cannot be read: {error.strerror}"
+            raise Problem("file", str(self.folder), message) from error
+
+    def open(self, name: str) -> BinaryIO:
+        try:
+            return pinned.open_file(self.folder / name)
+        except OSError as error:
+            raise unreadable(self.folder / name, "file", error) from error
+
+
+class Listed(Folder):
+    """The files that DeepSpeed's checkpoint JSON lists. What else it says is often wrong, and is ignored."""
+
+    def __init__(self, description: Path, paths: list[Path], folder: Path) -> None:
+        super().__init__(folder)
+        self.description, self.paths = description, paths
+
+    @staticmethod
+    def read(path: Path) -> "Listed":
+        description = read_json(path, "file")
+        listed = description.get("checkpoints")
+        base = description.get("base_dir") or ""
+        if isinstance(listed, dict):
+            message = f"`{path.name}` describes DeepSpeed's own pre-split export, which cannot be served"
+            raise Problem("file", path.name, message, "Serve the checkpoint that it was made from")
+        if not isinstance(listed, list) or not listed or not all(isinstance(x, str) for x in [base, *listed]):
+            message = f"`{path.name}` has no list of files under `checkpoints`"
+            raise Problem("file", path.name, message, "To serve a model's folder, name the folder itself")
+        # DeepSpeed takes relative paths from the working directory, but files tend to move together.
+        choices = [
+            [root / Path(base, name).expanduser() for name in listed] for root in (path.parent, Path.cwd())
+        ]
+        paths = max(choices, key=lambda paths: sum(each.exists() for each in paths))
+        folders = (paths[0].parent, path.parent)
+        folder = max(folders, key=lambda each: any(each.glob("*tokenizer*")) or any(each.glob("vocab.json")))
+        return Listed(path, paths, folder)
+
+
+def is_hub_id(model_id: str) -> bool:
+    path = Path(model_id).expanduser()
+    return not (path.exists() or model_id.startswith(("/", ".", "~")) or path.suffix == ".json")
+
+
+def open_local(path: Path) -> Folder:
+    if path.is_dir():
+        return Folder(path.absolute())
+    if path.suffix == ".json":
+        return Listed.read(path.absolute())
+    _refuse_other_format(path.name)
+    message = f"`{path}` is a file, and a model is a folder, a hub id or DeepSpeed's checkpoint JSON"
+    raise Problem("file", str(path), message, "Name the folder that holds it")
+
+
+def open_deployed(deployment: control.Deployment) -> Folder:
+    """The files that the probe chose."""
+    path = Path(deployment.weights_path)
+    if deployment.listed_files:
+        return Listed(path, list(map(Path, deployment.listed_files)), Path(deployment.config_folder))
+    return Folder(path.absolute())
+
+
+@dataclass(frozen=True)
+class WeightFiles:
+    names: list[str]
+    # If an index chose them: its name, and its file for each tensor.
+    index: str = ""
+    weight_map: dict[str, str] = field(default_factory=dict)
+
+
+def weight_files(files: Files, config_folder: Path | None = None) -> WeightFiles:
+    """`config_folder` is needed only where the config is not among the files."""
+    if isinstance(files, Listed):
+        return WeightFiles(list(map(str, files.paths)))
+    names = [name for name in files.names() if "/" not in name]
+    standard = (name for name in STANDARD_FILES if name in names)
+    if chosen := configured_weights(config_folder or files.folder) or next(standard, None):
+        return _read_index(files.folder, chosen) if chosen.endswith(".json") else WeightFiles([chosen])
+    for pattern in OTHER_NAMES:
+        if found := [name for name in names if re.fullmatch(pattern, name) and not NOT_WEIGHTS.match(name)]:
+            return WeightFiles(found)
+    if ADAPTER_CONFIG in names:
+        raise _only_an_adapter(files.folder)
+    for name in files.names():
+        _refuse_other_format(name)
+    message = f"`{SINGLE_FILE}` is missing from `{files.folder}`, which has no other weights either"
+    raise Problem("file", SINGLE_FILE, message, "Copy or download the model again")
+
+
+def configured_weights(folder: Path) -> str | None:
+    """The file that the config names, if it does. transformers admits the same values."""
+    value = _setting(folder / CONFIG_FILE, WEIGHTS_KEY)
+    if value is None:
+        return None
+    if not (is_inside(value) and value.endswith((".safetensors", ".safetensors.index.json"))):
+        message = (
+            f"`{WEIGHTS_KEY}` in `{CONFIG_FILE}` is {json.dumps(value)[:80]}, and must name a "
+            "`.safetensors` file or a `.safetensors.index.json` inside the model's folder"
+        )
+        raise Problem("config", WEIGHTS_KEY, message, "Correct it, or remove it to load the standard files")
+    return posixpath.normpath(value)
+
+
+def is_inside(name: object) -> TypeGuard[str]:
+    """Whether this is the name of a file in the model's folder or below it."""
+    if not isinstance(name, str) or "\0" in name:
+        return False
+    return posixpath.normpath(name).partition("/")[0] not in ("", ".", "..")
+
+
+def _read_index(folder: Path, index: str) -> WeightFiles:
+    """Its names start from the model's folder, wherever the index lies."""
+    weight_map = read_json(folder / index, "file").get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        message = f"`{index}` has no `weight_map` from tensors to files in its folder"
+        raise Problem("file", index, message, "Download it again")
+    for name in weight_map.values():
+        if not is_inside(name):
+            message = (
+                f"`weight_map` in `{index}` names {json.dumps(name)[:80]}, which is no file in its folder"
+            )
+            raise Problem("file", index, message, "Put the weights in the model's folder or in a subfolder")
+    weight_map = {tensor: posixpath.normpath(name) for tensor, name in weight_map.items()}
+    return WeightFiles(sorted(set(weight_map.values())), index, weight_map)
+
+
+def _setting(path: Path, key: str) -> object:
+    """A file that cannot be read is reported by whatever needs it."""
+    try:
+        return read_json(path, "config").get(key)
+    except Problem:
+        return None
+
+
+def _only_an_adapter(folder: Path) -> Problem:
+    base = _setting(folder / ADAPTER_CONFIG, "base_model_name_or_path")
+    owner = f"`{base}`" if base and isinstance(base, str) else "another model"
+    message = f"this is only an adapter for {owner} (`{ADAPTER_CONFIG}`), and adapters cannot be served"
+    hint = "Merge it into its base model with PEFT's `merge_and_unload()`, and serve the result"
+    return Problem("adapter", ADAPTER_CONFIG, message, hint)
+
+
+def damaged(path: Path, how: str) -> Problem:
+    hint = f"Delete `{path.resolve()}` and download or copy it afresh"
+    return Problem("file", path.name, f"`{path.name}` {how}", hint)
+
+
+def _refuse_other_format(name: str) -> None:
+    if Path(name).suffix in OTHER_FORMATS:
+        layout, hint = OTHER_FORMATS[Path(name).suffix]
+        raise Problem("file", name, f"`{name}` is in {layout}, which cannot be served", hint)

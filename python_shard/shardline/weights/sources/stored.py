@@ -1,0 +1,161 @@
+"""Tensors in files, and views that re-cut them without reading anything."""
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from shardline import pinned
+from shardline.arithmetic import ceil_div
+from shardline.problems import Problem, unreadable
+from shardline.progress import PROGRESS
+from shardline.weights.sources.source import StoredTensor
+
+PIECE_BYTES = 2 << 20
+# Reading across a shorter gap between rows costs less than another system call.
+GAP_BYTES = 8 << 10
+
+Pieces = Iterator[tuple[int, torch.Tensor]]
+
+
+@dataclass(frozen=True, slots=True)
+class FileTensor:
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    path: Path
+    offset: int
+    # In elements, if rows do not follow each other directly.
+    row_stride: int | None = None
+
+    def read(self, rows: range, columns: range) -> Pieces:
+        size = self.dtype.itemsize
+        stride = self.row_stride or width_of(self)
+        gap = (stride - len(columns)) * size
+        together = gap < GAP_BYTES
+        width = stride if together else len(columns)
+        buffer = torch.empty(min(len(rows), max(1, PIECE_BYTES // (width * size))), width, dtype=self.dtype)
+        try:
+            with pinned.open_file(self.path, buffering=0) as file:
+                for first in range(0, len(rows), len(buffer)):
+                    piece = buffer[: len(rows) - first]
+                    memory = piece.view(torch.uint8).numpy()
+                    spans = [memory.ravel()[: memory.size - gap]] if together else memory
+                    for row, span in enumerate(spans, rows.start + first):
+                        start = self.offset + (row * stride + columns.start) * size
+                        if os.preadv(file.fileno(), [span.data], start) != len(span):
+                            message = f"`{self.path.name}` was cut short while `{self.name}` was being read"
+                            raise Problem("file", self.path.name, message)
+                    PROGRESS.count += 1
+                    yield first, piece[:, : len(columns)]
+        except OSError as error:
+            raise unreadable(self.path, "file", error) from error
+
+
+@dataclass(frozen=True)
+class View:
+    name: str
+    shape: tuple[int, ...]
+    base: StoredTensor
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.base.dtype
+
+    @property
+    def path(self) -> Path:
+        return self.base.path
+
+
+@dataclass(frozen=True)
+class Excerpt(View):
+    """As much of `base` as `shape` holds, from this row and column on."""
+
+    row: int = 0
+    column: int = 0
+
+    def read(self, rows: range, columns: range) -> Pieces:
+        return self.base.read(shifted(rows, self.row), shifted(columns, self.column))
+
+
+@dataclass(frozen=True)
+class Transposed(View):
+    def read(self, rows: range, columns: range) -> Pieces:
+        for first, some in _batches(rows, len(columns) * self.dtype.itemsize):
+            yield first, read_block(self.base, columns, some).T
+
+
+@dataclass(frozen=True)
+class Alternate(View):
+    """Every second row or column of `base`, from the `first` on."""
+
+    first: int
+    by_column: bool
+
+    def read(self, rows: range, columns: range) -> Pieces:
+        if self.by_column:
+            for at, piece in self.base.read(rows, range(2 * columns.start, 2 * columns.stop)):
+                yield at, piece[:, self.first :: 2]
+            return
+        for at, some in _batches(rows, 2 * len(columns) * self.dtype.itemsize):
+            yield at, read_block(self.base, range(2 * some.start, 2 * some.stop), columns)[self.first :: 2]
+
+
+@dataclass(frozen=True)
+class Flattened(View):
+    """`base` with its last two dimensions as one."""
+
+    def read(self, rows: range, columns: range) -> Pieces:
+        lines = self.base.shape[-2]
+        for at, some in _batches(rows, self.shape[-1] * self.dtype.itemsize):
+            whole = read_block(self.base, range(some.start * lines, some.stop * lines)).view(len(some), -1)
+            yield at, whole[:, columns.start : columns.stop]
+
+
+@dataclass(frozen=True)
+class Joined(View):
+    """`parts`, all shaped as `base`, one below the other or side by side."""
+
+    parts: tuple[StoredTensor, ...]
+    side_by_side: bool
+
+    def read(self, rows: range, columns: range) -> Pieces:
+        if not self.side_by_side:
+            for offset, part, wanted in self._overlaps(rows, self.base.shape[0]):
+                yield from ((offset + first, piece) for first, piece in part.read(wanted, columns))
+            return
+        for first, some in _batches(rows, len(columns) * self.dtype.itemsize):
+            overlaps = self._overlaps(columns, self.base.shape[-1])
+            yield first, torch.cat([read_block(part, some, wanted) for _, part, wanted in overlaps], dim=1)
+
+    def _overlaps(self, wanted: range, size: int) -> Iterator[tuple[int, StoredTensor, range]]:
+        """Each part that `wanted` touches: where in `wanted` it starts, and its own range."""
+        for index in range(wanted.start // size, ceil_div(wanted.stop, size)):
+            inside = range(max(wanted.start, index * size), min(wanted.stop, (index + 1) * size))
+            yield inside.start - wanted.start, self.parts[index], shifted(inside, -index * size)
+
+
+def shifted(some: range, by: int) -> range:
+    return range(some.start + by, some.stop + by)
+
+
+def width_of(tensor: StoredTensor) -> int:
+    return tensor.shape[-1] if tensor.shape else 1
+
+
+def read_block(tensor: StoredTensor, rows: range | None = None, columns: range | None = None) -> torch.Tensor:
+    """As one matrix. Without ranges, the whole tensor."""
+    rows = range(math.prod(tensor.shape[:-1])) if rows is None else rows
+    columns = range(width_of(tensor)) if columns is None else columns
+    block = torch.empty(len(rows), len(columns), dtype=tensor.dtype)
+    for first, piece in tensor.read(rows, columns):
+        block[first : first + len(piece)] = piece
+    return block
+
+
+def _batches(rows: range, row_bytes: int) -> Iterator[tuple[int, range]]:
+    step = max(1, PIECE_BYTES // row_bytes)
+    return ((first, rows[first : first + step]) for first in range(0, len(rows), step))

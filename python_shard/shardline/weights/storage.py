@@ -1,0 +1,102 @@
+"""Which of a matrix's slices can be one product. That can depend on `g_idx`, so it waits for loading."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Protocol
+
+import torch
+
+from shardline.weights.handles import Dequantized, Matrix, Pieces, QuantizedSlice, Slice
+from shardline.weights.packed import Layout
+
+ALIGNMENT = 256
+
+
+@dataclass
+class Submatrix:
+    """Neighbouring outputs that are all dense, or all packed in one layout."""
+
+    first: int
+    layout: Layout | None
+    slices: list[Slice | Dequantized | QuantizedSlice] = field(default_factory=list)
+    outputs: int = 0
+
+    def pieces(self, dtype: torch.dtype) -> Pieces:
+        for offset, part in self._stacked():
+            assert not isinstance(part, QuantizedSlice)
+            yield from ((offset + output, first, piece) for output, first, piece in part.pieces(dtype))
+
+    def pack(self, panels: torch.Tensor) -> None:
+        """Fills zeros of the layout's shape."""
+        for offset, part in self._stacked():
+            assert self.layout and isinstance(part, QuantizedSlice)
+            for first, tile in part.tiles(self.layout.group_range()):
+                self.layout.write(panels.numpy(), offset + first, tile)
+
+    def _stacked(self) -> Iterator[tuple[int, Slice | Dequantized | QuantizedSlice]]:
+        offset = 0
+        for part in self.slices:
+            yield offset, part
+            offset += len(part.outputs)
+
+
+def submatrices_of(matrix: Matrix, by_head: bool) -> list[Submatrix]:
+    submatrices: list[Submatrix] = []
+    for part in matrix.slices:
+        layout = Layout.of(part.module, part.inputs) if isinstance(part, QuantizedSlice) else None
+        if not submatrices or (by_head and matrix.heads) or not _fuse(submatrices[-1].layout, layout):
+            submatrices.append(Submatrix(sum(submatrix.outputs for submatrix in submatrices), layout))
+        submatrices[-1].slices.append(part)
+        submatrices[-1].outputs += len(part.outputs)
+    return submatrices
+
+
+def _fuse(one: Layout | None, other: Layout | None) -> bool:
+    return one.matches(other) if one and other else one is other
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """The array that a back end keeps a segment in."""
+
+    submatrix: Submatrix
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def bytes_of(specs: Sequence[ArraySpec]) -> int:
+    return sum(spec.bytes + -spec.bytes % ALIGNMENT for spec in specs)
+
+
+def carve(memory: torch.Tensor, specs: Sequence[ArraySpec]) -> list[torch.Tensor]:
+    """The rooms' arrays, one after another in these bytes."""
+    starts = accumulate((bytes_of([spec]) for spec in specs), initial=0)
+    return [
+        memory[start : start + spec.bytes].view(spec.dtype).view(spec.shape)
+        for start, spec in zip(starts, specs, strict=False)
+    ]
+
+
+class Storage(Protocol):
+    """How a back end keeps matrices, for one who provides the memory and may take it back."""
+
+    # Two storages with the same name fill their rooms alike.
+    layout: str
+    # Of activations.
+    compute_dtype: torch.dtype
+
+    def array_specs(self, matrix: Matrix) -> list[ArraySpec]: ...
+
+    def fill(self, spec: ArraySpec, array: torch.Tensor) -> None:
+        """`array` starts out as zeros, in the host's memory."""
+
+    def hold(self, matrix: Matrix, specs: Sequence[ArraySpec], arrays: Sequence[torch.Tensor]) -> None:
+        """Ops can use the matrix from now on. They may reorder what the places hold."""
+
+    def drop(self, matrix: Matrix) -> None: ...

@@ -1,0 +1,110 @@
+"""Hands out a source's tensors by name, and notes every way in which they disappoint."""
+
+import difflib
+import re
+from collections.abc import Collection, Iterable
+
+import torch
+from loguru import logger
+
+from shardline import pinned
+from shardline.problems import Problem, Problems
+from shardline.weights.sources.pickles import share_storage
+from shardline.weights.sources.safetensors import OpaqueTensor
+from shardline.weights.sources.source import Source, StoredTensor
+from shardline.weights.sources.stored import read_block
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+NOT_NEEDED = re.compile(
+    # Saved by old versions of transformers, though they are computed rather than learnt.
+    r"\.(attn\.bias|attention\.bias|masked_bias|rotary_emb\.inv_freq|version)$"
+    # For quantizing activations and the cache, which we do not.
+    r"|\.((input|input_global|output|k|v|kv|q)_(scale|zero_point))$"
+    # The shapes say the same.
+    r"|\.weight_shape$|^gptq_"
+)
+# Finding near names is slow, and a long list of problems is summarised anyway.
+MAX_SUGGESTIONS, MAX_CANDIDATES = 12, 2000
+OTHER_MODEL = "`config.json` may be another model's"
+
+
+class TensorIndex:
+    def __init__(self, source: Source, problems: Problems) -> None:
+        self.source, self.problems = source, problems
+        self.tensors = dict(source.tensors)
+        # Those whose pieces have been added to `tensors`.
+        self.stacks: set[str] = set()
+        self._asked: set[str] = set()
+        self._missing: list[str] = []
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Looks without asking. A missing tensor has no dimensions."""
+        return tensor.shape if (tensor := self.tensors.get(name)) else ()
+
+    def are_one(self, name: str, other: str) -> bool:
+        one, two = self.tensors.get(name), self.tensors.get(other)
+        return one is not None and two is not None and share_storage(one, two)
+
+    def find(
+        self, name: str, shape: tuple[int, ...] | None, dtypes: Collection[torch.dtype] = FLOATS
+    ) -> StoredTensor | None:
+        """`None` means that a problem has been noted."""
+        tensor = self.tensors.get(name)
+        if tensor is None:
+            if name not in self._asked and self.source.lost is not None and name not in self.source.lost:
+                self._missing.append(name)
+        elif tensor.dtype not in dtypes:
+            found, wanted = (
+                str(dtype).removeprefix("torch.") for dtype in (tensor.dtype, next(iter(dtypes)))
+            )
+            if isinstance(tensor, OpaqueTensor):
+                found = tensor.stored_type
+            message = f"`{name}` is stored as {found}, not as {'floats' if dtypes is FLOATS else wanted}"
+            self.refuse(name, message, "It belongs to a quantized layout that is not supported")
+            return None
+        elif shape is not None and tensor.shape != shape:
+            message = f"`{name}` has the shape {list(tensor.shape)}, but the config implies {list(shape)}"
+            self.refuse(name, message, OTHER_MODEL)
+            return None
+        self._asked.add(name)
+        return tensor
+
+    def excuse(self, names: Iterable[str]) -> None:
+        """These are reported neither as missing nor as unused."""
+        self._asked.update(names)
+
+    def refuse(self, name: str, message: str, hint: str = "") -> None:
+        self._asked.add(name)
+        self.problems.add(Problem("tensor", name, message, hint))
+
+    def report(self, unused_too: bool) -> None:
+        """Call once the model is built, when it is known which stored names nothing asked for."""
+        candidates = self.tensors if unused_too else ()
+        unused = [name for name in candidates if name not in self._asked and not NOT_NEEDED.search(name)]
+        for count, name in enumerate(self._missing):
+            self.problems.add(self._missing_problem(name, unused if count < MAX_SUGGESTIONS else []))
+        modules = {name.rpartition(".")[0] for name in self._asked & self.tensors.keys()} if unused else ()
+        for name in unused:
+            module, _, role = name.rpartition(".")
+            if module in modules and ("scale" in role or (role == "bias" and self._is_nonzero(name))):
+                message = f"`{name}` would be ignored, though it changes what `{module}` computes"
+                self.problems.add(Problem("tensor", name, message, OTHER_MODEL))
+        if unused and not self.problems:
+            logger.warning(f"{len(unused)} tensors of the checkpoint are not used, such as `{unused[0]}`")
+
+    def _missing_problem(self, name: str, unused: list[str]) -> Problem:
+        if place := self.source.promised.get(name):
+            hint = "The index is stale, or the files are from different saves"
+            return Problem("tensor", name, f"`{name}` is missing from {place}", hint)
+        hint = "The checkpoint is incomplete, or `config.json` is another model's"
+        if near := difflib.get_close_matches(name, unused[:MAX_CANDIDATES], n=3, cutoff=0.5):
+            hint = "The nearest unused names are " + ", ".join(f"`{other}`" for other in near)
+        return Problem("tensor", name, f"`{name}` is missing from the checkpoint", hint)
+
+    def _is_nonzero(self, name: str) -> bool:
+        tensor = self.tensors[name]
+        # One that is still on the hub is judged when the shards build the model.
+        if len(tensor.shape) != 1 or not all(tensor.shape) or not pinned.exists(tensor.path):
+            return False
+        block = read_block(tensor)
+        return bool((block if block.dtype in FLOATS else block.view(torch.uint8)).any())

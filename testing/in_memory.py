@@ -1,0 +1,175 @@
+"""Weights and one-op models that need no checkpoint."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from shardline.backends.native.backend import NativeBackend
+from shardline.backends.native.library import Machine
+from shardline.backends.reference.backend import ReferenceBackend
+from shardline.distributed.collectives import Alone
+from shardline.graph.interface import (
+    BLOCK_TOKENS,
+    RECURRENT,
+    Capacity,
+    LayerCache,
+    LayerState,
+    Scoring,
+    StepInputs,
+)
+from shardline.layers.attention import cache_group
+from shardline.weights.handles import Matrix, QuantizedSlice, Slice, Vector
+from shardline.weights.quantized import CodeTile, CodeType, Quantized
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    values: torch.Tensor
+    name = "stored"
+    path = Path("memory")
+
+    def read(self, rows, columns):
+        # Pieces of an odd height, so that they start in the middle of panels and pairs.
+        for first in range(0, len(rows), 7):
+            some = rows[first : first + 7]
+            yield first, self.values[some.start : some.stop, columns.start : columns.stop]
+
+
+class Drawn(Quantized):
+    """Random codes in groups of `size`, which act-order scatters."""
+
+    def __init__(self, outputs, inputs, coding, size, scattered):
+        size, scattered = coding.fp4_group or size, scattered and not coding.fp4_group
+        super().__init__(Stored(None), coding.bits, size)
+        random, self._coding = np.random.default_rng(outputs * inputs), coding
+        self._groups = (random.permutation(inputs) if scattered else np.arange(inputs)).astype(
+            np.int32
+        ) // size
+        grid, top = (outputs, -(-inputs // size)), 1 << coding.bits
+        self.codes, self.zeros = (
+            random.integers(top, size=each, dtype=np.uint8) for each in ((outputs, inputs), grid)
+        )
+        if coding.code_type is CodeType.FP8:
+            self.codes[self.codes & 0x7F == 0x7F] = 0
+        self.scales = ((random.random(grid) + 0.5) / top).astype(np.float16).astype(np.float32)
+        self.factors = self.scales[:, 0] / 256
+        if coding.fp4_group:
+            small = torch.from_numpy(self.scales * 256).to(torch.float8_e4m3fn).float().numpy()
+            self.scales = small * self.factors[:, None] * 16
+            self.factors *= 16
+
+    def groups_in_a_run(self):
+        return 4 if self._coding.fp4_group else 1
+
+    def coding(self):
+        return self._coding
+
+    def groups(self, inputs):
+        return self._groups[inputs]
+
+    def read(self, outputs, inputs, groups):
+        return CodeTile(
+            self.codes[outputs][:, inputs],
+            self.scales[outputs][:, groups],
+            self.zeros[outputs][:, groups],
+            self.factors[outputs],
+        )
+
+    def meant(self):
+        zeros = self.zeros[:, self._groups] if self._coding.zero is None else self._coding.zero
+        return torch.from_numpy(
+            (self._coding.values().numpy()[self.codes] - zeros) * self.scales[:, self._groups]
+        )
+
+
+class Weights:
+    def __init__(self, seed=0):
+        self.generator = torch.Generator().manual_seed(seed)
+        self.all = []
+
+    def matrix(self, outputs, inputs, transposed=False, scale=1.0):
+        values = scale * torch.randn(outputs, inputs, generator=self.generator)
+        whole = Slice(Stored(values.T if transposed else values), range(outputs), range(inputs), transposed)
+        self.all.append(Matrix((whole,), outputs, inputs))
+        return self.all[-1]
+
+    def quantized(self, module):
+        outputs, inputs = module.codes.shape
+        self.all.append(Matrix((QuantizedSlice(module, range(outputs), range(inputs)),), outputs, inputs))
+        return self.all[-1]
+
+    def vector(self, size, scale=1.0):
+        values = scale * torch.randn(1, size, generator=self.generator)
+        self.all.append(Vector((Slice(Stored(values), range(1), range(size)),), size))
+        return self.all[-1]
+
+
+@dataclass
+class Formula:
+    """A model whose "logits" are whatever `hidden` computes."""
+
+    hidden: object
+
+    def logits(self, ops, hidden):
+        return ops.pick(hidden)
+
+
+def attention(weights, heads, key_dim, value_dim, window=0, latent=False, kept_as=None, **scoring):
+    """For a latent cache, `key_dim` is what follows the values."""
+    kv_heads, query_dim = len(heads.key_values), key_dim + latent * value_dim
+    widths = [len(heads.queries) * query_dim, kv_heads * key_dim, kv_heads * value_dim]
+    table, scoring = weights.matrix(97, sum(widths)), Scoring(query_dim**-0.5, **scoring)
+    cache = LayerCache(kv_heads, query_dim, value_dim, cache_group(window), latent, kept_as)
+    return lambda ops: ops.attend(*ops.columns(ops.embed(table, 0, "token"), widths), cache, heads, scoring)
+
+
+def recurrence(weights, heads, key_dim, value_dim, taps=4):
+    count = len(heads.queries)
+    widths = [2 * len(heads.key_values) * key_dim + count * value_dim, 2 * count]
+    table, learnt = weights.matrix(97, sum(widths)), (weights.vector(count), weights.vector(count))
+    learnt[0].slices[0].tensor.values.abs_()
+    latest, state = LayerState((taps - 1, widths[0])), LayerState((count, key_dim, value_dim))
+    taps = weights.vector(taps * widths[0])
+
+    def hidden(ops):
+        qkv, gates = ops.columns(ops.embed(table, 0, "token"), widths)
+        return ops.recur(ops.convolve(qkv, taps, latest), gates, *learnt, state, heads)
+
+    return hidden
+
+
+def loaded(weights, isa=None, dtype=torch.float32, threads=2):
+    """The native back end on this instruction set, or else the reference."""
+    if isa:
+        backend = NativeBackend(Machine(isa, threads), dtype, Alone())
+    else:
+        backend = ReferenceBackend(torch.device("cpu"), dtype, Alone())
+    backend.load(weights.all, lambda count: None)
+    return backend
+
+
+def run_steps(backend, hidden, sequences, steps, window=0):
+    """Each step gives each sequence some more of its tokens. Returns every sequence's rows.
+
+    `window` may be `RECURRENT`.
+    """
+    longest, group = max(map(len, sequences)), window if window is RECURRENT else cache_group(window)
+    max_tokens = max(map(sum, steps))
+    inputs = StepInputs(Capacity(max_tokens, max(max_tokens, len(sequences)), longest), [group])
+    per_sequence = -(-longest // BLOCK_TOKENS)
+    scattered = torch.randperm(len(sequences) * per_sequence, generator=torch.Generator().manual_seed(1))
+    inputs.tables[group][: len(sequences)] = scattered.view(len(sequences), -1)
+    runner = backend.bind(Formula(hidden), inputs, {group: len(scattered)})
+    results = [[] for _ in sequences]
+    for counts in steps:
+        spans = [(slot, len(results[slot]), count) for slot, count in enumerate(counts) if count]
+        places = [(slot, start + offset) for slot, start, count in spans for offset in range(count)]
+        inputs.spans[: len(spans)] = torch.tensor(spans)
+        inputs.token_ids[: len(places), 0] = torch.tensor([sequences[slot][at] for slot, at in places])
+        inputs.positions[: len(places), 0] = torch.tensor([at for _, at in places])
+        inputs.picked[: len(places), 0] = torch.arange(len(places))
+        for (slot, _), row in zip(places, runner.step(len(places), len(places)).clone(), strict=True):
+            results[slot].append(row)
+    return [torch.stack(rows) if rows else None for rows in results]
