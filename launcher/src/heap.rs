@@ -33,3 +33,25 @@ pub async fn trim_while(is_idle: impl Fn() -> bool) {
         }
     }
 }
+
+/// Lets a test measure work by what it allocates. Unlike its time, that is the same on every run.
+#[cfg(test)]
+pub mod tally {
+    use std::cell::Cell;
+
+    thread_local! {
+        static ALLOCATED: Cell<usize> = const { Cell::new(0) };
+    }
+
+    /// The global allocator calls this for each allocation.
+    pub fn add(bytes: usize) {
+        ALLOCATED.set(ALLOCATED.get() + bytes);
+    }
+
+    /// The bytes that the work allocates in all.
+    pub fn allocated_by(work: impl FnOnce()) -> usize {
+        let before = ALLOCATED.get();
+        work();
+        ALLOCATED.get() - before
+    }
+}

@@ -1,4 +1,8 @@
-//! The `shardline` binary. `docs/architecture.md` follows a request through these modules.
+//! The `shardline` binary, called the launcher. `docs/architecture.md` follows a request through its modules.
+//!
+//! `cli` parses the flags and `commands` acts on them. A request enters through `api`, becomes tokens in `text`, and
+//! goes to the `driver`, which sends the `scheduler`'s steps to the shards that the `supervisor` keeps alive.
+//! No two of these modules import each other, which `integration-tests/test_launcher_layers.py` checks.
 
 mod api;
 mod cli;
@@ -8,6 +12,7 @@ mod failure;
 mod grammars;
 mod heap;
 mod observe;
+mod ports;
 mod proto;
 mod scheduler;
 mod share;
@@ -17,7 +22,7 @@ mod supervisor;
 mod text;
 
 use cli::Command;
-use commands::{check, generate, serve};
+use commands::{check, download, generate, serve};
 use failure::{Failure, Name};
 use observe::logs;
 use std::{io::Write, os::unix::process::CommandExt, process::ExitCode};
@@ -62,7 +67,7 @@ fn run(command: Command) -> Result<(), Failure> {
             let _ = std::io::stdout().write_all(text.as_bytes());
             Ok(())
         }
-        Command::DownloadWeights(source) => runtime.block_on(supervisor::download_weights(source)),
+        Command::DownloadWeights(source) => runtime.block_on(download::download(source)),
         Command::Python(module, arguments) => {
             let mut python = supervisor::python(module);
             logs::flush();

@@ -4,7 +4,7 @@
 //! Each request has an [`Account`], and takes a [`Lease`] for each stage of its work. These rules decide who goes on:
 //!
 //! - A quarter of the share is for answers that have begun, and that grow.
-//! - A new request must also leave a third of its own size free, so there is always room for a much smaller one.
+//! - A new request must also leave a third of its own size free, so a much smaller one always fits.
 //! - Answers that have begun come first, and then the oldest request. Others that fit may overtake it, but not for ever.
 //! - If all who hold memory are waiting for more, the youngest of the large ones is refused.
 
@@ -52,7 +52,7 @@ impl fmt::Display for Shortage {
 }
 
 #[derive(Clone)]
-pub struct Share(Arc<Mutex<Ledger>>);
+pub struct Share(Arc<Mutex<ShareState>>);
 
 #[derive(Debug, PartialEq)]
 pub struct Usage {
@@ -79,7 +79,7 @@ pub struct Lease {
 }
 
 #[derive(Default)]
-struct Ledger {
+struct ShareState {
     capacity: usize,
     max_waiters: usize,
     used: usize,
@@ -101,7 +101,7 @@ struct Balance {
     is_answering: bool,
 }
 
-/// A place in the queue. The least comes first.
+/// A place in the queue. The lowest comes first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
     is_new: bool,
@@ -117,28 +117,28 @@ struct Waiter {
 impl Share {
     pub fn new(capacity: usize, max_waiters: usize) -> Self {
         let balances = HashMap::from([(STANDING, Balance { is_answering: true, ..Balance::default() })]);
-        Self(Arc::new(Mutex::new(Ledger { capacity, max_waiters, balances, ..Ledger::default() })))
+        Self(Arc::new(Mutex::new(ShareState { capacity, max_waiters, balances, ..ShareState::default() })))
     }
 
     pub fn set_capacity(&self, capacity: usize) {
-        let mut ledger = self.ledger();
-        ledger.capacity = capacity;
-        ledger.settle();
+        let mut state = self.state();
+        state.capacity = capacity;
+        state.settle();
     }
 
     pub fn open(&self) -> Account {
-        let mut ledger = self.ledger();
-        let id = ledger.next_id();
-        ledger.balances.insert(id, Balance::default());
+        let mut state = self.state();
+        let id = state.next_id();
+        state.balances.insert(id, Balance::default());
         Account(Arc::new(Holder { share: self.clone(), id }))
     }
 
     pub fn usage(&self) -> Usage {
-        let ledger = self.ledger();
-        Usage { capacity: ledger.capacity, used: ledger.used, waiters: ledger.waiters.len() }
+        let state = self.state();
+        Usage { capacity: state.capacity, used: state.used, waiters: state.waiters.len() }
     }
 
-    fn ledger(&self) -> MutexGuard<'_, Ledger> {
+    fn state(&self) -> MutexGuard<'_, ShareState> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -167,35 +167,35 @@ impl Account {
 
     /// Gives back what is kept beyond these bytes.
     pub fn keep_only(&self, bytes: usize) {
-        let mut ledger = self.ledger();
-        let balance = ledger.balance(self.0.id);
+        let mut state = self.state();
+        let balance = state.balance(self.0.id);
         let surplus = balance.kept.saturating_sub(bytes);
         balance.kept -= surplus;
-        ledger.release(self.0.id, surplus);
+        state.release(self.0.id, surplus);
     }
 
     /// From now on this request comes before those that are not being answered, and is the last to be refused.
     pub fn begin_answering(&self) {
-        self.ledger().balance(self.0.id).is_answering = true;
+        self.state().balance(self.0.id).is_answering = true;
     }
 
-    /// The most that one request may hold before it is answered.
+    /// The maximum that one request may hold before it is answered.
     pub fn limit(&self) -> usize {
-        self.ledger().limit()
+        self.state().limit()
     }
 
-    fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.0.share.ledger()
+    fn state(&self) -> MutexGuard<'_, ShareState> {
+        self.0.share.state()
     }
 }
 
 impl Drop for Holder {
     fn drop(&mut self) {
         if self.id != STANDING {
-            let mut ledger = self.share.ledger();
-            let kept = ledger.balance(self.id).kept;
-            ledger.release(self.id, kept);
-            ledger.balances.remove(&self.id);
+            let mut state = self.share.state();
+            let kept = state.balance(self.id).kept;
+            state.release(self.id, kept);
+            state.balances.remove(&self.id);
         }
     }
 }
@@ -230,22 +230,22 @@ impl Lease {
         let surplus = self.bytes.saturating_sub(bytes);
         if surplus > 0 {
             self.bytes = bytes;
-            self.account.ledger().release(self.account.0.id, surplus);
+            self.account.state().release(self.account.0.id, surplus);
         }
     }
 
     /// Leaves the bytes taken until the account closes.
     pub fn keep(mut self) {
-        self.account.ledger().balance(self.account.0.id).kept += std::mem::take(&mut self.bytes);
+        self.account.state().balance(self.account.0.id).kept += std::mem::take(&mut self.bytes);
     }
 
     /// Makes it outlive the request that first needed the memory.
     pub fn into_standing(mut self) -> Self {
         let (Holder { share, id }, bytes) = (&*self.account.0, std::mem::take(&mut self.bytes));
-        let mut ledger = share.ledger();
-        ledger.balance(*id).held -= bytes;
-        ledger.balance(STANDING).held += bytes;
-        ledger.settle();
+        let mut state = share.state();
+        state.balance(*id).held -= bytes;
+        state.balance(STANDING).held += bytes;
+        state.settle();
         Self {
             account: Account(Arc::new(Holder { share: share.clone(), id: STANDING })),
             bytes,
@@ -260,21 +260,21 @@ impl Lease {
             return Ok(None);
         }
         let (account, bytes) = (self.account.0.id, total - self.bytes);
-        let mut ledger = self.account.ledger();
-        let Balance { held, is_answering, .. } = *ledger.balance(account);
+        let mut state = self.account.state();
+        let Balance { held, is_answering, .. } = *state.balance(account);
         let is_new = !is_answering && !self.is_common;
         let (needed, limit) =
-            (held.saturating_add(bytes), if is_new { ledger.limit() } else { ledger.capacity });
+            (held.saturating_add(bytes), if is_new { state.limit() } else { state.capacity });
         if needed > limit {
             return Err(Shortage::Never { needed, limit });
         }
-        let rank = Rank { is_new, account, ticket: ledger.next_id() };
+        let rank = Rank { is_new, account, ticket: state.next_id() };
         let (sender, verdict) = oneshot::channel();
-        ledger.balance(account).waits += 1;
-        ledger.waiters.insert(rank, Waiter { bytes, verdict: sender });
-        ledger.settle();
-        if rank.is_new && ledger.waiters.len() > ledger.max_waiters && ledger.waiters.contains_key(&rank) {
-            ledger.decide(rank, Err(Shortage::Crowded));
+        state.balance(account).waits += 1;
+        state.waiters.insert(rank, Waiter { bytes, verdict: sender });
+        state.settle();
+        if rank.is_new && state.waiters.len() > state.max_waiters && state.waiters.contains_key(&rank) {
+            state.decide(rank, Err(Shortage::Crowded));
         }
         Ok(Some(Wait { account: self.account.clone(), rank, bytes, verdict }))
     }
@@ -296,17 +296,17 @@ struct Wait {
 
 impl Drop for Wait {
     fn drop(&mut self) {
-        let mut ledger = self.account.ledger();
-        if ledger.waiters.contains_key(&self.rank) {
-            ledger.decide(self.rank, Err(Shortage::Crowded));
-            ledger.settle();
+        let mut state = self.account.state();
+        if state.waiters.contains_key(&self.rank) {
+            state.decide(self.rank, Err(Shortage::Crowded));
+            state.settle();
         } else if self.verdict.try_recv() == Ok(Ok(())) {
-            ledger.release(self.rank.account, self.bytes);
+            state.release(self.rank.account, self.bytes);
         }
     }
 }
 
-impl Ledger {
+impl ShareState {
     fn limit(&self) -> usize {
         (self.capacity / 2).min(self.unclaimed() / 4 * 3)
     }

@@ -2,7 +2,7 @@ import { byId, element, setText } from "./dom.js";
 
 const POLL_MS = 500;
 const PLOT_MS = 60_000;
-const MOST_EVENTS = 6;
+const MAX_EVENTS = 6;
 // Each is { at, tokens, rate }, oldest first.
 let samples = [];
 let last = { state: "connecting", restarts: null };
@@ -27,7 +27,7 @@ function parseMetrics(text) {
 function logEvent(text) {
   const events = byId("events");
   events.prepend(element("li", "", element("time", "", new Date().toLocaleTimeString()), text));
-  events.children[MOST_EVENTS]?.remove();
+  events.children[MAX_EVENTS]?.remove();
 }
 
 function showState(state, restarts, reason) {

@@ -4,7 +4,11 @@ use super::{
     App,
     error::{ApiError, OpenAiError, Result, TgiError},
 };
-use crate::{observe::metrics as telemetry, status::Status, text::format::FormatSummary};
+use crate::{
+    observe::metrics::{MEMORY_WAITERS, READY, REQUEST_MEMORY, REQUEST_MEMORY_IN_USE},
+    status::Status,
+    text::format::FormatSummary,
+};
 use axum::{
     Json, Router,
     extract::State,
@@ -60,11 +64,11 @@ pub async fn status(State(app): State<App>, headers: HeaderMap) -> Json<Status> 
 /// Prometheus metrics
 #[utoipa::path(get, path = "/metrics", tag = "Server", responses((status = OK, description = "The metrics", body = String)))]
 pub async fn metrics(State(app): State<App>) -> impl IntoResponse {
-    metrics::gauge!(telemetry::READY).set(u8::from(app.status.borrow().unready_because().is_none()));
+    metrics::gauge!(READY).set(u8::from(app.status.borrow().unready_because().is_none()));
     let usage = app.share.usage();
-    metrics::gauge!(telemetry::REQUEST_MEMORY).set(usage.capacity as f64);
-    metrics::gauge!(telemetry::REQUEST_MEMORY_IN_USE).set(usage.used as f64);
-    metrics::gauge!(telemetry::MEMORY_WAITERS).set(usage.waiters as f64);
+    metrics::gauge!(REQUEST_MEMORY).set(usage.capacity as f64);
+    metrics::gauge!(REQUEST_MEMORY_IN_USE).set(usage.used as f64);
+    metrics::gauge!(MEMORY_WAITERS).set(usage.waiters as f64);
     ([(CONTENT_TYPE, "text/plain; version=0.0.4")], app.metrics.render())
 }
 

@@ -10,7 +10,7 @@ use tokio::{
     time::{Instant, sleep_until, timeout},
 };
 
-/// A connection is not closed to make room before its client has had this long to send a request.
+/// A connection is not closed for another before its client has had this long to send a request.
 const GRACE: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy)]

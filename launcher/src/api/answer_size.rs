@@ -83,7 +83,7 @@ pub fn token_bytes(service: &Service, request: &GenerationRequest) -> usize {
 /// What each copy of a request takes, apart from its prompt.
 pub fn settings_bytes(service: &Service, request: &GenerationRequest) -> usize {
     let bias = BIAS_BYTES + service.shards as usize * SHARD_BIAS_BYTES;
-    request.sampling.logit_bias.len() * bias + request.stops.len() * size_of::<usize>()
+    super::sampling::item_count(&request.sampling) * bias + request.stops.len() * size_of::<usize>()
 }
 
 /// What a piece really adds to the reply.

@@ -2,7 +2,7 @@
 
 use super::{
     AppState, Service,
-    body_size::{BodySize, Outline},
+    body_size::{BodySize, JsonEstimate},
     caller::cache_salt,
     error::{ApiError, Result},
     fields::{self, Renaming, Routes},
@@ -66,16 +66,16 @@ impl Body {
     pub async fn decode(service: &Service, bytes: Vec<u8>, lease: Lease) -> Result<Self> {
         let (length, limit) = (bytes.len(), service.options.payload_limit);
         let (queue, is_long) = (service.workers.for_body(length), length > LONG_BODY);
-        let (outline, bytes, mut lease) =
-            queue.run_if(is_long, move || (Outline::of(&bytes), bytes, lease)).await?;
+        let (estimate, bytes, mut lease) =
+            queue.run_if(is_long, move || (JsonEstimate::of(&bytes), bytes, lease)).await?;
         let max_values = ASSURED_VALUES.max(limit / BYTES_PER_VALUE);
-        if outline.values > max_values {
+        if estimate.values > max_values {
             let message =
                 format!("the body holds over the {max_values} values that `--payload-limit` allows");
             return Err(refuse(StatusCode::PAYLOAD_TOO_LARGE, message));
         }
         // The parser copies a string with escapes once more.
-        lease.resize(lease.bytes().max(2 * length + outline.tree)).await?;
+        lease.resize(lease.bytes().max(2 * length + estimate.tree)).await?;
         let parse = move || parse_object(&bytes).map(|json| (BodySize::of_json(&json, length), json, lease));
         let (size, json, mut lease) = queue.run_if(is_long, parse).await??;
         lease.resize(size.parsed).await?;
@@ -144,13 +144,13 @@ async fn receive(app: &AppState, account: &Account, content: axum::body::Body) -
     if announced > hopeless {
         return Err(too_large(limit));
     }
-    let make_room = async |lease: &mut Lease, length: usize| match length {
+    let reserve = async |lease: &mut Lease, length: usize| match length {
         _ if length > limit => Err(too_large(limit)),
         _ if let Err(unready) = app.service() => Err(unready),
         _ => Ok(lease.resize(lease.bytes().max(BodySize::expected(length))).await?),
     };
     let (mut chunks, mut lease, mut seen) = (content.into_data_stream(), account.lease(), 0);
-    let mut received = make_room(&mut lease, announced).await.map(|()| Vec::with_capacity(announced));
+    let mut received = reserve(&mut lease, announced).await.map(|()| Vec::with_capacity(announced));
     let mut patience = app.options.client_timeout;
     while seen <= hopeless {
         let began = Instant::now();
@@ -167,7 +167,7 @@ async fn receive(app: &AppState, account: &Account, content: axum::body::Body) -
             chunk.map_err(|error| refuse(StatusCode::BAD_REQUEST, format!("the body broke off: {error}")))?;
         seen += chunk.len();
         if let Ok(bytes) = &mut received {
-            match make_room(&mut lease, seen).await {
+            match reserve(&mut lease, seen).await {
                 Ok(()) => bytes.extend_from_slice(&chunk),
                 Err(refusal) => {
                     received = Err(refusal);

@@ -3,12 +3,12 @@
 
 use serde_json::Value;
 
-/// The allocator's least block. Every string takes one.
-const BLOCK_BYTES: usize = 32;
+/// The allocator's smallest allocation. Every string takes one.
+const MIN_ALLOCATION_BYTES: usize = 32;
 /// A value in a list that grows by doubling, and what an object's key and index add to that.
 const VALUE_BYTES: usize = 96;
 const MEMBER_BYTES: usize = 64;
-/// A list or an object begins with room for about four values.
+/// A list or an object begins with a capacity of about four values.
 const LIST_BYTES: usize = 304;
 const OBJECT_BYTES: usize = 400;
 /// The copies that a route makes as it reads a body: an alias, a typed field, and what is made of that.
@@ -65,7 +65,7 @@ impl BodySize {
     pub fn of_protobuf(bytes: usize, fields: usize, schema: &[u8]) -> Self {
         // A token id of one byte becomes four, and any character may be escaped or guarded.
         let tally = Tally { text: 2 * bytes, structure: fields * OBJECT_BYTES, escapes: bytes };
-        let schema = Outline::of(schema).tree;
+        let schema = JsonEstimate::of(schema).tree;
         let parsed = (1 + READ_COPIES) * (tally.tree() + schema);
         Self { bytes, parsed, rendering: tally.rendering(), kept: 2 * (bytes + schema) }
     }
@@ -125,41 +125,41 @@ impl Tally {
     }
 
     fn add_text(&mut self, text: &str) {
-        self.structure += BLOCK_BYTES;
+        self.structure += MIN_ALLOCATION_BYTES;
         self.text += text.len();
         self.escapes += 3 * text.bytes().filter(|byte| byte.is_ascii_punctuation() || *byte < b' ').count();
     }
 }
 
 /// What can be told of a JSON text without parsing it.
-pub struct Outline {
+pub struct JsonEstimate {
     pub values: usize,
     /// The bytes of the parsed value.
     pub tree: usize,
 }
 
-impl Outline {
+impl JsonEstimate {
     pub fn of(json: &[u8]) -> Self {
         let (mut bytes, mut in_string) = (json.iter(), false);
-        let mut outline = Self { values: 0, tree: json.len() };
+        let mut estimate = Self { values: 0, tree: json.len() };
         while let Some(&byte) = bytes.next() {
             in_string ^= byte == b'"';
             if byte == b'\\' {
                 bytes.next();
             } else if !in_string || byte == b'"' {
                 // Each value but the outermost follows a comma or an opening bracket.
-                outline.values += usize::from(matches!(byte, b',' | b'[' | b'{'));
-                outline.tree += punctuation_bytes(byte);
+                estimate.values += usize::from(matches!(byte, b',' | b'[' | b'{'));
+                estimate.tree += punctuation_bytes(byte);
             }
         }
-        outline
+        estimate
     }
 }
 
 /// What the parser allocates for this byte of JSON's own syntax.
 fn punctuation_bytes(byte: u8) -> usize {
     match byte {
-        b'"' => BLOCK_BYTES / 2,
+        b'"' => MIN_ALLOCATION_BYTES / 2,
         b',' => VALUE_BYTES,
         b':' => MEMBER_BYTES,
         b'[' => LIST_BYTES,

@@ -38,7 +38,7 @@ pub struct ApiError {
     /// It may quote the client only after a colon or between backticks, where [`reason`] cuts it for the log.
     pub message: String,
     pub field: Option<String>,
-    /// Present if the request does not fit the context. Each shape of error then has its maker's wording.
+    /// Present if the request exceeds the context length. Each shape of error then has its maker's wording.
     pub overflow: Option<Box<Overflow>>,
 }
 

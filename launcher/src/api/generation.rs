@@ -6,12 +6,13 @@ use super::{
     cost::Timing,
     error::{ApiError, Result},
     relay::Relay,
+    sampling::WithBans,
     structure::Constraint,
     verdict::Verdict,
 };
 use crate::{
     driver::Times,
-    grammars::Guide,
+    grammars::{Compiled, Guide},
     observe::traces,
     proto::shard::{Sampling, sampling::Logprobs},
     scheduler::{End, Event, Request, Token},
@@ -33,7 +34,7 @@ const TOKENS_RENDERED_AT_ONCE: usize = 16;
 /// A reply that outgrows its memory takes more in steps of this size.
 const REPLY_STEP_BYTES: usize = 32 << 10;
 
-/// Validated.
+/// One prompt to continue. Its fields have been validated.
 #[derive(Clone, Default)]
 pub struct GenerationRequest {
     pub prompt: Vec<u32>,
@@ -52,7 +53,7 @@ pub struct GenerationRequest {
 }
 
 impl GenerationRequest {
-    /// The first keeps the seed. The others' are far from it, and so from those of the next seed's copies.
+    /// The first copy keeps the seed. The others' seeds are far from it, and so from those of the next seed's copies.
     pub fn seed_of_copy(&self, index: usize) -> u64 {
         self.sampling.seed ^ (index as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)
     }
@@ -66,9 +67,9 @@ impl GenerationRequest {
 
 /// All that one call asks for.
 pub struct Order {
-    /// One for each prompt. They differ in nothing but the prompt and its lengths.
+    /// A request for each prompt. They differ in nothing but the prompt and its lengths.
     pub requests: Vec<GenerationRequest>,
-    /// How many answers each gets.
+    /// How many answers each request gets.
     pub copies: usize,
     pub constraint: Option<Constraint>,
     pub delivery: Delivery,
@@ -78,9 +79,9 @@ pub struct Order {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Delivery {
     Streamed,
-    /// At its end, with no more than the ids of its tokens.
+    /// It is sent at its end, with no more than the ids of its tokens.
     Whole,
-    /// At its end, with a list of its tokens and their log-probabilities.
+    /// It is sent at its end, with a list of its tokens and their log-probabilities.
     Listed,
 }
 
@@ -105,7 +106,7 @@ pub enum Finish {
 pub struct Piece {
     /// In the first piece: the prompt's tokens from the second on, if they were to be scored.
     pub scored: Vec<Token>,
-    /// Absent only when no token was asked for.
+    /// The token is absent only when none was asked for.
     pub token: Option<Token>,
     /// In a whole answer that lists no tokens: those of the earlier pieces that have been joined to this one.
     earlier_ids: Vec<u32>,
@@ -136,18 +137,24 @@ impl Piece {
     }
 
     fn join(&mut self, later: Self) {
-        self.earlier_ids.extend(std::mem::replace(&mut self.token, later.token).map(|token| token.id));
+        if let Some(earlier) = &self.token {
+            self.earlier_ids.push(earlier.id);
+        }
+        self.token = later.token;
         self.thought += &later.thought;
         self.text += &later.text;
         self.calls.extend(later.calls);
         self.thought_tokens += later.thought_tokens;
-        (self.stop_string, self.finish, self.timing) = (later.stop_string, later.finish, later.timing);
+        self.stop_string = later.stop_string;
+        self.finish = later.finish;
+        self.timing = later.timing;
     }
 }
 
-/// Dropping it cancels the generation.
+/// The pieces of one answer. Dropping the stream cancels the generation.
 pub type Pieces = BoxStream<'static, Result<Piece>>;
 
+/// Turns one sequence's events into pieces.
 struct Generation {
     accepted: Accepted,
     events: Relay,
@@ -160,7 +167,7 @@ struct Generation {
     trace: traces::Generation,
     delivery: Delivery,
     /// What is left of the memory that has been taken for the reply.
-    reply_room: usize,
+    reply_reserve: usize,
     generated: u32,
     ended: bool,
 }
@@ -169,43 +176,59 @@ struct Generation {
 /// follow each other.
 pub async fn start(accepted: &Accepted, order: Order) -> Result<Vec<Pieces>> {
     let Order { requests, copies, constraint, delivery } = order;
-    let (account, count) = (&accepted.account, requests.len() * copies);
+    let account = &accepted.account;
+    let count = requests.len() * copies;
     let listing_limit = account.limit() / 4 / count.max(1);
     let sizes: Vec<_> = requests
         .iter()
         .map(|request| AnswerSize::of(&accepted.service, request, delivery, listing_limit))
         .collect();
     let masks = if constraint.is_some() { mask_bytes(&accepted.service) } else { 0 };
-    account.keep(sizes.iter().map(|size| copies * (size.sequence + size.reply + masks)).sum()).await?;
+    let bytes_of_one_copy: usize = sizes.iter().map(|size| size.sequence + size.reply + masks).sum();
+    account.keep(copies * bytes_of_one_copy).await?;
+
     let has_schema = constraint.as_ref().is_some_and(Constraint::has_schema);
     let grammar = match constraint {
-        Some(constraint) if requests.iter().any(|request| request.ignore_eos) => {
-            let complaint = format!("cannot go with `{}`, whose answers have an end", constraint.field);
-            return Err(ApiError::invalid("ignore_eos", complaint));
-        }
-        Some(constraint) => Some(Arc::new(constraint.compile(accepted, count).await?)),
+        Some(constraint) => Some(compile_grammar(accepted, constraint, &requests, count).await?),
         None => None,
     };
+
     let Some(first) = requests.first() else { return Ok(Vec::new()) };
     let model_stops = if first.ignore_eos { &[] } else { &accepted.service.model_stops[..] };
     let stops = StopStrings::new(first.stops.iter().chain(model_stops), first.keep_stop);
     account.begin_answering();
     let submitted = (0..count).map(|index| {
-        let mut request = requests[index / copies].copy(index % copies);
-        if let Some((expected, grammar)) = request.expected.as_mut().zip(grammar.as_ref()) {
+        let prompt_index = index / copies;
+        let mut request = requests[prompt_index].copy(index % copies);
+        if let Some(expected) = &mut request.expected
+            && let Some(grammar) = &grammar
+        {
             expected.argument_types = grammar.argument_types.clone();
         }
         let budget = request.expected.as_ref().and_then(Budget::of);
         let guide = grammar.as_ref().map(|grammar| grammar.guide(index, budget));
         let verdict = Verdict::new(grammar.clone(), has_schema);
-        submit(accepted, request, guide, verdict, stops.clone(), delivery, sizes[index / copies].reply)
+        submit(accepted, request, guide, verdict, stops.clone(), delivery, sizes[prompt_index].reply)
     });
     let all = try_join_all(submitted).await?;
     accepted.outwait_recovery().await?;
     Ok(all)
 }
 
-/// The pieces of whole answers. Where no token is listed, they are joined to a few.
+async fn compile_grammar(
+    accepted: &Accepted,
+    constraint: Constraint,
+    requests: &[GenerationRequest],
+    answers: usize,
+) -> Result<Arc<Compiled>> {
+    if requests.iter().any(|request| request.ignore_eos) {
+        let complaint = format!("cannot go with `{}`, whose answers have an end", constraint.field);
+        return Err(ApiError::invalid("ignore_eos", complaint));
+    }
+    Ok(Arc::new(constraint.compile(accepted, answers).await?))
+}
+
+/// Waits for the pieces of whole answers. Where no token is listed, they are joined to a few.
 pub async fn collect(generations: Vec<Pieces>) -> Result<Vec<Vec<Piece>>> {
     let add = async |mut pieces: Vec<Piece>, mut piece: Piece| {
         // A whole reply holds only finished calls.
@@ -229,11 +252,17 @@ impl Accepted {
     ) -> Result<T> {
         let tokens: usize = answers.iter().flatten().map(|piece| 1 + piece.scored.len()).sum();
         let account = self.account.clone();
-        let with_memory = move || (render(answers), account).0;
+        let with_memory = move || {
+            let reply = render(answers);
+            // The request's memory stays taken until here, even if its client has left.
+            drop(account);
+            reply
+        };
         self.service.workers.replies.run_if(tokens > TOKENS_RENDERED_AT_ONCE, with_memory).await
     }
 }
 
+/// Queues one answer with the driver.
 async fn submit(
     accepted: &Accepted,
     request: GenerationRequest,
@@ -241,22 +270,27 @@ async fn submit(
     verdict: Verdict,
     stops: StopStrings,
     delivery: Delivery,
-    reply_room: usize,
+    reply_reserve: usize,
 ) -> Result<Pieces> {
-    let (service, token_bytes) = (&accepted.service, token_bytes(&accepted.service, &request));
+    let service = &accepted.service;
+    let token_bytes = token_bytes(service, &request);
     let GenerationRequest { prompt, max_new_tokens, score_prompt, .. } = request;
     let max_new_tokens = if accepted.prefill_only { 0 } else { max_new_tokens };
-    let decoder =
-        Decoder::new(service.text.vocabulary.clone(), if request.starts_afresh { &[] } else { &prompt });
+    let preceding_tokens = if request.starts_afresh { &[] } else { &prompt[..] };
+    let decoder = Decoder::new(service.text.vocabulary.clone(), preceding_tokens);
     let end_ids = if request.ignore_eos { Vec::new() } else { service.text.end_ids.clone() };
     histogram!("tgi_request_input_length").record(prompt.len() as f64);
     histogram!("tgi_request_max_new_tokens").record(max_new_tokens as f64);
-    let (times, trace) = (Arc::new(Times::queued_now(accepted.at)), accepted.trace.generation(prompt.len()));
+    let times = Arc::new(Times::queued_now(accepted.at));
+    let trace = accepted.trace.generation(prompt.len());
+    times.trace_steps(trace.steps());
+
     let mask = guide.as_ref().map(Guide::first_mask);
     let salts = accepted.salts.clone();
     let sequence = Request { prompt, salts, max_new_tokens, end_ids: end_ids.clone(), score_prompt, mask };
-    times.trace_steps(trace.steps());
-    let events = service.driver.submit(sequence, request.sampling, guide, times.clone()).await?;
+    let sampling = Box::new(WithBans { sampling: request.sampling, bans: service.model_bans.clone() });
+    let events = service.driver.submit(sequence, sampling, guide, times.clone()).await?;
+
     let generation = Generation {
         events: Relay::new(events, accepted.account.clone(), max_new_tokens, token_bytes),
         accepted: accepted.clone(),
@@ -264,7 +298,7 @@ async fn submit(
         reader: request.expected.as_ref().map(ExpectedReply::reader),
         stops,
         delivery,
-        reply_room,
+        reply_reserve,
         end_ids,
         verdict,
         times,
@@ -287,6 +321,7 @@ async fn submit(
 }
 
 impl Generation {
+    /// Waits for the sequence's next token, and makes a piece of it.
     async fn next(&mut self) -> Result<Piece> {
         let mut scored = Vec::new();
         let (token, end) = loop {
@@ -297,7 +332,8 @@ impl Generation {
                 Event::Failed(cause) => return Err(ApiError::generation(&cause)),
             }
         };
-        let (began, method) = (Instant::now(), if self.generated == 0 { "prefill" } else { "decode" });
+        let began = Instant::now();
+        let method = if self.generated == 0 { "prefill" } else { "decode" };
         self.generated += u32::from(token.is_some());
         let (Reading { thought, text, calls, thought_tokens }, stopped) = self.read(token.as_ref(), end);
         self.verdict.follow(&text, &calls);
@@ -312,31 +348,30 @@ impl Generation {
             Some(Finish::EndToken) if !self.verdict.is_valid().await => Some(Finish::Length),
             finish => finish,
         };
-        let (stop_string, earlier_ids) = (self.stops.matched.take(), Vec::new());
         let piece = Piece {
             scored,
             token,
-            earlier_ids,
+            earlier_ids: Vec::new(),
             text,
             thought,
             calls,
             thought_tokens,
-            stop_string,
+            stop_string: self.stops.matched.take(),
             finish,
             timing: None,
         };
-        self.make_room(piece_bytes(&piece, self.delivery, &self.accepted.service.text.vocabulary)).await?;
+        self.charge_reply(piece_bytes(&piece, self.delivery, &self.accepted.service.text.vocabulary)).await?;
         Ok(Piece { timing: finish.map(|finish| self.succeed(finish)), ..piece })
     }
 
-    /// While this waits, further tokens gather in the memory that the sequence has for them.
-    async fn make_room(&mut self, bytes: usize) -> Result<()> {
-        if bytes > self.reply_room {
-            let more = bytes - self.reply_room + REPLY_STEP_BYTES;
+    /// Takes memory for more of the reply. While this waits, later tokens gather in the memory kept for them.
+    async fn charge_reply(&mut self, bytes: usize) -> Result<()> {
+        if bytes > self.reply_reserve {
+            let more = bytes - self.reply_reserve + REPLY_STEP_BYTES;
             self.accepted.account.keep(more).await?;
-            self.reply_room += more;
+            self.reply_reserve += more;
         }
-        self.reply_room -= bytes;
+        self.reply_reserve -= bytes;
         Ok(())
     }
 
@@ -344,8 +379,8 @@ impl Generation {
     fn read(&mut self, token: Option<&Token>, end: Option<End>) -> (Reading, bool) {
         let vocabulary = &self.accepted.service.text.vocabulary;
         let id = token.map(|token| token.id).filter(|id| !self.end_ids.contains(id));
-        let (special, plain) =
-            (id.filter(|&id| vocabulary.is_special(id)), id.filter(|&id| !vocabulary.is_special(id)));
+        let special = id.filter(|&id| vocabulary.is_special(id));
+        let plain = id.filter(|&id| !vocabulary.is_special(id));
         let mut text = plain.map(|id| self.decoder.push(id)).unwrap_or_default();
         if end.is_some() {
             text += &self.decoder.flush();

@@ -24,6 +24,7 @@ mod reason;
 mod rebinding;
 mod relay;
 mod routes;
+mod sampling;
 mod service;
 mod sse;
 mod structure;
@@ -35,8 +36,7 @@ mod workers;
 
 use crate::{
     driver::Rejection,
-    observe::metrics as telemetry,
-    observe::traces,
+    observe::{self, traces},
     scheduler::{Refusal, Salt},
     share::{Account, Share},
     status::{SharedStatus, State, Status},
@@ -55,6 +55,7 @@ use metrics_exporter_prometheus::PrometheusHandle;
 pub use openai::{LineReply, answer_line, max_line_bytes};
 pub use rebinding::guard;
 pub use routes::router;
+pub use sampling::ModelBans;
 pub use service::{Options, Service};
 use std::{
     sync::{
@@ -109,7 +110,7 @@ impl AppState {
             status: watch::Sender::new(Status::default()),
             service: OnceLock::new(),
             accepted: TaskTracker::new(),
-            metrics: telemetry::start(),
+            metrics: observe::metrics::start(),
             share: Share::new(SHARE_BEFORE_PLAN, options.max_concurrent_requests),
             max_connections: connections::limit(&options, SHARE_BEFORE_PLAN, 1, 0).into(),
             options,

@@ -5,8 +5,9 @@
 use super::{
     App, about, agents,
     error::{AnthropicError, OpenAiError, TgiError},
-    openai, tgi,
-    validate::SamplingFields,
+    openai,
+    sampling::SamplingParams,
+    tgi,
 };
 use axum::{Json, extract::State};
 use serde_json::Value;
@@ -93,7 +94,7 @@ pub struct GenerateParameters {
     #[serde(flatten)]
     own: tgi::Parameters,
     #[serde(flatten)]
-    sampling: SamplingFields,
+    sampling: SamplingParams,
 }
 
 #[derive(ToSchema)]
@@ -111,7 +112,7 @@ pub struct ChatRequest {
     #[serde(flatten)]
     common: openai::CommonFields,
     #[serde(flatten)]
-    sampling: SamplingFields,
+    sampling: SamplingParams,
 }
 
 #[derive(ToSchema)]
@@ -123,7 +124,7 @@ pub struct CompletionRequest {
     #[serde(flatten)]
     common: openai::CommonFields,
     #[serde(flatten)]
-    sampling: SamplingFields,
+    sampling: SamplingParams,
 }
 
 /// A body with `inputs` is TGI's, one with `messages` a chat, and any other a completion

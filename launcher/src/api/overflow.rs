@@ -1,4 +1,4 @@
-//! A request that does not fit the context. Clients shorten their history only if the refusal has the very
+//! A request that exceeds the context length. Clients shorten their history only if the refusal has the very
 //! words or code of the API's maker.
 
 use super::{App, sse};

@@ -71,9 +71,9 @@ fn before_quotation(message: &str) -> &str {
 
 /// A path such as `messages[0].content`, without the keys that the client chose.
 fn known_part(path: &str) -> String {
-    let is_ours =
+    let is_known =
         |step: &&str| is_known(step.trim_end_matches(|c: char| c.is_ascii_digit() || "[]".contains(c)));
-    path.split('.').take_while(is_ours).collect::<Vec<_>>().join(".")
+    path.split('.').take_while(is_known).collect::<Vec<_>>().join(".")
 }
 
 fn is_known(name: &str) -> bool {

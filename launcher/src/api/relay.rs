@@ -1,6 +1,6 @@
 //! Passes an answer's events on, and takes memory for them as the answer grows, however slowly its client reads.
 //!
-//! An answer may usually run to the end of the context, and seldom does. So it starts with memory for its first
+//! An answer may usually run to the context length, and seldom does. So it starts with memory for its first
 //! tokens only.
 
 use super::error::{ApiError, Result};

@@ -1,6 +1,6 @@
 //! What generation routes work with, once the model is known.
 
-use super::{Keys, Workers};
+use super::{Keys, ModelBans, Workers};
 use crate::{driver, grammars::Grammars, text::Text};
 use axum::http::HeaderValue;
 use std::{sync::Arc, time::Duration};
@@ -42,6 +42,7 @@ pub struct Service {
     pub max_input_tokens: usize,
     pub max_total_tokens: usize,
     pub model_vocabulary: u32,
+    pub model_bans: Arc<ModelBans>,
     /// The stop strings of the model's generation config.
     pub model_stops: Vec<String>,
     pub text: Text,

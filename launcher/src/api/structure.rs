@@ -93,11 +93,11 @@ pub fn json_schema(service: &Service, field: &'static str, given: Value) -> Resu
 }
 
 pub fn check_allowed(service: &Service, field: &str, bytes: usize) -> Result<()> {
-    let most = service.options.max_grammar_bytes;
+    let max_bytes = service.options.max_grammar_bytes;
     if !service.options.grammars {
         Err(ApiError::invalid(field, "needs a grammar, and the server has `--disable-grammar-support`"))
-    } else if bytes > most {
-        Err(ApiError::invalid(field, format!("has {bytes} bytes, and `--max-grammar-bytes` is {most}")))
+    } else if bytes > max_bytes {
+        Err(ApiError::invalid(field, format!("has {bytes} bytes, and `--max-grammar-bytes` is {max_bytes}")))
     } else {
         Ok(())
     }

@@ -23,7 +23,7 @@ const TOKENS_PER_CUT: usize = 8;
 /// Which of a text's tokens are wanted.
 #[derive(Clone, Copy)]
 pub enum Wanted {
-    /// All of them, which must fit the context.
+    /// All of them, which must fit the context length.
     Prompt,
     /// At least so many of the last.
     Last(usize),
@@ -60,7 +60,7 @@ impl Job {
             let _scratch = self.reserve(span.len() * TOKENIZER_BYTES_PER_BYTE)?;
             encode(span).map_err(|cause| ApiError::invalid(field, format!("cannot be tokenized: {cause}")))
         };
-        let (mut count, mut room) = (0, 0);
+        let (mut count, mut reserved) = (0, 0);
         let take = |more: &[PlacedId], done: usize| {
             count += more.len();
             match wanted {
@@ -70,9 +70,9 @@ impl Job {
                 Wanted::Last(kept) if tokens.len() > 2 * kept => _ = tokens.drain(..tokens.len() - kept),
                 _ => {}
             }
-            if let Some(lacking) = (tokens.len() + more.len()).checked_sub(room) {
+            if let Some(lacking) = (tokens.len() + more.len()).checked_sub(reserved) {
                 held.push(self.reserve(lacking * TOKEN_BYTES)?);
-                room += lacking;
+                reserved += lacking;
             }
             tokens.extend_from_slice(more);
             Ok(())
@@ -94,7 +94,7 @@ impl Job {
         Ok(vocabulary.decode(ids))
     }
 
-    /// A client shortens its prompt if it is told of the context, but not if it is told of memory. So where texts
+    /// A client shortens its prompt if it is told of the context length, but not if it is told of memory. So where texts
     /// are refused for their size, this looks whether they are too long anyway.
     pub fn overflow_or<'a>(
         &self,

@@ -7,7 +7,8 @@ use std::{path::PathBuf, time::Duration};
 const MODEL: &str = "Model";
 const DEVICES: &str = "Devices";
 const HOSTS: &str = "Several hosts";
-const SHORTCUTS: &str = "Shortcuts";
+const PREFIX_CACHING: &str = "Prefix caching";
+const SPECULATION: &str = "Speculative decoding";
 const LIMITS: &str = "Limits";
 const SERVER: &str = "Server";
 const FAULTS: &str = "Faults and shutdown";
@@ -42,7 +43,7 @@ pub struct ServeFlags {
     /// Serve the weights as they are, although a PEFT adapter is stored with them
     #[arg(long, env = "SHARDLINE_IGNORE_ADAPTER", value_parser = BoolishValueParser::new(), help_heading = MODEL)]
     pub ignore_adapter: bool,
-    /// The type that weights and cache are kept in [default: the checkpoint's]
+    /// The type that weights and the KV cache are kept in [default: the checkpoint's]
     #[arg(long, env, value_parser = ["bfloat16", "float16", "float32"], help_heading = MODEL)]
     pub dtype: Option<String>,
     /// Keep keys and values in 8-bit floats, which halves their memory [default: as --dtype]
@@ -68,11 +69,11 @@ pub struct ServeFlags {
     /// Replaces the model's rotary scaling [default: linear, if --rope-factor is given]
     #[arg(long, env, value_parser = ["linear", "dynamic"], help_heading = MODEL)]
     pub rope_scaling: Option<String>,
-    /// How many times longer --rope-scaling makes the context [default: 1]
+    /// How many times --rope-scaling multiplies the context length [default: 1]
     #[arg(long, env, value_name = "FACTOR", help_heading = MODEL)]
     pub rope_factor: Option<f64>,
 
-    /// How many shards to split the model over, on all hosts together [default: one per GPU, or one per CPU host]
+    /// The tensor parallel size: how many shards to split the model over, on all hosts together [default: one per GPU, or one per CPU host]
     #[arg(long, env, value_name = "N", help_heading = DEVICES)]
     pub num_shard: Option<u32>,
     /// `true` demands several shards; `false` makes one the default
@@ -87,16 +88,16 @@ pub struct ServeFlags {
     /// The decode batch sizes to record as CUDA graphs; 0 records none [default: up to --max-batch-size]
     #[arg(long, env, value_delimiter = ',', value_name = "N,N,...", help_heading = DEVICES)]
     pub cuda_graphs: Vec<u32>,
-    /// How shards add up their results; `auto` is nccl on GPUs, shm on one CPU host and gloo on several
+    /// How shards all-reduce their results; `auto` is nccl on GPUs, shm on one CPU host and gloo on several
     #[arg(long, env = "SHARDLINE_COLLECTIVE", default_value = "auto", value_parser = ["auto", "shm", "gloo", "nccl"], help_heading = DEVICES)]
     pub collective: String,
-    /// The most that all our processes hold together, such as 900MiB or 4GB [default: what is free]
+    /// The maximum memory of all our processes together, such as 900MiB or 4GB [default: what is free]
     #[arg(long, env = "SHARDLINE_MAX_CPU_MEMORY", value_name = "SIZE", help_heading = DEVICES)]
     pub max_cpu_memory: Option<ByteSize>,
     /// The part of that for reading, tokenizing and answering requests [default: up to 2GiB of what the model leaves]
     #[arg(long, env = "SHARDLINE_MAX_REQUEST_MEMORY", value_name = "SIZE", help_heading = DEVICES)]
     pub max_request_memory: Option<ByteSize>,
-    /// The most to use of each GPU [default: all of it]
+    /// The maximum memory to use of each GPU [default: all of it]
     #[arg(long, env = "SHARDLINE_MAX_GPU_MEMORY", value_name = "SIZE", help_heading = DEVICES)]
     pub max_gpu_memory: Option<ByteSize>,
     /// Keep the weights that do not fit in RAM or on disk, and read them at each step
@@ -122,11 +123,11 @@ pub struct ServeFlags {
     #[arg(long, alias = "master_port", env, value_name = "PORT", help_heading = HOSTS)]
     pub master_port: Option<u16>,
 
-    /// Reuse the cache of prompts and answers that began alike
-    #[arg(long, env, default_value = "true", action = ArgAction::Set, value_parser = BoolishValueParser::new(), help_heading = SHORTCUTS)]
+    /// Reuse the KV cache of prompts and answers that began alike
+    #[arg(long, env, default_value = "true", action = ArgAction::Set, value_parser = BoolishValueParser::new(), help_heading = PREFIX_CACHING)]
     pub prefix_caching: bool,
-    /// Where a text repeats itself, guess up to N tokens in each step; no answer changes
-    #[arg(long, env, default_value_t = 0, value_name = "N", help_heading = SHORTCUTS)]
+    /// Verify up to N draft tokens in each step, proposed by n-gram lookup where a text repeats itself; no answer changes
+    #[arg(long, env, default_value_t = 0, value_name = "N", help_heading = SPECULATION)]
     pub speculate: u32,
 
     /// Queued and running generations; more are answered with 429
@@ -138,16 +139,16 @@ pub struct ServeFlags {
     /// The old name of --max-input-tokens
     #[arg(long, env, value_name = "N", help_heading = LIMITS)]
     pub max_input_length: Option<u32>,
-    /// Prompt and output of one request [default: the model's context, or what fits]
+    /// The context length: prompt and output of one request [default: the model's, or what fits]
     #[arg(long, env, value_name = "N", help_heading = LIMITS)]
     pub max_total_tokens: Option<u32>,
-    /// Tokens in one step; longer prompts are cut into chunks [default: 512 on a CPU, 4096 on GPUs]
+    /// Tokens in one step; chunked prefill spreads a longer prompt over several [default: 512 on a CPU, 4096 on GPUs]
     #[arg(long, env, value_name = "N", help_heading = LIMITS)]
     pub max_batch_prefill_tokens: Option<u32>,
-    /// The most tokens that the KV cache holds [default: what fits]
+    /// The maximum number of tokens in the paged KV cache [default: what fits]
     #[arg(long, env, value_name = "N", help_heading = LIMITS)]
     pub max_batch_total_tokens: Option<u32>,
-    /// Sequences in one step [default: --max-concurrent-requests]
+    /// Sequences in one step of continuous batching [default: --max-concurrent-requests]
     #[arg(long, env, value_name = "N", help_heading = LIMITS)]
     pub max_batch_size: Option<u32>,
     /// The cap on `best_of`

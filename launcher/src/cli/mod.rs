@@ -2,6 +2,7 @@
 
 mod cluster;
 mod flags;
+mod generate;
 mod host;
 mod inert;
 mod quantize;
@@ -11,7 +12,6 @@ mod tgi_server;
 mod variables;
 
 use crate::{
-    commands::generate,
     failure::{Failure, Name},
     observe::logs,
     proto::control::ModelSource,
@@ -21,6 +21,7 @@ use clap::{
     value_parser,
 };
 use flags::{HubFlags, ServeFlags};
+pub use generate::BatchFiles;
 use quantize::QuantizeFlags;
 pub use settings::Settings;
 use std::{ffi::OsString, path::Path};
@@ -36,7 +37,7 @@ pub enum Command {
     },
     Generate {
         settings: Settings,
-        files: generate::Files,
+        files: BatchFiles,
     },
     DownloadWeights(ModelSource),
     Print(String),
@@ -48,7 +49,7 @@ pub enum Command {
 
 pub fn parse() -> Result<Command, Failure> {
     let program = std::env::args_os().next().unwrap_or_default();
-    // `text-generation-launcher` needs nothing, since its flags are ours.
+    // `text-generation-launcher` needs nothing, since Shardline has the same flags.
     if Path::new(&program).file_name() != Some(tgi_server::NAME.as_ref()) {
         return command(&definition().try_get_matches().map_err(usage)?, None);
     }
@@ -99,10 +100,7 @@ fn command(matches: &ArgMatches, log_level: Option<String>) -> Result<Command, F
                 let cause = "`generate` runs on the host with `--node-rank 0`, and `serve` on the others";
                 return Err(Failure::new(Name::ArgumentValidation, cause));
             }
-            Ok(Command::Generate {
-                settings,
-                files: generate::Files::from_arg_matches(matches).map_err(usage)?,
-            })
+            Ok(Command::Generate { settings, files: BatchFiles::from_arg_matches(matches).map_err(usage)? })
         }
         Some((_, matches)) => settings(matches, log_level).map(Command::Serve),
         None => settings(matches, log_level).map(Command::Serve),
@@ -141,14 +139,14 @@ fn definition() -> clap::Command {
             serving(named("check").arg(json)).about("Say whether `serve` would start, from headers alone"),
         )
         .subcommand(
-            serving(generate::Files::augment_args(named("generate")))
+            serving(BatchFiles::augment_args(named("generate")))
                 // It serves nobody, so the variable is not meant for it.
                 .mut_arg("api_key", |argument| argument.env(Resettable::Reset))
                 .about("Answer a JSON Lines file of requests"),
         )
         .subcommand(
             tidy(QuantizeFlags::augment_args(named("quantize")))
-                .about("Write a GPTQ or AWQ checkpoint, one block at a time"),
+                .about("Write a GPTQ or AWQ checkpoint, one layer at a time"),
         )
         .subcommand(named("flag-reference").hide(true))
         .subcommand(

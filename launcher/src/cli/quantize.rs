@@ -23,7 +23,7 @@ pub struct QuantizeFlags {
     /// Inputs that share a scale, or -1 for all [default: 128]
     #[arg(long, alias = "groupsize", value_name = "G")]
     group_size: Option<i32>,
-    /// Group GPTQ's inputs by how busy they are
+    /// Group GPTQ's inputs by the size of their activations
     #[arg(long, overrides_with = "no_act_order")]
     act_order: bool,
     /// Give each group a zero point of its own, as AWQ always does

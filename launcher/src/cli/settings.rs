@@ -6,11 +6,10 @@ use super::{
 };
 use crate::{
     api,
-    commands::check,
     failure::{Failure, Name},
     observe::traces::Collector,
+    ports,
     proto::control,
-    scheduler::Shortcuts,
     supervisor::{Cluster, Policy},
     text::format::FormatFlags,
 };
@@ -25,7 +24,7 @@ use std::{
 const MAX_TOKENS: u32 = 1 << 30;
 const MAX_SHARDS: u32 = 1024;
 const MIN_REQUEST_MEMORY: u64 = 16_000_000;
-/// Ours, and then those of TGI's that name a format that we read.
+/// Shardline's own, and then those of TGI's that name a format that we read.
 const QUANTIZATIONS: [&str; 9] = [
     "int8",
     "int4",
@@ -48,7 +47,9 @@ pub struct Settings {
     pub probe: control::Settings,
     pub options: api::Options,
     pub policy: Policy,
-    pub shortcuts: Shortcuts,
+    pub prefix_caching: bool,
+    /// For one sequence in one step. 0 turns speculative decoding off.
+    pub max_draft_tokens: usize,
     pub formats: FormatFlags,
     pub socket_prefix: Option<PathBuf>,
     pub drain_timeout: Duration,
@@ -175,7 +176,8 @@ impl TryFrom<ServeFlags> for Settings {
             probe,
             options,
             policy: Policy { max_restarts: flags.max_restarts, step_timeout: flags.step_timeout },
-            shortcuts: Shortcuts { prefix_caching: flags.prefix_caching, guesses: flags.speculate as usize },
+            prefix_caching: flags.prefix_caching,
+            max_draft_tokens: flags.speculate as usize,
             formats: flags.formats,
             socket_prefix: flags.shard_uds_path,
             drain_timeout: flags.graceful_termination_timeout,
@@ -314,6 +316,6 @@ fn address(hostname: Option<&str>, port: u16) -> Result<SocketAddr, Failure> {
             std::env::var("HOSTNAME").ok().and_then(|name| unbracketed(&name).parse::<IpAddr>().ok());
         return Ok((variable.map_or_else(default_address, Ok)?, port).into());
     };
-    let found = (unbracketed(hostname), port).to_socket_addrs().ok().and_then(check::first_local);
+    let found = (unbracketed(hostname), port).to_socket_addrs().ok().and_then(ports::first_local);
     found.ok_or_else(|| invalid(format!("`--hostname {hostname}` is neither an IP address nor a known name")))
 }

@@ -111,7 +111,7 @@ impl Command {
                     ("otlp-service-name", Some(serve.otlp_service_name)),
                     ("max-input-tokens", serve.max_input_tokens),
                 ];
-                // TGI's shard opens no port, so ours must not take one that another program needs.
+                // TGI's shard opens no port, so Shardline's must not take one that another program needs.
                 serve
                     .common
                     .after(&["serve", "--shards-only", "--hostname=127.0.0.1", "--port=0"], flags.into())

@@ -1,12 +1,13 @@
 //! Starts the model and keeps it alive, for `serve` and `generate`; or, on a worker, this host's part of it.
 
+use super::check::{self, Inspection};
 use crate::{
-    api::{App, Service, Workers},
+    api::{App, ModelBans, Service, Workers},
     cli::Settings,
-    commands::check::{self, Inspection},
     driver,
-    failure::Failure,
+    failure::{self, Failure, Name},
     grammars::Grammars,
+    observe::traces::Exporter,
     proto::control::{Deployment, Findings, MemoryPlan},
     scheduler::{Kind, Limits},
     status::State,
@@ -95,8 +96,10 @@ impl Launch {
         );
         let (links, pools) = supervisor.start().await?;
         let deployment = supervisor.deployment.clone();
-        if settings.shortcuts.guesses > 0 && pools.iter().any(|pool| pool.kind == Kind::Recurrent) {
-            warn!("`--speculate` is off for this model: its recurrent layers cannot take a wrong guess back");
+        if settings.max_draft_tokens > 0 && pools.iter().any(|pool| pool.kind == Kind::Recurrent) {
+            warn!(
+                "`--speculate` is off for this model: its recurrent layers cannot undo a rejected draft token"
+            );
         }
         let limits = Limits {
             requests: queue_limit,
@@ -106,15 +109,16 @@ impl Launch {
             offloaded: !deployment.offloaded.is_empty(),
             queues_behind_chunks: deployment.device != "cpu",
             outputs: deployment.max_outputs as usize,
-            rounds: rounds(&deployment, &plan),
-            shortcuts: settings.shortcuts,
+            max_decode_steps: max_decode_steps(&deployment, &plan),
+            prefix_caching: settings.prefix_caching,
+            max_draft_tokens: settings.max_draft_tokens,
             rotary: findings.rotary_limit.map(driver::rotary_limit),
         };
         let rules = findings.generation_rules.unwrap_or_default();
         let model_stops = rules.stop_strings.clone();
-        let bans = driver::ModelBans { rules, end_ids: text.end_ids.clone() };
+        let model_bans = Arc::new(ModelBans { rules, end_ids: text.end_ids.clone() });
         // Under `--shards-only` it is never given a request, and only notices a link that breaks.
-        let (driver, driving) = driver::spawn(limits, bans, app.status.clone());
+        let (driver, driving) = driver::spawn(limits, app.status.clone());
         let (options, max_total_tokens) = (app.options.clone(), deployment.max_total_tokens as usize);
         let service = app.service.get_or_init(|| {
             Arc::new(Service {
@@ -124,11 +128,12 @@ impl Launch {
                 compute_type: compute_type(&deployment),
                 dtype: deployment.dtype,
                 shards: deployment.shards,
-                speculates: settings.shortcuts.guesses > 0,
+                speculates: settings.max_draft_tokens > 0,
                 max_input_tokens: options.max_input_tokens.unwrap_or(usize::MAX).min(max_total_tokens - 1),
                 max_total_tokens,
                 model_vocabulary: findings.vocabulary,
                 model_stops,
+                model_bans,
                 grammars: Grammars::new(&text, findings.vocabulary, options.validation_workers),
                 text,
                 driver: driver.clone(),
@@ -170,7 +175,7 @@ impl Launch {
         let (Some((text, sockets)), Some(deployment), Some(plan)) =
             (ready, findings.deployment.take(), findings.plan.take())
         else {
-            return Err(check::failure(&findings.problems));
+            return Err(failure::from_problems(&findings.problems));
         };
         self.sockets = Some(sockets);
         info!("Finished checking in {:.2} s", launched.elapsed().as_secs_f64());
@@ -210,9 +215,16 @@ impl Launch {
     }
 }
 
-/// On a CPU a step's round trip takes about a millisecond from the kernels' own cores. A small model's tokens
-/// share one, and then arrive together: at most some 50 ms apart.
-fn rounds(deployment: &Deployment, plan: &MemoryPlan) -> usize {
+/// Starts exporting traces, if `--otlp-endpoint` is given.
+pub fn start_traces(settings: &Settings) -> Result<Exporter, Failure> {
+    Exporter::start(settings.collector.as_ref()).map_err(|error| {
+        Failure::new(Name::ArgumentValidation, format!("`--otlp-endpoint` cannot be used: {error}"))
+    })
+}
+
+/// How far multi-step decoding may go. On a CPU a step's round trip takes about a millisecond from the kernels'
+/// own cores. A small model's tokens share one, and then arrive together: at most some 50 ms apart.
+fn max_decode_steps(deployment: &Deployment, plan: &MemoryPlan) -> usize {
     const BYTES_A_STEP: u64 = 1_400_000_000;
     let weights: u64 = plan.ranks.iter().map(|rank| rank.weight_bytes).sum();
     // Between hosts the collectives take the time, however small the model.

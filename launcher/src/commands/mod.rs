@@ -1,6 +1,7 @@
-//! The commands that start a model, and the launch that they share.
+//! What each subcommand does once `cli` has parsed it, and the launch that `serve` and `generate` share.
 
 pub mod check;
+pub mod download;
 pub mod generate;
-pub mod launch;
+mod launch;
 pub mod serve;

@@ -1,13 +1,11 @@
 //! `shardline serve`, from opening the ports to the last process's end.
 
+use super::launch::{Launch, start_traces};
 use crate::{
     api::{self, App, AppState, Connections, Protocol, Service},
     cli::Settings,
-    commands::check,
-    commands::launch::Launch,
-    failure::{Failure, Name},
-    heap,
-    observe::traces::Exporter,
+    failure::{self, Failure, Name},
+    heap, ports,
     signals::Signals,
     status::State,
     supervisor::Sockets,
@@ -27,7 +25,7 @@ pub async fn serve(settings: Settings) -> Result<(), Failure> {
     let (launched, mut signals) = (Instant::now(), Signals::listen()?);
     let (listener, address) = open(settings.address, "--port")?;
     let grpc = settings.grpc_address.map(|address| open(address, "--grpc-port")).transpose()?;
-    let exporter = Exporter::start(settings.collector.as_ref())?;
+    let exporter = start_traces(&settings)?;
     let (app, connections) =
         (AppState::new(settings.model_id.clone(), settings.options.clone()), Connections::default());
     let routes = api::guard(api::router(app.clone()), &app, address);
@@ -86,7 +84,7 @@ pub async fn work(settings: Settings) -> Result<(), Failure> {
 }
 
 fn open(address: SocketAddr, flag: &str) -> Result<(TcpListener, SocketAddr), Failure> {
-    let listener = check::bind(address, flag).map_err(|problem| check::failure(&[problem]))?;
+    let listener = ports::bind(address, flag).map_err(|problem| failure::from_problems(&[problem]))?;
     let address =
         listener.local_addr().map_err(|error| Failure::new(Name::WebserverCannotStart, error.to_string()))?;
     Ok((listener, address))

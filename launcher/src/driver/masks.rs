@@ -7,7 +7,7 @@ use crate::{
 use std::time::Duration;
 use tokio::{task::JoinSet, time::Instant};
 
-/// A step waits for its masks for most of the time that the last step took, which costs nothing while its
+/// A step waits for its masks for three quarters of the time that the last step took, which costs nothing while its
 /// forward pass runs, but at least this long. A mask that is later still costs only its own sequence a step.
 const MIN_PATIENCE: Duration = Duration::from_millis(10);
 

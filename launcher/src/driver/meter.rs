@@ -1,8 +1,13 @@
 //! The metrics of steps and tokens.
 
 use crate::{
-    observe::metrics as telemetry,
-    observe::traces,
+    observe::{
+        metrics::{
+            ACCEPTED_DRAFT_TOKENS, BETWEEN_TOKENS, BLOCKS, BLOCKS_IN_USE, CACHED_TOKENS, CHUNKS,
+            DRAFT_TOKENS, FIRST_TOKEN, LATE_MASKS, PREEMPTIONS, TOKENS,
+        },
+        traces,
+    },
     scheduler::{Counts, Kind, Limits, Step},
 };
 use metrics::{counter, gauge, histogram};
@@ -18,7 +23,7 @@ use std::{
 pub struct Times {
     pub arrived: Instant,
     pub queued: Instant,
-    /// With the tokens that were found in the cache then.
+    /// When its first step was sent, and how many tokens the prefix cache had for it then.
     started: OnceLock<(Instant, usize)>,
     accepted_drafts: AtomicU32,
     pub(super) steps: OnceLock<traces::Steps>,
@@ -41,15 +46,15 @@ impl Times {
 
     pub(super) fn note_start(&self, cached_tokens: usize) {
         if self.started.set((Instant::now(), cached_tokens)).is_ok() {
-            counter!(telemetry::CACHED_TOKENS).increment(cached_tokens as u64);
+            counter!(CACHED_TOKENS).increment(cached_tokens as u64);
         }
     }
 
-    pub(super) fn note_drafts(&self, made: usize, right: usize) {
-        if made > 0 {
-            self.accepted_drafts.fetch_add(right as u32, Relaxed);
-            counter!(telemetry::DRAFT_TOKENS).increment(made as u64);
-            counter!(telemetry::ACCEPTED_DRAFT_TOKENS).increment(right as u64);
+    pub(super) fn note_drafts(&self, proposed: usize, accepted: usize) {
+        if proposed > 0 {
+            self.accepted_drafts.fetch_add(accepted as u32, Relaxed);
+            counter!(DRAFT_TOKENS).increment(proposed as u64);
+            counter!(ACCEPTED_DRAFT_TOKENS).increment(accepted as u64);
         }
     }
 
@@ -81,7 +86,7 @@ impl Meter {
         Self { last_answer: Instant::now(), cache_tokens }
     }
 
-    /// Call it once the step's tokens have been delivered. Returns how long the step took.
+    /// Records a step whose tokens have been delivered. Returns how long the step took.
     pub fn answered(&mut self, method: &'static str, sent: Instant, answered: Instant) -> Duration {
         // A step starts when the one before it ends, not when it is sent.
         let started = sent.max(std::mem::replace(&mut self.last_answer, answered));
@@ -97,11 +102,11 @@ impl Meter {
         gauge!("tgi_queue_size").set(counts.waiting as f64);
         gauge!("tgi_batch_current_size").set(counts.running as f64);
         gauge!("tgi_batch_current_max_tokens").set(held_tokens as f64);
-        gauge!(telemetry::BLOCKS).set(counts.blocks as f64);
-        gauge!(telemetry::BLOCKS_IN_USE).set(counts.blocks_in_use as f64);
-        counter!(telemetry::CHUNKS).absolute(counts.chunks);
-        counter!(telemetry::PREEMPTIONS).absolute(counts.preemptions);
-        counter!(telemetry::LATE_MASKS).absolute(counts.late_masks);
+        gauge!(BLOCKS).set(counts.blocks as f64);
+        gauge!(BLOCKS_IN_USE).set(counts.blocks_in_use as f64);
+        counter!(CHUNKS).absolute(counts.chunks);
+        counter!(PREEMPTIONS).absolute(counts.preemptions);
+        counter!(LATE_MASKS).absolute(counts.late_masks);
     }
 }
 
@@ -122,10 +127,10 @@ pub fn lost(step: &Step) {
 }
 
 pub fn token(times: &Times, previous: Option<Instant>) {
-    counter!(telemetry::TOKENS).increment(1);
+    counter!(TOKENS).increment(1);
     match previous {
-        Some(previous) => histogram!(telemetry::BETWEEN_TOKENS).record(previous.elapsed()),
-        None => histogram!(telemetry::FIRST_TOKEN).record(times.arrived.elapsed()),
+        Some(previous) => histogram!(BETWEEN_TOKENS).record(previous.elapsed()),
+        None => histogram!(FIRST_TOKEN).record(times.arrived.elapsed()),
     }
 }
 

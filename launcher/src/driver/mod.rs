@@ -1,7 +1,6 @@
 //! The task that owns the scheduler: it sends the planned steps to the shards, and each sequence's
 //! events to whoever asked for it. It outlives restarts of the shards.
 
-mod bans;
 mod links;
 mod masks;
 mod meter;
@@ -10,11 +9,10 @@ mod wire;
 use crate::{
     grammars::Guide,
     observe::traces::StepSpan,
-    proto::shard::Sampling,
-    scheduler::{Event, Limits, Outcome, Part, Refusal, Request, Scheduler, SequenceId},
+    proto::shard,
+    scheduler::{Event, Limits, Outcome, Part, Refusal, Request, Scheduler, SequenceId, Step},
     status::{Blocks, SharedStatus},
 };
-pub use bans::ModelBans;
 use links::InFlight;
 pub use links::{BrokenLink, Links};
 use masks::Masks;
@@ -27,8 +25,7 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
-    time::Duration,
-    time::Instant,
+    time::{Duration, Instant},
 };
 use tokio::{
     sync::{mpsc, oneshot},
@@ -63,13 +60,23 @@ fn gone() -> Closed {
     Closed("the scheduler has stopped".into())
 }
 
+/// How one sequence samples. The driver passes this on to the shards, and knows none of its parameters.
+pub trait SequenceSampling: Send + Sync {
+    /// The message that goes with each admission of the sequence.
+    fn message(&self, prompt_len: u32) -> shard::Sampling;
+
+    /// The size of that message, counted in tokens that would take as much of a shard's memory.
+    fn size_in_tokens(&self) -> usize;
+}
+
+/// What the driver keeps for one open sequence.
 struct Client {
-    sampling: Sampling,
-    /// Under a grammar, unless it is away working out the next mask.
+    sampling: Box<dyn SequenceSampling>,
+    /// Present under a grammar, unless it is away working out the next mask.
     guide: Option<Guide>,
     times: Arc<Times>,
     last_token: Option<Instant>,
-    /// Bounded by the sequence's length, so a client that stops reading stalls nobody.
+    /// The queue is bounded by the sequence's length, so a client that stops reading stalls nobody.
     events: mpsc::UnboundedSender<Result<Event, Closed>>,
 }
 
@@ -100,16 +107,17 @@ impl Drop for Events {
 }
 
 impl Handle {
-    /// A `guide` goes with the request's `mask`.
+    /// Queues a sequence. A `guide` goes with the request's `mask`.
     pub async fn submit(
         &self,
         request: Request,
-        sampling: Sampling,
+        sampling: Box<dyn SequenceSampling>,
         guide: Option<Guide>,
         times: Arc<Times>,
     ) -> Result<Events, Rejection> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let ((sender, events), (verdict, answer)) = (mpsc::unbounded_channel(), oneshot::channel());
+        let (sender, events) = mpsc::unbounded_channel();
+        let (verdict, answer) = oneshot::channel();
         // Made first, so that a caller who leaves while waiting for the verdict cancels too.
         let events = Events { id: NEXT_ID.fetch_add(1, Relaxed), events, driver: self.clone() };
         self.send(Command::Submit {
@@ -118,7 +126,8 @@ impl Handle {
             client: Box::new(Client { sampling, guide, times, last_token: None, events: sender }),
             verdict,
         });
-        answer.await.unwrap_or_else(|_| Err(Rejection::Closed(gone()))).map(|()| events)
+        answer.await.map_err(|_| Rejection::Closed(gone()))??;
+        Ok(events)
     }
 
     /// Starts sending steps to these shards. The result says when a link to them breaks.
@@ -128,7 +137,7 @@ impl Handle {
         broken
     }
 
-    /// The shards are dead. Returns whether any request got further while they lived.
+    /// The shards are dead. Returns whether any request made progress while they lived.
     pub async fn detach(&self) -> bool {
         let (sender, progressed) = oneshot::channel();
         self.send(Command::Detach(sender));
@@ -146,10 +155,11 @@ impl Handle {
     }
 }
 
-/// Short beside a step that reads offloaded weights, and long enough for a burst of requests to arrive.
+/// How long a request that finds offloaded shards idle waits for others to batch with.
+/// It is short beside a step that reads offloaded weights, and long enough for a burst of requests to arrive.
 const GATHERING: Duration = Duration::from_millis(100);
 
-pub fn spawn(limits: Limits, bans: ModelBans, status: SharedStatus) -> (Handle, JoinHandle<()>) {
+pub fn spawn(limits: Limits, status: SharedStatus) -> (Handle, JoinHandle<()>) {
     let (sender, commands) = mpsc::unbounded_channel();
     let driver = Driver {
         meter: Meter::new(&limits),
@@ -157,7 +167,6 @@ pub fn spawn(limits: Limits, bans: ModelBans, status: SharedStatus) -> (Handle, 
         gathers: limits.offloaded,
         gathering: None,
         scheduler: Scheduler::new(limits),
-        bans,
         clients: HashMap::new(),
         links: None,
         on_broken: None,
@@ -170,7 +179,6 @@ pub fn spawn(limits: Limits, bans: ModelBans, status: SharedStatus) -> (Handle, 
 
 struct Driver {
     scheduler: Scheduler,
-    bans: ModelBans,
     clients: HashMap<SequenceId, Box<Client>>,
     links: Option<Links>,
     /// Present while the links work.
@@ -205,7 +213,7 @@ impl Driver {
                 },
                 Some(answer) = async { Some(links?.answered().await) } => match answer {
                     Ok((flight, outcomes)) => self.record(flight, outcomes),
-                    Err(broken) => _ = self.on_broken.take().map(|supervisor| supervisor.send(broken)),
+                    Err(broken) => self.report_broken(broken),
                 },
             }
             // Whatever has arrived together is planned together, and no cancellation misses a step.
@@ -221,20 +229,7 @@ impl Driver {
     fn obey(&mut self, command: Command) {
         match command {
             Command::Submit { id, request, client, verdict } => {
-                let accepted = match &self.closed {
-                    Some(closed) => Err(Rejection::Closed(closed.clone())),
-                    None => {
-                        let settings_size = wire::settings_size(&client.sampling, &self.bans);
-                        self.scheduler.submit(id, request, settings_size).map_err(Rejection::Refused)
-                    }
-                };
-                if accepted.is_ok() {
-                    if self.gathers && self.clients.is_empty() {
-                        self.gathering = Some(Box::pin(sleep(GATHERING)));
-                    }
-                    self.clients.insert(id, client);
-                }
-                let _ = verdict.send(accepted);
+                let _ = verdict.send(self.submit(id, request, client));
             }
             Command::Cancel(id) => {
                 if self.clients.remove(&id).is_some() {
@@ -242,61 +237,100 @@ impl Driver {
                 }
             }
             Command::Attach(links, on_broken) => {
-                (self.links, self.on_broken) = (Some(links), Some(on_broken))
+                self.links = Some(links);
+                self.on_broken = Some(on_broken);
             }
             Command::Detach(answer) => {
-                self.on_broken = None;
-                let lost = self.links.take().map_or_else(Vec::new, Links::into_lost_steps);
-                for flight in &lost {
-                    meter::lost(&flight.step);
-                    self.trace(flight, false);
-                }
-                let failed = self.scheduler.restart(lost.into_iter().map(|flight| flight.step).collect());
-                self.deliver(failed);
+                self.detach();
                 let _ = answer.send(std::mem::take(&mut self.progressed));
             }
-            Command::Close(reason) => {
-                let closed = self.closed.get_or_insert(Closed(reason));
-                for (id, client) in self.clients.drain() {
-                    self.scheduler.cancel(id);
-                    let _ = client.events.send(Err(closed.clone()));
-                }
-            }
+            Command::Close(reason) => self.close(reason),
         }
     }
 
+    fn submit(&mut self, id: SequenceId, request: Request, client: Box<Client>) -> Result<(), Rejection> {
+        if let Some(closed) = &self.closed {
+            return Err(Rejection::Closed(closed.clone()));
+        }
+        self.scheduler.submit(id, request, client.sampling.size_in_tokens()).map_err(Rejection::Refused)?;
+        if self.gathers && self.clients.is_empty() {
+            self.gathering = Some(Box::pin(sleep(GATHERING)));
+        }
+        self.clients.insert(id, client);
+        Ok(())
+    }
+
+    /// Tells the supervisor, and sends no more steps until it has attached new shards.
+    fn report_broken(&mut self, broken: BrokenLink) {
+        if let Some(supervisor) = self.on_broken.take() {
+            let _ = supervisor.send(broken);
+        }
+    }
+
+    /// Gives up the steps in flight. Their sequences are computed again on the next shards.
+    fn detach(&mut self) {
+        self.on_broken = None;
+        let lost = self.links.take().map_or_else(Vec::new, Links::into_lost_steps);
+        for flight in &lost {
+            meter::lost(&flight.step);
+            self.trace(flight, false);
+        }
+        let failed = self.scheduler.restart(lost.into_iter().map(|flight| flight.step).collect());
+        self.deliver(failed);
+    }
+
+    fn close(&mut self, reason: String) {
+        let closed = self.closed.get_or_insert(Closed(reason));
+        for (id, client) in self.clients.drain() {
+            self.scheduler.cancel(id);
+            let _ = client.events.send(Err(closed.clone()));
+        }
+    }
+
+    /// Sends every step that the scheduler can plan now.
     fn send_steps(&mut self) {
-        let may_send = self.on_broken.is_some() && self.gathering.is_none();
-        let Some(links) = self.links.as_mut().filter(|_| may_send) else { return };
+        if self.on_broken.is_none() || self.gathering.is_some() {
+            return;
+        }
         let mut began = Instant::now();
         while let Some(step) = self.scheduler.plan() {
-            for admitted in step.entries.iter().filter(|entry| entry.admission.is_some()) {
-                self.clients[&admitted.sequence].times.note_start(admitted.positions.start);
-            }
-            meter::planned(&step, std::mem::replace(&mut began, Instant::now()));
-            let entries = step
-                .entries
-                .iter()
-                .map(|entry| wire::entry(entry, &self.clients[&entry.sequence].sampling, &self.bans));
-            let entries = entries.collect();
-            let timed =
-                step.entries.iter().any(|entry| self.clients[&entry.sequence].times.steps.get().is_some());
-            links.send(step, entries, timed);
+            meter::planned(&step, began);
+            began = Instant::now();
+            self.send_step(step);
         }
+    }
+
+    fn send_step(&mut self, step: Step) {
+        let mut entries = Vec::with_capacity(step.entries.len());
+        let mut is_traced = false;
+        for entry in &step.entries {
+            let client = &self.clients[&entry.sequence];
+            if entry.admission.is_some() {
+                client.times.note_start(entry.positions.start);
+            }
+            is_traced |= client.times.steps.get().is_some();
+            entries.push(wire::entry(entry, client.sampling.as_ref()));
+        }
+        self.links.as_mut().expect("`on_broken` comes with links").send(step, entries, is_traced);
     }
 
     /// Sends the masks that a step waits for, once all are there or patience has run out. Returns whether
     /// it sent them.
     fn send_masks(&mut self) -> bool {
-        let links =
-            self.links.as_mut().filter(|_| self.on_broken.is_some() && self.scheduler.masks_are_due());
-        if links.is_some() && !self.scheduler.has_all_masks() && self.masks.keep_waiting() {
+        let are_due = self.on_broken.is_some() && self.scheduler.masks_are_due();
+        let Some(links) = self.links.as_mut().filter(|_| are_due) else {
+            self.masks.stop_waiting();
+            return false;
+        };
+        if !self.scheduler.has_all_masks() && self.masks.keep_waiting() {
             return false;
         }
         self.masks.stop_waiting();
-        links.map(|links| links.send_masks(|step| self.scheduler.settle_masks(step))).is_some()
+        links.send_masks(|step| self.scheduler.settle_masks(step));
+        true
     }
 
+    /// Adds the step to the trace of each of its sequences that has one.
     fn trace(&self, InFlight { step, sent, timings, .. }: &InFlight, was_answered: bool) {
         for entry in &step.entries {
             if let Some(steps) = self.clients.get(&entry.sequence).and_then(|client| client.times.steps.get())
@@ -305,7 +339,7 @@ impl Driver {
                     method: meter::method(step),
                     number: step.number,
                     sequences: step.entries.len(),
-                    tokens: entry.positions.len() + entry.guesses.len() + entry.further,
+                    tokens: entry.positions.len() + entry.lookahead.len(),
                     is_decoding: entry.part == Part::Decode,
                     sent: *sent,
                     timings: was_answered.then_some(timings),
@@ -314,13 +348,18 @@ impl Driver {
         }
     }
 
+    /// Gives the scheduler a step's outcomes, and the clients their tokens.
     fn record(&mut self, flight: InFlight, outcomes: Vec<Outcome>) {
         self.trace(&flight, true);
         let InFlight { step, sent, .. } = flight;
-        let (method, answered) = (meter::method(&step), Instant::now());
+        let method = meter::method(&step);
+        let answered = Instant::now();
         for (entry, outcome) in step.entries.iter().zip(&outcomes) {
-            if let Some((client, produced)) = self.clients.get(&entry.sequence).zip(outcome.as_ref().ok()) {
-                client.times.note_drafts(entry.guesses.len(), produced.sampled.len().saturating_sub(1));
+            if let Some(client) = self.clients.get(&entry.sequence)
+                && let Ok(produced) = outcome
+            {
+                let accepted = produced.sampled.len().saturating_sub(1);
+                client.times.note_drafts(entry.lookahead.draft_len(), accepted);
             }
         }
         let events = self.scheduler.record(step, outcomes);
@@ -328,6 +367,7 @@ impl Driver {
         self.masks.last_step_took = self.meter.answered(method, sent, answered);
     }
 
+    /// Gives the scheduler a mask that a grammar has worked out.
     fn allow(&mut self, (id, guide, mask): masks::Done) {
         let Some(client) = self.clients.get_mut(&id) else { return };
         match mask {
@@ -363,6 +403,7 @@ impl Driver {
         }
     }
 
+    /// Updates the metrics and `/status`.
     fn publish(&self) {
         let counts = self.scheduler.counts();
         self.meter.publish(&counts);

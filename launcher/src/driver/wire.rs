@@ -1,20 +1,20 @@
 //! Between the scheduler's types and the shard protocol's.
 
-use super::ModelBans;
+use super::SequenceSampling;
 use crate::{
     proto::{control, shard},
-    scheduler::{Entry, Kind, Outcome, PoolSpec, Produced, RotaryLimit, Step, Token},
+    scheduler::{Entry, Kind, Lookahead, Outcome, PoolSpec, Produced, RotaryLimit, Step, Token},
 };
 
-pub fn entry(entry: &Entry, sampling: &shard::Sampling, bans: &ModelBans) -> shard::Entry {
+pub fn entry(entry: &Entry, sampling: &dyn SequenceSampling) -> shard::Entry {
     let admission = entry.admission.as_ref().map(|admission| shard::Admission {
         tokens: admission.tokens.clone(),
-        sampling: Some(bans.added_to(sampling, admission.prompt_len as u32)),
+        sampling: Some(sampling.message(admission.prompt_len as u32)),
         score_from: admission.scored.start as u32,
         score_until: admission.scored.end as u32,
         rotary_length: admission.rotary_length as u32,
     });
-    shard::Entry {
+    let mut message = shard::Entry {
         allowed: entry.mask.as_deref().unwrap_or_default().into(),
         mask_follows: entry.mask_follows,
         slot: entry.slot,
@@ -23,11 +23,16 @@ pub fn entry(entry: &Entry, sampling: &shard::Sampling, bans: &ModelBans) -> sha
         start: entry.positions.start as u32,
         count: entry.positions.len() as u32,
         sample: entry.sample,
-        guesses: entry.guesses.clone(),
-        further: entry.further as u32,
         restore_state: entry.restore,
         save_state: entry.save,
+        ..Default::default()
+    };
+    match &entry.lookahead {
+        Lookahead::None => {}
+        Lookahead::Draft(tokens) => message.guesses.clone_from(tokens),
+        Lookahead::MultiStep(extra_steps) => message.further = *extra_steps as u32,
     }
+    message
 }
 
 /// The masks that follow a step, once the scheduler has settled them.
@@ -35,13 +40,6 @@ pub fn masks(step: &Step) -> shard::Masks {
     let sampling = step.entries.iter().filter(|entry| entry.mask_follows && entry.sample);
     let allowed = sampling.map(|entry| (entry.slot, entry.mask.as_deref().unwrap_or_default().into()));
     shard::Masks { allowed: allowed.collect() }
-}
-
-/// What the settings add to an admission, counted in tokens that would take as much of a shard's memory.
-pub fn settings_size(sampling: &shard::Sampling, bans: &ModelBans) -> usize {
-    const TOKENS_PER_ITEM: usize = 8;
-    TOKENS_PER_ITEM * (sampling.logit_bias.len() + bans.rules.bad_words_ids.len())
-        + bans.rules.suppress_tokens.len()
 }
 
 pub fn outcome(outcome: shard::Outcome) -> Outcome {
@@ -66,7 +64,7 @@ pub fn rotary_limit(limit: control::RotaryLimit) -> RotaryLimit {
     if limit.recomputes { RotaryLimit::Longrope(tokens) } else { RotaryLimit::Dynamic(tokens) }
 }
 
-/// Each pool is as large as the rank with the least room allows.
+/// Each pool is as large as the smallest that any rank can hold.
 pub fn pools(ranks: &[shard::InfoResponse]) -> Vec<PoolSpec> {
     let pool = |(index, cache): (usize, &shard::CacheGroup)| PoolSpec {
         kind: match cache.kind() {

@@ -201,21 +201,21 @@ impl Parent {
 
 /// Gives the socket for orders, and the process group.
 fn spawn() -> io::Result<(UnixStream, Pid)> {
-    let (ours, theirs) = socket_pair()?;
+    let (local, remote) = socket_pair()?;
     // Unlike its path, this is the same program even after an upgrade has replaced the file.
     let mut command = Command::new("/proc/self/exe");
     command.arg0("shardline").arg(PARENT_ARGUMENT).process_group(0);
     // It needs no secret, and a panic's message could quote a user's text.
     command.env_clear().envs(std::env::vars_os().filter(|(name, _)| name == "LD_LIBRARY_PATH"));
-    let spawned = command.stdin(theirs).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-    Ok((ours, Pid::from_child(&spawned)))
+    let spawned = command.stdin(remote).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+    Ok((local, Pid::from_child(&spawned)))
 }
 
 /// Our end, and the other process's.
 pub fn socket_pair() -> io::Result<(UnixStream, OwnedFd)> {
-    let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-    ours.set_nonblocking(true)?;
-    Ok((UnixStream::from_std(ours)?, theirs.into()))
+    let (local, remote) = std::os::unix::net::UnixStream::pair()?;
+    local.set_nonblocking(true)?;
+    Ok((UnixStream::from_std(local)?, remote.into()))
 }
 
 /// The launcher is a subreaper, so the children of a dead parent are its own.

@@ -67,20 +67,20 @@ unsafe impl GlobalAlloc for Metered {
 #[inline]
 fn charge(size: usize) {
     #[cfg(test)]
-    tests::ALLOCATED.set(tests::ALLOCATED.get() + size);
+    crate::heap::tally::add(size);
     let headroom = HEADROOM.load(Relaxed);
     if headroom != UNMETERED {
         let size = size.saturating_add(CHUNK_OVERHEAD);
         if size <= headroom && stack_address() >= STACK_FLOOR.load(Relaxed) {
             HEADROOM.store(headroom - size, Relaxed);
         } else {
-            make_room(size);
+            renew_headroom(size);
         }
     }
 }
 
 #[cold]
-fn make_room(size: usize) {
+fn renew_headroom(size: usize) {
     let needed = footprint().saturating_add(size).saturating_add(MARGIN);
     // With hardly any headroom, every allocation would cost a reading.
     if needed.saturating_add(MARGIN / 4) > GRANTED.load(Relaxed) {
@@ -171,20 +171,4 @@ pub fn timed<T>(work: impl FnOnce() -> T) -> T {
     let outcome = work();
     set_period(0);
     outcome
-}
-
-#[cfg(test)]
-pub mod tests {
-    use std::cell::Cell;
-
-    thread_local! {
-        pub(super) static ALLOCATED: Cell<usize> = const { Cell::new(0) };
-    }
-
-    /// The bytes that the work allocates in all. Unlike its time, that is the same on every run.
-    pub fn allocated_by(work: impl FnOnce()) -> usize {
-        let before = ALLOCATED.get();
-        work();
-        ALLOCATED.get() - before
-    }
 }

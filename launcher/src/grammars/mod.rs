@@ -29,8 +29,6 @@ use turns::Queues;
 
 /// The argument that makes our binary the grammar parent.
 pub const PARENT_ARGUMENT: &str = "grammar-parent";
-/// Compiling a grammar recurses as deeply as its references go. Pages that are never touched cost nothing.
-pub const STACK_BYTES: usize = 64 << 20;
 /// A process that is at work reports with every tick, so one that says nothing for this long is frozen.
 const SILENCE: Duration = Duration::from_secs(15);
 

@@ -4,13 +4,12 @@
 //! the order is to fork that process, and without one to kill it.
 
 use super::{
-    STACK_BYTES,
     child::{self, Shared, State},
     meter,
     wire::{self, HEADER_BYTES, Header, Kind, Question, Setup, Started},
 };
 use crate::text::{
-    grammar::Compiler,
+    grammar::{Compiler, STACK_BYTES},
     schema::Source,
     specification::{AnswerFormat, Specification, Width},
 };
@@ -69,7 +68,7 @@ fn configure() {
     let _ = process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
     // SAFETY: the name ends with a zero. It would otherwise be `exe`.
     unsafe { libc::prctl(libc::PR_SET_NAME, c"grammars".as_ptr()) };
-    // The heap grows in steps that the meter's margin covers, and large blocks go back to the system at once.
+    // The heap grows in steps that the meter's margin covers, and large allocations go back to the system at once.
     #[cfg(target_env = "gnu")]
     for (parameter, bytes) in [(libc::M_TOP_PAD, 32 << 10), (libc::M_MMAP_THRESHOLD, 128 << 10)] {
         // SAFETY: it has no precondition.

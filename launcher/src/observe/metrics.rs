@@ -41,8 +41,8 @@ pub fn start() -> PrometheusHandle {
         (RESTARTS, "Restarts of the shards"),
         (TOKENS, "Tokens generated, counted as they come"),
         (CACHED_TOKENS, "Prompt tokens that were found in the prefix cache"),
-        (DRAFT_TOKENS, "Tokens guessed under --speculate"),
-        (ACCEPTED_DRAFT_TOKENS, "Guessed tokens that proved right"),
+        (DRAFT_TOKENS, "Draft tokens proposed for speculative decoding"),
+        (ACCEPTED_DRAFT_TOKENS, "Draft tokens that were accepted"),
         (DROPPED_LOG_LINES, "Log lines that stderr did not take"),
         (DROPPED_SPANS, "Spans that did not reach the collector"),
     ];

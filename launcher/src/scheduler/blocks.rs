@@ -1,4 +1,4 @@
-//! Which blocks each sequence holds, in every pool.
+//! The block tables of paged attention: which blocks of the KV cache each sequence holds, in every pool.
 
 use super::{
     pool::{BlockId, Kind, Pool, PoolSpec},
@@ -14,7 +14,7 @@ pub struct Table {
 
 #[derive(Default)]
 pub struct Holding {
-    /// One for each pool.
+    /// A block table for each pool.
     pub tables: Vec<Table>,
     /// Blocks of the recurrent pool that a step is to copy the sequence's state from or to.
     pub snapshots: Vec<BlockId>,
@@ -30,7 +30,7 @@ impl Pools {
         Self { pools: specs.iter().copied().map(Pool::new).collect(), step_tokens }
     }
 
-    /// The tokens in a block, unless there is no room for a snapshot beside a sequence's own state.
+    /// The tokens in a block, unless no snapshot fits beside a sequence's own state.
     pub fn shareable_block_tokens(&self) -> Option<usize> {
         let cramped = self.specs().any(|spec| spec.kind == Kind::Recurrent && spec.blocks < 2);
         self.specs().map(|spec| spec.block_tokens).next().filter(|_| !cramped)
@@ -48,7 +48,7 @@ impl Pools {
         self.specs().all(|spec| spec.blocks_for(tokens).min(spec.max_held(self.step_tokens)) <= spec.blocks)
     }
 
-    /// The most leading keys that a sequence can start after.
+    /// The longest run of leading keys that a sequence can start after.
     pub fn cached<'a>(&self, keys: &'a [Key]) -> &'a [Key] {
         let mut skipped = self.seen(keys);
         let missing =
@@ -90,11 +90,11 @@ impl Pools {
         }
     }
 
-    pub fn has_room(&self, needs: &[usize], reserved: &[usize]) -> bool {
+    pub fn can_supply(&self, needs: &[usize], reserved: &[usize]) -> bool {
         (0..self.pools.len()).all(|index| needs[index] + reserved[index] <= self.pools[index].available())
     }
 
-    /// Whether there would be room if only these sequences ran. Each comes with its prompt's length.
+    /// Whether these needs could be met if only these sequences ran. Each comes with its prompt's length.
     pub fn would_fit_beside<'a>(
         &self,
         others: impl Iterator<Item = (&'a Holding, usize)>,
@@ -110,7 +110,7 @@ impl Pools {
         self.specs().zip(taken).all(|(spec, taken)| taken <= spec.blocks)
     }
 
-    /// Starts after the `cached` blocks, with room for `tokens`; under a window, for one step's.
+    /// Makes tables that start with the `cached` blocks and hold `tokens`; under a window, only one step's.
     pub fn admit(&mut self, cached: &[Key], tokens: usize) -> Holding {
         let mut holding = Holding::default();
         for pool in &mut self.pools {
@@ -170,7 +170,7 @@ impl Pools {
         }
     }
 
-    /// From the end, so that a prefix outlasts what follows it.
+    /// Gives blocks back from the end, so that a prefix outlasts what follows it.
     pub fn release(&mut self, holding: Holding) {
         for (pool, table) in self.pools.iter_mut().zip(holding.tables) {
             table.blocks[table.first_held..].iter().rev().for_each(|&id| pool.give_back(id));

@@ -1,11 +1,21 @@
-//! Decides who runs in each step, with how many tokens and in which blocks.
+//! Continuous batching: decides which sequences run in each step, with how many tokens and in which KV cache blocks.
 //!
-//! A synchronous state machine with no I/O and no clock. It owns every sequence's state, so whatever the
-//! shards hold can be thrown away and computed again.
+//! The scheduler is a synchronous state machine with no I/O and no clock. It owns every sequence's state, so whatever
+//! the shards hold can be thrown away and computed again. [`Scheduler::plan`] is the place to start reading.
+//!
+//! | File | Does |
+//! |---|---|
+//! | `shares.rs` | Chunked prefill, and admission |
+//! | `blocks.rs`, `pool.rs` | The block tables of paged attention |
+//! | `prefix.rs`, `snapshots.rs` | Prefix caching |
+//! | `lookahead.rs`, `ngram.rs` | Speculative decoding and multi-step decoding |
+//! | `overlap.rs` | When two steps may be in flight |
 
 mod blocks;
+mod lookahead;
 mod masks;
 mod ngram;
+mod overlap;
 mod pool;
 mod prefix;
 mod queue;
@@ -18,28 +28,26 @@ mod step;
 mod tests;
 
 use blocks::Pools;
+pub use lookahead::Lookahead;
 pub use pool::{Kind, PoolSpec};
 pub use prefix::Salt;
 use queue::Queue;
 pub use rotary::RotaryLimit;
 use sequence::{Running, Sequence};
-use shares::Dealer;
+use shares::{Dealer, Shares};
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
     ops::Range,
 };
 pub use step::*;
 
-/// With a second step waiting on the shards, they never idle through a round trip.
-const MAX_IN_FLIGHT: u64 = 2;
-/// More sequences make each round longer, so a step has fewer.
-const MAX_TOKENS_OF_ROUNDS: usize = 32;
-
 #[derive(Clone, Debug)]
 pub struct Limits {
-    /// Waiting and running together.
+    /// The maximum number of sequences, waiting and running together.
     pub requests: usize,
+    /// The maximum number of running sequences.
     pub sequences: usize,
+    /// The token budget of one step.
     pub step_tokens: usize,
     pub pools: Vec<PoolSpec>,
     /// A step costs a read of the offloaded weights however few its tokens, so steps should be few and full.
@@ -47,20 +55,14 @@ pub struct Limits {
     /// Whether a step may be queued behind a chunk of a prompt. A GPU would otherwise idle while its host
     /// prepares the step. On a CPU it would gain next to nothing, and a new request would wait for both.
     pub queues_behind_chunks: bool,
-    /// The most tokens that one step samples and guesses together.
+    /// The rows of logits in one step: one for each sequence, and one for each draft token.
     pub outputs: usize,
-    /// The most tokens that a decode step samples for a sequence, one after another.
-    pub rounds: usize,
-    pub shortcuts: Shortcuts,
-    pub rotary: Option<RotaryLimit>,
-}
-
-/// Ways to save work that change no answer.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Shortcuts {
+    /// The maximum number of forward passes in one step. 1 turns multi-step decoding off.
+    pub max_decode_steps: usize,
+    /// The maximum for one sequence in one step. 0 turns speculative decoding off.
+    pub max_draft_tokens: usize,
     pub prefix_caching: bool,
-    /// The most for one sequence in one step.
-    pub guesses: usize,
+    pub rotary: Option<RotaryLimit>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -81,9 +83,9 @@ pub struct Scheduler {
     /// The slots that have been freed since the last step was planned.
     freed_slots: Vec<u32>,
     waiting: Queue,
-    /// Oldest first.
+    /// The running sequences, oldest first.
     running: BTreeMap<SequenceId, Running>,
-    /// Ended, but named by a step in flight.
+    /// The sequences that have ended, but that a step in flight still names.
     retired: Vec<Running>,
     /// Present until the masks that follow the latest step are settled: the sequences that still lack theirs.
     awaited_masks: Option<HashSet<SequenceId>>,
@@ -122,16 +124,16 @@ impl Scheduler {
         if self.waiting.len() + self.running.len() >= self.limits.requests {
             return Err(Refusal::Overloaded);
         }
-        let Shortcuts { prefix_caching, guesses } = self.limits.shortcuts;
-        let block_tokens = self.pools.shareable_block_tokens().filter(|_| prefix_caching);
-        // A recurrent state cannot take a wrong guess back.
-        let guesses = guesses > 0 && !self.pools.has_states();
-        let sequence = Sequence::new(id, request, settings_size, block_tokens, guesses, self.limits.rotary);
+        let block_tokens = self.pools.shareable_block_tokens().filter(|_| self.limits.prefix_caching);
+        // A recurrent state cannot undo a rejected draft token.
+        let speculates = self.limits.max_draft_tokens > 0 && !self.pools.has_states();
+        let sequence =
+            Sequence::new(id, request, settings_size, block_tokens, speculates, self.limits.rotary);
         self.waiting.push(sequence, &self.pools);
         Ok(())
     }
 
-    /// No later step names the sequence, and no later event is for it.
+    /// Drops a sequence. No later step names it, and no later event is for it.
     pub fn cancel(&mut self, id: SequenceId) {
         self.waiting.remove(id);
         self.retire(id);
@@ -139,46 +141,24 @@ impl Scheduler {
 
     /// The next step, unless there is nothing to do until one in flight has been recorded.
     pub fn plan(&mut self) -> Option<Step> {
-        if self.in_flight() > 0 && !self.may_overlap() {
+        if !self.may_plan() {
             return None;
         }
-        while !self.grow_running() {
-            // A step in flight may free blocks, and its tokens must be known before anyone is set back.
+        while !self.continue_running() {
+            // A step in flight may free blocks, and its tokens must be known before anyone is preempted.
             if self.in_flight() > 0 {
                 return None;
             }
             self.preempt_youngest();
         }
-        let suspect = self.running_suspect();
-        let shares = Dealer::new(self).deal(suspect);
+        let shares = self.admit_and_share_tokens();
         if shares.is_empty() {
             return None;
         }
-
-        self.planned_steps += 1;
-        let planned: usize = shares.values().sum();
-        let mut spare = (self.limits.step_tokens - planned).min(self.limits.outputs - shares.len());
-        let (mut entries, rounds) = (Vec::new(), self.rounds());
-        for (id, share) in shares {
-            let running = self.running.get_mut(&id).expect("only a running sequence has a share");
-            let positions = running.next_positions(share);
-            let max_lookahead = running.max_computed - positions.end;
-            let mut guesses = running.guess(spare.min(self.limits.shortcuts.guesses).min(max_lookahead));
-            let mut further = (rounds - 1).min(running.tokens_left().saturating_sub(1)).min(max_lookahead);
-            if !self.pools.grow(&mut running.holding, positions.end + guesses.len() + further) {
-                (guesses, further) = (Vec::new(), 0);
-            }
-            spare -= guesses.len();
-            entries.push(running.plan(positions, guesses, further, self.planned_steps, &mut self.pools));
-        }
-        for entry in entries.iter().filter(|entry| entry.mask_follows) {
-            self.awaited_masks.get_or_insert_default().insert(entry.sequence);
-        }
-        self.chunks += entries.iter().filter(|entry| entry.part == Part::Chunk).count() as u64;
-        Some(Step { number: self.planned_steps, entries, freed_slots: std::mem::take(&mut self.freed_slots) })
+        Some(self.build_step(shares))
     }
 
-    /// Takes the oldest step in flight, with one outcome for each of its entries.
+    /// Records the oldest step in flight, with one outcome for each of its entries.
     pub fn record(&mut self, step: Step, outcomes: Vec<Outcome>) -> Vec<(SequenceId, Event)> {
         assert_eq!((step.number, step.entries.len()), (self.recorded_steps + 1, outcomes.len()));
         self.recorded_steps = step.number;
@@ -218,16 +198,16 @@ impl Scheduler {
         let interrupted = std::mem::take(&mut self.running).into_values();
         let interrupted: Vec<_> = interrupted.map(|running| self.release(running)).collect();
         self.pools = Pools::new(&self.limits.pools, self.limits.step_tokens);
-        (self.planned_steps, self.recorded_steps) = (0, 0);
+        self.planned_steps = 0;
+        self.recorded_steps = 0;
         self.awaited_masks = None;
         self.freed_slots.clear();
 
         let mut events = Vec::new();
         for mut sequence in interrupted {
-            if lost_positions
-                .remove(&sequence.id)
-                .is_some_and(|positions| sequence.blame(positions, ran_alone))
-            {
+            let positions = lost_positions.remove(&sequence.id);
+            let is_the_cause = positions.is_some_and(|positions| sequence.blame(positions, ran_alone));
+            if is_the_cause {
                 let cause = "a shard crashed twice on this request while it ran alone";
                 events.push((sequence.id, Event::Failed(cause.into())));
             } else {
@@ -249,43 +229,21 @@ impl Scheduler {
         }
     }
 
-    /// Whether a step may be planned while another is in flight.
-    fn may_overlap(&self) -> bool {
-        // A step that is planned early misses whoever arrives meanwhile.
-        let max_in_flight = if self.limits.offloaded { 1 } else { MAX_IN_FLIGHT };
-        self.in_flight() < max_in_flight
-            // Until its masks are settled, nobody knows which tokens the step in flight will sample.
-            && self.awaited_masks.is_none()
-            && self.rounds() == 1
-            && !self.running.values().any(|running| running.awaits_its_step(&self.limits, &self.pools))
-            // A crash is only a suspect's own if no other step is in flight.
-            && !self.waiting.oldest().is_some_and(|oldest| oldest.sequence.is_quarantined())
-    }
-
-    fn running_suspect(&self) -> Option<SequenceId> {
-        self.running.iter().find(|(_, running)| running.sequence.is_quarantined()).map(|(&id, _)| id)
-    }
-
-    /// Above 1 only while all just decode, and nobody waits for the step's end.
-    fn rounds(&self) -> usize {
-        let plain = self.running.values().all(Running::only_decodes) && !self.pools.has_states();
-        if !plain || self.running.is_empty() || !self.waiting.is_empty() {
-            return 1;
-        }
-        (MAX_TOKENS_OF_ROUNDS.min(self.limits.step_tokens) / self.running.len()).clamp(1, self.limits.rounds)
-    }
-
-    /// Gives each sequence that may run the blocks for the largest share that it could get.
-    fn grow_running(&mut self) -> bool {
+    /// The first stage of a plan: gives each running sequence the blocks for the largest share that it could get.
+    /// Returns whether there were enough.
+    fn continue_running(&mut self) -> bool {
         let suspect = self.running_suspect();
-        let mut may_run =
-            self.running.iter_mut().filter(|(id, _)| suspect.is_none_or(|suspect| suspect == **id));
-        may_run.all(|(_, running)| {
+        for (&id, running) in &mut self.running {
+            let may_run = suspect.is_none_or(|suspect| suspect == id);
             let end = running.next_positions(self.limits.step_tokens).end;
-            self.pools.grow(&mut running.holding, end)
-        })
+            if may_run && !self.pools.grow(&mut running.holding, end) {
+                return false;
+            }
+        }
+        true
     }
 
+    /// The second stage: frees the blocks of the youngest sequence, which is computed again when its turn comes.
     fn preempt_youngest(&mut self) {
         let (_, youngest) = self.running.pop_last().expect("only a running sequence can lack blocks");
         let sequence = self.release(youngest);
@@ -293,8 +251,40 @@ impl Scheduler {
         self.preemptions += 1;
     }
 
+    /// The third stage: divides the step's token budget, and admits the waiting sequences that get a share.
+    fn admit_and_share_tokens(&mut self) -> Shares {
+        let suspect = self.running_suspect();
+        Dealer::new(self).deal(suspect)
+    }
+
+    /// Makes an entry of each share, with whatever lookahead still fits.
+    fn build_step(&mut self, shares: Shares) -> Step {
+        self.planned_steps += 1;
+        let mut lookaheads = lookahead::Planner::new(self, &shares);
+        let mut entries = Vec::new();
+        for (id, share) in shares {
+            let running = self.running.get_mut(&id).expect("only a running sequence has a share");
+            let positions = running.next_positions(share);
+            let lookahead = lookaheads.reserve(running, positions.end, &mut self.pools);
+            let entry = running.plan(positions, lookahead, self.planned_steps, &mut self.pools);
+            if entry.mask_follows {
+                self.awaited_masks.get_or_insert_default().insert(id);
+            }
+            if entry.part == Part::Chunk {
+                self.chunks += 1;
+            }
+            entries.push(entry);
+        }
+        Step { number: self.planned_steps, entries, freed_slots: std::mem::take(&mut self.freed_slots) }
+    }
+
+    /// The running sequence that must run alone, because the shards have crashed on it.
+    fn running_suspect(&self) -> Option<SequenceId> {
+        self.running.iter().find(|(_, running)| running.sequence.is_quarantined()).map(|(&id, _)| id)
+    }
+
     /// The sequence starts over with other rotary frequencies. No step in flight names it, since it could
-    /// not be planned any further.
+    /// not be planned past its limit.
     fn recompute(&mut self, id: SequenceId) {
         let outgrown = self.running.remove(&id).expect("it is running");
         let mut sequence = self.release(outgrown);

@@ -1,7 +1,7 @@
-//! The blocks of one group of layers that keep the same kind of state.
+//! The KV cache blocks of one group of layers that keep the same kind of state.
 //!
-//! A block that has been computed is published under the key of all tokens up to its end. Any number of
-//! sequences may then read it, and it stays after the last of them until its room is needed.
+//! A block that has been computed is published, for prefix caching, under the key of all tokens up to its end.
+//! Any number of sequences may then read it, and it stays after the last of them until the pool has no other to give.
 
 use super::prefix::Key;
 use std::{
@@ -23,6 +23,7 @@ pub enum Kind {
 #[derive(Clone, Copy, Debug)]
 pub struct PoolSpec {
     pub kind: Kind,
+    /// The back end's block size, which the shards' `Info` gives.
     pub block_tokens: usize,
     pub blocks: usize,
 }
@@ -48,7 +49,7 @@ impl PoolSpec {
         }
     }
 
-    /// The most that one sequence holds, however long it is.
+    /// The maximum number of blocks that one sequence holds, however long it is.
     pub(super) fn max_held(&self, step_tokens: usize) -> usize {
         match self.kind {
             Kind::Windowed(window) => self.blocks_for(window + step_tokens) + 1,
@@ -68,10 +69,10 @@ struct Block {
 pub struct Pool {
     pub spec: PoolSpec,
     blocks: Vec<Block>,
-    /// A stack: reusing the latest block first leaves the cache's other pages untouched.
+    /// The free blocks are a stack: reusing the latest block first leaves the cache's other pages untouched.
     free: Vec<BlockId>,
     published: HashMap<Key, BlockId>,
-    /// Published and without users, the longest unused first.
+    /// The blocks that are published and have no users, the longest unused first.
     idle: BTreeMap<u64, BlockId>,
     releases: u64,
 }

@@ -1,11 +1,11 @@
-//! Names each full block of a sequence by all the tokens and salts up to its end.
+//! The keys of prefix caching: each full block of a sequence is named by all the tokens and salts up to its end.
 
 use std::{
     hash::{BuildHasher, Hash, RandomState},
     sync::LazyLock,
 };
 
-/// 128 bits under a secret that each launcher draws, so two prefixes collide neither by chance nor by design.
+/// 128 bits under a secret that is random for each launcher, so two prefixes collide neither by chance nor by design.
 pub type Key = [u64; 2];
 
 static SECRET: LazyLock<RandomState> = LazyLock::new(RandomState::new);
@@ -51,7 +51,7 @@ impl Prefixes {
         self.follow(tokens);
     }
 
-    /// Call it with all the sequence's tokens, whenever they have grown.
+    /// Adds the keys of newly filled blocks. It takes all the sequence's tokens, whenever they have grown.
     pub fn follow(&mut self, tokens: &[u32]) {
         let Some(block_tokens) = self.block_tokens else { return };
         for block in tokens.chunks_exact(block_tokens).skip(self.keys.len()) {
@@ -63,7 +63,12 @@ impl Prefixes {
 
     /// The keys of the blocks that lie wholly within the first `tokens`.
     pub fn within(&self, tokens: usize) -> &[Key] {
-        &self.keys[..self.block_tokens.map_or(0, |block_tokens| tokens / block_tokens).min(self.keys.len())]
+        let blocks = self.block_tokens.map_or(0, |block_tokens| tokens / block_tokens);
+        &self.keys[..blocks.min(self.keys.len())]
+    }
+
+    pub fn are_shared(&self) -> bool {
+        self.block_tokens.is_some()
     }
 
     pub fn tokens_in(&self, blocks: usize) -> usize {

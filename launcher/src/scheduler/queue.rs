@@ -6,7 +6,7 @@ use std::{
     ops::Bound,
 };
 
-/// How many tokens a sequence has left to compute, and its id. The least goes first.
+/// How many tokens a sequence has left to compute, and its id. The lowest goes first.
 pub type Rank = (usize, SequenceId);
 
 pub struct Waiting {
@@ -91,7 +91,7 @@ impl Queue {
         self.ready.values().next()
     }
 
-    /// The least rank above `after`, or the least of all.
+    /// The lowest rank above `after`, or the lowest of all.
     pub fn next_rank(&self, after: Option<Rank>) -> Option<Rank> {
         self.ranks.range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded)).next().copied()
     }

@@ -1,10 +1,11 @@
-//! A sequence is its known tokens and how many of them are computed. A first prefill, a further chunk,
+//! A sequence is its known tokens and how many of them are computed. A first prefill, a later chunk,
 //! decoding, and coming back from a preemption or a restart all just narrow that gap.
 
 use super::{
-    Limits,
     blocks::{Holding, Pools},
+    lookahead::Lookahead,
     ngram::NgramProposer,
+    pool::BlockId,
     prefix::{Key, Prefixes},
     rotary::RotaryLimit,
     snapshots::Snapshots,
@@ -22,7 +23,7 @@ pub struct Sequence {
     unscored: Range<usize>,
     pub suspicion: Option<Suspicion>,
     is_guided: bool,
-    /// For the token after `tokens`. It stays until that token is known, through a restart too.
+    /// The mask for the token after `tokens`. It stays until that token is known, through a restart too.
     pub mask: Option<Mask>,
     prefixes: Prefixes,
     proposer: Option<NgramProposer>,
@@ -43,15 +44,15 @@ impl Sequence {
         request: Request,
         settings_size: usize,
         block_tokens: Option<usize>,
-        guesses: bool,
+        speculates: bool,
         rotary: Option<RotaryLimit>,
     ) -> Self {
         let prompt_len = request.prompt.len();
         let mut sequence = Self {
             id,
             prefixes: Prefixes::new(block_tokens, request.salts, &request.prompt),
-            // Under a grammar, each guess would need a mask of its own.
-            proposer: (guesses && request.mask.is_none()).then(|| NgramProposer::new(&request.prompt)),
+            // Under a grammar, each draft token would need a mask of its own.
+            proposer: (speculates && request.mask.is_none()).then(|| NgramProposer::new(&request.prompt)),
             tokens: request.prompt,
             prompt_len,
             max_tokens: prompt_len + request.max_new_tokens,
@@ -67,7 +68,7 @@ impl Sequence {
         sequence
     }
 
-    /// Call it when the sequence's first tokens get their rotary frequencies, and when they get others.
+    /// Keeps the sequence's blocks apart from those with other rotary frequencies. It is called again when they change.
     pub fn salt_for_rotary(&mut self) {
         if let Some(salt) = self.rotary.and_then(|rotary| rotary.salt(self.rotary_length())) {
             self.prefixes.add_salt(salt, &self.tokens);
@@ -87,10 +88,10 @@ impl Sequence {
     pub fn blame(&mut self, positions: Range<usize>, alone: bool) -> bool {
         let same_place =
             |old: &Suspicion| old.positions.start < positions.end && positions.start < old.positions.end;
-        let (crashes, crashes_alone) =
-            self.suspicion.take().filter(same_place).map_or((0, 0), |old| (old.crashes, old.crashes_alone));
-        let crashes_alone = crashes_alone + u32::from(alone);
-        self.suspicion = Some(Suspicion { positions, crashes: crashes + 1, crashes_alone });
+        let earlier = self.suspicion.take().filter(same_place);
+        let crashes = earlier.as_ref().map_or(0, |earlier| earlier.crashes) + 1;
+        let crashes_alone = earlier.map_or(0, |earlier| earlier.crashes_alone) + u32::from(alone);
+        self.suspicion = Some(Suspicion { positions, crashes, crashes_alone });
         crashes_alone >= 2
     }
 
@@ -108,6 +109,15 @@ impl Sequence {
     /// What its admission carries to the shards, counted in tokens.
     pub fn admission_size(&self) -> usize {
         self.tokens.len() + self.settings_size
+    }
+
+    fn admission(&self) -> Admission {
+        Admission {
+            tokens: self.tokens.clone(),
+            scored: self.unscored.clone(),
+            prompt_len: self.prompt_len,
+            rotary_length: self.rotary_length(),
+        }
     }
 
     fn push(&mut self, token: u32) {
@@ -129,7 +139,7 @@ pub struct Running {
     pub sequence: Sequence,
     pub slot: u32,
     pub holding: Holding,
-    /// If the model is recurrent and prefixes are shared.
+    /// Present if the model is recurrent and prefixes are shared.
     snapshots: Option<Snapshots>,
     /// A stop for a snapshot costs a step. A short prompt beside a long one's chunks, which make steps slow,
     /// does without, unless another sequence waits for the snapshot.
@@ -146,26 +156,27 @@ pub struct Running {
     computed: usize,
     /// Blocks that were found in the cache, or have been offered to it.
     pub published: usize,
-    /// Tokens that steps in flight will sample, beside any that they have guessed.
+    /// Tokens that steps in flight will sample, not counting their lookahead.
     pending: usize,
-    /// Whether a step in flight samples further tokens for it.
-    runs_on: bool,
+    pub has_lookahead_in_flight: bool,
     /// Whether the shards keep the logits for its next token, because the mask was late.
     has_kept_logits: bool,
-    /// 0 until a step names it.
+    /// The number of the latest step that names the sequence, or 0.
     pub last_step: u64,
 }
 
 impl Running {
-    /// The pools must have room for it.
+    /// Admits a sequence. The pools must have the blocks that it needs.
     pub fn new(sequence: Sequence, slot: u32, pools: &mut Pools) -> Self {
         let Sequence { tokens, prefixes, .. } = &sequence;
-        let (seen, cached) = (pools.seen(sequence.skippable()), pools.cached(sequence.skippable()));
-        let (holding, shared) = (pools.admit(cached, tokens.len()), cached.len());
-        let (computed, is_shared) = (prefixes.tokens_in(shared), prefixes.tokens_in(1) > 0);
+        let seen_blocks = pools.seen(sequence.skippable());
+        let cached = pools.cached(sequence.skippable());
+        let cached_blocks = cached.len();
+        let holding = pools.admit(cached, tokens.len());
+        let computed = prefixes.tokens_in(cached_blocks);
+        let takes_snapshots = prefixes.are_shared() && pools.has_states();
         Self {
-            snapshots: (is_shared && pools.has_states())
-                .then(|| Snapshots::new(prefixes, seen, tokens.len())),
+            snapshots: takes_snapshots.then(|| Snapshots::new(prefixes, seen_blocks, tokens.len())),
             skips_snapshots: false,
             sent: vec![0; holding.tables.len()],
             admitted_len: sequence.tokens.len(),
@@ -175,9 +186,9 @@ impl Running {
             holding,
             planned: computed,
             computed,
-            published: shared,
+            published: cached_blocks,
             pending: 0,
-            runs_on: false,
+            has_lookahead_in_flight: false,
             has_kept_logits: false,
             last_step: 0,
         }
@@ -215,13 +226,9 @@ impl Running {
         }
     }
 
-    /// Whether the step in flight must return before another is planned.
-    pub fn awaits_its_step(&self, limits: &Limits, pools: &Pools) -> bool {
-        let has_chunk_in_flight = self.computed < self.planned && self.planned < self.admitted_len;
-        // Past a window, its next chunk needs the blocks that the one in flight is about to free.
-        let holds_next_chunk = !limits.queues_behind_chunks || pools.is_past_a_window(self.planned);
-        // A guess starts from the latest token, and nobody knows where a step with several tokens ends.
-        (has_chunk_in_flight && holds_next_chunk) || self.has_draft() || self.runs_on
+    /// Where the latest chunk in flight ends, if more of the prompt follows it.
+    pub fn end_of_chunk_in_flight(&self) -> Option<usize> {
+        (self.computed < self.planned && self.planned < self.admitted_len).then_some(self.planned)
     }
 
     /// The step in flight will not sample for it after all.
@@ -238,6 +245,7 @@ impl Running {
         self.sequence.tokens.len() > self.max_computed
     }
 
+    /// Whether the sequence needs nothing from the launcher between two tokens.
     pub fn only_decodes(&self) -> bool {
         let sequence = &self.sequence;
         self.planned >= self.admitted_len
@@ -250,66 +258,60 @@ impl Running {
         self.sequence.max_tokens - self.sequence.tokens.len()
     }
 
-    fn has_draft(&self) -> bool {
+    /// Whether the proposer has draft tokens to follow the latest known token.
+    pub fn has_draft(&self) -> bool {
         self.computed >= self.admitted_len
             && self.sequence.proposer.as_ref().is_some_and(NgramProposer::has_draft)
     }
 
-    /// What may follow its next position.
-    pub fn guess(&self, most: usize) -> Vec<u32> {
-        let Sequence { tokens, max_tokens, proposer, .. } = &self.sequence;
-        let proposer = proposer.as_ref().filter(|_| self.has_draft());
-        proposer
-            .map_or_else(Vec::new, |proposer| proposer.guess(tokens, most.min(max_tokens - tokens.len() - 1)))
+    /// At most `max_len` draft tokens to follow the latest known token.
+    pub fn draft(&self, max_len: usize) -> Vec<u32> {
+        let Sequence { tokens, proposer, .. } = &self.sequence;
+        proposer.as_ref().map_or_else(Vec::new, |proposer| proposer.propose(tokens, max_len))
     }
 
     /// The next positions to compute, at most `budget` of them.
     pub fn next_positions(&self, budget: usize) -> Range<usize> {
         let length = self.sequence.tokens.len() + self.pending;
         // The last token that may be sampled is never computed.
-        let complete = self.sequence.generates() && length == self.sequence.max_tokens;
+        if self.sequence.generates() && length == self.sequence.max_tokens {
+            return self.planned..self.planned;
+        }
         let snapshots = self.snapshots.as_ref().filter(|_| !self.skips_snapshots);
         let stop = snapshots.and_then(|snapshots| snapshots.next_stop(self.planned));
         let end = stop.unwrap_or(length).min(self.planned + budget).min(self.max_computed);
-        self.planned..if complete { self.planned } else { end }
+        self.planned..end
     }
 
-    /// The tables must already hold the positions, and the guesses or further tokens.
+    /// Makes the sequence's entry in a step. The block tables must already hold the positions and the lookahead.
     pub fn plan(
         &mut self,
         positions: Range<usize>,
-        guesses: Vec<u32>,
-        further: usize,
+        lookahead: Lookahead,
         step: u64,
         pools: &mut Pools,
     ) -> Entry {
+        let admission = (self.last_step == 0).then(|| self.sequence.admission());
+        let new_blocks = self.take_unsent_blocks();
+        let restore = self.holding.snapshots.first().copied().filter(|_| admission.is_some());
+        let save = self.reserve_snapshot(&positions, pools);
+
         let sequence = &self.sequence;
         let sample = sequence.generates() && positions.end == sequence.tokens.len() + self.pending;
-        let admission = (self.last_step == 0).then(|| Admission {
-            tokens: sequence.tokens.clone(),
-            scored: sequence.unscored.clone(),
-            prompt_len: sequence.prompt_len,
-            rotary_length: sequence.rotary_length(),
-        });
-        let (mut new_blocks, tables) = (Vec::new(), || self.holding.tables.iter().map(|table| &table.blocks));
-        if tables().zip(&self.sent).any(|(table, &sent)| table.len() > sent) {
-            new_blocks.extend(tables().zip(&self.sent).map(|(table, &sent)| table[sent..].to_vec()));
-            self.sent = tables().map(Vec::len).collect();
-        }
-        let restore = self.holding.snapshots.first().copied().filter(|_| admission.is_some());
-        let save = (self.snapshots.as_ref().filter(|_| !positions.is_empty()).zip(pools.states()))
-            .and_then(|(snapshots, states)| snapshots.room_at(positions.end, states, &mut self.holding));
-        (self.planned, self.last_step, self.runs_on) = (positions.end, step, further > 0);
         // While a token is pending, the sequence's mask is that token's and not the next one's.
         let mask = sequence.mask.clone().filter(|_| sample && self.pending == 0);
         let mask_follows = sample && sequence.is_guided && mask.is_none();
-        self.pending += usize::from(sample);
-        self.has_kept_logits = false;
         let part = match positions.end.cmp(&self.admitted_len) {
             Ordering::Less => Part::Chunk,
             Ordering::Equal if !positions.is_empty() => Part::LastChunk,
             _ => Part::Decode,
         };
+
+        self.planned = positions.end;
+        self.pending += usize::from(sample);
+        self.last_step = step;
+        self.has_lookahead_in_flight = !lookahead.is_empty();
+        self.has_kept_logits = false;
         Entry {
             sequence: sequence.id,
             slot: self.slot,
@@ -318,8 +320,7 @@ impl Running {
             restore,
             save,
             positions,
-            guesses,
-            further,
+            lookahead,
             sample,
             mask,
             mask_follows,
@@ -327,16 +328,49 @@ impl Running {
         }
     }
 
+    /// The blocks that the shards have not been told of: a list for each pool, or no list if there are none.
+    fn take_unsent_blocks(&mut self) -> Vec<Vec<BlockId>> {
+        let tables = &self.holding.tables;
+        if tables.iter().zip(&self.sent).all(|(table, &sent)| table.blocks.len() == sent) {
+            return Vec::new();
+        }
+        let mut unsent = Vec::new();
+        for (table, sent) in tables.iter().zip(&mut self.sent) {
+            unsent.push(table.blocks[*sent..].to_vec());
+            *sent = table.blocks.len();
+        }
+        unsent
+    }
+
+    /// The block that is to keep the recurrent state after these positions, if one is wanted.
+    fn reserve_snapshot(&mut self, positions: &Range<usize>, pools: &mut Pools) -> Option<BlockId> {
+        if positions.is_empty() {
+            return None;
+        }
+        self.snapshots.as_ref()?.reserve_at(positions.end, pools.states()?, &mut self.holding)
+    }
+
+    /// Takes in what the shards produced for an entry, and returns the events for the sequence's client.
     pub fn record(&mut self, entry: &Entry, produced: Produced) -> Vec<Event> {
-        let least = usize::from(entry.sample);
-        if !(least..=least + entry.guesses.len() + entry.further).contains(&produced.sampled.len()) {
+        let min_tokens = usize::from(entry.sample);
+        let max_tokens = min_tokens + entry.lookahead.len();
+        if !(min_tokens..=max_tokens).contains(&produced.sampled.len()) {
             return vec![Event::Failed(format!("a step returned {} tokens", produced.sampled.len()))];
         }
-        let (sequence, right) = (&mut self.sequence, produced.sampled.len() - least);
-        (self.computed, self.planned, self.pending) =
-            (entry.positions.end + right, self.planned + right, self.pending - least);
-        if let Some(proposer) = sequence.proposer.as_mut().filter(|_| !entry.guesses.is_empty()) {
-            proposer.learn(right);
+        // So many positions of the lookahead now hold computed tokens.
+        let accepted = produced.sampled.len() - min_tokens;
+        self.computed = entry.positions.end + accepted;
+        self.planned += accepted;
+        self.pending -= min_tokens;
+        if !entry.lookahead.is_empty() {
+            self.has_lookahead_in_flight = false;
+        }
+
+        let sequence = &mut self.sequence;
+        if let Some(proposer) = &mut sequence.proposer
+            && entry.lookahead.draft_len() > 0
+        {
+            proposer.learn(accepted);
         }
         sequence.suspicion.take_if(|suspicion| entry.positions.end >= suspicion.positions.end);
         let mut events = Vec::new();

@@ -1,4 +1,4 @@
-//! Shares out one step's tokens (chunked prefill), and admits the waiting sequences that get some.
+//! Chunked prefill: shares out one step's token budget, and admits the waiting sequences that get some.
 //!
 //! Each decoding sequence gets its token. A quarter of the rest goes to the oldest prompts, so every prompt
 //! ends in bounded time. What is left goes to the prompts with the fewest tokens to compute, so a short one
@@ -110,7 +110,7 @@ impl<'a> Dealer<'a> {
             }
             let Some(oldest) = oldest else { break };
             let id = oldest.id;
-            match if oldest.is_quarantined() { Attempt::Refused } else { self.admit(id) } {
+            match self.admit_unless_suspect(id) {
                 Attempt::Admitted => self.give(id, self.tokens_left - for_the_shortest),
                 Attempt::Moved => {}
                 Attempt::Refused => is_stuck = true,
@@ -159,8 +159,7 @@ impl<'a> Dealer<'a> {
             }
             let Some((_, id)) = candidate else { break };
             last_tried = candidate;
-            let is_suspect = self.waiting.ready(id).sequence.is_quarantined();
-            match if is_suspect { Attempt::Refused } else { self.admit(id) } {
+            match self.admit_unless_suspect(id) {
                 Attempt::Admitted => self.give(id, usize::MAX),
                 Attempt::Moved => {}
                 Attempt::Refused => passed_over += 1,
@@ -179,6 +178,11 @@ impl<'a> Dealer<'a> {
         }
     }
 
+    /// A quarantined sequence shares no step with others.
+    fn admit_unless_suspect(&mut self, id: SequenceId) -> Attempt {
+        if self.waiting.ready(id).sequence.is_quarantined() { Attempt::Refused } else { self.admit(id) }
+    }
+
     /// A sequence gets blocks for all its known tokens at once, and only if the running ones keep what they
     /// are about to need: else it would be computed only to be preempted.
     fn admit(&mut self, id: SequenceId) -> Attempt {
@@ -188,7 +192,7 @@ impl<'a> Dealer<'a> {
         let waiting = self.waiting.ready_mut(id);
         if let Some(shortage) = &mut waiting.shortage
             && shortage.trusted_for > 0
-            && !self.pools.has_room(&shortage.needs, &self.reserved)
+            && !self.pools.can_supply(&shortage.needs, &self.reserved)
         {
             shortage.trusted_for -= 1;
             return Attempt::Refused;
@@ -213,7 +217,7 @@ impl<'a> Dealer<'a> {
             return Attempt::Moved;
         }
         let needs = self.pools.needs(cached, waiting.sequence.tokens.len());
-        if !self.pools.has_room(&needs, &self.reserved) {
+        if !self.pools.can_supply(&needs, &self.reserved) {
             let trusted_for = keys.len() / BLOCKS_LOOKED_UP_PER_STEP;
             self.waiting.ready_mut(id).shortage = Some(Shortage { needs, trusted_for });
             return Attempt::Refused;

@@ -1,5 +1,6 @@
-//! A recurrent state cannot be cut back to a prefix, so copies are kept where another sequence is likely to
-//! start: where this one left a known prefix, at the end of its prompt, and at its answer's latest block.
+//! Prefix caching for recurrent layers. Their state cannot be cut back to a prefix, so copies are kept where another
+//! sequence is likely to start: where this one left a known prefix, at the end of its prompt, and at its answer's
+//! latest block.
 
 use super::{
     blocks::Holding,
@@ -27,14 +28,19 @@ impl Snapshots {
         self.stops.into_iter().find(|&stop| stop > start)
     }
 
-    /// Where to keep the state after `end` tokens, if it is wanted and there is room.
-    pub fn room_at(&self, end: usize, states: &mut Pool, holding: &mut Holding) -> Option<BlockId> {
+    /// Takes a block for the state after `end` tokens, if that state is wanted and a block is available.
+    pub fn reserve_at(&self, end: usize, states: &mut Pool, holding: &mut Holding) -> Option<BlockId> {
         let wanted =
             end.is_multiple_of(self.block_tokens) && (self.stops.contains(&end) || end > self.stops[1]);
-        (wanted && states.available() > 0).then(|| states.take()).inspect(|&id| holding.snapshots.push(id))
+        if !wanted || states.available() == 0 {
+            return None;
+        }
+        let id = states.take();
+        holding.snapshots.push(id);
+        Some(id)
     }
 
-    /// The entry has been computed.
+    /// Publishes the snapshot that a computed entry has saved, and gives back the blocks that it used.
     pub fn record(&mut self, entry: &Entry, prefixes: &Prefixes, states: &mut Pool, holding: &mut Holding) {
         if let Some((id, &key)) = entry.save.zip(prefixes.within(entry.positions.end).last()) {
             states.publish(id, key);

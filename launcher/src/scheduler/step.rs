@@ -1,6 +1,6 @@
 //! What goes into the scheduler, and what comes out.
 
-use super::{pool::BlockId, prefix::Salt};
+use super::{lookahead::Lookahead, pool::BlockId, prefix::Salt};
 use std::{ops::Range, sync::Arc};
 
 /// Ids rise in the order of arrival.
@@ -12,9 +12,9 @@ pub type Mask = Arc<[u8]>;
 #[derive(Clone, Debug)]
 pub struct Request {
     pub prompt: Vec<u32>,
-    /// They enter the keys of the prefix cache, beside the tokens.
+    /// Salts enter the keys of the prefix cache, beside the tokens.
     pub salts: Vec<Salt>,
-    /// May be 0, to score the prompt only.
+    /// It may be 0, to score the prompt only.
     pub max_new_tokens: usize,
     pub end_ids: Vec<u32>,
     pub score_prompt: bool,
@@ -31,7 +31,7 @@ pub enum Refusal {
 
 #[derive(Debug)]
 pub struct Step {
-    /// From 1 after each restart.
+    /// Steps count from 1 after each restart.
     pub number: u64,
     pub entries: Vec<Entry>,
     /// The shards may forget what these held before the step.
@@ -44,23 +44,22 @@ impl Step {
     }
 }
 
+/// One sequence's work in a step.
 #[derive(Debug)]
 pub struct Entry {
     pub sequence: SequenceId,
     pub slot: u32,
     pub admission: Option<Admission>,
-    /// A list for each pool, or no list at all.
+    /// The blocks to append to the sequence's block tables: a list for each pool, or no list at all.
     pub new_blocks: Vec<Vec<BlockId>>,
     /// Blocks of the recurrent pool that the state is copied from before the step, and to after it.
     pub restore: Option<BlockId>,
     pub save: Option<BlockId>,
-    /// The last may be that of a token which the step before is still sampling. There are none if the entry
-    /// samples from the logits that were kept when its mask was late.
+    /// The positions to compute. The last may be that of a token which the step before is still sampling. There
+    /// are none if the entry samples from the logits that were kept when its mask was late.
     pub positions: Range<usize>,
-    /// What may follow. The step samples one more token for each of them that proves right.
-    pub guesses: Vec<u32>,
-    /// How many times the step goes on to compute the token just sampled, and to sample another.
-    pub further: usize,
+    /// What the step may compute after `positions`.
+    pub lookahead: Lookahead,
     pub sample: bool,
     pub mask: Option<Mask>,
     /// Whether the step was planned before the mask was known. See `Scheduler::settle_masks`.
@@ -70,9 +69,9 @@ pub struct Entry {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Part {
-    /// Some of the tokens known at admission, with more to come.
+    /// A chunk of the prefill: some of the tokens known at admission, with more to come.
     Chunk,
-    /// The rest of them.
+    /// The chunk that ends the prefill.
     LastChunk,
     Decode,
 }
@@ -83,7 +82,7 @@ pub struct Admission {
     /// The positions that still lack a log-probability.
     pub scored: Range<usize>,
     pub prompt_len: usize,
-    /// As in the shard protocol.
+    /// See `Admission.rotary_length` in `shard.proto`.
     pub rotary_length: usize,
 }
 
@@ -114,7 +113,7 @@ pub enum Event {
     /// The prompt's tokens from the second on, in order and before anything else.
     Scored(Vec<Token>),
     Token(Token),
-    /// With the last token, unless none was asked for.
+    /// The end comes with the last token, unless none was asked for.
     Finished(Option<Token>, End),
     Failed(String),
 }

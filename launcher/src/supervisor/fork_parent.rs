@@ -108,20 +108,20 @@ impl ForkParent {
     }
 
     fn spawn_command(command: &mut Command, step_timeout: Duration) -> io::Result<Self> {
-        // If the parent dies, its children become ours to reap. Sandboxed kernels may not offer this.
+        // If the parent dies, the launcher reaps its children. Sandboxed kernels may not offer this.
         let _ = process::set_child_subreaper(Some(process::getpid()));
-        let (ours, theirs) =
+        let (local, remote) =
             net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         let (output, writer) = io::pipe()?;
-        command.stdin(theirs).stdout(writer.try_clone()?).stderr(writer).process_group(0);
+        command.stdin(remote).stdout(writer.try_clone()?).stderr(writer).process_group(0);
         let launcher = process::getpid();
         let die_with_launcher = move || {
             process::set_parent_process_death_signal(Some(Signal::KILL))?;
             if process::getppid() == Some(launcher) { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
         };
-        let ours = std::os::unix::net::UnixDatagram::from(ours);
-        ours.set_nonblocking(true)?;
-        let socket = Arc::new(UnixDatagram::from_std(ours)?);
+        let local = std::os::unix::net::UnixDatagram::from(local);
+        local.set_nonblocking(true)?;
+        let socket = Arc::new(UnixDatagram::from_std(local)?);
         let output = pipe::Receiver::from_owned_fd(output.into())?;
         // SAFETY: the closure makes two system calls, and neither allocates nor takes a lock.
         let spawned = unsafe { command.pre_exec(die_with_launcher) }.spawn()?;

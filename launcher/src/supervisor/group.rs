@@ -181,9 +181,9 @@ impl Group {
                 .for_each(|(shard, info)| shard.weight_bytes = info.weight_bytes);
         });
 
-        let room = driver::pools(&infos);
-        let pools = earlier.unwrap_or(&room).to_vec();
-        if let Some((had, has)) = pools.iter().zip(&room).find(|(had, has)| has.blocks < had.blocks) {
+        let available = driver::pools(&infos);
+        let pools = earlier.unwrap_or(&available).to_vec();
+        if let Some((had, has)) = pools.iter().zip(&available).find(|(had, has)| has.blocks < had.blocks) {
             let cause = format!(
                 "the cache had {} blocks, and now there is memory for only {}",
                 had.blocks, has.blocks

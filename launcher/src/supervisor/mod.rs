@@ -18,7 +18,7 @@ mod watchdog;
 use crate::{
     driver::{self, Links},
     failure::{Failure, Name},
-    observe::metrics as telemetry,
+    observe::metrics::RESTARTS,
     proto::control::Deployment,
     scheduler::PoolSpec,
     status::{SharedStatus, State},
@@ -26,7 +26,7 @@ use crate::{
 pub use fork_parent::{no_python, python};
 use group::Group;
 pub use hosts::{Cluster, Roster, TOKEN_VARIABLE, Token, Worker, check_interface, report_to_leader, terms};
-pub use processes::{Processes, download_weights};
+pub use processes::Processes;
 pub use ranks::ranks_of;
 pub use sockets::Sockets;
 use std::{
@@ -127,9 +127,9 @@ impl<'a> Supervisor<'a> {
             let pause = in_a_row.checked_sub(1).map_or(Duration::ZERO, backoff);
             in_a_row += 1;
             failure.details.iter().for_each(|line| warn!("{}", crate::observe::logs::printable(line)));
-            let (cause, most) = (&failure.cause, self.policy.max_restarts);
+            let (cause, max_restarts) = (&failure.cause, self.policy.max_restarts);
             warn!(
-                "Restarting the shards (attempt {in_a_row} of {most}, after {} ms), because {cause}",
+                "Restarting the shards (attempt {in_a_row} of {max_restarts}, after {} ms), because {cause}",
                 pause.as_millis()
             );
             first_failure.get_or_insert(failure);
@@ -145,7 +145,7 @@ impl<'a> Supervisor<'a> {
     async fn end_generation(&mut self, pause: Duration) {
         self.stop_group().await;
         tokio::time::sleep(pause).await;
-        metrics::counter!(telemetry::RESTARTS).increment(1);
+        metrics::counter!(RESTARTS).increment(1);
         self.status.send_modify(|status| status.restarts += 1);
     }
 

@@ -9,7 +9,7 @@ use std::{
 use tracing::warn;
 
 const PREFIX: &str = "shardline-";
-/// Marks a folder as ours. Its owner holds a lock on it, which dies with the owner.
+/// Marks a folder as a launcher's. Its owner holds a lock on it, which dies with the owner.
 const LOCK_FILE: &str = "launcher.lock";
 const PRIVATE: u32 = 0o700;
 
@@ -70,8 +70,8 @@ pub fn create_missing(folder: &Path) -> io::Result<()> {
 /// Removes the folders of this user's launchers that were killed outright.
 pub fn sweep(temporary: &Path) {
     for entry in fs::read_dir(temporary).into_iter().flatten().flatten() {
-        let is_ours = entry.file_name().to_string_lossy().starts_with(PREFIX) && is_private(&entry.path());
-        if is_ours && File::open(entry.path().join(LOCK_FILE)).is_ok_and(|lock| lock.try_lock().is_ok()) {
+        let is_own = entry.file_name().to_string_lossy().starts_with(PREFIX) && is_private(&entry.path());
+        if is_own && File::open(entry.path().join(LOCK_FILE)).is_ok_and(|lock| lock.try_lock().is_ok()) {
             let _ = fs::remove_dir_all(entry.path());
         }
     }

@@ -12,7 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 use tokio::sync::mpsc;
-use tracing::{info, warn};
+use tracing::warn;
 
 const SLOW_CHECK: Duration = Duration::from_secs(30);
 const DEFAULT_STEP_TIMEOUT: Duration = Duration::from_secs(60);
@@ -166,15 +166,4 @@ async fn warn_while_slow() -> Infallible {
             "Still checking after {waited} s: the model's storage, the hub or the GPU driver may not be answering"
         );
     }
-}
-
-pub async fn download_weights(source: ModelSource) -> Result<(), Failure> {
-    if std::path::Path::new(&source.model_id).is_dir() {
-        info!("`{}` is a folder, so there is nothing to download", source.model_id.escape_debug());
-        return Ok(());
-    }
-    let mut processes = Processes::default();
-    let outcome = processes.download(source).await;
-    processes.stop().await;
-    outcome
 }

@@ -1,4 +1,5 @@
-//! The shards that this host runs in one generation.
+//! The shards that this host runs in one generation. Each is one rank of the tensor parallel group: it holds a slice
+//! of every layer's weights, and runs every step together with the others.
 
 use super::{
     child::{Child, Events},

@@ -77,7 +77,7 @@ impl Sockets {
             let taken = |_| problem(prefix, "is in use by another server".into(), OTHER_PATH);
             sockets._reservation = Some(reserve(prefix).map_err(taken)?);
         }
-        // Only now are the paths ours to remove.
+        // Only now may this launcher remove the paths.
         sockets.shards = shards;
         Ok(sockets)
     }
@@ -94,8 +94,8 @@ impl Sockets {
         }
     }
 
-    /// Makes room for a new generation, and makes again whatever a cleaner of temporary files has removed.
-    /// Call only while no shard of ours is alive.
+    /// Clears the last generation's files, and makes again whatever a cleaner of temporary files has removed.
+    /// Call only while none of its shards is alive.
     pub fn renew(&self) -> Result<(), Failure> {
         let failure = |folder: &Path, error: io::Error, hint| {
             let cause = format!(
@@ -149,7 +149,7 @@ impl Drop for Sockets {
     }
 }
 
-/// A path that stays valid if the working directory is removed, unless that leaves no room for a socket's name.
+/// A path that stays valid if the working directory is removed, unless that is too long to add a socket's name.
 fn anchored(path: &Path) -> PathBuf {
     let is_short = |whole: &PathBuf| whole.as_os_str().len() + "-store".len() <= LONGEST_PATH;
     std::path::absolute(path).ok().filter(is_short).unwrap_or_else(|| path.into())

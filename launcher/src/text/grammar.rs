@@ -10,6 +10,8 @@ use llguidance::{
 };
 use std::{cell::OnceCell, rc::Rc, sync::Arc};
 
+/// Compiling a grammar recurses as deeply as its references go. Pages that are never touched cost nothing.
+pub const STACK_BYTES: usize = 64 << 20;
 const DEAD_END: &str = "no token of this model fits it";
 const TOO_LARGE: &str = "its grammar is too large";
 /// Sets of tokens that a mask allows at once, without trying each, wherever the lexer takes all that a set's

@@ -92,7 +92,7 @@ impl Specification {
                 let any = Rc::new(Source::any_arguments().compile().expect("it is valid"));
                 for (name, source) in reply.functions() {
                     let is_dropped = width == Width::AnyArguments && !source.strict;
-                    let schema = if is_dropped { source.outline().compile() } else { source.compile() };
+                    let schema = if is_dropped { source.types_only().compile() } else { source.compile() };
                     let schema = schema.map_err(|cause| Flaw::InTools(in_function(name, &cause)))?;
                     types.extend(reply.needs_types().then(|| schema.argument_types()));
                     schemas.push(if is_dropped { any.clone() } else { Rc::new(schema) });

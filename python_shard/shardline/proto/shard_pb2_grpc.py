@@ -40,14 +40,14 @@ class ShardServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Info(self, request, context):
-        """What this rank has loaded, and how much cache it has room for.
+        """What this rank has loaded, and how large a KV cache it can hold.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Warmup(self, request, context):
-        """Allocates the cache and runs a first step. Call it once, on all ranks together, before any step.
+        """Allocates the KV cache and runs a first step. Call it once, on all ranks together, before any step.
         Under `--shards-only` the launcher has done so.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -55,7 +55,7 @@ class ShardServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Prefill(self, request_iterator, context):
-        """Steps that carry prompt chunks, with the running sequences riding along.
+        """Chunked prefill: steps that carry prompt chunks, with the running sequences riding along.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

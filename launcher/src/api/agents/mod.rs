@@ -1,9 +1,9 @@
-//! The APIs that agents speak: OpenAI's Responses and Anthropic's Messages. Each answer is a list of blocks,
+//! The APIs that agents speak: OpenAI's Responses and Anthropic's Messages. Each answer is a list of parts,
 //! which the API dresses in its own way.
 
-mod blocks;
 mod messages;
 mod openapi;
+mod parts;
 mod responses;
 
 use super::{
@@ -21,9 +21,9 @@ use axum::{
     extract::{Request, State},
     response::{IntoResponse, Response, sse::Event},
 };
-use blocks::{Answer, Change};
 use futures_util::{Stream, StreamExt, stream};
 use openapi::{MessagesRequest, Prompt, ResponsesRequest, TypedEvent};
+use parts::{Answer, Change};
 use serde::Serialize;
 use serde_json::Value;
 use std::time::Duration;

@@ -1,7 +1,7 @@
 //! The requests of the agents' APIs, for the OpenAPI schema. The makers' own references have the details.
 #![expect(dead_code, reason = "these types are only described")]
 
-use crate::{api::validate::SamplingFields, text::chat::Effort};
+use crate::{api::sampling::SamplingParams, text::chat::Effort};
 use serde_json::Value;
 use utoipa::ToSchema;
 
@@ -27,7 +27,7 @@ pub struct ResponsesRequest {
     #[schema(value_type = Option<Object>)]
     chat_template_kwargs: Option<Value>,
     #[serde(flatten)]
-    sampling: SamplingFields,
+    sampling: SamplingParams,
 }
 
 #[derive(ToSchema)]
@@ -51,7 +51,7 @@ pub struct MessagesRequest {
     stop_sequences: Option<Vec<String>>,
     stream: Option<bool>,
     #[serde(flatten)]
-    sampling: SamplingFields,
+    sampling: SamplingParams,
 }
 
 #[derive(ToSchema)]

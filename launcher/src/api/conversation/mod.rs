@@ -122,7 +122,7 @@ impl ConversationRequest {
         self.render_for(job, Wanted::All)
     }
 
-    /// The prompt of a request that is to be answered, and so must fit the context.
+    /// The prompt of a request that is to be answered, and so must fit the context length.
     pub fn render_to_answer(self, job: &Job) -> Result<Rendered> {
         let rendered = self.render_for(job, Wanted::Prompt)?;
         validate::prompt(job, "messages", &rendered.ids())?;

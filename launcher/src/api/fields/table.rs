@@ -1,7 +1,9 @@
 //! Every field that OpenAI, Anthropic, TGI, vLLM, SGLang or llama.cpp let a request have, and what we do
 //! with it. To honour one more, read it in its route and add it to a row of `Read`.
+//! A sampling parameter needs no change here: its name comes from `sampling/mod.rs`, and the first row wins.
 
 use super::Rule::{self, *};
+use crate::api::sampling;
 use serde_json::Value;
 
 /// A set of routes, with a bit for each.
@@ -30,8 +32,8 @@ const STATELESS: &str = "this server stores nothing, so send the whole conversat
 #[rustfmt::skip]
 pub const FIELDS: &[(Routes, &str, Rule)] = &[
     // What the routes honour.
-    (REQUESTS, "temperature top_k top_p typical_p seed logit_bias stream cache_salt", Read),
-    (REQUESTS, "repetition_penalty frequency_penalty presence_penalty", Read),
+    (REQUESTS, sampling::NAMES, Read),
+    (REQUESTS, "stream cache_salt", Read),
     (REQUESTS & !MESSAGES, "stop", Read),
     (REQUESTS & !TGI, "ignore_eos response_format.type response_format.value", Read),
     (REQUESTS & !TGI, "response_format.json_schema.schema response_format.json_schema.strict", Read),
@@ -119,7 +121,8 @@ pub const FIELDS: &[(Routes, &str, Rule)] = &[
     (ANY, "structured_outputs.json_object structured_outputs.disable_any_whitespace", Neutral(&["false"])),
     (ANY, "structured_outputs.disable_additional_properties", Neutral(&["false"])),
     (ANY, "n n_cmpl best_of num_return_sequences num_beams length_penalty tfs_z", Neutral(&["1"])),
-    (ANY, "min_p top_a min_tokens min_new_tokens top_logprobs top_n_tokens n_probs", Neutral(&["0"])),
+    (ANY, sampling::MODEL_ONLY_NAMES, Neutral(&["0"])),
+    (ANY, "top_a min_tokens min_new_tokens top_logprobs top_n_tokens n_probs", Neutral(&["0"])),
     (ANY, "mirostat dynatemp_range xtc_probability dry_multiplier n_indent", Neutral(&["0"])),
     (ANY, "no_repeat_ngram_size max_repetition_pattern_size", Neutral(&["0"])),
     (ANY, "min_keep", Neutral(&["0", "1"])),

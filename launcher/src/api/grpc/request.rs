@@ -6,9 +6,10 @@ use crate::{
         conversation::{ConversationRequest, Rendered},
         error::{ApiError, Result},
         generation::GenerationRequest,
+        sampling::SamplingParams,
         structure::{self, Constraint},
         tokenizing::Wanted,
-        validate::{self, SamplingFields},
+        validate,
     },
     proto::{
         inference::{GenerateRequest, generate_request::Grammar},
@@ -16,13 +17,10 @@ use crate::{
     },
     text::conversation::{Message, Role},
 };
-use serde_json::json;
 
 pub fn translate(job: &Job, given: &GenerateRequest) -> Result<(GenerationRequest, Option<Constraint>)> {
-    let fields = sampling_fields(given);
-    let filters = given.top_k.is_some() || given.top_p.is_some() || given.typical_p.is_some();
-    let mut sampling = fields.sampling(job)?;
-    sampling.temperature = fields.temperature_or(if filters { 1.0 } else { 0.0 })?;
+    let params = SamplingParams::from_grpc(given);
+    let mut sampling = params.for_grpc(job)?;
     sampling.top_n = validate::top_n(job, "top_logprobs", Some(given.top_logprobs.into()))?;
     if given.logprobs || sampling.top_n > 0 {
         sampling.set_logprobs(Logprobs::Raw);
@@ -34,7 +32,7 @@ pub fn translate(job: &Job, given: &GenerateRequest) -> Result<(GenerationReques
         max_new_tokens: validate::new_tokens(job, "max_new_tokens", asked, 1, prompt.len())?,
         prompt,
         sampling,
-        stops: fields.stops(job)?,
+        stops: params.stops(job)?,
         ignore_eos: given.ignore_eos,
         ..Default::default()
     };
@@ -47,21 +45,6 @@ pub fn translate(job: &Job, given: &GenerateRequest) -> Result<(GenerationReques
         None => constraint.transpose()?,
     };
     Ok((request, constraint))
-}
-
-fn sampling_fields(given: &GenerateRequest) -> SamplingFields {
-    SamplingFields {
-        temperature: given.temperature.map(f64::from),
-        top_k: given.top_k.map(i64::from),
-        top_p: given.top_p.map(f64::from),
-        typical_p: given.typical_p.map(f64::from),
-        repetition_penalty: given.repetition_penalty.map(f64::from),
-        frequency_penalty: given.frequency_penalty.map(f64::from),
-        presence_penalty: given.presence_penalty.map(f64::from),
-        logit_bias: Some(json!(given.logit_bias)),
-        seed: given.seed.map(Into::into),
-        stop: Some(json!(given.stop)),
-    }
 }
 
 /// The ids, and the conversation if they come from one.

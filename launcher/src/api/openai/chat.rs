@@ -1,4 +1,5 @@
-//! `/v1/chat/completions`.
+//! `/v1/chat/completions`. [`translate`] makes a generation request of a body, and [`ChatChoice`] makes the reply
+//! of the pieces that come back.
 
 use super::{
     common::{Common, Translated},
@@ -32,20 +33,25 @@ pub struct ChatFields {
     top_logprobs: Option<i64>,
 }
 
+/// Validates the body, applies the chat template and tokenizes the prompt.
 pub fn translate(job: &Job, body: &Value) -> Result<Translated<ChatChoice>> {
     let mut common = Common::read(job, body, &job.text.sampling_defaults)?;
     common.check_answers(job, 1)?;
     let ChatFields { max_completion_tokens, logprobs, top_logprobs } = body::parse(body)?;
-    let (logprobs, sampling) = (logprobs == Some(true), &mut common.request.sampling);
+
+    let logprobs = logprobs == Some(true);
+    let sampling = &mut common.request.sampling;
     sampling.top_n = validate::top_n(job, "top_logprobs", top_logprobs)?;
     if logprobs {
         sampling.set_logprobs(Logprobs::Raw);
     } else if sampling.top_n > 0 {
         return Err(ApiError::invalid("top_logprobs", "needs `logprobs` to be true"));
     }
+
     let field = if max_completion_tokens.is_some() { "max_completion_tokens" } else { "max_tokens" };
     let asked = max_completion_tokens.or(common.fields.max_tokens);
     let call_names = common.prompt_with(job, conversation::read(body)?, field, asked)?;
+
     let vocabulary = job.text.vocabulary.clone();
     let choice = ChatChoice { vocabulary, logprobs, begun: false, call_names, calls: 0, open_call: None };
     let request = common.request.clone();
@@ -61,9 +67,12 @@ impl Common {
         field: &str,
         max_tokens: Option<i64>,
     ) -> Result<CallNames> {
-        let (rendered, request) = (conversation.render_to_answer(job)?, &mut self.request);
+        let rendered = conversation.render_to_answer(job)?;
+        let request = &mut self.request;
         request.max_new_tokens = validate::new_tokens(job, field, max_tokens, 1, rendered.tokens.len())?;
-        if let (None, Some(&default)) = (max_tokens, job.text.sampling_defaults.get("max_new_tokens")) {
+        if max_tokens.is_none()
+            && let Some(&default) = job.text.sampling_defaults.get("max_new_tokens")
+        {
             request.max_new_tokens = request.max_new_tokens.min(default as usize);
         }
         self.constraint = rendered.direct(job, request, self.constraint.take())?;
@@ -149,6 +158,7 @@ struct TokenLogprob {
     bytes: Vec<u8>,
 }
 
+/// Writes one answer, whole or chunk by chunk.
 #[derive(Clone)]
 pub struct ChatChoice {
     vocabulary: Arc<Vocabulary>,
@@ -177,19 +187,25 @@ impl Choice for ChatChoice {
     fn render(&mut self, pieces: &[Piece], streaming: bool) -> ChatPart {
         let (text, tool_calls) = self.split(pieces, streaming);
         // Clients join the deltas' strings, the role's too.
-        let role = (!std::mem::replace(&mut self.begun, true)).then_some("assistant");
+        let role = if self.begun { None } else { Some("assistant") };
+        self.begun = true;
         let thought: String = pieces.iter().map(|piece| piece.thought.as_str()).collect();
         // Some clients take any content, even an empty one, for the end of the thinking.
         let is_thinking = streaming && pieces.iter().any(|piece| piece.thought_tokens > 0);
-        let content = Some(text).filter(|text| !text.is_empty() || !(is_thinking || self.has_called()));
+        let omits_content = text.is_empty() && (is_thinking || self.has_called());
+        let content = if omits_content { None } else { Some(text) };
         let reasoning = Some(thought).filter(|thought| !thought.is_empty());
         let message =
-            Some(ReplyMessage { role, content, reasoning_content: reasoning.clone(), reasoning, tool_calls });
-        let (message, delta) = if streaming { (None, message) } else { (message, None) };
+            ReplyMessage { role, content, reasoning_content: reasoning.clone(), reasoning, tool_calls };
+
         let tokens = pieces.iter().filter_map(|piece| piece.token.as_ref());
         let logprobs =
             self.logprobs.then(|| ChatLogprobs { content: tokens.map(|token| self.chosen(token)).collect() });
-        ChatPart { message, delta, logprobs }
+        if streaming {
+            ChatPart { message: None, delta: Some(message), logprobs }
+        } else {
+            ChatPart { message: Some(message), delta: None, logprobs }
+        }
     }
 
     fn has_called(&self) -> bool {
@@ -198,9 +214,11 @@ impl Choice for ChatChoice {
 }
 
 impl ChatChoice {
-    /// A whole reply holds only finished calls, and the text of one that broke off.
+    /// Separates the text from the tool calls. A whole reply holds only finished calls, and the text of one that
+    /// broke off.
     fn split(&mut self, pieces: &[Piece], streaming: bool) -> (String, Vec<ToolCall>) {
-        let (mut text, mut calls) = (String::new(), Vec::new());
+        let mut text = String::new();
+        let mut calls = Vec::new();
         for piece in pieces {
             text += &piece.text;
             let mut events = piece.calls.iter().peekable();
@@ -222,11 +240,17 @@ impl ChatChoice {
                         });
                     }
                     CallEvent::Ended { name, arguments } => {
-                        calls.extend((!streaming).then(|| self.begin_call(name, arguments)));
+                        if !streaming {
+                            calls.push(self.begin_call(name, arguments));
+                        }
                         self.open_call = None;
                     }
-                    CallEvent::BrokeOff { text: written } if self.open_call.take().is_none() => {
-                        text += written
+                    CallEvent::BrokeOff { text: written } => {
+                        // A call that has begun in the stream cannot become text again.
+                        let was_streamed = self.open_call.take().is_some();
+                        if !was_streamed {
+                            text += written;
+                        }
                     }
                     _ => {}
                 }
@@ -240,7 +264,8 @@ impl ChatChoice {
             ToolKind::Custom => ("custom", OpenCall::Custom(CustomInput::default())),
             _ => ("function", OpenCall::Function),
         };
-        (self.calls, self.open_call) = (self.calls + 1, Some(open_call));
+        self.calls += 1;
+        self.open_call = Some(open_call);
         let id = Some(self.call_names.new_id());
         ToolCall { id, r#type: Some(kind), ..self.grow_call(Some(name.into()), arguments) }
     }

@@ -6,8 +6,9 @@ use crate::api::{
     cost::Input,
     error::{ApiError, Result},
     generation::{Delivery, GenerationRequest, Order},
+    sampling::SamplingParams,
     structure::{Constraint, Structure},
-    validate::{self, SamplingFields},
+    validate,
 };
 use serde::Deserialize;
 use serde_json::Value;
@@ -45,7 +46,7 @@ struct StreamOptions {
 
 pub struct Common {
     pub fields: CommonFields,
-    /// Still lacks its prompt and length.
+    /// The request still lacks its prompt and length.
     pub request: GenerationRequest,
     pub constraint: Option<Constraint>,
     pub input: Input,
@@ -59,19 +60,13 @@ pub struct Translated<C> {
 }
 
 impl Common {
-    /// `defaults` are for the sampling fields.
+    /// Reads the shared fields. `defaults` are for the sampling parameters.
     pub fn read(service: &Service, body: &Value, defaults: &HashMap<String, f64>) -> Result<Self> {
-        let (mut fields, mut sampled): (CommonFields, SamplingFields) =
-            (body::parse(body)?, body::parse(body)?);
-        sampled.complete_from(defaults);
-        // Clients of other servers write "no limit" in these two ways.
-        sampled.top_k = sampled.top_k.filter(|top_k| ![0, -1].contains(top_k));
-        let mut sampling = sampled.sampling(service)?;
-        // A request cannot set `min_p`, but turns the model's off with a 0.
-        let min_p = defaults.get("min_p").filter(|_| body["min_p"].is_null());
-        sampling.min_p = min_p.map_or(0.0, |&min_p| min_p as f32);
-        sampling.temperature = sampled.temperature_or(1.0)?;
-        let (stops, ignore_eos) = (sampled.stops(service)?, fields.ignore_eos == Some(true));
+        let mut fields: CommonFields = body::parse(body)?;
+        let params = SamplingParams::from_openai(body, defaults)?;
+        let sampling = params.for_openai(service)?;
+        let stops = params.stops(service)?;
+        let ignore_eos = fields.ignore_eos == Some(true);
         let keep_stop = fields.include_stop_str_in_output == Some(true);
         let format = fields.response_format.take();
         Ok(Self {
@@ -85,10 +80,10 @@ impl Common {
 
     /// Refuses more answers than could ever be open at once.
     pub fn check_answers(&self, service: &Service, prompts: usize) -> Result<()> {
-        let (asked, most) = (self.n * prompts, service.options.max_concurrent_requests);
-        if asked > most {
+        let (asked, max_answers) = (self.n * prompts, service.options.max_concurrent_requests);
+        if asked > max_answers {
             let complaint =
-                format!("makes {asked} answers at once, and `--max-concurrent-requests` is {most}");
+                format!("makes {asked} answers at once, and `--max-concurrent-requests` is {max_answers}");
             return Err(ApiError::invalid(if self.n > 1 { "n" } else { "prompt" }, complaint));
         }
         Ok(())

@@ -89,12 +89,12 @@ pub fn translate(job: &Job, body: &Value) -> Result<Translated<TextChoice>> {
 }
 
 fn prompts(service: &Service, given: &Value) -> Result<Vec<Prompt>> {
-    let most = service.options.max_client_batch_size;
+    let max_prompts = service.options.max_client_batch_size;
     match Prompt::deserialize(given).map(|one| vec![one]).or_else(|_| Vec::deserialize(given)) {
-        Ok(prompts) if prompts.len() <= most => Ok(prompts),
+        Ok(prompts) if prompts.len() <= max_prompts => Ok(prompts),
         Ok(prompts) => {
             let complaint =
-                format!("holds {} prompts, and `--max-client-batch-size` is {most}", prompts.len());
+                format!("holds {} prompts, and `--max-client-batch-size` is {max_prompts}", prompts.len());
             Err(ApiError::invalid("prompt", complaint).of_kind("batch size exceeded"))
         }
         Err(_) => {

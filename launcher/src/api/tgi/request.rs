@@ -7,11 +7,12 @@ use crate::{
         cost::Input,
         error::{ApiError, Result},
         generation::{Delivery, GenerationRequest, Order},
+        sampling::SamplingParams,
         structure::Structure,
         tokenizing::Wanted,
-        validate::{self, SamplingFields},
+        validate,
     },
-    proto::shard::{Sampling, sampling::Logprobs},
+    proto::shard::sampling::Logprobs,
 };
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -66,10 +67,13 @@ pub fn translate(job: &Job, body: &Value, route: Route) -> Result<Translated> {
     let streaming = route == Route::Stream || (route == Route::Root && stream == Some(true));
     // TGI samples when there are no parameters at all, and is greedy when they are merely empty.
     let given = parameters.map_or(json!({"do_sample": true}), Value::Object);
-    let (parameters, fields): (Parameters, SamplingFields) = (body::parse(&given)?, body::parse(&given)?);
+    let parameters: Parameters = body::parse(&given)?;
+    let sampling_params: SamplingParams = body::parse(&given)?;
 
-    let mut sampling = sampling(job, &parameters, &fields)?;
-    let best_of = best_of(job, &parameters, &fields, streaming)?;
+    let do_sample = parameters.do_sample == Some(true) || parameters.best_of > Some(1);
+    let mut sampling = sampling_params.for_tgi(job, do_sample)?;
+    sampling.top_n = validate::top_n(job, "top_n_tokens", parameters.top_n_tokens)?;
+    let best_of = best_of(job, &parameters, &sampling_params, streaming)?;
     let prompt_details = parameters.decoder_input_details == Some(true);
     if prompt_details && streaming {
         return Err(ApiError::invalid("decoder_input_details", "cannot be streamed"));
@@ -78,7 +82,7 @@ pub fn translate(job: &Job, body: &Value, route: Route) -> Result<Translated> {
     if details || streaming || best_of > 1 {
         sampling.set_logprobs(Logprobs::Processed);
     }
-    let stops = fields.stops(job)?;
+    let stops = sampling_params.stops(job)?;
     let constraint = parameters.grammar.map_or(Ok(None), |grammar| grammar.constraint(job, "grammar"))?;
     let truncate = validate::within("truncate", parameters.truncate, 1..=job.max_input_tokens as i64)?;
 
@@ -113,39 +117,21 @@ pub fn translate(job: &Job, body: &Value, route: Route) -> Result<Translated> {
     })
 }
 
-fn sampling(service: &Service, parameters: &Parameters, fields: &SamplingFields) -> Result<Sampling> {
-    // Like a temperature of 0, TGI refuses a `top_p` of 0.
-    validate::share("top_p", fields.top_p)?;
-    let sampling = fields.sampling(service)?;
-    let temperature = validate::factor("temperature", fields.temperature)?.unwrap_or(1.0);
-    let filters =
-        fields.top_k.is_some() || [fields.top_p, fields.typical_p].iter().flatten().any(|&share| share < 1.0);
-    let samples =
-        parameters.do_sample == Some(true) || temperature != 1.0 || filters || parameters.best_of > Some(1);
-    Ok(Sampling {
-        temperature: if samples { temperature } else { 0.0 },
-        top_n: validate::top_n(service, "top_n_tokens", parameters.top_n_tokens)?,
-        ..sampling
-    })
-}
-
 fn best_of(
     service: &Service,
     parameters: &Parameters,
-    fields: &SamplingFields,
+    sampling_params: &SamplingParams,
     streaming: bool,
 ) -> Result<usize> {
     let Service { options, .. } = service;
-    let most = options.max_best_of.min(options.max_concurrent_requests);
-    let best_of = validate::copies("best_of", parameters.best_of, "--max-best-of", most)?;
-    let asks_to_sample = parameters.do_sample == Some(true)
-        || fields.top_k.is_some()
-        || [fields.temperature, fields.top_p, fields.typical_p].iter().any(Option::is_some);
+    let max_best_of = options.max_best_of.min(options.max_concurrent_requests);
+    let best_of = validate::copies("best_of", parameters.best_of, "--max-best-of", max_best_of)?;
+    let asks_to_sample = parameters.do_sample == Some(true) || sampling_params.implies_sampling();
     let complaint = match best_of {
         1 => return Ok(1),
         _ if streaming => "cannot be streamed",
         _ if !asks_to_sample => "needs `do_sample`",
-        _ if fields.fixed_seed().is_some() => "cannot go with `seed`",
+        _ if sampling_params.fixed_seed().is_some() => "cannot go with `seed`",
         _ => return Ok(best_of),
     };
     Err(ApiError::invalid("best_of", format!("above 1 {complaint}")))

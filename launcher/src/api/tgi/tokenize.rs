@@ -1,4 +1,4 @@
-//! `/tokenize` and `/chat_tokenize`. A text need not fit the context.
+//! `/tokenize` and `/chat_tokenize`. A text need not fit the context length.
 
 use super::request;
 use crate::api::{

@@ -4,7 +4,11 @@
 //! changes only the last bits of a sum is left out, such as the device and the number of shards: a job may go
 //! on on another machine. Changing what a part is made from needs a new [`super::record::VERSION`].
 
-use crate::{cli::Settings, commands::launch::Prepared, failure::Failure, failure::Name};
+use crate::{
+    cli::Settings,
+    commands::launch::Prepared,
+    failure::{Failure, Name},
+};
 use clap::ValueEnum;
 use crc32fast::Hasher;
 use prost::Message;
@@ -58,9 +62,9 @@ pub fn of(
 }
 
 /// As in "the file was begun with ...".
-pub fn difference(saved: &str, ours: &str) -> String {
+pub fn difference(saved: &str, current: &str) -> String {
     let mut saved = saved.split('-');
-    let differing = PARTS.into_iter().zip(ours.split('-')).filter(|(_, part)| saved.next() != Some(part));
+    let differing = PARTS.into_iter().zip(current.split('-')).filter(|(_, part)| saved.next() != Some(part));
     differing.map(|(words, _)| words).collect::<Vec<_>>().join(", and ")
 }
 

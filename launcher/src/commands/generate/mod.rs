@@ -8,13 +8,12 @@ mod record;
 #[cfg(test)]
 mod tests;
 
+use super::launch::{Launch, start_traces};
 use crate::{
     api::{self, App, AppState, LineReply},
-    cli::Settings,
-    commands::launch::Launch,
+    cli::{BatchFiles, Settings},
     failure::{Failure, Name},
     observe::logs::Progress,
-    observe::traces::Exporter,
     share::Account,
     signals::Signals,
     status::State,
@@ -23,23 +22,13 @@ use backlog::Backlog;
 use input::{Input, Line};
 use output::Output;
 use record::{Record, Run};
-use std::{collections::BTreeMap, path::PathBuf};
+use std::collections::BTreeMap;
 use tokio::task::JoinSet;
 use tracing::{info, warn};
 
 /// No further line is read while those in flight are this long together. A longer line is answered alone.
 /// They and the backlog take the part of the requests' share that a server keeps for connections.
 const MAX_OPEN_LINE_BYTES: usize = 2 << 20;
-
-#[derive(clap::Args)]
-pub struct Files {
-    /// A JSON Lines file, with a completions or chat request on each line
-    #[arg(long, value_name = "FILE")]
-    input: PathBuf,
-    /// Gets one record for each request; a run that was interrupted goes on where this file ends
-    #[arg(long, value_name = "FILE")]
-    output: PathBuf,
-}
 
 struct Batch {
     /// From the first line that has no record.
@@ -48,7 +37,7 @@ struct Batch {
     backlog: Backlog,
 }
 
-pub async fn generate(settings: Settings, files: Files) -> Result<(), Failure> {
+pub async fn generate(settings: Settings, files: BatchFiles) -> Result<(), Failure> {
     // Before the model is loaded, so that a wrong file costs no time.
     let mut input = Input::open(&files.input, settings.options.payload_limit)?;
     let output = Output::open(&files, &settings.model_id, &mut input)?;
@@ -78,7 +67,7 @@ pub async fn generate(settings: Settings, files: Files) -> Result<(), Failure> {
 }
 
 async fn run(mut settings: Settings, batch: &mut Batch) -> Result<(), Failure> {
-    let (mut signals, exporter) = (Signals::listen()?, Exporter::start(settings.collector.as_ref())?);
+    let (mut signals, exporter) = (Signals::listen()?, start_traces(&settings)?);
     // Nobody is waiting, and a refusal would be written down for good.
     settings.options.recovery_timeout = None;
     let (app, mut launch) =

@@ -1,11 +1,14 @@
 //! A batch's output. The file is its own journal: it always answers the input's first so many requests.
 
 use super::{
-    Files, fingerprint,
+    fingerprint,
     input::Input,
     record::{self, Found, Record, Saved},
 };
-use crate::failure::{Failure, Name};
+use crate::{
+    cli::BatchFiles,
+    failure::{Failure, Name},
+};
 use std::{
     fs::{self, File, Metadata, TryLockError},
     io::{self, BufRead, BufReader, Read, Write},
@@ -32,7 +35,7 @@ pub struct Output {
 
 impl Output {
     /// Moves `input` past the lines that have their records. Only [`Self::go_on`] changes the file.
-    pub fn open(files: &Files, model_id: &str, input: &mut Input) -> Result<Self, Failure> {
+    pub fn open(files: &BatchFiles, model_id: &str, input: &mut Input) -> Result<Self, Failure> {
         let path = &files.output;
         let existing = identity(fs::metadata(path));
         if existing.is_some() && existing == identity(fs::metadata(&files.input)) {
@@ -76,7 +79,7 @@ impl Output {
                     }
                 }
                 Found::Torn { .. } if self.records > 0 => {}
-                // With no record before it, only its own bytes can show that the file is ours.
+                // With no record before it, only its own bytes can show that the file is `generate`'s.
                 Found::Torn { head }
                     if input.first_line().is_some_and(|line| record::could_begin(&head, line))
                         && file.by_ref().bytes().all(|byte| matches!(byte, Ok(0))) => {}
@@ -143,7 +146,7 @@ impl Output {
         let Record { line, is_error, text } = record;
         if self.identity.is_some() {
             self.append(&text)?;
-            // Whatever a power cut leaves of the later records, the first then shows that the file is ours.
+            // Whatever a power cut leaves of the later records, the first then shows that the file is `generate`'s.
             if self.records == 0 {
                 self.file.sync_data().map_err(|error| unwritable(&self.path, &error))?;
             }

@@ -3,19 +3,20 @@
 use super::*;
 use serde_json::{Value, json};
 use std::fs;
+use std::path::PathBuf;
 
 const REQUESTS: &str = "{\"prompt\": \"a\"}\n\n{\"prompt\": \"b\", \"custom_id\": 7}\r\n{\"prompt\": 1}\n";
 const FINGERPRINT: &str = "1-2-3-4-5-6-7-8";
 
 struct Folder {
-    files: Files,
+    files: BatchFiles,
     _removed: tempfile::TempDir,
 }
 
 impl Folder {
     fn with(requests: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let files = Files { input: folder.path().join("in"), output: folder.path().join("out") };
+        let files = BatchFiles { input: folder.path().join("in"), output: folder.path().join("out") };
         fs::write(&files.input, requests).unwrap();
         Self { files, _removed: folder }
     }
@@ -76,7 +77,7 @@ async fn a_file_that_is_torn_at_any_byte_is_completed() {
 }
 
 #[tokio::test]
-async fn a_file_that_only_begins_like_ours_is_left_alone() {
+async fn a_file_that_only_begins_like_an_output_is_left_alone() {
     let folder = Folder::with(REQUESTS);
     let whole = folder.resumed(b"").await.unwrap();
     let others: [&[u8]; 10] = [

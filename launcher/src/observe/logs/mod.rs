@@ -41,7 +41,7 @@ pub fn start(json: bool, level: Option<String>) {
     JSON.get_or_init(|| json);
     let wanted = level.or(std::env::var("LOG_LEVEL").ok()).unwrap_or_default().to_lowercase();
     let directives = match wanted.as_str() {
-        // A bare level means ours, not that of every library.
+        // A bare level means Shardline's, not that of every library.
         "debug" | "trace" => format!("info,shardline={wanted}"),
         "success" => "info".into(),
         "warning" => "warn".into(),

@@ -1,7 +1,7 @@
 //! Progress: a bar on a terminal, and elsewhere a log line every few seconds.
 
 use super::{is_json, printable, queue, size};
-use crate::observe::metrics as telemetry;
+use crate::observe::metrics::{BYTES_TO_LOAD, LOADED_BYTES};
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use std::{
     collections::BTreeMap,
@@ -29,8 +29,8 @@ impl Progress {
     const LOG_EVERY: Duration = Duration::from_secs(5);
 
     pub fn show(&mut self, label: &str, done: u64, total: u64) {
-        metrics::gauge!(telemetry::LOADED_BYTES).set(done as f64);
-        metrics::gauge!(telemetry::BYTES_TO_LOAD).set(total as f64);
+        metrics::gauge!(LOADED_BYTES).set(done as f64);
+        metrics::gauge!(BYTES_TO_LOAD).set(total as f64);
         let layout =
             "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes}, {decimal_bytes_per_sec}, {eta} left";
         self.update(Bar { layout, label: printable(label), done, total }, || {

@@ -5,7 +5,7 @@
 //! since the newest say why the process ends.
 
 use super::progress::{Bar, Screen};
-use crate::observe::metrics as telemetry;
+use crate::observe::metrics::DROPPED_LOG_LINES;
 use std::{
     collections::{BTreeMap, VecDeque},
     io::{ErrorKind, Write},
@@ -58,7 +58,7 @@ impl State {
     fn count_drop(&mut self) {
         self.unreported_drops += 1;
         self.all_drops += 1;
-        metrics::counter!(telemetry::DROPPED_LOG_LINES).absolute(self.all_drops);
+        metrics::counter!(DROPPED_LOG_LINES).absolute(self.all_drops);
     }
 
     fn has_work(&self) -> bool {
@@ -237,7 +237,7 @@ mod tests {
     }
 
     #[test]
-    fn lines_that_a_full_disk_refused_are_counted_once_it_has_room() {
+    fn lines_that_a_full_disk_refused_are_counted_once_it_has_space() {
         let (sender, written) = mpsc::channel();
         let full = || Err(ErrorKind::StorageFull.into());
         let queue =

@@ -1,9 +1,8 @@
 //! Sends spans to the collector. Shards only time their steps, so the launcher sends their spans too.
 
 use super::{TRACER, losses::CountedBatches};
-use crate::failure::{Failure, Name};
 use opentelemetry::{global, trace::TracerProvider};
-use opentelemetry_otlp::{SpanExporter, WithExportConfig};
+use opentelemetry_otlp::{ExporterBuildError, SpanExporter, WithExportConfig};
 use opentelemetry_sdk::{
     Resource,
     trace::{SdkTracer, SdkTracerProvider},
@@ -23,7 +22,7 @@ pub struct Collector {
 pub struct Exporter(Vec<SdkTracerProvider>);
 
 impl Exporter {
-    pub fn start(collector: Option<&Collector>) -> Result<Self, Failure> {
+    pub fn start(collector: Option<&Collector>) -> Result<Self, ExporterBuildError> {
         let Some(Collector { endpoint, service_name }) = collector else { return Ok(Self(Vec::new())) };
         let launcher = provider(endpoint, service_name.clone())?;
         let shards = provider(endpoint, format!("{}.shard", service_name.trim_end_matches(".router")))?;
@@ -44,10 +43,8 @@ impl Exporter {
     }
 }
 
-fn provider(endpoint: &str, service_name: String) -> Result<SdkTracerProvider, Failure> {
-    let exporter = SpanExporter::builder().with_tonic().with_endpoint(endpoint).build().map_err(|error| {
-        Failure::new(Name::ArgumentValidation, format!("`--otlp-endpoint` cannot be used: {error}"))
-    })?;
+fn provider(endpoint: &str, service_name: String) -> Result<SdkTracerProvider, ExporterBuildError> {
+    let exporter = SpanExporter::builder().with_tonic().with_endpoint(endpoint).build()?;
     let resource = Resource::builder().with_service_name(service_name).build();
     Ok(SdkTracerProvider::builder()
         .with_span_processor(CountedBatches::new(exporter))

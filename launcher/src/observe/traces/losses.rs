@@ -1,6 +1,6 @@
 //! Counts the spans that never reach the collector, and says so now and then. The SDK drops them in silence.
 
-use crate::{observe::logs::one_line, observe::metrics as telemetry};
+use crate::observe::{logs::one_line, metrics::DROPPED_SPANS};
 use opentelemetry::Context;
 use opentelemetry_sdk::{
     Resource,
@@ -90,7 +90,7 @@ impl<E: SpanExporter> SpanExporter for CountedExports<E> {
 fn lose(spans: usize, cause: &str) {
     static LOST: AtomicUsize = AtomicUsize::new(0);
     static REPORTED: Mutex<Option<Instant>> = Mutex::new(None);
-    metrics::counter!(telemetry::DROPPED_SPANS).increment(spans as u64);
+    metrics::counter!(DROPPED_SPANS).increment(spans as u64);
     let lost = LOST.fetch_add(spans, Relaxed) + spans;
     let mut reported = REPORTED.lock().unwrap_or_else(PoisonError::into_inner);
     if reported.is_none_or(|at| at.elapsed() > REPORT_EVERY) {

@@ -74,7 +74,7 @@ fn on_a_cpu_no_step_is_queued_behind_a_chunk() {
 }
 
 #[test]
-fn copies_that_were_too_large_apart_share_their_prompt_once_one_has_room() {
+fn copies_that_were_too_large_apart_share_their_prompt_once_one_fits() {
     let mut world = World::new(8, STEP_TOKENS, 90).sharing(0);
     world.submit(prompt_of(0, 100, 10)).unwrap();
     (0..3).for_each(|_| _ = world.submit(prompt_of(1, 301, 10)).unwrap());
@@ -157,7 +157,7 @@ impl Setting {
         let mut world = World::with_pools(sequences, STEP_TOKENS, &pools);
         let limits = &mut world.scheduler.limits;
         limits.requests = 16;
-        limits.shortcuts.prefix_caching = self.shares_prefixes;
+        limits.prefix_caching = self.shares_prefixes;
         limits.offloaded = self.offloaded;
         limits.queues_behind_chunks = self.queues_behind_chunks;
         world

@@ -197,7 +197,7 @@ fn a_twin_waits_until_the_blocks_are_computed_and_lets_others_pass() {
 }
 
 #[test]
-fn the_end_of_the_longest_unused_prefix_makes_room() {
+fn the_end_of_the_longest_unused_prefix_is_evicted() {
     let mut world = World::new(4, 64, 6).sharing(0);
     let starts = [1, 11, 21, 11, 1].map(|first| {
         world.submit(Request { prompt: (first..first + 9).collect(), ..request(1, 1) }).unwrap();
@@ -209,7 +209,7 @@ fn the_end_of_the_longest_unused_prefix_makes_room() {
 }
 
 #[test]
-fn right_guesses_save_steps() {
+fn accepted_draft_tokens_save_steps() {
     let mut world = World::new(4, 64, 100).sharing(4);
     let id = world.submit(request(5, 200)).unwrap();
     world.run_to_end();
@@ -218,18 +218,18 @@ fn right_guesses_save_steps() {
 }
 
 #[test]
-fn a_step_has_several_rounds_while_nobody_waits() {
+fn a_step_has_several_forward_passes_while_nobody_waits() {
     let mut world = World::new(2, 64, 100);
-    world.scheduler.limits.rounds = 4;
-    let further = |world: &mut World| {
-        let further: Vec<_> = world.plan().unwrap().entries.iter().map(|entry| entry.further).collect();
+    world.scheduler.limits.max_decode_steps = 4;
+    let extra = |world: &mut World| {
+        let extra: Vec<_> = world.plan().unwrap().entries.iter().map(extra_steps).collect();
         world.answer();
-        further
+        extra
     };
     world.submit(request(3, 9)).unwrap();
-    assert_eq!([further(&mut world), further(&mut world)], [[0], [3]]);
+    assert_eq!([extra(&mut world), extra(&mut world)], [[0], [3]]);
     world.submit(request(3, 9)).unwrap();
-    assert_eq!([further(&mut world), further(&mut world)], [[0, 0], [2, 3]]);
+    assert_eq!([extra(&mut world), extra(&mut world)], [[0, 0], [2, 3]]);
     world.run_to_end();
     [0, 1].into_iter().for_each(|id| world.assert_undisturbed(id));
 }
@@ -246,7 +246,7 @@ fn starts<const N: usize>(world: &mut World, prompts: [Vec<u32>; N]) -> [usize; 
 }
 
 #[test]
-fn a_window_and_a_step_are_room_for_any_length() {
+fn a_window_and_a_step_suffice_for_any_length() {
     let mut world = World::with_pools(4, 8, &[(Kind::Windowed(12), 6), (Kind::Full, 100)]).sharing(0);
     let prompt: Vec<_> = (1..=120).collect();
     let longer = [prompt.clone(), undisturbed(&request(120, 10)).sampled].concat();
@@ -320,10 +320,10 @@ proptest! {
         sequences in 1..7usize,
         step_tokens in 1..24usize,
         blocks in 3..24usize,
-        rounds in prop_oneof![Just(1), 2..5usize],
+        max_decode_steps in prop_oneof![Just(1), 2..5usize],
         window in prop::option::of((1..14usize, 3..24usize)),
         states in prop::option::weighted(0.4, 1..7usize),
-        guesses in prop::option::weighted(0.7, 0..5usize),
+        max_draft_tokens in prop::option::weighted(0.7, 0..5usize),
         rotary in prop::option::of(prop_oneof![
             3 => (1..30usize).prop_map(RotaryLimit::Longrope),
             1 => (1..20usize).prop_map(RotaryLimit::Dynamic),
@@ -336,11 +336,11 @@ proptest! {
         pools.extend(window.map(|(window, blocks)| (Kind::Windowed(window), blocks)));
         pools.extend(states.map(|blocks| (Kind::Recurrent, blocks)));
         let mut world = World::with_pools(sequences, step_tokens, &pools).with_rotary(rotary);
-        world.scheduler.limits.rounds = rounds;
+        world.scheduler.limits.max_decode_steps = max_decode_steps;
         world.scheduler.limits.queues_behind_chunks = queues_behind_chunks;
         world.scheduler.limits.offloaded = offloaded;
-        if let Some(guesses) = guesses {
-            world = world.sharing(guesses);
+        if let Some(max_draft_tokens) = max_draft_tokens {
+            world = world.sharing(max_draft_tokens);
         }
         let mut chance_crashes = 0;
         for action in actions {

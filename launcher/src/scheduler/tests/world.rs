@@ -9,7 +9,7 @@ pub const END: u32 = 0;
 pub const POISON: u32 = 1000;
 pub const FAULTY: u32 = 1001;
 
-/// Mostly repeats itself, so that some guesses are right.
+/// Mostly repeats itself, so that some draft tokens are accepted.
 fn next_token(history: &[u32]) -> u32 {
     let hash = history.iter().fold(7, |hash, token| (hash * 31 + token + 3) % 1009);
     if hash % 5 > 0 && history.len() >= 3 { history[history.len() - 3] % 23 } else { hash % 23 }
@@ -18,6 +18,14 @@ fn next_token(history: &[u32]) -> u32 {
 /// Names the position that it is for.
 pub fn mask_for(position: usize) -> Mask {
     position.to_le_bytes().into()
+}
+
+fn draft(entry: &Entry) -> &[u32] {
+    if let Lookahead::Draft(tokens) = &entry.lookahead { tokens } else { &[] }
+}
+
+pub fn extra_steps(entry: &Entry) -> usize {
+    if let Lookahead::MultiStep(steps) = entry.lookahead { steps } else { 0 }
 }
 
 fn token(id: u32) -> Token {
@@ -84,17 +92,17 @@ impl FakeShard {
     /// `None` is a crash.
     fn run(&mut self, step: &Step) -> Option<Vec<Outcome>> {
         step.freed_slots.iter().for_each(|slot| _ = self.slots.remove(slot));
-        step.entries.iter().map(|entry| self.run_rounds(entry)).collect()
+        step.entries.iter().map(|entry| self.run_steps(entry)).collect()
     }
 
-    fn run_rounds(&mut self, entry: &Entry) -> Option<Outcome> {
+    fn run_steps(&mut self, entry: &Entry) -> Option<Outcome> {
         let mut outcome = self.run_entry(entry)?;
-        for start in entry.positions.end..entry.positions.end + entry.further {
+        for start in entry.positions.end..entry.positions.end + extra_steps(entry) {
             let next = Entry {
                 admission: None,
                 new_blocks: vec![],
                 positions: start..start + 1,
-                guesses: vec![],
+                lookahead: Lookahead::None,
                 mask: None,
                 ..*entry
             };
@@ -136,7 +144,7 @@ impl FakeShard {
         } else if new.contains(&FAULTY) {
             return Some(Err("faulty".into()));
         }
-        let tokens = [&slot.tokens[..entry.positions.end], &entry.guesses].concat();
+        let tokens = [&slot.tokens[..entry.positions.end], draft(entry)].concat();
         let rotated = |(&token, length)| (token, frequencies(self.rotary, slot.rotary_length.max(length)));
         let history: Vec<Rotated> = tokens.iter().zip(1..).map(rotated).collect();
         if let Some(RotaryLimit::Longrope(_)) = self.rotary {
@@ -170,11 +178,11 @@ impl FakeShard {
         if entry.sample {
             assert!(entry.mask.as_ref().is_none_or(|mask| *mask == mask_for(slot.tokens.len())));
             assert_eq!(entry.positions.end, slot.tokens.len());
-            for guess in entry.guesses.iter().map(Some).chain([None]) {
+            for proposed in draft(entry).iter().map(Some).chain([None]) {
                 let sampled = next_token(&tokens[..slot.tokens.len()]);
                 slot.tokens.push(sampled);
                 produced.sampled.push(token(sampled));
-                if guess != Some(&sampled) {
+                if proposed != Some(&sampled) {
                     break;
                 }
             }
@@ -213,9 +221,10 @@ impl World {
                 pools,
                 offloaded: false,
                 queues_behind_chunks: true,
-                rounds: 1,
+                max_decode_steps: 1,
                 outputs: sequences.max(5),
-                shortcuts: Shortcuts { prefix_caching: false, guesses: 0 },
+                prefix_caching: false,
+                max_draft_tokens: 0,
                 rotary: None,
             }),
             in_flight: VecDeque::new(),
@@ -228,8 +237,9 @@ impl World {
         }
     }
 
-    pub fn sharing(mut self, guesses: usize) -> Self {
-        self.scheduler.limits.shortcuts = Shortcuts { prefix_caching: true, guesses };
+    pub fn sharing(mut self, max_draft_tokens: usize) -> Self {
+        self.scheduler.limits.prefix_caching = true;
+        self.scheduler.limits.max_draft_tokens = max_draft_tokens;
         self
     }
 
@@ -255,10 +265,10 @@ impl World {
         let step = self.scheduler.plan()?;
         let limits = &self.scheduler.limits;
         assert!(step.entries.len() <= limits.sequences);
-        let guesses: usize = step.entries.iter().map(|entry| entry.guesses.len()).sum();
+        let drafted: usize = step.entries.iter().map(|entry| draft(entry).len()).sum();
         let known: usize = step.entries.iter().map(|entry| entry.positions.len()).sum();
-        assert!(known + guesses <= limits.step_tokens && step.entries.len() + guesses <= limits.outputs);
-        assert!(guesses == 0 || self.in_flight.is_empty());
+        assert!(known + drafted <= limits.step_tokens && step.entries.len() + drafted <= limits.outputs);
+        assert!(drafted == 0 || self.in_flight.is_empty());
         for entry in &step.entries {
             assert!(
                 !self.cancelled.contains(&entry.sequence) && self.transcripts[&entry.sequence].end.is_none()
@@ -354,9 +364,7 @@ impl World {
             for holder in holders() {
                 let own = self.in_flight.iter().flat_map(|step| &step.entries);
                 for entry in own.filter(|entry| entry.sequence == holder.sequence.id) {
-                    for position in
-                        entry.positions.start..entry.positions.end + entry.guesses.len() + entry.further
-                    {
+                    for position in entry.positions.start..entry.positions.end + entry.lookahead.len() {
                         let written = holder.holding.tables[pool].blocks[spec.blocks_for(position + 1) - 1];
                         assert_eq!(held[&(pool, written)], 1);
                     }

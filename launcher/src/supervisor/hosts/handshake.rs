@@ -66,9 +66,9 @@ pub async fn connect(mut stream: TcpStream, token: &Token) -> Result<SecureStrea
         read_greeting(&mut stream).await?;
         let mut stream = start_tls(stream).await?;
         let session = stream.get_ref().1;
-        let (ours, expected) = (token.proof(WORKER, session)?, token.proof(LEADER, session)?);
+        let (local_proof, expected) = (token.proof(WORKER, session)?, token.proof(LEADER, session)?);
         let mut theirs = [0; PROOF_BYTES];
-        stream.write_all(&ours.finalize().into_bytes()).await?;
+        stream.write_all(&local_proof.finalize().into_bytes()).await?;
         stream.flush().await?;
         stream.read_exact(&mut theirs).await?;
         expected.verify_slice(&theirs).map_err(|_| LinkError::WrongToken)?;
@@ -124,11 +124,11 @@ impl Acceptor {
             let session = stream.get_ref().1;
             let is_right = self.token.proof(WORKER, session)?.verify_slice(&theirs).is_ok();
             // A proof that cannot be right tells the caller why we hang up, and nothing about the token.
-            let ours = match is_right {
+            let local_proof = match is_right {
                 true => self.token.proof(LEADER, session)?.finalize().into_bytes().into(),
                 false => [0; PROOF_BYTES],
             };
-            stream.write_all(&ours).await?;
+            stream.write_all(&local_proof).await?;
             stream.flush().await?;
             if is_right { Ok(stream.into()) } else { Err(LinkError::WrongToken) }
         })

@@ -13,8 +13,8 @@ mod worker;
 
 use super::sockets::{Socket, Sockets};
 use crate::{
-    commands::check,
     failure::{Failure, Name},
+    ports,
     proto::{
         control::{Network, Problem},
         hosts::Trouble,
@@ -66,13 +66,13 @@ impl Cluster {
         let hint =
             "`--master-addr` must name the host with `--node-rank 0`, and `--master-port` a free port there";
         let address =
-            check::first_local(self.addresses().await.unwrap_or_default()).ok_or_else(|| Problem {
+            ports::first_local(self.addresses().await.unwrap_or_default()).ok_or_else(|| Problem {
                 kind: UNRESOLVED.into(),
                 subject: "--master-addr".into(),
                 message: format!("`--master-addr {}` is neither an IP address nor a known name", self.leader),
                 hint: hint.into(),
             })?;
-        check::bind(address, "--master-port").map_err(|problem| Problem { hint: hint.into(), ..problem })
+        ports::bind(address, "--master-port").map_err(|problem| Problem { hint: hint.into(), ..problem })
     }
 }
 

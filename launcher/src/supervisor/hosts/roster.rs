@@ -8,10 +8,8 @@ use super::{
     terms::{self, Terms},
 };
 use crate::{
-    commands::check,
-    failure::{Failure, Name},
-    observe::logs::one_line,
-    observe::metrics as telemetry,
+    failure::{self, Failure, Name},
+    observe::{logs::one_line, metrics::MISSING_HOSTS},
     proto::{
         control::Deployment,
         hosts::{Dismissal, Hello, News, Order, Trouble, dismissal::Reason, news, order},
@@ -106,7 +104,7 @@ impl Roster {
         let (mut seats, reason) = (self.door.seats.subscribe(), status.borrow().reason.clone());
         loop {
             let missing = seats.borrow_and_update().missing(self.door.cluster.hosts);
-            metrics::gauge!(telemetry::MISSING_HOSTS).set(missing.len() as f64);
+            metrics::gauge!(MISSING_HOSTS).set(missing.len() as f64);
             if missing.is_empty() {
                 break;
             }
@@ -167,7 +165,7 @@ impl Seats {
                 permanent: true,
             });
         }
-        self.agreed.iter().try_for_each(|agreed| terms::check_room(agreed, &deployment, hello.host))?;
+        self.agreed.iter().try_for_each(|agreed| terms::check_capacity(agreed, &deployment, hello.host))?;
         Ok(deployment)
     }
 }
@@ -183,7 +181,7 @@ async fn listen(cluster: &Cluster, status: &SharedStatus) -> Result<TcpListener,
                 }
                 sleep(Duration::from_secs(1)).await;
             }
-            outcome => return outcome.map_err(|problem| check::failure(&[problem])),
+            outcome => return outcome.map_err(|problem| failure::from_problems(&[problem])),
         }
     }
 }

@@ -48,15 +48,16 @@ pub(super) fn compare(leader: &Terms, worker: &Terms, host: u32) -> Result<(), T
         false => leader.keys().chain(worker.keys()).map(String::as_str).filter(differs).collect(),
     };
     let describe = |name: &&str| {
-        let [theirs, ours] = [worker, leader].map(|terms| terms.get(*name).map_or(UNSET, String::as_str));
-        format!("{name} is {theirs} on host {host} and {ours} on the leader")
+        let [on_worker, on_leader] =
+            [worker, leader].map(|terms| terms.get(*name).map_or(UNSET, String::as_str));
+        format!("{name} is {on_worker} on host {host} and {on_leader} on the leader")
     };
     let cause = names.iter().map(describe).collect::<Vec<_>>().join("; ");
     let hint = "Give every host the same version, checkpoint and flags; only `--node-rank` must differ";
     if names.is_empty() { Ok(()) } else { Err(Trouble { cause, hint: hint.into(), permanent: true }) }
 }
 
-/// Lowers the leader's limits to what a worker has room for.
+/// Lowers the leader's limits to what a worker has memory for.
 pub(super) fn fit(agreed: &mut Deployment, worker: &Deployment) {
     agreed.max_total_tokens = agreed.max_total_tokens.min(worker.max_total_tokens);
     agreed.max_step_tokens = agreed.max_step_tokens.min(worker.max_step_tokens);
@@ -68,7 +69,7 @@ pub(super) fn fit(agreed: &mut Deployment, worker: &Deployment) {
 }
 
 /// Open requests count on the agreed limits. Free memory wavers, so a host may come back a tenth short.
-pub(super) fn check_room(agreed: &Deployment, worker: &Deployment, host: u32) -> Result<(), Trouble> {
+pub(super) fn check_capacity(agreed: &Deployment, worker: &Deployment, host: u32) -> Result<(), Trouble> {
     let limits = [
         ("tokens in a request", agreed.max_total_tokens, worker.max_total_tokens),
         ("tokens in a step", agreed.max_step_tokens, worker.max_step_tokens),
@@ -121,8 +122,8 @@ mod tests {
         let mut agreed = Deployment { graph_batches: vec![1, 8, 16, 32], ..with(500, 32) };
         fit(&mut agreed, &with(100, 12));
         assert_eq!(agreed, Deployment { graph_batches: vec![1, 8, 12], ..with(100, 12) });
-        assert!(check_room(&agreed, &with(95, 12), 1).is_ok());
-        let refusal = check_room(&agreed, &with(50, 12), 1).unwrap_err();
+        assert!(check_capacity(&agreed, &with(95, 12), 1).is_ok());
+        let refusal = check_capacity(&agreed, &with(50, 12), 1).unwrap_err();
         assert_eq!(
             refusal.cause,
             "host 1 has memory for 50 blocks in the cache, and the running server has 100"

@@ -1,7 +1,7 @@
 //! Carries connections to Unix sockets over the link between two launchers, as `ssh -L` does.
 //!
 //! The leader reaches a worker's shards this way, and those shards reach rank 0's store. So no shard opens a
-//! port of ours, and a restart needs no new TCP connection.
+//! port of the launcher, and a restart needs no new TCP connection.
 //!
 //! There is no flow control here. What is carried bounds itself: gRPC has its own, and the store answers one
 //! request at a time.

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     failure::{Failure, Name},
-    observe::metrics as telemetry,
+    observe::metrics::RESTARTS,
     proto::{
         control::{self, Deployment, Heartbeat, ShardJob, report::Report},
         hosts::{
@@ -172,7 +172,7 @@ impl<'a> Worker<'a> {
         let tunnel = self.tunnel()?;
         let ranks = Ranks::fork(self.processes.parent().await?, job, self.sockets, sender).await?;
         let is_restart = std::mem::replace(&mut self.has_run, true);
-        metrics::counter!(telemetry::RESTARTS).increment(is_restart.into());
+        metrics::counter!(RESTARTS).increment(is_restart.into());
         self.status.send_modify(|status| {
             status.restarts += u32::from(is_restart);
             (status.shards, status.reason) = (ranks.statuses.clone(), "loading the weights".into());

@@ -53,7 +53,7 @@ pub struct ExpectedReply {
     pub(super) callable: Option<Arc<Callable>>,
     /// For each function, once the grammar has been compiled. It is empty where the format itself shows the types.
     pub argument_types: Arc<[ArgumentTypes]>,
-    /// The most tokens that the thinking may take. Only a grammar's guide enforces it.
+    /// The maximum number of tokens in the thinking. Only a grammar's guide enforces it.
     pub thinking_budget: Option<usize>,
 }
 

@@ -2,7 +2,7 @@
 //! grammar admits is read as valid calls.
 
 use super::{CallEvent, Callable, ExpectedReply, Function, Origin, Symbol};
-use crate::grammars::meter::tests::allocated_by;
+use crate::heap::tally::allocated_by;
 use crate::text::{
     Decoder, Vocabulary,
     chat::{
@@ -134,12 +134,12 @@ impl Model {
             Ending::Closed,
         );
         let rendered = rendered.rsplit_once("Hello").unwrap().1;
-        let ours = format.write_calls(&calls);
-        let first = super::units::split(&self.vocabulary, &ours).remove(0).text;
+        let by_format = format.write_calls(&calls);
+        let first = super::units::split(&self.vocabulary, &by_format).remove(0).text;
         let start = rendered.find("find").and_then(|name| rendered[..name + "find".len()].rfind(&first));
         let written = match start.filter(|_| format.calls_origin == Origin::ChatTemplate) {
             Some(start) => until_calls_end(self, &rendered[start..]),
-            None => ours,
+            None => by_format,
         };
         thinking.unwrap_or_default() + &written
     }

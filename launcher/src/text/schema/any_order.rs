@@ -72,7 +72,7 @@ impl Members {
         let (required, tracked) = (self.required, self.tracked.len());
         let counted_total = self.counted_total.min(MAX_COUNT as usize);
 
-        let has_room = max.map(|max| format!("lt({optional_counter}, {max})"));
+        let is_below_max = max.map(|max| format!("lt({optional_counter}, {max})"));
         let has_enough = (min > 0).then(|| format!("ge({optional_counter}, {min})"));
         let lacks_counted = (counted_total > 0).then(|| format!("lt({required_counter}, {counted_total})"));
         let lacks_tracked = (required > 0).then(|| format!("not(is_ones([0:{required}]))"));
@@ -80,12 +80,12 @@ impl Members {
         let is_complete =
             joined("and", [lacks_required.as_ref().map(|lack| format!("not({lack})")), has_enough.clone()]);
         let optional_left = (tracked > required).then(|| format!("not(is_ones([{required}:{tracked}]))"));
-        let optional_left = optional_left.and_then(|left| joined("and", [Some(left), has_room.clone()]));
+        let optional_left = optional_left.and_then(|left| joined("and", [Some(left), is_below_max.clone()]));
         // A separator is allowed only where a member can follow it.
         let listed_left = joined("or", [lacks_required, optional_left]);
-        let any_left = match (&repeatable, &has_room) {
+        let any_left = match (&repeatable, &is_below_max) {
             (None, _) => listed_left.clone(),
-            (Some(_), Some(_)) => joined("or", [listed_left.clone(), has_room.clone()]),
+            (Some(_), Some(_)) => joined("or", [listed_left.clone(), is_below_max.clone()]),
             (Some(_), None) => None,
         };
 
@@ -99,9 +99,9 @@ impl Members {
 
         let mut choices = Vec::new();
         for (bit, member) in self.tracked.iter().enumerate() {
-            let (next, has_room) =
-                if bit < required { (&after, None) } else { (&after_optional, has_room.clone()) };
-            let is_allowed = joined("and", [Some(format!("bit_clear({bit})")), has_room]);
+            let (next, is_below_max) =
+                if bit < required { (&after, None) } else { (&after_optional, is_below_max.clone()) };
+            let is_allowed = joined("and", [Some(format!("bit_clear({bit})")), is_below_max]);
             choices.push(when(&format!("{member} {next}::set_bit({bit})"), is_allowed));
         }
         if counted_total > 0 {
@@ -125,7 +125,7 @@ impl Members {
             beginnings.push(when(&format!("{listed}::_"), None));
         }
         if is_counting {
-            let still_counts = has_room.or(Some(format!("lt({optional_counter}, {min})")));
+            let still_counts = is_below_max.or(Some(format!("lt({optional_counter}, {min})")));
             beginnings.push(when(&format!("{member} {after_optional}::_"), still_counts));
         }
         if max.is_none() {

@@ -111,7 +111,7 @@ impl Source {
     }
 
     /// The arguments with nothing but their types, which costs little however intricate the schema is.
-    pub fn outline(&self) -> Self {
+    pub fn types_only(&self) -> Self {
         let schema = self.parse().unwrap_or_default();
         let properties = schema["properties"].as_object().into_iter().flatten();
         let properties: Value =

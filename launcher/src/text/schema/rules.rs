@@ -264,11 +264,11 @@ impl<'a, 'v> Writer<'a, 'v> {
     fn members(&mut self, object: &Object, write: WriteMember<'_, 'a, 'v>) -> Members {
         let available = object.unlisted.is_empty().then_some(object.properties.len());
         let optional = optional_count(object.size, object.required.len(), available);
-        let room = capacity(object.required.len(), optional);
+        let max_tracked = capacity(object.required.len(), optional);
         let (mut required, mut others): (Vec<_>, Vec<_>) =
             object.properties.iter().partition(|(key, _)| object.required.contains(*key));
-        let counted = required.split_off(room.min(required.len()));
-        let untracked = others.split_off((room - required.len()).min(others.len()));
+        let counted = required.split_off(max_tracked.min(required.len()));
+        let untracked = others.split_off((max_tracked - required.len()).min(others.len()));
 
         let mut members = Members {
             required: required.len(),
@@ -291,8 +291,8 @@ impl<'a, 'v> Writer<'a, 'v> {
     fn grouped(&mut self, properties: Vec<(&Arc<str>, &Id)>, write: WriteMember<'_, 'a, 'v>) -> Vec<String> {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for (key, &value) in properties {
-            let has_room = groups.len() < MAX_KEY_GROUPS || groups.contains_key(&value);
-            groups.entry(if has_room { value } else { ANY }).or_default().push(key.clone());
+            let fits = groups.len() < MAX_KEY_GROUPS || groups.contains_key(&value);
+            groups.entry(if fits { value } else { ANY }).or_default().push(key.clone());
         }
         groups.into_iter().map(|(value, keys)| write(self, Keys::Listed(keys), value)).collect()
     }

@@ -4,7 +4,7 @@ mod request;
 
 use super::{
     Dialect,
-    blocks::{Answer, Change, Kind},
+    parts::{Answer, Change, Kind},
 };
 use crate::api::{
     Job,
@@ -12,8 +12,7 @@ use crate::api::{
     error::{ApiError, Result},
     generation::Finish,
     openai::Common,
-    structure,
-    validate::SamplingFields,
+    structure, validate,
 };
 use axum::response::Response;
 use serde::Serialize;
@@ -85,8 +84,8 @@ impl Dialect for Messages {
     fn read(job: &Job, body: &Value, common: &mut Common) -> Result<(CallNames, Self)> {
         let max_tokens =
             common.fields.max_tokens.ok_or_else(|| ApiError::invalid("max_tokens", "is required"))?;
-        let stop = Some(body["stop_sequences"].clone()).filter(|stop| !stop.is_null());
-        common.request.stops = SamplingFields { stop, ..Default::default() }.stops(job)?;
+        let stop = body.get("stop_sequences").filter(|stop| !stop.is_null());
+        common.request.stops = validate::stops(job, stop)?;
         if let Some(schema) = request::schema(body)? {
             common.constraint = Some(structure::json_schema(job, "output_config.format", schema)?);
         }
@@ -98,8 +97,7 @@ impl Dialect for Messages {
     }
 
     fn whole(&self, answer: &Answer) -> impl Serialize {
-        let content =
-            answer.blocks.iter().map(|block| content(&block.kind, &block.text, &answer.id)).collect();
+        let content = answer.parts.iter().map(|part| content(&part.kind, &part.text, &answer.id)).collect();
         MessageObject { content, ..without_content(answer) }
     }
 
@@ -111,11 +109,11 @@ impl Dialect for Messages {
         let delta = |index, delta| json!({"type": "content_block_delta", "index": index, "delta": delta});
         match change {
             Change::Began(index) => {
-                let empty = content(&answer.blocks[index].kind, "", "");
+                let empty = content(&answer.parts[index].kind, "", "");
                 vec![json!({"type": "content_block_start", "index": index, "content_block": empty})]
             }
             Change::Grew(index, text) => {
-                let grown = match answer.blocks[index].kind {
+                let grown = match answer.parts[index].kind {
                     Kind::Thought => json!({"type": "thinking_delta", "thinking": text}),
                     Kind::Text => json!({"type": "text_delta", "text": text}),
                     Kind::Call { .. } => json!({"type": "input_json_delta", "partial_json": text}),
@@ -123,7 +121,7 @@ impl Dialect for Messages {
                 vec![delta(index, grown)]
             }
             Change::Ended(index) => {
-                let signed = matches!(answer.blocks[index].kind, Kind::Thought)
+                let signed = matches!(answer.parts[index].kind, Kind::Thought)
                     .then(|| delta(index, json!({"type": "signature_delta", "signature": answer.id})));
                 signed.into_iter().chain([json!({"type": "content_block_stop", "index": index})]).collect()
             }

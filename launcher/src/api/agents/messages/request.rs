@@ -1,4 +1,4 @@
-//! From a Messages request to a typed conversation.
+//! From a Messages request to a typed conversation. Here a `block` is what Anthropic's API calls a content block.
 
 use crate::{
     api::{
@@ -12,7 +12,7 @@ use crate::{
 use serde_json::Value;
 use std::collections::HashMap;
 
-/// Claude Code's first system block. It is meant for Anthropic's servers and differs from one request to
+/// Claude Code's first system content block. It is meant for Anthropic's servers and differs from one request to
 /// the next, so in the prompt it would defeat the prefix cache.
 const BILLING_NOTE: &str = "x-anthropic-billing-header:";
 
@@ -77,7 +77,7 @@ fn options(given: &Place) -> Result<ConversationOptions> {
 struct Reader {
     conversation: Conversation,
     toolbox: Toolbox,
-    /// The tools that a block has withdrawn, and that a later one may offer again.
+    /// The tools that a content block has withdrawn, and that a later one may offer again.
     withdrawn: HashMap<String, (Tool, Offered)>,
 }
 
@@ -101,13 +101,13 @@ impl Reader {
         if !matches!(role, Role::System | Role::User | Role::Assistant) {
             return Err(message.get("role").invalid(r#"must be "user", "assistant" or "system""#));
         } else if content.value.is_array() {
-            return content.items()?.iter().try_for_each(|block| self.add_block(&role, block));
+            return content.items()?.iter().try_for_each(|block| self.add_content_block(&role, block));
         }
         self.conversation.append(role, Part::Text(content.texts(plain_text)?.concat()));
         Ok(())
     }
 
-    fn add_block(&mut self, role: &Role, block: &Place) -> Result<()> {
+    fn add_content_block(&mut self, role: &Role, block: &Place) -> Result<()> {
         let part = match (block.kind()?, role) {
             ("thinking", Role::Assistant) => Part::Thinking(block.get("thinking").text()?.into()),
             // Only the model that wrote it could read it.
@@ -140,7 +140,7 @@ impl Reader {
         Ok(())
     }
 
-    /// Adds the tool that a block defines or refers to, and gives its name.
+    /// Adds the tool that a content block defines or refers to, and gives its name.
     fn offer<'a>(&mut self, tool: &Place<'a>) -> Result<&'a str> {
         if tool.kind()? == "tool_definition" {
             let definition = tool.get("definition").object()?;
@@ -160,7 +160,7 @@ impl Reader {
     }
 }
 
-/// Every tool is in the prompt from the start, deferred or not, so a block only has to point it out.
+/// Every tool is in the prompt from the start, deferred or not, so a content block only has to point it out.
 fn is_available(name: &str) -> String {
     format!("The tool {name} is available.")
 }
@@ -169,7 +169,7 @@ fn plain_text<'a>(block: &Place<'a>) -> Result<&'a str> {
     if block.kind()? == "text" { block.get("text").text() } else { Err(block.not_text()) }
 }
 
-/// A string or a list of blocks, which may be left out.
+/// A string or a list of content blocks, which may be left out.
 fn joined(content: &Place) -> Result<String> {
     match content.value {
         Value::String(text) => Ok(text.clone()),

@@ -4,7 +4,7 @@ mod request;
 
 use super::{
     Dialect,
-    blocks::{Answer, Change, Kind},
+    parts::{Answer, Change, Kind},
 };
 use crate::api::{
     Job,
@@ -119,7 +119,7 @@ impl Dialect for Responses {
     fn change(&mut self, answer: &Answer, change: Change) -> Vec<Value> {
         let (Change::Began(index) | Change::Grew(index, _) | Change::Ended(index)) = change;
         let (kind, item) =
-            (&answer.blocks[index].kind, self.item(answer, index, matches!(change, Change::Ended(_))));
+            (&answer.parts[index].kind, self.item(answer, index, matches!(change, Change::Ended(_))));
         let (stem, key) = match kind {
             Kind::Thought => ("reasoning_text", "text"),
             Kind::Text => ("output_text", "text"),
@@ -146,7 +146,8 @@ impl Dialect for Responses {
                 self.custom_input = CustomInput::default();
                 events.push(self.event("output_item.added", whole()));
                 events.extend(
-                    has_part.then(|| self.event("content_part.added", inside("part", part(kind, "")))),
+                    has_part
+                        .then(|| self.event("content_part.added", inside("part", text_content(kind, "")))),
                 );
             }
             Change::Grew(_, text) => {
@@ -223,7 +224,7 @@ impl Responses {
             created_at: self.created_at,
             model: answer.model.clone(),
             status,
-            output: (0..answer.blocks.len()).map(|index| self.item(answer, index, true)).collect(),
+            output: (0..answer.parts.len()).map(|index| self.item(answer, index, true)).collect(),
             error: None,
             incomplete_details,
             usage,
@@ -234,16 +235,16 @@ impl Responses {
 
     /// Without `filled`, as it is when it begins.
     fn item(&self, answer: &Answer, index: usize, filled: bool) -> Value {
-        let block = &answer.blocks[index];
+        let part = &answer.parts[index];
         let (text, id) =
-            (if filled { &block.text } else { "" }, |prefix| format!("{prefix}_{}{index:02}", answer.id));
-        let status = match block.is_cut {
+            (if filled { &part.text } else { "" }, |prefix| format!("{prefix}_{}{index:02}", answer.id));
+        let status = match part.is_cut {
             _ if !filled || answer.is_open(index) => "in_progress",
             true => "incomplete",
             false => "completed",
         };
-        let content = Vec::from_iter(filled.then(|| part(&block.kind, text)));
-        let mut item = match &block.kind {
+        let content = Vec::from_iter(filled.then(|| text_content(&part.kind, text)));
+        let mut item = match &part.kind {
             Kind::Thought => json!({"type": "reasoning", "id": id("rs"), "summary": [], "content": content}),
             Kind::Text => {
                 json!({"type": "message", "id": id("msg"), "role": "assistant", "content": content})
@@ -273,7 +274,7 @@ impl Responses {
     }
 }
 
-fn part(kind: &Kind, text: &str) -> Value {
+fn text_content(kind: &Kind, text: &str) -> Value {
     match kind {
         Kind::Thought => json!({"type": "reasoning_text", "text": text}),
         _ => json!({"type": "output_text", "text": text, "annotations": [], "logprobs": []}),

@@ -1,7 +1,7 @@
 //! Ten times the schema costs about ten times the work. The work is counted in allocated bytes.
 
 use super::*;
-use crate::grammars::meter::tests::allocated_by;
+use crate::heap::tally::allocated_by;
 
 fn list(count: usize, item: impl Fn(usize) -> Value) -> Value {
     (0..count).map(item).collect()

@@ -9,7 +9,12 @@ fn keyed(count: usize, value: impl Fn(usize) -> Value) -> Value {
 
 /// With the stack of a grammar's process.
 fn on_worker(work: impl FnOnce() + Send + 'static) {
-    std::thread::Builder::new().stack_size(crate::grammars::STACK_BYTES).spawn(work).unwrap().join().unwrap();
+    std::thread::Builder::new()
+        .stack_size(crate::text::grammar::STACK_BYTES)
+        .spawn(work)
+        .unwrap()
+        .join()
+        .unwrap();
 }
 
 #[test]

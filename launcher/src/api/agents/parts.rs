@@ -1,4 +1,6 @@
-//! An answer as a list of blocks: thinking, text and calls, in the order that the model wrote them.
+//! An answer as a list of content parts: thinking, text and calls, in the order that the model wrote them.
+//!
+//! Anthropic's API calls a part a content block, and OpenAI's Responses an output item.
 
 use crate::{
     api::{
@@ -14,15 +16,15 @@ pub enum Kind {
     Call { id: String, tool: Offered },
 }
 
-pub struct Block {
+pub struct Part {
     pub kind: Kind,
     /// Of a call, its arguments, which join to a JSON object.
     pub text: String,
-    /// Whether the answer broke off in this block.
+    /// Whether the answer broke off in this part.
     pub is_cut: bool,
 }
 
-/// What happened to the block with this index. One ends before the next begins.
+/// What happened to the part with this index. One ends before the next begins.
 pub enum Change {
     Began(usize),
     Grew(usize, String),
@@ -31,10 +33,10 @@ pub enum Change {
 
 #[derive(Default)]
 pub struct Answer {
-    /// Random, for the ids of the answer and its blocks.
+    /// Random, for the ids of the answer and its parts.
     pub id: String,
     pub model: String,
-    pub blocks: Vec<Block>,
+    pub parts: Vec<Part>,
     pub prompt_tokens: usize,
     /// Of the prompt's. Known only at the end.
     pub cached_tokens: usize,
@@ -54,7 +56,7 @@ impl Answer {
     }
 
     pub fn has_called(&self) -> bool {
-        self.blocks.iter().any(|block| matches!(block.kind, Kind::Call { .. }))
+        self.parts.iter().any(|part| matches!(part.kind, Kind::Call { .. }))
     }
 
     pub fn push(&mut self, piece: Piece) -> Vec<Change> {
@@ -88,21 +90,21 @@ impl Answer {
         changes
     }
 
-    /// Whether the block with this index is still being written.
+    /// Whether the part with this index is still being written.
     pub fn is_open(&self, index: usize) -> bool {
-        self.last_is_open && index + 1 == self.blocks.len()
+        self.last_is_open && index + 1 == self.parts.len()
     }
 
     fn is_in_call(&self) -> bool {
-        self.last_is_open && self.blocks.last().is_some_and(|last| matches!(last.kind, Kind::Call { .. }))
+        self.last_is_open && self.parts.last().is_some_and(|last| matches!(last.kind, Kind::Call { .. }))
     }
 
     fn write(&mut self, kind: Kind, text: String, changes: &mut Vec<Change>) {
         if text.is_empty() {
             return;
         }
-        let is_alike = |last: &Block| std::mem::discriminant(&last.kind) == std::mem::discriminant(&kind);
-        if !(self.last_is_open && self.blocks.last().is_some_and(is_alike)) {
+        let is_alike = |last: &Part| std::mem::discriminant(&last.kind) == std::mem::discriminant(&kind);
+        if !(self.last_is_open && self.parts.last().is_some_and(is_alike)) {
             self.begin(kind, changes);
         }
         self.grow(text, changes);
@@ -114,21 +116,21 @@ impl Answer {
 
     fn begin(&mut self, kind: Kind, changes: &mut Vec<Change>) {
         self.close(false, changes);
-        changes.push(Change::Began(self.blocks.len()));
-        self.blocks.push(Block { kind, text: String::new(), is_cut: false });
+        changes.push(Change::Began(self.parts.len()));
+        self.parts.push(Part { kind, text: String::new(), is_cut: false });
         self.last_is_open = true;
     }
 
     fn grow(&mut self, text: String, changes: &mut Vec<Change>) {
-        let index = self.blocks.len() - 1;
-        self.blocks[index].text += &text;
+        let index = self.parts.len() - 1;
+        self.parts[index].text += &text;
         changes.push(Change::Grew(index, text));
     }
 
     fn close(&mut self, is_cut: bool, changes: &mut Vec<Change>) {
         if std::mem::take(&mut self.last_is_open) {
-            let index = self.blocks.len() - 1;
-            self.blocks[index].is_cut = is_cut;
+            let index = self.parts.len() - 1;
+            self.parts[index].is_cut = is_cut;
             changes.push(Change::Ended(index));
         }
     }

@@ -1,9 +1,7 @@
 //! Makes a failure of a list of problems, however long.
 
-use crate::{
-    failure::{Failure, Name},
-    proto::control::Problem,
-};
+use super::{Failure, Name};
+use crate::proto::control::Problem;
 use regex::Regex;
 
 /// Up to this many problems of one pattern are each listed.
@@ -17,7 +15,7 @@ struct Line<'a> {
     hint: &'a str,
 }
 
-pub fn failure(problems: &[Problem]) -> Failure {
+pub fn from_problems(problems: &[Problem]) -> Failure {
     let name = match problems.first().map(|first| first.kind.as_str()) {
         Some("arguments") => Name::ArgumentValidation,
         Some("gpus") => Name::NotEnoughGpus,

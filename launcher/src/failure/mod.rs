@@ -1,6 +1,9 @@
 //! Why the launcher ends, and how it says so.
 
+mod problems;
+
 use crate::observe::logs;
+pub use problems::from_problems;
 use serde::Serialize;
 use std::{io::Write, ops::Deref, process::ExitCode};
 

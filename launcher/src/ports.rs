@@ -7,7 +7,7 @@ use std::{
 };
 use tokio::net::{TcpListener, TcpSocket};
 
-/// Room for a burst of connections while the launcher is busy.
+/// The queue holds a burst of connections while the launcher is busy.
 const BACKLOG: u32 = 4096;
 
 /// `::` means every address that the host has, of either family.

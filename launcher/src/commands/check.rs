@@ -1,20 +1,16 @@
 //! `shardline check`, which `serve` also runs first: the probe's findings, and the launcher's own.
 
-mod ports;
-mod summary;
-
 use crate::{
     cli::Settings,
-    failure::Failure,
+    failure::{self, Failure},
     observe::logs::size,
+    ports,
     proto::control::{Deployment, Findings, MemoryPlan},
     supervisor::{self, Processes, Sockets},
     text::Text,
 };
-pub use ports::{bind, first_local};
 use serde_json::json;
 use std::io::Write;
-pub use summary::failure;
 
 pub struct Inspection {
     /// Holds every problem, the launcher's too.
@@ -46,8 +42,8 @@ pub async fn check(mut settings: Settings, as_json: bool) -> Result<(), Failure>
     let inspection = inspect(&mut processes, &settings).await;
     processes.stop().await;
     let Findings { mut problems, deployment, plan, .. } = inspection?.findings;
-    let ports = [(Some(settings.address), "--port"), (settings.grpc_address, "--grpc-port")];
-    let opened = ports.map(|(address, flag)| address.map(|address| bind(address, flag)));
+    let addresses = [(Some(settings.address), "--port"), (settings.grpc_address, "--grpc-port")];
+    let opened = addresses.map(|(address, flag)| address.map(|address| ports::bind(address, flag)));
     problems.extend(opened.into_iter().filter_map(|listener| listener?.err()));
     if let Some(cluster) = settings.cluster.as_ref().filter(|cluster| cluster.host == 0) {
         problems.extend(cluster.listen().await.err());
@@ -82,7 +78,7 @@ pub async fn check(mut settings: Settings, as_json: bool) -> Result<(), Failure>
         // A reader that has seen enough may close the pipe; the exit status still tells.
         let _ = writeln!(std::io::stdout(), "{line}");
     }
-    if problems.is_empty() { Ok(()) } else { Err(failure(&problems)) }
+    if problems.is_empty() { Ok(()) } else { Err(failure::from_problems(&problems)) }
 }
 
 /// What counts against the budget when the cache is full: everything on a CPU, or the fullest GPU.
