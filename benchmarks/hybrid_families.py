@@ -14,7 +14,8 @@ from limits import Limits
 from random_models import save
 from serving import serving
 from shardline.distributed.collectives import Alone
-from shardline.graph.trace import Trace, matrices_of
+from shardline.graph.nodes import Embed, MixExperts
+from shardline.graph.trace import trace
 from shardline.problems import Problems
 from shardline.proto import control_pb2 as control
 from shardline.shard import start as shard
@@ -44,11 +45,11 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
 def bytes_used(folder: Path) -> float:
     """By one token: the chosen experts only, and nothing of a table that is only looked up."""
     deployment = control.Deployment(config_folder=str(folder), weights_path=str(folder))
-    nodes = Trace(shard.open_loader(deployment, Problems()).build(Alone.plan, Problems())[0], 1).nodes
+    nodes = trace(shard.open_loader(deployment, Problems()).build(Alone.plan, Problems())[0], 1).nodes
     used = 0.0
-    for node in (node for node in nodes if node.op != "embed"):
-        share = node.arguments[1].width / 2 / len(node.arguments[2].downs) if node.op == "experts" else 1
-        used += share * sum(matrix.bytes(torch.bfloat16) for matrix in matrices_of(node))
+    for node in (node for node in nodes if not isinstance(node, Embed)):
+        share = node.routes.width / 2 / len(node.experts.downs) if isinstance(node, MixExperts) else 1
+        used += share * sum(matrix.bytes(torch.bfloat16) for matrix in node.matrices)
     return used
 
 

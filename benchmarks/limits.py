@@ -11,7 +11,7 @@ import torch
 from serving import cpu_name
 from shardline.backends.native import self_test as isa
 from shardline.backends.native.library import Machine
-from shardline.backends.native.store import zero_pages
+from shardline.weights.storage import zero_pages
 
 READ_BYTES = 1 << 30
 

@@ -13,9 +13,10 @@ import torch
 from limits import Limits
 from serving import serving, smol_folder
 from shardline.backends.native.backend import NativeBackend
+from shardline.backends.native.kv_cache import BLOCK_SIZE
 from shardline.distributed.collectives import Alone
-from shardline.graph.interface import BLOCK_TOKENS, Capacity, StepInputs
-from shardline.graph.trace import Trace
+from shardline.graph.inputs import Capacity, StepInput, StepInputs
+from shardline.graph.trace import trace
 from shardline.problems import Problems
 from shardline.proto import control_pb2 as control
 from shardline.shard import start as shard
@@ -24,7 +25,7 @@ from workloads import over_http, single
 
 # Sequences, the tokens that each has already, and those that it adds.
 STEPS = {"One stream": (1, 96, 1), "16 streams": (16, 160, 1), "Prefill": (1, 512, 512)}
-KINDS = {"linear": "Products", "linear_quantized": "Products", "attend": "Attention"}
+KINDS = {"linear": "Matmuls", "linear_quantized": "Matmuls", "attend": "Attention"}
 
 
 class Bare:
@@ -37,13 +38,14 @@ class Bare:
         model, checkpoint = shard.open_loader(deployment, Problems()).build(Alone.plan, Problems())
         self._backend = NativeBackend(limits.machine, torch.bfloat16, Alone())
         self._backend.load(checkpoint.weights, lambda count: None)
-        self._inputs = StepInputs(Capacity(512, 16, 1024), Trace(model, 1).groups)
-        blocks = 16 * 1024 // BLOCK_TOKENS
-        for blocks_of_slots in self._inputs.tables.values():
-            blocks_of_slots[:] = torch.arange(blocks).view(-1, 16).T
-        self._runner: Any = self._backend.bind(
-            model, self._inputs, dict.fromkeys(self._inputs.tables, blocks)
+        graph = trace(model)
+        blocks = 16 * 1024 // BLOCK_SIZE
+        self._runner: Any = self._backend.compile(
+            graph, Capacity(512, 16, 1024), dict.fromkeys(graph.groups, blocks)
         )
+        self._inputs: StepInputs = self._runner.inputs
+        for block_tables in self._inputs.block_tables.values():
+            block_tables[:] = torch.arange(blocks).view(-1, 16).T
         # Pages that were never written would all be read from one.
         for start in range(0, 160, 32):
             self.time(16, start, 32)
@@ -51,12 +53,12 @@ class Bare:
 
     def time(self, sequences: int, start: int, count: int) -> list[tuple[str, float]]:
         inputs, rows = self._inputs, sequences * count
-        inputs.token_ids[:rows, 0] = torch.arange(rows) * 7 + 300
-        inputs.positions[:rows, 0] = torch.arange(start, start + count).repeat(sequences)
+        inputs.named[StepInput.TOKEN_IDS][:rows, 0] = torch.arange(rows) * 7 + 300
+        inputs.named[StepInput.POSITIONS][:rows, 0] = torch.arange(start, start + count).repeat(sequences)
         inputs.spans[:sequences] = torch.tensor([[slot, start, count] for slot in range(sequences)])
-        inputs.picked[:sequences, 0] = torch.arange(sequences) * count + count - 1
-        (segment,) = self._runner.segments
-        return list(segment.__self__.time(rows, sequences))
+        inputs.named[StepInput.LOGITS_INDICES][:sequences, 0] = torch.arange(sequences) * count + count - 1
+        (stage,) = self._runner.stages
+        return list(stage.__self__.time(rows, sequences))
 
     def stream_seconds(self) -> float:
         """For each token of `workloads.single`."""

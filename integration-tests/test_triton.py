@@ -122,7 +122,7 @@ def test_guesses_and_a_cached_prefix_change_no_token(llama):
 
 @slow
 def test_a_kernel_that_fails_on_one_rank_is_replaced_on_all_with_a_warning(llama):
-    faults = injecting(wrong_kernels=["attend", "draw"], rank=1, kernels_as_if_auto=True)
+    faults = injecting(wrong_kernels=["attend", "sample"], rank=1, kernels_as_if_auto=True)
     with Server(llama, *sharded(2), *TRITON, env=faults) as server:
         assert_matches(server, Reference(llama), PROMPT[:20], 3)
         status = server.status()
@@ -135,7 +135,7 @@ def test_a_kernel_that_fails_on_one_rank_is_replaced_on_all_with_a_warning(llama
 
 @slow
 def test_kernels_asked_for_by_name_are_not_replaced(llama):
-    ended = run(*model_flags(llama, *sharded(1), *TRITON), env=injecting(wrong_kernels=["product"]))
+    ended = run(*model_flags(llama, *sharded(1), *TRITON), env=injecting(wrong_kernels=["matmul"]))
     assert ended.status == 1
     assert ended.last_line.startswith("Error: ShardCannotStart:")
     assert "the Triton kernel for `linear` failed its self-test: on " in ended.last_line

@@ -30,26 +30,19 @@ from in_memory import Drawn, Weights, attention, recurrence, run_steps
 from shardline.backends.triton import kernels
 from shardline.backends.triton.backend import TritonBackend
 from shardline.backends.triton.card import SHARED_BYTES, Card
-from shardline.backends.triton.drawing import Drawing
 from shardline.backends.triton.inputs import recall_tokens
 from shardline.backends.triton.queue import Queue
+from shardline.backends.triton.sampler import DeviceSampler
 from shardline.distributed.collectives import Alone
-from shardline.graph.interface import (
-    RECURRENT,
-    Alibi,
-    Clamped,
-    Experts,
-    LayerCache,
-    Rotary,
-    RotaryLimit,
-    Routing,
-    Scoring,
-)
+from shardline.graph.attributes import Alibi, Clamped, Experts, Rotary, RotaryLimit, Routing, Scoring
+from shardline.graph.cache import RECURRENT, LayerCache
+from shardline.graph.sampling import SampleRow, SamplingParams
+from shardline.proto.shard_pb2 import Sampling
 from shardline.weights.handles import Matrix
 from shardline.weights.quantized import CodeType, Coding
 from shardline.weights.sharding import ShardPlan
 
-MULTIPLYING = ("product", "matmul_by_head", "attend")
+MULTIPLYING = ("matmul", "matmul_by_head", "attend")
 INT4, FP8 = Coding(4, None), Coding(8, 0, CodeType.FP8)
 NF4 = Coding(4, 0, CodeType.TABLE, tuple(range(16)))
 
@@ -127,13 +120,11 @@ def stored(weights: Any, outputs: int, coding: Coding | None, size: int = 128, i
     return weights.quantized(Drawn(outputs, inputs, coding, size, size % 32 != 0))
 
 
-def product(coding: Coding | None, size: int = 128, rows: Sequence[int] = (1, 32, 64, 300)) -> Case:
+def matmul(coding: Coding | None, size: int = 128, rows: Sequence[int] = (1, 32, 64, 300)) -> Case:
     def case(weights: Any) -> Any:
         matrix = stored(weights, 512, coding, size)
         bias = weights.vector(512) if size == 32 else None
-        return lambda ops: ops.linear(ops.embed(matrix, 0, "token"), matrix, bias), [
-            [count] for count in rows
-        ]
+        return lambda ops: ops.linear(ops.embed(matrix, 0), matrix, bias), [[count] for count in rows]
 
     return case
 
@@ -148,7 +139,7 @@ def mixture(coding: Coding | None, routing: Routing, count: int, size: int = 128
         bias = weights.vector(count) if routing.sigmoid else None
 
         def hidden(ops: Any) -> Any:
-            x = ops.embed(table, 0, "token")
+            x = ops.embed(table, 0)
             return ops.experts(x, ops.route(ops.linear(x, router, None), routing, bias), experts)
 
         return hidden, [[1], [32], [64], [300]]
@@ -161,8 +152,8 @@ def attending(heads: int, kv_heads: int, key_dim: int, value_dim: int, **options
     return lambda weights: (attention(weights, share, key_dim, value_dim, **options), [[1, 40]])
 
 
-def block(weights: Any) -> Any:
-    """Llama's, without its products."""
+def layer(weights: Any) -> Any:
+    """Llama's, without its matmuls."""
     table = weights.matrix(8, 6144)
     norm = weights.vector(4096)
     head_norm = weights.vector(128)
@@ -170,7 +161,7 @@ def block(weights: Any) -> Any:
     cache = LayerCache(8, 128, 128)
 
     def hidden(ops: Any) -> Any:
-        q, k, v = ops.columns(ops.embed(table, 0, "token"), [4096, 1024, 1024])
+        q, k, v = ops.columns(ops.embed(table, 0), [4096, 1024, 1024])
         q, k = (ops.rotate(ops.rms_norm(x, head_norm, 1e-6), rotary, 128) for x in (q, k))
         x = ops.attend(q, k, v, cache, ShardPlan(0, 1).heads(32, 8), Scoring(1.0))
         return ops.activate(ops.rms_norm(ops.add(x, x), norm, 1e-6), "silu", x)
@@ -184,7 +175,7 @@ def other_row_ops(weights: Any) -> Any:
     adjacent = Rotary(lambda _: torch.ones(32), adjacent=True)
 
     def hidden(ops: Any) -> Any:
-        x = ops.rotate(ops.rotate(ops.embed(table, 0, "token"), turn, 96), adjacent, 192, 128)
+        x = ops.rotate(ops.rotate(ops.embed(table, 0), turn, 96), adjacent, 192, 128)
         for function in ("gelu", "gelu_tanh", "relu", "tanh"):
             x = ops.activate(x, function)
         x = ops.activate(ops.columns(x, [1, 12287])[0], "sigmoid", ops.activate(x, Clamped(1.702, 7.0), x))
@@ -197,22 +188,22 @@ def by_head(weights: Any) -> Any:
     slices = weights.matrix(512, 128).slices * 2
     weights.all.append(matrix := Matrix(slices, 1024, 128, heads=2))
     table = weights.matrix(8, 384)
-    return lambda ops: ops.linear_by_head(ops.embed(table, 0, "token"), matrix), [[1], [32], [64], [300]]
+    return lambda ops: ops.linear_by_head(ops.embed(table, 0), matrix), [[1], [32], [64], [300]]
 
 
 CASES: dict[str, Case] = {
-    "block": block,
-    "dense": product(None),
-    "int4": product(INT4),
-    "int4-groups-of-32": product(Coding(4, 8), 32),
-    "int4-act-order-uneven": product(INT4, 100),
-    "int8": product(Coding(8, 128)),
-    "nf4": product(NF4, 64),
-    "fp8": product(FP8),
+    "layer": layer,
+    "dense": matmul(None),
+    "int4": matmul(INT4),
+    "int4-groups-of-32": matmul(Coding(4, 8), 32),
+    "int4-act-order-uneven": matmul(INT4, 100),
+    "int8": matmul(Coding(8, 128)),
+    "nf4": matmul(NF4, 64),
+    "fp8": matmul(FP8),
     "experts-dense": mixture(None, Routing(2, True), 8),
     "experts-int4-act-order": mixture(INT4, Routing(2, False, False, 8, 3), 160, 100),
     "experts-fp8": mixture(FP8, Routing(8, True, True, 8, 4, 2), 256),
-    "nvfp4": product(Coding(4, 0, CodeType.NVFP4)),
+    "nvfp4": matmul(Coding(4, 0, CodeType.NVFP4)),
     "experts-mxfp4": mixture(Coding(4, 0, CodeType.MXFP4), Routing(4, True), 32),
     "attention-fp8-cache": attending(32, 8, 128, 128, kept_as=torch.float8_e4m3fn),
     "attention-sinks": lambda weights: attending(64, 8, 64, 64, sinks=weights.vector(64))(weights),
@@ -235,10 +226,8 @@ def compile_sampling(queue: CompilingQueue) -> None:
     integers = torch.zeros(16, dtype=torch.int32)
     recall_tokens(queue, integers, integers)
     for vocabulary in (50257, 128256):
-        drawing = Drawing(queue, vocabulary, integers)
-        logits = torch.zeros(1, vocabulary)
-        drawing.adjust(logits, integers, integers.numpy())
-        drawing.draw(logits, integers)
+        row = SampleRow(0, SamplingParams.of(Sampling()), integers.numpy(), allowed=b"\xff")
+        DeviceSampler(queue, vocabulary, integers).sample(torch.zeros(1, vocabulary), [row])
 
 
 def compile_case(name: str, queue: CompilingQueue, dtype: torch.dtype) -> None:

@@ -170,7 +170,7 @@ OURS = {
         },
     ),
 }
-NEWEST = ["qwen3_5", "qwen3_5_moe", "gemma4", "gemma4-experts", "gpt_oss", "glm4_moe"]
+HYBRID = ["qwen3_5", "qwen3_5_moe", "gemma4", "gemma4-experts", "gpt_oss", "glm4_moe"]
 ON_TRANSFORMERS = {
     "olmo2": ("olmo2", {}),
     "starcoder2": ("starcoder2", {"sliding_window": 13}),

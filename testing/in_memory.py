@@ -6,19 +6,19 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from shardline.arithmetic import ceil_div
+from shardline.backends.host_sampler import HostSampler
 from shardline.backends.native.backend import NativeBackend
 from shardline.backends.native.library import Machine
+from shardline.backends.native.sampler import SamplingKernel
 from shardline.backends.reference.backend import ReferenceBackend
+from shardline.backends.reference.sampler import sample_tokens
 from shardline.distributed.collectives import Alone
-from shardline.graph.interface import (
-    BLOCK_TOKENS,
-    RECURRENT,
-    Capacity,
-    LayerCache,
-    LayerState,
-    Scoring,
-    StepInputs,
-)
+from shardline.graph.attributes import Scoring
+from shardline.graph.cache import RECURRENT, LayerCache, LayerState
+from shardline.graph.inputs import Capacity, StepInput
+from shardline.graph.sampling import SampleRow, SamplingParams
+from shardline.graph.trace import trace
 from shardline.layers.attention import cache_group
 from shardline.weights.handles import Matrix, QuantizedSlice, Slice, Vector
 from shardline.weights.quantized import CodeTile, CodeType, Quantized
@@ -113,7 +113,7 @@ class Formula:
     hidden: object
 
     def logits(self, ops, hidden):
-        return ops.pick(hidden)
+        return ops.select_rows(hidden)
 
 
 def attention(weights, heads, key_dim, value_dim, window=0, latent=False, kept_as=None, **scoring):
@@ -122,7 +122,7 @@ def attention(weights, heads, key_dim, value_dim, window=0, latent=False, kept_a
     widths = [len(heads.queries) * query_dim, kv_heads * key_dim, kv_heads * value_dim]
     table, scoring = weights.matrix(97, sum(widths)), Scoring(query_dim**-0.5, **scoring)
     cache = LayerCache(kv_heads, query_dim, value_dim, cache_group(window), latent, kept_as)
-    return lambda ops: ops.attend(*ops.columns(ops.embed(table, 0, "token"), widths), cache, heads, scoring)
+    return lambda ops: ops.attend(*ops.columns(ops.embed(table, 0), widths), cache, heads, scoring)
 
 
 def recurrence(weights, heads, key_dim, value_dim, taps=4):
@@ -134,7 +134,7 @@ def recurrence(weights, heads, key_dim, value_dim, taps=4):
     taps = weights.vector(taps * widths[0])
 
     def hidden(ops):
-        qkv, gates = ops.columns(ops.embed(table, 0, "token"), widths)
+        qkv, gates = ops.columns(ops.embed(table, 0), widths)
         return ops.recur(ops.convolve(qkv, taps, latest), gates, *learnt, state, heads)
 
     return hidden
@@ -150,6 +150,33 @@ def loaded(weights, isa=None, dtype=torch.float32, threads=2):
     return backend
 
 
+def sample(sampler, logits, requests):
+    """Each request is a `Sampling` message and the tokens so far."""
+    rows = [
+        SampleRow(slot, SamplingParams.of(message), np.array(tokens, np.int32))
+        for slot, (message, tokens) in enumerate(requests)
+    ]
+    for row in rows:
+        sampler.admit(row.slot, row.params, row.tokens)
+    read = sampler.sample(logits, rows)
+    sampler.fence()()
+    return read()
+
+
+def host_sampler(isa=None):
+    """The native back end's on this instruction set, or else the reference's."""
+    return HostSampler(SamplingKernel(Machine(isa, 2)) if isa else sample_tokens)
+
+
+def fill_step(inputs, spans, token_ids):
+    """Each span is a slot, a first position and a token count. Every token gets logits."""
+    positions = [start + offset for _, start, count in spans for offset in range(count)]
+    inputs.spans[: len(spans)] = torch.tensor(spans)
+    inputs.named[StepInput.TOKEN_IDS][: len(positions), 0] = torch.tensor(token_ids)
+    inputs.named[StepInput.POSITIONS][: len(positions), 0] = torch.tensor(positions)
+    inputs.named[StepInput.LOGITS_INDICES][: len(positions), 0] = torch.arange(len(positions))
+
+
 def run_steps(backend, hidden, sequences, steps, window=0):
     """Each step gives each sequence some more of its tokens. Returns every sequence's rows.
 
@@ -157,19 +184,19 @@ def run_steps(backend, hidden, sequences, steps, window=0):
     """
     longest, group = max(map(len, sequences)), window if window is RECURRENT else cache_group(window)
     max_tokens = max(map(sum, steps))
-    inputs = StepInputs(Capacity(max_tokens, max(max_tokens, len(sequences)), longest), [group])
-    per_sequence = -(-longest // BLOCK_TOKENS)
-    scattered = torch.randperm(len(sequences) * per_sequence, generator=torch.Generator().manual_seed(1))
-    inputs.tables[group][: len(sequences)] = scattered.view(len(sequences), -1)
-    runner = backend.bind(Formula(hidden), inputs, {group: len(scattered)})
+    # There are enough blocks for any block size down to 8.
+    blocks = len(sequences) * ceil_div(longest, 8)
+    graph = trace(Formula(hidden), backend.collective.plan.ranks)
+    runner = backend.compile(
+        graph, Capacity(max_tokens, max(max_tokens, len(sequences)), longest), {group: blocks}
+    )
+    table = runner.inputs.block_tables[group][: len(sequences)]
+    table[:] = torch.randperm(table.numel(), generator=torch.Generator().manual_seed(1)).view(table.shape)
     results = [[] for _ in sequences]
     for counts in steps:
         spans = [(slot, len(results[slot]), count) for slot, count in enumerate(counts) if count]
         places = [(slot, start + offset) for slot, start, count in spans for offset in range(count)]
-        inputs.spans[: len(spans)] = torch.tensor(spans)
-        inputs.token_ids[: len(places), 0] = torch.tensor([sequences[slot][at] for slot, at in places])
-        inputs.positions[: len(places), 0] = torch.tensor([at for _, at in places])
-        inputs.picked[: len(places), 0] = torch.arange(len(places))
+        fill_step(runner.inputs, spans, [sequences[slot][at] for slot, at in places])
         for (slot, _), row in zip(places, runner.step(len(places), len(places)).clone(), strict=True):
             results[slot].append(row)
     return [torch.stack(rows) if rows else None for rows in results]

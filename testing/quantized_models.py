@@ -164,7 +164,7 @@ def bitsandbytes(kind, **options):
     return write
 
 
-def quantize(dense, folder, *writers, label=None, side_file=None):
+def quantize(dense, folder, *writers, quantization=None, side_file=None):
     """Writes a copy whose blocks' modules take turns among the writers, and makes `dense` its equal."""
     torch.manual_seed(0)
     shutil.copytree(dense, folder)
@@ -191,7 +191,7 @@ def quantize(dense, folder, *writers, label=None, side_file=None):
         lambda all: all.update({name: meant[name].contiguous() for name in meant}),
     )
     if side_file:
-        (folder / side_file).write_text(json.dumps(label))
-    elif label:
-        edit_json(folder / "config.json", quantization_config=label)
+        (folder / side_file).write_text(json.dumps(quantization))
+    elif quantization:
+        edit_json(folder / "config.json", quantization_config=quantization)
     return folder

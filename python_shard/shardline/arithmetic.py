@@ -8,4 +8,5 @@ Count = TypeVar("Count", int, NDArray[Any])
 
 
 def ceil_div(count: Count, size: int) -> Count:
-    return -(-count // size)
+    rounded_up: Count = -(-count // size)
+    return rounded_up

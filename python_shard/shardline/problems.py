@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardline import pinned
+from shardline.proto import control_pb2 as control
 
 
 @dataclass(unsafe_hash=True)
@@ -49,6 +50,15 @@ class Problems:
 
     def __len__(self) -> int:
         return len(self._found)
+
+
+def problem_message(problem: Problem) -> control.Problem:
+    return control.Problem(**{name: sendable(text) for name, text in vars(problem).items()})
+
+
+def sendable(text: str) -> str:
+    """Protobuf refuses the surrogates that stand for a file name's stray bytes."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def size_text(count: float) -> str:

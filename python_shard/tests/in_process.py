@@ -6,14 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from in_memory import fill_step
+from shardline.arithmetic import ceil_div
 from shardline.backends.native import self_test as isa
 from shardline.backends.native.backend import NativeBackend
 from shardline.backends.native.library import Machine
 from shardline.backends.reference.backend import ReferenceBackend
 from shardline.distributed.collectives import Alone
 from shardline.engine.engine import Engine
-from shardline.graph.interface import BLOCK_TOKENS, Capacity, StepInputs
-from shardline.graph.trace import Trace
+from shardline.graph.inputs import Capacity
+from shardline.graph.trace import trace
 from shardline.models.loader import ModelLoader
 from shardline.problems import Problems
 from shardline.weights.sharding import ShardPlan
@@ -34,10 +36,10 @@ class Threads:
         self._barrier.wait()
         return result
 
-    def sum(self, part):
+    def all_reduce(self, part):
         return self._exchange(part, sum)
 
-    def gather(self, part, ours, width):
+    def all_gather(self, part, ours, width):
         return self._exchange(part, lambda parts: torch.cat(parts, dim=1))
 
 
@@ -69,7 +71,7 @@ def logits_of(
     """For every token. Steps take `chunks` tokens each, and the last takes the rest.
 
     `kernels` is a back end's name, or makes one from a dtype and a collective. `load` may take the place
-    of loading all weights, and returns the model to run.
+    of loading all weights, and returns the graph to run.
     """
     problems = Problems()
     loader = loader_of(path, problems, **options)
@@ -86,11 +88,12 @@ def logits_of(
         else:
             backend = ReferenceBackend(torch.device("cpu"), dtype, collective)
         try:
+            graph = trace(model, ranks)
             if load:
-                model = load(loader, model, checkpoint.weights, backend)
+                graph = load(loader, graph, checkpoint.weights, backend)
             else:
                 backend.load(checkpoint.weights, lambda count: None)
-            return torch.cat(list(_steps(backend, model, tokens, chunks)))
+            return torch.cat(list(_steps(backend, graph, tokens, chunks)))
         except BaseException:
             barrier.abort()
             raise
@@ -106,35 +109,30 @@ def logits_of(
 def engine_of(path, kernels):
     """One rank in float32, with room for four sequences of 64 tokens."""
     model, checkpoint = loader_of(path, Problems()).build(ShardPlan(0, 1), Problems())
-    kind = Engine
     if kernels == "triton":
         # This skips the test where Triton is absent.
         from on_triton import for_a_thread
 
-        from shardline.engine.overlapped import OverlappedEngine
-
-        backend, kind = for_a_thread(torch.float32, Alone()), OverlappedEngine
+        backend = for_a_thread(torch.float32, Alone())
         backend.graph_batches = [4]
     elif kernels == "native":
         backend = NativeBackend(Machine(isa.candidates()[0], 1), torch.float32, Alone())
     else:
         backend = ReferenceBackend(torch.device("cpu"), torch.float32, Alone())
     backend.load(checkpoint.weights, lambda count: None)
-    blocks = dict.fromkeys(Trace(model, 1).groups, 16)
-    return kind(backend, model, model.vocabulary, Capacity(128, 4, 64), blocks)
+    graph = trace(model)
+    return Engine(backend, graph, Capacity(128, 4, 64), dict.fromkeys(graph.groups, 16))
 
 
-def _steps(backend, model, tokens, chunks):
-    groups, blocks = Trace(model, backend.collective.plan.ranks).groups, -(-len(tokens) // BLOCK_TOKENS)
-    inputs = StepInputs(Capacity(len(tokens), len(tokens), len(tokens)), groups)
-    for table in inputs.tables.values():
-        table[0] = torch.arange(blocks).flip(0)
-    runner, start = backend.bind(model, inputs, dict.fromkeys(groups, blocks)), 0
+def _steps(backend, graph, tokens, chunks):
+    # There are enough blocks for any block size down to 8.
+    blocks = dict.fromkeys(graph.groups, ceil_div(len(tokens), 8))
+    runner, start = backend.compile(graph, Capacity(len(tokens), len(tokens), len(tokens)), blocks), 0
+    for table in runner.inputs.block_tables.values():
+        table[0] = torch.arange(table.shape[1]).flip(0)
     for count in (*chunks, len(tokens)):
         if count := min(count, len(tokens) - start):
-            inputs.token_ids[:count, 0] = torch.tensor(tokens[start : start + count])
-            inputs.positions[:count, 0] = torch.arange(start, start + count)
-            inputs.picked[:count, 0], inputs.spans[0] = torch.arange(count), torch.tensor([0, start, count])
+            fill_step(runner.inputs, [(0, start, count)], tokens[start : start + count])
             yield runner.step(count, count).to("cpu", copy=True)
             start += count
 

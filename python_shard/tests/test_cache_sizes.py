@@ -2,19 +2,34 @@
 
 from types import SimpleNamespace
 
+import pytest
 import torch
 
-from shardline.graph.interface import RECURRENT, Capacity, LayerCache, LayerState
+from shardline.backends.registry import BACKENDS
+from shardline.graph.cache import RECURRENT, LayerCache, LayerState
+from shardline.graph.inputs import Capacity
 from shardline.layers.attention import cache_group
 from shardline.memory.kv_cache import CacheSizes
+from shardline.problems import Problem
 
 FULL, WINDOWED = cache_group(None), cache_group(1024)
 
 
-def pools(blocks, positions, *kept):
-    return CacheSizes(
-        SimpleNamespace(kept=kept), torch.bfloat16, Capacity(512, 128, positions), "native"
-    ).pools(blocks)
+def sizes_of(positions, *caches):
+    graph = SimpleNamespace(caches=caches, groups=[cache.group for cache in caches])
+    return CacheSizes(graph, torch.bfloat16, Capacity(512, 128, positions), BACKENDS["native"])
+
+
+def pools(blocks, positions, *caches):
+    return sizes_of(positions, *caches).pools(blocks)
+
+
+def test_a_gpus_spare_bytes_must_hold_one_context():
+    layer = LayerCache(1, 16, 16)
+    spare = 10 * 16 * 32 * 2 + 99
+    assert sizes_of(160, layer).blocks_in(spare) == 10
+    with pytest.raises(Problem, match="holds 160 tokens, and one request may have 161"):
+        sizes_of(161, layer).blocks_in(spare)
 
 
 def test_windowed_layers_shrink_only_where_contexts_outgrow_them():
@@ -29,6 +44,6 @@ def test_states_take_about_as_much_as_keys_and_values():
     assert [pools(blocks, 4096, *layers)[RECURRENT] for blocks in (16, 128, 3200, 32_768)] == [
         3,
         16,
-        100,
+        99,
         258,
     ]

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from shardline.backends.native.library import Machine
-from shardline.distributed.collectives import Alone, SharedMemory, check_collective
+from shardline.backends.shared_memory import SharedMemory
+from shardline.distributed.collectives import Alone, SharedMemoryFile, check_collective
 from shardline.problems import Problem
 from shardline.weights.sharding import ShardPlan
 
@@ -22,12 +23,12 @@ def test_every_rank_gets_the_sum_in_rank_order_and_the_whole(ranks, crowded):
 
     def run(rank):
         plan = ShardPlan(rank, ranks)
-        collective = SharedMemory(plan, Machine("portable", 1), memory.fileno(), crowded)
+        collective = SharedMemory(SharedMemoryFile(plan, memory.fileno(), crowded), Machine("portable", 1))
         results = []
         for part in parts:
             ours = plan.share(part.shape[2], "columns")
-            gathered = collective.gather(part[0, :, ours.start : ours.stop], ours, part.shape[2])
-            results.append((collective.sum(part[rank]), gathered))
+            gathered = collective.all_gather(part[0, :, ours.start : ours.stop], ours, part.shape[2])
+            results.append((collective.all_reduce(part[rank]), gathered))
         return results
 
     with os.fdopen(os.memfd_create("test")) as memory, ThreadPoolExecutor(ranks) as pool:
@@ -39,7 +40,7 @@ def test_every_rank_gets_the_sum_in_rank_order_and_the_whole(ranks, crowded):
 
 def test_a_collective_that_gives_wrong_sums_is_caught():
     class Lossy(Alone):
-        def sum(self, part):
+        def all_reduce(self, part):
             return 0 * part
 
     with pytest.raises(Problem, match="the collective gives wrong results"):

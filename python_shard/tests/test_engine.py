@@ -6,16 +6,18 @@ import pytest
 
 from in_memory import Formula, Weights, loaded
 from shardline.engine.engine import Engine
-from shardline.engine.sampler import Sampler
-from shardline.graph.interface import CacheGroup, Capacity
+from shardline.engine.slot import Slot
+from shardline.graph.cache import CacheGroup
+from shardline.graph.inputs import Capacity
+from shardline.graph.trace import trace
 from shardline.proto.shard_pb2 import Admission, Ban, Blocks, Entry, Sampling, Step
 
 
 def engine():
     weights = Weights()
     table = weights.matrix(50, 50)
-    model = Formula(lambda ops: ops.embed(table, 0, "token"))
-    return Engine(loaded(weights, "portable"), model, 50, Capacity(24, 3, 32), {CacheGroup(): 4})
+    model = Formula(lambda ops: ops.embed(table, 0))
+    return Engine(loaded(weights, "portable"), trace(model), Capacity(24, 3, 32), {CacheGroup(): 4})
 
 
 def admit(slot=1, tokens=(1, 2), blocks=(1,), sampling=None, **fields):
@@ -92,10 +94,11 @@ def test_a_freed_slot_holds_no_sequence():
 def test_slots_share_the_models_bans_and_a_bias_takes_eight_bytes_a_token():
     bans = [Ban(ids=[word], after=[word, 1]) for word in range(2000)]
     settings = Sampling(bans=bans, logit_bias=dict.fromkeys(range(20_000), 1))
-    samplers = [Sampler(settings)]
+    admission = Admission(tokens=[1], sampling=settings)
+    slots = [Slot(admission, 1, 1)]
     tracemalloc.start()
     try:
-        samplers += [Sampler(settings) for _ in range(4)]
+        slots += [Slot(admission, 1, 1) for _ in range(4)]
         held, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -21,8 +21,8 @@ from quantized_models import (
     quantize,
     third_party,
 )
-from shardline.graph.interface import LayerCache
-from shardline.graph.trace import Trace
+from shardline.graph.cache import LayerCache
+from shardline.graph.trace import trace
 from shardline.problems import Problem, Problems
 from shardline.weights.handles import Matrix
 from shardline.weights.sharding import ShardPlan
@@ -144,7 +144,7 @@ def test_tgis_own_export_and_an_old_file_name(dense, tmp_path, warnings):
 
 
 @pytest.mark.parametrize(
-    ("writer", "label", "file", "warning"),
+    ("writer", "quantization", "file", "warning"),
     [
         (gptq(4, 32, 0, symmetric=True), GPTQ, None, "`checkpoint_format` as gptq, but"),
         (
@@ -219,7 +219,7 @@ def test_bad_values_are_refused_while_loading(dense, tmp_path, layout, role, val
 
 
 @pytest.mark.parametrize(
-    ("label", "named"),
+    ("quantization", "named"),
     [
         ({"quant_method": "hqq"}, "hqq"),
         (GPTQ | {"checkpoint_format": "marlin"}, "marlin"),
@@ -276,7 +276,7 @@ def test_int4_keeps_attentions_values_at_8_bits_however_they_are_stored(tmp_path
     model = families.make(family, tmp_path)
     dense = loader_of(model, Problems()).build(ShardPlan(0, 1), Problems())[0]
     rounded = loader_of(model, Problems(), "int4").build(ShardPlan(0, 1), Problems())[1]
-    values = [each.heads * each.value_dim for each in Trace(dense, 1).kept if isinstance(each, LayerCache)]
+    values = [each.heads * each.value_dim for each in trace(dense, 1).caches if isinstance(each, LayerCache)]
     kept = [
         sum(len(part.outputs) for part in matrix.slices if part.module.bits == 8)
         for matrix in rounded.weights

@@ -5,10 +5,8 @@ import torch
 
 import tiny_models
 from shardline.backends.triton import host
-from shardline.memory import workspace as footprint
-from shardline.memory.gpu import CONTEXT_BYTES, Reading, blocks_in, spare_for_cache
+from shardline.memory.gpu import CONTEXT_BYTES, CUDA_SLACK_BYTES, Reading, spare_for_cache
 from shardline.probe import devices, findings
-from shardline.problems import Problem
 from shardline.proto.control_pb2 import ModelSource, Settings
 
 GIB = 1 << 30
@@ -23,7 +21,7 @@ def model(tmp_path_factory):
 def examine(model, monkeypatch):
     def with_cards(*majors, **fields):
         monkeypatch.setattr(devices, "_visible_gpus", lambda: ([(16 * GIB, major) for major in majors], ""))
-        monkeypatch.setattr(devices, "triton_problems", lambda compiles: [])
+        monkeypatch.setattr(host, "triton_problems", lambda compiles: [])
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: (15 * GIB, 16 * GIB))
         fields = {"cores": 2, "max_sequences": 20, "cuda_memory_fraction": 1} | fields
         return findings.examine(Settings(model=ModelSource(model_id=str(model)), **fields), resting_bytes=0)
@@ -89,11 +87,8 @@ def test_the_cache_gets_what_is_left_of_the_card_or_of_the_budget():
         Reading(70 * GIB - CONTEXT_BYTES, 80 * GIB, 0),
         Reading(49 * GIB - CONTEXT_BYTES, 80 * GIB, 20 * GIB),
     )
-    unusable = CONTEXT_BYTES + footprint.CUDA_SLACK_BYTES
+    unusable = CONTEXT_BYTES + CUDA_SLACK_BYTES
     assert spare_for_cache(first, now, 80 * GIB, 1, restarted=False) == 49 * GIB - unusable
     assert spare_for_cache(first, now, 30 * GIB, 1, restarted=False) == 9 * GIB - unusable
     assert spare_for_cache(first, now, 60 * GIB, 2, restarted=False) == 10 * GIB - unusable
     assert spare_for_cache(first, now, 30 * GIB, 1, restarted=True) > 9 * GIB - unusable
-    assert blocks_in(1000, lambda blocks: 99 * blocks, 160) == 10
-    with pytest.raises(Problem, match="holds 160 tokens, and one request may have 161"):
-        blocks_in(1000, lambda blocks: 99 * blocks, 161)

@@ -4,7 +4,7 @@ import pytest
 from in_process import PROMPT, engine_of
 
 import families
-from shardline.engine.engine import NOTHING_ALLOWED
+from shardline.engine.validation import NOTHING_ALLOWED
 from shardline.proto.shard_pb2 import Admission, Blocks, Entry, Sampling, Step
 
 SAMPLINGS = [

@@ -10,19 +10,13 @@ from hypothesis import strategies as st
 
 from in_memory import Drawn, Formula, Weights, attention, loaded, recurrence, run_steps
 from shardline.backends.native import self_test as isa_module
-from shardline.backends.native.fusion import fusions
+from shardline.backends.native.fusion import LinearWithEpilogue, fuse_epilogues
 from shardline.backends.native.library import KernelError, Machine, supports
-from shardline.graph.interface import (
-    RECURRENT,
-    Alibi,
-    CacheGroup,
-    Capacity,
-    Experts,
-    Rotary,
-    Routing,
-    StepInputs,
-)
-from shardline.graph.trace import Trace
+from shardline.graph.attributes import Alibi, Experts, Rotary, Routing
+from shardline.graph.cache import RECURRENT, CacheGroup
+from shardline.graph.inputs import Capacity
+from shardline.graph.liveness import Liveness
+from shardline.graph.trace import trace
 from shardline.problems import Problem
 from shardline.weights.quantized import CodeType, Coding
 from shardline.weights.sharding import ShardPlan
@@ -63,7 +57,7 @@ def test_linear(isa, dtype, rows, outputs, inputs, bias, transposed):
 
     # The rows come out of a table of this dtype, so rounding them to it changes nothing.
     def hidden(ops):
-        return ops.linear(ops.embed(table, 0, "token"), matrix, vector)
+        return ops.linear(ops.embed(table, 0), matrix, vector)
 
     torch.testing.assert_close(*both(isa, dtype, weights, hidden, [range(rows)], [[rows]]), atol=3e-5, rtol=0)
 
@@ -88,7 +82,7 @@ def test_quantized_products(isa, coding, rows, outputs, inputs, size, scattered)
 
     def product(dtype, steps, threads=2):
         def hidden(ops):
-            return ops.linear(ops.embed(table, 0, "token"), matrix, bias)
+            return ops.linear(ops.embed(table, 0), matrix, bias)
 
         return run_steps(loaded(weights, isa, dtype, threads), hidden, [range(rows)], steps)[0]
 
@@ -98,9 +92,7 @@ def test_quantized_products(isa, coding, rows, outputs, inputs, size, scattered)
         assert ((whole - expected).abs() / scale).max() < tolerance
         assert torch.equal(whole, product(dtype, [[1]] * rows, threads=1))
     backend = loaded(weights, isa)
-    (looked_up,) = run_steps(
-        backend, lambda ops: ops.embed(matrix, 0, "token"), [range(outputs)], [[outputs]]
-    )
+    (looked_up,) = run_steps(backend, lambda ops: ops.embed(matrix, 0), [range(outputs)], [[outputs]])
     assert torch.equal(looked_up, module.meant())
 
 
@@ -108,12 +100,12 @@ def test_quantized_products(isa, coding, rows, outputs, inputs, size, scattered)
 def test_an_outlier_does_not_drown_its_neighbours(isa, bits):
     weights, module = Weights(), Drawn(70, 203, Coding(bits, None), 64, False)
     table, matrix = weights.matrix(11, 203), weights.quantized(module)
-    # Rows with and without outliers share tiles.
+    # Value with and without outliers share tiles.
     table.slices[0].tensor.values[::3, 7::64] = 300
     x = table.slices[0].read(torch.bfloat16).float()
 
     def hidden(ops):
-        return ops.linear(ops.embed(table, 0, "token"), matrix, None)
+        return ops.linear(ops.embed(table, 0), matrix, None)
 
     whole, singly = (
         run_steps(loaded(weights, isa, torch.bfloat16), hidden, [range(11)], steps)[0]
@@ -141,7 +133,7 @@ def test_routing_and_a_share_of_the_experts(isa, routing):
     experts = Experts(3, ups, downs, "silu")
 
     def hidden(ops):
-        logits, x = ops.columns(ops.embed(table, 0, "token"), [12, 37])
+        logits, x = ops.columns(ops.embed(table, 0), [12, 37])
         return ops.experts(x, ops.route(logits, routing, bias), experts)
 
     found, expected = both(isa, torch.float32, weights, hidden, [range(40)], [[1], [2], [37]])
@@ -153,7 +145,7 @@ def test_routing_and_a_share_of_the_experts(isa, routing):
 def test_embed_gives_zeros_for_another_shards_ids(isa, dtype):
     weights = Weights()
     table = weights.matrix(70, 33)
-    found, expected = both(isa, dtype, weights, lambda ops: ops.embed(table, 5, "token"), [range(80)], [[80]])
+    found, expected = both(isa, dtype, weights, lambda ops: ops.embed(table, 5), [range(80)], [[80]])
     assert torch.equal(found, expected)
     assert found.any(dim=1).tolist() == [5 <= token < 75 for token in range(80)]
 
@@ -172,7 +164,7 @@ def test_row_ops(isa, op, width):
     rotary = Rotary(lambda _: torch.linspace(1, 1e-3, width // 2))
 
     def hidden(ops):
-        x, y = ops.columns(ops.embed(table, 0, "token"), [3 * width] * 2)
+        x, y = ops.columns(ops.embed(table, 0), [3 * width] * 2)
         formulas = {
             "add": lambda: ops.add(x, y),
             "rms_norm": lambda: ops.rms_norm(y, weight, 1e-2),
@@ -250,14 +242,15 @@ def test_a_fused_gate_and_residual_change_no_bit(isa, function, coding, monkeypa
     )
 
     def hidden(ops):
-        x = ops.embed(table, 0, "token")
+        x = ops.embed(table, 0)
         gate, factor = ops.columns(ops.linear(x, up, biases[0]), [128, 128])
         return ops.add(x, ops.linear(ops.activate(gate, function, factor), down, biases[1]))
 
     backend = loaded(weights, isa, torch.bfloat16)
-    assert len(fusions(Trace(Formula(hidden), 1), backend.storage.matrices)) == 2
+    graph = fuse_epilogues(trace(Formula(hidden)), lambda matrix: len(backend.storage.matrices[matrix]) == 1)
+    assert sum(isinstance(node, LinearWithEpilogue) for node in graph.nodes) == 2
     (fused,) = run_steps(backend, hidden, [range(110)], [[1], [2], [107]])
-    monkeypatch.setattr("shardline.backends.native.backend.fusions", lambda *_: {})
+    monkeypatch.setattr("shardline.backends.native.backend.fuse_epilogues", lambda graph, _: graph)
     assert torch.equal(fused, *run_steps(backend, hidden, [range(110)], [[110]]))
 
 
@@ -296,20 +289,20 @@ def test_a_step_is_one_native_call_and_buffers_are_reused():
     table = weights.matrix(4, 4)
 
     def hidden(ops):
-        x = ops.embed(table, 0, "token")
+        x = ops.embed(table, 0)
         for _ in range(50):
             x = ops.add(x, ops.linear(x, table, None))
         return x
 
-    runner = loaded(weights, "portable").bind(Formula(hidden), StepInputs(Capacity(4, 1, 4), []), {})
-    assert len(runner.segments) == 1
-    assert len(Trace(Formula(hidden), 1).buffers) == 4
+    runner = loaded(weights, "portable").compile(trace(Formula(hidden)), Capacity(4, 1, 4), {})
+    assert len(runner.stages) == 1
+    assert len(Liveness(trace(Formula(hidden))).buffers) == 4
 
 
 def test_a_stray_torch_call_raises_while_recording():
     table = Weights().matrix(4, 4)
     with pytest.raises(TypeError):
-        Trace(Formula(lambda ops: torch.relu(ops.embed(table, 0, "token"))), 1)
+        trace(Formula(lambda ops: torch.relu(ops.embed(table, 0))), 1)
 
 
 def ints(*rows):
@@ -381,11 +374,12 @@ def test_a_variable_forces_the_instruction_set(monkeypatch):
 def test_the_cache_takes_pages_only_as_they_are_used():
     weights = Weights()
     hidden = attention(weights, ShardPlan(0, 1).heads(1, 1), 64, 64)
-    inputs = StepInputs(Capacity(1, 1, 16), [CacheGroup()])
-    inputs.spans[0, 2] = 1
     backend = loaded(weights, "portable")
     before = resident_bytes()
-    runner = backend.bind(Formula(hidden), inputs, {CacheGroup(): (1 << 30) // (16 * 128 * 4)})
+    runner = backend.compile(
+        trace(Formula(hidden)), Capacity(1, 1, 16), {CacheGroup(): (1 << 30) // (16 * 128 * 4)}
+    )
+    runner.inputs.spans[0, 2] = 1
     runner.step(1, 1)
     assert resident_bytes() - before < 100 << 20
 

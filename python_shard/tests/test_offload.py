@@ -17,10 +17,9 @@ import quantized_models as formats
 import tiny_models
 from harness import DEVICE, PATIENCE
 from shardline.backends.reference.backend import ReferenceBackend
-from shardline.graph.trace import Trace
 from shardline.offload import pieces, store
 from shardline.offload.loading import load_offloaded
-from shardline.offload.pager import Pager, Piece, Slot
+from shardline.offload.pager import Pager, Piece, StagingBuffer
 from shardline.offload.pieces import DISK, EMBEDDING, RAM, groups_of
 from shardline.problems import Problem
 from shardline.proto.control_pb2 import Deployment
@@ -39,9 +38,9 @@ def small_pieces(monkeypatch, tmp_path):
 def offloading(dtype, tiers=(DISK,), device=CPU, folder="", quantize=""):
     """Groups take turns among the tiers, where `None` is resident."""
 
-    def load(loader, model, weights, backend):
+    def load(loader, graph, weights, backend):
         ranks = backend.collective.plan.ranks
-        turns = zip(groups_of(Trace(model, ranks)), cycle(tiers))
+        turns = zip(groups_of(graph), cycle(tiers))
         deployment = Deployment(
             dtype=str(dtype).removeprefix("torch."),
             shards=ranks,
@@ -49,7 +48,8 @@ def offloading(dtype, tiers=(DISK,), device=CPU, folder="", quantize=""):
             offload_dir=str(folder),
             offloaded={group: DISK if group == EMBEDDING else tier for group, tier in turns if tier},
         )
-        return load_offloaded(deployment, loader, model, weights, backend, device, lambda count: None)
+        offloaded = load_offloaded(deployment, loader, graph, weights, backend, device, lambda count: None)
+        return graph.map_nodes(offloaded.rewrite)
 
     return load
 
@@ -88,7 +88,7 @@ def test_gpt2_and_metaseq_parts(tmp_path):
 
 @pytest.mark.parametrize("kernels", ["reference", "triton"])
 def test_the_tiers_beside_a_gpu(tmp_path, kernels):
-    """On a CPU too, pieces then pass through a second set of slots."""
+    """On a CPU too, pieces then pass through a second set of buffers."""
     device = torch.device(DEVICE)
     dense = families.make("deepseek_v3", tmp_path / "dense", n_routed_experts=8)
     model = formats.quantize(dense, tmp_path / "model", formats.gptq(4, 16, scattered=True), None)
@@ -118,15 +118,22 @@ def test_memory_that_cannot_be_pinned_is_used_as_it_is(monkeypatch, warnings):
 def test_later_pieces_are_read_while_one_is_in_use():
     asked = queue.SimpleQueue()
 
-    class Watched(Slot):
+    class Watched(StagingBuffer):
         def fill(self, piece):
             asked.put(piece.offset)
 
-    pager = Pager(Mock(), [Watched() for _ in range(pieces.SLOTS)], Mock(rooms=lambda matrix: []))
+    pager = Pager(
+        Mock(),
+        [Watched() for _ in range(pieces.STAGING_BUFFERS)],
+        Mock(array_specs=lambda matrix: []),
+        Mock(),
+    )
     pager.expect(Piece(None, None, offset, 0) for offset in range(9))
     with pager.borrow():
-        assert {asked.get(timeout=PATIENCE) for _ in range(pieces.SLOTS)} == set(range(pieces.SLOTS))
-    assert asked.get(timeout=PATIENCE) == pieces.SLOTS
+        assert {asked.get(timeout=PATIENCE) for _ in range(pieces.STAGING_BUFFERS)} == set(
+            range(pieces.STAGING_BUFFERS)
+        )
+    assert asked.get(timeout=PATIENCE) == pieces.STAGING_BUFFERS
 
 
 def test_a_step_reads_only_the_experts_that_it_uses(tmp_path, monkeypatch):

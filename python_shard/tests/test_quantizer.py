@@ -16,7 +16,7 @@ import families
 import metaseq
 import tiny_models
 from harness import DEVICE
-from shardline.backends.calibration_matmul import Matmuls
+from shardline.backends.calibration import Matmuls
 from shardline.models.decoder import Decoder
 from shardline.problems import Problem, Problems
 from shardline.quantize import gptq, job
@@ -148,8 +148,8 @@ def test_what_is_written_computes_what_calibration_saw(tmp_path, monkeypatch, na
     report = quantize(model, tmp_path / "out", method=method, group_size=16 if method == "gptq" else None)
     assert all(0 < layer["error"] < 0.3 for layer in report["layers"].values())
 
-    monkeypatch.setattr(Decoder, "_every_row", None)
-    monkeypatch.setattr(Decoder, "logits", lambda self, ops, hidden: ops.pick(hidden))
+    monkeypatch.setattr(Decoder, "_deferred_mlp", None)
+    monkeypatch.setattr(Decoder, "logits", lambda self, ops, hidden: ops.select_rows(hidden))
     tokens, expected = seen["tokens"][0].tolist(), seen["x"].parts[0]()[:30].cpu()
     written, dense = (
         (logits_of(each, tokens) - expected).norm(dim=1).median() for each in (tmp_path / "out", model)

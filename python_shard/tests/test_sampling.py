@@ -7,9 +7,8 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from in_memory import Weights, loaded
+from in_memory import host_sampler, sample
 from shardline.backends.native.self_test import candidates
-from shardline.engine.sampler import Sampler, sample
 from shardline.proto.shard_pb2 import Sampling
 
 VOCABULARY = 1009
@@ -17,24 +16,16 @@ HISTORY = [3, 5, 5, 700, 5, 3]
 
 
 @pytest.fixture(params=[None, *candidates()], ids=lambda isa: isa or "reference", scope="module")
-def backend(request):
-    return drawing(request.param)
-
-
-def drawing(isa=None):
-    weights = Weights()
-    weights.matrix(1, 1)
-    return loaded(weights, isa)
+def sampler(request):
+    return host_sampler(request.param)
 
 
 def random_logits(seed, size=VOCABULARY):
     return 3 * torch.randn(size, generator=torch.Generator().manual_seed(seed))
 
 
-def draw(backend, logits, history=HISTORY, **fields):
-    (token,) = sample(
-        backend, logits[None].clone(), [(Sampler(Sampling(**fields)), np.array(history, np.int32))]
-    )
+def draw(sampler, logits, history=HISTORY, **fields):
+    (token,) = sample(sampler, logits[None].clone(), [(Sampling(**fields), np.array(history, np.int32))])
     return token
 
 
@@ -47,7 +38,7 @@ def draw(backend, logits, history=HISTORY, **fields):
     typical_p=st.sampled_from([1.0, 0.9, 0.2]),
     repetition=st.sampled_from([1.0, 0.5, 1.7]),
 )
-def test_the_distribution_is_transformers(backend, seed, temperature, top_k, top_p, typical_p, repetition):
+def test_the_distribution_is_transformers(sampler, seed, temperature, top_k, top_p, typical_p, repetition):
     processors = [
         transformers.RepetitionPenaltyLogitsProcessor(repetition),
         transformers.TemperatureLogitsWarper(temperature),
@@ -60,14 +51,14 @@ def test_the_distribution_is_transformers(backend, seed, temperature, top_k, top
     expected = processed[0].log_softmax(0)
     filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "typical_p": typical_p}
     reported = {"logprobs": Sampling.PROCESSED, "top_n": VOCABULARY}
-    token = draw(backend, logits, seed=seed, repetition_penalty=repetition, **filters, **reported)
+    token = draw(sampler, logits, seed=seed, repetition_penalty=repetition, **filters, **reported)
     found = torch.full([VOCABULARY], -torch.inf)
     found[list(token.top_ids)] = torch.tensor(token.top_logprobs)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-5)
     assert token.logprob == found[token.id] > -torch.inf
 
 
-def test_frequency_presence_and_bias(backend):
+def test_frequency_presence_and_bias(sampler):
     logits = random_logits(0)
     expected = logits.clone()
     # From position 2 on, 5 is seen twice, and 700 and 3 once.
@@ -79,55 +70,55 @@ def test_frequency_presence_and_bias(backend):
         "count_from": 2,
         "logit_bias": {5: 1, 9: 50},
     }
-    token = draw(backend, logits, logprobs=Sampling.PROCESSED, top_n=VOCABULARY, **penalties)
+    token = draw(sampler, logits, logprobs=Sampling.PROCESSED, top_n=VOCABULARY, **penalties)
     assert token.id == 9
     torch.testing.assert_close(torch.tensor(token.top_logprobs), expected.log_softmax(0)[list(token.top_ids)])
-    raw = draw(backend, logits, logprobs=Sampling.RAW, temperature=0.1, top_k=1, **penalties)
+    raw = draw(sampler, logits, logprobs=Sampling.RAW, temperature=0.1, top_k=1, **penalties)
     assert raw.logprob == logits.log_softmax(0)[9]
 
 
 @pytest.mark.parametrize("varied", ["seed", "position"])
-def test_draws_are_fair(backend, varied):
+def test_draws_are_fair(sampler, varied):
     logits, draws = random_logits(1, 80) / 4, 4000
     rows = [
-        (Sampler(Sampling(temperature=1, seed=index)), np.zeros(1, np.int32))
+        (Sampling(temperature=1, seed=index), np.zeros(1, np.int32))
         if varied == "seed"
-        else (Sampler(Sampling(temperature=1)), np.zeros(index, np.int32))
+        else (Sampling(temperature=1), np.zeros(index, np.int32))
         for index in range(draws)
     ]
-    tokens = [token.id for token in sample(backend, logits.repeat(draws, 1), rows)]
+    tokens = [token.id for token in sample(sampler, logits.repeat(draws, 1), rows)]
     expected = draws * logits.softmax(0).numpy()
     chi_square = ((np.bincount(tokens, minlength=80) - expected) ** 2 / expected).sum()
     # With 79 degrees of freedom, a fair sampler falls outside these once in 5,000 times.
     assert 40 < chi_square < 135
 
 
-def test_every_back_end_draws_the_same_token(backend):
-    reference = drawing()
+def test_every_back_end_draws_the_same_token(sampler):
+    reference = host_sampler()
     for seed in range(100):
         fields = {"temperature": 1.5, "top_p": 0.99, "seed": 2**64 - 1 - seed}
-        assert draw(backend, random_logits(seed), **fields) == draw(reference, random_logits(seed), **fields)
+        assert draw(sampler, random_logits(seed), **fields) == draw(reference, random_logits(seed), **fields)
 
 
-def test_greedy_takes_the_first_of_equals(backend):
+def test_greedy_takes_the_first_of_equals(sampler):
     logits = torch.zeros(VOCABULARY)
     logits[[900, 77, 500]] = 1
-    assert draw(backend, logits).id == 77
+    assert draw(sampler, logits).id == 77
 
 
 @pytest.mark.parametrize("factor", [1e-30, 1e30])
-def test_extreme_settings_still_give_a_token(backend, factor):
+def test_extreme_settings_still_give_a_token(sampler, factor):
     fields = {"temperature": factor, "repetition_penalty": factor, "top_p": 0.9, "typical_p": 0.9}
-    token = draw(backend, 1e9 * random_logits(0), logprobs=Sampling.PROCESSED, **fields)
+    token = draw(sampler, 1e9 * random_logits(0), logprobs=Sampling.PROCESSED, **fields)
     assert 0 <= token.id < VOCABULARY
     assert np.isfinite(token.logprob)
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_a_row_that_is_not_finite_fails_alone(backend, bad, temperature):
+def test_a_row_that_is_not_finite_fails_alone(sampler, bad, temperature):
     logits = torch.stack([random_logits(0), random_logits(1)])
     logits[0, 500] = bad
-    row = (Sampler(Sampling(temperature=temperature, top_p=0.9)), np.array(HISTORY, np.int32))
-    good = draw(backend, logits[1], temperature=temperature, top_p=0.9)
-    assert sample(backend, logits, [row, row]) == [None, good]
+    row = (Sampling(temperature=temperature, top_p=0.9), np.array(HISTORY, np.int32))
+    good = draw(sampler, logits[1], temperature=temperature, top_p=0.9)
+    assert sample(sampler, logits, [row, row]) == [None, good]

@@ -24,7 +24,7 @@ SCRIPT = Path(__file__).parents[2] / "scripts" / "gpu_compile.py"
                 (80, "int4", "mma.sync"),
                 (86, "latent", "mma.sync"),
                 (89, "fp8", "mma.sync"),
-                (90, "block", "wgmma"),
+                (90, "layer", "wgmma"),
                 (90, "sampling", ""),
                 (100, "experts-dense", "tcgen05.mma"),
                 (120, "heads-of-256-capped", "mma.sync"),

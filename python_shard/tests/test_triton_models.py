@@ -10,6 +10,7 @@ import families
 import quantized_models as formats
 from shardline.backends.triton import self_test
 from shardline.distributed.collectives import Alone
+from shardline.graph.trace import trace
 from shardline.problems import Problems
 from tiny_models import Reference
 
@@ -33,8 +34,8 @@ def test_every_family_matches_transformers(tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*families.NEWEST, "qwen3_5-multimodal", "gemma4-multimodal"])
-def test_the_newest_families_on_two_shards(tmp_path, name):
+@pytest.mark.parametrize("name", [*families.HYBRID, "qwen3_5-multimodal", "gemma4-multimodal"])
+def test_the_hybrid_families_on_two_shards(tmp_path, name):
     if name.endswith("-multimodal"):
         model = families.make_multimodal(name.removesuffix("-multimodal"), tmp_path)
         reference = Reference(model, kind=transformers.AutoModelForImageTextToText)
@@ -46,14 +47,14 @@ def test_the_newest_families_on_two_shards(tmp_path, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4", "gpt_oss"])
-def test_the_self_test_passes_the_newest_ops(tmp_path, name):
+def test_the_self_test_passes_the_hybrid_families_ops(tmp_path, name):
     path = families.make(name, tmp_path / "dense", hidden_size=64, intermediate_size=32)
     path = formats.gpt_oss_mxfp4(path, tmp_path / "packed") if name == "gpt_oss" else path
     loader = loader_of(path, Problems()).with_cache_dtype("fp8_e4m3fn" if name == "gemma4" else "")
     model, checkpoint = loader.build(Alone.plan, Problems())
     backend = for_a_thread(torch.bfloat16, Alone())
     backend.load(checkpoint.weights, lambda count: None)
-    assert not self_test.find_faults(backend, model, 64)
+    assert not backend.find_faults(trace(model), 64)
 
 
 WRITERS = {
@@ -106,9 +107,9 @@ def test_formats_on_uneven_shards(tmp_path, family, writers, dtype):
             {"linear", "experts"},
         ),
         ("deepseek_v3", None, torch.float16, "rotate", {"rotate"}),
-        ("gemma2", formats.packed(4, 32), torch.float32, "widen", {"linear"}),
+        ("gemma2", formats.packed(4, 32), torch.float32, "dequantize", {"linear"}),
     ],
-    ids=["fp8", "latent", "hosted"],
+    ids=["fp8", "latent", "transformers"],
 )
 def test_the_self_test_at_every_row_count_blames_only_the_wrong_kernel(
     tmp_path, monkeypatch, family, writer, dtype, wrong, blamed
@@ -132,6 +133,6 @@ def test_the_self_test_at_every_row_count_blames_only_the_wrong_kernel(
             out[:, ::2] = 0
 
     backend.queue.launch = launch_wrongly
-    faults = self_test.find_faults(backend, model, 700)
+    faults = backend.find_faults(trace(model), 700)
     assert set(faults) == blamed
     assert all("is off by" in fault for fault in faults.values())

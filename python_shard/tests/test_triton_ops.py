@@ -17,7 +17,8 @@ from on_triton import (
 from in_memory import Drawn, Weights, attention, loaded, recurrence
 from shardline.backends.native.self_test import CODINGS
 from shardline.backends.triton import matmuls
-from shardline.graph.interface import RECURRENT, Alibi, Experts, LayerCache, Rotary, Routing, Scoring
+from shardline.graph.attributes import Alibi, Experts, Rotary, Routing, Scoring
+from shardline.graph.cache import RECURRENT, LayerCache
 from shardline.layers.attention import cache_group
 from shardline.weights.handles import Matrix
 from shardline.weights.quantized import CodeType, Coding
@@ -44,7 +45,7 @@ def each_dtype(cases, quick=None):
 
 def product_of(weights, rows, matrix, bias=None):
     table = weights.matrix(rows, matrix.inputs)
-    return lambda ops: ops.linear(ops.embed(table, 0, "token"), matrix, bias)
+    return lambda ops: ops.linear(ops.embed(table, 0), matrix, bias)
 
 
 @each_dtype(range(6))
@@ -97,7 +98,7 @@ def test_packed_products_and_look_ups(case, dtype, monkeypatch):
     capability = 80 if case % 4 < 2 or module.coding() == FP8 else 90
     card = {"capability": capability} if DEVICE == "cpu" or capability == 80 else {}
     assert_like_reference(weights, dtype, *run, **card)
-    run = (lambda ops: ops.embed(matrix, 3, "token"), [[0, 3, outputs + 2, outputs + 3, 40]], [[5]])
+    run = (lambda ops: ops.embed(matrix, 3), [[0, 3, outputs + 2, outputs + 3, 40]], [[5]])
     expected = torch.nn.functional.pad(module.meant(), (0, 0, 3, 1))[run[1][0]]
     assert torch.equal(rows_of(triton_backend(weights, dtype), *run), expected.to(dtype).float())
 
@@ -122,7 +123,7 @@ def test_the_reference_reads_codes_that_were_put_in_the_kernels_order():
     weights = Weights()
     hidden = product_of(weights, 3, weights.quantized(Drawn(20, 256, Coding(4, None), 64, False)))
     backend = triton_backend(weights)
-    backend.replaced = {"linear"}
+    backend.choice.step_down("linear")
     found, expected = (rows_of(each, hidden, [range(3)], [[3]]) for each in (backend, loaded(weights)))
     assert_rows_close(found, expected, 1e-5)
 
@@ -134,7 +135,7 @@ def test_products_by_head(case, dtype):
     slices = tuple(weights.matrix(outputs, inputs).slices[0] for _ in range(heads))
     weights.all[:] = [matrix := Matrix(slices, heads * outputs, inputs, heads=heads)]
     table = weights.matrix(rows, heads * (inputs + kept))
-    run = (lambda ops: ops.linear_by_head(ops.embed(table, 0, "token"), matrix), [range(rows)], [[rows]])
+    run = (lambda ops: ops.linear_by_head(ops.embed(table, 0), matrix), [range(rows)], [[rows]])
     assert_like_reference(weights, dtype, *run)
 
 
@@ -151,7 +152,7 @@ def test_products_by_head(case, dtype):
 def test_routing(routing):
     weights = Weights()
     table, bias = weights.matrix(9, 60), weights.vector(60) if routing.sigmoid else None
-    run = (lambda ops: ops.route(ops.embed(table, 0, "token"), routing, bias), [range(9)], [[9]])
+    run = (lambda ops: ops.route(ops.embed(table, 0), routing, bias), [range(9)], [[9]])
     found, expected = (rows_of(each, *run) for each in (triton_backend(weights), loaded(weights)))
     torch.testing.assert_close(found, expected, atol=1e-6, rtol=1e-5)
 
@@ -161,9 +162,7 @@ def test_a_row_of_nan_is_routed_to_distinct_experts_that_exist():
     table = weights.matrix(1, 15)
 
     def hidden(ops):
-        return ops.route(
-            ops.scale(ops.embed(table, 0, "token"), torch.nan), Routing(4, True, False, 3, 2), None
-        )
+        return ops.route(ops.scale(ops.embed(table, 0), torch.nan), Routing(4, True, False, 3, 2), None)
 
     chosen = set(rows_of(triton_backend(weights), hidden, [[0]], [[1]])[0, :4].tolist())
     assert len(chosen) == 4
@@ -197,7 +196,7 @@ def test_a_share_of_the_experts(case, dtype):
     table = weights.matrix(90, 6 + width)
 
     def hidden(ops):
-        logits, x = ops.columns(ops.embed(table, 0, "token"), [6, width])
+        logits, x = ops.columns(ops.embed(table, 0), [6, width])
         return ops.experts(x, ops.route(logits, Routing(2, True), None), Experts(2, ups, downs, "silu"))
 
     # One step has a single pair for each expert, and the last more than one tile of them.
@@ -232,7 +231,7 @@ def test_row_ops(case, dtype):
     whole, part, adjacent = rotary(width // 2), rotary(3, magnitude=1.2), rotary(5, adjacent=True)
 
     def hidden(ops):
-        x, y = ops.columns(ops.embed(table, 0, "token"), [3 * width] * 2)
+        x, y = ops.columns(ops.embed(table, 0), [3 * width] * 2)
 
         def with_residual(norm):
             total = ops.add(x, y)
@@ -318,7 +317,7 @@ def test_rotary_with_the_cache_write(case, dtype):
     table, cache = weights.matrix(30, 8 * 16), LayerCache(2, 16, 16, cache_group(None))
 
     def hidden(ops):
-        q, k, v = ops.columns(ops.embed(table, 0, "token"), [64, 32, 32])
+        q, k, v = ops.columns(ops.embed(table, 0), [64, 32, 32])
         return ops.attend(
             ops.rotate(q, rotary, 16), ops.rotate(k, rotary, 16), v, cache, heads, Scoring(0.25)
         )

@@ -10,15 +10,16 @@ import pytest
 import torch
 from on_triton import DEVICE, TritonBackend, assert_rows_close, device, needs_gpu, rows_of, triton_backend
 
-from in_memory import Drawn, Formula, Weights, loaded
+from in_memory import Drawn, Formula, Weights, host_sampler, loaded, sample
 from shardline.backends.triton import queue as queue_module
 from shardline.backends.triton.card import Card
-from shardline.backends.triton.sampler import DeviceSampler, Row
+from shardline.backends.triton.sampler import DeviceSampler
 from shardline.distributed.collectives import Alone, Distributed
 from shardline.engine.engine import NOT_FINITE, Engine
-from shardline.engine.overlapped import OverlappedEngine
-from shardline.engine.sampler import Sampler, sample
-from shardline.graph.interface import CacheGroup, Capacity, Experts, LayerCache, Rotary, Routing, Scoring
+from shardline.graph.attributes import Experts, Rotary, Routing, Scoring
+from shardline.graph.cache import CacheGroup, LayerCache
+from shardline.graph.inputs import Capacity
+from shardline.graph.trace import trace
 from shardline.probe.devices import graph_batches
 from shardline.proto.shard_pb2 import Admission, Blocks, Entry, InfoResponse, Sampling, Step
 from shardline.shard.service import Arrival, ShardService
@@ -29,7 +30,7 @@ VOCABULARY = 48
 
 
 def small_model(weights, with_experts=False):
-    """A block of attention, whose output stands for logits."""
+    """A layer of attention, whose output stands for logits."""
     table, norm = weights.matrix(VOCABULARY, VOCABULARY), weights.vector(VOCABULARY)
     rotary, cache = Rotary(lambda _: torch.linspace(1, 0.1, 8)), LayerCache(1, 16, 16)
     mixer = weights.quantized(Drawn(VOCABULARY, 16, Coding(4, None), 8, True))
@@ -37,7 +38,7 @@ def small_model(weights, with_experts=False):
     experts = Experts(0, *([weights.matrix(*shape) for _ in range(2)] for shape in shapes), "silu")
 
     def hidden(ops):
-        x = ops.embed(table, 0, "token")
+        x = ops.embed(table, 0)
         q, k, v = ops.columns(x, [16] * 3)
         q, k = ops.rotate(q, rotary, 16), ops.rotate(k, rotary, 16)
         mixed = ops.attend(q, k, v, cache, ShardPlan(0, 1).heads(1, 1), Scoring(0.25))
@@ -74,8 +75,8 @@ def test_a_decode_step_is_replayed_from_the_next_batch_size_up():
         (1, 0, 0, 0, 1),
     ]
     backend = triton_backend(weights, shipped_tiles=False, batches=[2, 4])
-    seen, bind = launches_of(backend), backend.bind
-    backend.bind = lambda *given: (bind(*given), seen.clear())[0]
+    seen, compile_graph = launches_of(backend), backend.compile
+    backend.compile = lambda *given: (compile_graph(*given), seen.clear())[0]
     found = rows_of(backend, hidden, sequences, steps)
     assert seen.count("write_cache") == 3
     assert_rows_close(found, rows_of(loaded(weights), hidden, sequences, steps), 2e-5)
@@ -92,7 +93,7 @@ def test_neighbouring_ops_are_fused():
         "write_cache",
         "attend",
         "arrange",
-        "product",
+        "matmul",
         "norm",
         "take_rows",
         "elementwise",
@@ -131,8 +132,8 @@ def traffic():
     return [*steps, Step(entries=[Entry(slot=0, start=20, count=1, sample=True)])]
 
 
-def engine_of(kind, backend, hidden):
-    return kind(backend, Formula(hidden), VOCABULARY, Capacity(24, 3, 32), {CacheGroup(): 8})
+def engine_of(backend, hidden):
+    return Engine(backend, trace(Formula(hidden)), Capacity(24, 3, 32), {CacheGroup(): 8})
 
 
 def assert_same_tokens(found, expected, tolerance=1e-4):
@@ -150,13 +151,13 @@ def assert_same_tokens(found, expected, tolerance=1e-4):
 def test_a_step_begins_before_the_last_ones_tokens_are_read():
     weights = Weights()
     hidden = small_model(weights)
-    engine = engine_of(OverlappedEngine, triton_backend(weights, shipped_tiles=False, batches=[3]), hidden)
+    engine = engine_of(triton_backend(weights, shipped_tiles=False, batches=[3]), hidden)
     results, unfinished = [], []
     for step in traffic():
         unfinished.append(engine.begin(step, may_admit=True))
         if len(unfinished) == engine.max_unfinished:
             results.append(unfinished.pop(0)())
-    waiting = engine_of(Engine, loaded(weights), hidden)
+    waiting = engine_of(loaded(weights), hidden)
     for found, step in zip([*results, unfinished[0]()], traffic(), strict=True):
         for ours, theirs in zip(found.outcomes, waiting.run(step, may_admit=True).outcomes, strict=True):
             assert len(ours.tokens) == 1
@@ -167,8 +168,8 @@ def test_a_failed_draw_fails_the_step_that_was_begun_from_it():
     weights = Weights()
     table = weights.matrix(VOCABULARY, VOCABULARY)
     backend = triton_backend(weights, shipped_tiles=False)
-    backend.store.parts[table][0].weights[5, 9] = torch.nan
-    engine = engine_of(OverlappedEngine, backend, lambda ops: ops.embed(table, 0, "token"))
+    backend.storage.parts[table][0].weights[5, 9] = torch.nan
+    engine = engine_of(backend, lambda ops: ops.embed(table, 0))
     first = engine.begin(Step(entries=[admit(0, [5]), admit(1, [6])]), may_admit=True)
     second = engine.begin(Step(entries=[Entry(slot=0, start=1, count=1, sample=True)]), may_admit=False)
     assert [outcome.error for finish in (first, second) for outcome in finish().outcomes] == [
@@ -200,8 +201,10 @@ def test_no_step_reads_a_device_value_on_the_host(batches):
             TritonBackend(Unreadable(), torch.bfloat16, Alone()),
         )
         backend.load(weights.all, lambda count: None)
-        backend.replaced, backend.graph_batches = replaced, batches
-        engine = engine_of(OverlappedEngine, backend, hidden)
+        backend.graph_batches = batches
+        for op in replaced:
+            backend.choice.step_down(op)
+        engine = engine_of(backend, hidden)
         return [engine.begin(step, may_admit=True) for step in traffic()]
 
     assert len(begin_all(set())) == len(traffic())
@@ -214,7 +217,7 @@ def test_no_step_reads_a_device_value_on_the_host(batches):
 def test_no_step_waits_for_the_gpu():
     weights = Weights()
     hidden = small_model(weights, with_experts=True)
-    engine = engine_of(OverlappedEngine, triton_backend(weights, torch.bfloat16, batches=[3]), hidden)
+    engine = engine_of(triton_backend(weights, torch.bfloat16, batches=[3]), hidden)
     for mode in ("default", "error"):
         for step in traffic():
             torch.cuda.set_sync_debug_mode(mode)
@@ -234,7 +237,7 @@ def test_a_recording_holds_the_collective(tmp_path):
     backend.collective = Distributed(ShardPlan(0, 1), transport, str(tmp_path / "store"), device)
     backend.collective.plan, sums = ShardPlan(0, 2), []
     add_up = backend.collective.all_reduce_in_place
-    backend.collective._all_parts = lambda part: [part.clone()]
+    backend.collective._from_every_rank = lambda part: [part.clone()]
     backend.collective.all_reduce_in_place = lambda part: (sums.append(len(part)), add_up(part))
     try:
         found = rows_of(backend, hidden, *run)
@@ -285,15 +288,11 @@ def test_the_service_begins_a_step_while_the_last_is_unfinished_and_ends_on_a_la
 
 def on_both(logits, samplings, history=(3, 5, 5, 700, 5, 3)):
     """What the kernels draw, and what the host's sampler does."""
-    history, queue = np.array(history, np.int32), triton_backend(Weights()).queue
-    samplers = [Sampler(each) for each in samplings]
-    device_sampler = DeviceSampler(queue, logits.shape[1], queue.empty(len(logits), dtype=torch.int32))
-    for slot, sampler in enumerate(samplers):
-        device_sampler.admit(slot, sampler, history)
-    rows = [Row(slot, sampler, len(history)) for slot, sampler in enumerate(samplers)]
-    read = device_sampler.sample(logits.to(device, copy=True), rows)
-    queue.mark()()
-    return read(), sample(loaded(Weights()), logits.clone(), [(sampler, history) for sampler in samplers])
+    queue, requests = triton_backend(Weights()).queue, [(each, history) for each in samplings]
+    on_device = DeviceSampler(queue, logits.shape[1], queue.empty(len(logits), dtype=torch.int32))
+    return sample(on_device, logits.to(device, copy=True), requests), sample(
+        host_sampler(), logits.clone(), requests
+    )
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])

@@ -11,12 +11,13 @@ from pathlib import Path
 import torch
 
 from shardline.backends.native.backend import NativeBackend
-from shardline.backends.triton.start import TritonStart
+from shardline.backends.triton.spec import TritonSpec
 from shardline.engine.engine import Engine
+from shardline.jobs import shard_job
 from shardline.memory import host
 from shardline.memory.gpu import Reading
 from shardline.probe import findings
-from shardline.shard import start as shard
+from shardline.shard import gpu
 
 FAULTS = json.loads(os.environ["FAULTS"])
 RANK = []
@@ -50,7 +51,7 @@ def examine(*_):
         signal.raise_signal(signal.SIGSTOP)
 
 
-@before(shard, "serve")
+@before(shard_job, "serve")
 def note_rank(job, *_):
     RANK.append(job.rank)
     if FAULTS.get("lose_gpu") and job.generation > 0:
@@ -60,15 +61,15 @@ def note_rank(job, *_):
     if "card_has_free" in FAULTS:
         reading = Reading(FAULTS["card_has_free"], 16 << 30, 0)
         job.deployment.gpus, job.deployment.gpu_budget_bytes = 1, reading.total
-        shard._open_gpu = Reading.take = lambda *_: reading
+        gpu.open_gpu = Reading.take = lambda *_: reading
     if FAULTS.get("nccl_on_one_card"):
         # NCCL refuses two ranks on one card only if it takes them to be on one host.
         job.deployment.collective, os.environ["NCCL_HOSTID"] = "nccl", f"rank-{job.rank}"
 
 
-@before(TritonStart, "prepare")
-def prepare(start, *_):
-    queue, launch = start.backend.queue, start.backend.queue.launch
+def start_triton(spec, setup, start=TritonSpec.start):
+    backend = start(spec, setup)
+    queue, launch = backend.queue, backend.queue.launch
 
     def launch_wrongly(kernel, grid, out, *arguments, **settings):
         launch(kernel, grid, out, *arguments, **settings)
@@ -77,6 +78,10 @@ def prepare(start, *_):
 
     if is_faulty() and "wrong_kernels" in FAULTS:
         queue.launch = launch_wrongly
+    return backend
+
+
+TritonSpec.start = start_triton
 
 
 @before(NativeBackend, "load")

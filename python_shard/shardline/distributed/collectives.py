@@ -1,6 +1,5 @@
-"""How ranks combine their results."""
+"""The collectives of tensor parallelism, all-reduce and all-gather, over NCCL or gloo."""
 
-import mmap
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,9 +12,8 @@ import torch.distributed as distributed
 from loguru import logger
 from torch.distributed import FileStore, Store  # type: ignore[attr-defined]
 
-from shardline.backends.native.library import Machine, exchange_bytes
 from shardline.distributed.store import SocketStore, serve_store
-from shardline.problems import Problem, size_text
+from shardline.problems import Problem
 from shardline.progress import PROGRESS
 from shardline.weights.sharding import ShardPlan
 
@@ -33,49 +31,33 @@ class Collective(Protocol):
 
     plan: ShardPlan
 
-    def sum(self, part: torch.Tensor) -> torch.Tensor: ...
+    def all_reduce(self, local: torch.Tensor) -> torch.Tensor:
+        """Gives the sum of the ranks' `[rows, width]` tensors."""
 
-    def gather(self, part: torch.Tensor, local: range, width: int) -> torch.Tensor: ...
+    def all_gather(self, local: torch.Tensor, columns: range, width: int) -> torch.Tensor:
+        """Gives `[rows, width]`, of which this rank has the `columns`."""
 
 
 class Alone:
+    """The group of a model on one shard."""
+
     plan = ShardPlan(0, 1)
 
-    def sum(self, part: torch.Tensor) -> torch.Tensor:
-        return part
+    def all_reduce(self, local: torch.Tensor) -> torch.Tensor:
+        return local
 
-    def gather(self, part: torch.Tensor, local: range, width: int) -> torch.Tensor:
-        return part
-
-
-class SharedMemory:
-    """Joins a machine to the host's other shards, so that its recorded steps can hold the collectives."""
-
-    def __init__(self, plan: ShardPlan, machine: Machine, descriptor: int, crowded: bool) -> None:
-        self.plan, self._machine = plan, machine
-        machine.join(map_shared_memory(descriptor, plan.ranks), plan.rank, plan.ranks, crowded)
-
-    def sum(self, part: torch.Tensor) -> torch.Tensor:
-        total = torch.empty_like(part)
-        self._machine.run_once("all_reduce", [total, part], rows=len(part))
-        return total
-
-    def gather(self, part: torch.Tensor, local: range, width: int) -> torch.Tensor:
-        whole = part.new_empty(len(part), width)
-        self._machine.run_once("all_gather", [whole, part], [local.start], rows=len(part))
-        return whole
+    def all_gather(self, local: torch.Tensor, columns: range, width: int) -> torch.Tensor:
+        return local
 
 
-def map_shared_memory(descriptor: int, ranks: int) -> mmap.mmap:
-    size = exchange_bytes(ranks)
-    try:
-        # Claiming the pages now turns a shortage into an error here, instead of a SIGBUS later.
-        os.posix_fallocate(descriptor, 0, size)
-        return mmap.mmap(descriptor, size)
-    except OSError as error:
-        message = f"{ranks} shards need {size_text(size)} of shared memory, which failed: {error.strerror}"
-        hint = "Raise the container's memory limit or `ulimit -f`, or use `--collective gloo`"
-        raise Problem("shared_memory", "--collective", message, hint) from error
+@dataclass(frozen=True)
+class SharedMemoryFile:
+    """The memory through which one host's CPU shards talk. `backends/shared_memory.py` does the rest."""
+
+    plan: ShardPlan
+    descriptor: int
+    # Whether there are more ranks than cores, so that one that waits must sleep and not spin.
+    crowded: bool
 
 
 @dataclass(frozen=True)
@@ -113,34 +95,34 @@ class Distributed:
                 device_id=device if transport == "nccl" else None,
             )
 
-    def sum(self, part: torch.Tensor) -> torch.Tensor:
-        return self.all_reduce_in_place(part.clone(memory_format=torch.contiguous_format))
+    def all_reduce(self, local: torch.Tensor) -> torch.Tensor:
+        return self.all_reduce_in_place(local.clone(memory_format=torch.contiguous_format))
 
-    def all_reduce_in_place(self, part: torch.Tensor) -> torch.Tensor:
+    def all_reduce_in_place(self, local: torch.Tensor) -> torch.Tensor:
         if self.transport == "nccl":
             with _waiting():
-                distributed.all_reduce(part)
-            return part
+                distributed.all_reduce(local)
+            return local
         # gloo's own reduction adds in an order that depends on the tensor's size.
-        total, *others = self._all_parts(part)
+        total, *others = self._from_every_rank(local)
         for other in others:
             total += other
-        return part.copy_(total)
+        return local.copy_(total)
 
-    def gather(self, part: torch.Tensor, local: range, width: int) -> torch.Tensor:
+    def all_gather(self, local: torch.Tensor, columns: range, width: int) -> torch.Tensor:
+        """Ranks may differ by a column, so each is padded to the widest."""
         ranks = self.plan.ranks
         widths = [len(ShardPlan(rank, ranks).share(width, "columns")) for rank in range(ranks)]
-        parts = self._all_parts(torch.nn.functional.pad(part, (0, max(widths) - len(local))))
-        return torch.cat([padded[:, :kept] for padded, kept in zip(parts, widths, strict=True)], 1).to(
-            part.device
-        )
+        padded = self._from_every_rank(torch.nn.functional.pad(local, (0, max(widths) - len(columns))))
+        whole = torch.cat([each[:, :kept] for each, kept in zip(padded, widths, strict=True)], dim=1)
+        return whole.to(local.device)
 
-    def _all_parts(self, part: torch.Tensor) -> list[torch.Tensor]:
-        part = part.to(self._wire).contiguous()
-        parts = [torch.empty_like(part) for _ in range(self.plan.ranks)]
+    def _from_every_rank(self, local: torch.Tensor) -> list[torch.Tensor]:
+        local = local.to(self._wire).contiguous()
+        gathered = [torch.empty_like(local) for _ in range(self.plan.ranks)]
         with _waiting():
-            distributed.all_gather(parts, part)
-        return parts
+            distributed.all_gather(gathered, local)
+        return gathered
 
 
 def _choose_interface(transport: str, rendezvous: str | NetworkRendezvous) -> str:
@@ -184,8 +166,8 @@ def check_collective(collective: Collective, device: torch.device) -> None:
     """A broken link should show before the weights are read, not after."""
     rank, ranks = collective.plan.rank, collective.plan.ranks
     local = torch.full((1, 1), rank + 1.0, device=device)
-    total = collective.sum(local)
-    whole = collective.gather(local, range(rank, rank + 1), ranks)
+    total = collective.all_reduce(local)
+    whole = collective.all_gather(local, range(rank, rank + 1), ranks)
     with _waiting():
         found = (total.item(), whole[0].tolist())
     if found != (ranks * (ranks + 1) / 2, list(range(1, ranks + 1))):

@@ -1,1 +1,1 @@
-"""Running steps: slots, sampling and the model."""
+"""Runs steps: each sequence's slot, the forward pass, and sampling."""

@@ -7,14 +7,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from shardline.graph.sampling import TokenIndexes, allowed_tokens
 from shardline.proto import shard_pb2 as protocol
-
-Ids = NDArray[np.int64]
-
-
-def allowed_tokens(mask: bytes, vocabulary: int) -> NDArray[np.bool_]:
-    return np.unpackbits(np.frombuffer(mask, np.uint8), count=vocabulary, bitorder="little").view(np.bool_)
-
 
 # Each ban's `after` and `ids`.
 Rules = tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
@@ -49,7 +43,7 @@ class Bans:
     def __bool__(self) -> bool:
         return bool(self._table.ids or self._ngram_size)
 
-    def after(self, tokens: NDArray[np.int32], mask: bytes, vocabulary: int) -> Ids:
+    def after(self, tokens: NDArray[np.int32], mask: bytes, vocabulary: int) -> TokenIndexes:
         """The ids that cannot follow `tokens`. At least one of those that `mask` allows is left."""
         bans = [ids[ids < vocabulary] for ids in self._in_force(tokens)]
         if mask or sum(map(len, bans)) >= vocabulary:
@@ -57,7 +51,7 @@ class Bans:
             bans = [ids for ids in bans if _remove_unless_all(left, ids)]
         return np.concatenate(bans) if bans else np.empty(0, np.int64)
 
-    def _in_force(self, tokens: NDArray[np.int32]) -> Iterator[Ids]:
+    def _in_force(self, tokens: NDArray[np.int32]) -> Iterator[TokenIndexes]:
         position, table = len(tokens), self._table
         endings = (tuple(tokens[position - n :].tolist()) for n in table.prefix_lengths if n <= position)
         for index in sorted(index for ending in endings for index in table.by_prefix.get(ending, ())):
@@ -69,7 +63,7 @@ class Bans:
             yield np.unique(ngrams[begin_alike, -1]).astype(np.int64)
 
 
-def _remove_unless_all(left: NDArray[np.bool_], ids: Ids) -> bool:
+def _remove_unless_all(left: NDArray[np.bool_], ids: TokenIndexes) -> bool:
     before = left[ids]
     left[ids] = False
     if left.any():

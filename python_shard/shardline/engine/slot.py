@@ -1,32 +1,55 @@
 """What a shard keeps of a sequence: nothing that the launcher could not send again."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from torch import Tensor
 
-from shardline.engine.sampler import Sampler, Tokens
+from shardline.engine.bans import Bans
+from shardline.graph.sampling import SamplingParams, Tokens
 from shardline.proto import shard_pb2 as protocol
 
 
 class Slot:
-    def __init__(self, admission: protocol.Admission, max_tokens: int, cache_groups: int) -> None:
+    def __init__(self, admission: protocol.Admission, context_length: int, cache_groups: int) -> None:
         self.length = self.admitted = len(admission.tokens)
         self.rotary_length = admission.rotary_length or self.length
-        # Set by an engine that learns of a failed draw only after it has queued the next step.
-        self.failed = False
-        # One more than can be computed: the last token sampled never is.
-        self._tokens = np.empty(max_tokens + 1, dtype=np.int32)
-        self._tokens[: self.length] = admission.tokens
-        self.sampler = Sampler(admission.sampling)
+        self.params = SamplingParams.of(admission.sampling)
+        self.bans = Bans(admission.sampling)
+        # The positions whose tokens get their log-probabilities.
         self.scored = range(admission.score_from, min(admission.score_until, self.length))
-        # The logits for its next token, [1, vocabulary], if a step computed them and got no mask in time.
+        # Whether sampling has met logits that are not finite. Later steps may have been queued by then.
+        self.failed = False
+        # The `[1, vocabulary]` logits for its next token, if a step computed them and got no mask in time.
         self.kept_logits: Tensor | None = None
         # How much of each of its block tables is filled.
         self.block_counts = [0] * cache_groups
+        # There is space for one more token than can be computed, since the last one sampled never is.
+        self._tokens = np.empty(context_length + 1, dtype=np.int32)
+        self._tokens[: self.length] = admission.tokens
 
     @property
     def tokens(self) -> Tokens:
         return self._tokens[: self.length]
 
-    def append(self, token: int) -> None:
-        self._tokens[self.length] = token
+    def reserve_token(self) -> None:
+        """Adds the token that is being sampled. Its id is filled in when it has been read."""
+        self._tokens[self.length] = 0
         self.length += 1
+
+
+@dataclass(slots=True)
+class Placed:
+    """An entry that has been given rows of the step."""
+
+    entry: protocol.Entry
+    slot: Slot
+    first_row: int
+    outcome: protocol.Outcome
+    # The entry's own mask, or the one that followed it.
+    allowed: bytes
+
+    @property
+    def last_known_row(self) -> int:
+        """The row of the last known token. Draft tokens take the rows after it."""
+        return self.first_row + self.entry.count - 1

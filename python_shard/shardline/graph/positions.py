@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardline.graph.interface import Alibi, Capacity, Rotary, StepInputs
+from shardline.graph.attributes import Alibi, Rotary
+from shardline.graph.inputs import Capacity, StepInput, StepInputs
 
 
 def follows_length(table: Rotary | Alibi) -> bool:
@@ -40,6 +41,6 @@ class PositionTables(dict[Rotary | Alibi, Tensor]):
             lengths, which = np.unique(self._inputs.rotary_lengths.numpy()[:tokens], return_inverse=True)
             frequencies = torch.stack([rotary.frequencies(length) for length in lengths.tolist()])
             # In float64, a row's result is the same wherever in the step it lies.
-            angles = (self._inputs.positions[:tokens] * frequencies[which]).double()
+            angles = (self._inputs.named[StepInput.POSITIONS][:tokens] * frequencies[which]).double()
             rows = torch.cat([angles.cos(), angles.sin()], dim=1).float()
             yield self[rotary][:tokens], rows.mul_(rotary.magnitude)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from loguru import logger
 
-from shardline.problems import Problem
+from shardline.problems import sendable
 from shardline.proto import control_pb2 as control
 
 if TYPE_CHECKING:
@@ -64,12 +64,3 @@ class Channel:
         if record["exception"]:
             text += "\n" + "".join(traceback.format_exception(record["exception"].value))
         self.send(control.Report(log=control.Log(level=record["level"].no, message=sendable(text))))
-
-
-def problem_message(problem: Problem) -> control.Problem:
-    return control.Problem(**{name: sendable(text) for name, text in vars(problem).items()})
-
-
-def sendable(text: str) -> str:
-    """Protobuf refuses the surrogates that stand for a file name's stray bytes."""
-    return text.encode(errors="backslashreplace").decode()

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from shardline import pinned
-from shardline.jobs.channel import Channel, problem_message
-from shardline.problems import Problem
+from shardline.jobs.channel import Channel
+from shardline.problems import Problem, problem_message
 from shardline.proto import control_pb2 as control
 from shardline.weights.sources.files import is_hub_id
 

@@ -6,12 +6,12 @@ import traceback
 import torch
 
 from shardline.distributed.collectives import CollectiveError
-from shardline.jobs.channel import Channel, sendable
+from shardline.jobs import shard_job
+from shardline.jobs.channel import Channel
 from shardline.memory import host
 from shardline.probe import findings, identity
-from shardline.problems import Problem
+from shardline.problems import Problem, sendable
 from shardline.proto import control_pb2 as control
-from shardline.shard import start as shard
 
 # torch raises these as a plain RuntimeError.
 FAILED_ALLOCATIONS = ("can't allocate memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
@@ -21,7 +21,7 @@ MEMORY_HINT = "Free some memory, or set `--max-cpu-memory` or `--max-gpu-memory`
 def do(job: control.Job, channel: Channel, inherited: int | None) -> int:
     try:
         if job.HasField("shard"):
-            shard.serve(job.shard, channel, inherited)
+            shard_job.serve(job.shard, channel, inherited)
         elif job.HasField("probe"):
             channel.send(control.Report(findings=findings.examine(job.probe, host.resting_bytes())))
         elif job.HasField("identify"):

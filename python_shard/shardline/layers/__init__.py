@@ -1,7 +1,8 @@
-"""Building blocks that model families share. They compute only through `Ops`."""
+"""The layers that model families share. They compute only through `Ops`."""
 
 from collections.abc import Callable
 
-from shardline.graph.interface import Ops, Rows
+from shardline.graph.nodes import Value
+from shardline.graph.ops import Ops
 
-Layer = Callable[[Ops, Rows], Rows]
+Layer = Callable[[Ops, Value], Value]

@@ -1,10 +1,13 @@
-"""The attention half of a block."""
+"""Multi-head and grouped-query attention. Tensor parallelism splits it by whole query heads."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from shardline.graph.interface import CacheGroup, CacheKind, LayerCache, Ops, Rotary, Rows, Scoring
+from shardline.graph.attributes import Rotary, Scoring
+from shardline.graph.cache import CacheGroup, CacheKind, LayerCache
+from shardline.graph.nodes import Value
+from shardline.graph.ops import Ops
 from shardline.layers import Layer
 from shardline.layers.linear import ColumnParallelLinear, RowParallelLinear, StoredAs
 from shardline.weights.checkpoint import Checkpoint, Part
@@ -44,7 +47,7 @@ def cache_group(window: int | None) -> CacheGroup:
 
 
 class Attention:
-    """Gives this rank's part of the result: the ranks' parts must be summed."""
+    """Gives this rank's partial sum, which needs an all-reduce."""
 
     def __init__(
         self,
@@ -69,31 +72,39 @@ class Attention:
         self.output = RowParallelLinear(
             checkpoint, output, shape.heads * self.dim, local, shape.hidden, output_stored_as or stored_as
         )
-        kept = (len(self.heads.key_values), self.dim, self.dim, cache_group(window))
-        self.cache = cache or LayerCache(*kept, dtype=checkpoint.cache_dtype)
+        kv_heads = len(self.heads.key_values)
+        self.cache = cache or LayerCache(
+            kv_heads, self.dim, self.dim, cache_group(window), dtype=checkpoint.cache_dtype
+        )
         self.scoring = scoring or Scoring(self.dim**-0.5)
         self.rotary = rotary
         self.head_norms = head_norms
-        self._widths = [
-            len(local),
-            *[self.cache.heads * self.dim] * (len(qkv) - 1 if isinstance(qkv, tuple) else 2),
-        ]
-        self._widths += [len(local)] * isinstance(qkv, Gated)
+        # The projection's outputs, in order. Some of Gemma 4's layers project no values, or no keys either.
+        roles = "qkv"[: len(qkv)] if isinstance(qkv, tuple) else "qkv"
+        self._widths = {role: len(local) if role == "q" else self.cache.heads * self.dim for role in roles}
+        if isinstance(qkv, Gated):
+            self._widths["gate"] = len(local)
 
-    def __call__(self, ops: Ops, x: Rows) -> Rows:
-        parts = list(ops.columns(self.qkv(ops, x), self._widths))
-        gate = parts.pop() if len(parts) == 4 else None
-        parts += parts[1:] * (len(parts) == 2)
-        for index, norm in enumerate(self.head_norms):
-            parts[index] = norm(ops, parts[index])
+    def __call__(self, ops: Ops, x: Value) -> Value:
+        """Takes `[tokens, hidden]`. q is `[tokens, heads * dim]`, and k and v have the KV heads."""
+        columns = ops.columns(self.qkv(ops, x), list(self._widths.values()))
+        projected = dict(zip(self._widths, columns, strict=True))
+        if "k" in projected and "v" not in projected:
+            projected["v"] = projected["k"]
+        for role, norm in zip("qkv", self.head_norms, strict=False):
+            projected[role] = norm(ops, projected[role])
+        q, k, v = projected["q"], projected.get("k"), projected.get("v")
         if self.rotary:
-            parts[:2] = (ops.rotate(part, self.rotary, self.dim) for part in parts[:2])
-        q, k, v = (*parts, None, None)[:3]
-        mixed = ops.attend(q, k, v, self.cache, self.heads, self.scoring)
-        return self.output(ops, mixed if gate is None else ops.activate(gate, "sigmoid", mixed))
+            q = ops.rotate(q, self.rotary, self.dim)
+            k = ops.rotate(k, self.rotary, self.dim) if k else None
+        attended = ops.attend(q, k, v, self.cache, self.heads, self.scoring)
+        if "gate" in projected:
+            attended = ops.activate(projected["gate"], "sigmoid", attended)
+        return self.output(ops, attended)
 
 
 def _parts(qkv: Projections, shape: AttentionShape, heads: HeadShare) -> Sequence[Part]:
+    """Says which rows of the stored modules are the local queries, keys, values and gates, in that order."""
     dim, group = shape.head_dim, heads.group
     sizes = (shape.heads * dim, shape.kv_heads * dim, shape.kv_heads * dim)
     local = (heads.queries, heads.key_values, heads.key_values)

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from shardline.graph.interface import LayerState, Ops, Rows
+from shardline.graph.cache import LayerState
+from shardline.graph.nodes import Value
+from shardline.graph.ops import Ops
 from shardline.layers.linear import ColumnParallelLinear, RowParallelLinear, StoredAs
 from shardline.layers.norm import RmsNorm
 from shardline.weights.checkpoint import Checkpoint, Part, Role
@@ -22,7 +24,7 @@ class DeltaShape:
 
 
 class DeltaNet:
-    """Gives this rank's part of the result. A rank has whole value heads, and the key heads that they use."""
+    """Gives this rank's partial sum. A rank has whole value heads, and the key heads that they use."""
 
     def __init__(self, checkpoint: Checkpoint, at: str, shape: DeltaShape, epsilon: float) -> None:
         self.heads = heads = checkpoint.plan.heads(shape.value_heads, shape.key_heads, "recurrent heads")
@@ -51,7 +53,7 @@ class DeltaNet:
         self.latest = LayerState((shape.taps - 1, self._widths[0]))
         self.state = LayerState((len(heads.queries), shape.key_dim, shape.value_dim))
 
-    def __call__(self, ops: Ops, x: Rows) -> Rows:
+    def __call__(self, ops: Ops, x: Value) -> Value:
         qkv, z = ops.columns(self.inputs(ops, x), self._widths)
         qkv = ops.convolve(qkv, self.taps, self.latest)
         gates = ops.linear(x, self.gates, None)

@@ -1,10 +1,10 @@
-"""Tables that are split across shards by row: embeddings and the output head."""
-
-from typing import Literal
+"""Embeddings and the output head, whose rows tensor parallelism splits across the ranks."""
 
 from loguru import logger
 
-from shardline.graph.interface import Ops, Rows
+from shardline.graph.inputs import StepInput
+from shardline.graph.nodes import Value
+from shardline.graph.ops import Ops
 from shardline.weights.checkpoint import Checkpoint, Part, Role
 from shardline.weights.sources.stored import shifted
 
@@ -25,11 +25,12 @@ class VocabParallelEmbedding:
         part = Part(module, rows + skipped, shifted(self.local, skipped))
         self.matrix = checkpoint.matrix([part], width, range(width), role=role)
 
-    def look_up(self, ops: Ops, by: Literal["token", "position"]) -> Rows:
-        """This rank's part: the ranks' parts must be summed."""
-        return ops.embed(self.matrix, self.local.start, by)
+    def look_up(self, ops: Ops, indexes: StepInput = StepInput.TOKEN_IDS) -> Value:
+        """Gives this rank's partial sum, `[tokens, width]`, which needs an all-reduce."""
+        return ops.embed(self.matrix, self.local.start, indexes)
 
-    def score(self, ops: Ops, x: Rows) -> Rows:
+    def score(self, ops: Ops, x: Value) -> Value:
+        """Gives the whole vocabulary's logits, `[rows, vocabulary]`, on every rank."""
         return ops.all_gather(ops.linear(x, self.matrix, None), self.local, self.rows)
 
 
@@ -47,6 +48,5 @@ def embedding_and_head(
         table = VocabParallelEmbedding(checkpoint, stored[0] if stored else embedding, rows, width)
         checkpoint.tensor_index.excuse([f"{head}.weight"])
         return table, table
-    return VocabParallelEmbedding(checkpoint, embedding, rows, width), VocabParallelEmbedding(
-        checkpoint, head, rows, width
-    )
+    tokens = VocabParallelEmbedding(checkpoint, embedding, rows, width)
+    return tokens, VocabParallelEmbedding(checkpoint, head, rows, width)

@@ -1,9 +1,14 @@
-"""Linear layers, split across shards by output or by input."""
+"""The two linear layers of tensor parallelism, as in Megatron-LM.
+
+A column-parallel layer gives each rank some of the outputs. A row-parallel layer takes just those as its
+inputs, and gives a partial sum. So attention and the MLP each need one all-reduce (`models/decoder.py`).
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shardline.graph.interface import Ops, Rows
+from shardline.graph.nodes import Value
+from shardline.graph.ops import Ops
 from shardline.weights.checkpoint import Checkpoint, Part
 
 
@@ -17,7 +22,7 @@ class StoredAs:
 
 
 class ColumnParallelLinear:
-    """This rank's outputs of one or more modules with the same input, side by side."""
+    """Gives this rank's outputs of one or more modules with the same input, side by side."""
 
     def __init__(
         self,
@@ -38,12 +43,12 @@ class ColumnParallelLinear:
         """A small module, which every rank holds."""
         return ColumnParallelLinear(checkpoint, [Part(module, outputs, range(outputs))], inputs, stored_as)
 
-    def __call__(self, ops: Ops, x: Rows) -> Rows:
+    def __call__(self, ops: Ops, x: Value) -> Value:
         return ops.linear(x, self.matrix, self.bias)
 
 
 class RowParallelLinear:
-    """A module of which this rank has some inputs. The ranks' products must be summed."""
+    """Takes the module's `local` inputs, and gives this rank's partial sum. Rank 0 adds the bias."""
 
     def __init__(
         self,
@@ -58,5 +63,5 @@ class RowParallelLinear:
         self.matrix = checkpoint.matrix(whole, inputs, local, stored_as.transposed)
         self.bias = checkpoint.vector(whole, "bias") if stored_as.bias and checkpoint.plan.rank == 0 else None
 
-    def __call__(self, ops: Ops, x: Rows) -> Rows:
+    def __call__(self, ops: Ops, x: Value) -> Value:
         return ops.linear(x, self.matrix, self.bias)

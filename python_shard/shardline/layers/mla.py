@@ -1,12 +1,15 @@
-"""DeepSeek's attention, over a cache of one compressed vector for each token.
+"""DeepSeek's multi-head latent attention (MLA), whose KV cache has one compressed vector for each token.
 
-Keys and values are never expanded. Each head's key matrix is applied to its query instead, and its value
-matrix to its result.
+Keys and values are never expanded. Their matrices are absorbed instead: each head's key matrix is applied to
+its query, and its value matrix to its result.
 """
 
 from dataclasses import dataclass
 
-from shardline.graph.interface import LayerCache, Ops, Rotary, Rows, Scoring
+from shardline.graph.attributes import Rotary, Scoring
+from shardline.graph.cache import LayerCache
+from shardline.graph.nodes import Value
+from shardline.graph.ops import Ops
 from shardline.layers.linear import ColumnParallelLinear, RowParallelLinear, StoredAs
 from shardline.layers.norm import RmsNorm
 from shardline.weights.checkpoint import Checkpoint, Part
@@ -29,7 +32,7 @@ class LatentShape:
 
 
 class MultiHeadLatentAttention:
-    """Gives this rank's part of the result. Every rank computes and caches the whole latent."""
+    """Gives this rank's partial sum. Every rank computes and caches the whole latent."""
 
     def __init__(
         self,
@@ -78,7 +81,7 @@ class MultiHeadLatentAttention:
         )
         self.cache = LayerCache(1, key_dim, shape.rank, latent=True, dtype=checkpoint.cache_dtype)
 
-    def __call__(self, ops: Ops, x: Rows) -> Rows:
+    def __call__(self, ops: Ops, x: Value) -> Value:
         shape, q = self.shape, x
         for step in self.query_steps:
             q = step(ops, q)

@@ -1,10 +1,12 @@
-"""The feed-forward half of a block."""
+"""The MLP. Tensor parallelism splits its inner width."""
 
 from collections.abc import Sequence
 
 import torch
 
-from shardline.graph.interface import Activation, Ops, Rows
+from shardline.graph.attributes import Activation
+from shardline.graph.nodes import Value
+from shardline.graph.ops import Ops
 from shardline.layers.linear import ColumnParallelLinear, RowParallelLinear, StoredAs
 from shardline.weights.checkpoint import Checkpoint, Part
 from shardline.weights.sources.stored import shifted
@@ -13,7 +15,7 @@ from shardline.weights.sources.stored import shifted
 class Mlp:
     """`down(activation(up(x)))`, or with two `ups`, `down(activation(gate(x)) * up(x))`.
 
-    A module that is named twice holds the outputs of both. The ranks' results must be summed.
+    A module that is named twice holds the outputs of both. The result needs an all-reduce.
     """
 
     def __init__(
@@ -41,7 +43,8 @@ class Mlp:
         if checkpoint.has(f"{scaled}.scales"):
             self.factors = checkpoint.vector([Part(scaled, inner, local)], "scales", torch.reciprocal)
 
-    def __call__(self, ops: Ops, x: Rows) -> Rows:
-        first, *factor = ops.columns(self.up(ops, x), self.widths)
-        inner = ops.activate(first, self.activation, *factor)
+    def __call__(self, ops: Ops, x: Value) -> Value:
+        projected = ops.columns(self.up(ops, x), self.widths)
+        up = projected[1] if len(projected) == 2 else None
+        inner = ops.activate(projected[0], self.activation, up)  # [rows, local inner width]
         return self.down(ops, ops.scale(inner, 1.0, self.factors) if self.factors else inner)

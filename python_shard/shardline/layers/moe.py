@@ -1,8 +1,14 @@
-"""A mixture of experts, in place of a block's MLP."""
+"""A mixture of experts (MoE), in place of a layer's MLP.
+
+Many small experts are dealt out whole (expert parallelism), and a few large ones are each split (tensor
+parallelism); `ShardPlan.experts` chooses. Either way every rank sees every token, so one all-reduce does.
+"""
 
 from dataclasses import dataclass, replace
 
-from shardline.graph.interface import Activation, Experts, Ops, Routing, Rows
+from shardline.graph.attributes import Activation, Experts, Routing
+from shardline.graph.nodes import Value
+from shardline.graph.ops import Ops
 from shardline.layers import Layer
 from shardline.layers.linear import ColumnParallelLinear, StoredAs
 from shardline.weights.checkpoint import Checkpoint, Part, Role
@@ -94,12 +100,12 @@ class Router:
         self.routing = routing
         self.sway = checkpoint.vector(whole, sway) if sway else None
 
-    def __call__(self, ops: Ops, x: Rows) -> Rows:
+    def __call__(self, ops: Ops, x: Value) -> Value:
         return ops.route(ops.linear(x, self.matrix, self.bias), self.routing, self.sway)
 
 
 class MixtureOfExperts:
-    """The ranks' results must be summed."""
+    """Gives this rank's partial sum, which needs an all-reduce."""
 
     def __init__(
         self,
@@ -117,6 +123,6 @@ class MixtureOfExperts:
         self.experts = read_experts(checkpoint, f"{at}.experts", shape, names)
         self.shared = shared
 
-    def __call__(self, ops: Ops, x: Rows) -> Rows:
+    def __call__(self, ops: Ops, x: Value) -> Value:
         routed = ops.experts(x, self.router(ops, x), self.experts)
         return ops.add(routed, self.shared(ops, x)) if self.shared else routed

@@ -1,6 +1,7 @@
 """Norms. Every rank holds them whole."""
 
-from shardline.graph.interface import Ops, Rows
+from shardline.graph.nodes import Value
+from shardline.graph.ops import Ops
 from shardline.weights.checkpoint import Checkpoint, Part
 
 
@@ -14,7 +15,7 @@ class RmsNorm:
         )
         self.epsilon = epsilon
 
-    def __call__(self, ops: Ops, x: Rows) -> Rows:
+    def __call__(self, ops: Ops, x: Value) -> Value:
         return ops.rms_norm(x, self.weight, self.epsilon)
 
 
@@ -27,5 +28,5 @@ class LayerNorm:
         self.bias = checkpoint.vector(whole, "bias") if learnt else checkpoint.constant(size, 0.0)
         self.epsilon = epsilon
 
-    def __call__(self, ops: Ops, x: Rows) -> Rows:
+    def __call__(self, ops: Ops, x: Value) -> Value:
         return ops.layer_norm(x, self.weight, self.bias, self.epsilon)

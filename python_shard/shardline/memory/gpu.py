@@ -1,15 +1,11 @@
-"""How much cache a GPU has room for, from what a shard finds there. The plan could only estimate it."""
+"""How much of a GPU is left for the KV cache, by what a shard finds there. The plan only estimates it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
-from shardline.graph.interface import BLOCK_TOKENS
-from shardline.memory import workspace as footprint
-from shardline.memory.kv_cache import max_blocks
-from shardline.problems import Problem, size_text
-
+# So much is left free, for library handles made at first use and for the allocator's rounding.
+CUDA_SLACK_BYTES = 512 << 20
 # Of what a card holds as a shard starts, up to this much is taken to be the shard's own CUDA context.
 CONTEXT_BYTES = 640 << 20
 
@@ -38,17 +34,5 @@ def spare_for_cache(first: Reading, now: Reading, budget: int, sharers: int, res
     grown = max(0, now.outside - first.outside) if sharers == 1 else 0
     held = now.reserved + min(first.outside, CONTEXT_BYTES) + grown
     # A restart must find room for the same cache, even if a little less is free than at first.
-    slack = footprint.CUDA_SLACK_BYTES // (2 if restarted else 1)
+    slack = CUDA_SLACK_BYTES // (2 if restarted else 1)
     return min(now.free // sharers, budget // sharers - held) - slack
-
-
-def blocks_in(room: int, cache_bytes: Callable[[int], int], positions: int) -> int:
-    blocks = max_blocks(lambda blocks: cache_bytes(blocks) <= room)
-    if blocks * BLOCK_TOKENS < positions:
-        message = (
-            f"out of GPU memory: {size_text(max(0, room))} are left beside the weights and the workspace, "
-            f"which holds {blocks * BLOCK_TOKENS} tokens, and one request may have {positions}"
-        )
-        hint = "Lower `--max-total-tokens` or `--max-batch-prefill-tokens`, or free the GPU"
-        raise Problem("memory", "--max-total-tokens", message, hint)
-    return blocks

@@ -1,30 +1,26 @@
-"""How many blocks each group of layers gets, given those of a layer that keeps every token."""
+"""The size of the paged KV cache: how many blocks each group of layers gets, and the bytes that they take.
+
+One number sets them all: `blocks`, the pool of the layers that keep every token.
+"""
 
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Callable
 
 import torch
 
 from shardline.arithmetic import ceil_div
-from shardline.graph.interface import BLOCK_TOKENS, RECURRENT, CacheGroup, CacheKind, Capacity
-from shardline.graph.trace import Trace
+from shardline.graph.backend import BackendSpec
+from shardline.graph.cache import RECURRENT, CacheGroup, CacheKind
+from shardline.graph.graph import Graph
+from shardline.graph.inputs import Capacity
+from shardline.problems import Problem, size_text
 
-# Short sequences need as much of a windowed layer as of a full one, and a state each. So these do not shrink
-# to what long ones would need, until so many sequences have room.
+# Short sequences need as much of a windowed layer as of a full one, and a state each. So these pools do not
+# shrink to what long sequences would need until they can serve so many sequences.
 ENOUGH_SEQUENCES = 16
-# A sequence's own state, the snapshot that it starts from, and one that it leaves.
+# A sequence needs its own state, the snapshot that it starts from, and one that it leaves.
 MIN_STATES = 3
 MAX_BLOCKS = 1 << 31
-
-
-def blocks_for(tokens: int) -> int:
-    return ceil_div(tokens, BLOCK_TOKENS)
-
-
-def block_stride(size: int) -> int:
-    """Unpadded, one layer's blocks could all meet in a few sets of a CPU's caches."""
-    return size + 4096 * (size >= 256 << 10 and size % (32 << 10) == 0)
 
 
 def max_blocks(fits: Callable[[int], bool]) -> int:
@@ -32,32 +28,51 @@ def max_blocks(fits: Callable[[int], bool]) -> int:
 
 
 class CacheSizes:
-    def __init__(self, trace: Trace, dtype: torch.dtype, capacity: Capacity, kernels: str) -> None:
-        self._capacity, self._is_padded = capacity, kernels == "native"
-        self._block_bytes: Counter[CacheGroup] = Counter()
-        for each in trace.kept:
-            self._block_bytes[each.group] += each.block_bytes(dtype)
+    def __init__(self, graph: Graph, dtype: torch.dtype, capacity: Capacity, backend: BackendSpec) -> None:
+        self._capacity = capacity
+        self._block_size = backend.block_size
+        self._block_bytes = {
+            group: backend.block_bytes([cache for cache in graph.caches if cache.group == group], dtype)
+            for group in graph.groups
+        }
 
     def pools(self, blocks: int) -> dict[CacheGroup, int]:
-        """Twice what the running sequences hold leaves the others' prefixes some room."""
-        capacity, pools = self._capacity, {}
+        """No pool holds more than twice what all slots can use, which leaves as much for cached prefixes."""
+        pools = {}
         for group in self._block_bytes:
-            if group.kind is CacheKind.WINDOWED:
-                window = blocks_for(group.window) + 2
-                sequences = blocks // min(4 * window, blocks_for(capacity.positions))
-                windows = min(2 * capacity.sequences, max(ENOUGH_SEQUENCES, sequences))
-                pools[group] = min(blocks, windows * window + blocks_for(capacity.tokens))
-            elif group.kind is CacheKind.FULL:
+            if group.kind is CacheKind.FULL:
                 pools[group] = blocks
+            elif group.kind is CacheKind.WINDOWED:
+                pools[group] = self._windowed_pool(group.window, blocks)
         if RECURRENT in self._block_bytes:
-            as_large = self._bytes(pools) // self._block_bytes[RECURRENT]
-            wanted = max(as_large, min(ENOUGH_SEQUENCES, blocks // 8))
-            pools[RECURRENT] = max(MIN_STATES, min(2 * capacity.sequences + 2, wanted))
+            as_large_as_the_rest = self._bytes(pools) // self._block_bytes[RECURRENT]
+            wanted = max(as_large_as_the_rest, min(ENOUGH_SEQUENCES, blocks // 8))
+            pools[RECURRENT] = max(MIN_STATES, min(2 * self._capacity.sequences + 2, wanted))
         return pools
 
     def bytes(self, blocks: int) -> int:
         return self._bytes(self.pools(blocks))
 
+    def blocks_in(self, spare_bytes: int) -> int:
+        """Gives the most that fit in what a shard has found free on its GPU."""
+        blocks = max_blocks(lambda blocks: self.bytes(blocks) <= spare_bytes)
+        tokens = blocks * self._block_size
+        if tokens < self._capacity.positions:
+            message = (
+                f"out of GPU memory: {size_text(max(0, spare_bytes))} are left beside the weights and the "
+                f"workspace, which holds {tokens} tokens, and one request may have {self._capacity.positions}"
+            )
+            hint = "Lower `--max-total-tokens` or `--max-batch-prefill-tokens`, or free the GPU"
+            raise Problem("memory", "--max-total-tokens", message, hint)
+        return blocks
+
+    def _windowed_pool(self, window_tokens: int, blocks: int) -> int:
+        """It has a window for each sequence that the full pool could hold, and one step's tokens."""
+        capacity = self._capacity
+        window = ceil_div(window_tokens, self._block_size) + 2
+        typical_sequence = min(4 * window, ceil_div(capacity.positions, self._block_size))
+        windows = min(2 * capacity.sequences, max(ENOUGH_SEQUENCES, blocks // typical_sequence))
+        return min(blocks, windows * window + ceil_div(capacity.tokens, self._block_size))
+
     def _bytes(self, pools: dict[CacheGroup, int]) -> int:
-        sizes = ((count, self._block_bytes[group]) for group, count in pools.items())
-        return sum(count * (block_stride(size) if self._is_padded else size) for count, size in sizes)
+        return sum(count * self._block_bytes[group] for group, count in pools.items())

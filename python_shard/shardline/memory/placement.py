@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from shardline.arithmetic import ceil_div
+from shardline.graph.nodes import Route
 from shardline.memory.plan import Plan, Rank, Request, make_plan
 from shardline.offload.pieces import DISK, EMBEDDING, RAM, offloaded_tables
 from shardline.offload.store import DISK_HINT, file_name, folder_of
@@ -49,13 +50,13 @@ def place(request: Request, ranks: Sequence[Rank]) -> Plan:
     request = replace(request, cache_tokens=plan.report.cache_tokens, context=plan.capacity.positions)
 
     sharers = ceil_div(len(ranks), len(request.devices.gpu_bytes) or len(ranks))
-    room = request.budget - plan.planned_bytes
+    spare = request.budget - plan.planned_bytes
     host_spare = request.host_budget - host_bytes(request, bare, plan)
     tiers = {}
     for group in groups:
         sizes = [rank.group_bytes(request.dtype)[group] for rank in ranks]
-        if (size := sum(sizes) if on_cpu else sharers * max(sizes)) <= room:
-            room -= size
+        if (size := sum(sizes) if on_cpu else sharers * max(sizes)) <= spare:
+            spare -= size
         elif not on_cpu and group != EMBEDDING and sum(sizes) <= host_spare:
             tiers[group], host_spare = RAM, host_spare - sum(sizes)
         else:
@@ -68,7 +69,7 @@ def place(request: Request, ranks: Sequence[Rank]) -> Plan:
 
 def host_bytes(request: Request, ranks: Sequence[Rank], plan: Plan) -> int:
     """What our processes hold in RAM beside GPUs, before any weights are placed there."""
-    shards = sum(GPU_HOST_BYTES + rank.slot_bytes(request.dtype) for rank in ranks)
+    shards = sum(GPU_HOST_BYTES + rank.staging_bytes(request.dtype) for rank in ranks)
     return request.shared_bytes + plan.report.request_bytes + shards
 
 
@@ -97,7 +98,7 @@ def check_disk(deployment: control.Deployment, ranks: Sequence[Rank], request: R
     for number, rank in enumerate(ranks, deployment.host * len(ranks)):
         groups = rank.group_bytes(request.dtype).items()
         sizes = {group: size for group, size in groups if deployment.offloaded.get(group) == DISK}
-        tables = offloaded_tables(rank.trace, deployment.offloaded)
+        tables = offloaded_tables(rank.graph, deployment.offloaded)
         sizes[EMBEDDING] = sum(table.bytes(request.dtype) for table in tables)
         for group, size in sizes.items():
             path = folder_of(deployment, number) / file_name(group)
@@ -137,8 +138,8 @@ def _placement(request: Request, ranks: Sequence[Rank], tiers: Mapping[str, str]
 
 def _seconds_a_step(request: Request, ranks: Sequence[Rank], tiers: Mapping[str, str]) -> float:
     """For one token's reads. The ranks share a disk, and each GPU has a link of its own."""
-    routes = [node for node in ranks[0].trace.nodes if node.op == "route"]
-    chosen = routes[0].arguments[2].chosen / routes[0].arguments[0].width if routes else 0
+    route = next((node for node in ranks[0].graph.nodes if isinstance(node, Route)), None)
+    chosen = route.routing.chosen / route.logits.width if route else 0
     read = dict.fromkeys((RAM, DISK), 0.0)
     for group, tier in tiers.items():
         share = 0 if group == EMBEDDING else chosen if group.startswith("experts") else 1

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from shardline.arithmetic import ceil_div
-from shardline.backends.native.library import exchange_bytes
-from shardline.graph.interface import BLOCK_TOKENS, Capacity
-from shardline.graph.trace import Trace
-from shardline.memory import workspace as footprint
-from shardline.memory.kv_cache import MAX_BLOCKS, CacheSizes, blocks_for, max_blocks
+from shardline.backends.shared_memory import shared_memory_bytes
+from shardline.graph.graph import Graph
+from shardline.graph.inputs import Capacity
+from shardline.memory.devices import Devices
+from shardline.memory.gpu import CUDA_SLACK_BYTES
+from shardline.memory.kv_cache import MAX_BLOCKS, CacheSizes, max_blocks
 from shardline.memory.request_share import RequestShare
-from shardline.offload.pieces import PIECE_BYTES, SLOTS, groups_of
-from shardline.probe.devices import Devices
+from shardline.offload.pieces import PIECE_BYTES, STAGING_BUFFERS, groups_of
 from shardline.problems import Problem, size_text
 from shardline.proto import control_pb2 as control
 from shardline.weights.handles import Weight
@@ -23,7 +23,7 @@ CPU_SHARD_BYTES = 30 << 20
 # An estimate of what importing transformers and a model's code adds to a shard.
 TRANSFORMERS_BYTES = 150 << 20
 # The CUDA context, NCCL's buffers and the slack. An estimate: a shard measures what is really free.
-GPU_SHARD_BYTES = (1 << 30) + footprint.CUDA_SLACK_BYTES
+GPU_SHARD_BYTES = (1 << 30) + CUDA_SLACK_BYTES
 # A step on a CPU is kept short, since running streams wait for it.
 DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 4096}
 # Left to itself, the context shrinks to what fits, but not below this.
@@ -33,7 +33,7 @@ MIN_DEFAULT_CONTEXT = 256
 @dataclass(frozen=True)
 class Rank:
     weights: Sequence[Weight]
-    trace: Trace
+    graph: Graph
     # The groups that are not on the device.
     offloaded: frozenset[str] = frozenset()
     # Remembered, since a refusal tries many plans and a model can have 30,000 matrices.
@@ -46,16 +46,16 @@ class Rank:
         vectors, groups, _ = self._measure(dtype)
         return vectors + sum(size for group, size in groups.items() if group not in self.offloaded)
 
-    def slot_bytes(self, dtype: torch.dtype) -> int:
+    def staging_bytes(self, dtype: torch.dtype) -> int:
         """What offloaded pieces pass through. Whole groups of outputs can make a piece a little larger."""
-        return SLOTS * min(self._measure(dtype)[2], PIECE_BYTES) * 9 // 8 if self.offloaded else 0
+        return STAGING_BUFFERS * min(self._measure(dtype)[2], PIECE_BYTES) * 9 // 8 if self.offloaded else 0
 
     def _measure(self, dtype: torch.dtype) -> tuple[int, dict[str, int], int]:
         """The vectors, each group of matrices, and the largest weight."""
         if dtype not in self._sizes:
             sizes = {weight: weight.bytes(dtype) for weight in self.weights}
             groups = {
-                name: sum(sizes[each] for each in group) for name, group in groups_of(self.trace).items()
+                name: sum(sizes[each] for each in group) for name, group in groups_of(self.graph).items()
             }
             self._sizes[dtype] = sum(sizes.values()) - sum(groups.values()), groups, max(sizes.values())
         return self._sizes[dtype]
@@ -105,11 +105,16 @@ def make_plan(request: Request, ranks: Sequence[Rank]) -> Plan:
     plan = _plan_for_context(request, ranks)
     if request.total_tokens or plan.capacity.positions == request.context:
         return plan
-    # Tables grow with the context, so one that is too long takes room from the cache for nothing.
+    # Tables grow with the context, so one that is too long takes memory from the cache for nothing.
     return make_plan(replace(request, context=max(plan.capacity.positions, request.context // 2)), ranks)
 
 
 def _plan_for_context(request: Request, ranks: Sequence[Rank]) -> Plan:
+    backend = request.devices.backend
+
+    def blocks_for(tokens: int) -> int:
+        return ceil_div(tokens, backend.block_size)
+
     wanted = request.total_tokens or min(request.context, request.cache_tokens or request.context)
     minimum = request.total_tokens or min(wanted, max(MIN_DEFAULT_CONTEXT, (request.input_tokens or 0) + 1))
     step_tokens = request.step_tokens or DEFAULT_STEP_TOKENS[request.devices.kind]
@@ -117,45 +122,45 @@ def _plan_for_context(request: Request, ranks: Sequence[Rank]) -> Plan:
     capacity = Capacity(min(step_tokens, sequences * wanted), sequences, wanted)
     on_cpu = request.devices.kind == "cpu"
     runtime = CPU_SHARD_BYTES if on_cpu else GPU_SHARD_BYTES
-    if on_cpu and not ranks[0].trace.replayable:
+    if on_cpu and ranks[0].graph.eager:
         runtime += TRANSFORMERS_BYTES
     if request.devices.collective == "shm":
-        runtime += exchange_bytes(len(ranks)) // len(ranks)
+        runtime += shared_memory_bytes(len(ranks)) // len(ranks)
     report = control.MemoryPlan(
         budget_bytes=request.budget, shared_bytes=request.shared_bytes if on_cpu else 0
     )
     for rank in ranks:
         report.ranks.add(
             weight_bytes=rank.weight_bytes(request.dtype),
-            workspace_bytes=rank.slot_bytes(request.dtype)
-            + footprint.workspace_bytes(rank.trace, capacity, request.devices.kernels, bool(rank.offloaded)),
+            workspace_bytes=rank.staging_bytes(request.dtype)
+            + backend.workspace_bytes(rank.graph, capacity, bool(rank.offloaded)),
             runtime_bytes=runtime,
         )
     fixed = [rank.weight_bytes + rank.workspace_bytes + rank.runtime_bytes for rank in report.ranks]
-    caches = [CacheSizes(rank.trace, request.dtype, capacity, request.devices.kernels) for rank in ranks]
+    caches = [CacheSizes(rank.graph, request.dtype, capacity, backend) for rank in ranks]
     # What shares one budget: all processes on a CPU, or the ranks on one GPU.
     places = 1 if on_cpu else min(len(ranks), len(request.devices.gpu_bytes) or len(ranks))
     share = request.request_share
 
     def fullest(blocks: int) -> int:
         held = [own + cache.bytes(blocks) for own, cache in zip(fixed, caches, strict=True)]
-        requests = share.needed_bytes(min(wanted, blocks * BLOCK_TOKENS)) if on_cpu else 0
+        requests = share.needed_bytes(min(wanted, blocks * backend.block_size)) if on_cpu else 0
         return report.shared_bytes + requests + max(sum(held[at::places]) for at in range(places))
 
-    room = request.budget
+    allowed = request.budget
     if on_cpu and not request.cache_tokens:
         quarter = report.shared_bytes + share.needed_bytes(wanted) + sum(fixed) + request.budget // 4
         with_context = fullest(blocks_for(wanted))
         if with_context <= request.budget:
             # One whole context comes first, then a third of the rest for requests, then the quarter.
-            room -= share.spare_bytes(wanted, (request.budget - with_context) // 3)
-            room = max(with_context, min(room, quarter))
+            allowed -= share.spare_bytes(wanted, (request.budget - with_context) // 3)
+            allowed = max(with_context, min(allowed, quarter))
         elif ranks[0].offloaded:
             # The rest of the budget keeps weights in memory.
-            room = min(room, quarter)
+            allowed = min(allowed, quarter)
     maximum = min(sequences * blocks_for(wanted), blocks_for(request.cache_tokens or 0) or MAX_BLOCKS)
-    blocks = max(blocks_for(minimum), min(maximum, max_blocks(lambda blocks: fullest(blocks) <= room)))
-    report.cache_tokens = blocks * BLOCK_TOKENS
+    blocks = max(blocks_for(minimum), min(maximum, max_blocks(lambda blocks: fullest(blocks) <= allowed)))
+    report.cache_tokens = blocks * backend.block_size
     for planned, cache in zip(report.ranks, caches, strict=True):
         planned.cache_bytes = cache.bytes(blocks)
     needed = fullest(blocks_for(minimum))

@@ -1,1 +1,5 @@
 """Building a model reads no weights: it yields layers over handles, and a list of problems."""
+
+from shardline.models.registry import FAMILIES
+
+__all__ = ["FAMILIES"]

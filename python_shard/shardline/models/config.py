@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from shardline.graph.interface import Activation
+from shardline.graph.attributes import Activation
 from shardline.problems import Problem, Problems
 
 T = TypeVar("T")

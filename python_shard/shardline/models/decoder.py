@@ -1,59 +1,64 @@
-"""The outline that the families fill in."""
+"""The decoder-only transformer that every family fills in."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from shardline.graph.interface import Ops, Rows
+from shardline.graph.inputs import StepInput
+from shardline.graph.nodes import Value
+from shardline.graph.ops import Ops
 from shardline.layers import Layer
 from shardline.layers.embedding import VocabParallelEmbedding
 from shardline.layers.mlp import Mlp
 
 
-def unchanged(ops: Ops, x: Rows) -> Rows:
+def unchanged(ops: Ops, x: Value) -> Value:
     return x
 
 
 @dataclass(frozen=True)
 class Residual:
-    """Half a block: `last(x + after(layer(before(x))))`, with the ranks' parts of the layer summed."""
+    """A sublayer, which is half a decoder layer: `last(x + after(layer(before(x))))`.
+
+    Under tensor parallelism `layer` gives only this rank's partial sum, so the all-reduce is here.
+    """
 
     before: Layer
     layer: Layer
     after: Layer = unchanged
     last: Layer = unchanged
 
-    def __call__(self, ops: Ops, x: Rows) -> Rows:
+    def __call__(self, ops: Ops, x: Value) -> Value:
         result = ops.all_reduce(self.layer(ops, self.before(ops, x)))
         return self.last(ops, ops.add(x, self.after(ops, result)))
 
 
 @dataclass(frozen=True)
-class Fed:
-    """A layer that also takes the decoder's side input."""
+class WithSideInput:
+    """A sublayer that also takes the decoder's side input, as Gemma 4's per-layer embeddings do."""
 
-    layer: Callable[[Ops, Rows, Rows], Rows]
+    layer: Callable[[Ops, Value, Value], Value]
 
 
-def run_layers(layers: Sequence[Layer | Fed], ops: Ops, x: Rows, side: Rows) -> Rows:
-    for layer in layers:
-        x = layer.layer(ops, x, side) if isinstance(layer, Fed) else layer(ops, x)
+def run_sublayers(sublayers: Sequence[Layer | WithSideInput], ops: Ops, x: Value, side: Value) -> Value:
+    for sublayer in sublayers:
+        x = sublayer.layer(ops, x, side) if isinstance(sublayer, WithSideInput) else sublayer(ops, x)
     return x
 
 
 @dataclass(frozen=True)
 class Decoder:
     tokens: VocabParallelEmbedding
-    layers: Sequence[Layer | Fed]
-    # What comes between the last layer and the head.
+    sublayers: Sequence[Layer | WithSideInput]
+    # What comes between the last sublayer and the head.
     finish: Sequence[Layer]
     head: VocabParallelEmbedding
-    # The length that the model was trained for. With learnt positions it is a hard limit.
+    # The context length that the model was trained for. With learnt positions it is a hard limit.
     context: int
     positions: VocabParallelEmbedding | None = None
-    # Applied to each rank's part of the tokens' embeddings, so it must be linear.
+    # It is applied to each rank's partial sum of the tokens' embeddings, so it must be linear.
     embedded: Layer = unchanged
     logit_cap: float | None = None
-    # Makes the side input from the embeddings.
+    # It makes the side input from the embeddings.
     side: Layer = unchanged
 
     @property
@@ -65,26 +70,29 @@ class Decoder:
         return self.positions is not None
 
     @property
-    def _every_row(self) -> int:
-        """How many layers all tokens need. A last MLP feeds only the head."""
-        last = self.layers[-1]
-        return len(self.layers) - (isinstance(last, Residual) and isinstance(last.layer, Mlp))
+    def _deferred_mlp(self) -> Residual | None:
+        """No later token reads the last MLP's results, so it runs only on the rows that get logits."""
+        last = self.sublayers[-1]
+        return last if isinstance(last, Residual) and isinstance(last.layer, Mlp) else None
 
-    def embed(self, ops: Ops) -> Rows:
-        x = self.embedded(ops, self.tokens.look_up(ops, "token"))
+    def embed(self, ops: Ops) -> Value:
+        x = self.embedded(ops, self.tokens.look_up(ops))
         if self.positions:
-            x = ops.add(x, self.positions.look_up(ops, "position"))
+            x = ops.add(x, self.positions.look_up(ops, StepInput.POSITIONS))
         return ops.all_reduce(x)
 
-    def hidden(self, ops: Ops) -> Rows:
-        x = self.embed(ops)
-        return run_layers(self.layers[: self._every_row], ops, x, self.side(ops, x))
+    def hidden(self, ops: Ops) -> Value:
+        x = self.embed(ops)  # [tokens, hidden]
+        sublayers = self.sublayers[:-1] if self._deferred_mlp else self.sublayers
+        return run_sublayers(sublayers, ops, x, self.side(ops, x))
 
-    def logits(self, ops: Ops, hidden: Rows) -> Rows:
-        x = run_layers(self.layers[self._every_row :], ops, ops.pick(hidden), None)
+    def logits(self, ops: Ops, hidden: Value) -> Value:
+        x = ops.select_rows(hidden)  # [logits rows, hidden]
+        if self._deferred_mlp:
+            x = self._deferred_mlp(ops, x)
         for layer in self.finish:
             x = layer(ops, x)
-        logits = self.head.score(ops, x)
+        logits = self.head.score(ops, x)  # [logits rows, vocabulary]
         if self.logit_cap:
             return ops.scale(ops.activate(ops.scale(logits, 1 / self.logit_cap), "tanh"), self.logit_cap)
         return logits

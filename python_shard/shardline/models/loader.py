@@ -1,6 +1,5 @@
-"""Model families. Building one reads no weights: it yields layers over handles, and a list of problems."""
+"""Reads a checkpoint's config, finds its family, and builds the model for one rank."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -8,24 +7,10 @@ from typing import Any, Protocol
 import torch
 
 from shardline import pinned
-from shardline.graph.interface import Model
+from shardline.graph.ops import Model
 from shardline.models.config import FILE, Config
-from shardline.models.decoder import Decoder
-from shardline.models.families import (
-    deepseek,
-    falcon,
-    gemma3,
-    gemma4,
-    glm4_moe,
-    gpt2,
-    gpt_oss,
-    llama,
-    mistral,
-    opt,
-    phi3,
-    qwen,
-    qwen3_5,
-)
+from shardline.models.families import gemma4
+from shardline.models.registry import FAMILIES, MAKERS_CLASSES, OMITTED_SIZES
 from shardline.models.rotary import rescaled
 from shardline.problems import Problem, Problems, read_json
 from shardline.weights.checkpoint import Checkpoint
@@ -33,49 +18,6 @@ from shardline.weights.formats.quantization_config import QuantizationConfig, re
 from shardline.weights.sharding import ShardPlan
 from shardline.weights.sources.source import Source
 
-FAMILIES: dict[str, Callable[[Config, Checkpoint], Decoder]] = {
-    "llama": llama.build,
-    "mistral": mistral.build,
-    "mixtral": mistral.build_mixtral,
-    "qwen2": qwen.build_qwen2,
-    "qwen3": qwen.build_qwen3,
-    "qwen3_moe": qwen.build_qwen3_moe,
-    "qwen3_5_text": qwen3_5.build,
-    "qwen3_5_moe_text": qwen3_5.build_moe,
-    **dict.fromkeys(["qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"], qwen.build_qwen2_vl),
-    "qwen3_vl_text": qwen.build_qwen3_vl,
-    "qwen3_vl_moe_text": qwen.build_qwen3_vl_moe,
-    "gemma3_text": gemma3.build,
-    "gemma4_text": gemma4.build,
-    "gemma4_unified_text": gemma4.build_unified,
-    "gpt_oss": gpt_oss.build,
-    "glm4_moe": glm4_moe.build,
-    "glm4v_moe_text": glm4_moe.build_vision,
-    "phi3": phi3.build,
-    "gpt2": gpt2.build,
-    "opt": opt.build,
-    "falcon": falcon.build,
-    "RefinedWeb": falcon.build,
-    "RefinedWebModel": falcon.build,
-    "deepseek_v2": deepseek.build_v2,
-    "deepseek_v3": deepseek.build_v3,
-}
-# The makers' own code, which these families were published with and which ours compute. Their model cards,
-# and so most command lines for them, have `--trust-remote-code`.
-MAKERS_CLASSES = {
-    "RefinedWeb": "modelling_RW.RWForCausalLM",
-    "RefinedWebModel": "modelling_RW.RWForCausalLM",
-    "falcon": "modeling_falcon.FalconForCausalLM",
-    "phi3": "modeling_phi3.Phi3ForCausalLM",
-    "deepseek_v2": "modeling_deepseek.DeepseekV2ForCausalLM",
-    "deepseek_v3": "modeling_deepseek.DeepseekV3ForCausalLM",
-}
-# Those of the 7B models, which LLaVA's `text_config` leaves out.
-SEVEN_B = {"hidden_size": 4096, "num_attention_heads": 32, "num_hidden_layers": 32, "vocab_size": 32_000}
-OMITTED_SIZES = {
-    "llama": SEVEN_B | {"intermediate_size": 11_008},
-    "mistral": SEVEN_B | {"intermediate_size": 14_336},
-}
 CACHE_DTYPES = {"": None, "fp8_e4m3fn": torch.float8_e4m3fn}
 ON_LOAD_BITS = {"int8": 8, "int4": 4}
 
@@ -148,7 +90,7 @@ class ModelLoader:
         return name if "--" in name or pinned.exists(self.folder / f"{name.partition('.')[0]}.py") else None
 
     @property
-    def is_native(self) -> bool:
+    def is_built_in(self) -> bool:
         """Whether a family of ours computes the model, and not the transformers back end."""
         return str(self.text_config.get("model_type")) in FAMILIES and not self.own_code
 
@@ -160,8 +102,8 @@ class ModelLoader:
         if not kind:
             return self
         family = str(self.text_config.get("model_type"))
-        if not self.is_native or family in ("gpt2", "opt") or self.config.get("alibi"):
-            why = "has no rotary positions" if self.is_native else "is served through transformers"
+        if not self.is_built_in or family in ("gpt2", "opt") or self.config.get("alibi"):
+            why = "has no rotary positions" if self.is_built_in else "is served through transformers"
             message = f"`--rope-scaling` and `--rope-factor` cannot apply to this model, which {why}"
             raise Problem("arguments", "--rope-scaling", message, "Leave both flags out")
         config = Config(self.text_config)
@@ -184,7 +126,7 @@ class ModelLoader:
             if not isinstance(family, str):
                 config.refuse("model_type", "the name of a model family")
                 config.finish()
-            if self.is_native:
+            if self.is_built_in:
                 self._refuse_bidirectional(config)
                 decoder = FAMILIES[str(family)](config, checkpoint)
                 model = replace(decoder, context=int(decoder.context * self.stretch))

@@ -9,7 +9,7 @@ import torch
 from loguru import logger
 from torch import Tensor
 
-from shardline.graph.interface import Rotary, RotaryLimit
+from shardline.graph.attributes import Rotary, RotaryLimit
 from shardline.models.config import Config
 from shardline.problems import Problem
 

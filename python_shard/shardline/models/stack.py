@@ -1,4 +1,4 @@
-"""What the descendants of Llama share: their config's keys, their tensors' names and their blocks."""
+"""What the descendants of Llama share: their config's keys, their tensors' names and their layers."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from shardline.layers.linear import StoredAs
 from shardline.layers.mlp import Mlp
 from shardline.layers.norm import RmsNorm
 from shardline.models.config import ACTIVATIONS, MAX_LAYERS, Config
-from shardline.models.decoder import Decoder, Fed, Residual
+from shardline.models.decoder import Decoder, Residual, WithSideInput
 from shardline.weights.checkpoint import Checkpoint
 
 IS_WINDOWED = {"full_attention": False, "sliding_attention": True}
@@ -78,18 +78,22 @@ class Stack:
         sizes = (self.hidden, inner or self.inner)
         return Mlp(self.checkpoint, ups, f"{at}.down_proj", *sizes, self.activation, self._mlp_stored_as)
 
-    def block(self, at: str, attention: Layer, mlp: Layer) -> list[Residual]:
+    def pre_norm_layer(self, at: str, attention: Layer, mlp: Layer) -> list[Residual]:
         return [
             Residual(self.norm(f"{at}.input_layernorm"), attention),
             Residual(self.norm(f"{at}.post_attention_layernorm"), mlp),
         ]
 
-    def decoder(self, block: Callable[[int, str], Sequence[Layer | Fed]], **changes: Any) -> Decoder:
-        """`block` is given a block's number and its tensors' prefix."""
+    def decoder(
+        self, decoder_layer: Callable[[int, str], Sequence[Layer | WithSideInput]], **changes: Any
+    ) -> Decoder:
+        """`decoder_layer` is given a layer's number and its tensors' prefix."""
         self.config.finish()
         root = self.root
         head_module = "language_model.lm_head" if root.startswith("language_model.") else "lm_head"
-        layers = [layer for index in range(self.layers) for layer in block(index, f"{root}layers.{index}")]
+        layers = [
+            layer for index in range(self.layers) for layer in decoder_layer(index, f"{root}layers.{index}")
+        ]
         tokens, head = embedding_and_head(
             self.checkpoint, f"{root}embed_tokens", head_module, self._vocabulary, self.hidden, self._tied
         )

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shardline.offload import store
 from shardline.offload.layouts import Layouts
-from shardline.offload.pieces import SLOTS
+from shardline.offload.pieces import STAGING_BUFFERS
 from shardline.progress import PROGRESS
 from shardline.weights.handles import Matrix
 from shardline.weights.storage import ArraySpec, Storage, carve
@@ -22,24 +22,25 @@ from shardline.weights.storage import ArraySpec, Storage, carve
 @dataclass(frozen=True, eq=False, slots=True)
 class Piece:
     matrix: Matrix
-    shelf: BinaryIO | Tensor
+    # The file or the pinned RAM that holds its group.
+    holder: BinaryIO | Tensor
     offset: int
     size: int
 
 
-class Slot:
-    """Room for one piece in a CPU's budget, which the piece takes by being mapped."""
+class StagingBuffer:
+    """One piece's share of a CPU's budget, which the piece takes by being mapped."""
 
     def fill(self, piece: Piece) -> Tensor:
-        assert not isinstance(piece.shelf, Tensor)
-        return store.mapped(piece.shelf, piece.offset, piece.size)
+        assert not isinstance(piece.holder, Tensor)
+        return store.mapped(piece.holder, piece.offset, piece.size)
 
     def give_back(self) -> None:
         """The piece's pages leave with its last tensor."""
 
 
-class DeviceSlot(Slot):
-    """Room for one piece on a GPU, and a second in RAM through which the disk is read."""
+class DeviceBuffer(StagingBuffer):
+    """A buffer for one piece on a GPU, and a second in RAM through which the disk is read."""
 
     def __init__(self, host: Tensor, device: torch.device) -> None:
         self.host = host
@@ -47,10 +48,10 @@ class DeviceSlot(Slot):
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def fill(self, piece: Piece) -> Tensor:
-        if isinstance(piece.shelf, Tensor):
-            source = piece.shelf[piece.offset :][: piece.size]
+        if isinstance(piece.holder, Tensor):
+            source = piece.holder[piece.offset :][: piece.size]
         else:
-            source = store.read(piece.shelf, piece.offset, self.host[: piece.size])
+            source = store.read(piece.holder, piece.offset, self.host[: piece.size])
         if not self._stream:
             return self._memory[: piece.size].copy_(source)
         with torch.cuda.stream(self._stream):
@@ -65,17 +66,20 @@ class DeviceSlot(Slot):
 
 
 class Pager:
-    def __init__(self, storage: Storage, slots: Iterable[Slot], layouts: Layouts) -> None:
+    def __init__(
+        self, storage: Storage, buffers: Iterable[StagingBuffer], layouts: Layouts, files: store.Files
+    ) -> None:
+        self._files = files
         self._storage = storage
-        self._free = list(slots)
+        self._free = list(buffers)
         self._layouts = layouts
         self._expected: deque[Piece] = deque()
-        self._arriving: dict[Piece, tuple[Slot, Future[tuple[list[ArraySpec], list[Tensor]]]]] = {}
+        self._arriving: dict[Piece, tuple[StagingBuffer, Future[tuple[list[ArraySpec], list[Tensor]]]]] = {}
         # With two, a read from the disk overlaps a copy to the GPU.
         self._readers = ThreadPoolExecutor(2)
 
     def expect(self, pieces: Iterable[Piece]) -> None:
-        """What is borrowed next, in this order. The last few may be a guess."""
+        """Says what is borrowed next, in this order. The last few may never be."""
         self._expected = deque(pieces)
 
     @contextmanager
@@ -83,33 +87,34 @@ class Pager:
         """The next expected piece, which the back end holds for as long as this lasts."""
         self._read_ahead()
         piece = self._expected.popleft()
-        slot = self._hand_over(piece)
+        buffer = self._hand_over(piece)
         try:
             yield piece.matrix
         finally:
             self._storage.drop(piece.matrix)
-            slot.give_back()
-            self._free.append(slot)
+            buffer.give_back()
+            self._free.append(buffer)
+        self._files.check_unchanged(piece.holder)
         self._read_ahead()
 
-    def _hand_over(self, piece: Piece) -> Slot:
-        slot, arrival = self._arriving.pop(piece)
+    def _hand_over(self, piece: Piece) -> StagingBuffer:
+        buffer, arrival = self._arriving.pop(piece)
         self._storage.hold(piece.matrix, *arrival.result())
-        return slot
+        return buffer
 
     def _read_ahead(self) -> None:
-        wanted = dict.fromkeys(islice(self._expected, SLOTS))
+        wanted = dict.fromkeys(islice(self._expected, STAGING_BUFFERS))
         for piece in [piece for piece in self._arriving if piece not in wanted]:
-            slot, arrival = self._arriving.pop(piece)
+            buffer, arrival = self._arriving.pop(piece)
             if not arrival.cancel():
                 arrival.result()
-            self._free.append(slot)
+            self._free.append(buffer)
         for piece in wanted:
             if piece not in self._arriving:
-                slot = self._free.pop()
-                self._arriving[piece] = slot, self._readers.submit(self._fetch, piece, slot)
+                buffer = self._free.pop()
+                self._arriving[piece] = buffer, self._readers.submit(self._fetch, piece, buffer)
 
-    def _fetch(self, piece: Piece, slot: Slot) -> tuple[list[ArraySpec], list[Tensor]]:
+    def _fetch(self, piece: Piece, buffer: StagingBuffer) -> tuple[list[ArraySpec], list[Tensor]]:
         PROGRESS.count += 1
         specs = self._layouts.array_specs(piece.matrix)
-        return specs, carve(slot.fill(piece), specs)
+        return specs, carve(buffer.fill(piece), specs)

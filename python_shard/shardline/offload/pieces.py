@@ -6,7 +6,8 @@ from dataclasses import replace
 import torch
 
 from shardline.arithmetic import ceil_div
-from shardline.graph.trace import Trace, matrices_of
+from shardline.graph.graph import Graph
+from shardline.graph.nodes import Embed, MixExperts, Node
 from shardline.weights.handles import Dequantized, Matrix, QuantizedSlice, Slice, layer_number
 from shardline.weights.packed import GROUP
 
@@ -15,39 +16,41 @@ HEAD, EMBEDDING = "head", "embedding"
 # Large enough for a disk's and a GPU link's full speed, and small beside any budget.
 PIECE_BYTES = 32 << 20
 # One piece is computed with while the others arrive.
-SLOTS = 4
+STAGING_BUFFERS = 4
 
 
-def groups_of(trace: Trace) -> dict[str, list[Matrix]]:
+def groups_of(graph: Graph) -> dict[str, list[Matrix]]:
     """`layer N`, `experts N`, the head and the embedding, in the order in which they deserve fast memory.
 
     A step reads all of a layer, only some of its experts, and only a few rows of an embedding.
     """
     names: dict[Matrix, str] = {}
-    for node in sorted(trace.nodes, key=lambda node: (node.op == "embed", node.op == "experts")):
-        for matrix in matrices_of(node):
-            names.setdefault(matrix, EMBEDDING if node.op == "embed" else _group(matrix, node.op))
+    for node in sorted(graph.nodes, key=lambda node: (isinstance(node, Embed), isinstance(node, MixExperts))):
+        for matrix in node.matrices:
+            names.setdefault(matrix, EMBEDDING if isinstance(node, Embed) else _group(matrix, node))
     groups: dict[str, list[Matrix]] = {}
     for matrix, name in names.items():
         groups.setdefault(name, []).append(matrix)
     return groups
 
 
-def offloaded_tables(trace: Trace, offloaded: Container[str]) -> list[Matrix]:
+def offloaded_tables(graph: Graph, offloaded: Container[str]) -> list[Matrix]:
     """The tables that are looked up, in these groups. A tied embedding is in the head's group."""
-    tables = {matrix for node in trace.nodes if node.op == "embed" for matrix in matrices_of(node)}
-    groups = (group for name, group in groups_of(trace).items() if name in offloaded)
+    tables = {node.table for node in graph.nodes if isinstance(node, Embed)}
+    groups = (group for name, group in groups_of(graph).items() if name in offloaded)
     return [matrix for group in groups for matrix in group if matrix in tables]
 
 
-def _group(matrix: Matrix, op: str) -> str:
+def _group(matrix: Matrix, node: Node) -> str:
     tensors = [part.tensor if isinstance(part, Slice) else part.module.tensor for part in matrix.slices[:1]]
     number = layer_number(tensors[0].name) if tensors else None
-    return HEAD if number is None else f"{'experts' if op == 'experts' else 'layer'} {number}"
+    if number is None:
+        return HEAD
+    return f"experts {number}" if isinstance(node, MixExperts) else f"layer {number}"
 
 
 def pieces_of(matrix: Matrix, dtype: torch.dtype) -> list[Matrix]:
-    """Cuts between outputs, which changes no bit of a native product."""
+    """Cuts between outputs, which changes no bit of a native matmul."""
     size = matrix.bytes(dtype)
     if matrix.heads or size <= PIECE_BYTES:
         return [matrix]

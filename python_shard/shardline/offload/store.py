@@ -1,4 +1,4 @@
-"""Where a group's packed pieces wait: in a file, or in RAM beside a GPU."""
+"""The offload store, where a group's packed pieces wait: in a file, or in RAM beside a GPU."""
 
 import errno
 import fcntl
@@ -19,10 +19,10 @@ import torch
 from loguru import logger
 from torch import Tensor
 
-from shardline.backends.native.store import zero_pages
 from shardline.problems import Problem
 from shardline.progress import PROGRESS
 from shardline.proto import control_pb2 as control
+from shardline.weights.storage import zero_pages
 
 # Nothing writes to mapped weights.
 warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
@@ -57,7 +57,7 @@ class Files:
         self._kept = bool(deployment.offload_dir)
         self.reused = 0
         # The files that other programs can reach, each as it was when its content was known to be right.
-        self._named: dict[Path, tuple[BinaryIO, os.stat_result]] = {}
+        self._named: dict[BinaryIO, tuple[Path, os.stat_result]] = {}
 
     def provide(
         self, group: str, stamp: bytes, size: int, pieces: Iterable[Tensor], buffer: Tensor
@@ -70,8 +70,9 @@ class Files:
             with self._locked():
                 if path.exists():
                     found = path.open("rb")
-                    self._named[path] = found, os.fstat(found.fileno())
+                    before = os.fstat(found.fileno())
                     if _is_sound(found, stamp, size, buffer):
+                        self._named[found] = path, before
                         self.reused += 1
                         return found
                 path.unlink(missing_ok=True)
@@ -81,7 +82,7 @@ class Files:
                     draft.replace(path)
                 finally:
                     draft.unlink(missing_ok=True)
-                self._named[path] = file, os.fstat(file.fileno())
+                self._named[file] = path, os.fstat(file.fileno())
                 return file
 
     def nameless(self) -> BinaryIO:
@@ -98,14 +99,16 @@ class Files:
             message = f"the disk of `{self._folder}`, where offloaded weights go, {state}: {error.strerror}"
             raise Problem("disk", "--offload-dir", message, DISK_HINT) from error
 
-    def check_unchanged(self) -> None:
+    def check_unchanged(self, holder: BinaryIO | Tensor) -> None:
         """Call this after reading, and before any result leaves the shard."""
-        for path, (file, then) in self._named.items():
-            now = os.fstat(file.fileno())
-            # Removing a file changes its ctime too, and a server that shares the folder may do that.
-            is_changed = now.st_nlink > 0 and now.st_ctime_ns != then.st_ctime_ns
-            if is_changed or (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
-                raise DamagedFile(f"`{path}`, a file of offloaded weights, changed while it was in use")
+        if isinstance(holder, Tensor) or holder not in self._named:
+            return
+        path, then = self._named[holder]
+        now = os.fstat(holder.fileno())
+        # Removing a file changes its ctime too, and a server that shares the folder may do that.
+        is_changed = now.st_nlink > 0 and now.st_ctime_ns != then.st_ctime_ns
+        if is_changed or (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+            raise DamagedFile(f"`{path}`, a file of offloaded weights, changed while it was in use")
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

@@ -1,31 +1,18 @@
-"""Turns `auto` into a device, a shard count, kernels and a collective."""
+"""Turns `auto` into a device, a tensor-parallel size, a back end and a collective."""
 
 import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from shardline.backends.native import self_test as isa
-from shardline.backends.triton.host import triton_problems
-from shardline.distributed.collectives import map_shared_memory
+from shardline.backends.registry import choose_backend
+from shardline.backends.shared_memory import map_shared_memory
+from shardline.graph.backend import Target
+from shardline.memory.devices import Devices
 from shardline.problems import Problem, Problems
 from shardline.proto import control_pb2 as control
-
-
-@dataclass(frozen=True)
-class Devices:
-    kind: str
-    # On all hosts together.
-    shards: int
-    kernels: str
-    collective: str
-    # The total memory of each visible GPU.
-    gpu_bytes: tuple[int, ...] = ()
-    # Cards below sm_80 have no bfloat16, and Triton's products do not run on them.
-    has_bfloat16: bool = True
 
 
 def choose_devices(settings: control.Settings, problems: Problems) -> Devices:
@@ -50,17 +37,11 @@ def choose_devices(settings: control.Settings, problems: Problems) -> Devices:
         message = f"`--sharded true` needs at least 2 GPUs or a `--num-shard`, and there are {len(gpus)} GPUs"
         problems.add(Problem("gpus", "--sharded", message))
     has_bfloat16 = planning or all(major >= 8 for _, major in gpus[:here])
-    kernels = settings.kernels or ("native" if kind == "cpu" else "triton" if has_bfloat16 else "reference")
-    if kernels == "triton" and not has_bfloat16:
-        message = "`--kernels triton` cannot run `linear`, or any other op, on a GPU below sm_80"
-        problems.add(Problem("arguments", "--kernels", message, "Use `--kernels auto`"))
-    elif kernels == "triton" and not planning and (gpus or kind == "cpu"):
-        for problem in triton_problems(compiles=kind == "cuda"):
-            problems.add(problem)
+    target = Target(kind, has_bfloat16, is_present=not planning and (bool(gpus) or kind == "cpu"))
+    backend = choose_backend(settings.kernels, target)
+    for problem in backend.problems(target):
+        problems.add(problem)
     collective = settings.collective or ("nccl" if kind == "cuda" else "shm" if hosts == 1 else "gloo")
-    if kind == "cuda" and kernels == "native":
-        message = "`--kernels native` cannot run `linear`, or any other op, on a GPU"
-        problems.add(Problem("arguments", "--kernels", message, "Use `--kernels auto` or `--device cpu`"))
     if collective == ("shm" if kind == "cuda" else "nccl"):
         message = f"`--collective {collective}` does not work on the device `{kind}`"
         problems.add(Problem("arguments", "--collective", message, "Use `--collective auto` or `gloo`"))
@@ -70,17 +51,15 @@ def choose_devices(settings: control.Settings, problems: Problems) -> Devices:
             Problem("gpus", "--num-shard", message, "Lower `--num-shard`, or check `CUDA_VISIBLE_DEVICES`")
         )
     with problems.collecting():
-        if kernels == "native":
-            isa.candidates()
         if collective == "shm" and shards > 1:
             with os.fdopen(os.memfd_create("shardline-check")) as trial:
                 map_shared_memory(trial.fileno(), shards).close()
     sizes = () if planning else tuple(size for size, _ in gpus)
-    return Devices(kind, shards, kernels, collective if shards > 1 else "none", sizes, has_bfloat16)
+    return Devices(kind, shards, backend, collective if shards > 1 else "none", sizes, has_bfloat16)
 
 
 def graph_batches(asked: Sequence[int], sequences: int) -> list[int]:
-    """The decode batch sizes to record. A step is padded to the next, which costs little at these gaps."""
+    """The decode batch sizes to capture. A step is padded to the next, which costs little at these gaps."""
     usual = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
     return sorted({min(batch, sequences) for batch in asked or usual if batch})
 

@@ -11,17 +11,16 @@ from loguru import logger
 
 from shardline import pinned
 from shardline.arithmetic import ceil_div
-from shardline.graph.interface import BLOCK_TOKENS
-from shardline.graph.trace import Trace
-from shardline.jobs.channel import problem_message
+from shardline.graph.trace import trace
 from shardline.memory import host, placement
 from shardline.memory import plan as memory
+from shardline.memory.devices import Devices
 from shardline.memory.request_share import RequestShare
 from shardline.models.loader import ModelLoader, ServedModel
-from shardline.probe.devices import Devices, choose_devices, graph_batches
+from shardline.probe.devices import choose_devices, graph_batches
 from shardline.probe.generation import read_generation
 from shardline.probe.text import read_text_files
-from shardline.problems import Problem, Problems, read_file
+from shardline.problems import Problem, Problems, problem_message, read_file
 from shardline.proto import control_pb2 as control
 from shardline.weights.checkpoint import Checkpoint
 from shardline.weights.sharding import ShardPlan
@@ -86,7 +85,7 @@ def _read_model(
         loader = ModelLoader.read(source, files.folder, weights.folder, *options, problems)
         loader = loader.with_rope_scaling(settings.rope_scaling.kind, settings.rope_scaling.factor)
         loader = loader.with_cache_dtype(settings.cache_dtype)
-        if loader.trust_remote_code and not loader.is_native:
+        if loader.trust_remote_code and not loader.is_built_in:
             for path in filter(Path.is_file, files.folder.glob("*.py")):
                 read_file(path, "file")
     return source, loader
@@ -153,14 +152,14 @@ def _plan(
         if uneven:
             raise Problem("arguments", "--num-shard", f"{settings.hosts} hosts cannot share {shards} shards")
         if (shards, quantize) == (1, loader.quantize):
-            return [memory.Rank(whole.weights, Trace(model, 1))]
+            return [memory.Rank(whole.weights, trace(model, 1))]
         logger.disable("shardline")
         try:
             built = (
                 replace(loader, quantize=quantize).build(ShardPlan(rank, shards), Problems())
                 for rank in range(settings.host * here, (settings.host + 1) * here)
             )
-            return [memory.Rank(checkpoint.weights, Trace(part, shards)) for part, checkpoint in built]
+            return [memory.Rank(checkpoint.weights, trace(part, shards)) for part, checkpoint in built]
         finally:
             logger.enable("shardline")
 
@@ -186,7 +185,7 @@ def _plan(
         cache_tokens=settings.max_cache_tokens or None,
     )
     ranks = build_ranks(devices.shards, loader.quantize)
-    if limit := ranks[0].trace.rotary_limit:
+    if limit := ranks[0].graph.rotary_limit:
         findings.rotary_limit.tokens = limit.tokens
         findings.rotary_limit.recomputes = limit.recomputes
     plan = memory.make_plan(request, ranks)
@@ -206,7 +205,7 @@ def _plan(
     deployment.gpus = len(devices.gpu_bytes)
     deployment.hosts = settings.hosts
     deployment.host = settings.host
-    deployment.kernels = devices.kernels
+    deployment.kernels = devices.backend.name
     deployment.collective = devices.collective
     deployment.dtype = str(request.dtype).removeprefix("torch.")
     deployment.cores = min(settings.cores, host.cores())
@@ -214,7 +213,7 @@ def _plan(
     deployment.max_step_tokens = plan.capacity.tokens
     deployment.max_sequences = plan.capacity.sequences
     deployment.cache_blocks = plan.blocks
-    deployment.max_outputs = plan.capacity.outputs
+    deployment.max_outputs = plan.capacity.logits_rows
     _choose_for_gpus(settings, devices, request.budget, deployment)
     if not plan.fits:
         raise memory.refusal(request, plan, build_ranks, placement.place, settings.offload)
@@ -233,23 +232,20 @@ def _choose_for_gpus(
     settings: control.Settings, devices: Devices, budget: int, deployment: control.Deployment
 ) -> None:
     deployment.kernels_named = bool(settings.kernels)
-    if deployment.offloaded:
-        deployment.warnings.extend(
-            ["`--cuda-graphs` has no effect while weights are offloaded"] * any(settings.cuda_graphs)
-        )
-    elif devices.kernels == "triton":
+    if devices.backend.captures_cuda_graphs:
         deployment.graph_batches.extend(graph_batches(settings.cuda_graphs, deployment.max_sequences))
     elif any(settings.cuda_graphs):
-        deployment.warnings.append(f"`--cuda-graphs` has no effect on the `{devices.kernels}` kernels")
+        deployment.warnings.append(f"`--cuda-graphs` has no effect on the `{devices.backend.name}` kernels")
     if devices.kind == "cuda":
         deployment.gpu_budget_bytes = budget
         # A shard measures what fits, so the plan's estimate is no limit.
-        maximum = deployment.max_sequences * ceil_div(deployment.max_total_tokens, BLOCK_TOKENS)
-        asked = ceil_div(settings.max_cache_tokens, BLOCK_TOKENS)
+        maximum = deployment.max_sequences * ceil_div(deployment.max_total_tokens, devices.backend.block_size)
+        asked = ceil_div(settings.max_cache_tokens, devices.backend.block_size)
         deployment.cache_blocks = max(deployment.cache_blocks, min(maximum, asked or maximum))
         if not devices.has_bfloat16:
             deployment.warnings.append(
-                f"This GPU is below sm_80, so it runs the slower `reference` kernels, in {deployment.dtype}"
+                f"This GPU is below sm_80, so it runs the slower `{devices.backend.name}` kernels, "
+                f"in {deployment.dtype}"
             )
     for warning in deployment.warnings:
         logger.warning(warning)

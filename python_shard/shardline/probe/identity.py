@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from shardline import pinned
-from shardline.backends.native import self_test as isa
+from shardline.backends.registry import BACKENDS
 from shardline.models.config import FILE as CONFIG_FILE
 from shardline.problems import Problems, read_file, read_json
 from shardline.proto import control_pb2 as control
@@ -37,10 +37,7 @@ def describe(deployment: control.Deployment) -> dict[str, str]:
         "the digest of the checkpoint's quantization files and code": _side_files(deployment, config)[:16],
         "torch's version": str(torch.__version__),
     }
-    if deployment.kernels == "native":
-        # Each rank draws the next token for itself, and all must draw the same.
-        identity[f"the instruction set (`{isa.VARIABLE}`)"] = isa.candidates()[0]
-    return identity
+    return identity | BACKENDS[deployment.kernels].identity()
 
 
 def _side_files(deployment: control.Deployment, config: dict[str, Any]) -> str:

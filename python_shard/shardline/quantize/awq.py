@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardline.arithmetic import ceil_div
-from shardline.backends.calibration_matmul import Matmuls
+from shardline.backends.calibration import Matmuls
 from shardline.quantize.grid import Scheme
 from shardline.quantize.layers import Names, dense_slices
 from shardline.quantize.rounder import Nearest, mean_squares

@@ -1,34 +1,27 @@
-"""Runs a block op by op, each op on all calibration tokens before the next.
+"""Walks a decoder layer's nodes, and runs each on all calibration tokens before the next.
 
-So a product's inputs are all there when it is reached. Its weights are rounded then, and the rest of the
-block sees what the rounded weights give. One pass does it all, for every family.
+So a matmul's inputs are all there when it is reached. Its weights are quantized then, and the rest of the
+layer sees what the quantized weights give. One pass both calibrates and propagates, for every family.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
-from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from shardline.arithmetic import ceil_div
-from shardline.backends.reference.backend import ReferenceBackend
-from shardline.distributed.collectives import Alone
-from shardline.graph.interface import (
-    BLOCK_TOKENS,
-    RECURRENT,
-    Capacity,
-    Experts,
-    LayerCache,
-    Ops,
-    Rows,
-    StepInputs,
-)
-from shardline.graph.trace import Recorder, Trace, matrices_of, vectors_of
-from shardline.layers import Layer
-from shardline.models.decoder import Decoder, Fed, run_layers, unchanged
+from shardline.backends.calibration import float32_kernels
+from shardline.graph import nodes
+from shardline.graph.attributes import Experts
+from shardline.graph.cache import LayerCache
+from shardline.graph.execution import Kernels, Tensors, run_node
+from shardline.graph.graph import Graph
+from shardline.graph.inputs import Rows, StepInput
+from shardline.graph.liveness import Liveness
+from shardline.graph.nodes import Node, TensorSpec, Value
+from shardline.graph.trace import Tracer
+from shardline.models.decoder import Decoder
 from shardline.quantize.embedding_rows import look_up
 from shardline.quantize.layer_writer import Effect, LayerWriter, Tools
 from shardline.quantize.layers import DecoderLayer, dense_slices
@@ -41,137 +34,185 @@ CHUNK_TOKENS = 512
 
 @dataclass(frozen=True)
 class Chunks:
-    """The activations of all calibration tokens."""
+    """The activations of all calibration tokens. Calling a part gives its `[rows, width]` tensor."""
 
     parts: Sequence[Kept]
 
 
 @dataclass
 class Carried:
-    """What a block may need beside the last one's results."""
+    """What a layer may need beside the last one's results."""
 
     side: Chunks
-    # For each cache that later blocks read: its keys and values, once they are known.
+    # For each KV cache that later layers read: its keys and values, once they are known.
     shared: dict[LayerCache, list[Chunks]]
 
 
+def pass_through(
+    layer: DecoderLayer, writer: LayerWriter, tools: Tools, x: Chunks, carried: Carried, length: int
+) -> Chunks:
+    """Gives the layer's results. Each chunk of `x` holds whole samples of this length."""
+    samples = len(x.parts[0]()) // length
+    kernels = float32_kernels(layer.graph, layer.vectors(), tools.matmuls.device, samples, length)
+    return CalibrationPass(layer, kernels, writer, tools, carried).run(x)
+
+
 class CalibrationPass:
-    """`Ops` over `Chunks`. An op that has no matrix runs on each chunk as the reference does it."""
-
     def __init__(
-        self, plain: Ops, block: DecoderLayer, writer: LayerWriter, tools: Tools, carried: Carried
+        self, layer: DecoderLayer, kernels: Kernels, writer: LayerWriter, tools: Tools, carried: Carried
     ) -> None:
-        self._plain = plain
-        self._block = block
+        self._layer = layer
+        self._kernels = kernels
         self._writer = writer
+        self._matmuls = tools.matmuls
+        self._keep = tools.spill.keep
         self._shared = carried.shared
-        self._matmuls, self._keep = tools.matmuls, tools.spill.keep
-        self._has_latent = any(node.op == "linear_by_head" for node in block.nodes)
-        self._latent, self._by_head = Chunks([]), dict[str, Effect]()
+        self._held: dict[TensorSpec, Chunks] = {layer.side.tensor: carried.side}
+        # Under MLA: the latent, and the quantized weights of the module that expands it.
+        self._latent = Chunks([])
+        self._by_head: dict[str, Effect] = {}
 
-    def __getattr__(self, op: str) -> Callable[..., Any]:
-        return partial(self._on_each, getattr(self._plain, op))
+    def run(self, x: Chunks) -> Chunks:
+        graph = self._layer.graph
+        liveness = Liveness(graph)
+        self._held[self._layer.x.tensor] = x
+        latents = {
+            node.v.tensor
+            for node in graph.nodes
+            if isinstance(node, nodes.Attend) and node.cache.latent and node.v
+        }
+        for node in graph.nodes:
+            self._held[node.out] = self._compute(node)
+            if node.out in latents:
+                self._latent = self._held[node.out]
+            for dead in liveness.dead_after[node]:
+                self._held.pop(dead, None)
+        return self._read(graph.entry_points["hidden"].result)
 
-    def all_reduce(self, x: Chunks) -> Chunks:
-        return x
+    def _compute(self, node: Node) -> Chunks:
+        match node:
+            case nodes.Linear():
+                return self._linear(self._read(node.x), node.matrix, node.bias)
+            case nodes.LinearByHead():
+                return self._linear_by_head(self._read(node.x), node.matrix)
+            case nodes.MixExperts():
+                return self._mix_experts(self._read(node.x), self._read(node.routes), node.experts)
+            case nodes.Attend() if node.cache in self._shared:
+                return self._attend_to_shared(node)
+        return self._on_kernels(node, {value.tensor: self._held[value.tensor] for value in node.inputs})
 
-    def columns(self, x: Chunks, widths: Sequence[int]) -> list[Chunks]:
-        def view(part: Kept, index: int, first_row: int = 0) -> Tensor:
-            return part(first_row).narrow(1, sum(widths[:index]), widths[index])
+    def _read(self, value: Value) -> Chunks:
+        def columns(part: Kept, first_row: int = 0) -> Tensor:
+            return part(first_row).narrow(1, value.start, value.width)
 
-        return [Chunks([partial(view, part, index) for part in x.parts]) for index in range(len(widths))]
+        whole = self._held[value.tensor]
+        return (
+            whole if value == value.tensor.whole else Chunks([partial(columns, part) for part in whole.parts])
+        )
 
-    def rms_norm(self, x: Chunks, weight: Vector, epsilon: float) -> Chunks:
-        normed = self._on_each(self._plain.rms_norm, x, weight, epsilon)
-        if self._has_latent:
-            self._latent = normed
-        return normed
+    def _on_kernels(self, node: Node, inputs: dict[TensorSpec, Chunks]) -> Chunks:
+        """Runs a node that has no matrix, chunk by chunk."""
+        results = []
+        for parts in zip(*(chunks.parts for chunks in inputs.values()), strict=True):
+            tensors = Tensors({tensor: part() for tensor, part in zip(inputs, parts, strict=True)})
+            results.append(self._keep(self._kernels.compute(node, tensors)))
+            del tensors
+        return Chunks(results)
 
-    def attend(
-        self, q: Chunks, k: Chunks | None, v: Chunks | None, cache: LayerCache, *others: object
-    ) -> Chunks:
-        if k and v and cache in self._shared:
-            self._shared[cache] = [k, v]
-        return self._on_each(self._plain.attend, q, *self._shared.get(cache, (k, v)), cache, *others)
+    def _attend_to_shared(self, node: nodes.Attend) -> Chunks:
+        """The cache holds only one chunk, so a layer that reads an earlier one's must write it again."""
+        if node.k and node.v:
+            self._shared[node.cache] = [self._read(node.k), self._read(node.v)]
+        keys, values = self._shared[node.cache]
+        k = TensorSpec(Rows.TOKENS, node.cache.heads * node.cache.key_dim)
+        v = TensorSpec(Rows.TOKENS, node.cache.heads * node.cache.value_dim)
+        writing = replace(node, k=k.whole, v=v.whole)
+        return self._on_kernels(writing, {node.q.tensor: self._held[node.q.tensor], k: keys, v: values})
 
-    def linear(self, x: Chunks, matrix: Matrix, bias: Vector | None) -> Chunks:
+    def _linear(self, x: Chunks, matrix: Matrix, bias: Vector | None) -> Chunks:
         effects = self._writer.round(matrix, x.parts)
-        names = self._block.names
-        pieces = [(names.module_of(part.tensor), part.outputs) for part in dense_slices(matrix)]
+        names = self._layer.names
+        pieces = [(names.module_of(piece.tensor), piece.outputs) for piece in dense_slices(matrix)]
 
-        def product(x: Tensor) -> Tensor:
-            results = {name: self._apply(x, effect) for name, effect in effects.items()}
-            columns = [results[name][:, rows.start : rows.stop] for name, rows in pieces]
+        def multiply(chunk: Tensor) -> Tensor:
+            results = {name: self._apply(chunk, effect) for name, effect in effects.items()}
+            columns = [results[name][:, outputs.start : outputs.stop] for name, outputs in pieces]
             y = columns[0] if len(columns) == 1 else torch.cat(columns, dim=1)
-            return y if bias is None else y.add_(self._plain.to_torch(bias))
+            return y.add_(self._kernels.read_vector(bias)) if bias else y
 
-        return self._on_each(product, x)
+        return self._on_each(multiply, x)
 
-    def linear_by_head(self, x: Chunks, matrix: Matrix) -> Chunks:
-        """The heads' matrices come from a module that others apply to the latent, the last thing normed."""
-        (module,) = self._block.names.modules(matrix)
+    def _linear_by_head(self, x: Chunks, matrix: Matrix) -> Chunks:
+        """The heads' matrices come from a module that other engines apply to the latent."""
+        (module,) = self._layer.names.modules(matrix)
         if module.name not in self._by_head:
             self._by_head = self._writer.round(matrix, self._latent.parts, prepared=False)
         whole = torch.cat([weights() for _, weights in self._by_head[module.name]])
-        weights = torch.stack(
-            [
-                whole[part.inputs].T if part.transposed else whole[part.outputs]
-                for part in dense_slices(matrix)
-            ]
-        )
+        heads = [
+            whole[head.inputs].T if head.transposed else whole[head.outputs] for head in dense_slices(matrix)
+        ]
+        weights = torch.stack(heads)  # [heads, outputs, inputs]
 
-        def product(x: Tensor) -> Tensor:
-            heads = x.reshape(len(x), matrix.heads, -1)
-            matmuls = torch.einsum("rhi,hoi->rho", heads[:, :, : matrix.inputs], weights)
-            return torch.cat([matmuls, heads[:, :, matrix.inputs :]], dim=2).flatten(1)
+        def multiply(chunk: Tensor) -> Tensor:
+            by_head = chunk.reshape(len(chunk), matrix.heads, -1)
+            multiplied = torch.einsum("rhi,hoi->rho", by_head[:, :, : matrix.inputs], weights)
+            return torch.cat([multiplied, by_head[:, :, matrix.inputs :]], dim=2).flatten(1)
 
-        return self._on_each(product, x)
+        return self._on_each(multiply, x)
 
-    def experts(self, x: Chunks, routes: Chunks, experts: Experts) -> Chunks:
+    def _mix_experts(self, x: Chunks, routes: Chunks, experts: Experts) -> Chunks:
         choices = [part().chunk(2, dim=1) for part in routes.parts]
         # For each chunk and expert: the rows that chose it, and where it stands among their choices.
-        places = [
+        members = [
             [(chosen == number).nonzero(as_tuple=True) for number in range(len(experts.downs))]
             for chosen, _ in choices
         ]
+        # For each chunk and expert: first those rows of `x`, and later the expert's results for them.
         shares = [
-            [self._keep(whole[rows]) for rows, _ in own]
-            for whole, own in zip((part() for part in x.parts), places, strict=True)
+            [self._keep(chunk[rows]) for rows, _ in own]
+            for chunk, own in zip((part() for part in x.parts), members, strict=True)
         ]
-        for number, (ups, down) in enumerate(zip(experts.gates_and_ups, experts.downs, strict=True)):
-            counts = [len(own[number][0]) for own in places]
+        for number in range(len(experts.downs)):
+            counts = [len(own[number][0]) for own in members]
             batches = list(_batches(counts))
             taken = Chunks(
                 [self._keep(torch.cat([shares[at][number]() for at in batch])) for batch in batches]
             )
-            gate, up = self.columns(self.linear(taken, ups, experts.biases.get(ups)), [down.inputs] * 2)
-            given = self.linear(self.activate(gate, experts.activation, up), down, experts.biases.get(down))
-            for batch, part in zip(batches, given.parts, strict=True):
+            for batch, part in zip(batches, self._expert(taken, experts, number).parts, strict=True):
                 for at, rows in zip(batch, part().split([counts[at] for at in batch]), strict=True):
                     shares[at][number] = self._keep(rows.clone())
         totals = []
-        for part, (_, weights), own, results in zip(x.parts, choices, places, shares, strict=True):
+        for part, (_, weights), own, results in zip(x.parts, choices, members, shares, strict=True):
             total = torch.zeros_like(part())
             for (rows, ranks), result in zip(own, results, strict=True):
                 total[rows] += result() * weights[rows, ranks, None]
             totals.append(self._keep(total))
         return Chunks(totals)
 
+    def _expert(self, x: Chunks, experts: Experts, number: int) -> Chunks:
+        gate_and_up, down = experts.gates_and_ups[number], experts.downs[number]
+        ops = Tracer()
+        both = ops.placeholder(gate_and_up.outputs)
+        gate, up = ops.columns(both, [down.inputs] * 2)
+        ops.activate(gate, experts.activation, up)
+        (gating,) = ops.take_nodes()
+        inner = self._on_kernels(
+            gating, {both.tensor: self._linear(x, gate_and_up, experts.biases.get(gate_and_up))}
+        )
+        return self._linear(inner, down, experts.biases.get(down))
+
     def _apply(self, x: Tensor, effect: Effect) -> Tensor:
         y = x.new_empty(len(x), effect[-1][0].stop)
-        for rows, weights in effect:
-            self._matmuls.apply(x, weights(), y[:, rows.start : rows.stop])
+        for outputs, weights in effect:
+            self._matmuls.apply(x, weights(), y[:, outputs.start : outputs.stop])
         return y
 
-    def _on_each(self, op: Callable[..., Tensor], x: Chunks, *others: object, **named: object) -> Chunks:
-        def arguments(index: int) -> Iterator[object]:
-            return (each.parts[index]() if isinstance(each, Chunks) else each for each in (x, *others))
-
-        return Chunks([self._keep(op(*arguments(index), **named)) for index in range(len(x.parts))])
+    def _on_each(self, function: Callable[[Tensor], Tensor], x: Chunks) -> Chunks:
+        return Chunks([self._keep(function(part())) for part in x.parts])
 
 
 def _batches(counts: Sequence[int]) -> Iterator[list[int]]:
-    """The indexes of the counts that are not zero, gathered until they make a chunk."""
+    """Gives the indexes of the counts that are not zero, gathered until they make a chunk."""
     batch, rows = [], 0
     for index, count in enumerate(counts):
         if count:
@@ -182,88 +223,44 @@ def _batches(counts: Sequence[int]) -> Iterator[list[int]]:
             batch, rows = [], 0
 
 
-def _samples_in_a_chunk(samples: int, length: int) -> int:
-    """A divisor of their number, so that one step's positions serve every chunk."""
-    return max(count for count in range(1, max(1, CHUNK_TOKENS // length) + 1) if samples % count == 0)
-
-
-@dataclass
-class _Stage:
-    """A model that is only traced. Its runner lends the reference's ops, and a cache for one chunk."""
-
-    layers: Sequence[Layer | Fed]
-    widths: tuple[int, int] = (1, 1)
-
-    def hidden(self, ops: Ops) -> Rows:
-        x, side = (ops.from_torch(torch.empty(0, width), picked=False) for width in self.widths)
-        return run_layers(self.layers, ops, x, side)
-
-    def logits(self, ops: Ops, hidden: Rows) -> Rows:
-        return hidden
-
-
-def _plain_ops(
-    stage: _Stage, weights: Sequence[Weight], device: torch.device, samples: int, length: int
-) -> Ops:
-    backend = ReferenceBackend(device, torch.float32, Alone())
-    backend.load(weights, lambda count: None)
-    blocks = ceil_div(length, BLOCK_TOKENS)
-    groups = Trace(stage, 1).groups
-    inputs = StepInputs(Capacity(samples * length, samples, length), groups)
-    inputs.positions[:, 0] = torch.arange(length).repeat(samples)
-    inputs.spans[:] = torch.tensor([[slot, 0, length] for slot in range(samples)])
-    pools = {group: samples * (1 if group == RECURRENT else blocks) for group in groups}
-    for group, table in inputs.tables.items():
-        table[:] = torch.arange(pools[group]).view(samples, -1)
-    runner = backend.bind(stage, inputs, pools)
-    runner.read_inputs(samples * length, 0)
-    return runner
-
-
-def pass_through(
-    block: DecoderLayer, writer: LayerWriter, tools: Tools, x: Chunks, carried: Carried, length: int
-) -> Chunks:
-    """Each chunk of `x` holds whole samples of this length."""
-    stage = _Stage(block.layers, (block.width, block.side_width))
-    samples = len(x.parts[0]()) // length
-    plain = _plain_ops(stage, block.vectors(), tools.matmuls.device, samples, length)
-    result: Chunks = run_layers(
-        block.layers, CalibrationPass(plain, block, writer, tools, carried), x, carried.side
-    )
-    return result
-
-
-class _Embedding:
-    """`Ops` for what precedes the first block. Tables stay in the checkpoint."""
-
-    def __init__(self, plain: Ops, samples: Tensor, device: torch.device) -> None:
-        positions = torch.arange(samples.shape[1]).repeat(len(samples))
-        self._plain = plain
-        self._device = device
-        self._indexes = {"token": samples.flatten(), "position": positions}
-
-    def __getattr__(self, op: str) -> Any:
-        return getattr(self._plain, op)
-
-    def embed(self, table: Matrix, first: int, by: Literal["token", "position"]) -> Tensor:
-        return look_up(table, self._indexes[by], torch.float32, torch.float32).to(self._device)
-
-
 def embeddings(model: Decoder, tools: Tools, samples: Tensor) -> tuple[Chunks, Chunks]:
-    """And the side input, which is large. Both are computed whenever they are read."""
-    recorder = Recorder(1)
+    """Gives the first layer's input and the side input. Both are computed whenever they are read."""
+    ops = Tracer()
+    embedded = model.embed(ops)
+    embedding_nodes = ops.take_nodes()
+    side = model.side(ops, embedded)
+    all_nodes = (*embedding_nodes, *ops.take_nodes())
+    # The tables stay in the checkpoint.
+    computed = [node for node in all_nodes if not isinstance(node, nodes.Embed)]
+    weights: list[Weight] = [matrix for node in computed for matrix in node.matrices]
+    weights += [vector for node in computed for vector in node.vectors]
+    count, length = samples.shape
     device = tools.matmuls.device
-    (count, length) = samples.shape
-    model.side(recorder, model.embed(recorder))
-    nodes = [node for node in recorder.nodes if node.op != "embed"]
-    weights: list[Weight] = [*chain(*map(matrices_of, nodes)), *chain(*map(vectors_of, nodes))]
-    plain = _plain_ops(_Stage([]), weights, device, 1, length)
+    graph = Graph.of_nodes(all_nodes, side)
+    kernels = float32_kernels(graph, weights, device, 1, length)
+    liveness = Liveness(graph)
 
-    def compute(layer: Layer, some: Tensor, first_row: int = 0) -> Tensor:
-        ops = _Embedding(plain, some, device)
-        rows: Tensor = layer(ops, model.embed(ops))
-        return rows[first_row:]
+    def compute(wanted: Sequence[Node], result: Value, chunk: Tensor, first_row: int = 0) -> Tensor:
+        positions = torch.arange(length).repeat(len(chunk))
+        indexes = {StepInput.TOKEN_IDS: chunk.flatten(), StepInput.POSITIONS: positions}
+        tensors = Tensors()
+        for node in wanted:
+            if isinstance(node, nodes.Embed):
+                tensors.held[node.out] = look_up(node.table, indexes[node.indexes]).to(device)
+            else:
+                run_node(node, kernels, tensors)
+            for dead in liveness.dead_after[node]:
+                if dead is not result.tensor:
+                    del tensors.held[dead]
+        return tensors[result][first_row:]
 
     chunks = samples.split(_samples_in_a_chunk(count, length))
-    embedded, side = ([partial(compute, layer, some) for some in chunks] for layer in (unchanged, model.side))
-    return Chunks(embedded), Chunks(side)
+    return (
+        Chunks([partial(compute, embedding_nodes, embedded, chunk) for chunk in chunks]),
+        Chunks([partial(compute, all_nodes, side, chunk) for chunk in chunks]),
+    )
+
+
+def _samples_in_a_chunk(samples: int, length: int) -> int:
+    """Gives a divisor of their number, so that one step's positions serve every chunk."""
+    return max(count for count in range(1, max(1, CHUNK_TOKENS // length) + 1) if samples % count == 0)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from shardline.arithmetic import ceil_div
-from shardline.graph.interface import BLOCK_TOKENS
 from shardline.problems import Problem
 from shardline.proto import control_pb2 as control
 from shardline.proto import shard_pb2 as protocol
@@ -30,7 +29,7 @@ class Evaluator:
 
     def write(self, vocabulary: Vocabulary, seeds: range, length: int) -> Tensor:
         """Each sample starts from a random token, so that they are not all about the same thing."""
-        blocks = ceil_div(length, BLOCK_TOKENS)
+        blocks = ceil_div(length, self._engine.block_size)
         prompts = [
             [*vocabulary.start, random.Random(seed).randrange(vocabulary.size)][-length:] for seed in seeds
         ]
@@ -63,7 +62,7 @@ class Evaluator:
         length, step = samples.shape[1], self.deployment.max_step_tokens
         logprobs: list[float] = []
         for sample in samples.tolist():
-            entry = self._admit(0, sample, ceil_div(length, BLOCK_TOKENS), protocol.Sampling())
+            entry = self._admit(0, sample, ceil_div(length, self._engine.block_size), protocol.Sampling())
             entry.admission.score_from = 1
             entry.admission.score_until = length
             for start in range(0, length - 1, step):

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardline.backends.calibration_matmul import Matmuls
+from shardline.backends.calibration import Matmuls
 from shardline.quantize.grid import QuantizedOnLoad, Scheme
 from shardline.quantize.rounder import Nearest, Uncalibrated, mean_squares
 from shardline.quantize.spill import Kept, Spill

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from loguru import logger
 
-from shardline.backends.calibration_matmul import Matmuls
-from shardline.graph.interface import LayerCache
+from shardline.backends.calibration import Matmuls
+from shardline.graph.cache import LayerCache
 from shardline.memory import host
 from shardline.probe.findings import examine
 from shardline.problems import Problems, size_text

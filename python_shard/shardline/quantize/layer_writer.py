@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardline.backends.calibration_matmul import Matmuls
+from shardline.backends.calibration import Matmuls
 from shardline.quantize import awq
 from shardline.quantize.gptq import Gptq
 from shardline.quantize.layers import DecoderLayer, Module

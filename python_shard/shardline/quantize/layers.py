@@ -1,17 +1,17 @@
-"""Cuts a model into blocks, and finds the modules in each that are to be quantized."""
+"""Cuts a model into decoder layers, and finds the modules in each that are to be quantized."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from shardline.graph.interface import LayerCache
-from shardline.graph.trace import Node, Recorder, matrices_of, vectors_of
-from shardline.layers import Layer
-from shardline.models.decoder import Decoder, Fed, run_layers
+from shardline.graph.cache import LayerCache
+from shardline.graph.graph import Graph
+from shardline.graph.nodes import Attend, Value
+from shardline.graph.trace import Tracer
+from shardline.models.decoder import Decoder, run_sublayers
 from shardline.weights.handles import Matrix, Slice, Vector, layer_number
 from shardline.weights.sources.source import StoredTensor
 
@@ -72,44 +72,46 @@ def dense_slices(matrix: Matrix) -> list[Slice]:
 @dataclass
 class DecoderLayer:
     number: int
-    layers: Sequence[Layer | Fed]
-    width: int
-    side_width: int
+    graph: Graph
+    # The graph's inputs: the residual stream, and the decoder's side input.
+    x: Value
+    side: Value
     names: Names
 
-    @cached_property
-    def nodes(self) -> list[Node]:
-        return _record(self.layers, self.width, self.side_width)
+    @property
+    def width(self) -> int:
+        return self.x.width
 
     @cached_property
     def modules(self) -> dict[str, Module]:
-        """Routers stay as they are."""
-        matrices = (matrix for node in self.nodes for matrix in matrices_of(node) if not matrix.exact)
+        """The modules to be quantized. Routers stay as they are."""
+        matrices = (matrix for node in self.graph.nodes for matrix in node.matrices if not matrix.exact)
         return {module.name: module for matrix in matrices for module in self.names.modules(matrix)}
 
     def vectors(self) -> list[Vector]:
-        return [each for node in self.nodes for each in vectors_of(node)]
+        return [vector for node in self.graph.nodes for vector in node.vectors]
 
     def caches(self, written: bool) -> list[LayerCache]:
-        """Those that it fills, or those of earlier blocks that it reads."""
-        attending = (node.arguments for node in self.nodes if node.op == "attend")
-        return [cache for _, k, _, cache, *_ in attending if (k is not None) == written]
+        """Gives the KV caches that it fills, or else those of earlier layers that it reads."""
+        attending = (node for node in self.graph.nodes if isinstance(node, Attend))
+        return [node.cache for node in attending if (node.k is not None) == written]
 
 
 def layers_of(model: Decoder, names: Names) -> list[DecoderLayer]:
-    embedded = model.embed(recorder := Recorder(1))
-    widths = (embedded.width, model.side(recorder, embedded).width)
-
-    def number(layer: Layer | Fed) -> int:
-        matrix = next(matrix for node in _record([layer], *widths) for matrix in matrices_of(node))
-        return layer_number(dense_slices(matrix)[0].tensor.name) or 0
-
-    return [DecoderLayer(key, list(layers), *widths, names) for key, layers in groupby(model.layers, number)]
-
-
-def _record(layers: Sequence[Layer | Fed], *widths: int) -> list[Node]:
-    recorder = Recorder(1)
-    run_layers(
-        layers, recorder, *(recorder.from_torch(torch.empty(0, width), picked=False) for width in widths)
-    )
-    return recorder.nodes
+    """Traces the sublayers in turn. Those whose weights have the same number in their names make a layer."""
+    ops = Tracer()
+    x = model.embed(ops)
+    side = ops.placeholder(model.side(ops, x).width)
+    ops.take_nodes()
+    layers: list[DecoderLayer] = []
+    for sublayer in model.sublayers:
+        result = run_sublayers([sublayer], ops, x, side)
+        nodes = ops.take_nodes()
+        matrix = next(matrix for node in nodes for matrix in node.matrices)
+        number = layer_number(dense_slices(matrix)[0].tensor.name) or 0
+        if layers and layers[-1].number == number:
+            layers[-1].graph = Graph.of_nodes((*layers[-1].graph.nodes, *nodes), result)
+        else:
+            layers.append(DecoderLayer(number, Graph.of_nodes(nodes, result), x, side, names))
+        x = result
+    return layers

@@ -11,7 +11,8 @@ from loguru import logger
 
 from shardline.models.decoder import Decoder
 from shardline.models.families import falcon
-from shardline.models.loader import FAMILIES, ModelLoader
+from shardline.models.loader import ModelLoader
+from shardline.models.registry import FAMILIES
 from shardline.problems import Problem, Problems
 from shardline.quantize.folder import Folder
 from shardline.quantize.grid import Scheme

@@ -6,8 +6,8 @@ from functools import partial
 
 import torch
 
-from shardline.backends.reference.attention import ATTENTION_SCORES
-from shardline.graph.trace import Node
+from shardline.backends.calibration import attention_floats
+from shardline.graph.nodes import Attend, Node, Recur, Route
 from shardline.memory import host
 from shardline.problems import Problem, size_text
 from shardline.quantize.calibration_pass import CHUNK_TOKENS
@@ -68,17 +68,24 @@ def _of_block(
     block: DecoderLayer, manifest: Manifest, method: str, tokens: int, length: int, device: torch.device
 ) -> tuple[int, int]:
     modules = block.modules.values()
+    nodes = block.graph.nodes
     inputs = max(each.inputs for each in modules)
     weights = max(each.inputs * each.outputs for each in modules)
     packed = max(sum(entry.bytes for entry in manifest.form.entries(each).values()) for each in modules)
     rounding = 6 * min(weights, max(WEIGHTS_AT_ONCE[device.type], 64 * inputs))
     if not tokens:
         return packed + rounding * FLOAT_BYTES, 0
-    widths = [max(each.outputs for each in modules), inputs, *(node.shape.width for node in block.nodes)]
-    chosen = max((node.arguments[2].chosen for node in block.nodes if node.op == "route"), default=0)
+    widths = [
+        max(each.outputs for each in modules),
+        inputs,
+        block.width,
+        block.side.width,
+        *(tensor.width for node in nodes for tensor in (node.out, *node.temporaries)),
+    ]
+    chosen = max((node.routing.chosen for node in nodes if isinstance(node, Route)), default=0)
     # An expert's batch can be nearly two chunks.
     rows = min(tokens, max(length, CHUNK_TOKENS) * (2 if chosen else 1))
-    attending = max(map(partial(_attending, rows=rows, length=length), block.nodes))
+    attending = max(map(partial(_attending, rows=rows, length=length), nodes))
     factoring = 5 * inputs * min(inputs, panel_width(inputs)) if method == "gptq" else 0
     # The kernels keep a copy of their widest input.
     lasting = max(rows * inputs, factoring // 5)
@@ -90,7 +97,6 @@ def _of_block(
 
 
 def _attending(node: Node, rows: int, length: int) -> int:
-    if node.op != "attend":
-        return 6 * rows * node.shape.width * (node.op == "recur")
-    cache, heads = node.arguments[3], len(node.arguments[4].queries)
-    return 2 * min(ATTENTION_SCORES, heads * length * length) + 3 * rows * heads * int(cache.width)
+    if isinstance(node, Attend):
+        return attention_floats(node, rows, length)
+    return 6 * rows * node.out.width if isinstance(node, Recur) else 0

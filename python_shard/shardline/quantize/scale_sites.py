@@ -1,21 +1,23 @@
-"""Where AWQ's scaling of a product's inputs can be undone for free: in whatever produces them."""
+"""AWQ's scale sites: where scaling a matmul's inputs can be undone for free, in whatever produces them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardline.graph.interface import Clamped
-from shardline.graph.trace import Node, Value, matrices_of
+from shardline.graph import nodes
+from shardline.graph.attributes import Clamped
+from shardline.graph.nodes import Node, TensorSpec, Value
 from shardline.quantize.layers import DecoderLayer
 from shardline.weights.handles import Matrix, Vector
 
 
 @dataclass(frozen=True)
 class Outputs:
+    """A matrix's outputs from the `first` on."""
+
     matrix: Matrix
     first: int
 
@@ -25,55 +27,70 @@ class ScaleSite:
     """Activations whose channels can be divided, if all their readers' columns are multiplied."""
 
     readers: Sequence[Matrix]
-    # A norm's weight, some outputs of a product, or the name of a divisor that is stored by itself.
+    # A norm's weight, some outputs of a matmul, or the name of a divisor that is stored by itself.
     producer: Vector | Outputs | str
     # For each input, the producer's channel that it comes from. Grouped heads share theirs.
     channels: Tensor
 
 
-def scale_sites_of(block: DecoderLayer, stores_divisors: bool) -> dict[Matrix, ScaleSite]:
+def scale_sites_of(layer: DecoderLayer, stores_divisors: bool) -> dict[Matrix, ScaleSite]:
+    producers = {node.out: node for node in layer.graph.nodes}
     readers = defaultdict(list)
-    for node in block.nodes:
-        for argument in node.arguments:
-            if isinstance(argument, Value):
-                readers[argument.producer].append(node)
-    sites = [
-        site
-        for index, node in enumerate(block.nodes)
-        for site in _scale_sites(block, node, readers[index], stores_divisors)
-    ]
+    for node in layer.graph.nodes:
+        for value in node.inputs:
+            readers[value.tensor].append(node)
+    sites: list[ScaleSite] = []
+    for node in layer.graph.nodes:
+        if isinstance(node, nodes.MixExperts):
+            sites += _inside_experts(node)
+        if matrices := _matrices_that_read(readers[node.out]):
+            sites += filter(None, [_site_at(node, matrices, producers, layer, stores_divisors)])
     return {matrix: site for site in sites for matrix in site.readers}
 
 
-def _scale_sites(
-    block: DecoderLayer, node: Node, readers: Sequence[Node], stores_divisors: bool
-) -> Iterator[ScaleSite]:
-    if node.op == "experts" and not isinstance(node.arguments[2].activation, Clamped):
-        experts = node.arguments[2]
-        for ups, down in zip(experts.gates_and_ups, experts.downs, strict=True):
-            yield ScaleSite([down], Outputs(ups, down.inputs), torch.arange(down.inputs))
-    if not readers or any(reader.op not in ("linear", "experts") for reader in readers):
-        return
-    matrices = [
-        matrix
-        for reader in readers
-        for matrix in (reader.arguments[2].gates_and_ups if reader.op == "experts" else matrices_of(reader))
-    ]
-    if all(matrix.exact for matrix in matrices):
-        return
-    channels, scaled = torch.arange(node.shape.width), None
-    call: tuple[Any, ...] = (node.op, *node.arguments)
-    match call:
-        case (("rms_norm" | "layer_norm"), _, Vector(slices=[_]) as weight, *_):
-            yield ScaleSite(matrices, weight, channels)
-        case "activate", x, function, times if times or function == "relu":
-            scaled = times or x
-        case "activate", *_ if stores_divisors:
-            mlp = block.names.modules(matrices[0])[0].name.rpartition(".")[0]
-            yield ScaleSite(matrices, f"{mlp}.act.scales", channels)
-        case "attend", _, _, scaled, cache, heads, *_:
-            channels = (
-                channels // cache.value_dim // heads.group * cache.value_dim + channels % cache.value_dim
-            )
-    if scaled and block.nodes[scaled.producer].op == "linear":
-        yield ScaleSite(matrices, Outputs(block.nodes[scaled.producer].arguments[1], scaled.start), channels)
+def _inside_experts(node: nodes.MixExperts) -> Iterator[ScaleSite]:
+    """Each expert's `down` reads its own `up`, unless that is clamped on the way."""
+    if not isinstance(node.experts.activation, Clamped):
+        for gate_and_up, down in zip(node.experts.gates_and_ups, node.experts.downs, strict=True):
+            yield ScaleSite([down], Outputs(gate_and_up, down.inputs), torch.arange(down.inputs))
+
+
+def _matrices_that_read(readers: Sequence[Node]) -> list[Matrix]:
+    """It gives none if anything but a matmul reads the tensor, or if only routers do."""
+    matrices: list[Matrix] = []
+    for reader in readers:
+        if isinstance(reader, nodes.Linear):
+            matrices.append(reader.matrix)
+        elif isinstance(reader, nodes.MixExperts):
+            matrices += reader.experts.gates_and_ups
+        else:
+            return []
+    return [] if all(matrix.exact for matrix in matrices) else matrices
+
+
+def _site_at(
+    node: Node,
+    matrices: Sequence[Matrix],
+    producers: Mapping[TensorSpec, Node],
+    layer: DecoderLayer,
+    stores_divisors: bool,
+) -> ScaleSite | None:
+    channels = torch.arange(node.out.width)
+    # The input in which the node is linear, so that a scale passes through it.
+    scaled: Value | None = None
+    match node:
+        case nodes.RmsNorm() | nodes.LayerNorm() if len(node.weight.slices) == 1:
+            return ScaleSite(matrices, node.weight, channels)
+        case nodes.Activate() if node.times or node.function == "relu":
+            scaled = node.times or node.x
+        case nodes.Activate() if stores_divisors:
+            mlp = layer.names.modules(matrices[0])[0].name.rpartition(".")[0]
+            return ScaleSite(matrices, f"{mlp}.act.scales", channels)
+        case nodes.Attend():
+            scaled = node.v
+            value_dim = node.cache.value_dim
+            kv_head = channels // value_dim // node.heads.group
+            channels = kv_head * value_dim + channels % value_dim
+    if scaled and isinstance(producer := producers.get(scaled.tensor), nodes.Linear):
+        return ScaleSite(matrices, Outputs(producer.matrix, scaled.start), channels)
+    return None

@@ -1,6 +1,6 @@
 """Handles describe a rank's weights and hold none. A back end reads each once and keeps the result."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -151,6 +151,10 @@ class Constant(Vector):
 
 
 Weight = Matrix | Vector
+
+
+def total_bytes(weights: Iterable[Weight], dtype: torch.dtype) -> int:
+    return sum(weight.bytes(dtype) for weight in weights)
 
 
 def layer_number(name: str) -> int | None:

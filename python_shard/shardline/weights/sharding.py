@@ -1,4 +1,4 @@
-"""The shard plan: which part of each dimension is this rank's."""
+"""The shard plan of tensor parallelism: which range of each dimension is this rank's."""
 
 from dataclasses import dataclass
 
@@ -38,10 +38,10 @@ class ShardPlan:
         return HeadShare(local, range(local.start // group, (local.stop - 1) // group + 1), group)
 
     def experts(self, count: int, inner: int) -> tuple[range, range]:
-        """Our experts, and our columns of each.
+        """Gives the local experts, and the local columns of each.
 
         Cutting each expert keeps the ranks equally busy. Where there are many, they are small, and whole
-        ones make better products and share out evenly enough.
+        ones (expert parallelism) make better matmuls and share out evenly enough.
         """
         if count >= MANY_EXPERTS_A_RANK * self.ranks:
             return self.share(count, "experts"), range(inner)

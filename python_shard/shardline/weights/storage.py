@@ -1,7 +1,9 @@
-"""Which of a matrix's slices can be one product. That can depend on `g_idx`, so it waits for loading."""
+"""The arrays that a matrix is kept in. Which slices share one depends on `g_idx`, so it waits for loading."""
 
 import math
+import mmap
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Protocol
@@ -59,7 +61,7 @@ def _fuse(one: Layout | None, other: Layout | None) -> bool:
 
 @dataclass(frozen=True)
 class ArraySpec:
-    """The array that a back end keeps a segment in."""
+    """The array that a back end keeps a submatrix in."""
 
     submatrix: Submatrix
     shape: tuple[int, ...]
@@ -75,7 +77,7 @@ def bytes_of(specs: Sequence[ArraySpec]) -> int:
 
 
 def carve(memory: torch.Tensor, specs: Sequence[ArraySpec]) -> list[torch.Tensor]:
-    """The rooms' arrays, one after another in these bytes."""
+    """Gives the arrays as views of these bytes, one after another."""
     starts = accumulate((bytes_of([spec]) for spec in specs), initial=0)
     return [
         memory[start : start + spec.bytes].view(spec.dtype).view(spec.shape)
@@ -83,12 +85,23 @@ def carve(memory: torch.Tensor, specs: Sequence[ArraySpec]) -> list[torch.Tensor
     ]
 
 
+def zero_pages(count: int, dtype: torch.dtype, huge: bool) -> torch.Tensor:
+    """Gives zeros that take memory only as they are written."""
+    memory = mmap.mmap(-1, count * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    # A kernel built without huge pages refuses the advice.
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype)
+
+
 class Storage(Protocol):
     """How a back end keeps matrices, for one who provides the memory and may take it back."""
 
-    # Two storages with the same name fill their rooms alike.
+    # Two storages with the same name fill their arrays alike.
     layout: str
-    # Of activations.
+    # Whether `hold` reorders what the arrays hold, so that they cannot be a file's own pages.
+    changes_arrays: bool
+    # The dtype of the activations.
     compute_dtype: torch.dtype
 
     def array_specs(self, matrix: Matrix) -> list[ArraySpec]: ...
@@ -97,6 +110,6 @@ class Storage(Protocol):
         """`array` starts out as zeros, in the host's memory."""
 
     def hold(self, matrix: Matrix, specs: Sequence[ArraySpec], arrays: Sequence[torch.Tensor]) -> None:
-        """Ops can use the matrix from now on. They may reorder what the places hold."""
+        """Ops can use the matrix from now on."""
 
     def drop(self, matrix: Matrix) -> None: ...

@@ -1,1 +1,1 @@
-"""The back end of `kernels/`: a step is recorded once, and replayed in one call."""
+"""The CPU back end, on the kernels in `kernels/`. A graph becomes a program, which one call replays."""

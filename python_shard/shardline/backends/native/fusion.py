@@ -1,40 +1,66 @@
-"""Finds the products that can do their only reader's work as they deliver their sums. No bit changes."""
+"""The fusion pass: a matmul also does its only reader's work, as it delivers its sums. No bit changes."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from shardline.backends.native.store import Packed
-from shardline.graph.trace import Trace, Value
-from shardline.weights.handles import Matrix
+from shardline.graph.graph import Graph
+from shardline.graph.nodes import Activate, Add, Fused, Linear, Node, Value
+from shardline.weights.handles import Matrix, Vector
 from shardline.weights.packed import GROUP
 
-# Numbered as in `kernels/src/ops/output.rs`.
-FINISHES = {"add": 1, "silu": 2, "gelu_tanh": 3}
+# They are numbered as in `kernels/src/ops/output.rs`.
+NO_EPILOGUE = 0
+ADD_RESIDUAL = 1
+GATES = {"silu": 2, "gelu_tanh": 3}
 
 
-@dataclass(frozen=True)
-class Fused:
-    finish: int
-    residual: Value | None = None
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LinearWithEpilogue(Fused):
+    """A `Linear` that then adds `residual`, or else gates the second half of its outputs by the first."""
+
+    op = Linear.op
+    x: Value
+    matrix: Matrix
+    bias: Vector | None
+    epilogue: int
+    residual: Value | None
 
 
-def fusions(trace: Trace, matrices: Mapping[Matrix, Sequence[Packed]]) -> dict[int, Fused]:
-    """By the product's node. The reader is the next one, whose buffer the product must then fill."""
-    readers = Counter(
-        each.producer for node in trace.nodes for each in node.arguments if isinstance(each, Value)
+def fuse_epilogues(graph: Graph, is_one_matmul: Callable[[Matrix], bool]) -> Graph:
+    """A matrix whose slices differ in format takes several matmuls, and cannot be fused."""
+
+    def fuse(nodes: Sequence[Node]) -> Iterator[Node]:
+        index = 0
+        while index < len(nodes):
+            node = nodes[index]
+            fused = None
+            if isinstance(node, Linear) and index + 1 < len(nodes) and is_one_matmul(node.matrix):
+                fused = _with_reader(node, nodes[index + 1], graph.read_counts[node.out])
+            yield fused or node
+            index += 2 if fused else 1
+
+    return graph.fused(fuse)
+
+
+def _with_reader(linear: Linear, reader: Node, reads: int) -> LinearWithEpilogue | None:
+    width = reader.out.width
+    residual = None
+    if isinstance(reader, Add) and reader.b == linear.out.whole and reads == 1:
+        epilogue, residual = ADD_RESIDUAL, reader.a
+    elif isinstance(reader, Activate) and isinstance(reader.function, str) and reader.function in GATES:
+        halves = (Value(linear.out, 0, width), Value(linear.out, width, width))
+        is_gate = (reader.x, reader.times) == halves and linear.out.width == 2 * width and reads == 2
+        if not is_gate or width % GROUP:
+            return None
+        epilogue = GATES[reader.function]
+    else:
+        return None
+    return LinearWithEpilogue(
+        out=reader.out,
+        members=(linear, reader),
+        x=linear.x,
+        matrix=linear.matrix,
+        bias=linear.bias,
+        epilogue=epilogue,
+        residual=residual,
     )
-    found = {}
-    for index, (product, reader) in enumerate(zip(trace.nodes, trace.nodes[1:], strict=False)):
-        if product.op != "linear" or len(matrices[product.arguments[1]]) > 1 or index + 1 == trace.head_start:
-            continue
-        width, picked = reader.shape.width, product.shape.picked
-        first, second = (Value(index, start, width, picked) for start in (0, width))
-        if reader.op == "add" and reader.arguments[1] == first and readers[index] == 1:
-            if product.shape.width == width:
-                found[index] = Fused(FINISHES["add"], reader.arguments[0])
-        elif reader.op == "activate" and reader.arguments[::2] == (first, second) and readers[index] == 2:
-            finish = FINISHES.get(reader.arguments[1])
-            if finish and product.shape.width == 2 * width and width % GROUP == 0:
-                found[index] = Fused(finish)
-    return found

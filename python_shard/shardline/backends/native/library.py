@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from shardline.progress import PROGRESS
+
 DTYPE_CODES = {
     torch.float32: 0,
     torch.bfloat16: 1,
@@ -54,6 +56,7 @@ def _load() -> ctypes.CDLL:
 
 
 _library = _load()
+PROGRESS.include(_library.sl_progress, _library.sl_waiting)
 
 
 class KernelError(RuntimeError):
@@ -71,14 +74,6 @@ def supports(isa: str) -> bool:
 
 def exchange_bytes(ranks: int) -> int:
     return int(_library.sl_exchange_bytes(ranks))
-
-
-def progress() -> int:
-    return int(_library.sl_progress())
-
-
-def is_waiting() -> bool:
-    return bool(_library.sl_waiting())
 
 
 class Machine:
@@ -120,7 +115,7 @@ class Program:
         op: str,
         arrays: Sequence[torch.Tensor],
         numbers: Sequence[float] = (),
-        picked: bool = False,
+        for_logits: bool = False,
         programs: Sequence["Program"] = (),
     ) -> None:
         """Each op's arguments are listed at its builder in `kernels/src/ops`. It empties `programs`."""
@@ -130,17 +125,17 @@ class Program:
             *((c_double * len(numbers))(*numbers), len(numbers)),
             *((c_void_p * len(programs))(*(program._handle for program in programs)), len(programs)),
         )
-        _check(_library.sl_program_push(self._handle, self._machine.handle, op.encode(), picked, *lists))
+        _check(_library.sl_program_push(self._handle, self._machine.handle, op.encode(), for_logits, *lists))
         self._ops.append(op)
 
-    def time(self, tokens: int, outputs: int) -> list[tuple[str, float]]:
+    def time(self, tokens: int, logits_rows: int) -> list[tuple[str, float]]:
         """Runs it, and gives each op's seconds."""
         seconds = (c_double * len(self._ops))()
-        _check(_library.sl_program_time(self._handle, self._machine.handle, tokens, outputs, seconds))
+        _check(_library.sl_program_time(self._handle, self._machine.handle, tokens, logits_rows, seconds))
         return list(zip(self._ops, seconds, strict=True))
 
-    def run(self, tokens: int, outputs: int) -> None:
-        _check(_library.sl_program_run(self._handle, self._machine.handle, tokens, outputs))
+    def run(self, tokens: int, logits_rows: int) -> None:
+        _check(_library.sl_program_run(self._handle, self._machine.handle, tokens, logits_rows))
 
 
 def _describe(tensor: torch.Tensor) -> _Array:

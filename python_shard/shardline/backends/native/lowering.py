@@ -1,182 +1,169 @@
-"""Turns a recorded op into the kernels' own."""
+"""Turns a node into the kernels' own ops. Their builders in `kernels/src/ops` list each one's arguments."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from shardline.backends.native.fusion import NO_EPILOGUE, LinearWithEpilogue
+from shardline.backends.native.kv_cache import KvCache
 from shardline.backends.native.library import Machine, Program
-from shardline.backends.native.store import Packed, Store, zero_pages
-from shardline.graph.interface import (
-    RECURRENT,
-    Activation,
-    CacheGroup,
-    Clamped,
-    Experts,
-    LayerCache,
-    LayerState,
-    StepInputs,
-)
+from shardline.backends.native.store import Packed, Store
+from shardline.graph import nodes
+from shardline.graph.attributes import Activation, Clamped
+from shardline.graph.cache import LayerState
+from shardline.graph.execution import Tensors
+from shardline.graph.inputs import Rows, StepInput, StepInputs
 from shardline.graph.positions import PositionTables, follows_length
-from shardline.graph.trace import ROOM, Trace
-from shardline.memory.kv_cache import block_stride
 from shardline.weights.handles import Matrix, Vector
 
 
+class Emitter:
+    """Appends ops to a program. When it runs, they take its count of these `rows`."""
+
+    def __init__(self, program: Program, store: Store, rows: Rows) -> None:
+        self._program = program
+        self._store = store
+        self._rows = rows
+
+    def push(
+        self,
+        op: str,
+        arrays: Sequence[Tensor | Vector | None],
+        numbers: Sequence[float] = (),
+        programs: Sequence[Program] = (),
+    ) -> None:
+        """Optional arrays that are `None` are left out."""
+        given = [array for array in arrays if array is not None]
+        tensors = [self._store.vectors[array] if isinstance(array, Vector) else array for array in given]
+        self._program.push(op, tensors, numbers, self._rows is Rows.LOGITS, programs)
+
+    def linear(self, out: Tensor, x: Tensor, matrix: Matrix, bias: Vector | None) -> None:
+        for packed in self._store.matrices[matrix]:
+            columns = slice(packed.first, packed.first + packed.outputs)
+            self.matmul(packed, [out[:, columns], x, self._store.vectors[bias][:, columns] if bias else None])
+
+    def matmul(
+        self, packed: Packed, operands: Sequence[Tensor | Vector | None], epilogue: int = NO_EPILOGUE
+    ) -> None:
+        if packed.is_quantized:
+            may_quantize_activations = self._store.dtype != torch.float32
+            numbers = [*packed.numbers, may_quantize_activations, epilogue]
+            self.push("linear_quantized", [*packed.arrays, *operands], numbers)
+        else:
+            self.push("linear", [*packed.arrays, *operands], [epilogue])
+
+    def activate(self, out: Tensor, x: Tensor, function: Activation, times: Tensor | None) -> None:
+        if isinstance(function, Clamped):
+            self.push("clamped", [out, x, times], [function.slope, function.limit])
+        else:
+            self.push(function, [out, x, times])
+
+
 class Lowering:
-    """Holds what ops use beside their arguments: the cache, position tables and the step's inputs."""
+    """Holds what ops use beside their nodes: the weights, the KV cache, position tables and step inputs."""
 
     def __init__(
-        self,
-        machine: Machine,
-        store: Store,
-        trace: Trace,
-        inputs: StepInputs,
-        blocks: Mapping[CacheGroup, int],
+        self, machine: Machine, store: Store, cache: KvCache, tables: PositionTables, inputs: StepInputs
     ) -> None:
-        self.machine, self.store, self.inputs = machine, store, inputs
-        self.tables = PositionTables(trace.position_tables, inputs, torch.device("cpu"))
+        self.machine = machine
+        self.store = store
+        self.cache = cache
+        self.position_tables = tables
+        self.inputs = inputs
         self._row_numbers = torch.arange(inputs.capacity.tokens, dtype=torch.int32).view(-1, 1)
-        self._caches: dict[LayerCache | LayerState, Tensor] = {}
-        self._pools: dict[CacheGroup, Tensor] = {}
-        for group in trace.groups:
-            layers = [each for each in trace.kept if each.group == group]
-            sizes = [each.block_bytes(store.dtype) for each in layers]
-            self._pools[group] = pool = _pool(blocks[group], sum(sizes))
-            for layer, part in zip(layers, pool.split(sizes, dim=1), strict=True):
-                self._caches[layer] = part.view(layer.kept_as(store.dtype))
 
-    def copy_state(self, source: int, target: int) -> None:
-        self._pools[RECURRENT][target] = self._pools[RECURRENT][source]
+    def lower(self, node: nodes.Node, tensors: Tensors, program: Program) -> None:
+        """`tensors` must hold the node's outputs and temporaries too, since the program writes into them."""
+        emit = Emitter(program, self.store, node.out.rows)
+        out = tensors.held[node.out]
+        match node:
+            case nodes.Embed():
+                (packed,) = self.store.matrices[node.table]
+                arrays = [*packed.arrays, out, self.inputs.named[node.indexes]]
+                numbers = [*packed.numbers, node.first, node.table.outputs]
+                emit.push("embed_quantized" if packed.is_quantized else "embed", arrays, numbers)
+            case nodes.Linear():
+                emit.linear(out, tensors[node.x], node.matrix, node.bias)
+            case LinearWithEpilogue():
+                (packed,) = self.store.matrices[node.matrix]
+                operands = [out, tensors[node.x], tensors.optional(node.residual)]
+                emit.matmul(packed, [*operands, node.bias], node.epilogue)
+            case nodes.LinearByHead():
+                self._linear_by_head(emit, out, tensors[node.x], node.matrix)
+            case nodes.Add():
+                emit.push("add", [out, tensors[node.a], tensors[node.b]])
+            case nodes.Scale():
+                emit.push("scale", [out, tensors[node.x], node.factors], [node.number])
+            case nodes.RmsNorm():
+                emit.push("rms_norm", [out, tensors[node.x], node.weight], [node.epsilon])
+            case nodes.LayerNorm():
+                emit.push("layer_norm", [out, tensors[node.x], node.weight, node.bias], [node.epsilon])
+            case nodes.Activate():
+                emit.activate(out, tensors[node.x], node.function, tensors.optional(node.times))
+            case nodes.Rotate():
+                by_row = follows_length(node.rotary)
+                table_rows = self._row_numbers if by_row else self.inputs.named[StepInput.POSITIONS]
+                arrays = [out, tensors[node.x], table_rows, self.position_tables[node.rotary]]
+                emit.push("rotate", arrays, [node.head_dim, node.first, node.rotary.adjacent])
+            case nodes.Attend():
+                self._attend(emit, node, tensors)
+            case nodes.Convolve():
+                emit.push("convolve", [*self._state(node.state), out, tensors[node.x], node.taps])
+            case nodes.Recur():
+                arrays = [*self._state(node.state), out, tensors[node.qkv], tensors[node.gates]]
+                numbers = [node.heads.group, node.heads.skipped]
+                emit.push("recur", [*arrays, node.rates, node.offsets], numbers)
+            case nodes.Route():
+                how = node.routing
+                numbers = [node.bias is not None, how.sigmoid, how.groups, how.groups_kept, how.ranked_by]
+                numbers += [how.normalize, how.factor]
+                emit.push("route", [out, tensors[node.logits], node.bias, how.factors], numbers)
+            case nodes.MixExperts():
+                self._mix_experts(emit, node, tensors)
+            case nodes.SelectRows():
+                emit.push("pick", [out, tensors[node.x], self.inputs.named[node.indexes]])
+            case nodes.AllReduce():
+                emit.push("all_reduce", [out, tensors[node.x]])
+            case nodes.AllGather():
+                emit.push("all_gather", [out, tensors[node.x]], [node.local.start])
+            case _:
+                raise NotImplementedError(f"the native back end has no kernel for `{type(node).__name__}`")
 
-    def push(self, program: Program, op: str, out: Tensor, arguments: Sequence[Any], picked: bool) -> None:
-        """Activations among the arguments must be tensors by now."""
-        inputs = self.inputs
+    def _linear_by_head(self, emit: Emitter, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+        heads = x.chunk(matrix.heads, 1)
+        results = out.chunk(matrix.heads, 1)
+        for packed, head, result in zip(self.store.matrices[matrix], heads, results, strict=True):
+            emit.matmul(packed, [result[:, : packed.outputs], head[:, : matrix.inputs]])
+            if head.shape[1] > matrix.inputs:
+                # Scaling by 1 copies the remaining columns.
+                emit.push("scale", [result[:, packed.outputs :], head[:, matrix.inputs :]], [1])
 
-        def push(name: str, arrays: Sequence[Tensor | Vector | None], numbers: Sequence[float] = ()) -> None:
-            given = (array for array in arrays if array is not None)
-            tensors = [self.store.vectors[array] if isinstance(array, Vector) else array for array in given]
-            program.push(name, tensors, numbers, picked)
+    def _attend(self, emit: Emitter, node: nodes.Attend, tensors: Tensors) -> None:
+        cache, heads, scoring = node.cache, node.heads, node.scoring
+        qkv = [tensors[node.q], tensors.optional(node.k), tensors.optional(node.v)]
+        block_tables = self.inputs.block_tables[cache.group]
+        alibi = self.position_tables[scoring.alibi] if scoring.alibi else None
+        arrays = [self.cache.layers[cache], tensors.held[node.out], *qkv, self.inputs.spans]
+        numbers: list[float] = [len(heads.queries), cache.heads, heads.group, heads.skipped]
+        numbers += [scoring.scale, cache.group.window, scoring.cap, cache.latent]
+        emit.push("attend", [*arrays, scoring.sinks, block_tables, alibi], numbers)
 
-        call: tuple[Any, ...] = (op, *arguments)
-        match call:
-            case "embed", table, first, by:
-                (packed,) = self.store.matrices[table]
-                arrays = [*packed.arrays, out, inputs.token_ids if by == "token" else inputs.positions]
-                push(
-                    "embed_quantized" if packed.numbers else "embed",
-                    arrays,
-                    [*packed.numbers, first, table.outputs],
-                )
-            case "linear", x, matrix, bias:
-                self._linear(program, matrix, out, x, bias and self.store.vectors[bias], picked)
-            case "linear_by_head", x, matrix:
-                heads = zip(
-                    self.store.matrices[matrix],
-                    x.chunk(matrix.heads, 1),
-                    out.chunk(matrix.heads, 1),
-                    strict=True,
-                )
-                for packed, head, result in heads:
-                    self._product(
-                        program, packed, [result[:, : packed.outputs], head[:, : matrix.inputs]], picked
-                    )
-                    if head.shape[1] > matrix.inputs:
-                        push("scale", [result[:, packed.outputs :], head[:, matrix.inputs :]], [1])
-            case (("add" | "all_reduce"), *operands):
-                push(op, [out, *operands])
-            case (("scale" | "rms_norm" | "layer_norm"), *operands, number):
-                push(op, [out, *operands], [number])
-            case "activate", x, function, times:
-                name, numbers = _activation(function)
-                push(name, [out, x, times], numbers)
-            case "rotate", x, rotary, head_dim, first:
-                rows = self._row_numbers if follows_length(rotary) else inputs.positions
-                push(op, [out, x, rows, self.tables[rotary]], [head_dim, first, rotary.adjacent])
-            case "attend", q, k, v, cache, heads, scoring, alibi, sinks:
-                tables = [inputs.spans, sinks, inputs.tables[cache.group], self.tables.get(alibi)]
-                numbers = [len(heads.queries), cache.heads, heads.group, heads.skipped]
-                numbers += [scoring.scale, cache.group.window, scoring.cap, cache.latent]
-                push(op, [self._caches[cache], out, q, k, v, *tables], numbers)
-            case "convolve", x, taps, state:
-                push(op, [self._caches[state], inputs.spans, inputs.tables[state.group], out, x, taps])
-            case "recur", qkv, gates, rates, offsets, state, heads:
-                kept = [self._caches[state], inputs.spans, inputs.tables[state.group]]
-                push(op, [*kept, out, qkv, gates, rates, offsets], [heads.group, heads.skipped])
-            case "route", logits, bias, how, factors:
-                numbers = [how.sigmoid, how.groups, how.groups_kept, how.ranked_by, how.normalize, how.factor]
-                push(op, [out, logits, bias, factors], [bias is not None, *numbers])
-            case "experts", x, routes, experts, *room:
-                programs = [self._expert(experts, place, *room) for place in range(len(experts.downs))]
-                program.push(op, [out, x, routes, room[0], room[-1]], [experts.first], picked, programs)
-            case "pick", x:
-                push(op, [out, x, inputs.picked])
-            case "all_gather", x, local:
-                push(op, [out, x], [local.start])
-            case _ if op != ROOM:
-                raise NotImplementedError(f"the native kernels have no op `{op}`")
+    def _state(self, state: LayerState) -> list[Tensor]:
+        """The arrays by which a recurrent op finds each sequence's state."""
+        return [self.cache.layers[state], self.inputs.spans, self.inputs.block_tables[state.group]]
 
-    def _linear(
-        self,
-        program: Program,
-        matrix: Matrix,
-        out: Tensor,
-        x: Tensor,
-        bias: Tensor | None = None,
-        picked: bool = False,
-    ) -> None:
-        for packed in self.store.matrices[matrix]:
-            local = slice(packed.first, packed.first + packed.outputs)
-            self._product(
-                program, packed, [out[:, local], x, None if bias is None else bias[:, local]], picked
-            )
-
-    def push_fused(
-        self,
-        program: Program,
-        matrix: Matrix,
-        out: Tensor,
-        operands: Sequence[Tensor],
-        bias: Vector | None,
-        finish: int,
-        picked: bool,
-    ) -> None:
-        (packed,) = self.store.matrices[matrix]
-        self._product(
-            program, packed, [out, *operands, self.store.vectors[bias] if bias else None], picked, finish
-        )
-
-    def _product(
-        self, program: Program, packed: Packed, given: Sequence[Tensor | None], picked: bool, finish: int = 0
-    ) -> None:
-        arrays = [*packed.arrays, *(array for array in given if array is not None)]
-        if packed.numbers:
-            may_quantize = self.store.dtype != torch.float32
-            program.push("linear_quantized", arrays, [*packed.numbers, may_quantize, finish], picked)
-        else:
-            program.push("linear", arrays, [finish], picked)
-
-    def _expert(
-        self, experts: Experts, place: int, x: Tensor, halves: Tensor, inner: Tensor, out: Tensor
-    ) -> Program:
-        program = Program(self.machine)
-        ups, down = experts.gates_and_ups[place], experts.downs[place]
-        biases = [
-            self.store.vectors[bias] if (bias := experts.biases.get(each)) else None for each in (ups, down)
-        ]
-        name, numbers = _activation(experts.activation)
-        self._linear(program, ups, halves, x, biases[0])
-        program.push(name, [inner, *halves.chunk(2, 1)], numbers)
-        self._linear(program, down, out, inner, biases[1])
-        return program
-
-
-def _activation(function: Activation) -> tuple[str, list[float]]:
-    return ("clamped", [function.slope, function.limit]) if isinstance(function, Clamped) else (function, [])
-
-
-def _pool(blocks: int, size: int) -> Tensor:
-    """A block's layers lie together, so huge pages are taken only as blocks are used."""
-    stride = block_stride(size)
-    return zero_pages(blocks * stride, torch.uint8, huge=True).view(blocks, stride)[:, :size]
+    def _mix_experts(self, emit: Emitter, node: nodes.MixExperts, tensors: Tensors) -> None:
+        """Each expert is a small program of its own, which the op runs on the rows that chose it."""
+        experts = node.experts
+        x, gate_and_up, inner, result = (tensors.held[tensor] for tensor in node.scratch)
+        gate, up = gate_and_up.chunk(2, 1)
+        programs = []
+        for up_matrix, down_matrix in zip(experts.gates_and_ups, experts.downs, strict=True):
+            programs.append(Program(self.machine))
+            expert = Emitter(programs[-1], self.store, Rows.TOKENS)
+            expert.linear(gate_and_up, x, up_matrix, experts.biases.get(up_matrix))
+            expert.activate(inner, gate, experts.activation, up)
+            expert.linear(result, inner, down_matrix, experts.biases.get(down_matrix))
+        arrays = [tensors.held[node.out], tensors[node.x], tensors[node.routes], x, result]
+        emit.push("experts", arrays, [experts.first], programs)

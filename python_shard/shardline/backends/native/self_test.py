@@ -1,4 +1,4 @@
-"""Chooses the instruction set, and checks it against the portable one before trusting it."""
+"""The self-test. The candidate kernels are the instruction sets, each checked against the portable one."""
 
 import os
 
@@ -50,7 +50,7 @@ def start_machine(threads: int, dtype: torch.dtype) -> Machine:
 
 
 def _exercise(machine: Machine, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    """Runs every tile shape of the products, and the vectorised loops, on fixed inputs."""
+    """Runs every tile shape of the matmuls, and the vectorised loops, on fixed inputs."""
     generator = torch.Generator().manual_seed(0)
 
     def values(*shape: int) -> torch.Tensor:

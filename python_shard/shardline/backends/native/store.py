@@ -1,10 +1,8 @@
 """Reads weights into the layouts that the kernels multiply from."""
 
-import mmap
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +12,7 @@ from shardline.arithmetic import ceil_div
 from shardline.backends.native.library import Machine
 from shardline.weights.handles import Matrix, Vector, Weight
 from shardline.weights.packed import GROUP, Layout
-from shardline.weights.storage import ArraySpec, bytes_of, carve, submatrices_of
+from shardline.weights.storage import ArraySpec, bytes_of, carve, submatrices_of, zero_pages
 
 # Each holds a few pieces of weights, in memory that the workspace will need only later.
 MAX_LOADERS = 4
@@ -22,12 +20,16 @@ MAX_LOADERS = 4
 
 @dataclass(frozen=True, slots=True)
 class Packed:
-    """Some outputs of a matrix, as the first arguments of a product or a look-up."""
+    """Some outputs of a matrix, as the first arguments of a matmul or a look-up."""
 
     first: int
     outputs: int
     arrays: Sequence[Tensor]
     numbers: Sequence[float] = ()
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.numbers)
 
     @staticmethod
     def quantized(first: int, outputs: int, panels: Tensor, layout: Layout) -> "Packed":
@@ -44,16 +46,9 @@ def packed_shape(outputs: int, inputs: int) -> tuple[int, int]:
     return ceil_div(outputs, GROUP), GROUP * (inputs + inputs % 2)
 
 
-def zero_pages(count: int, dtype: torch.dtype, huge: bool) -> Tensor:
-    """Zeros that take memory only as they are written."""
-    memory = mmap.mmap(-1, count * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    # A kernel built without huge pages refuses the advice.
-    with suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
-    return torch.frombuffer(memory, dtype=dtype)
-
-
 class Store:
+    changes_arrays = False
+
     def __init__(self, machine: Machine, dtype: torch.dtype) -> None:
         self._machine, self.dtype = machine, dtype
         self.layout, self.compute_dtype = machine.isa, torch.float32
@@ -78,7 +73,7 @@ class Store:
             self.hold(weight, plans.pop(weight), arrays.pop(weight))
             return weight
 
-        # Reading, rounding and packing all release the interpreter's lock. A failure cancels the rest.
+        # Reading, quantizing and packing all release the interpreter's lock. A failure cancels the rest.
         with ThreadPoolExecutor(min(self._machine.threads, MAX_LOADERS)) as loaders:
             for weight in loaders.map(read, weights):
                 advance(weight.bytes(self.dtype))

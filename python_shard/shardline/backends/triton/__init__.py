@@ -1,4 +1,5 @@
-"""The ops as Triton kernels: compiled for NVIDIA GPUs, and interpreted on a CPU.
+"""The GPU back end: Triton kernels, compiled for NVIDIA cards and interpreted on a CPU.
 
-Triton reads `TRITON_INTERPRET` as it is imported, so these modules wait until the device is known.
+Triton reads `TRITON_INTERPRET` as it is imported, so only `spec.py`, `card.py` and `host.py` may be imported
+before the device is known.
 """

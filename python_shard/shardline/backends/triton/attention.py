@@ -1,4 +1,4 @@
-"""Launches rotation, the write to the cache, and attention."""
+"""Launches RoPE, the write to the KV cache, and paged attention."""
 
 from collections.abc import Mapping
 
@@ -8,10 +8,13 @@ from torch import Tensor
 from shardline.arithmetic import ceil_div
 from shardline.backends.triton.card import MAX_KEY_SPLITS, tile_of
 from shardline.backends.triton.inputs import DeviceInputs
-from shardline.backends.triton.kernels import attention, rotary
+from shardline.backends.triton.kernels import attention
+from shardline.backends.triton.kernels import rotary as rotary_kernels
 from shardline.backends.triton.queue import Queue
 from shardline.backends.triton.rowwise import stride_of
-from shardline.graph.interface import Alibi, LayerCache, Rotary, Scoring
+from shardline.graph.attributes import Alibi, Rotary, Scoring
+from shardline.graph.cache import CacheSpec, LayerCache
+from shardline.graph.inputs import StepInput
 from shardline.graph.positions import follows_length
 from shardline.weights.sharding import HeadShare
 
@@ -25,7 +28,7 @@ class Attention:
         self,
         queue: Queue,
         step: DeviceInputs,
-        caches: Mapping[LayerCache, Tensor],
+        caches: Mapping[CacheSpec, Tensor],
         tables: Mapping[Rotary | Alibi, Tensor],
     ) -> None:
         self._queue = queue
@@ -34,27 +37,27 @@ class Attention:
         self._caches = caches
         self._tables = tables
 
-    def rotate(self, x: Tensor, turn: Rotary, head_dim: int, first: int) -> Tensor:
+    def rotate(self, x: Tensor, rotary: Rotary, head_dim: int, first: int) -> Tensor:
         out = self._queue.empty(*x.shape, dtype=x.dtype)
-        table = self._tables[turn]
+        table = self._tables[rotary]
         heads = x.shape[1] // head_dim
         (at_once, _) = self._card.row_tile(head_dim)
         self._queue.launch(
-            rotary.rotate,
+            rotary_kernels.rotate,
             (ceil_div(len(x) * heads, at_once),),
-            *(out, x, self._step.positions, table, x.stride(0), len(x), heads),
+            *(out, x, self._step[StepInput.POSITIONS], table, x.stride(0), len(x), heads),
             DIM=head_dim,
             TILE=tile_of(head_dim),
             FIRST=first,
             PAIRS=table.shape[1] // 2,
-            ADJACENT=turn.adjacent,
-            BY_ROW=follows_length(turn),
+            ADJACENT=rotary.adjacent,
+            BY_ROW=follows_length(rotary),
             HEADS=at_once,
         )
         return out
 
-    def write(self, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, turn: Rotary | None) -> Tensor:
-        """With `turn`, that is applied to `k` on its way, and to `q`, which is returned."""
+    def write(self, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, rotary: Rotary | None) -> Tensor:
+        """With `rotary`, that is applied to `k` on its way, and to `q`, which is returned."""
         step = self._step
         rows = len(q)
         heads = q.shape[1] // cache.key_dim
@@ -62,21 +65,31 @@ class Attention:
         dims = [each.shape[1] // cache.heads for each in (front, back)]
         at_once, _ = self._card.row_tile(max(dims))
         kv_tiles = ceil_div(rows * cache.heads, at_once)
-        blocks = step.tables[cache.group]
-        turned = self._queue.empty(*q.shape, dtype=q.dtype) if turn else q
+        blocks = step.block_tables[cache.group]
+        turned = self._queue.empty(*q.shape, dtype=q.dtype) if rotary else q
         # Without a rotary no angle is read, but the kernel needs something to point at.
-        table = self._tables[turn] if turn else q
+        table = self._tables[rotary] if rotary else q
         self._queue.launch(
-            rotary.write_cache,
-            (kv_tiles + (ceil_div(rows * heads, at_once) if turn else 0),),
-            *(self._cache(cache), turned, q, front, back, step.positions, step.slots, blocks, table),
+            rotary_kernels.write_cache,
+            (kv_tiles + (ceil_div(rows * heads, at_once) if rotary else 0),),
+            *(
+                self._cache(cache),
+                turned,
+                q,
+                front,
+                back,
+                step[StepInput.POSITIONS],
+                step.slots,
+                blocks,
+                table,
+            ),
             *(*map(stride_of, (q, front, back, blocks)), rows, heads, cache.heads, kv_tiles),
             FRONT=dims[0],
             BACK=dims[1],
             TILE=tile_of(max(dims)),
-            PAIRS=table.shape[1] // 2 if turn else 0,
-            ADJACENT=bool(turn and turn.adjacent),
-            BY_ROW=bool(turn and follows_length(turn)),
+            PAIRS=table.shape[1] // 2 if rotary else 0,
+            ADJACENT=bool(rotary and rotary.adjacent),
+            BY_ROW=bool(rotary and follows_length(rotary)),
             HEADS=at_once,
         )
         return turned
@@ -109,14 +122,16 @@ class Attention:
         if one_token:
             tiles = step.single_spans * ceil_div(group, tile.rows)
             splits = self._card.key_splits(tiles * cache.heads)
-            room = step.single_spans * heads * splits if splits > 1 else 1
-            parts, masses = (queue.empty(room, width, dtype=torch.float32) for width in (cache.value_dim, 1))
+            partial_rows = step.single_spans * heads * splits if splits > 1 else 1
+            parts, masses = (
+                queue.empty(partial_rows, width, dtype=torch.float32) for width in (cache.value_dim, 1)
+            )
         else:
             tiles = step.tokens * group // tile.rows + step.span_count - step.single_spans
             splits = 1
         whole_tile = max(MIN_TILE, tile_of(cache.key_dim + 1) // 2)
         front = cache.value_dim if cache.latent else min(cache.key_dim, whole_tile)
-        blocks = step.tables[cache.group]
+        blocks = step.block_tables[cache.group]
         alibi = self._tables[scoring.alibi] if scoring.alibi else None
         queue.launch(
             attention.attend,

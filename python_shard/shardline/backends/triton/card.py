@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+# The tokens in a block of the paged KV cache.
+BLOCK_SIZE = 16
 # Shared memory that one program may use, by compute capability.
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 # Up to here dense weights are read by our kernel, which is bound by memory. Beyond, torch's is the faster.

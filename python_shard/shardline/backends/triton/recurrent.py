@@ -7,13 +7,13 @@ from shardline.backends.triton.card import tile_of
 from shardline.backends.triton.inputs import DeviceInputs
 from shardline.backends.triton.kernels import recurrent
 from shardline.backends.triton.queue import Queue
-from shardline.graph.interface import RECURRENT
+from shardline.graph.cache import RECURRENT
 from shardline.weights.sharding import HeadShare
 
 
 def convolve(queue: Queue, step: DeviceInputs, x: Tensor, taps: Tensor, states: Tensor) -> Tensor:
     out = queue.empty(*x.shape, dtype=x.dtype)
-    blocks = step.tables[RECURRENT]
+    blocks = step.block_tables[RECURRENT]
     (_, earlier, width) = states.shape
     columns = min(tile_of(width), 64 * queue.card.stretch)
     queue.launch(
@@ -37,7 +37,7 @@ def recur(
     share: HeadShare,
 ) -> Tensor:
     (_, heads, key_dim, value_dim) = states.shape
-    blocks = step.tables[RECURRENT]
+    blocks = step.block_tables[RECURRENT]
     stretch = queue.card.stretch
     out = queue.empty(len(qkv), heads * value_dim, dtype=qkv.dtype)
     columns = min(tile_of(value_dim), 32 * stretch)

@@ -9,7 +9,7 @@ from shardline.arithmetic import ceil_div
 from shardline.backends.triton.card import tile_of
 from shardline.backends.triton.kernels import experts, rowwise
 from shardline.backends.triton.queue import Queue
-from shardline.graph.interface import Activation, Clamped, Routing
+from shardline.graph.attributes import Activation, Clamped, Routing
 
 
 def stride_of(x: Tensor | None) -> int:

@@ -1,111 +1,107 @@
-"""Runs steps: decode steps as recordings, by batch size, and the others call by call."""
+"""Runs steps: decode steps as CUDA graphs, and the others launch by launch."""
 
-from bisect import bisect_left
-from collections.abc import Collection, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from shardline.backends.reference.backend import ReferenceRunner
+from shardline.backends.host_sampler import HostSampler
+from shardline.backends.reference.kernels import ReferenceKernels
+from shardline.backends.reference.sampler import sample_tokens
+from shardline.backends.triton.candidates import (
+    OURS,
+    PLAIN_TORCH,
+    SAMPLING,
+    ChosenKernels,
+    KernelChoice,
+    ops_of,
+)
+from shardline.backends.triton.card import BLOCK_SIZE
+from shardline.backends.triton.cuda_graphs import DecodeGraphs
+from shardline.backends.triton.fusion import fuse
 from shardline.backends.triton.inputs import DeviceInputs
-from shardline.backends.triton.ops import TritonOps
-from shardline.backends.triton.program import Program, tensor_of
-from shardline.backends.triton.queue import Call, Queue
+from shardline.backends.triton.node_kernels import TritonKernels
+from shardline.backends.triton.queue import Queue
+from shardline.backends.triton.sampler import DeviceSampler
 from shardline.backends.triton.store import Store
 from shardline.distributed.collectives import Collective
-from shardline.graph.interface import Model, StepInputs
-from shardline.graph.trace import Trace
+from shardline.graph.cache import CacheGroup
+from shardline.graph.execution import Interpreter
+from shardline.graph.graph import Graph
+from shardline.graph.inputs import Capacity, Rows, StepInput, StepInputs
+from shardline.graph.sampling import Sampler
 from shardline.progress import PROGRESS
 
 
 class TritonRunner:
-    """Its logits are only queued when a call returns."""
+    """When a call returns, its work has only been queued."""
 
     def __init__(
         self,
         queue: Queue,
         store: Store,
         collective: Collective,
-        model: Model,
-        inputs: StepInputs,
-        reference: ReferenceRunner,
-        replaced: Collection[str],
+        choice: KernelChoice,
+        graph: Graph,
+        capacity: Capacity,
+        blocks: Mapping[CacheGroup, int],
     ) -> None:
-        self._queue = queue
-        self._model = model
-        self._replaced = replaced
-        self.reference = reference
-        self.trace = Trace(model, collective.plan.ranks)
-        self.program = Program(self.trace, replaced)
-        self.inputs = DeviceInputs(queue, inputs)
-        self.ops = TritonOps(queue, store, self.inputs, reference, collective)
-        for op in replaced:
-            setattr(self.ops, op, getattr(reference, op))
-        self._logits = queue.empty(inputs.capacity.outputs, self.trace.logits.width, dtype=torch.float32)
-        self._tensors: dict[int, Tensor] = {}
-        self.batches: list[int] = []
-        self._recordings: dict[int, tuple[Call, dict[int, Tensor]]] = {}
+        self.queue = queue
+        self.store = store
+        self.choice = choice
+        self.inputs = StepInputs(capacity, blocks, BLOCK_SIZE)
+        self.device_inputs = DeviceInputs(queue, self.inputs)
+        self.reference = ReferenceKernels(store, collective, graph, self.inputs, blocks)
+        self.triton = TritonKernels(queue, store, self.device_inputs, self.reference, collective)
+        ops = ops_of(graph)
+        self.kernels = ChosenKernels(choice, ops, self.triton, self.reference)
+        self._uses_plain_torch = choice.uses_plain_torch(ops)
+        self.graph = fuse(graph, may_fuse=lambda node: choice.of(node.op) is OURS)
+        self._interpreter = Interpreter(self.graph, self.kernels)
+        self._logits = queue.empty(capacity.logits_rows, graph.vocabulary, dtype=torch.float32)
+        liveness = self._interpreter.liveness
+        self._decode_graphs = DecodeGraphs(
+            queue, self.graph, self.kernels, liveness, self.device_inputs, store.dtype, self._deliver_logits
+        )
 
-    def record(self, batches: Sequence[int]) -> None:
-        """All ranks must do so together. The batches hold only padding, so no cache is written."""
-        capacity = self.inputs.capacity
-        self.batches = sorted({min(batch, capacity.sequences, capacity.tokens) for batch in batches})
-        if self.batches:
-            # The largest goes first, so that the others fit into its memory.
-            falling = self.batches[::-1]
-            self.inputs.send(0, 0, falling[0])
-            works = [partial(self._decode, batch) for batch in falling]
-            self._recordings = dict(zip(falling, self._queue.record(works), strict=True))
+    def capture(self, batches: Sequence[int]) -> None:
+        self._decode_graphs.capture(batches)
 
-    def step(self, tokens: int, outputs: int) -> Tensor:
+    def step(self, tokens: int, logits_rows: int) -> Tensor:
         PROGRESS.count += 1
-        for table, rows in self.reference.tables.rows_of_step(tokens):
-            self._queue.send(rows.view(torch.int32).numpy(), table.view(torch.int32))
-        place = bisect_left(self.batches, tokens)
-        if place < len(self.batches) and 0 < outputs <= tokens == len(self.inputs.spans_of(tokens)):
-            self.inputs.send(tokens, outputs, self.batches[place])
-            replay, tensors = self._recordings[self.batches[place]]
-            replay()
-            self._tensors = dict(tensors)
-        else:
-            self.inputs.send(tokens, outputs)
-            if self._replaced:
-                self.reference.read_inputs(tokens, outputs)
-                self.reference.indexes["token"] = self.inputs.token_ids.long()
-            self._run_body()
-            if outputs:
-                self._run_head()
-        return self._logits[:outputs]
+        for table, rows in self.reference.position_tables.rows_of_step(tokens):
+            self.queue.send(rows.view(torch.int32).numpy(), table.view(torch.int32))
+        if batch := self._decode_graphs.batch_for(tokens, logits_rows):
+            self.device_inputs.send(tokens, logits_rows, padded_to=batch)
+            self._interpreter.tensors = self._decode_graphs.replay(batch, tokens, logits_rows)
+            return self._logits[:logits_rows]
+        self.device_inputs.send(tokens, logits_rows)
+        if self._uses_plain_torch:
+            self.reference.begin_step(tokens, logits_rows)
+            # Only the device has the tokens that the last step sampled.
+            self.reference.named[StepInput.TOKEN_IDS] = self.triton.read_input(StepInput.TOKEN_IDS)
+        self._interpreter.run_hidden()
+        if logits_rows:
+            self._deliver_logits(self._interpreter.run_logits())
+        return self._logits[:logits_rows]
 
-    def more_logits(self, outputs: int) -> Tensor:
-        self.inputs.send_picked(outputs)
-        if self._replaced:
-            self.reference.pick_rows(outputs)
-        self._run_head()
-        return self._logits[:outputs]
+    def more_logits(self, logits_rows: int) -> Tensor:
+        self.device_inputs.send_logits_inputs(logits_rows)
+        if self._uses_plain_torch:
+            self.reference.copy_inputs(Rows.LOGITS, logits_rows)
+        self._deliver_logits(self._interpreter.run_logits())
+        return self._logits[:logits_rows]
 
     def copy_state(self, source: int, target: int) -> None:
         self.reference.copy_state(source, target)
 
-    def _decode(self, batch: int) -> dict[int, Tensor]:
-        self.inputs.shape_as(batch)
-        self._run_body()
-        self._run_head()
-        return self._tensors
+    def make_sampler(self) -> Sampler:
+        if self.choice.of(SAMPLING) is PLAIN_TORCH:
+            return HostSampler(sample_tokens)
+        return DeviceSampler(
+            self.queue, self.graph.vocabulary, self.device_inputs.last_sampled, self.graph.ranks
+        )
 
-    def _run_body(self) -> None:
-        self._tensors = {}
-        if self.trace.replayable:
-            self.program.run(self.program.body, self.ops, self._tensors)
-        else:
-            self._hidden = self._model.hidden(self.ops)
-
-    def _run_head(self) -> None:
-        if self.trace.replayable:
-            tensors = dict(self._tensors)
-            self.program.run(self.program.head, self.ops, tensors)
-            logits = tensor_of(self.program.logits, tensors)
-        else:
-            logits = self._model.logits(self.ops, self._hidden)
-        self.ops.rowwise.combine(logits, out=self._logits[: len(logits)])
+    def _deliver_logits(self, logits: Tensor) -> None:
+        """Converts them to float32, in the buffer that the sampler is given."""
+        self.triton.rowwise.combine(logits, out=self._logits[: len(logits)])

@@ -1,52 +1,40 @@
-"""This rank's weights on the device."""
+"""This rank's weights on the device. They are the reference's own tensors, so its kernels can stand in."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from shardline.backends.reference.backend import ReferenceBackend
+from shardline.backends.reference.store import TorchStore
 from shardline.backends.triton.card import Card
 from shardline.backends.triton.matrices import ExpertParts, Part, group_experts, parts_of
-from shardline.graph.interface import Experts
-from shardline.weights.handles import Matrix, Weight
+from shardline.graph.attributes import Experts
+from shardline.weights.handles import Matrix
 from shardline.weights.storage import ArraySpec
 
 
-class Store:
-    def __init__(self, reference: ReferenceBackend, card: Card) -> None:
+class Store(TorchStore):
+    # 4-bit codes are put into the order in which the kernels decode them.
+    changes_arrays = True
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, card: Card) -> None:
+        super().__init__(device, dtype)
+        # This holds under the interpreter too, so that it rounds where a card does.
+        self.compute_dtype = dtype
         self._card = card
-        self._reference = reference
-        self.dtype = reference.dtype
-        self.vectors = reference.vectors
-        self.layout = reference.layout
-        self.compute_dtype = reference.dtype
         self.parts: dict[Matrix, list[Part]] = {}
         self._experts: dict[Experts, tuple[list[ExpertParts], list[ExpertParts]]] = {}
 
-    def load(self, weights: Sequence[Weight], advance: Callable[[int], None]) -> None:
-        """The host holds a piece of a dense matrix at a time, or one packed matrix."""
-        for weight in weights:
-            self._reference.load([weight], advance)
-            if isinstance(weight, Matrix):
-                self.parts[weight] = parts_of(self._reference.matrices[weight], weight.inputs, self._card)
-
-    def array_specs(self, matrix: Matrix) -> list[ArraySpec]:
-        return self._reference.array_specs(matrix)
-
-    def fill(self, spec: ArraySpec, array: Tensor) -> None:
-        self._reference.fill(spec, array)
-
     def hold(self, matrix: Matrix, specs: Sequence[ArraySpec], arrays: Sequence[Tensor]) -> None:
-        self._reference.hold(matrix, specs, arrays)
-        self.parts[matrix] = parts_of(self._reference.matrices[matrix], matrix.inputs, self._card)
+        super().hold(matrix, specs, arrays)
+        self.parts[matrix] = parts_of(self.matrices[matrix], matrix.inputs, self._card)
 
     def drop(self, matrix: Matrix) -> None:
-        self._reference.drop(matrix)
+        super().drop(matrix)
         del self.parts[matrix]
 
     def experts(self, experts: Experts) -> tuple[list[ExpertParts], list[ExpertParts]]:
-        """Their gates and ups, and their downs. The first call copies to the device, and waits."""
+        """Gives their gates and ups, and their downs. The first call copies to the device, and waits."""
         if experts not in self._experts:
             ups, downs = (
                 group_experts([self.parts[matrix] for matrix in matrices], self._biases(experts, matrices))

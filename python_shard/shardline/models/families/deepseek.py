@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from shardline.graph.interface import Routing
+from shardline.graph.attributes import Routing
 from shardline.layers import Layer
 from shardline.layers.mla import LatentShape, MultiHeadLatentAttention
 from shardline.layers.moe import MixtureOfExperts, MoeShape
@@ -46,7 +46,7 @@ def v3_routing(config: Config) -> Routing:
 
 
 def read_mlps(stack: Stack, routing: Routing, bias: str | None) -> Callable[[int, str], Layer]:
-    """Gives the MLP or the experts for a block's number and prefix."""
+    """Gives the MLP or the experts for a layer's number and prefix."""
     config = stack.config
     inner = config.count("moe_intermediate_size")
     shared = config.optional_count("n_shared_experts")
@@ -63,9 +63,11 @@ def read_mlps(stack: Stack, routing: Routing, bias: str | None) -> Callable[[int
         return MixtureOfExperts(stack.checkpoint, at, experts, routing, bias=bias, shared=always)
 
     # The layers after the last guess further tokens, and change no answer.
-    guessers = range(stack.layers, stack.layers + config.count("num_nextn_predict_layers", 0, minimum=0))
+    mtp_layers = range(stack.layers, stack.layers + config.count("num_nextn_predict_layers", 0, minimum=0))
     tensor_index = stack.checkpoint.tensor_index
-    tensor_index.excuse(name for name in tensor_index.tensors if guessers and layer_number(name) in guessers)
+    tensor_index.excuse(
+        name for name in tensor_index.tensors if mtp_layers and layer_number(name) in mtp_layers
+    )
     return mlp
 
 
@@ -104,10 +106,10 @@ def _build(config: Config, checkpoint: Checkpoint, routing: Routing, bias: str |
         scale *= yarn_magnitude(section.number("factor"), strength) ** 2
     mlp = read_mlps(stack, routing, bias)
 
-    def block(index: int, at: str) -> list[Residual]:
+    def decoder_layer(index: int, at: str) -> list[Residual]:
         attention = MultiHeadLatentAttention(
             checkpoint, f"{at}.self_attn", shape, stack.attention_stored_as, rotary, scale
         )
-        return stack.block(at, attention, mlp(index, f"{at}.mlp"))
+        return stack.pre_norm_layer(at, attention, mlp(index, f"{at}.mlp"))
 
-    return stack.decoder(block)
+    return stack.decoder(decoder_layer)

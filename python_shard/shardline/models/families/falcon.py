@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from shardline.graph.interface import Alibi, Ops, Rows, Scoring
+from shardline.graph.attributes import Alibi, Scoring
+from shardline.graph.nodes import Value
+from shardline.graph.ops import Ops
 from shardline.layers import Layer
 from shardline.layers.attention import Attention, AttentionShape, Interleaved
 from shardline.layers.embedding import embedding_and_head
@@ -33,7 +35,7 @@ class SideBySide:
     mlp_norm: Layer | None
     mlp: Layer
 
-    def __call__(self, ops: Ops, x: Rows) -> Rows:
+    def __call__(self, ops: Ops, x: Value) -> Value:
         normed = self.attention_norm(ops, x)
         fed = self.mlp(ops, self.mlp_norm(ops, x) if self.mlp_norm else normed)
         return ops.add(x, ops.all_reduce(ops.add(fed, self.attention(ops, normed))))
@@ -74,7 +76,7 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
     def norm(module: str) -> LayerNorm:
         return LayerNorm(checkpoint, module, hidden, epsilon)
 
-    def block(at: str) -> list[Layer]:
+    def decoder_layer(at: str) -> list[Layer]:
         qkv = Interleaved(f"{at}.self_attention.query_key_value")
         output = f"{at}.self_attention.dense"
         attention = Attention(checkpoint, qkv, output, shape, stored_as, scoring=scoring, rotary=rotary)
@@ -94,7 +96,7 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
             return [SideBySide(first, attention, None, mlp)]
         return [Residual(first, attention), Residual(norm(f"{at}.post_attention_layernorm"), mlp)]
 
-    layers = [layer for index in range(count) for layer in block(f"{root}h.{index}")]
+    layers = [layer for index in range(count) for layer in decoder_layer(f"{root}h.{index}")]
     tokens, head = embedding_and_head(
         checkpoint, f"{root}word_embeddings", "lm_head", vocabulary, hidden, tied
     )

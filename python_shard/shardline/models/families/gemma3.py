@@ -1,6 +1,6 @@
 """Gemma 3's text model: norms on both sides of each layer, and windowed layers between the full ones."""
 
-from shardline.graph.interface import Scoring
+from shardline.graph.attributes import Scoring
 from shardline.models.config import ACTIVATIONS, Config
 from shardline.models.decoder import Decoder, Residual
 from shardline.models.rotary import read_rotary, refuse_two_limits
@@ -40,7 +40,7 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
     refuse_two_limits(config, (far_rotary, near_rotary))
     scoring = Scoring(config.number("query_pre_attn_scalar", 256) ** -0.5)
 
-    def block(index: int, at: str) -> list[Residual]:
+    def decoder_layer(index: int, at: str) -> list[Residual]:
         rotary = near_rotary if windows[index] else far_rotary
         attention = stack.attention(
             at, normed_heads=True, rotary=rotary, window=windows[index], scoring=scoring
@@ -50,7 +50,7 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
         return [Residual(norms[0], attention, norms[1]), Residual(norms[2], stack.mlp(f"{at}.mlp"), norms[3])]
 
     return stack.decoder(
-        block,
+        decoder_layer,
         embedded=lambda ops, x: ops.scale(x, stack.hidden**0.5),
         logit_cap=config.optional_number("final_logit_softcapping"),
     )

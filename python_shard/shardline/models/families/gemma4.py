@@ -3,14 +3,17 @@ layer, and experts beside the MLP."""
 
 from dataclasses import dataclass, replace
 
-from shardline.graph.interface import LayerCache, Ops, Rotary, Routing, Rows, Scoring
+from shardline.graph.attributes import Rotary, Routing, Scoring
+from shardline.graph.cache import LayerCache
+from shardline.graph.nodes import Value
+from shardline.graph.ops import Ops
 from shardline.layers import Layer
 from shardline.layers.attention import Attention, AttentionShape
 from shardline.layers.embedding import VocabParallelEmbedding
 from shardline.layers.linear import ColumnParallelLinear, StoredAs
 from shardline.layers.moe import MoeShape, Router, read_experts
 from shardline.models.config import ACTIVATIONS, MAX_EXPERTS, Config
-from shardline.models.decoder import Decoder, Fed, Residual, unchanged
+from shardline.models.decoder import Decoder, Residual, WithSideInput, unchanged
 from shardline.models.rotary import read_rotary, refuse_two_limits
 from shardline.models.stack import Stack
 from shardline.weights.checkpoint import Checkpoint, Part
@@ -44,7 +47,7 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
     config.finish()
     own_inputs = LayerInputs(stack, rows, width) if width else None
 
-    def block(index: int, at: str) -> list[Layer | Fed]:
+    def decoder_layer(index: int, at: str) -> list[Layer | WithSideInput]:
         names = ("input", "post_attention", "pre_feedforward", "post_feedforward")
         norms = [stack.norm(f"{at}.{name}_layernorm") for name in names]
         first = Residual(norms[0], attentions.read(index, f"{at}.self_attn"), norms[1])
@@ -58,11 +61,11 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
         return [
             first,
             feed_forward,
-            Fed(lambda ops, x, side: ops.scale(own.layer(ops, x, side), 1.0, scalar)),
+            WithSideInput(lambda ops, x, side: ops.scale(own.layer(ops, x, side), 1.0, scalar)),
         ]
 
     return stack.decoder(
-        block,
+        decoder_layer,
         embedded=lambda ops, x: ops.scale(x, stack.hidden**0.5),
         logit_cap=cap,
         side=own_inputs or unchanged,
@@ -174,22 +177,22 @@ class LayerInputs:
         self._projection = self._linear(f"{root}per_layer_model_projection", whole, stack.hidden)
         self._norm = stack.norm(f"{root}per_layer_projection_norm", width)
 
-    def __call__(self, ops: Ops, embedded: Rows) -> Rows:
+    def __call__(self, ops: Ops, embedded: Value) -> Value:
         projected = self._norm(ops, ops.scale(self._projection(ops, embedded), self._stack.hidden**-0.5))
-        looked_up = ops.scale(ops.all_reduce(self._table.look_up(ops, "token")), self._width**0.5)
+        looked_up = ops.scale(ops.all_reduce(self._table.look_up(ops)), self._width**0.5)
         return ops.scale(ops.add(projected, looked_up), 0.5**0.5)
 
-    def read(self, index: int, at: str) -> Fed:
+    def read(self, index: int, at: str) -> WithSideInput:
         stack, widths = self._stack, [self._width] * self._stack.layers
         gate = self._linear(f"{at}.per_layer_input_gate", self._width, stack.hidden)
         projection = self._linear(f"{at}.per_layer_projection", stack.hidden, self._width)
         norm = stack.norm(f"{at}.post_per_layer_input_norm")
 
-        def layer(ops: Ops, x: Rows, side: Rows) -> Rows:
+        def layer(ops: Ops, x: Value, side: Value) -> Value:
             gated = ops.activate(gate(ops, x), stack.activation, ops.columns(side, widths)[index])
             return ops.add(x, norm(ops, projection(ops, gated)))
 
-        return Fed(layer)
+        return WithSideInput(layer)
 
     def _linear(self, module: str, outputs: int, inputs: int) -> ColumnParallelLinear:
         return ColumnParallelLinear.whole(self._stack.checkpoint, module, outputs, inputs, StoredAs())
@@ -219,7 +222,7 @@ def _with_experts(stack: Stack, at: str, dense: Residual, shape: MoeShape, routi
     names = ("post_feedforward_layernorm_1", "pre_feedforward_layernorm_2", "post_feedforward_layernorm_2")
     after_mlp, before_experts, after_experts = (stack.norm(f"{at}.{name}") for name in names)
 
-    def layer(ops: Ops, x: Rows) -> Rows:
+    def layer(ops: Ops, x: Value) -> Value:
         always = after_mlp(ops, ops.all_reduce(dense.layer(ops, dense.before(ops, x))))
         routes = router(ops, ops.rms_norm(x, scale, stack.epsilon))
         routed = after_experts(ops, ops.all_reduce(ops.experts(before_experts(ops, x), routes, experts)))

@@ -30,11 +30,11 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
     normed = config.flag("use_qk_norm", False)
     mlp = read_mlps(stack, v3_routing(config), V3_BIAS)
 
-    def block(index: int, at: str) -> list[Residual]:
+    def decoder_layer(index: int, at: str) -> list[Residual]:
         attention = stack.attention(at, normed_heads=normed, rotary=rotary, output_stored_as=StoredAs())
-        return stack.block(at, attention, mlp(index, f"{at}.mlp"))
+        return stack.pre_norm_layer(at, attention, mlp(index, f"{at}.mlp"))
 
-    return stack.decoder(block)
+    return stack.decoder(decoder_layer)
 
 
 def build_vision(config: Config, checkpoint: Checkpoint) -> Decoder:

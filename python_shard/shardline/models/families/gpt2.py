@@ -1,6 +1,6 @@
 """GPT-2: learnt positions, and transposed linear modules with biases."""
 
-from shardline.graph.interface import Scoring
+from shardline.graph.attributes import Scoring
 from shardline.layers.attention import Attention, AttentionShape
 from shardline.layers.embedding import VocabParallelEmbedding, embedding_and_head
 from shardline.layers.linear import StoredAs
@@ -38,7 +38,7 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
     root = checkpoint.prefix("transformer.")
     shape = AttentionShape(hidden, heads, heads, hidden // heads)
 
-    def block(index: int, at: str) -> list[Residual]:
+    def decoder_layer(index: int, at: str) -> list[Residual]:
         scoring = Scoring((shape.head_dim**-0.5 if scaled else 1.0) / (index + 1 if scaled_by_depth else 1))
         attention = Attention(
             checkpoint, f"{at}.attn.c_attn", f"{at}.attn.c_proj", shape, STORAGE, scoring=scoring
@@ -47,7 +47,7 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
         norms = [LayerNorm(checkpoint, f"{at}.ln_{number}", hidden, epsilon) for number in (1, 2)]
         return [Residual(norms[0], attention), Residual(norms[1], mlp)]
 
-    halves = [half for index in range(layers) for half in block(index, f"{root}h.{index}")]
+    halves = [half for index in range(layers) for half in decoder_layer(index, f"{root}h.{index}")]
     tokens, head = embedding_and_head(checkpoint, f"{root}wte", "lm_head", vocabulary, hidden, tied)
     positions = VocabParallelEmbedding(checkpoint, f"{root}wpe", context, hidden, Role.POSITIONS)
     return Decoder(

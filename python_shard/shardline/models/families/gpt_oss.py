@@ -1,6 +1,6 @@
 """gpt-oss: attention sinks, a window in every second layer, and experts with a clamped gate."""
 
-from shardline.graph.interface import Clamped, Routing, Scoring
+from shardline.graph.attributes import Clamped, Routing, Scoring
 from shardline.layers.moe import MixtureOfExperts, MoeShape
 from shardline.models.config import MAX_EXPERTS, Config
 from shardline.models.decoder import Decoder, Residual
@@ -32,12 +32,12 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
     shape = MoeShape(stack.hidden, count, stack.inner, gate, as_gpt_oss=True)
     routing = Routing(config.count("num_experts_per_tok", 4, count), normalize=True)
 
-    def block(index: int, at: str) -> list[Residual]:
+    def decoder_layer(index: int, at: str) -> list[Residual]:
         heads = Part(
             f"{at}.self_attn", stack.heads, checkpoint.plan.heads(stack.heads, stack.kv_heads).queries
         )
         scoring = Scoring(stack.head_dim**-0.5, sinks=checkpoint.vector([heads], "sinks"))
         attention = stack.attention(at, rotary=rotary, window=windows[index], scoring=scoring)
-        return stack.block(at, attention, MixtureOfExperts(checkpoint, f"{at}.mlp", shape, routing))
+        return stack.pre_norm_layer(at, attention, MixtureOfExperts(checkpoint, f"{at}.mlp", shape, routing))
 
-    return stack.decoder(block)
+    return stack.decoder(decoder_layer)

@@ -11,5 +11,5 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
     stack = Stack(config, checkpoint)
     rotary = read_rotary(config, stack.head_dim)
     return stack.decoder(
-        lambda _, at: stack.block(at, stack.attention(at, rotary=rotary), stack.mlp(f"{at}.mlp"))
+        lambda _, at: stack.pre_norm_layer(at, stack.attention(at, rotary=rotary), stack.mlp(f"{at}.mlp"))
     )

@@ -1,6 +1,6 @@
 """Mistral, which is Llama with a sliding window, and Mixtral, which adds experts."""
 
-from shardline.graph.interface import Routing
+from shardline.graph.attributes import Routing
 from shardline.layers.moe import MixtureOfExperts, MoeShape
 from shardline.models.config import MAX_EXPERTS, Config
 from shardline.models.decoder import Decoder, Residual
@@ -17,12 +17,12 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
     rotary = read_rotary(config, stack.head_dim)
     windows = stack.windows(config.optional_count("sliding_window"))
 
-    def block(index: int, at: str) -> list[Residual]:
-        return stack.block(
+    def decoder_layer(index: int, at: str) -> list[Residual]:
+        return stack.pre_norm_layer(
             at, stack.attention(at, rotary=rotary, window=windows[index]), stack.mlp(f"{at}.mlp")
         )
 
-    return stack.decoder(block)
+    return stack.decoder(decoder_layer)
 
 
 def build_mixtral(config: Config, checkpoint: Checkpoint) -> Decoder:
@@ -38,13 +38,13 @@ def build_mixtral(config: Config, checkpoint: Checkpoint) -> Decoder:
     # Some writers keep the names that transformers uses in memory.
     renamed = any(".mlp." in name for name in checkpoint.tensor_index.tensors)
 
-    def block(_: int, at: str) -> list[Residual]:
+    def decoder_layer(_: int, at: str) -> list[Residual]:
         if renamed:
             mixture = MixtureOfExperts(checkpoint, f"{at}.mlp", shape, routing)
         else:
             mixture = MixtureOfExperts(
                 checkpoint, f"{at}.block_sparse_moe", shape, routing, ("w1", "w3", "w2")
             )
-        return stack.block(at, stack.attention(at, rotary=rotary, window=window), mixture)
+        return stack.pre_norm_layer(at, stack.attention(at, rotary=rotary, window=window), mixture)
 
-    return stack.decoder(block)
+    return stack.decoder(decoder_layer)

@@ -1,6 +1,7 @@
 """OPT: learnt positions, norms before or after each layer, and embeddings that may be narrower."""
 
-from shardline.graph.interface import Ops, Rows
+from shardline.graph.nodes import Value
+from shardline.graph.ops import Ops
 from shardline.layers import Layer
 from shardline.layers.attention import Attention, AttentionShape
 from shardline.layers.embedding import VocabParallelEmbedding, embedding_and_head
@@ -12,7 +13,7 @@ from shardline.models.decoder import Decoder, Residual, unchanged
 from shardline.weights.checkpoint import Checkpoint, Role
 
 EPSILON = 1e-5
-# Rows of the position table that precede position 0.
+# Value of the position table that precede position 0.
 SKIPPED_POSITIONS = 2
 
 
@@ -59,7 +60,7 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
             ColumnParallelLinear.whole(checkpoint, f"{root}.project_out", width, hidden, StoredAs())
         )
 
-    def embedded(ops: Ops, x: Rows) -> Rows:
+    def embedded(ops: Ops, x: Value) -> Value:
         return widen(ops, ops.scale(x, hidden**0.5) if scaled else x)
 
     tokens, head = embedding_and_head(checkpoint, f"{root}.embed_tokens", "lm_head", vocabulary, width, tied)

@@ -20,8 +20,8 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
     rotary = read_rotary(config, stack.head_dim, section, may_be_partial=True)
     window = config.optional_count("sliding_window")
 
-    def block(_: int, at: str) -> list[Residual]:
+    def decoder_layer(_: int, at: str) -> list[Residual]:
         attention = stack.attention(at, fused=True, rotary=rotary, window=window)
-        return stack.block(at, attention, stack.mlp(f"{at}.mlp", fused=True))
+        return stack.pre_norm_layer(at, attention, stack.mlp(f"{at}.mlp", fused=True))
 
-    return stack.decoder(block)
+    return stack.decoder(decoder_layer)

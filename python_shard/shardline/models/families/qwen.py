@@ -1,6 +1,6 @@
 """Qwen2, with biased queries, keys and values; Qwen3, with normed heads; and Qwen3's mixture of experts."""
 
-from shardline.graph.interface import Routing
+from shardline.graph.attributes import Routing
 from shardline.layers import Layer
 from shardline.layers.linear import StoredAs
 from shardline.layers.moe import MixtureOfExperts, MoeShape
@@ -30,7 +30,7 @@ def _dense(stack: Stack, normed_heads: bool, output_stored_as: StoredAs | None) 
     first = stack.config.count("max_window_layers", 28, minimum=0)
     windows = stack.windows(_window(stack.config), lambda index: index >= first)
 
-    def block(index: int, at: str) -> list[Residual]:
+    def decoder_layer(index: int, at: str) -> list[Residual]:
         attention = stack.attention(
             at,
             normed_heads=normed_heads,
@@ -38,9 +38,9 @@ def _dense(stack: Stack, normed_heads: bool, output_stored_as: StoredAs | None) 
             window=windows[index],
             output_stored_as=output_stored_as,
         )
-        return stack.block(at, attention, stack.mlp(f"{at}.mlp"))
+        return stack.pre_norm_layer(at, attention, stack.mlp(f"{at}.mlp"))
 
-    return stack.decoder(block)
+    return stack.decoder(decoder_layer)
 
 
 def build_qwen3_moe(config: Config, checkpoint: Checkpoint) -> Decoder:
@@ -57,14 +57,16 @@ def build_qwen3_moe(config: Config, checkpoint: Checkpoint) -> Decoder:
     step = config.count("decoder_sparse_step", 1)
     dense = config.indexes("mlp_only_layers")
 
-    def block(index: int, at: str) -> list[Residual]:
+    def decoder_layer(index: int, at: str) -> list[Residual]:
         sparse = index not in dense and (index + 1) % step == 0
         mlp: Layer = (
             MixtureOfExperts(checkpoint, f"{at}.mlp", shape, routing) if sparse else stack.mlp(f"{at}.mlp")
         )
-        return stack.block(at, stack.attention(at, normed_heads=True, rotary=rotary, window=window), mlp)
+        return stack.pre_norm_layer(
+            at, stack.attention(at, normed_heads=True, rotary=rotary, window=window), mlp
+        )
 
-    return stack.decoder(block)
+    return stack.decoder(decoder_layer)
 
 
 def build_qwen2_vl(config: Config, checkpoint: Checkpoint) -> Decoder:

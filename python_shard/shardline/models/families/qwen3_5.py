@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
-from shardline.graph.interface import Ops, Routing, Rows
+from shardline.graph.attributes import Routing
+from shardline.graph.nodes import Value
+from shardline.graph.ops import Ops
 from shardline.layers import Layer
 from shardline.layers.delta_net import DeltaNet, DeltaShape
 from shardline.layers.moe import MixtureOfExperts, MoeShape
@@ -34,7 +36,7 @@ def build_moe(config: Config, checkpoint: Checkpoint) -> Decoder:
         one = Part(f"{at}.shared_expert_gate", 1, range(1))
         gate = checkpoint.matrix([one], stack.hidden, range(stack.hidden), role=Role.GATE)
 
-        def shared(ops: Ops, x: Rows) -> Rows:
+        def shared(ops: Ops, x: Value) -> Value:
             return ops.activate(ops.linear(x, gate, None), "sigmoid", always(ops, x))
 
         return MixtureOfExperts(checkpoint, at, shape, routing, shared=shared)
@@ -64,12 +66,12 @@ def _decoder(stack: Stack, mlp: Callable[[str], Layer]) -> Decoder:
         name for name in checkpoint.tensor_index.tensors if name.startswith("mtp.")
     )
 
-    def block(index: int, at: str) -> list[Residual]:
+    def decoder_layer(index: int, at: str) -> list[Residual]:
         mixer: Layer = (
             DeltaNet(checkpoint, f"{at}.linear_attn", shape, stack.epsilon)
             if recurrent[index]
             else stack.attention(at, normed_heads=True, gated=True, rotary=rotary)
         )
-        return stack.block(at, mixer, mlp(f"{at}.mlp"))
+        return stack.pre_norm_layer(at, mixer, mlp(f"{at}.mlp"))
 
-    return stack.decoder(block)
+    return stack.decoder(decoder_layer)

@@ -7,7 +7,9 @@ import torch
 import transformers
 from torch import Tensor
 
-from shardline.graph.interface import LayerCache, Ops, Scoring
+from shardline.graph.attributes import Scoring
+from shardline.graph.cache import LayerCache
+from shardline.graph.ops import Ops
 from shardline.layers.attention import cache_group
 from shardline.weights.checkpoint import Checkpoint
 
@@ -46,12 +48,12 @@ class PagedAttention:
         cache = self._caches[self.calls]
         self.calls += 1
         local = (
-            ops.from_torch(whole[0, some.start : some.stop].transpose(0, 1).flatten(1), picked=False)
+            ops.from_torch(whole[0, some.start : some.stop].transpose(0, 1).flatten(1))
             for whole, some in ((q, heads.queries), (k, heads.key_values), (v, heads.key_values))
         )
         part = ops.to_torch(ops.attend(next(local), next(local), next(local), cache, heads, scoring))
         others = (heads.queries.start * value_dim, (q.shape[1] - heads.queries.stop) * value_dim)
-        whole = ops.all_reduce(ops.from_torch(torch.nn.functional.pad(part, others), picked=False))
+        whole = ops.all_reduce(ops.from_torch(torch.nn.functional.pad(part, others)))
         return ops.to_torch(whole).reshape(1, -1, q.shape[1], value_dim)
 
 

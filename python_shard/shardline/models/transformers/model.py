@@ -1,6 +1,6 @@
 """A transformers model whose weights are our handles.
 
-Each product is split by output and gathered again, so the model's own code sees whole tensors and needs
+Each matmul is split by output and gathered again, so the model's own code sees whole tensors and needs
 no plan of its own. That takes more collectives than our families do.
 """
 
@@ -15,8 +15,11 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.integrations.moe import _default_apply_gate
 
-from shardline.graph.interface import Experts, Ops, Rows, Scoring
-from shardline.graph.trace import Recorder
+from shardline.graph.attributes import Experts, Scoring
+from shardline.graph.inputs import Rows, StepInput
+from shardline.graph.nodes import Value
+from shardline.graph.ops import Ops
+from shardline.graph.trace import Tracer
 from shardline.layers.embedding import VocabParallelEmbedding, embedding_and_head
 from shardline.layers.moe import USUAL_NAMES, MoeShape, read_experts
 from shardline.models.config import ACTIVATIONS
@@ -56,8 +59,8 @@ class TransformersModel:
     def __init__(self, model: Any, checkpoint: Checkpoint) -> None:
         self._model, self._checkpoint = model, checkpoint
         self._attention = PagedAttention(checkpoint)
-        self._picked = False
-        self._ops: Ops = Recorder(1)
+        self._rows_kind = Rows.TOKENS
+        self._ops: Ops = Tracer(1)
         self._held: list[Held] = []
         self._plain: list[tuple[nn.Module, str, Tensor, Vector | None]] = []
         self._unit = checkpoint.constant(1, 1.0)
@@ -71,34 +74,35 @@ class TransformersModel:
         self._rehearse()
 
     @torch.no_grad()
-    def hidden(self, ops: Ops) -> Rows:
+    def hidden(self, ops: Ops) -> Value:
         self._use(ops)
-        self._attention.calls, self._picked = 0, False
-        tokens = ops.to_torch("token")[None]
-        positions = ops.to_torch("position")[None]
+        self._attention.calls = 0
+        self._rows_kind = Rows.TOKENS
+        tokens = ops.read_input(StepInput.TOKEN_IDS)[None]
+        positions = ops.read_input(StepInput.POSITIONS)[None]
         self._output = self._model.base_model(input_ids=tokens, position_ids=positions, use_cache=False)
-        return ops.from_torch(self._output.last_hidden_state[0], picked=False)
+        return ops.from_torch(self._output.last_hidden_state[0])
 
     @torch.no_grad()
-    def logits(self, ops: Ops, hidden: Rows) -> Rows:
+    def logits(self, ops: Ops, hidden: Value) -> Value:
         """Runs the whole model with its body's result in place, since families differ in what follows."""
-        self._picked = True
+        self._rows_kind = Rows.LOGITS
         output = copy.copy(self._output)
         body = self._model.base_model
-        output["last_hidden_state"] = picked = ops.to_torch(ops.pick(hidden))[None]
+        output["last_hidden_state"] = selected = ops.to_torch(ops.select_rows(hidden))[None]
         body.forward = lambda *_, **__: output
         try:
-            tokens = torch.zeros(picked.shape[:2], dtype=torch.int64, device=picked.device)
-            return ops.from_torch(self._model(input_ids=tokens, use_cache=False).logits[0], picked=True)
+            tokens = torch.zeros(selected.shape[:2], dtype=torch.int64, device=selected.device)
+            return ops.from_torch(self._model(input_ids=tokens, use_cache=False).logits[0], Rows.LOGITS)
         finally:
             del body.forward
 
     def _rehearse(self) -> None:
         """One step on zeros, which shows what the model does with its weights before any are read."""
-        recorder = Recorder(self._checkpoint.plan.ranks)
-        hidden = self.hidden(recorder)
+        tracer = Tracer(self._checkpoint.plan.ranks)
+        hidden = self.hidden(tracer)
         calls = self._attention.calls
-        self.vocabulary: int = self.logits(recorder, hidden).width
+        self.vocabulary: int = self.logits(tracer, hidden).width
         if calls < self._model.config.num_hidden_layers or self._attention.calls != calls:
             raise NotImplementedError("its layers do not all use transformers' attention interface")
 
@@ -106,12 +110,12 @@ class TransformersModel:
         """Puts a back end's tensors in place, and proves that no parameter is left without one."""
         if ops is self._ops:
             return
-        self._ops, like = ops, ops.to_torch(self._unit)
+        self._ops, like = ops, ops.read_vector(self._unit)
         for held in self._held:
             held.dtype, held.device = like.dtype, like.device
         for module, name, original, vector in self._plain:
             place: dict[str, Any] = module._parameters if name in module._parameters else module._buffers
-            place[name] = ops.to_torch(vector).view(original.shape) if vector else original.to(like.device)
+            place[name] = ops.read_vector(vector).view(original.shape) if vector else original.to(like.device)
         for name, tensor in (*self._model.named_parameters(), *self._model.named_buffers()):
             if tensor.is_meta:
                 raise NotImplementedError(f"`{name}` does not come from the checkpoint")
@@ -187,12 +191,12 @@ class TransformersModel:
         self._held.append(Held(f"{name}.weight", module._parameters.pop("weight"), call, local))
         module.weight = self._held[-1]
 
-    def _rows(self, x: Tensor) -> Rows:
-        return self._ops.from_torch(x.reshape(-1, x.shape[-1]), self._picked)
+    def _rows(self, x: Tensor) -> Value:
+        return self._ops.from_torch(x.reshape(-1, x.shape[-1]), self._rows_kind)
 
     def _embed(self, table: VocabParallelEmbedding, tokens: Tensor) -> Tensor:
         ops = self._ops
-        return ops.to_torch(ops.all_reduce(table.look_up(ops, "token"))).reshape(*tokens.shape, -1)
+        return ops.to_torch(ops.all_reduce(table.look_up(ops))).reshape(*tokens.shape, -1)
 
     def _multiply(self, matrix: Matrix, local: range, outputs: int, x: Tensor) -> Tensor:
         whole = self._ops.all_gather(self._ops.linear(self._rows(x), matrix, None), local, outputs)

@@ -19,7 +19,7 @@ from shardline.backends.triton.kernels.common import (
     small_fp8,
     tanh,
 )
-from shardline.backends.triton.kernels.rotary import BLOCK_TOKENS
+from shardline.backends.triton.kernels.rotary import BLOCK_SIZE
 
 # A row of `spans`. One that only pads a batch starts at -1, and so sees no key.
 SLOT, START, COUNT, FIRST_ROW, FIELDS = map(tl.constexpr, range(5))
@@ -74,8 +74,8 @@ def attend_to_keys(
     for first in range(first_key, end_key, KEYS):
         key = first + tl.arange(0, KEYS)
         live = key < end_key if MASKED else tl.full([KEYS], 1, tl.int1)
-        block = tl.load(blocks + key // BLOCK_TOKENS, mask=live, other=0)
-        places = cache + (block * BLOCK_TOKENS + key % BLOCK_TOKENS).to(tl.int64) * place_stride
+        block = tl.load(blocks + key // BLOCK_SIZE, mask=live, other=0)
+        places = cache + (block * BLOCK_SIZE + key % BLOCK_SIZE).to(tl.int64) * place_stride
         front = load_cached(places, live, 0, FRONT_DIM, front_q.shape[1], front_q.dtype)
         scores = dot(front_q, tl.trans(front), tl.zeros([front_q.shape[0], KEYS], tl.float32))
         if FRONT_DIM < KEY_DIM:

@@ -6,6 +6,7 @@ The table of angles has a row for each position or, under `BY_ROW`, for each row
 import triton
 import triton.language as tl
 
+from shardline.backends.triton import card
 from shardline.backends.triton.kernels.common import (
     Number,
     Pointer,
@@ -14,9 +15,8 @@ from shardline.backends.triton.kernels.common import (
     follow_last_kernel,
     narrow,
 )
-from shardline.graph import interface
 
-BLOCK_TOKENS = tl.constexpr(interface.BLOCK_TOKENS)
+BLOCK_SIZE = tl.constexpr(card.BLOCK_SIZE)
 
 
 @triton.jit
@@ -127,8 +127,8 @@ def write_cache(
         position = tl.load(positions + row, live, 0)
         slot = tl.load(slots + row, live, -1)
         live = slot >= 0
-        block = tl.load(block_tables + slot * table_stride + position // BLOCK_TOKENS, live, 0).to(tl.int64)
-        to = cache + ((block * BLOCK_TOKENS + position % BLOCK_TOKENS) * kv_heads + head) * (FRONT + BACK)
+        block = tl.load(block_tables + slot * table_stride + position // BLOCK_SIZE, live, 0).to(tl.int64)
+        to = cache + ((block * BLOCK_SIZE + position % BLOCK_SIZE) * kv_heads + head) * (FRONT + BACK)
         angles = table + (row if BY_ROW else position) * (2 * PAIRS)
         source = front + row * front_stride + head * FRONT
         copy_turned(to, source, live, angles, FRONT, TILE, 0, PAIRS, ADJACENT)

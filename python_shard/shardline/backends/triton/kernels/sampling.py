@@ -1,4 +1,4 @@
-"""Penalties, masks and the draw of `shardline.ops.draw`, with no sort.
+"""Penalties, masks and the sampling of `backends/reference/sampler.py`, with no sort.
 
 `counts` has a row for each slot with penalties: for each token, twice the count that frequency and presence
 go by, plus one if it was seen at all.
@@ -7,7 +7,7 @@ go by, plus one if it was seen at all.
 import triton
 import triton.language as tl
 
-from shardline.backends.reference import sampler as reference
+from shardline.backends import host_sampler
 from shardline.backends.triton.kernels.common import (
     MINUS_INFINITY,
     Number,
@@ -17,10 +17,10 @@ from shardline.backends.triton.kernels.common import (
     follow_last_kernel,
 )
 
-# A row of `settings`. The first six are float32, and `COUNT` is what the drawn token adds to its count.
+# A row of `settings`. The first six are float32, and `COUNT` is what the sampled token adds to its count.
 TEMPERATURE, TOP_P, TYPICAL_P, REPETITION, FREQUENCY, PRESENCE = map(tl.constexpr, range(6))
 TOP_K, FIRST_KEY, SECOND_KEY, SLOT, PENALISED, COUNT, MASK, FIELDS = map(tl.constexpr, range(6, 14))
-NO_TOKEN = tl.constexpr(reference.NO_TOKEN)
+NO_TOKEN = tl.constexpr(host_sampler.NO_TOKEN)
 LARGEST = tl.constexpr(3.4028234663852886e38)
 INFINITE_BITS = tl.constexpr(0x7F800000)
 
@@ -32,14 +32,14 @@ def real(settings: Pointer, FIELD: tl.constexpr) -> Number:
 
 @triton.jit(do_not_specialize=["rows"])
 def recall_tokens(
-    tokens: Pointer, last_drawn: Pointer, rows: Number, ROWS: tl.constexpr, OVERLAP: tl.constexpr
+    tokens: Pointer, last_sampled: Pointer, rows: Number, ROWS: tl.constexpr, OVERLAP: tl.constexpr
 ) -> None:
-    """Replaces each `-1 - slot` by the token that the slot drew last, which the host may not have seen."""
+    """Replaces each `-1 - slot` by the token that the slot sampled last, which the host may not have seen."""
     if OVERLAP:
         follow_last_kernel()
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     token = tl.load(tokens + row, row < rows, 0)
-    tl.store(tokens + row, tl.load(last_drawn - 1 - token, token < 0, 0), mask=token < 0)
+    tl.store(tokens + row, tl.load(last_sampled - 1 - token, token < 0, 0), mask=token < 0)
 
 
 @triton.jit
@@ -159,12 +159,12 @@ def first_highest(row: Pointer, vocabulary: Number, keys: Several, TILE: tl.cons
 
 
 @triton.jit
-def draw(
+def sample(
     tokens: Pointer,
     logits: Pointer,
     settings: Pointer,
     counts: Pointer,
-    last_drawn: Pointer,
+    last_sampled: Pointer,
     vocabulary: Number,
     TILE: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -196,7 +196,7 @@ def draw(
         chosen, highest = first_highest(row, vocabulary, (first_key, second_key), TILE)
     tl.store(tokens + tl.program_id(0), tl.where(finite, chosen, NO_TOKEN))
     slot = tl.load(settings + SLOT)
-    tl.store(last_drawn + slot, chosen)
+    tl.store(last_sampled + slot, chosen)
     if tl.load(settings + PENALISED) != 0:
         count = counts + slot.to(tl.int64) * vocabulary + chosen
         tl.store(count, (tl.load(count) | 1) + tl.load(settings + COUNT))

@@ -1,0 +1,17 @@
+"""The table of back ends, and which one serves where `--kernels` is left to us."""
+
+from shardline.backends.native.spec import NativeSpec
+from shardline.backends.reference.spec import ReferenceSpec
+from shardline.backends.triton.spec import TritonSpec
+from shardline.graph.backend import BackendSpec, Target
+
+BACKENDS: dict[str, BackendSpec] = {spec.name: spec for spec in (NativeSpec(), ReferenceSpec(), TritonSpec())}
+
+
+def choose_backend(name: str, target: Target) -> BackendSpec:
+    """An empty name takes the fastest that runs on the target."""
+    if name:
+        return BACKENDS[name]
+    if target.kind == "cpu":
+        return BACKENDS[NativeSpec.name]
+    return BACKENDS[TritonSpec.name if target.has_bfloat16 else ReferenceSpec.name]

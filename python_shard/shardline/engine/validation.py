@@ -1,0 +1,110 @@
+"""Checks each entry of a step against `proto/shard.proto`, since any program may drive the shards."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import chain
+
+from shardline.arithmetic import ceil_div
+from shardline.engine.lookahead import reserved_positions
+from shardline.engine.slot import Slot
+from shardline.graph.attributes import RotaryLimit
+from shardline.graph.cache import RECURRENT, CacheGroup, CacheKind
+from shardline.graph.inputs import Capacity
+from shardline.graph.sampling import allowed_tokens
+from shardline.proto import shard_pb2 as protocol
+
+NOTHING_ALLOWED = "`allowed` rules out every token"
+
+
+class BadEntry(Exception):
+    """Fails one sequence, and leaves the rest of the step to run."""
+
+
+@dataclass(frozen=True)
+class Validator:
+    capacity: Capacity
+    vocabulary: int
+    block_size: int
+    # How many blocks each group's pool has.
+    blocks: Mapping[CacheGroup, int]
+    rotary_limit: RotaryLimit | None
+
+    def check_admission(self, entry: protocol.Entry, may_admit: bool) -> None:
+        tokens = entry.admission.tokens
+        if not may_admit:
+            raise BadEntry("only Prefill admits sequences")
+        if entry.slot >= self.capacity.sequences:
+            raise BadEntry(f"slot {entry.slot} is not below {self.capacity.sequences}")
+        if not 0 < len(tokens) <= self.capacity.positions:
+            raise BadEntry(f"a sequence has from 1 to {self.capacity.positions} tokens, not {len(tokens)}")
+        self._check_token(max(chain(tokens, entry.admission.sampling.logit_bias)))
+
+    def check_new_blocks(self, entry: protocol.Entry, slot: Slot) -> None:
+        if len(entry.new_blocks) != len(self.blocks):
+            raise BadEntry(f"`new_blocks` must have {len(self.blocks)} lists, one for each cache group")
+        max_blocks = ceil_div(self.capacity.positions, self.block_size)
+        for new, held, pool in zip(entry.new_blocks, slot.block_counts, self.blocks.values(), strict=True):
+            if held + len(new.ids) > max_blocks or max(new.ids, default=0) >= pool:
+                raise BadEntry(
+                    f"`new_blocks` overfills the table, or names a block past the {pool} there are"
+                )
+
+    def check_mask(self, entry: protocol.Entry) -> None:
+        if entry.mask_follows and (entry.allowed or reserved_positions(entry) or not entry.sample):
+            raise BadEntry(
+                "`mask_follows` needs `sample`, and cannot go with `allowed`, `guesses` or `further`"
+            )
+        if self.allows_nothing(entry.allowed):
+            raise BadEntry(NOTHING_ALLOWED)
+
+    def allows_nothing(self, mask: bytes) -> bool:
+        return bool(mask) and not allowed_tokens(mask, self.vocabulary).any()
+
+    def check_resumption(self, entry: protocol.Entry, slot: Slot) -> None:
+        """Checks an entry that samples from the logits which its slot has kept."""
+        has_state_copy = entry.HasField("restore_state") or entry.HasField("save_state")
+        does_more = reserved_positions(entry) or entry.mask_follows or has_state_copy
+        if entry.start != slot.length or not entry.sample or does_more:
+            raise BadEntry(f"an entry with no positions can only `sample`, from `start` {slot.length}")
+
+    def check_lookahead(self, entry: protocol.Entry, spare_logits_rows: int) -> None:
+        if entry.guesses:
+            if RECURRENT in self.blocks:
+                raise BadEntry("a model with recurrent layers takes no `guesses`")
+            if entry.allowed or not entry.sample:
+                raise BadEntry("`guesses` need `sample`, and cannot go with `allowed`")
+            if len(entry.guesses) > spare_logits_rows:
+                raise BadEntry(f"the step samples and guesses more than {self.capacity.logits_rows} tokens")
+            self._check_token(max(entry.guesses))
+        if entry.further and (
+            entry.allowed or entry.guesses or entry.HasField("save_state") or not entry.sample
+        ):
+            raise BadEntry(
+                "`further` needs `sample`, and cannot go with `allowed`, `guesses` or `save_state`"
+            )
+
+    def check_snapshots(self, entry: protocol.Entry) -> None:
+        for name in ("restore_state", "save_state"):
+            if entry.HasField(name) and getattr(entry, name) >= (states := self.blocks.get(RECURRENT, 0)):
+                raise BadEntry(f"`{name}` names a block past the {states} recurrent ones there are")
+
+    def check_positions(self, entry: protocol.Entry, slot: Slot, first_row: int) -> None:
+        known_end = entry.start + entry.count
+        end = known_end + reserved_positions(entry)
+        is_known = entry.count > 0 and (
+            known_end == slot.length if entry.sample else known_end <= slot.length
+        )
+        if not is_known or end > self.capacity.positions:
+            raise BadEntry(f"positions {entry.start} to {end} do not fit a sequence of {slot.length} tokens")
+        if first_row + entry.count + len(entry.guesses) > self.capacity.tokens:
+            raise BadEntry(f"the step has more than {self.capacity.tokens} tokens")
+        for group, held in zip(self.blocks, slot.block_counts, strict=True):
+            if held < (1 if group.kind is CacheKind.RECURRENT else ceil_div(end, self.block_size)):
+                raise BadEntry(f"{held} blocks do not hold {end} tokens")
+        limit = self.rotary_limit
+        if limit and limit.recomputes and slot.rotary_length <= limit.tokens < end:
+            raise BadEntry(f"a sequence that outgrows {limit.tokens} tokens must be admitted again")
+
+    def _check_token(self, token: int) -> None:
+        if token >= self.vocabulary:
+            raise BadEntry(f"token {token} is not below the vocabulary's {self.vocabulary}")

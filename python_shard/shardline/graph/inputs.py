@@ -1,0 +1,75 @@
+"""A step's inputs. A step is one flat batch: the tokens of all its sequences are the rows of one matrix."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import torch
+
+from shardline.arithmetic import ceil_div
+from shardline.graph.cache import CacheGroup
+
+
+class Rows(Enum):
+    """What the rows of a tensor stand for. Their number changes from step to step."""
+
+    TOKENS = auto()
+    # The tokens that `StepInput.LOGITS_INDICES` selects.
+    LOGITS = auto()
+
+
+class StepInput(Enum):
+    """The named inputs, each one int32 for each row. Every back end carries all that are listed here."""
+
+    TOKEN_IDS = ("token_ids", Rows.TOKENS)
+    POSITIONS = ("positions", Rows.TOKENS)
+    LOGITS_INDICES = ("logits_indices", Rows.LOGITS)
+
+    def __init__(self, _name: str, rows: Rows) -> None:
+        self.rows = rows
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The most that one step holds."""
+
+    tokens: int
+    sequences: int
+    # The context length.
+    positions: int
+
+    @property
+    def logits_rows(self) -> int:
+        """There is a row of logits for each sequence, or for a few of a prompt's tokens at a time."""
+        return max(self.sequences, min(self.tokens, 16))
+
+    def rows(self, kind: Rows) -> int:
+        return self.tokens if kind is Rows.TOKENS else self.logits_rows
+
+
+def last_sampled_by(slot: int) -> int:
+    """Stands among the token ids for the token that the slot sampled last, which only the device has yet."""
+    return -1 - slot
+
+
+class StepInputs:
+    """Fixed int32 buffers on the host. The engine fills their first rows before each step."""
+
+    def __init__(self, capacity: Capacity, groups: Iterable[CacheGroup], block_size: int) -> None:
+        self.capacity = capacity
+        self.block_size = block_size
+        # Each is `[rows, 1]`.
+        self.named = {name: _buffer(capacity.rows(name.rows), 1) for name in StepInput}
+        # `[tokens]`: for each token, the sequence length that chooses its rotary frequencies.
+        self.rotary_lengths = torch.full((capacity.tokens,), capacity.positions, dtype=torch.int32)
+        # `[sequences, 3]`: the slot, first position and token count of each, in the order of their rows.
+        self.spans = _buffer(capacity.sequences, 3)
+        # Paged attention's block tables, `[slots, blocks]`. They are kept between steps.
+        max_blocks = ceil_div(capacity.positions, block_size)
+        self.block_tables = {group: _buffer(capacity.sequences, max_blocks) for group in groups}
+        # `[slots]`: how many of each table's blocks a runner has copied to its device. Admission resets it.
+        self.copied_blocks = _buffer(capacity.sequences)
+
+
+def _buffer(*shape: int) -> torch.Tensor:
+    return torch.zeros(shape, dtype=torch.int32)

@@ -1,0 +1,119 @@
+"""What a back end's sampler is given, and what it must do. `proto/shard.proto` says what each field means."""
+
+import hashlib
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from shardline.proto import shard_pb2 as protocol
+
+Tokens = NDArray[np.int32]
+TokenIndexes = NDArray[np.int64]
+
+
+class LogitBias(NamedTuple):
+    ids: Tokens
+    amounts: NDArray[np.float32]
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingParams:
+    """One sequence's parameters. They hold no state, so they are the same after a preemption or a restart."""
+
+    # 0 is greedy.
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    typical_p: float
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    # The first position that the frequency and presence penalties count.
+    count_from: int
+    logit_bias: LogitBias | None
+    seed: int
+    logprobs: protocol.Sampling.Logprobs
+    top_n: int
+
+    @staticmethod
+    def of(message: protocol.Sampling) -> "SamplingParams":
+        logit_bias = None
+        if bias := message.logit_bias:
+            # A bias may name the whole vocabulary, so it is never made into a list of Python objects.
+            ids = np.fromiter(bias, np.int32, len(bias))
+            logit_bias = LogitBias(ids, np.fromiter((bias[token] for token in bias), np.float32, len(bias)))
+        return SamplingParams(
+            temperature=message.temperature,
+            top_k=message.top_k,
+            top_p=message.top_p if message.HasField("top_p") else 1.0,
+            min_p=message.min_p if message.temperature else 0.0,
+            typical_p=message.typical_p if message.HasField("typical_p") else 1.0,
+            repetition_penalty=message.repetition_penalty if message.HasField("repetition_penalty") else 1.0,
+            frequency_penalty=message.frequency_penalty,
+            presence_penalty=message.presence_penalty,
+            count_from=message.count_from,
+            logit_bias=logit_bias,
+            seed=message.seed,
+            logprobs=message.logprobs,
+            top_n=message.top_n,
+        )
+
+    @property
+    def is_penalised(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
+
+    def noise_keys(self, position: int) -> tuple[int, int]:
+        """Gives the two 32-bit keys from which every back end makes the same noise for this position."""
+        if self.temperature == 0:
+            return 0, 0
+        digest = hashlib.blake2b(struct.pack("<QQ", self.seed, position), digest_size=8).digest()
+        first_key, second_key = struct.unpack("<II", digest)
+        return first_key, second_key
+
+
+@dataclass(slots=True)
+class SampleRow:
+    """What goes with one row of logits. Its token depends on nothing else."""
+
+    slot: int
+    params: SamplingParams
+    # The sequence so far. With an asynchronous sampler, the values of its latest tokens may be unknown.
+    tokens: Tokens
+    # A grammar's mask, as in `Entry.allowed`. An empty one allows every token.
+    allowed: bytes = b""
+    banned: TokenIndexes | None = None
+
+    @property
+    def position(self) -> int:
+        """The position of the token to be sampled."""
+        return len(self.tokens)
+
+
+def allowed_tokens(mask: bytes, vocabulary: int) -> NDArray[np.bool_]:
+    return np.unpackbits(np.frombuffer(mask, np.uint8), count=vocabulary, bitorder="little").view(np.bool_)
+
+
+class Sampler(Protocol):
+    """`sample` and `score` give a call that reads their tokens, once a later `fence` has been waited for."""
+
+    # Whether they only queue their work on the device. The next step can then begin before the tokens are
+    # read, and names each of them by `last_sampled_by`.
+    is_asynchronous: bool
+
+    def admit(self, slot: int, params: SamplingParams, tokens: Tokens) -> None:
+        """Starts whatever the sampler keeps for a slot."""
+
+    def sample(self, logits: Tensor, rows: Sequence[SampleRow]) -> Callable[[], list[protocol.Token | None]]:
+        """Overwrites the `[rows, vocabulary]` logits. A row that is not finite gets no token."""
+
+    def score(self, logits: Tensor, tokens: Tokens, top_n: int) -> Callable[[], list[protocol.Token]]:
+        """Gives each known token its log-probability under its row of logits."""
+
+    def fence(self) -> Callable[[], object]:
+        """Gives a call that waits for all the work that is queued now. Any thread may make it."""
