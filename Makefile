@@ -17,7 +17,7 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find launcher kernels proto/. python_shard/shardline -name __pycache__ -prune -o -print)
 GENERATED := python_shard/shardline/proto
 
-.PHONY: run install dist lint test test-full soak bench gpu-bundle gpu-check gpu-compile proto flags lock toolchain
+.PHONY: run install dist lint quick test test-full soak bench gpu-bundle gpu-check gpu-compile proto flags lock toolchain
 
 run: install
 	exec $(BIN)/shardline --model-id '$(MODEL)' $(ARGS)
@@ -34,16 +34,23 @@ lint: .venv/.test-$(TORCH)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	PYTHONPATH=python_shard $(BIN)/lint-imports --no-cache
 	scripts/lint-rust
 	@sha256sum --check --quiet $(GENERATED)/sources.sha256 || { echo 'proto/ has changed: run `make proto`'; exit 1; }
 
 # Most of a test's time is one thread importing torch, so two files run side by side.
-test: PYTEST_ARGS = -m 'not slow and not thorough'
+PYTEST := UV='$(UV)' OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The inner loop: the Python tests that `ARGS` names, slow ones too, with no linter and no Rust test.
+quick: install .venv/.test-$(TORCH)
+	$(PYTEST) -m '$(if $(ARGS),not thorough,not slow and not thorough)' $(ARGS)
+
+test: MARKS = not slow and not thorough
 test: CARGO_ARGS = -- --skip ::slow_
-test-full: PYTEST_ARGS = -m 'not thorough'
+test-full: MARKS = not thorough
 test test-full: install lint
 	cargo test --locked $(CARGO_ARGS)
-	UV='$(UV)' OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS) $(ARGS)
+	$(PYTEST) -m '$(MARKS)' $(ARGS)
 
 soak: install .venv/.test-$(TORCH)
 	PYTHONPATH=integration-tests $(BIN)/python -m soak $(if $(filter-out file,$(origin MODEL)),--model-id '$(MODEL)') $(ARGS)

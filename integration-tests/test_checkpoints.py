@@ -40,7 +40,6 @@ def assert_as_its_writer_expects(server, name, tolerance=1e-3):
     return choice["token_ids"] == greedy
 
 
-@needs_shared
 @pytest.mark.parametrize(
     ("name", "shards"),
     # The other counts run in one process, since a start takes seconds.

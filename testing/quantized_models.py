@@ -11,13 +11,17 @@ from safetensors.torch import load_file
 from tiny_models import edit_json, edit_tensors
 
 SHARED = Path(__file__).parents[2] / "shared"
-THIRD_PARTY = sorted(path.name for path in SHARED.glob("checkpoints/*/"))
-needs_shared = pytest.mark.skipif(not THIRD_PARTY, reason="reads `../shared`, which is absent")
+# The project has a few checkpoints that the real tools wrote. More may lie beside it.
+CHECKPOINTS = {
+    path.name: path for folder in (SHARED, Path(__file__).parent) for path in folder.glob("checkpoints/*/")
+}
+THIRD_PARTY = sorted(CHECKPOINTS)
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="reads `../shared`, which is absent")
 
 
 def third_party(name):
     """Its folder, and the prompt, logits and greedy tokens that its writer expects."""
-    folder = SHARED / "checkpoints" / name
+    folder = CHECKPOINTS[name]
     expected = load_file(folder / "expected.safetensors")
     return folder, expected["input_ids"].tolist(), expected["logits"], expected["greedy"].tolist()
 

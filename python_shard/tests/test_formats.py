@@ -82,7 +82,6 @@ def assert_equals_dense(model, dense):
         assert_close(logits_of(model, ranks=ranks, kernels=kernels), expected, 1e-3)
 
 
-@needs_shared
 @pytest.mark.parametrize("name", THIRD_PARTY)
 def test_what_the_real_tools_wrote(name):
     folder, prompt, expected, greedy = third_party(name)
