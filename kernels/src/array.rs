@@ -3,7 +3,7 @@
 use crate::{Result, element::Scalar, program::Program};
 use std::ops::Range;
 
-/// `rows` runs of `width` elements, `stride` elements apart.
+/// An array has `rows` rows of `width` elements, which start `stride` elements apart.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Array {
@@ -14,7 +14,7 @@ pub struct Array {
     pub stride: usize,
 }
 
-/// An array of known type. Its memory outlives it, and only the running op touches that memory.
+/// A view is an array of known type. Its memory outlives it, and only the running op touches that memory.
 #[derive(Clone, Copy)]
 pub struct View<T> {
     data: *mut T,
@@ -71,14 +71,14 @@ impl<T> View<T> {
     }
 }
 
-/// An op's arguments, taken in order. No array that the op writes may overlap another.
+/// An op's builder takes these arguments in order. No array that the op writes may overlap another.
 pub struct Arguments<'a> {
     arrays: &'a [Array],
     numbers: &'a [f64],
     pub programs: Vec<Program>,
     written: Vec<Range<usize>>,
     read: Vec<Range<usize>>,
-    /// The most rows that the op can be run on.
+    /// This is the maximum number of rows that the op can run on.
     pub capacity: usize,
 }
 
@@ -90,21 +90,21 @@ impl<'a> Arguments<'a> {
         Self { arrays, numbers, programs, written: Vec::new(), read: Vec::new(), capacity: usize::MAX }
     }
 
-    /// An array that is written, with a row for each row of the step.
+    /// Takes an array that the op writes, with a row for each row of the step.
     pub fn output<T: Scalar>(&mut self) -> Result<View<T>> {
         let view = self.state()?;
         self.capacity = self.capacity.min(view.rows);
         Ok(view)
     }
 
-    /// An array that is read, with a row for each row of the step.
+    /// Takes an array that the op reads, with a row for each row of the step.
     pub fn input<T: Scalar>(&mut self, width: Option<usize>) -> Result<View<T>> {
         let view = self.table(width)?;
         self.capacity = self.capacity.min(view.rows);
         Ok(view)
     }
 
-    /// An array that is written, with rows of its own.
+    /// Takes an array that the op writes, whose rows are not the step's: a KV cache, for example.
     pub fn state<T: Scalar>(&mut self) -> Result<View<T>> {
         let view = self.take::<T>()?;
         require!(!overlaps(&self.read, view.bytes()), "an output overlaps an input");
@@ -112,7 +112,7 @@ impl<'a> Arguments<'a> {
         Ok(view)
     }
 
-    /// An array that is read, with rows of its own.
+    /// Takes an array that the op reads, whose rows are not the step's: a weight, for example.
     pub fn table<T: Scalar>(&mut self, width: Option<usize>) -> Result<View<T>> {
         let view = self.take::<T>()?;
         let expected = width.unwrap_or(view.width);
@@ -121,7 +121,7 @@ impl<'a> Arguments<'a> {
         Ok(view)
     }
 
-    /// As [`Self::table`], if the next array has this type.
+    /// Works as [`Self::table`] if the next array has this type, and otherwise takes nothing.
     pub fn optional<T: Scalar>(&mut self, width: Option<usize>) -> Result<Option<View<T>>> {
         (self.next_dtype() == Some(T::CODE)).then(|| self.table(width)).transpose()
     }

@@ -2,7 +2,7 @@
 
 use crate::simd::{Portable, Simd};
 
-/// Codes shared with `shardline.ops.native.library`.
+/// Each type's code is shared with `shardline.backends.native.library`.
 pub trait Scalar: Copy + Send + Sync + 'static {
     const CODE: u32;
 }
@@ -26,7 +26,7 @@ pub struct Bf16(pub u16);
 #[repr(transparent)]
 pub struct F16(pub u16);
 
-/// e4m3, for caches. It has no infinity, and we write no NaN.
+/// This is FP8 e4m3, for KV caches. It has no infinity, and we write no NaN.
 #[derive(Clone, Copy, Default)]
 #[repr(transparent)]
 pub struct Fp8(pub u8);

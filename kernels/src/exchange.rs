@@ -1,7 +1,7 @@
-//! Collectives between the shards of one host, through memory that they all map.
+//! All-reduce and all-gather for tensor parallelism between the shards of one host, through shared memory.
 //!
-//! In each round every rank writes its part, all meet, and every rank reads the whole. Rounds use two
-//! areas in turn: a rank can be one round ahead of another, but never two.
+//! In each round every rank writes its local array, all wait at a barrier, and every rank reads the whole.
+//! Rounds use two areas in turn: a rank can be one round ahead of another, but never two.
 
 use crate::{
     Result,
@@ -44,9 +44,10 @@ impl Exchange {
         Ok(Self { memory, rank, ranks, crowded, rounds: 0 })
     }
 
-    /// Adds up the ranks' `part`s in rank order, so that every rank gets the same bits.
-    pub fn sum(&mut self, total: View<f32>, part: View<f32>, rows: usize) -> Result<()> {
-        let width = part.width;
+    /// Adds up the ranks' `local` arrays, `[rows, width]`, in rank order, so that every rank gets the same
+    /// bits.
+    pub fn all_reduce(&mut self, total: View<f32>, local: View<f32>, rows: usize) -> Result<()> {
+        let width = local.width;
         require!(width <= FLOATS_PER_RANK, "rows of {width} are too wide to sum");
         let rows_per_round = FLOATS_PER_RANK / width;
         for first in (0..rows).step_by(rows_per_round) {
@@ -55,29 +56,35 @@ impl Exchange {
             let place =
                 |rank: usize, row: usize| area.wrapping_add(rank * FLOATS_PER_RANK + (row - first) * width);
             for row in batch.clone() {
-                // SAFETY: the place lies in this rank's share of the area, which nobody reads before we meet.
+                // SAFETY: this lies in this rank's share of the area, which nobody reads before the barrier.
                 unsafe { slice::from_raw_parts_mut(place(self.rank, row), width) }
-                    .copy_from_slice(part.row(row));
+                    .copy_from_slice(local.row(row));
             }
-            self.meet();
+            self.barrier();
             for row in batch {
-                // SAFETY: all ranks have written this area, and none writes it until we have met again.
-                let part_of = |rank| unsafe { slice::from_raw_parts(place(rank, row), width) };
+                // SAFETY: all ranks have written this area, and none writes it before the next barrier.
+                let written_by = |rank| unsafe { slice::from_raw_parts(place(rank, row), width) };
                 // SAFETY: this thread alone writes `total`, which overlaps no input.
                 let total = unsafe { total.row_mut(row) };
-                total.copy_from_slice(part_of(0));
+                total.copy_from_slice(written_by(0));
                 for rank in 1..self.ranks {
-                    total.iter_mut().zip(part_of(rank)).for_each(|(total, part)| *total += part);
+                    total.iter_mut().zip(written_by(rank)).for_each(|(total, part)| *total += part);
                 }
             }
         }
         Ok(())
     }
 
-    /// Lays the ranks' `part`s side by side; ours starts at column `start`.
-    pub fn gather(&mut self, whole: View<f32>, part: View<f32>, start: usize, rows: usize) -> Result<()> {
+    /// Lays the ranks' `local` arrays side by side in `whole`. This rank's starts at column `start`.
+    pub fn all_gather(
+        &mut self,
+        whole: View<f32>,
+        local: View<f32>,
+        start: usize,
+        rows: usize,
+    ) -> Result<()> {
         let width = whole.width;
-        require!(start + part.width <= width, "a part lies outside the whole");
+        require!(start + local.width <= width, "a part lies outside the whole");
         require!(width <= self.ranks * FLOATS_PER_RANK, "rows of {width} are too wide to gather");
         let rows_per_round = self.ranks * FLOATS_PER_RANK / width;
         for first in (0..rows).step_by(rows_per_round) {
@@ -85,27 +92,27 @@ impl Exchange {
             let area = self.area();
             let place = |row: usize| area.wrapping_add((row - first) * width);
             for row in batch.clone() {
-                // SAFETY: these are this rank's columns of the area, which nobody reads before we meet.
-                unsafe { slice::from_raw_parts_mut(place(row).add(start), part.width) }
-                    .copy_from_slice(part.row(row));
+                // SAFETY: these are this rank's columns of the area, which nobody reads before the barrier.
+                unsafe { slice::from_raw_parts_mut(place(row).add(start), local.width) }
+                    .copy_from_slice(local.row(row));
             }
-            self.meet();
+            self.barrier();
             for row in batch {
-                // SAFETY: as in `sum`.
+                // SAFETY: as in `all_reduce`.
                 unsafe { whole.row_mut(row).copy_from_slice(slice::from_raw_parts(place(row), width)) };
             }
         }
         Ok(())
     }
 
-    /// The coming round's `ranks * FLOATS_PER_RANK` floats.
+    /// Returns the start of the coming round's `ranks * FLOATS_PER_RANK` floats.
     fn area(&self) -> *mut f32 {
         let first = self.memory.wrapping_add(HEADER_BYTES).cast::<f32>();
         first.wrapping_add(self.rounds as usize % 2 * self.ranks * FLOATS_PER_RANK)
     }
 
-    fn meet(&mut self) {
-        // SAFETY: the memory starts with room for an aligned counter, and zeros are a valid one.
+    fn barrier(&mut self) {
+        // SAFETY: the memory starts with space for an aligned counter, and zeros are a valid one.
         let arrivals = unsafe { &*self.memory.cast::<Counter>() };
         self.rounds = self.rounds.wrapping_add(1);
         let goal = self.rounds.wrapping_mul(self.ranks as u32);

@@ -1,4 +1,4 @@
-//! The C interface, which `shardline.ops.native.library` loads with ctypes.
+//! The C interface, which `shardline.backends.native.library` loads with ctypes.
 //!
 //! A function that can fail returns null on success, or else a message that is valid until this
 //! thread's next failure. A machine is used by one thread at a time.
@@ -148,10 +148,10 @@ pub unsafe extern "C" fn sl_program_run(
     report(program.run(machine, &[tokens, outputs]))
 }
 
-/// As [`sl_program_run`], and writes each op's time to `seconds`.
+/// Works as [`sl_program_run`], and writes each op's time to `seconds`.
 ///
 /// # Safety
-/// As there, and `seconds` must have room for all the program's ops.
+/// As there, and `seconds` must have an element for each of the program's ops.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sl_program_time(
     program: *const c_void,

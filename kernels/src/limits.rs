@@ -31,7 +31,7 @@ pub fn read<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     }))
 }
 
-/// Runs the instruction that products of bf16 or of `bytes` are made of, and returns the operations done.
+/// Runs the instruction that matmuls of bf16 or of `bytes` are made of, and returns the operations done.
 pub fn spend_flops<S: Simd>(simd: S, pool: &mut Pool, bytes: bool) -> u64 {
     let tasks = 16 * pool.threads();
     pool.run(tasks, &|_, _| match (bytes, simd.has_vnni()) {

@@ -16,7 +16,7 @@ pub static WAITING: AtomicBool = AtomicBool::new(false);
 pub struct Machine {
     pub isa: Isa,
     pub pool: Pool,
-    /// The running product's activations, in the order its tiles read them.
+    /// This holds the running matmul's activations, in the order that its tiles read them.
     pub packed_rows: Scratch,
     pub exchange: Option<Exchange>,
 }

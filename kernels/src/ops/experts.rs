@@ -1,4 +1,4 @@
-//! A mixture of experts: choosing them, and running each once on the rows that chose it.
+//! A mixture of experts (MoE): top-k routing, and running each expert once on the rows that chose it.
 //!
 //! A row of routes holds the chosen experts' numbers, then their weights.
 
@@ -9,10 +9,12 @@ use super::{
 use crate::{Result, array::Arguments, math, simd::Simd};
 use std::mem;
 
-/// Arrays: routes, logits, and optionally a bias that sways the choice but not the weights, and a factor for
-/// each expert. Numbers: whether there is a bias, whether scores are sigmoids rather than a softmax, groups,
-/// groups kept, how many of a group's best scores rank it, whether the weights are made to sum to 1, and a
-/// factor for them.
+/// Chooses each row's top-k experts and their weights.
+///
+/// Arrays: routes `[rows, 2 × k]`, logits `[rows, experts]`, optionally a bias `[1, experts]` that sways the
+/// choice but not the weights, and optionally factors `[1, experts]`. Numbers: whether there is a bias,
+/// whether scores are sigmoids rather than a softmax, groups, groups kept, how many of a group's best scores
+/// rank it, whether the weights are made to sum to 1, and a factor for them.
 pub fn route<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let (routes, logits) = (arguments.output::<f32>()?, arguments.input::<f32>(None)?);
     let bias = arguments.flag()?.then(|| arguments.table::<f32>(Some(logits.width))).transpose()?;
@@ -55,7 +57,7 @@ fn scores(logits: &[f32], sigmoid: bool) -> Vec<f32> {
     scores
 }
 
-/// Best first. Of equals, the lower number wins.
+/// Returns the `count` best candidates, best first. Of equals, the lower number wins.
 fn best(candidates: impl Iterator<Item = usize>, count: usize, merit: impl Fn(usize) -> f32) -> Vec<usize> {
     let mut rated: Vec<_> = candidates.map(|candidate| (merit(candidate), candidate)).collect();
     let order = |a: &(f32, usize), b: &(f32, usize)| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1));
@@ -69,36 +71,36 @@ fn best(candidates: impl Iterator<Item = usize>, count: usize, merit: impl Fn(us
 
 /// A row adds its experts' results in the order of their numbers, whatever the other rows chose.
 ///
-/// Programs: one for each expert held, from `taken` to `given`. Arrays: out, x, routes, taken, given.
-/// Numbers: the first expert held.
+/// Programs: one for each local expert, from `expert_in` to `expert_out`. Arrays: out and x `[rows, hidden]`,
+/// routes `[rows, 2 × k]`, expert_in and expert_out `[rows, hidden]`. Numbers: the first local expert.
 pub fn experts<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let (out, x) = (arguments.output::<f32>()?, arguments.input::<f32>(None)?);
     let routes = arguments.input::<f32>(None)?;
-    let (taken, given) = (arguments.output::<f32>()?, arguments.input::<f32>(Some(out.width))?);
-    require!(taken.width == x.width, "the experts take {} inputs, not {}", taken.width, x.width);
+    let (expert_in, expert_out) = (arguments.output::<f32>()?, arguments.input::<f32>(Some(out.width))?);
+    require!(expert_in.width == x.width, "the experts take {} inputs, not {}", expert_in.width, x.width);
     let (first, programs) = (arguments.count()?, mem::take(&mut arguments.programs));
     Ok(Box::new(move |machine, rows| {
         let mut choices = Vec::new();
         for row in 0..rows {
             let (experts, weights) = routes.row(row).split_at(routes.width / 2);
             let places = experts.iter().map(|&expert| (expert as usize).wrapping_sub(first));
-            let held = places.zip(weights).filter(|(place, _)| *place < programs.len());
-            choices.extend(held.map(|(place, &weight)| (place, row, weight)));
+            let local = places.zip(weights).filter(|(place, _)| *place < programs.len());
+            choices.extend(local.map(|(place, &weight)| (place, row, weight)));
         }
         choices.sort_by_key(|&(place, ..)| place);
         let distinct = choices.windows(2).all(|pair| (pair[0].0, pair[0].1) != (pair[1].0, pair[1].1));
         require!(distinct, "a row chose an expert twice");
         each_row(simd, machine, out, rows, |_, out| out.fill(0.0));
         for batch in choices.chunk_by(|a, b| a.0 == b.0) {
-            each_row(simd, machine, taken, batch.len(), |at, taken| {
-                taken.copy_from_slice(x.row(batch[at].1))
+            each_row(simd, machine, expert_in, batch.len(), |at, expert_in| {
+                expert_in.copy_from_slice(x.row(batch[at].1))
             });
             programs[batch[0].0].run(machine, &[batch.len()])?;
             spread(simd, machine, batch.len(), out.width, |at| {
                 let (_, row, weight) = batch[at];
                 // SAFETY: a batch's rows are distinct, as checked above.
                 let out = unsafe { out.row_mut(row) };
-                out.iter_mut().zip(given.row(at)).for_each(|(out, value)| *out += weight * value);
+                out.iter_mut().zip(expert_out.row(at)).for_each(|(out, value)| *out += weight * value);
             });
         }
         Ok(())

@@ -1,7 +1,7 @@
-//! `out = x · Wᵀ + bias` over a packed matrix, for one row or many.
+//! The dense matmul (a linear layer): `out = x · Wᵀ + bias` over a packed matrix, for one row or many.
 //!
 //! Every tile shape adds an output's products in input order, and a sum that is put down between two
-//! stretches of inputs is picked up unchanged. So blocking and threads never change a bit.
+//! stretches of inputs is picked up unchanged. So tiling and threads never change a bit.
 
 use super::{
     Op,
@@ -24,21 +24,21 @@ use std::{
 const TILE_ROWS: usize = 6;
 /// A tile's packed activations take turns, one cache line from each row.
 const LINE_FLOATS: usize = LINE_BYTES / size_of::<f32>();
-/// Weights that all tiles of a block use before moving on. Two tiles must share them in the first-level
-/// cache to keep up with memory. More would rather put their sums down less often.
+/// All tiles of a task use this many bytes of weights before moving on. Up to two tiles must share them in
+/// the first-level cache to keep up with memory. More tiles gain from storing their sums less often.
 const STRETCH_BYTES: [usize; 2] = [8 << 10, 128 << 10];
 const FEW_TILES: usize = 2;
-/// How far ahead weights are prefetched, at least.
+/// Weights are prefetched at least this far ahead.
 const AHEAD_BYTES: usize = 16 << 10;
 
-/// Arrays: packed, and then as [`Output::take`] says.
+/// Arrays: the packed matrix, as [`Packed`] describes it, and then those of [`Output::take`].
 pub fn linear<S: Simd, E: Element>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let matrix = Packed::<E>::new(arguments.table(None)?)?;
     let (output, x) = Output::take(arguments)?;
     matrix.check_shape(output.outputs(), x.width)?;
-    let product = Matmul { simd, matrix, x, output };
+    let matmul = Matmul { simd, matrix, x, output };
     Ok(Box::new(move |machine, rows| {
-        product.run(machine, rows);
+        matmul.run(machine, rows);
         Ok(())
     }))
 }
@@ -52,10 +52,10 @@ struct Matmul<S, E> {
 
 impl<S: Simd, E: Element> Matmul<S, E> {
     const PAIR_DOT: bool = S::PAIR_DOT && E::PAIRED;
-    /// Floats that a packed pair of activations takes.
+    /// A packed pair of activations takes this many floats.
     const PAIR_FLOATS: usize = if Self::PAIR_DOT { 1 } else { 2 };
     const LINE_PAIRS: usize = LINE_FLOATS / Self::PAIR_FLOATS;
-    /// Bytes of one panel for one pair of inputs.
+    /// One panel has this many bytes for one pair of inputs.
     const PAIR_BYTES: usize = 2 * S::PANEL * size_of::<E>();
 
     fn row_floats(&self) -> usize {
@@ -106,7 +106,7 @@ impl<S: Simd, E: Element> Matmul<S, E> {
         }
     }
 
-    /// Delivers the products of these tiles and one group of outputs, by way of `sums`, `[rows, GROUP]`.
+    /// Multiplies these tiles by one group of outputs into `sums`, `[rows, GROUP]`, and delivers them.
     fn multiply(
         &self,
         activations: Activations,
@@ -171,7 +171,7 @@ impl<S: Simd, E: Element> Matmul<S, E> {
         }
     }
 
-    /// The inner loop, with all its sums in registers.
+    /// Runs the inner loop, with all its sums in registers.
     ///
     /// # Safety
     /// The tile's pointers must cover `ROWS` rows, `tile_width(ROWS)` outputs and `tile.pairs` pairs.
@@ -239,7 +239,7 @@ impl<S: Simd, E: Element> Matmul<S, E> {
         )
     }
 
-    /// One vector of weights from `lane` on: for one input of the pair, or for both under `PAIR_DOT`.
+    /// Loads one vector of weights from `lane` on: for one input of the pair, or for both under `PAIR_DOT`.
     ///
     /// # Safety
     /// `pair` must point to one panel's weights for a pair of inputs.

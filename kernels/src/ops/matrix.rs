@@ -1,4 +1,4 @@
-//! The packed layout of a weight matrix: writing it, and reading single rows back.
+//! The packed layout of a dense weight matrix: writing it, and reading single rows back as embeddings.
 //!
 //! A matrix is cut into panels of `S::PANEL` outputs. A panel holds, for each input in turn, the weights
 //! of all its outputs, so each vector lane owns one output and sums its inputs in order. In bf16 a lane
@@ -12,13 +12,14 @@ use crate::{
     simd::Simd,
 };
 
-/// Outputs in one row of the packed array: a whole number of panels on every instruction set.
+/// One row of the packed array holds this many outputs: a whole number of panels on every instruction set.
 pub const GROUP: usize = 64;
 
+/// A matrix of `[outputs, inputs]` is packed as `[⌈outputs / GROUP⌉, GROUP × 2 × pairs]`.
 #[derive(Clone, Copy)]
 pub struct Packed<E> {
     groups: View<E>,
-    /// Pairs of inputs.
+    /// This is the number of pairs of inputs.
     pub pairs: usize,
 }
 
@@ -37,14 +38,14 @@ impl<E: Element> Packed<E> {
         Ok(())
     }
 
-    /// The start of the panel that holds this output.
+    /// Returns the start of the panel that holds this output.
     #[inline(always)]
     pub fn panel<S: Simd>(&self, output: usize) -> *mut E {
         let panel = output % GROUP / S::PANEL;
         self.groups.row_ptr(output / GROUP).wrapping_add(panel * S::PANEL * 2 * self.pairs)
     }
 
-    /// Where a weight lies within its panel.
+    /// Returns where a weight lies within its panel.
     #[inline(always)]
     fn offset<S: Simd>(output: usize, input: usize) -> usize {
         let lane = output % S::PANEL;
@@ -56,7 +57,7 @@ impl<E: Element> Packed<E> {
 ///
 /// Arrays: packed, piece. Numbers: the piece's first output and first input.
 pub fn pack<S: Simd, E: Element>(_: S, arguments: &mut Arguments) -> Result<Op> {
-    /// Inputs copied at a time, so that the lines being filled stay in the first-level cache.
+    /// This many inputs are copied at a time, so that the lines being filled stay in the first-level cache.
     const STRETCH: usize = 128;
     let matrix = Packed::<E>::new(arguments.state()?)?;
     let piece = arguments.input::<E>(None)?;
@@ -85,16 +86,17 @@ pub fn pack<S: Simd, E: Element>(_: S, arguments: &mut Arguments) -> Result<Op> 
 /// Looks rows up in a packed matrix, so that a tied head and embedding are stored once. An id that
 /// belongs to another shard gives zeros.
 ///
-/// Arrays: packed, out, ids. Numbers: the first id held, and how many.
+/// Arrays: packed, out `[rows, hidden]`, ids `[rows, 1]` of `i32`. Numbers: the first local id, and the
+/// number of local ids.
 pub fn embed<S: Simd, E: Element>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let matrix = Packed::<E>::new(arguments.table(None)?)?;
     let (out, ids) = (arguments.output::<f32>()?, arguments.input::<i32>(Some(1))?);
-    let (first, held) = (arguments.count()?, arguments.count()?);
-    matrix.check_shape(held, out.width)?;
+    let (first, local_ids) = (arguments.count()?, arguments.count()?);
+    matrix.check_shape(local_ids, out.width)?;
     Ok(Box::new(move |machine, rows| {
         each_row(simd, machine, out, rows, |row, out| {
             let output = (ids.row(row)[0] as usize).wrapping_sub(first);
-            if output >= held {
+            if output >= local_ids {
                 return out.fill(0.0);
             }
             let panel = matrix.panel::<S>(output);

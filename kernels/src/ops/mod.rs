@@ -1,5 +1,9 @@
-//! The ops. Each builder checks its arguments once and returns a closure that runs on any number of
-//! rows; what depends on the arrays' contents (ids, positions, blocks) is checked on every run.
+//! The ops, which `shardline.graph.nodes` defines. Each builder checks its arguments once and returns a
+//! closure that runs on any number of rows. What depends on the arrays' contents (ids, positions, KV cache
+//! blocks) is checked on every run.
+//!
+//! A builder's comment lists its arrays and numbers in the order that it takes them. Arrays are `f32` unless
+//! it says otherwise, and `rows` is the number of rows in the step.
 
 mod attention;
 mod experts;
@@ -57,7 +61,7 @@ pub fn build<S: Simd>(simd: S, name: &str, arguments: &mut Arguments) -> Result<
         "rms_norm" => rowwise::rms_norm(simd, arguments),
         "layer_norm" => rowwise::layer_norm(simd, arguments),
         "rotate" => rowwise::rotate(simd, arguments),
-        "pick" => rowwise::pick(simd, arguments),
+        "pick" => rowwise::select_rows(simd, arguments),
         "silu" => rowwise::activate(simd, arguments, math::silu),
         "gelu" => rowwise::activate(simd, arguments, math::gelu),
         "gelu_tanh" => rowwise::activate(simd, arguments, math::gelu_tanh),
@@ -72,18 +76,24 @@ pub fn build<S: Simd>(simd: S, name: &str, arguments: &mut Arguments) -> Result<
 
 const NOT_JOINED: &str = "this machine has not joined a group";
 
-/// Arrays: total, part.
+/// Sums `local` over all ranks.
+///
+/// Arrays: total and local, both `[rows, width]`.
 fn all_reduce(arguments: &mut Arguments) -> Result<Op> {
     let total = arguments.output()?;
-    let part = arguments.input(Some(total.width))?;
-    Ok(Box::new(move |machine, rows| machine.exchange.as_mut().ok_or(NOT_JOINED)?.sum(total, part, rows)))
+    let local = arguments.input(Some(total.width))?;
+    Ok(Box::new(move |machine, rows| {
+        machine.exchange.as_mut().ok_or(NOT_JOINED)?.all_reduce(total, local, rows)
+    }))
 }
 
-/// Arrays: whole, part. Numbers: the part's first column.
+/// Joins all ranks' columns.
+///
+/// Arrays: whole `[rows, width]`, local `[rows, local width]`. Numbers: the first local column.
 fn all_gather(arguments: &mut Arguments) -> Result<Op> {
-    let (whole, part, start) = (arguments.output()?, arguments.input(None)?, arguments.count()?);
+    let (whole, local, start) = (arguments.output()?, arguments.input(None)?, arguments.count()?);
     Ok(Box::new(move |machine, rows| {
-        machine.exchange.as_mut().ok_or(NOT_JOINED)?.gather(whole, part, start, rows)
+        machine.exchange.as_mut().ok_or(NOT_JOINED)?.all_gather(whole, local, start, rows)
     }))
 }
 

@@ -1,4 +1,5 @@
-//! Deals a product's tiles to threads, and finishes their sums on the way out.
+//! A matmul's epilogue: it deals the tiles to threads, and fuses the bias, a gate or a residual into the
+//! store.
 //!
 //! A gate or a residual gives the same bits here as in an op of its own, and spares a pass over memory.
 
@@ -12,20 +13,21 @@ use crate::{
 };
 use std::ops::Range;
 
-/// Activations that meet every group of outputs before moving on. They stay in a second-level cache.
-const BLOCK_BYTES: usize = 192 << 10;
+/// This many bytes of activations meet every group of outputs before moving on. They stay in a second-level
+/// cache.
+const CHUNK_BYTES: usize = 192 << 10;
 
 /// Takes the sums of some rows, `[rows, GROUP]`. Call it for one tile at a time: its stores miss the cache,
 /// and then drain behind the next tile.
 pub type Deliver<'a> = &'a dyn Fn(&[f32], Range<usize>);
-/// Is given some tiles, a group of outputs, and room for `[rows, GROUP]` sums.
+/// Is given some tiles, a group of outputs, and space for `[rows, GROUP]` sums.
 type Multiply<'a> = &'a (dyn Fn(Range<usize>, usize, &mut [f32], Deliver) + Sync);
 
 #[derive(Clone, Copy)]
-enum Finish {
+enum Epilogue {
     Plain,
     Add(View<f32>),
-    /// The first half of the outputs, activated, times the second.
+    /// The result is the first half of the outputs, activated, times the second half.
     Silu,
     GeluTanh,
 }
@@ -33,34 +35,37 @@ enum Finish {
 pub struct Output {
     out: View<f32>,
     bias: Option<View<f32>>,
-    finish: Finish,
+    epilogue: Epilogue,
 }
 
 impl Output {
-    /// Arrays: out, x, a residual if the finish is `add`, and optionally a bias. Numbers: optionally the
-    /// finish, which is 1 for `add`, 2 for `silu` and 3 for `gelu_tanh`. Returns x too.
+    /// Takes a matmul's output and epilogue, and returns x too.
+    ///
+    /// Arrays: out `[rows, outputs]` (half as wide with a gate), x `[rows, inputs]`, a residual
+    /// `[rows, outputs]` if the epilogue is `add`, and optionally a bias `[1, outputs]`. Numbers: optionally
+    /// the epilogue, which is 1 for `add`, 2 for `silu` and 3 for `gelu_tanh`.
     pub fn take(arguments: &mut Arguments) -> Result<(Self, View<f32>)> {
         let (out, x) = (arguments.output::<f32>()?, arguments.input::<f32>(None)?);
-        let finish = match arguments.count().unwrap_or(0) {
-            0 => Finish::Plain,
-            1 => Finish::Add(arguments.input(Some(out.width))?),
-            2 => Finish::Silu,
-            3 => Finish::GeluTanh,
+        let epilogue = match arguments.count().unwrap_or(0) {
+            0 => Epilogue::Plain,
+            1 => Epilogue::Add(arguments.input(Some(out.width))?),
+            2 => Epilogue::Silu,
+            3 => Epilogue::GeluTanh,
             other => return Err(format!("there is no finish {other}")),
         };
-        let mut output = Self { out, bias: None, finish };
+        let mut output = Self { out, bias: None, epilogue };
         require!(!output.is_gated() || out.width.is_multiple_of(GROUP), "a gate needs whole groups");
         output.bias = arguments.optional(Some(output.outputs()))?;
         Ok((output, x))
     }
 
-    /// Of the matrix.
+    /// Returns the matrix's number of outputs, which with a gate is twice the width of `out`.
     pub fn outputs(&self) -> usize {
         self.out.width * (1 + usize::from(self.is_gated()))
     }
 
     fn is_gated(&self) -> bool {
-        matches!(self.finish, Finish::Silu | Finish::GeluTanh)
+        matches!(self.epilogue, Epilogue::Silu | Epilogue::GeluTanh)
     }
 
     pub fn fill<S: Simd>(
@@ -72,11 +77,11 @@ impl Output {
         multiply: Multiply,
     ) {
         let tile_bytes = tiling.rows.div_ceil(tiling.tiles) * row_floats * size_of::<f32>();
-        let blocks = tiling.tiles.div_ceil((BLOCK_BYTES / tile_bytes).clamp(8, 16));
+        let chunks = tiling.tiles.div_ceil((CHUNK_BYTES / tile_bytes).clamp(8, 16));
         let groups = self.out.width.div_ceil(GROUP);
-        pool.run(blocks * groups, &|task, scratch| {
-            let (block, group) = (task / groups, task % groups);
-            let tiles = block * tiling.tiles / blocks..(block + 1) * tiling.tiles / blocks;
+        pool.run(chunks * groups, &|task, scratch| {
+            let (chunk, group) = (task / groups, task % groups);
+            let tiles = chunk * tiling.tiles / chunks..(chunk + 1) * tiling.tiles / chunks;
             let all = tiling.rows_of(tiles.clone());
             let (sums, gates) = scratch.floats(2 * all.len() * GROUP).split_at_mut(all.len() * GROUP);
             if self.is_gated() {
@@ -106,16 +111,16 @@ impl Output {
             // This thread's next task is usually the next group.
             for at in (columns.end..self.out.width.min(columns.end + GROUP)).step_by(16) {
                 simd.prefetch_to_write(self.out.row_ptr(row).wrapping_add(at).cast());
-                if let Finish::Add(residual) = &self.finish {
+                if let Epilogue::Add(residual) = &self.epilogue {
                     simd.prefetch_far(residual.row_ptr(row).wrapping_add(at).cast());
                 }
             }
             let mut values = self.biased(sums, columns.start + self.outputs() - self.out.width);
-            match &self.finish {
-                Finish::Plain => {}
-                Finish::Add(residual) => add(&mut values, &residual.row(row)[columns.start..]),
-                Finish::Silu => gate(&mut values, self.biased(gates, columns.start), math::silu),
-                Finish::GeluTanh => gate(&mut values, self.biased(gates, columns.start), math::gelu_tanh),
+            match &self.epilogue {
+                Epilogue::Plain => {}
+                Epilogue::Add(residual) => add(&mut values, &residual.row(row)[columns.start..]),
+                Epilogue::Silu => gate(&mut values, self.biased(gates, columns.start), math::silu),
+                Epilogue::GeluTanh => gate(&mut values, self.biased(gates, columns.start), math::gelu_tanh),
             }
             // SAFETY: `fill` gave these rows and columns to this task alone.
             let out = unsafe { self.out.part_mut(row, columns.clone()) };

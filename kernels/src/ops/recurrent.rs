@@ -1,4 +1,5 @@
-//! Gated DeltaNet's two ops, which `shardline.ops.interface` defines.
+//! Gated DeltaNet's two ops, the causal convolution and the gated delta rule. `shardline.graph.nodes` defines
+//! them.
 //!
 //! Each goes through a sequence token by token and keeps its state in float32, so chunks change no bit.
 
@@ -14,7 +15,8 @@ use crate::{
 };
 use std::ops::Range;
 
-/// The first three arrays of both ops: a row of state for each block, the spans, and the block tables.
+/// These are the first three arrays of both ops: the states `[blocks, state size]`, the spans
+/// `[sequences, 3]`, and the block tables, whose first column names each slot's state.
 struct States {
     states: View<f32>,
     spans: View<i32>,
@@ -37,7 +39,7 @@ impl States {
         spans::check_distinct(blocks).map(|()| spans)
     }
 
-    /// Part of the sequence's state before this step.
+    /// Returns these columns of the sequence's state before this step.
     ///
     /// # Safety
     /// Nothing else may touch that part meanwhile.
@@ -53,7 +55,8 @@ impl States {
     }
 }
 
-/// Arrays: those of [`States`], out, x, taps.
+/// Arrays: those of [`States`], out and x `[rows, width]`, taps `[1, kernel size × width]`. A state holds the
+/// last `kernel size - 1` rows of x.
 pub fn convolve<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     const COLUMNS: usize = 512;
     let (kept, out) = (States::take(arguments)?, arguments.output::<f32>()?);
@@ -96,8 +99,10 @@ pub fn convolve<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     }))
 }
 
-/// Arrays: those of [`States`], out, qkv, gates, rates, offsets. Numbers: value heads per key head, and how
-/// many of the first key head's belong to another shard.
+/// Arrays: those of [`States`], out `[rows, heads × value_dim]`, qkv
+/// `[rows, 2 × key heads × key_dim + heads × value_dim]`, gates `[rows, 2 × heads]`, rates and offsets
+/// `[1, heads]`. A state is `[heads, key_dim, value_dim]`. Numbers: value heads per key head, and how many of
+/// the first key head's belong to another shard.
 pub fn recur<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let (kept, out, qkv) =
         (States::take(arguments)?, arguments.output::<f32>()?, arguments.input::<f32>(None)?);
@@ -128,8 +133,8 @@ pub fn recur<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
                             query: &qkv[first_key..][..key_dim],
                             key: &qkv[keys_width + first_key..][..key_dim],
                             value: &qkv[2 * keys_width..][columns.clone()],
-                            strength: math::sigmoid(gates[head]),
-                            fading: math::exp(-rates.row(0)[head] * pace),
+                            beta: math::sigmoid(gates[head]),
+                            decay: math::exp(-rates.row(0)[head] * pace),
                         };
                         // SAFETY: as above.
                         token.apply(state, unsafe { out.part_mut(row, columns.clone()) });
@@ -141,13 +146,13 @@ pub fn recur<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     }))
 }
 
-/// One head's inputs. Query and key are not yet of unit length.
+/// These are one head's inputs for one token. The query and the key are not yet of unit length.
 struct Token<'a> {
     query: &'a [f32],
     key: &'a [f32],
     value: &'a [f32],
-    strength: f32,
-    fading: f32,
+    beta: f32,
+    decay: f32,
 }
 
 impl Token<'_> {
@@ -180,11 +185,11 @@ impl Token<'_> {
         }
         let value = &self.value[first..][..COLUMNS];
         let change: [f32; COLUMNS] = std::array::from_fn(|at| {
-            (value[at] - recalled[at] * (self.fading * key_scale)) * (self.strength * key_scale)
+            (value[at] - recalled[at] * (self.decay * key_scale)) * (self.beta * key_scale)
         });
         for ((row, key), query) in state.chunks_exact_mut(out.len()).zip(self.key).zip(self.query) {
             let row = &mut row[first..][..COLUMNS];
-            let new: [f32; COLUMNS] = std::array::from_fn(|at| row[at] * self.fading + key * change[at]);
+            let new: [f32; COLUMNS] = std::array::from_fn(|at| row[at] * self.decay + key * change[at]);
             row.copy_from_slice(&new);
             (0..COLUMNS).for_each(|at| result[at] += new[at] * query);
         }

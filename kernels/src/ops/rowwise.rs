@@ -1,4 +1,4 @@
-//! Ops that treat each row by itself: norms, activations, rotary embedding, sums and copies.
+//! Ops that treat each row by itself: RMSNorm, LayerNorm, activations, RoPE, sums and copies.
 
 use super::{Op, check_indexes};
 use crate::{
@@ -54,7 +54,7 @@ pub fn each_row<S: Simd>(
     );
 }
 
-/// An op that fills each row of `$out` with `$body`, compiled for the instruction set.
+/// Builds an op that fills each row of `$out` with `$body`, compiled for the instruction set.
 macro_rules! row_op {
     ($simd:ident, |$row:ident, $out:ident| $body:expr) => {
         row_op!($simd, |_rows| Ok::<(), String>(()), |$row, $out| $body)
@@ -75,7 +75,7 @@ macro_rules! row_op {
     };
 }
 
-/// Arrays: out, a, b.
+/// Arrays: out, a and b, all `[rows, width]`.
 pub fn add<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let out = arguments.output()?;
     let (a, b) = (arguments.input::<f32>(Some(out.width))?, arguments.input::<f32>(Some(out.width))?);
@@ -84,9 +84,9 @@ pub fn add<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     })
 }
 
-/// `x` times a number, and times a factor for each column if they are given.
+/// Multiplies `x` by a number, and by a factor for each column if they are given.
 ///
-/// Arrays: out, x, and optionally the factors. Numbers: the number.
+/// Arrays: out and x `[rows, width]`, and optionally the factors `[1, width]`. Numbers: the number.
 pub fn scale<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let out = arguments.output()?;
     let (x, factors) =
@@ -100,7 +100,9 @@ pub fn scale<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     })
 }
 
-/// Norms each stretch that is as wide as the weight. Arrays: out, x, weight. Numbers: epsilon.
+/// Applies RMSNorm to each head, or to the whole row if the weight is that wide.
+///
+/// Arrays: out and x `[rows, heads × head_dim]`, weight `[1, head_dim]`. Numbers: epsilon.
 pub fn rms_norm<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let out = arguments.output()?;
     let (x, weight) = (arguments.input::<f32>(Some(out.width))?, arguments.table::<f32>(None)?);
@@ -116,7 +118,7 @@ pub fn rms_norm<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     })
 }
 
-/// Arrays: out, x, weight, bias. Numbers: epsilon.
+/// Arrays: out and x `[rows, width]`, weight and bias `[1, width]`. Numbers: epsilon.
 pub fn layer_norm<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let out = arguments.output()?;
     let x = arguments.input::<f32>(Some(out.width))?;
@@ -132,9 +134,9 @@ pub fn layer_norm<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     })
 }
 
-/// `function(x)`, times a factor if one is given. A lone column of `x` serves all.
+/// Computes `function(x)`, times a factor if one is given. A lone column of `x` is broadcast over the factor.
 ///
-/// Arrays: out, x, and optionally the factor.
+/// Arrays: out `[rows, width]`, x `[rows, width]` or `[rows, 1]`, and optionally the factor `[rows, width]`.
 pub fn activate<S: Simd>(
     simd: S,
     arguments: &mut Arguments,
@@ -163,7 +165,9 @@ pub fn activate<S: Simd>(
     })
 }
 
-/// gpt-oss's gate. Arrays: out, x, factor. Numbers: the slope and the limit.
+/// Computes gpt-oss's clamped SwiGLU.
+///
+/// Arrays: out, x and factor, all `[rows, width]`. Numbers: the slope and the limit.
 pub fn clamped<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let out = arguments.output()?;
     let (x, factor) = (arguments.input::<f32>(Some(out.width))?, arguments.input::<f32>(Some(out.width))?);
@@ -175,11 +179,12 @@ pub fn clamped<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     })
 }
 
-/// Turns pairs of each head's dimensions, and copies the others. A row of the table is one position's
-/// cosines, then its sines.
+/// Applies RoPE, the rotary position embedding: it rotates pairs of each head's dimensions, and copies the
+/// others. A row of the table is one position's cosines, then its sines.
 ///
-/// Arrays: out, x, positions, table. Numbers: a head's width, its first turned dimension, and whether
-/// pairs are neighbours rather than half the turned width apart.
+/// Arrays: out and x `[rows, heads × head_dim]`, positions `[rows, 1]` of `i32`, table
+/// `[positions, rotary_dim]`. Numbers: `head_dim`, the first rotated dimension, and whether pairs are
+/// neighbours (interleaved) rather than `rotary_dim / 2` apart.
 pub fn rotate<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let out = arguments.output()?;
     let (x, positions) = (arguments.input::<f32>(Some(out.width))?, arguments.input::<i32>(Some(1))?);
@@ -218,8 +223,10 @@ pub fn rotate<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     )
 }
 
-/// Copies chosen rows. Arrays: out, x, the rows' indexes.
-pub fn pick<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
+/// Copies the chosen rows, such as those whose logits are wanted.
+///
+/// Arrays: out `[rows, width]`, x `[any, width]`, the indexes `[rows, 1]` of `i32`.
+pub fn select_rows<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let out = arguments.output()?;
     let (x, chosen) = (arguments.table::<f32>(Some(out.width))?, arguments.input::<i32>(Some(1))?);
     row_op!(simd, |rows| check_indexes("row", (0..rows).map(|row| chosen.row(row)[0]), x.rows), |row, out| {

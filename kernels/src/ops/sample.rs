@@ -1,15 +1,17 @@
-//! Choosing a token from a row of logits. `shardline.ops.draw` defines the result; this
-//! reaches it without sorting the vocabulary.
+//! Sampling a token from a row of logits: greedy, or with temperature, top-k, top-p and typical-p.
+//! `shardline.backends.reference.sampler` defines the result, and this reaches it without sorting the
+//! vocabulary.
 
 use super::Op;
 use crate::{Result, array::Arguments, math, pool::Scratch, simd::Simd};
 
-/// The token given to a row that holds NaN or has no finite maximum.
+/// This token is given to a row that holds NaN or has no finite maximum.
 const NO_TOKEN: i32 = -1;
 
-/// Arrays: tokens, logits, settings. A row of settings is temperature (0 for greedy), top-k, top-p,
-/// typical-p and two 32-bit keys. A sampled row's logits are left as they were drawn from: shifted,
-/// scaled, and minus infinity where a filter removed the token.
+/// Arrays: tokens `[rows, 1]` of `i32`, logits `[rows, vocabulary]`, settings `[rows, 6]` of `f64`. A row of
+/// settings is temperature (0 for greedy), top-k, top-p, typical-p and two 32-bit keys. A sampled row's
+/// logits are left as they were sampled from: shifted, scaled, and minus infinity where a filter removed the
+/// token.
 pub fn sample<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let (tokens, logits) = (arguments.output::<i32>()?, arguments.output::<f32>()?);
     let settings = arguments.input::<f64>(Some(6))?;
@@ -19,7 +21,7 @@ pub fn sample<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
             let (token, logits) = unsafe { (&mut tokens.row_mut(row)[0], logits.row_mut(row)) };
             *token = simd.enter(
                 #[inline(always)]
-                || choose(logits, settings.row(row), scratch),
+                || sample_row(logits, settings.row(row), scratch),
             );
         });
         Ok(())
@@ -27,7 +29,7 @@ pub fn sample<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
 }
 
 #[inline(always)]
-fn choose(logits: &mut [f32], settings: &[f64], scratch: &mut Scratch) -> i32 {
+fn sample_row(logits: &mut [f32], settings: &[f64], scratch: &mut Scratch) -> i32 {
     let &[temperature, top_k, top_p, typical_p, first_key, second_key] = settings else { return NO_TOKEN };
     let highest = math::max(logits);
     if !highest.is_finite() || logits.iter().fold(false, |found, logit| found | logit.is_nan()) {
@@ -44,18 +46,18 @@ fn choose(logits: &mut [f32], settings: &[f64], scratch: &mut Scratch) -> i32 {
         *distance = -*logit;
     }
     if top_k > 0.0 && top_k < logits.len() as f64 {
-        keep_within(reach(distances, |_| 1.0, |_| top_k), distances, logits, weights);
+        keep_within(cutoff(distances, |_| 1.0, |_| top_k), distances, logits, weights);
     }
     if top_p < 1.0 {
         keep_within(
-            reach(distances, |token| weights[token], |total| top_p * total),
+            cutoff(distances, |token| weights[token], |total| top_p * total),
             distances,
             logits,
             weights,
         );
     }
     if typical_p < 1.0 {
-        // A token's surprise differs from the entropy as its logit differs from the mean logit.
+        // A token's surprisal differs from the entropy as its logit differs from the mean logit.
         for ((product, &logit), &weight) in distances.iter_mut().zip(&*logits).zip(&*weights) {
             *product = if weight > 0.0 { weight * logit } else { 0.0 };
         }
@@ -63,10 +65,10 @@ fn choose(logits: &mut [f32], settings: &[f64], scratch: &mut Scratch) -> i32 {
         for (distance, logit) in distances.iter_mut().zip(&*logits) {
             *distance = (logit - mean).abs();
         }
-        let limit = reach(distances, |token| weights[token], |total| typical_p * total);
+        let limit = cutoff(distances, |token| weights[token], |total| typical_p * total);
         keep_within(limit, distances, logits, weights);
     }
-    race(weights, first_key as u32, second_key as u32)
+    exponential_race(weights, first_key as u32, second_key as u32)
 }
 
 #[inline(always)]
@@ -80,10 +82,10 @@ fn first_place_of(wanted: f32, values: &[f32]) -> i32 {
     NO_TOKEN
 }
 
-/// The least distance within which the tokens' weights add up to `goal(their total)`. A histogram
+/// Returns the minimum distance within which the tokens' weights add up to `goal(their total)`. A histogram
 /// finds the neighbourhood, and only that is sorted.
 #[inline(always)]
-fn reach(distances: &[f32], weight: impl Fn(usize) -> f32, goal: impl Fn(f64) -> f64) -> f32 {
+fn cutoff(distances: &[f32], weight: impl Fn(usize) -> f32, goal: impl Fn(f64) -> f64) -> f32 {
     const BINS: usize = 1024;
     const BINS_PER_UNIT: f32 = 16.0;
     let bin_of = |distance: f32| (distance * BINS_PER_UNIT).min((BINS - 1) as f32) as u32 as usize % BINS;
@@ -130,7 +132,7 @@ fn keep_within(limit: f32, distances: &[f32], logits: &mut [f32], weights: &mut 
 /// highest weight over time. Unlike a walk along the cumulative sum, this rarely changes its mind when
 /// the logits change in their last bits.
 #[inline(always)]
-fn race(weights: &[f32], first_key: u32, second_key: u32) -> i32 {
+fn exponential_race(weights: &[f32], first_key: u32, second_key: u32) -> i32 {
     const CHUNK: usize = 32;
     const UNIT: f64 = 1.0 / 4_294_967_296.0;
     let noise = |token: usize| scramble(scramble((token as u32).wrapping_add(first_key)) ^ second_key);

@@ -1,13 +1,13 @@
-//! Which sequence each row of a step belongs to.
+//! Spans say which sequence each row of a step belongs to.
 
 use crate::{Result, array::View};
 use std::ops::Range;
 
-/// One sequence's tokens in this step.
+/// A span is one sequence's tokens in this step.
 pub struct Span<'a> {
     pub first_row: usize,
     pub positions: Range<usize>,
-    /// Its row of the block tables, unchecked.
+    /// This is the sequence's row of the block tables, unchecked.
     pub blocks: &'a [i32],
 }
 

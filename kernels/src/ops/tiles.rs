@@ -1,11 +1,11 @@
-//! What dense and quantized products share: cutting rows into tiles.
+//! The dense and the quantized matmul both cut their rows into tiles.
 
 use super::matrix::GROUP;
 use crate::simd::Simd;
 use std::ops::Range;
 
 pub const LINE_BYTES: usize = 64;
-/// Across the widest tile.
+/// This many vectors lie across the widest tile.
 pub const MAX_VECTORS: usize = 8;
 
 /// One or two rows are too few chains to hide the latency of an addition, so they take wider tiles.
@@ -19,7 +19,7 @@ pub const fn tile_width<S: Simd>(rows: usize) -> usize {
     if width < GROUP { width } else { GROUP }
 }
 
-/// Rows dealt evenly to as few tiles as possible: 16 rows make tiles of 5, 5 and 6.
+/// Rows are dealt evenly to as few tiles as possible: 16 rows make tiles of 5, 5 and 6.
 #[derive(Clone, Copy)]
 pub struct Tiling {
     pub rows: usize,
@@ -36,7 +36,7 @@ impl Tiling {
     }
 }
 
-/// The running product's activations, in the order that its tiles read them.
+/// This points to the running matmul's activations, in the order that its tiles read them.
 #[derive(Clone, Copy)]
 pub struct Activations(pub *mut f32);
 

@@ -1,4 +1,4 @@
-//! The thin vector type that the products are written over, once for all instruction sets.
+//! The thin vector type that the matmuls are written over, once for all instruction sets.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
@@ -54,7 +54,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn dot_nibbles(self, codes: Self::Vector, x: Self::Vector, sum: Self::Vector) -> Self::Vector {
         self.add_words(sum, self.join_halves(self.dot_in_halves(codes, x, self.splat(0.0))))
     }
-    /// The same into a lane's two 16-bit halves, which have room for 32 inputs of codes below 16.
+    /// The same into a lane's two 16-bit halves, which can hold the sum of 32 inputs of codes below 16.
     fn dot_in_halves(self, codes: Self::Vector, x: Self::Vector, halves: Self::Vector) -> Self::Vector;
     fn join_halves(self, halves: Self::Vector) -> Self::Vector;
     /// The same for any codes, less 128. No byte of `x` may be -128.
@@ -101,7 +101,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
         words
     }
 
-    /// Widens the e4m3 float in each word's top byte, without the subnormal floats that slow some CPUs.
+    /// Dequantizes the e4m3 float in each word's top byte, without the subnormal floats that slow some CPUs.
     #[inline(always)]
     fn widen_fp8(self, words: Self::Vector) -> Self::Vector {
         let fields = self.and(self.shift_right(words, 4), self.splat_word(0x7f << 20));

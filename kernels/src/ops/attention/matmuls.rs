@@ -1,22 +1,22 @@
-//! Attention's inner loops: queries times keys, and weights times values.
+//! Paged attention's two matmuls: queries times keys, and softmax weights times values.
 
 use super::{BLOCK_TOKENS, MAX_VECTORS, Shape};
 use crate::{array::View, element::Element, ops::tiles::LINE_BYTES, simd::Simd};
 use std::ops::Range;
 
-/// One KV head of one sequence, from some block on. A lane holds one element, or two of bf16.
+/// A history is one KV head of one sequence, from some block on. A lane holds one element, or two of bf16.
 pub struct History<'a, S, E, const IN_LANE: usize> {
     pub simd: S,
     pub cache: View<E>,
     pub blocks: &'a [i32],
     pub kv_head: usize,
     pub shape: Shape,
-    /// Empty unless this comes from memory. Then it is the keys of each block, the values of each, and the keys
-    /// of the next task's first blocks: all in the order in which they are read.
+    /// This is empty unless the history comes from main memory. Then it points to the keys of each block, the
+    /// values of each, and the keys of the next task's first blocks, in the order in which they are read.
     pub stream: &'a [*const E],
 }
 
-/// How many blocks of a stream are prefetched ahead.
+/// A stream is prefetched this many blocks ahead.
 pub const AHEAD: usize = 8;
 
 impl<S: Simd, E: Element, const IN_LANE: usize> History<'_, S, E, IN_LANE> {
@@ -25,7 +25,7 @@ impl<S: Simd, E: Element, const IN_LANE: usize> History<'_, S, E, IN_LANE> {
         if rows <= 2 { MAX_VECTORS } else { S::TILE_VECTORS }
     }
 
-    /// The start of the head's part of the `index`th block, or of the last.
+    /// Returns the start of this head's data in the `index`th block, or in the last block.
     #[inline(always)]
     fn block(&self, index: usize) -> *const E {
         let block = self.blocks[index.min(self.blocks.len() - 1)];
@@ -58,7 +58,7 @@ impl<S: Simd, E: Element, const IN_LANE: usize> History<'_, S, E, IN_LANE> {
         }
     }
 
-    /// Fills each row of `scores` with its query's products with at least the first `tokens` keys.
+    /// Fills each row of `scores` with its query's dot products with at least the first `tokens` keys.
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "constant bounds are what keeps the sums in registers")]
     pub fn score<const ROWS: usize>(&self, tokens: usize, queries: &[f32], scores: &mut [f32]) {
@@ -157,7 +157,7 @@ impl<S: Simd, E: Element, const IN_LANE: usize> History<'_, S, E, IN_LANE> {
         }
     }
 
-    /// As [`Self::mix`], where the values are the keys' first dimensions. A lane adds the tokens that
+    /// Works as [`Self::mix`], where the values are the keys' first dimensions. A lane adds the tokens that
     /// are equal modulo 16, and the lanes are added in order at the end.
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "constant bounds are what keeps the sums in registers")]

@@ -1,9 +1,9 @@
-//! Causal attention over a paged cache: one kernel for prefill and decode.
+//! Paged attention: one causal kernel for prefill and decode, over a KV cache of 16-token blocks.
 //!
 //! A cache block holds, for each KV head, the keys of 16 tokens as `[key_dim, 16]` and then their values
 //! as `[16, value_dim padded to 16]`. A lane thus owns one token's score, and later one dimension of the
 //! result, and sums in order. Tokens that a query may not see weigh exactly zero and change no bit.
-//! A latent cache holds only keys, whose first dimensions are the values.
+//! A latent cache (MLA) holds only keys, whose first dimensions are the values.
 //!
 //! Where bf16 is multiplied in pairs, a lane holds two neighbouring dimensions of a key, or one dimension
 //! of two neighbouring values. Queries and weights are then rounded to bf16.
@@ -28,18 +28,26 @@ use scoring::{STRETCH, Scoring};
 use std::ops::Range;
 
 const BLOCK_TOKENS: usize = 16;
-/// Queries that share one pass over the keys and values.
+/// This many queries share one pass over the keys and values.
 const TILE_ROWS: usize = 6;
 const MAX_VECTORS: usize = 4;
 
-/// Writes the step's keys and values to the cache, and attends.
+/// Writes the step's keys and values to the KV cache, and attends.
 ///
-/// Arrays: cache, out, queries, keys and values (unless an earlier op has written them), spans, optionally a
-/// sink for each head, block tables, and optionally a bias for each head and key position. For a latent
-/// cache, `keys` holds only what follows the values.
+/// Arrays:
+/// - cache `[blocks, elements of a block]`, in the cache's type
+/// - out `[rows, heads × value_dim]`
+/// - queries `[rows, heads × key_dim]`
+/// - keys `[rows, kv_heads × key_dim]` and values `[rows, kv_heads × value_dim]`, unless an earlier op has
+///   written them. For a latent cache, `keys` holds only the dimensions that follow the values.
+/// - spans `[sequences, 3]` of `i32`
+/// - optionally attention sinks `[1, heads]`
+/// - block tables `[slots, max blocks]` of `i32`
+/// - optionally an ALiBi bias `[heads, key positions]`
+///
 /// Numbers: query heads, KV heads, query heads per KV head, how many of the first KV head's query heads
-/// belong to another shard, the scale, the window and the scores' soft cap (0 for none), and whether the
-/// cache is latent.
+/// belong to another shard, the scale, the sliding window and the scores' soft cap (0 for none), and whether
+/// the cache is latent.
 pub fn attend<S: Simd, E: Element>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let (cache, out) = (arguments.state::<E>()?, arguments.output()?);
     let queries = arguments.input(None)?;
@@ -83,7 +91,7 @@ struct Shape {
 }
 
 impl Shape {
-    /// Where a KV head's keys start in a block; its values follow them.
+    /// Returns where a KV head's keys start in a block. Its values follow them.
     #[inline(always)]
     fn head_offset(&self, kv_head: usize) -> usize {
         kv_head * BLOCK_TOKENS * (self.key_dim + if self.latent { 0 } else { self.padded_dim })
@@ -95,7 +103,7 @@ impl Shape {
     }
 }
 
-/// Some of the queries that one span puts to one KV head, counted by token and then by head.
+/// A task is some of the queries that one span puts to one KV head, counted by token and then by head.
 struct Task<'a> {
     span: &'a Span<'a>,
     kv_head: usize,
@@ -107,7 +115,7 @@ struct Attention<S, E> {
     cache: View<E>,
     out: View<f32>,
     queries: View<f32>,
-    /// Keys and values.
+    /// These are the step's keys and values, if this op writes them.
     new: Option<(View<f32>, View<f32>)>,
     spans: View<i32>,
     tables: View<i32>,
@@ -218,7 +226,7 @@ impl<S: Simd, E: Element> Attention<S, E> {
         }
     }
 
-    /// See [`History::stream`]. A head's later tasks find it in the CPU's caches.
+    /// Lists what to prefetch, for [`History::stream`]. A head's later tasks find it in the CPU's caches.
     fn stream<'a>(&self, task: &Task<'a>, next: Option<&Task<'a>>) -> Vec<*const E> {
         let parts = |task: &Task<'a>, skipped: usize| {
             let Span { positions, blocks, .. } = task.span;
@@ -271,7 +279,8 @@ impl<S: Simd, E: Element> Attention<S, E> {
             stream,
         };
         let longest = position(ROWS - 1) + 1 - first;
-        // Room for a last pass of whole vectors; the extra line spreads the rows over the cache's sets.
+        // A row has space for a last pass of whole vectors. The extra line spreads the rows over the CPU
+        // cache's sets.
         let stride = longest.next_multiple_of(MAX_VECTORS * 16) + 16;
         let floats = scratch.floats(ROWS * (stride + padded_dim + key_dim / IN_LANE));
         let (scores, rest) = floats.split_at_mut(ROWS * stride);

@@ -1,4 +1,4 @@
-//! From a query's scores to its weights.
+//! Attention's softmax, with soft capping, ALiBi, the causal mask, the sliding window and sinks.
 
 use crate::{array::View, math, simd::Simd};
 use std::{
@@ -82,12 +82,13 @@ impl Scoring {
     }
 }
 
-/// e^x for x up to 0, and exactly 0 below -88. Within 2e-7, or 6e-5 where it is then rounded to bf16.
+/// Returns e^x for x up to 0, and exactly 0 below -88. It is within 2e-7, or 6e-5 where it is then rounded to
+/// bf16.
 #[inline(always)]
 fn exp<S: Simd, const IN_LANE: usize>(simd: S, x: S::Vector) -> S::Vector {
     // Adding 1.5 × 2^23 rounds to an integer and leaves that in the low bits, here as a float's exponent.
     const ROUNDER: f32 = 12_582_912.0 + 127.0;
-    /// Taylor's, of 2^x.
+    /// These are the terms of the Taylor series of 2^x.
     const TERMS: [f32; 7] = {
         let (mut terms, mut power) = ([1.0; 7], 1);
         while power < terms.len() {

@@ -1,17 +1,17 @@
-//! Rounds a run of activations to bytes.
+//! Quantizes a run of activations to int8.
 //!
-//! An outlier leaves the rest of its run few of the 255 steps. What rounding lost there is rounded again, for
+//! An outlier leaves the rest of its run few of the 255 steps. The error there is quantized again, for
 //! a second pass over the run.
 
 /// A run of packed activations starts with its scale, its sum and whether it has a second pass.
 pub const HEADER_FLOATS: usize = 3;
 /// A run whose bytes beside the largest are smaller than this on average gets a second pass. Against
-/// unrounded activations, SmolLM2's perplexity rises by 1.5% without any, and by 0.9% at half of this.
+/// unquantized activations, SmolLM2's perplexity rises by 1.5% without any, and by 0.9% at half of this.
 const MIN_MEAN_BYTE: usize = 8;
 
 /// Fills the first pass's body and returns its header. `second` is that pass's header and body.
 #[inline(always)]
-pub fn round_twice(values: &[f32], body: &mut [f32], second: &mut [f32]) -> [f32; HEADER_FLOATS] {
+pub fn quantize_twice(values: &[f32], body: &mut [f32], second: &mut [f32]) -> [f32; HEADER_FLOATS] {
     // As integers, sizes keep their order and NaN is the largest, so that it reaches the result.
     let largest = f32::from_bits(values.iter().fold(0, |largest, value| value.abs().to_bits().max(largest)));
     let (scale, factor) = (largest / 127.0, if largest > 1e-30 { 127.0 / largest } else { 0.0 });

@@ -1,4 +1,5 @@
-//! A few rows meet the codes as they stream from memory, unpacked in registers.
+//! The quantized matmul for a few rows, as in decode: codes are unpacked in registers as they stream from
+//! memory.
 
 use super::{
     PANEL, Run,
@@ -13,11 +14,11 @@ use crate::{
 };
 
 const TILE_ROWS: usize = 4;
-/// How far a lone tile prefetches ahead of itself, in each panel.
+/// A lone tile prefetches this many lines ahead of itself, in each panel.
 const AHEAD_LINES: usize = 32;
 
-impl<S: Simd, const CODE: u8, const WAY: u8> Matmul<S, CODE, WAY> {
-    /// Beyond these, unpacking once is faster.
+impl<S: Simd, const CODE: u8, const MODE: u8> Matmul<S, CODE, MODE> {
+    /// Beyond this many rows, unpacking once is faster.
     pub const MAX_DIRECT_ROWS: usize = if S::TILE_VECTORS > 2 { 20 } else { 8 };
 
     /// `sums` is `[rows, GROUP]`, for all the packed rows.
@@ -57,7 +58,7 @@ impl<S: Simd, const CODE: u8, const WAY: u8> Matmul<S, CODE, WAY> {
                             _ => GROUP / PANEL * lines * usize::from(turn == 0),
                         };
                         turn = turn.checked_sub(1).unwrap_or(turns - 1);
-                        let weights = Stored { product: self, lanes, run, ahead: ahead * PANEL };
+                        let weights = Stored { matmul: self, lanes, run, ahead: ahead * PANEL };
                         // SAFETY: the rows hold each run in turn, and the matrix has whole groups of outputs.
                         unsafe {
                             self.add_run::<ROWS, ROWS>(
@@ -74,34 +75,34 @@ impl<S: Simd, const CODE: u8, const WAY: u8> Matmul<S, CODE, WAY> {
     }
 }
 
-struct Stored<'a, S, const CODE: u8, const WAY: u8> {
-    product: &'a Matmul<S, CODE, WAY>,
+struct Stored<'a, S, const CODE: u8, const MODE: u8> {
+    matmul: &'a Matmul<S, CODE, MODE>,
     lanes: *const f32,
     run: &'a Run,
     ahead: usize,
 }
 
-impl<S: Simd, const CODE: u8, const WAY: u8> Stored<'_, S, CODE, WAY> {
+impl<S: Simd, const CODE: u8, const MODE: u8> Stored<'_, S, CODE, MODE> {
     #[inline(always)]
     fn lanes(&self, vector: usize) -> *const f32 {
         let output = vector * S::LANES;
-        self.lanes.wrapping_add(output / PANEL * self.product.matrix.panels.width + output % PANEL)
+        self.lanes.wrapping_add(output / PANEL * self.matmul.matrix.panels.width + output % PANEL)
     }
 
     #[inline(always)]
     fn prefetch(&self, line: usize, vector: usize) {
         if (vector * S::LANES).is_multiple_of(PANEL) {
-            self.product.simd.prefetch_far(self.lanes(vector).wrapping_add(line * PANEL + self.ahead).cast());
+            self.matmul.simd.prefetch_far(self.lanes(vector).wrapping_add(line * PANEL + self.ahead).cast());
         }
     }
 }
 
-impl<S: Simd, const CODE: u8, const WAY: u8> Weights<S> for Stored<'_, S, CODE, WAY> {
-    const STEPS: usize = Matmul::<S, CODE, WAY>::STEPS;
+impl<S: Simd, const CODE: u8, const MODE: u8> Weights<S> for Stored<'_, S, CODE, MODE> {
+    const STEPS: usize = Matmul::<S, CODE, MODE>::STEPS;
 
     #[inline(always)]
     fn lines(&self) -> usize {
-        self.run.length.div_ceil(Matmul::<S, CODE, WAY>::CODES_IN_WORD)
+        self.run.length.div_ceil(Matmul::<S, CODE, MODE>::CODES_IN_WORD)
     }
 
     #[inline(always)]
@@ -111,13 +112,13 @@ impl<S: Simd, const CODE: u8, const WAY: u8> Weights<S> for Stored<'_, S, CODE, 
             self.prefetch(line, vector);
         }
         // SAFETY: the caller's promise.
-        self.product.unpack(unsafe { self.product.simd.load(self.lanes(vector).add(line * PANEL)) }, step)
+        self.matmul.unpack(unsafe { self.matmul.simd.load(self.lanes(vector).add(line * PANEL)) }, step)
     }
 
     #[inline(always)]
     unsafe fn scale_and_minus_zero(&self, vector: usize) -> [S::Vector; 2] {
         self.prefetch(self.run.header, vector);
         // SAFETY: the caller's promise.
-        unsafe { self.product.scale_and_minus_zero(self.lanes(vector), self.run) }
+        unsafe { self.matmul.scale_and_minus_zero(self.lanes(vector), self.run) }
     }
 }

@@ -1,11 +1,11 @@
-//! `out = x · Wᵀ + bias` straight from the codes, for one row or many.
+//! The quantized matmul: `out = x · Wᵀ + bias` straight from the codes, for one row or many.
 //!
 //! Each run gives `scale × (Σ code × x - zero × Σ x)`, and an output adds its runs in order. Activations
-//! are rounded by row and run, if at all. So neither tiles nor neighbours change a bit.
+//! are quantized by row and run, if at all. So neither tiles nor neighbours change a bit.
 
 use super::{
-    BYTES, FP4, FP8, LONGEST_RUN, Matrix, NIBBLES, PANEL, Run,
-    activations::{HEADER_FLOATS, round_twice},
+    BYTES, FP4, FP8, MAX_RUN_LENGTH, Matrix, NIBBLES, PANEL, Run,
+    activations::{HEADER_FLOATS, quantize_twice},
     bits_of, shift_of,
 };
 use crate::{
@@ -22,51 +22,51 @@ use crate::{
 };
 use std::sync::atomic::{Ordering, compiler_fence};
 
-// How codes meet activations: widened to floats, or as bytes with or without VNNI's instruction.
+// The modes: codes are dequantized to floats, or meet int8 activations with or without VNNI's instruction.
 pub const FLOATS: u8 = 0;
-pub const ROUNDED: u8 = 1;
-pub const VNNI: u8 = 2;
+pub const INT8: u8 = 1;
+pub const INT8_VNNI: u8 = 2;
 
-/// FP4's values in halves, raised by 12.
+/// These are FP4's values in halves, raised by 12.
 const FP4_BYTES: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
 
-pub fn build<S: Simd, const CODE: u8, const WAY: u8>(
+pub fn build<S: Simd, const CODE: u8, const MODE: u8>(
     simd: S,
     mut matrix: Matrix,
     x: View<f32>,
     output: Output,
 ) -> Op {
-    if Matmul::<S, CODE, WAY>::IN_HALVES {
+    if Matmul::<S, CODE, MODE>::IN_HALVES {
         matrix.shorten_runs(32);
     }
-    let pass_floats = matrix.runs.iter().map(|run| Matmul::<S, CODE, WAY>::run_floats(run.length)).sum();
-    let row_floats = if WAY != FLOATS { 2 * pass_floats } else { pass_floats };
-    let product = Matmul::<S, CODE, WAY> { simd, matrix, x, output, pass_floats, row_floats };
+    let pass_floats = matrix.runs.iter().map(|run| Matmul::<S, CODE, MODE>::run_floats(run.length)).sum();
+    let row_floats = if MODE != FLOATS { 2 * pass_floats } else { pass_floats };
+    let matmul = Matmul::<S, CODE, MODE> { simd, matrix, x, output, pass_floats, row_floats };
     Box::new(move |machine, rows| {
-        product.run(machine, rows);
+        matmul.run(machine, rows);
         Ok(())
     })
 }
 
-pub struct Matmul<S, const CODE: u8, const WAY: u8> {
+pub struct Matmul<S, const CODE: u8, const MODE: u8> {
     pub simd: S,
     pub matrix: Matrix,
     x: View<f32>,
     output: Output,
-    /// A row holds all its runs for the first pass, and then, if it is rounded, for the second.
+    /// A row holds all its runs for the first pass, and then, if it is quantized, for the second.
     pass_floats: usize,
     pub row_floats: usize,
 }
 
-impl<S: Simd, const CODE: u8, const WAY: u8> Matmul<S, CODE, WAY> {
-    const AS_BYTES: bool = WAY != FLOATS;
+impl<S: Simd, const CODE: u8, const MODE: u8> Matmul<S, CODE, MODE> {
+    const AS_BYTES: bool = MODE != FLOATS;
     const HAS_ZERO: bool = Self::AS_BYTES || CODE == NIBBLES || CODE == BYTES;
-    const IN_HALVES: bool = WAY == ROUNDED && CODE == NIBBLES;
+    const IN_HALVES: bool = MODE == INT8 && CODE == NIBBLES;
     pub const CODES_IN_WORD: usize = 32 / bits_of(CODE);
     /// Each step through a word of codes takes 32 bits of activations: a float, or four bytes.
     pub const STEPS: usize = if Self::AS_BYTES { 8 / bits_of(CODE) } else { Self::CODES_IN_WORD };
-    /// With 16 registers, a product of several instructions leaves room for only four rows.
-    const TILE_ROWS: usize = if S::TILE_VECTORS > 2 || WAY != ROUNDED || Self::IN_HALVES { 6 } else { 4 };
+    /// With 16 registers, a dot product of several instructions leaves enough for only four rows.
+    const TILE_ROWS: usize = if S::TILE_VECTORS > 2 || MODE != INT8 || Self::IN_HALVES { 6 } else { 4 };
 
     #[inline(always)]
     pub fn run_floats(length: usize) -> usize {
@@ -107,7 +107,7 @@ impl<S: Simd, const CODE: u8, const WAY: u8> Matmul<S, CODE, WAY> {
 
     #[inline(always)]
     fn pack_row(&self, x: &[f32], packed: &mut [f32]) {
-        let (mut gathered, mut first, mut at) = ([0.0; LONGEST_RUN], 0, 0);
+        let (mut gathered, mut first, mut at) = ([0.0; MAX_RUN_LENGTH], 0, 0);
         let (first_pass, second_pass) = packed.split_at_mut(self.pass_floats);
         for &Run { length, .. } in &self.matrix.runs {
             let values = match &self.matrix.order {
@@ -125,7 +125,7 @@ impl<S: Simd, const CODE: u8, const WAY: u8> Matmul<S, CODE, WAY> {
                 body.fill(0.0);
             }
             header.copy_from_slice(&if Self::AS_BYTES {
-                round_twice(values, body, &mut second_pass[run.clone()])
+                quantize_twice(values, body, &mut second_pass[run.clone()])
             } else {
                 body[..length].copy_from_slice(values);
                 [1.0, if Self::HAS_ZERO { math::sum_of(values, |value| value) } else { 0.0 }, 0.0]
@@ -189,11 +189,11 @@ impl<S: Simd, const CODE: u8, const WAY: u8> Matmul<S, CODE, WAY> {
                         );
                         for vector in 0..vectors {
                             let (codes, dot) = (codes[vector], dots[row][vector]);
-                            dots[row][vector] = match (WAY, CODE) {
-                                (VNNI, _) => simd.dot_vnni(codes, x, dot),
-                                (ROUNDED, NIBBLES) => simd.dot_in_halves(codes, x, dot),
-                                (ROUNDED, BYTES) => simd.dot_bytes(codes, x, dot),
-                                (ROUNDED, _) => simd.dot_nibbles(codes, x, dot),
+                            dots[row][vector] = match (MODE, CODE) {
+                                (INT8_VNNI, _) => simd.dot_vnni(codes, x, dot),
+                                (INT8, NIBBLES) => simd.dot_in_halves(codes, x, dot),
+                                (INT8, BYTES) => simd.dot_bytes(codes, x, dot),
+                                (INT8, _) => simd.dot_nibbles(codes, x, dot),
                                 _ => simd.mul_add(codes, x, dot),
                             };
                         }
@@ -219,10 +219,10 @@ impl<S: Simd, const CODE: u8, const WAY: u8> Matmul<S, CODE, WAY> {
         }
     }
 
-    /// Runs `body` compiled for the instructions that the product needs.
+    /// Runs `body` compiled for the instructions that the matmul needs.
     #[inline(always)]
     pub fn enter(&self, body: impl FnOnce()) {
-        if WAY == VNNI { self.simd.enter_vnni(body) } else { self.simd.enter(body) }
+        if MODE == INT8_VNNI { self.simd.enter_vnni(body) } else { self.simd.enter(body) }
     }
 
     /// # Safety
@@ -239,13 +239,13 @@ impl<S: Simd, const CODE: u8, const WAY: u8> Matmul<S, CODE, WAY> {
                 simd.mul(line(matrix.last_line()), simd.splat(if Self::AS_BYTES { 0.5 } else { 1.0 }));
             return [simd.mul(own, factor), simd.splat(-f32::from(FP4_BYTES[0]))];
         }
-        let common_zero = matrix.zero - if (CODE, WAY) == (BYTES, ROUNDED) { 128.0 } else { 0.0 };
+        let common_zero = matrix.zero - if (CODE, MODE) == (BYTES, INT8) { 128.0 } else { 0.0 };
         let own_zero = simd.to_floats(simd.and(header, simd.splat_word(!matrix.scale_mask)));
         let minus_zero = simd.mul_add(own_zero, simd.splat(-1.0), simd.splat(-common_zero));
         [simd.and(header, simd.splat_word(matrix.scale_mask)), minus_zero]
     }
 
-    /// Where this output is in the first line of its panel.
+    /// Returns where this output is in the first line of its panel.
     #[inline(always)]
     pub fn lanes_of(&self, output: usize) -> *const f32 {
         self.matrix.panels.row_ptr(output / PANEL).wrapping_add(output % PANEL).cast()
@@ -269,7 +269,7 @@ impl<S: Simd, const CODE: u8, const WAY: u8> Matmul<S, CODE, WAY> {
     }
 }
 
-/// One run's weights for the vectors across a tile.
+/// This gives one run's weights for the vectors across a tile.
 pub trait Weights<S: Simd> {
     /// Each step through a line takes 32 bits of activations.
     const STEPS: usize;

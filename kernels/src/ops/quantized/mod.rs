@@ -1,4 +1,5 @@
-//! Matrices of 4- and 8-bit codes. `shardline.weights.packed` writes them, and describes the layout.
+//! Quantized matrices of 4- and 8-bit codes: their matmul, and dequantizing single rows as embeddings.
+//! `shardline.weights.packed` writes them, and describes the layout.
 
 mod activations;
 mod direct;
@@ -12,14 +13,14 @@ use crate::{
     element::{Element, Fp8},
     simd::Simd,
 };
-use matmul::{FLOATS, ROUNDED, VNNI, build};
+use matmul::{FLOATS, INT8, INT8_VNNI, build};
 
-/// Outputs in a line, one for each 32-bit word.
+/// A line holds this many outputs, one in each 32-bit word.
 const PANEL: usize = 16;
-/// The most inputs that share a header.
-const LONGEST_RUN: usize = 128;
+/// At most this many inputs share a header.
+const MAX_RUN_LENGTH: usize = 128;
 
-// What a code is.
+// These are the code types.
 const NIBBLES: u8 = 0;
 const BYTES: u8 = 1;
 const TABLE: u8 = 2;
@@ -32,36 +33,36 @@ const fn bits_of(code: u8) -> usize {
     if code == BYTES || code == FP8 { 8 } else { 4 }
 }
 
-/// Inputs that share a scale. For FP4 that is one group of a stored run.
+/// A run is the inputs that share a scale. For FP4 that is one group of a stored run.
 #[derive(Clone, Copy)]
 struct Run {
     length: usize,
-    /// Lines of the panel.
+    /// This and `first_word` count lines of the panel.
     header: usize,
     first_word: usize,
-    /// For FP4, which of the header's bytes is the scale.
+    /// For FP4, this says which of the header's bytes is the scale.
     byte: usize,
 }
 
 struct Matrix {
     panels: View<i32>,
     runs: Vec<Run>,
-    /// The input at each place, if that is not the place itself.
+    /// This gives the input at each place, if the inputs are permuted (GPTQ's act-order).
     order: Option<Vec<u32>>,
     code: u8,
-    /// The header's bits that are the scale's. The others add to `zero`.
+    /// These bits of the header are the scale's. The others add to `zero`.
     scale_mask: u32,
     zero: f32,
     table: [f32; 16],
 }
 
 impl Matrix {
-    /// Arrays: panels, run lengths, and optionally the order. Numbers: bits, the code type as
-    /// `shardline.weights.quantized` numbers it, the zero point (or -1 if the headers hold it), and a table's
-    /// 16 values.
+    /// Arrays, all of `i32`: panels `[padded outputs / PANEL, lines × PANEL]`, run lengths `[1, runs]`, and
+    /// optionally the order `[1, inputs]`. Numbers: bits, the code type as `shardline.weights.quantized`
+    /// numbers it, the zero point (or -1 if the headers hold it), and a table's 16 values.
     fn take(arguments: &mut Arguments) -> Result<Self> {
         let (panels, runs) = (arguments.table::<i32>(None)?, arguments.table::<i32>(None)?);
-        check_indexes("a run of", runs.row(0).iter().copied(), LONGEST_RUN + 1)?;
+        check_indexes("a run of", runs.row(0).iter().copied(), MAX_RUN_LENGTH + 1)?;
         let lengths = || runs.row(0).iter().map(|&length| length as usize);
         let order = arguments.optional::<i32>(Some(lengths().sum()))?;
         if let Some(order) = &order {
@@ -70,10 +71,10 @@ impl Matrix {
         let order = order.map(|order| order.row(0).iter().map(|&input| input as u32).collect());
         let (bits, code_type, zero) = (arguments.count()?, arguments.count()?, arguments.number()? as f32);
         let (code, group) = match (bits, code_type) {
-            (4, 0) => (NIBBLES, LONGEST_RUN),
-            (8, 0) => (BYTES, LONGEST_RUN),
-            (4, 1) => (TABLE, LONGEST_RUN),
-            (8, 2) => (FP8, LONGEST_RUN),
+            (4, 0) => (NIBBLES, MAX_RUN_LENGTH),
+            (8, 0) => (BYTES, MAX_RUN_LENGTH),
+            (4, 1) => (TABLE, MAX_RUN_LENGTH),
+            (8, 2) => (FP8, MAX_RUN_LENGTH),
             (4, 3) => (FP4, 16),
             (4, 4) => (FP4, 32),
             _ => return Err(format!("there is no code {code_type} of {bits} bits")),
@@ -122,13 +123,13 @@ impl Matrix {
         Ok(())
     }
 
-    /// Where FP4 keeps its factors.
+    /// Returns the line in which FP4 keeps its factors.
     #[inline(always)]
     fn last_line(&self) -> usize {
         self.panels.width / PANEL - 1
     }
 
-    fn write_row(&self, output: usize, out: &mut [f32]) {
+    fn dequantize_row(&self, output: usize, out: &mut [f32]) {
         let word = |line: usize| self.panels.row(output / PANEL)[line * PANEL + output % PANEL] as u32;
         let (bits, mut place) = (bits_of(self.code), 0);
         for run in &self.runs {
@@ -153,28 +154,29 @@ impl Matrix {
     }
 }
 
-/// Where a word keeps its `index`th code: the first four in the low bits of its bytes, the rest above.
+/// Returns where a word keeps its `index`th code: the first four in the low bits of its bytes, the rest
+/// above.
 #[inline(always)]
 const fn shift_of(index: usize) -> usize {
     8 * (index % 4) + 4 * (index / 4)
 }
 
-/// The matrix's arrays and numbers, whether activations may be rounded to 8 bits, and then as
-/// [`Output::take`] says.
+/// Takes the arrays and numbers of [`Matrix::take`], whether activations may be quantized to int8, and then
+/// those of [`Output::take`].
 pub fn linear<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let matrix = Matrix::take(arguments)?;
-    let way = match (arguments.flag()?, simd.has_vnni()) {
+    let mode = match (arguments.flag()?, simd.has_vnni()) {
         (false, _) => FLOATS,
-        (true, false) => ROUNDED,
-        (true, true) => VNNI,
+        (true, false) => INT8,
+        (true, true) => INT8_VNNI,
     };
     let (output, x) = Output::take(arguments)?;
     matrix.check_shape(output.outputs(), x.width)?;
-    macro_rules! any_way {
+    macro_rules! any_mode {
         ($code:ident) => {
-            match way {
-                VNNI => build::<S, $code, VNNI>,
-                ROUNDED => build::<S, $code, ROUNDED>,
+            match mode {
+                INT8_VNNI => build::<S, $code, INT8_VNNI>,
+                INT8 => build::<S, $code, INT8>,
                 _ => build::<S, $code, FLOATS>,
             }
         };
@@ -182,22 +184,22 @@ pub fn linear<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let build = match matrix.code {
         TABLE => build::<S, TABLE, FLOATS>,
         FP8 => build::<S, FP8, FLOATS>,
-        NIBBLES => any_way!(NIBBLES),
-        BYTES => any_way!(BYTES),
-        _ => any_way!(FP4),
+        NIBBLES => any_mode!(NIBBLES),
+        BYTES => any_mode!(BYTES),
+        _ => any_mode!(FP4),
     };
     Ok(build(simd, matrix, x, output))
 }
 
-/// As the dense `embed`, with the matrix's arrays and numbers first.
+/// Works as the dense `embed`, with the arrays and numbers of [`Matrix::take`] first.
 pub fn embed<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let matrix = Matrix::take(arguments)?;
     let (out, ids) = (arguments.output::<f32>()?, arguments.input::<i32>(Some(1))?);
-    let (first, held) = (arguments.count()?, arguments.count()?);
-    matrix.check_shape(held, out.width)?;
+    let (first, local_ids) = (arguments.count()?, arguments.count()?);
+    matrix.check_shape(local_ids, out.width)?;
     Ok(Box::new(move |machine, rows| {
         each_row(simd, machine, out, rows, |row, out| match (ids.row(row)[0] as usize).wrapping_sub(first) {
-            output if output < held => matrix.write_row(output, out),
+            output if output < local_ids => matrix.dequantize_row(output, out),
             _ => out.fill(0.0),
         });
         Ok(())

@@ -1,9 +1,10 @@
-//! Many rows share the work of unpacking: a stretch of runs goes into the first-level cache, ready to multiply.
+//! The quantized matmul for many rows, as in prefill. The rows share the work of unpacking: a stretch of runs
+//! goes into the first-level cache, ready to multiply.
 //!
 //! There a run is a line of scales, one of zero points and one for each step, each `GROUP` words wide.
 
 use super::{
-    LONGEST_RUN, PANEL, Run,
+    MAX_RUN_LENGTH, PANEL, Run,
     matmul::{Matmul, Weights},
 };
 use crate::{
@@ -21,20 +22,20 @@ const STRETCH_LINES: usize = 128;
 const HEADER_LINES: usize = 2;
 
 #[repr(C, align(64))]
-struct Room([[f32; GROUP]; STRETCH_LINES + HEADER_LINES + LONGEST_RUN]);
+struct StretchBuffer([[f32; GROUP]; STRETCH_LINES + HEADER_LINES + MAX_RUN_LENGTH]);
 
-/// One tile's work on a stretch.
+/// This is one tile's work on a stretch.
 struct Tile<'a> {
     runs: &'a [Run],
     weights: *const f32,
     activations: *const f32,
     sums: *mut f32,
-    /// Its share of the next group's weights, and how many lines of them it prefetches for each run.
+    /// The tile prefetches its share of the next group's weights from here, `pace` lines for each run.
     prefetch: *const u8,
     pace: usize,
 }
 
-impl<S: Simd, const CODE: u8, const WAY: u8> Matmul<S, CODE, WAY> {
+impl<S: Simd, const CODE: u8, const MODE: u8> Matmul<S, CODE, MODE> {
     pub fn multiply_unpacked(
         &self,
         activations: Activations,
@@ -44,9 +45,10 @@ impl<S: Simd, const CODE: u8, const WAY: u8> Matmul<S, CODE, WAY> {
         sums: &mut [f32],
         deliver: Deliver,
     ) {
-        let (mut room, first_row) = (MaybeUninit::<Room>::uninit(), tiling.rows_of(tiles.clone()).start);
+        let (mut buffer, first_row) =
+            (MaybeUninit::<StretchBuffer>::uninit(), tiling.rows_of(tiles.clone()).start);
         let (weights, group_words) =
-            (room.as_mut_ptr().cast::<f32>(), GROUP / PANEL * self.matrix.panels.width);
+            (buffer.as_mut_ptr().cast::<f32>(), GROUP / PANEL * self.matrix.panels.width);
         let mut prefetch = self.lanes_of(group * GROUP).wrapping_add(group_words).cast::<u8>();
         let pace = (group_words / PANEL).div_ceil(self.matrix.runs.len() * tiles.len());
         let (mut left, mut at) = (&self.matrix.runs[..], 0);
@@ -54,7 +56,7 @@ impl<S: Simd, const CODE: u8, const WAY: u8> Matmul<S, CODE, WAY> {
             let mut count = 0;
             self.enter(
                 #[inline(always)]
-                // SAFETY: that is a `Room`.
+                // SAFETY: that is a `StretchBuffer`.
                 || count = unsafe { self.unpack_stretch(left, group, weights) },
             );
             let runs;
@@ -85,18 +87,19 @@ impl<S: Simd, const CODE: u8, const WAY: u8> Matmul<S, CODE, WAY> {
     /// Returns how many of the runs it took.
     ///
     /// # Safety
-    /// `room` must point to a [`Room`].
+    /// `buffer` must point to a [`StretchBuffer`].
     #[inline(always)]
-    unsafe fn unpack_stretch(&self, runs: &[Run], group: usize, room: *mut f32) -> usize {
+    unsafe fn unpack_stretch(&self, runs: &[Run], group: usize, buffer: *mut f32) -> usize {
         let (simd, mut filled) = (self.simd, 0);
         for (index, run) in runs.iter().enumerate() {
             let words = run.length.div_ceil(Self::CODES_IN_WORD);
             for column in (0..GROUP).step_by(S::LANES) {
                 let lanes = self.lanes_of(group * GROUP + column);
-                // SAFETY: the panel has the run's lines, and the room has space for one more run.
+                // SAFETY: the panel has the run's lines, and the buffer has space for one more run.
                 unsafe {
-                    let put =
-                        |line: usize, vector| simd.store(room.add((filled + line) * GROUP + column), vector);
+                    let put = |line: usize, vector| {
+                        simd.store(buffer.add((filled + line) * GROUP + column), vector)
+                    };
                     let [scale, minus_zero] = self.scale_and_minus_zero(lanes, run);
                     put(0, scale);
                     put(1, minus_zero);
