@@ -33,7 +33,9 @@ class Bare:
 
     def __init__(self, folder: Path, quantize: str, limits: Limits) -> None:
         deployment = control.Deployment(
-            config_folder=str(folder), weights_path=str(folder), quantize=quantize
+            config_folder=str(folder),
+            weights_path=str(folder),
+            model_options=control.ModelOptions(quantize=quantize),
         )
         model, checkpoint = shard.open_loader(deployment, Problems()).build(Alone.plan, Problems())
         self._backend = NativeBackend(limits.machine, torch.bfloat16, Alone())

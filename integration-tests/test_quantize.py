@@ -12,8 +12,9 @@ import torch
 
 import families
 import tiny_models
-from harness import BINARY, DEVICE, Server, environment, run
+from harness import BINARY, DEVICE, Server, descendants_of, environment, process_table, run, wait_until
 from outside_tools import SCRIPTS, peer_python, succeed
+from shardline.quantize.folder import WORK_FOLDER
 from tiny_models import Reference, echoed_logprobs, edit_json
 
 TEXT = Path(__file__).parents[1] / "LICENSE"
@@ -23,6 +24,10 @@ PROMPT = list(range(40, 80))
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def is_stopped(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
 
 
 def test_tgis_command_with_nothing_added_writes_a_whole_checkpoint(tmp_path):
@@ -58,7 +63,7 @@ def test_tgis_command_with_nothing_added_writes_a_whole_checkpoint(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT], ids=str)
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM], ids=str)
 def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, stop):
     model = tiny_models.llama(tmp_path / "model", num_hidden_layers=40)
     flags = ["--groupsize", 16, "--percdamp", 0.05, "--act-order", *CALIBRATED]
@@ -72,13 +77,18 @@ def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, stop):
     ]
     with subprocess.Popen(command, env=environment(), stderr=subprocess.PIPE, text=True) as process:
         next(line for line in process.stderr if "Block 3 of 40" in line)
-        os.kill(process.pid, signal.SIGSTOP)
+        # Ctrl-Z reaches only the launcher, which stops the job too.
+        helpers = descendants_of(process.pid)
+        process.send_signal(signal.SIGTSTP)
+        wait_until(lambda: is_stopped(process.pid) and is_stopped(helpers[-1]))
         assert "another run is writing to" in run("quantize", model, tmp_path / "out", *flags).last_line
         process.send_signal(stop)
         process.send_signal(signal.SIGCONT)
         assert stop == signal.SIGKILL or process.stderr.read().endswith(
             "Error: QuantizeFailed: it was interrupted\n"
         )
+    wait_until(lambda: not process_table().keys() & helpers)
+    assert stop == signal.SIGKILL or not (tmp_path / "out" / WORK_FOLDER / "scratch").exists()
     assert "Resuming after block" in run("quantize", model, tmp_path / "out", *flags).stderr
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
 
@@ -108,6 +118,30 @@ def test_a_budget_below_the_floor_is_refused_with_the_floor(llama, tmp_path):
     assert (ended.status, error["name"]) == (1, "QuantizeFailed")
     assert re.search(r"does not fit in memory: it needs \d+ MB.*the budget is 105 MB", error["cause"])
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_piped_calibration_text_and_json_logs(llama, tmp_path):
+    flags = [*CALIBRATED, "--calibration", "/dev/stdin", "--json-output"]
+    command = [BINARY, *map(str, ["quantize", llama, tmp_path / "out", *flags])]
+    done = subprocess.run(command, env=environment(), input=TEXT.read_text(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert any("is saved" in json.loads(line)["message"] for line in done.stderr.splitlines())
+    assert "held out from the file" in done.stdout
+
+
+@pytest.mark.slow
+def test_a_job_that_is_killed_is_named_in_the_last_line(tmp_path):
+    model = tiny_models.llama(tmp_path / "model", num_hidden_layers=40)
+    command = [BINARY, *map(str, ["quantize", model, tmp_path / "out", *CALIBRATED])]
+    with subprocess.Popen(command, env=environment(), stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if "is saved" in line)
+        helpers = descendants_of(process.pid)
+        os.kill(helpers[-1], signal.SIGKILL)
+        last_line = process.stderr.read().splitlines()[-1]
+    assert process.returncode == 1
+    assert last_line.startswith("Error: QuantizeFailed: the quantizer was killed by SIGKILL")
+    assert not process_table().keys() & helpers
 
 
 @pytest.mark.slow

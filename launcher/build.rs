@@ -5,6 +5,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let files = protox::compile(["shard.proto", "control.proto", "hosts.proto"], ["../proto"])?;
     tonic_prost_build::configure()
         .build_server(false)
+        .type_attribute(".shardline.control.ModelOptions", "#[derive(serde::Serialize)]")
         .type_attribute(".shardline.control.Problem", "#[derive(serde::Serialize)]")
         .type_attribute(".shardline.control.MemoryPlan", "#[derive(serde::Serialize)]")
         .type_attribute(".shardline.control.RankPlan", "#[derive(serde::Serialize)]")

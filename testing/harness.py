@@ -90,6 +90,13 @@ def process_table():
     return parents
 
 
+def descendants_of(root):
+    table, found = process_table(), [root]
+    for ancestor in found:
+        found += [pid for pid, parent in table.items() if parent == ancestor]
+    return found[1:]
+
+
 @dataclass
 class Reply:
     status: int
@@ -252,10 +259,7 @@ class Server(Client):
         return self.metric("tgi_queue_size") + self.metric("tgi_batch_current_size")
 
     def descendants(self):
-        table, found = process_table(), [self.process.pid]
-        for ancestor in found:
-            found += [pid for pid, parent in table.items() if parent == ancestor]
-        return found[1:]
+        return descendants_of(self.process.pid)
 
     @contextmanager
     def held(self):

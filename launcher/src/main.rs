@@ -22,7 +22,7 @@ mod supervisor;
 mod text;
 
 use cli::Command;
-use commands::{check, download, generate, serve};
+use commands::{check, download, generate, quantize, serve};
 use failure::{Failure, Name};
 use observe::logs;
 use std::{io::Write, os::unix::process::CommandExt, process::ExitCode};
@@ -68,6 +68,7 @@ fn run(command: Command) -> Result<(), Failure> {
             Ok(())
         }
         Command::DownloadWeights(source) => runtime.block_on(download::download(source)),
+        Command::Quantize(job) => runtime.block_on(quantize::quantize(job)),
         Command::Python(module, arguments) => {
             let mut python = supervisor::python(module);
             logs::flush();

@@ -18,6 +18,7 @@ from shardline.graph.inputs import Capacity
 from shardline.graph.trace import trace
 from shardline.models.loader import ModelLoader
 from shardline.problems import Problems
+from shardline.proto.control_pb2 import ModelOptions
 from shardline.weights.sharding import ShardPlan
 from shardline.weights.sources.files import open_local
 from shardline.weights.sources.headers import open_source
@@ -43,11 +44,10 @@ class Threads:
         return self._exchange(part, lambda parts: torch.cat(parts, dim=1))
 
 
-def loader_of(path, problems, quantize="", trusted=False):
+def loader_of(path, problems, trusted=False, **options):
     files = open_local(path)
-    return ModelLoader.read(
-        open_source(files, problems), files.folder, files.folder, quantize, trusted, problems
-    )
+    options = ModelOptions(trust_remote_code=trusted, **options)
+    return ModelLoader.read(open_source(files, problems), files.folder, files.folder, options, problems)
 
 
 def problems_of(path, **options):

@@ -9,7 +9,7 @@ import transformers
 from in_process import PROMPT, assert_close, loader_of, logits_of, problems_of
 
 import families
-from shardline.problems import Problem, Problems
+from shardline.problems import Problems
 from tiny_models import COMMON, Reference, edit_json, edit_tensors
 
 
@@ -57,9 +57,9 @@ def test_bits_do_not_depend_on_chunks(tmp_path, name, quantize):
 def test_gemma4_keeps_its_proportional_rotary_under_the_scaling_flags(tmp_path):
     model = families.make("gemma4", tmp_path)
     loader = loader_of(model, Problems())
-    with pytest.raises(Problem, match="`--rope-scaling dynamic` cannot apply"):
-        loader.with_rope_scaling("dynamic", 2.0)
-    scaled = loader.with_rope_scaling("linear", 2.0).config["rope_parameters"]
+    refused = problems_of(model, rope_scaling="dynamic", rope_factor=2.0)["--rope-scaling"]
+    assert "`--rope-scaling dynamic` cannot apply" in refused.message
+    scaled = loader_of(model, Problems(), rope_scaling="linear", rope_factor=2.0).config["rope_parameters"]
     own = loader.config["rope_parameters"]
     assert scaled == own | {"full_attention": own["full_attention"] | {"factor": 2.0}}
     edit_json(model / "config.json", rope_parameters=scaled)

@@ -12,7 +12,7 @@ import families
 from shardline.engine.bans import Bans
 from shardline.probe import generation
 from shardline.problems import Problems
-from shardline.proto.control_pb2 import GenerationRules, ModelSource, Settings
+from shardline.proto.control_pb2 import GenerationRules, ModelOptions, Settings
 from shardline.proto.shard_pb2 import Admission, Ban, Blocks, Entry, Sampling, Step
 from tiny_models import VOCABULARY, Reference
 
@@ -100,7 +100,9 @@ def test_a_trusted_way_of_generating_is_refused(tmp_path):
     (tmp_path / "custom_generate").mkdir()
     (tmp_path / "custom_generate/generate.py").touch()
     assert not read(tmp_path, {})[1]
-    assert list(read(tmp_path, {}, model=ModelSource(trust_remote_code=True))[1]) == ["custom_generate"]
+    assert list(read(tmp_path, {}, model_options=ModelOptions(trust_remote_code=True))[1]) == [
+        "custom_generate"
+    ]
 
 
 def admit(slot, sampling, **fields):

@@ -44,7 +44,7 @@ def offloading(dtype, tiers=(DISK,), device=CPU, folder="", quantize=""):
         deployment = Deployment(
             dtype=str(dtype).removeprefix("torch."),
             shards=ranks,
-            quantize=quantize,
+            model_options={"quantize": quantize},
             offload_dir=str(folder),
             offloaded={group: DISK if group == EMBEDDING else tier for group, tier in turns if tier},
         )

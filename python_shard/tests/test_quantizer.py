@@ -19,11 +19,10 @@ from harness import DEVICE
 from shardline.backends.calibration import Matmuls
 from shardline.models.decoder import Decoder
 from shardline.problems import Problem, Problems
+from shardline.proto.control_pb2 import QuantizeJob
 from shardline.quantize import gptq, job
-from shardline.quantize.console import Console
 from shardline.quantize.folder import STATE_FILE, WORK_FOLDER
 from shardline.quantize.grid import Scheme
-from shardline.quantize.options import Options
 from shardline.quantize.rounder import Uncalibrated
 from shardline.quantize.spill import Spill, held
 from shardline.weights.handles import Dequantized
@@ -34,9 +33,14 @@ TEXT = Path(__file__).parents[2] / "LICENSE"
 CPU = torch.device("cpu")
 
 
-class Quiet(Console):
-    def __init__(self):
-        """Leaves the tests' log as it is."""
+class Quiet:
+    def begin(self, phase):
+        pass
+
+    def count(self, label, total):
+        return lambda done: None
+
+    transfer = count
 
 
 @pytest.fixture(autouse=True)
@@ -47,10 +51,19 @@ def quick(monkeypatch):
 
 
 def quantize(model, out, **options):
-    usual = {"calibration": str(TEXT), "samples": 6, "seq_len": 30, "device": DEVICE}
+    usual = {
+        "method": "gptq",
+        "bits": 4,
+        "calibration": str(TEXT),
+        "samples": 6,
+        "seq_len": 30,
+        "device": DEVICE,
+    }
     threads = torch.get_num_threads()
     try:
-        job.Job(Options(str(model), str(out), **usual | options), Quiet()).run()
+        job.Job(
+            QuantizeJob(model={"model_id": str(model)}, out=str(out), **usual | options), Quiet(), 0
+        ).run()
     finally:
         torch.set_num_threads(threads)
         logger.enable("shardline")

@@ -16,7 +16,7 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from shardline.probe.text import read_text_files
 from shardline.probe.tokenizer import classes, converted, tiktoken_file
 from shardline.problems import Problems
-from shardline.proto.control_pb2 import ModelSource, Settings
+from shardline.proto.control_pb2 import ModelOptions, Settings
 
 CORPUS = (Path(__file__).parents[2] / "LICENSE").read_text().splitlines()
 CORPUS += ["in 2004 or  12345, WE'RE \N{DEVANAGARI LETTER KA}\N{DEVANAGARI VOWEL SIGN I}"] * 50
@@ -57,7 +57,9 @@ def write(folder, family="llama", byte_level=True, **files):
 
 def read(path, trusted=False):
     problems = Problems()
-    text = read_text_files(Settings(model=ModelSource(trust_remote_code=trusted)), "", path, problems)
+    text = read_text_files(
+        Settings(model_options=ModelOptions(trust_remote_code=trusted)), "", path, problems
+    )
     return text, {problem.subject: problem for problem in problems}
 
 

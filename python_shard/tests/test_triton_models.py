@@ -50,7 +50,7 @@ def test_the_hybrid_families_on_two_shards(tmp_path, name):
 def test_the_self_test_passes_the_hybrid_families_ops(tmp_path, name):
     path = families.make(name, tmp_path / "dense", hidden_size=64, intermediate_size=32)
     path = formats.gpt_oss_mxfp4(path, tmp_path / "packed") if name == "gpt_oss" else path
-    loader = loader_of(path, Problems()).with_cache_dtype("fp8_e4m3fn" if name == "gemma4" else "")
+    loader = loader_of(path, Problems(), kv_cache_dtype="fp8_e4m3fn" if name == "gemma4" else "")
     model, checkpoint = loader.build(Alone.plan, Problems())
     backend = for_a_thread(torch.bfloat16, Alone())
     backend.load(checkpoint.weights, lambda count: None)

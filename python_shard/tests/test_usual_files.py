@@ -92,7 +92,7 @@ def test_a_learnt_prompt_is_an_adapter_too(model):
     rename(model, lambda name: f"base_model.{name}")
     add_raw_tensor(model, "prompt_encoder.default.embedding.weight", "F32", [1, 54], 216)
     assert "prompt_encoder" in check(model)[0]
-    assert not check(model, ignore_adapter=True)
+    assert not check(model, model_options={"ignore_adapter": True})
 
 
 def test_two_tensors_for_one_name_are_refused(model):
@@ -205,11 +205,11 @@ def test_an_adapter_with_the_weights_is_refused_until_a_flag_settles_it(model, o
         save_file({"lora": torch.ones(1)}, model / "adapter_model.safetensors")
     (message,) = check(model)
     assert (stray or "adapter_config.json") in message and "`--ignore-adapter`" in message
-    assert not check(model, ignore_adapter=True)
+    assert not check(model, model_options={"ignore_adapter": True})
     assert torch.equal(logits_of(model), original[1])
     with pytest.raises(Refused):
         quantize(model, tmp_path / "out", method="rtn")
-    quantize(model, tmp_path / "out", method="rtn", ignore_adapter=True)
+    quantize(model, tmp_path / "out", method="rtn", model_options={"ignore_adapter": True})
     assert not check(tmp_path / "out")
 
 
@@ -218,7 +218,9 @@ def test_a_folder_with_only_an_adapter_says_so_whatever_the_flags(model):
     (model / "config.json").unlink()
     (model / "adapter_config.json").write_text('{"base_model_name_or_path": "a/b"}')
     for ignore_adapter in (False, True):
-        assert "only an adapter for `a/b`" in check(model, ignore_adapter=ignore_adapter)[0]
+        assert (
+            "only an adapter for `a/b`" in check(model, model_options={"ignore_adapter": ignore_adapter})[0]
+        )
 
 
 def test_quantize_copies_the_models_own_files_and_no_other(model, tmp_path):

@@ -1,5 +1,6 @@
 //! The flags as typed. Those that TGI has keep its names and variables.
 
+use crate::proto::control::ModelOptions;
 use bytesize::ByteSize;
 use clap::{ArgAction, Args, builder::BoolishValueParser};
 use std::{path::PathBuf, time::Duration};
@@ -13,7 +14,7 @@ const LIMITS: &str = "Limits";
 const SERVER: &str = "Server";
 const FAULTS: &str = "Faults and shutdown";
 
-#[derive(Args, serde::Serialize)]
+#[derive(Args)]
 pub struct HubFlags {
     /// The hub commit, branch or tag
     #[arg(long, env, help_heading = MODEL)]
@@ -231,6 +232,24 @@ pub struct ServeFlags {
     /// How long accepted requests may run on after SIGTERM or SIGINT
     #[arg(long, short, env, default_value = "90", value_parser = seconds, value_name = "SECONDS", help_heading = FAULTS)]
     pub graceful_termination_timeout: Duration,
+}
+
+impl ServeFlags {
+    /// The flags that reach the model. Nothing else in the launcher needs to know a new one.
+    pub fn model_options(&self) -> ModelOptions {
+        let (rope_scaling, rope_factor) = match (self.rope_scaling.as_deref(), self.rope_factor) {
+            (None, None) => ("", 0.0),
+            (scaling, factor) => (scaling.unwrap_or("linear"), factor.unwrap_or(1.0)),
+        };
+        ModelOptions {
+            quantize: self.quantize.clone().unwrap_or_default(),
+            kv_cache_dtype: self.kv_cache_dtype.clone().unwrap_or_default(),
+            rope_scaling: rope_scaling.into(),
+            rope_factor,
+            trust_remote_code: self.hub.trust_remote_code,
+            ignore_adapter: self.ignore_adapter,
+        }
+    }
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {

@@ -14,7 +14,7 @@ mod variables;
 use crate::{
     failure::{Failure, Name},
     observe::logs,
-    proto::control::ModelSource,
+    proto::control::{ModelSource, QuantizeJob},
 };
 use clap::{
     Arg, ArgAction, ArgMatches, Args, CommandFactory, FromArgMatches, Parser, builder::Resettable,
@@ -40,6 +40,7 @@ pub enum Command {
         files: BatchFiles,
     },
     DownloadWeights(ModelSource),
+    Quantize(QuantizeJob),
     Print(String),
     /// Until a signal comes.
     Wait,
@@ -77,8 +78,8 @@ fn command(matches: &ArgMatches, log_level: Option<String>) -> Result<Command, F
         }
         Some(("quantize", matches)) => {
             let flags = QuantizeFlags::from_arg_matches(matches).map_err(usage)?;
-            logs::start(flags.hub.json_output, log_level);
-            Ok(Command::Python("shardline.quantize", vec![flags.into_json()?.into()]))
+            logs::start(flags.hub.json_output, flags.logger_level.clone());
+            flags.into_job().map(Command::Quantize)
         }
         Some(("flag-reference", _)) => Ok(Command::Print(reference::markdown(&definition()))),
         Some(("download-weights", matches)) => {

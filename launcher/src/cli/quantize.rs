@@ -1,12 +1,17 @@
-//! The flags of `shardline quantize`. They reach `shardline.quantize.options` as JSON.
+//! The flags of `shardline quantize`. They reach Python as a `QuantizeJob`.
 
-use super::flags::HubFlags;
-use crate::failure::{Failure, Name};
+use super::{
+    flags::HubFlags,
+    settings::{invalid, model_source},
+};
+use crate::{
+    failure::Failure,
+    proto::control::{ModelOptions, QuantizeJob},
+};
 use bytesize::ByteSize;
 use clap::{Args, builder::BoolishValueParser, value_parser};
-use serde::Serialize;
 
-#[derive(Args, Serialize)]
+#[derive(Args)]
 pub struct QuantizeFlags {
     /// A hub id, a folder, or DeepSpeed's JSON list of model-parallel parts
     #[arg(value_name = "MODEL")]
@@ -44,7 +49,7 @@ pub struct QuantizeFlags {
     /// `auto` takes a GPU if there is one
     #[arg(long, env = "SHARDLINE_DEVICE", default_value = "auto", value_parser = ["auto", "cpu", "cuda"])]
     device: String,
-    /// The most that the process holds, such as 1536MiB [default: what is free]
+    /// The maximum memory of all our processes together, such as 1536MiB [default: what is free]
     #[arg(long, env = "SHARDLINE_MAX_CPU_MEMORY", value_name = "SIZE", value_parser = bytes)]
     max_cpu_memory: Option<u64>,
     /// A hub id, folder or tokenizer.json to take the tokenizer from
@@ -54,33 +59,48 @@ pub struct QuantizeFlags {
     #[arg(long, env = "SHARDLINE_IGNORE_ADAPTER", value_parser = BoolishValueParser::new())]
     ignore_adapter: bool,
     #[command(flatten)]
-    #[serde(flatten)]
     pub hub: HubFlags,
 
     // The rest are TGI's.
-    #[arg(long, hide = true, default_value = "INFO", ignore_case = true)]
+    #[arg(long, hide = true, ignore_case = true)]
     #[arg(value_parser = ["TRACE", "DEBUG", "INFO", "SUCCESS", "WARNING", "ERROR", "CRITICAL"])]
-    logger_level: String,
+    pub logger_level: Option<String>,
     #[arg(long, hide = true)]
-    #[serde(skip)]
     upload_to_model_id: Option<String>,
     #[arg(long, hide = true)]
-    #[serde(skip)]
     no_act_order: bool,
     #[arg(long, hide = true, overrides_with = "json_output")]
-    #[serde(skip)]
     no_json_output: bool,
     #[arg(long, hide = true, overrides_with = "trust_remote_code")]
-    #[serde(skip)]
     no_trust_remote_code: bool,
 }
 
 impl QuantizeFlags {
-    pub fn into_json(self) -> Result<String, Failure> {
-        match self.complaint() {
-            Some(cause) => Err(Failure::new(Name::ArgumentValidation, cause)),
-            None => Ok(serde_json::json!(self).to_string()),
+    pub fn into_job(self) -> Result<QuantizeJob, Failure> {
+        if let Some(cause) = self.complaint() {
+            return Err(invalid(cause));
         }
+        Ok(QuantizeJob {
+            model: Some(model_source(&self.model, &self.hub)),
+            model_options: Some(ModelOptions {
+                trust_remote_code: self.hub.trust_remote_code,
+                ignore_adapter: self.ignore_adapter,
+                ..ModelOptions::default()
+            }),
+            out: self.out,
+            method: self.method,
+            bits: self.bits,
+            group_size: self.group_size,
+            act_order: self.act_order,
+            asymmetric: self.asymmetric,
+            percdamp: self.percdamp,
+            calibration: self.calibration,
+            samples: self.samples,
+            seq_len: self.seq_len,
+            device: Some(self.device).filter(|device| device != "auto"),
+            max_cpu_memory: self.max_cpu_memory,
+            tokenizer: self.tokenizer,
+        })
     }
 
     fn complaint(&self) -> Option<String> {

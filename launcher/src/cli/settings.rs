@@ -71,7 +71,7 @@ pub fn model_source(model_id: &str, hub: &HubFlags) -> control::ModelSource {
         model_id: model_id.into(),
         revision,
         hub_cache,
-        trust_remote_code: hub.trust_remote_code,
+        fetches_code: hub.trust_remote_code,
         listing: None,
     }
 }
@@ -89,18 +89,16 @@ impl TryFrom<ServeFlags> for Settings {
         let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
         let probe = control::Settings {
             model: Some(model_source(&flags.model_id, &flags.hub)),
+            model_options: Some(flags.model_options()),
             device: chosen(&flags.device),
             kernels: chosen(&flags.kernels),
             collective: chosen(&flags.collective),
             generation_config: chosen(&flags.generation_config),
             weights_folder: flags.weights_cache_override,
-            ignore_adapter: flags.ignore_adapter,
             tokenizer: flags.tokenizer,
             tokenizer_config: flags.tokenizer_config_path,
             chat_template: flags.chat_template,
             dtype: flags.dtype,
-            cache_dtype: flags.kv_cache_dtype,
-            quantize: flags.quantize,
             shards: flags.num_shard.or((flags.sharded == Some(false)).then_some(1)),
             must_shard: flags.sharded == Some(true),
             cores,
@@ -115,12 +113,6 @@ impl TryFrom<ServeFlags> for Settings {
             max_gpu_memory: flags.max_gpu_memory.map(|size| size.0),
             cuda_memory_fraction: flags.cuda_memory_fraction,
             cuda_graphs: flags.cuda_graphs,
-            rope_scaling: (flags.rope_scaling.is_some() || flags.rope_factor.is_some()).then(|| {
-                control::RopeScaling {
-                    kind: flags.rope_scaling.unwrap_or_else(|| "linear".into()),
-                    factor: flags.rope_factor.unwrap_or(1.0),
-                }
-            }),
             offload: flags.offload || flags.offload_dir.is_some(),
             offload_dir: flags.offload_dir,
             hosts: flags.nnodes,

@@ -228,7 +228,7 @@ fn max_decode_steps(deployment: &Deployment, plan: &MemoryPlan) -> usize {
     const BYTES_A_STEP: u64 = 1_400_000_000;
     let weights: u64 = plan.ranks.iter().map(|rank| rank.weight_bytes).sum();
     // Between hosts the collectives take the time, however small the model.
-    let applies = deployment.kernels == "native" && deployment.offloaded.is_empty() && deployment.hosts <= 1;
+    let applies = deployment.multi_step_decoding && deployment.offloaded.is_empty() && deployment.hosts <= 1;
     if applies { (BYTES_A_STEP / weights.max(1)).clamp(1, 4) as usize } else { 1 }
 }
 

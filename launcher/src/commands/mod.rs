@@ -4,4 +4,5 @@ pub mod check;
 pub mod download;
 pub mod generate;
 mod launch;
+pub mod quantize;
 pub mod serve;

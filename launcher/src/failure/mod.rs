@@ -7,7 +7,7 @@ pub use problems::from_problems;
 use serde::Serialize;
 use std::{io::Write, ops::Deref, process::ExitCode};
 
-/// TGI's names, which people search their logs for, and from `Interrupted` on those of `generate`.
+/// TGI's names, which people search their logs for, and from `Interrupted` on those of `generate` and `quantize`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub enum Name {
     ArgumentValidation,
@@ -22,6 +22,7 @@ pub enum Name {
     OutputError,
     InputChanged,
     RequestsFailed,
+    QuantizeFailed,
 }
 
 #[derive(Clone, Debug, Serialize)]

@@ -1,14 +1,17 @@
 //! Puts a shard's end into words: who, how, in which phase, and what to do about it.
 
 use super::{child::Exit, deadline::Frozen, watchdog::Stall};
-use crate::failure::{Failure, Name};
+use crate::{
+    failure::{Failure, Name},
+    proto::control::Fault,
+};
 use std::time::Duration;
 
 pub const OOM_HINT: &str =
     "Give the container or host more memory, or set `--max-cpu-memory` to what is really free";
 const KILL_HINT: &str =
     "Another program sent this signal: look for a process manager, a time limit or a person";
-const CRASH_HINT: &str =
+pub const CRASH_HINT: &str =
     "This is a fault in native code or in the hardware; `--kernels reference` may avoid it";
 const STOP_HINT: &str = "Look for whatever stopped the process: SIGSTOP, a debugger, or a frozen cgroup";
 pub const BUG_HINT: &str = "This may be a bug in Shardline: please report it, with the lines above";
@@ -33,11 +36,14 @@ pub fn exit(who: &str, phase: &str, exit: &Exit, oom_killed: bool) -> Failure {
         (None, _) => KILL_HINT,
     };
     Failure::new(Name::ShardFailed, cause).with_hint(hint).with(|facts| {
-        facts.details =
-            exit.fault.iter().flat_map(|fault| fault.traceback.lines()).map(String::from).collect();
+        facts.details = exit.fault.as_ref().map(details).unwrap_or_default();
         facts.permanent = exit.fault.as_ref().is_some_and(|fault| fault.permanent);
         (facts.phase, facts.signal) = (Some(phase.into()), signal);
     })
+}
+
+pub fn details(fault: &Fault) -> Vec<String> {
+    fault.details.iter().cloned().chain(fault.traceback.lines().map(String::from)).collect()
 }
 
 /// For the fork parent and the helpers, which send no heartbeat.

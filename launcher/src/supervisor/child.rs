@@ -94,9 +94,13 @@ impl Child {
     }
 
     pub fn kill(&self) {
+        self.signal(Signal::KILL);
+    }
+
+    pub fn signal(&self, signal: Signal) {
         // Once it has been reaped, its id may be another process's.
         if let Some(pid) = Pid::from_raw(self.pid as i32).filter(|_| !self.watcher.is_finished()) {
-            let _ = kill_process(pid, Signal::KILL);
+            let _ = kill_process(pid, signal);
         }
     }
 

@@ -149,7 +149,11 @@ impl ForkParent {
         inherited: Option<BorrowedFd<'_>>,
         events: Events,
     ) -> Result<Child, Failure> {
-        let packet = if matches!(job, job::Job::LookUp(_)) { b"-" } else { b"+" };
+        let packet = match job {
+            job::Job::LookUp(_) => b"-",
+            job::Job::Quantize(_) => b"=",
+            _ => b"+",
+        };
         match self.request(packet, inherited) {
             Ok((channel, output)) => {
                 if let Some((pid, exit)) = self.next_forked().await? {

@@ -10,6 +10,7 @@ mod oom;
 mod pinned;
 mod private_folder;
 mod processes;
+mod quantizer;
 mod ranks;
 mod shortage;
 mod sockets;
@@ -27,6 +28,7 @@ pub use fork_parent::{no_python, python};
 use group::Group;
 pub use hosts::{Cluster, Roster, TOKEN_VARIABLE, Token, Worker, check_interface, report_to_leader, terms};
 pub use processes::Processes;
+pub use quantizer::{Quantizer, RESUME_HINT};
 pub use ranks::ranks_of;
 pub use sockets::Sockets;
 use std::{

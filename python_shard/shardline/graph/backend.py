@@ -89,6 +89,8 @@ class BackendSpec(ABC):
     # The tokens in one block of its KV cache.
     block_size: int
     captures_cuda_graphs = False
+    # Whether the launcher may ask for several tokens in one step, to save its round trips.
+    uses_multi_step_decoding = False
     # Whether a shard on a GPU runs its largest steps to measure the workspace, or trusts the formula.
     measures_workspace = False
 

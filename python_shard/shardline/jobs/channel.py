@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from loguru import Message
 
 LENGTH = struct.Struct(">I")
-TRANSFER_REPORT_SECONDS = 0.1
+PROGRESS_REPORT_SECONDS = 0.1
 
 
 class Channel:
@@ -44,16 +44,29 @@ class Channel:
 
     def transfer(self, label: str, total: int) -> Callable[[int], None]:
         """Starts a progress bar, and returns the function that adds bytes to it from any thread."""
+        return self._track(
+            total,
+            lambda done: control.Report(
+                transfer=control.Transfer(label=label, done_bytes=done, total_bytes=total)
+            ),
+        )
+
+    def count(self, label: str, total: int) -> Callable[[int], None]:
+        """Like `transfer`, for things that are not bytes."""
+        return self._track(
+            total, lambda done: control.Report(count=control.Count(label=label, done=done, total=total))
+        )
+
+    def _track(self, total: int, report: Callable[[int], control.Report]) -> Callable[[int], None]:
         done, reported_at = 0, 0.0
 
         def advance(count: int) -> None:
             nonlocal done, reported_at
             with self._sending:
                 done += count
-                if done >= total or time.monotonic() - reported_at > TRANSFER_REPORT_SECONDS:
+                if done >= total or time.monotonic() - reported_at > PROGRESS_REPORT_SECONDS:
                     reported_at = time.monotonic()
-                    transfer = control.Transfer(label=label, done_bytes=done, total_bytes=total)
-                    self.send(control.Report(transfer=transfer))
+                    self.send(report(done))
 
         advance(0)
         return advance

@@ -45,6 +45,10 @@ def _work(channel_descriptor: int, output: int, inherited: int | None = None) ->
     if job.HasField("look_up"):
         channel.send(control.Report(findings=control.Findings(listing=_look_up(job.look_up))))
         return 0
+    if job.HasField("quantize"):
+        from shardline.jobs import quantize_job
+
+        return quantize_job.do(job.quantize, channel, inherited)
     from shardline.jobs import dispatch
 
     return dispatch.do(job, channel, inherited)

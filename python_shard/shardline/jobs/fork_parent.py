@@ -17,7 +17,9 @@ from shardline.jobs import child
 from shardline.proto import control_pb2 as control
 
 MAX_DESCRIPTORS = 3
-NEEDS_NO_TORCH = b"-"
+# A packet says whether this process imports torch before the fork, after it, or (`=`) not at all.
+IMPORT_BEFORE = b"+"
+IMPORT_AFTER = b"-"
 
 
 def main() -> None:
@@ -40,7 +42,7 @@ def main() -> None:
             packet, descriptors, _, _ = socket.recv_fds(launcher, 1, MAX_DESCRIPTORS)
             if not packet:
                 os._exit(0)
-            if packet != NEEDS_NO_TORCH:
+            if packet == IMPORT_BEFORE:
                 _import_jobs()
             if (pid := os.fork()) == 0:
                 signal.set_wakeup_fd(-1)
@@ -49,8 +51,8 @@ def main() -> None:
             for descriptor in descriptors:
                 os.close(descriptor)
             launcher.send(control.ParentEvent(pid=pid).SerializeToString())
-            # While a child that needs no torch does its work.
-            _import_jobs()
+            if packet == IMPORT_AFTER:
+                _import_jobs()
 
 
 @cache

@@ -1,5 +1,6 @@
 """Reads a checkpoint's config, finds its family, and builds the model for one rank."""
 
+import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,6 +14,7 @@ from shardline.models.families import gemma4
 from shardline.models.registry import FAMILIES, MAKERS_CLASSES, OMITTED_SIZES
 from shardline.models.rotary import rescaled
 from shardline.problems import Problem, Problems, read_json
+from shardline.proto import control_pb2 as control
 from shardline.weights.checkpoint import Checkpoint
 from shardline.weights.formats.quantization_config import QuantizationConfig, read_quantization_config
 from shardline.weights.sharding import ShardPlan
@@ -42,19 +44,17 @@ class ModelLoader:
     config: dict[str, Any]
     config_file: str
     quantization: QuantizationConfig
-    quantize: str
-    trust_remote_code: bool
+    # The flags that reach the model.
+    options: control.ModelOptions
     # How many times longer `--rope-factor` makes the context.
     stretch: float = 1.0
-    cache_dtype: torch.dtype | None = None
 
     @staticmethod
     def read(
         source: Source,
         folder: Path,
         weights_folder: Path,
-        quantize: str,
-        trust_remote_code: bool,
+        options: control.ModelOptions,
         problems: Problems,
     ) -> "ModelLoader":
         # Weights that describe themselves need no config, and know better than one.
@@ -64,7 +64,11 @@ class ModelLoader:
             problems.raise_first()
         quantization = read_quantization_config(config, [folder, weights_folder], problems)
         file = FILE if needed else source.paths[0].name
-        return ModelLoader(source, folder, config, file, quantization, quantize, trust_remote_code)
+        loader = ModelLoader(source, folder, config, file, quantization, options)
+        if options.rope_scaling:
+            with problems.collecting():
+                loader = loader._with_rope_scaling(options.rope_scaling, options.rope_factor)
+        return loader
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -81,7 +85,7 @@ class ModelLoader:
     @property
     def own_code(self) -> str | None:
         """The repository's class, if transformers would run that: it does for a known `model_type` too."""
-        classes = self.config.get("auto_map") if self.trust_remote_code else None
+        classes = self.config.get("auto_map") if self.options.trust_remote_code else None
         name = classes.get("AutoModelForCausalLM") if isinstance(classes, dict) else None
         makers_class = MAKERS_CLASSES.get(str(self.config.get("model_type")))
         if not isinstance(name, str) or name.rpartition("--")[2] == makers_class:
@@ -94,13 +98,13 @@ class ModelLoader:
         """Whether a family of ours computes the model, and not the transformers back end."""
         return str(self.text_config.get("model_type")) in FAMILIES and not self.own_code
 
-    def with_cache_dtype(self, name: str) -> "ModelLoader":
-        return replace(self, cache_dtype=CACHE_DTYPES[name])
+    def with_quantize(self, method: str) -> "ModelLoader":
+        """The same model under another `--quantize`, which the memory plan may suggest."""
+        options = copy.copy(self.options)
+        options.quantize = method
+        return replace(self, options=options)
 
-    def with_rope_scaling(self, kind: str, factor: float) -> "ModelLoader":
-        """An empty `kind` keeps the model's own."""
-        if not kind:
-            return self
+    def _with_rope_scaling(self, kind: str, factor: float) -> "ModelLoader":
         family = str(self.text_config.get("model_type"))
         if not self.is_built_in or family in ("gpt2", "opt") or self.config.get("alibi"):
             why = "has no rotary positions" if self.is_built_in else "is served through transformers"
@@ -115,9 +119,9 @@ class ModelLoader:
 
     def build(self, plan: ShardPlan, problems: Problems) -> tuple[ServedModel, Checkpoint]:
         """Adds every problem to `problems`, and raises one that leaves no model to speak of."""
-        checkpoint = Checkpoint(
-            self.source, plan, problems, self.quantization, ON_LOAD_BITS.get(self.quantize), self.cache_dtype
-        )
+        on_load_bits = ON_LOAD_BITS.get(self.options.quantize)
+        cache_dtype = CACHE_DTYPES[self.options.kv_cache_dtype]
+        checkpoint = Checkpoint(self.source, plan, problems, self.quantization, on_load_bits, cache_dtype)
         text = self.text_config
         config = Config(text, self.config_file, path="" if text is self.config else "text_config.")
         family = text.get("model_type")
@@ -151,7 +155,7 @@ class ModelLoader:
 
         family = config.values["model_type"]
         try:
-            return transformers_backend.build(self.folder, config, checkpoint, self.trust_remote_code)
+            return transformers_backend.build(self.folder, config, checkpoint, self.options.trust_remote_code)
         except Problem as problem:
             if family not in FAMILIES or problem.subject != "model_type":
                 raise
@@ -165,15 +169,16 @@ class ModelLoader:
     def _check_quantize(self, checkpoint: Checkpoint) -> None:
         """TGI's values name a checkpoint's own format. That needs no flag, but a wrong one is a mistake."""
         stored = checkpoint.formats.used
-        flag = f"`--quantize {self.quantize}`"
-        if not self.quantize or self.source.lost != set():
+        asked = self.options.quantize
+        flag = f"`--quantize {asked}`"
+        if not asked or self.source.lost != set():
             return
-        if stored and not any(self.quantize.startswith(method) for method in stored):
+        if stored and not any(asked.startswith(method) for method in stored):
             message = (
                 f"{flag} does not fit this checkpoint, which is already quantized with {' and '.join(stored)}"
             )
             checkpoint.problems.add(Problem("arguments", "--quantize", message, "Leave the flag out"))
-        elif not stored and self.quantize not in ON_LOAD_BITS:
+        elif not stored and asked not in ON_LOAD_BITS:
             message = f"{flag} needs a checkpoint in that format, and this one is not quantized"
             hint = "`--quantize int8` and `--quantize int4` quantize any checkpoint as it loads"
             checkpoint.problems.add(Problem("arguments", "--quantize", message, hint))

@@ -40,8 +40,10 @@ def folder_of(deployment: control.Deployment, rank: int) -> Path:
     if not deployment.offload_dir:
         # `/tmp` is often memory.
         return Path(os.environ.get("TMPDIR") or "/var/tmp")
-    key = repr((deployment.weights_path, deployment.dtype, deployment.quantize, deployment.device))
-    digest = hashlib.sha256(key.encode()).hexdigest()[:16]
+    options = {field.name: value for field, value in deployment.model_options.ListFields()}
+    # Only the options that are set count, so a new option moves no folder that does without it.
+    key = (deployment.weights_path, deployment.dtype, options.pop("quantize", ""), deployment.device)
+    digest = hashlib.sha256(repr((*key, *options.items())).encode()).hexdigest()[:16]
     return Path(deployment.offload_dir, f"shardline-{digest}", f"rank-{rank}-of-{deployment.shards}")
 
 

@@ -1,7 +1,6 @@
 """The check that runs before every start. It builds the model exactly as a shard does, and loads nothing."""
 
 import os
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -61,10 +60,7 @@ def examine(settings: control.Settings, resting_bytes: int) -> control.Findings:
         deployment.config_folder = str(files.folder)
         deployment.weights_path = str(weights.description if isinstance(weights, Listed) else weights.folder)
         deployment.listed_files.extend(map(str, weights.paths) if isinstance(weights, Listed) else ())
-        deployment.quantize = settings.quantize
-        deployment.trust_remote_code = settings.model.trust_remote_code
-        deployment.rope_scaling.CopyFrom(settings.rope_scaling)
-        deployment.cache_dtype = settings.cache_dtype
+        deployment.model_options.CopyFrom(settings.model_options)
         if loader:
             _plan(settings, devices, loader, resting_bytes, findings, problems)
     findings.problems.extend(map(problem_message, problems))
@@ -78,14 +74,11 @@ def _read_model(
     source, loader = Source(lost=None), None
     with problems.collecting():
         source = open_source(weights, problems, files.folder)
-        if not settings.ignore_adapter:
+        if not settings.model_options.ignore_adapter:
             refuse_adapter(source, [files, weights])
     with problems.collecting():
-        options = (settings.quantize, settings.model.trust_remote_code)
-        loader = ModelLoader.read(source, files.folder, weights.folder, *options, problems)
-        loader = loader.with_rope_scaling(settings.rope_scaling.kind, settings.rope_scaling.factor)
-        loader = loader.with_cache_dtype(settings.cache_dtype)
-        if loader.trust_remote_code and not loader.is_built_in:
+        loader = ModelLoader.read(source, files.folder, weights.folder, settings.model_options, problems)
+        if loader.options.trust_remote_code and not loader.is_built_in:
             for path in filter(Path.is_file, files.folder.glob("*.py")):
                 read_file(path, "file")
     return source, loader
@@ -123,9 +116,11 @@ def _tokenizer(settings: control.Settings, files: Files) -> Path:
         return files.folder
     if Path(settings.tokenizer).is_file():
         return Path(settings.tokenizer)
-    folder = settings.model.hub_cache
-    trusted = settings.model.trust_remote_code
-    source = control.ModelSource(model_id=settings.tokenizer, hub_cache=folder, trust_remote_code=trusted)
+    source = control.ModelSource(
+        model_id=settings.tokenizer,
+        hub_cache=settings.model.hub_cache,
+        fetches_code=settings.model.fetches_code,
+    )
     return _open(source, needs_weights=False).folder
 
 
@@ -151,12 +146,12 @@ def _plan(
         here, uneven = divmod(shards, settings.hosts or 1)
         if uneven:
             raise Problem("arguments", "--num-shard", f"{settings.hosts} hosts cannot share {shards} shards")
-        if (shards, quantize) == (1, loader.quantize):
+        if (shards, quantize) == (1, loader.options.quantize):
             return [memory.Rank(whole.weights, trace(model, 1))]
         logger.disable("shardline")
         try:
             built = (
-                replace(loader, quantize=quantize).build(ShardPlan(rank, shards), Problems())
+                loader.with_quantize(quantize).build(ShardPlan(rank, shards), Problems())
                 for rank in range(settings.host * here, (settings.host + 1) * here)
             )
             return [memory.Rank(checkpoint.weights, trace(part, shards)) for part, checkpoint in built]
@@ -165,7 +160,7 @@ def _plan(
 
     request = memory.Request(
         devices=devices,
-        quantize=loader.quantize,
+        quantize=loader.options.quantize,
         may_quantize=not whole.formats.used,
         dtype=_dtype(settings, devices, whole),
         context=max(model.context, settings.max_input_tokens + 1),
@@ -184,7 +179,7 @@ def _plan(
         step_tokens=settings.max_step_tokens or None,
         cache_tokens=settings.max_cache_tokens or None,
     )
-    ranks = build_ranks(devices.shards, loader.quantize)
+    ranks = build_ranks(devices.shards, loader.options.quantize)
     if limit := ranks[0].graph.rotary_limit:
         findings.rotary_limit.tokens = limit.tokens
         findings.rotary_limit.recomputes = limit.recomputes
@@ -206,6 +201,7 @@ def _plan(
     deployment.hosts = settings.hosts
     deployment.host = settings.host
     deployment.kernels = devices.backend.name
+    deployment.multi_step_decoding = devices.backend.uses_multi_step_decoding
     deployment.collective = devices.collective
     deployment.dtype = str(request.dtype).removeprefix("torch.")
     deployment.cores = min(settings.cores, host.cores())

@@ -89,7 +89,7 @@ def read_generation(
             **{k: None for k, old in OLD_DEFAULTS.items() if config.values.get(k) == old}
         )
     custom_code = folder / "custom_generate" / "generate.py"
-    if settings.model.trust_remote_code and not settings.generation_config and custom_code.exists():
+    if settings.model_options.trust_remote_code and not settings.generation_config and custom_code.exists():
         message = "`custom_generate/generate.py` replaces the way that tokens are chosen, and cannot run here"
         problems.add(Problem("config", "custom_generate", message, HINT))
     _refuse_unsupported(config)

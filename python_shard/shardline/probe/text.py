@@ -23,7 +23,7 @@ def read_text_files(
         if settings.tokenizer_config or config_path.exists() or config_path.is_symlink():
             config = read_json(config_path, "tokenizer")
     with problems.collecting():
-        loaded = tokenizer.load(tokenizer_path, config, family, settings.model.trust_remote_code)
+        loaded = tokenizer.load(tokenizer_path, config, family, settings.model_options.trust_remote_code)
         text.tokenizer_path = str(loaded.path)
         text.tokenizer_json = loaded.json
         text.special_tokens.update(loaded.special_tokens)

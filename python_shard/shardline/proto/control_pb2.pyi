@@ -15,7 +15,7 @@ class ParentEvent(_message.Message):
     def __init__(self, pid: _Optional[int] = ..., wait_status: _Optional[int] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("probe", "download", "shard", "identify", "look_up", "pinned_files")
+    __slots__ = ("probe", "download", "shard", "identify", "look_up", "quantize", "pinned_files")
     class PinnedFilesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -28,28 +28,30 @@ class Job(_message.Message):
     SHARD_FIELD_NUMBER: _ClassVar[int]
     IDENTIFY_FIELD_NUMBER: _ClassVar[int]
     LOOK_UP_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZE_FIELD_NUMBER: _ClassVar[int]
     PINNED_FILES_FIELD_NUMBER: _ClassVar[int]
     probe: Settings
     download: ModelSource
     shard: ShardJob
     identify: Deployment
     look_up: ModelSource
+    quantize: QuantizeJob
     pinned_files: _containers.ScalarMap[str, str]
-    def __init__(self, probe: _Optional[_Union[Settings, _Mapping]] = ..., download: _Optional[_Union[ModelSource, _Mapping]] = ..., shard: _Optional[_Union[ShardJob, _Mapping]] = ..., identify: _Optional[_Union[Deployment, _Mapping]] = ..., look_up: _Optional[_Union[ModelSource, _Mapping]] = ..., pinned_files: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    def __init__(self, probe: _Optional[_Union[Settings, _Mapping]] = ..., download: _Optional[_Union[ModelSource, _Mapping]] = ..., shard: _Optional[_Union[ShardJob, _Mapping]] = ..., identify: _Optional[_Union[Deployment, _Mapping]] = ..., look_up: _Optional[_Union[ModelSource, _Mapping]] = ..., quantize: _Optional[_Union[QuantizeJob, _Mapping]] = ..., pinned_files: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class ModelSource(_message.Message):
-    __slots__ = ("model_id", "revision", "hub_cache", "trust_remote_code", "listing")
+    __slots__ = ("model_id", "revision", "hub_cache", "fetches_code", "listing")
     MODEL_ID_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     HUB_CACHE_FIELD_NUMBER: _ClassVar[int]
-    TRUST_REMOTE_CODE_FIELD_NUMBER: _ClassVar[int]
+    FETCHES_CODE_FIELD_NUMBER: _ClassVar[int]
     LISTING_FIELD_NUMBER: _ClassVar[int]
     model_id: str
     revision: str
     hub_cache: str
-    trust_remote_code: bool
+    fetches_code: bool
     listing: HubListing
-    def __init__(self, model_id: _Optional[str] = ..., revision: _Optional[str] = ..., hub_cache: _Optional[str] = ..., trust_remote_code: bool = ..., listing: _Optional[_Union[HubListing, _Mapping]] = ...) -> None: ...
+    def __init__(self, model_id: _Optional[str] = ..., revision: _Optional[str] = ..., hub_cache: _Optional[str] = ..., fetches_code: bool = ..., listing: _Optional[_Union[HubListing, _Mapping]] = ...) -> None: ...
 
 class HubListing(_message.Message):
     __slots__ = ("commit", "names", "pipeline_tag", "offline", "problem")
@@ -65,17 +67,26 @@ class HubListing(_message.Message):
     problem: Problem
     def __init__(self, commit: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ..., pipeline_tag: _Optional[str] = ..., offline: _Optional[str] = ..., problem: _Optional[_Union[Problem, _Mapping]] = ...) -> None: ...
 
-class RopeScaling(_message.Message):
-    __slots__ = ("kind", "factor")
-    KIND_FIELD_NUMBER: _ClassVar[int]
-    FACTOR_FIELD_NUMBER: _ClassVar[int]
-    kind: str
-    factor: float
-    def __init__(self, kind: _Optional[str] = ..., factor: _Optional[float] = ...) -> None: ...
+class ModelOptions(_message.Message):
+    __slots__ = ("quantize", "kv_cache_dtype", "rope_scaling", "rope_factor", "trust_remote_code", "ignore_adapter")
+    QUANTIZE_FIELD_NUMBER: _ClassVar[int]
+    KV_CACHE_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    ROPE_SCALING_FIELD_NUMBER: _ClassVar[int]
+    ROPE_FACTOR_FIELD_NUMBER: _ClassVar[int]
+    TRUST_REMOTE_CODE_FIELD_NUMBER: _ClassVar[int]
+    IGNORE_ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    quantize: str
+    kv_cache_dtype: str
+    rope_scaling: str
+    rope_factor: float
+    trust_remote_code: bool
+    ignore_adapter: bool
+    def __init__(self, quantize: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., rope_scaling: _Optional[str] = ..., rope_factor: _Optional[float] = ..., trust_remote_code: bool = ..., ignore_adapter: bool = ...) -> None: ...
 
 class Settings(_message.Message):
-    __slots__ = ("model", "weights_folder", "tokenizer", "tokenizer_config", "chat_template", "device", "dtype", "kernels", "collective", "shards", "must_shard", "cores", "max_input_tokens", "max_total_tokens", "max_step_tokens", "max_cache_tokens", "max_sequences", "max_cpu_memory", "max_request_memory", "max_concurrent_requests", "max_gpu_memory", "cuda_memory_fraction", "plan_only", "input_flag", "quantize", "cuda_graphs", "cache_dtype", "rope_scaling", "ignore_adapter", "generation_config", "offload", "offload_dir", "hosts", "host")
+    __slots__ = ("model", "model_options", "weights_folder", "tokenizer", "tokenizer_config", "chat_template", "device", "dtype", "kernels", "collective", "shards", "must_shard", "cores", "max_input_tokens", "max_total_tokens", "max_step_tokens", "max_cache_tokens", "max_sequences", "max_cpu_memory", "max_request_memory", "max_concurrent_requests", "max_gpu_memory", "cuda_memory_fraction", "plan_only", "input_flag", "cuda_graphs", "generation_config", "offload", "offload_dir", "hosts", "host")
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    MODEL_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FOLDER_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_CONFIG_FIELD_NUMBER: _ClassVar[int]
@@ -99,17 +110,14 @@ class Settings(_message.Message):
     CUDA_MEMORY_FRACTION_FIELD_NUMBER: _ClassVar[int]
     PLAN_ONLY_FIELD_NUMBER: _ClassVar[int]
     INPUT_FLAG_FIELD_NUMBER: _ClassVar[int]
-    QUANTIZE_FIELD_NUMBER: _ClassVar[int]
     CUDA_GRAPHS_FIELD_NUMBER: _ClassVar[int]
-    CACHE_DTYPE_FIELD_NUMBER: _ClassVar[int]
-    ROPE_SCALING_FIELD_NUMBER: _ClassVar[int]
-    IGNORE_ADAPTER_FIELD_NUMBER: _ClassVar[int]
     GENERATION_CONFIG_FIELD_NUMBER: _ClassVar[int]
     OFFLOAD_FIELD_NUMBER: _ClassVar[int]
     OFFLOAD_DIR_FIELD_NUMBER: _ClassVar[int]
     HOSTS_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     model: ModelSource
+    model_options: ModelOptions
     weights_folder: str
     tokenizer: str
     tokenizer_config: str
@@ -133,20 +141,16 @@ class Settings(_message.Message):
     cuda_memory_fraction: float
     plan_only: bool
     input_flag: str
-    quantize: str
     cuda_graphs: _containers.RepeatedScalarFieldContainer[int]
-    cache_dtype: str
-    rope_scaling: RopeScaling
-    ignore_adapter: bool
     generation_config: str
     offload: bool
     offload_dir: str
     hosts: int
     host: int
-    def __init__(self, model: _Optional[_Union[ModelSource, _Mapping]] = ..., weights_folder: _Optional[str] = ..., tokenizer: _Optional[str] = ..., tokenizer_config: _Optional[str] = ..., chat_template: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., must_shard: bool = ..., cores: _Optional[int] = ..., max_input_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_cache_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_cpu_memory: _Optional[int] = ..., max_request_memory: _Optional[int] = ..., max_concurrent_requests: _Optional[int] = ..., max_gpu_memory: _Optional[int] = ..., cuda_memory_fraction: _Optional[float] = ..., plan_only: bool = ..., input_flag: _Optional[str] = ..., quantize: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., cache_dtype: _Optional[str] = ..., rope_scaling: _Optional[_Union[RopeScaling, _Mapping]] = ..., ignore_adapter: bool = ..., generation_config: _Optional[str] = ..., offload: bool = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ...) -> None: ...
+    def __init__(self, model: _Optional[_Union[ModelSource, _Mapping]] = ..., model_options: _Optional[_Union[ModelOptions, _Mapping]] = ..., weights_folder: _Optional[str] = ..., tokenizer: _Optional[str] = ..., tokenizer_config: _Optional[str] = ..., chat_template: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., must_shard: bool = ..., cores: _Optional[int] = ..., max_input_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_cache_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_cpu_memory: _Optional[int] = ..., max_request_memory: _Optional[int] = ..., max_concurrent_requests: _Optional[int] = ..., max_gpu_memory: _Optional[int] = ..., cuda_memory_fraction: _Optional[float] = ..., plan_only: bool = ..., input_flag: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., generation_config: _Optional[str] = ..., offload: bool = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ...) -> None: ...
 
 class Deployment(_message.Message):
-    __slots__ = ("config_folder", "weights_path", "listed_files", "device", "dtype", "kernels", "collective", "shards", "cores", "max_total_tokens", "max_step_tokens", "max_sequences", "max_outputs", "cache_blocks", "cache_dtype", "gpus", "quantize", "trust_remote_code", "kernels_named", "graph_batches", "gpu_budget_bytes", "warnings", "rope_scaling", "offloaded", "offload_dir", "hosts", "host")
+    __slots__ = ("config_folder", "weights_path", "listed_files", "model_options", "device", "dtype", "kernels", "collective", "shards", "cores", "max_total_tokens", "max_step_tokens", "max_sequences", "max_outputs", "cache_blocks", "gpus", "kernels_named", "multi_step_decoding", "graph_batches", "gpu_budget_bytes", "warnings", "offloaded", "offload_dir", "hosts", "host")
     class OffloadedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -157,6 +161,7 @@ class Deployment(_message.Message):
     CONFIG_FOLDER_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_PATH_FIELD_NUMBER: _ClassVar[int]
     LISTED_FILES_FIELD_NUMBER: _ClassVar[int]
+    MODEL_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
@@ -168,15 +173,12 @@ class Deployment(_message.Message):
     MAX_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     MAX_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     CACHE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
-    CACHE_DTYPE_FIELD_NUMBER: _ClassVar[int]
     GPUS_FIELD_NUMBER: _ClassVar[int]
-    QUANTIZE_FIELD_NUMBER: _ClassVar[int]
-    TRUST_REMOTE_CODE_FIELD_NUMBER: _ClassVar[int]
     KERNELS_NAMED_FIELD_NUMBER: _ClassVar[int]
+    MULTI_STEP_DECODING_FIELD_NUMBER: _ClassVar[int]
     GRAPH_BATCHES_FIELD_NUMBER: _ClassVar[int]
     GPU_BUDGET_BYTES_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
-    ROPE_SCALING_FIELD_NUMBER: _ClassVar[int]
     OFFLOADED_FIELD_NUMBER: _ClassVar[int]
     OFFLOAD_DIR_FIELD_NUMBER: _ClassVar[int]
     HOSTS_FIELD_NUMBER: _ClassVar[int]
@@ -184,6 +186,7 @@ class Deployment(_message.Message):
     config_folder: str
     weights_path: str
     listed_files: _containers.RepeatedScalarFieldContainer[str]
+    model_options: ModelOptions
     device: str
     dtype: str
     kernels: str
@@ -195,20 +198,17 @@ class Deployment(_message.Message):
     max_sequences: int
     max_outputs: int
     cache_blocks: int
-    cache_dtype: str
     gpus: int
-    quantize: str
-    trust_remote_code: bool
     kernels_named: bool
+    multi_step_decoding: bool
     graph_batches: _containers.RepeatedScalarFieldContainer[int]
     gpu_budget_bytes: int
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    rope_scaling: RopeScaling
     offloaded: _containers.ScalarMap[str, str]
     offload_dir: str
     hosts: int
     host: int
-    def __init__(self, config_folder: _Optional[str] = ..., weights_path: _Optional[str] = ..., listed_files: _Optional[_Iterable[str]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., cores: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_outputs: _Optional[int] = ..., cache_blocks: _Optional[int] = ..., cache_dtype: _Optional[str] = ..., gpus: _Optional[int] = ..., quantize: _Optional[str] = ..., trust_remote_code: bool = ..., kernels_named: bool = ..., graph_batches: _Optional[_Iterable[int]] = ..., gpu_budget_bytes: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., rope_scaling: _Optional[_Union[RopeScaling, _Mapping]] = ..., offloaded: _Optional[_Mapping[str, str]] = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ...) -> None: ...
+    def __init__(self, config_folder: _Optional[str] = ..., weights_path: _Optional[str] = ..., listed_files: _Optional[_Iterable[str]] = ..., model_options: _Optional[_Union[ModelOptions, _Mapping]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., cores: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_outputs: _Optional[int] = ..., cache_blocks: _Optional[int] = ..., gpus: _Optional[int] = ..., kernels_named: bool = ..., multi_step_decoding: bool = ..., graph_batches: _Optional[_Iterable[int]] = ..., gpu_budget_bytes: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., offloaded: _Optional[_Mapping[str, str]] = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ...) -> None: ...
 
 class Findings(_message.Message):
     __slots__ = ("problems", "deployment", "plan", "text", "vocabulary", "listing", "needs_download", "files", "file_stamps", "page_cache_bytes", "rotary_limit", "generation_rules", "identity")
@@ -385,6 +385,40 @@ class TextFiles(_message.Message):
     response_template: str
     def __init__(self, tokenizer_path: _Optional[str] = ..., tokenizer_json: _Optional[str] = ..., chat_template_path: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., end_ids: _Optional[_Iterable[int]] = ..., tool_template: _Optional[str] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., response_template: _Optional[str] = ...) -> None: ...
 
+class QuantizeJob(_message.Message):
+    __slots__ = ("model", "model_options", "out", "method", "bits", "group_size", "act_order", "asymmetric", "percdamp", "calibration", "samples", "seq_len", "device", "max_cpu_memory", "tokenizer")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    MODEL_OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    OUT_FIELD_NUMBER: _ClassVar[int]
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    BITS_FIELD_NUMBER: _ClassVar[int]
+    GROUP_SIZE_FIELD_NUMBER: _ClassVar[int]
+    ACT_ORDER_FIELD_NUMBER: _ClassVar[int]
+    ASYMMETRIC_FIELD_NUMBER: _ClassVar[int]
+    PERCDAMP_FIELD_NUMBER: _ClassVar[int]
+    CALIBRATION_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    SEQ_LEN_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    MAX_CPU_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    model: ModelSource
+    model_options: ModelOptions
+    out: str
+    method: str
+    bits: int
+    group_size: int
+    act_order: bool
+    asymmetric: bool
+    percdamp: float
+    calibration: str
+    samples: int
+    seq_len: int
+    device: str
+    max_cpu_memory: int
+    tokenizer: str
+    def __init__(self, model: _Optional[_Union[ModelSource, _Mapping]] = ..., model_options: _Optional[_Union[ModelOptions, _Mapping]] = ..., out: _Optional[str] = ..., method: _Optional[str] = ..., bits: _Optional[int] = ..., group_size: _Optional[int] = ..., act_order: bool = ..., asymmetric: bool = ..., percdamp: _Optional[float] = ..., calibration: _Optional[str] = ..., samples: _Optional[int] = ..., seq_len: _Optional[int] = ..., device: _Optional[str] = ..., max_cpu_memory: _Optional[int] = ..., tokenizer: _Optional[str] = ...) -> None: ...
+
 class ShardJob(_message.Message):
     __slots__ = ("deployment", "rank", "generation", "socket_path", "rendezvous_path", "heartbeat_seconds", "gpu", "network")
     DEPLOYMENT_FIELD_NUMBER: _ClassVar[int]
@@ -456,7 +490,7 @@ class StoreReply(_message.Message):
     def __init__(self, value: _Optional[bytes] = ..., number: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("log", "phase", "heartbeat", "transfer", "findings", "fault", "listening")
+    __slots__ = ("log", "phase", "heartbeat", "transfer", "findings", "fault", "listening", "result_line", "count")
     LOG_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
@@ -464,6 +498,8 @@ class Report(_message.Message):
     FINDINGS_FIELD_NUMBER: _ClassVar[int]
     FAULT_FIELD_NUMBER: _ClassVar[int]
     LISTENING_FIELD_NUMBER: _ClassVar[int]
+    RESULT_LINE_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
     log: Log
     phase: str
     heartbeat: Heartbeat
@@ -471,7 +507,9 @@ class Report(_message.Message):
     findings: Findings
     fault: Fault
     listening: bool
-    def __init__(self, log: _Optional[_Union[Log, _Mapping]] = ..., phase: _Optional[str] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., findings: _Optional[_Union[Findings, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., listening: bool = ...) -> None: ...
+    result_line: str
+    count: Count
+    def __init__(self, log: _Optional[_Union[Log, _Mapping]] = ..., phase: _Optional[str] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., findings: _Optional[_Union[Findings, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., listening: bool = ..., result_line: _Optional[str] = ..., count: _Optional[_Union[Count, _Mapping]] = ...) -> None: ...
 
 class Log(_message.Message):
     __slots__ = ("level", "message")
@@ -499,16 +537,30 @@ class Transfer(_message.Message):
     total_bytes: int
     def __init__(self, label: _Optional[str] = ..., done_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ...) -> None: ...
 
+class Count(_message.Message):
+    __slots__ = ("label", "done", "total")
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    label: str
+    done: int
+    total: int
+    def __init__(self, label: _Optional[str] = ..., done: _Optional[int] = ..., total: _Optional[int] = ...) -> None: ...
+
 class Fault(_message.Message):
-    __slots__ = ("cause", "hint", "traceback", "knock_on", "permanent")
+    __slots__ = ("cause", "hint", "traceback", "knock_on", "permanent", "kind", "details")
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     HINT_FIELD_NUMBER: _ClassVar[int]
     TRACEBACK_FIELD_NUMBER: _ClassVar[int]
     KNOCK_ON_FIELD_NUMBER: _ClassVar[int]
     PERMANENT_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    DETAILS_FIELD_NUMBER: _ClassVar[int]
     cause: str
     hint: str
     traceback: str
     knock_on: bool
     permanent: bool
-    def __init__(self, cause: _Optional[str] = ..., hint: _Optional[str] = ..., traceback: _Optional[str] = ..., knock_on: bool = ..., permanent: bool = ...) -> None: ...
+    kind: str
+    details: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, cause: _Optional[str] = ..., hint: _Optional[str] = ..., traceback: _Optional[str] = ..., knock_on: bool = ..., permanent: bool = ..., kind: _Optional[str] = ..., details: _Optional[_Iterable[str]] = ...) -> None: ...

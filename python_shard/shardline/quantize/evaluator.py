@@ -13,17 +13,17 @@ from shardline.problems import Problem
 from shardline.proto import control_pb2 as control
 from shardline.proto import shard_pb2 as protocol
 from shardline.quantize.calibration import Vocabulary
-from shardline.quantize.console import Console
+from shardline.quantize.report import Reporter
 from shardline.shard import start as shard
 
 
 @dataclass
 class Evaluator:
     deployment: control.Deployment
-    console: Console
+    reporter: Reporter
 
     def __post_init__(self) -> None:
-        info, start_engine = shard.load(control.ShardJob(deployment=self.deployment), self.console, None)
+        info, start_engine = shard.load(control.ShardJob(deployment=self.deployment), self.reporter, None)
         self._blocks = [cache.blocks for cache in info.caches]
         self._engine = start_engine(self._blocks)
 
@@ -39,7 +39,7 @@ class Evaluator:
             self.deployment.max_step_tokens // known,
             min(self._blocks) // blocks,
         )
-        advance = self.console.count("Writing text", len(seeds) * (length - known), "tokens")
+        advance = self.reporter.count("Tokens written", len(seeds) * (length - known))
         for first in range(0, len(seeds), maximum):
             batch = prompts[first : first + maximum]
             entries = [

@@ -23,14 +23,12 @@ from shardline.proto import control_pb2 as control
 from shardline.quantize.calibration import HELD_OUT_SAMPLES, Samples, Vocabulary, read_samples
 from shardline.quantize.calibration_pass import Carried, Chunks, embeddings, pass_through
 from shardline.quantize.companions import ModelFiles, companions_of
-from shardline.quantize.console import Console, time_left
 from shardline.quantize.evaluator import Evaluator
 from shardline.quantize.folder import Folder, digest_of
 from shardline.quantize.gptq import USUAL_DAMPING
 from shardline.quantize.layer_writer import LayerWriter, Tools
 from shardline.quantize.manifest import Manifest, Shard
-from shardline.quantize.options import Options
-from shardline.quantize.report import log_layers, summarise
+from shardline.quantize.report import Reporter, log_layers, summarise, time_left
 from shardline.quantize.resources import Needs
 from shardline.quantize.spill import Spill, held
 from shardline.quantize.tensor_file import Entry, TensorFile
@@ -54,14 +52,18 @@ def _digest(samples: Samples) -> str:
 
 
 class Job:
-    def __init__(self, options: Options, console: Console) -> None:
-        self._options, self._console = options, console
-        self._source = options.source()
-        self._budget = options.max_cpu_memory or host.free_bytes() + host.resident_bytes()
+    def __init__(self, options: control.QuantizeJob, reporter: Reporter, other_bytes: int) -> None:
+        """`other_bytes` is what the launcher and the fork parent hold, which counts against the budget."""
+        self._options = options
+        self._reporter = reporter
+        self._source = copy.copy(options.model)
+        self._other_bytes = other_bytes
+        self._budget = options.max_cpu_memory or host.free_bytes() + other_bytes + host.resident_bytes()
         self._cores = host.cores()
         self._folder = Folder(Path(options.out).expanduser().absolute())
 
-    def run(self) -> None:
+    def run(self) -> list[str]:
+        """Returns the lines of the command's result."""
         torch.set_num_threads(self._cores)
         options, folder = self._options, self._folder
         findings = self._check(self._source, options.tokenizer)
@@ -86,7 +88,7 @@ class Job:
         needs = Needs.of(manifest, options.method, count, length, self._device)
         folder.drop_leftovers()
         if not folder.state.get("complete"):
-            needs.check(manifest, folder, self._budget, self._device)
+            needs.check(manifest, folder, self._budget, self._other_bytes, self._device)
             # Only the first run loads the whole source.
             if not folder.has(SAMPLES):
                 self._check(self._source, options.tokenizer, length)
@@ -97,7 +99,7 @@ class Job:
                 samples = self._prepare(vocabulary, samples, count, length)
                 self._quantize(manifest, samples, needs)
                 self._finish(manifest, samples, companions)
-        summarise(folder, manifest.bytes())
+        return summarise(folder, manifest.bytes())
 
     def _check(
         self, source: control.ModelSource, tokenizer: str | None, length: int | None = None
@@ -107,8 +109,8 @@ class Job:
         settings = control.Settings(
             model=source,
             tokenizer=tokenizer,
-            ignore_adapter=self._options.ignore_adapter,
-            device=None if self._options.device == "auto" else self._options.device,
+            model_options=self._options.model_options,
+            device=self._options.device or None,
             generation_config="none",
             shards=1,
             cores=self._cores,
@@ -120,7 +122,7 @@ class Job:
             offload=True,
             offload_dir=str(self._folder.scratch),
         )
-        findings = examine(settings, host.resident_bytes())
+        findings = examine(settings, self._other_bytes + host.resident_bytes())
         problems = [each for each in findings.problems if length or each.kind != "disk"]
         for problem in problems:
             # The usual hints name flags that only `serve` has.
@@ -140,7 +142,7 @@ class Job:
             model = hub.HubModel(self._source)
             files = ModelFiles(model.names(), set(model.names()).__contains__, model.fetch)
             if findings.needs_download:
-                download.fetch_weights(self._source, self._console.transfer)
+                download.fetch_weights(self._source, self._reporter.transfer)
         return companions_of(files, Path(findings.text.tokenizer_path) if self._options.tokenizer else None)
 
     def _read_samples(
@@ -163,7 +165,7 @@ class Job:
         scheme = manifest.form.scheme
         weights = hashlib.sha256()
         paths = manifest.loader.source.paths
-        advance = self._console.transfer("Reading the source", sum(path.stat().st_size for path in paths))
+        advance = self._reporter.transfer("Reading the source", sum(path.stat().st_size for path in paths))
         for path in paths:
             weights.update(digest_of(path).encode())
             advance(path.stat().st_size)
@@ -184,14 +186,14 @@ class Job:
         }
 
     def _damping(self) -> float:
-        return USUAL_DAMPING if self._options.percdamp is None else self._options.percdamp
+        return self._options.percdamp if self._options.HasField("percdamp") else USUAL_DAMPING
 
     @contextmanager
     def _evaluator(
         self, source: control.ModelSource, tokenizer: str | None, length: int
     ) -> Iterator[Evaluator]:
         logger.disable("shardline.shard")
-        evaluator = Evaluator(self._check(source, tokenizer, length).deployment, self._console)
+        evaluator = Evaluator(self._check(source, tokenizer, length).deployment, self._reporter)
         yield evaluator
         # The caller's name for it outlives this block.
         vars(evaluator).clear()
@@ -232,7 +234,8 @@ class Job:
         first = self._folder.state["blocks_done"]
         count = len(manifest.blocks)
         torch.set_num_threads(self._cores)
-        spill = Spill(folder.scratch, self._budget - needs.working_bytes, self._device)
+        spill_limit = self._budget - self._other_bytes - needs.working_bytes
+        spill = Spill(folder.scratch, spill_limit, self._device)
         matmuls = Matmuls(self._device, self._cores)
         tools = Tools(self._options.method, manifest.form, self._damping(), matmuls, spill)
         if first:
@@ -283,9 +286,7 @@ class Job:
         folder = self._folder
         folder.add(self._start(manifest.rest), manifest.rest.name)
         manifest.describe(folder, companions)
-        result = control.ModelSource(
-            model_id=str(folder.path), trust_remote_code=self._options.trust_remote_code
-        )
+        result = control.ModelSource(model_id=str(folder.path))
         with self._evaluator(result, None, samples.held_out.shape[1]) as evaluator:
             logger.info(f"`check` passes on `{folder.path}`")
             after = evaluator.perplexity(samples.held_out)

@@ -14,10 +14,10 @@ from shardline.models.families import falcon
 from shardline.models.loader import ModelLoader
 from shardline.models.registry import FAMILIES
 from shardline.problems import Problem, Problems
+from shardline.proto import control_pb2 as control
 from shardline.quantize.folder import Folder
 from shardline.quantize.grid import Scheme
 from shardline.quantize.layers import DecoderLayer, Names, layers_of
-from shardline.quantize.options import Options
 from shardline.quantize.scale_sites import ScaleSite, scale_sites_of
 from shardline.quantize.stored_form import StoredForm
 from shardline.quantize.tensor_file import DTYPE_NAMES, Entry
@@ -42,7 +42,7 @@ class Shard:
 
 
 class Manifest:
-    def __init__(self, loader: ModelLoader, options: Options) -> None:
+    def __init__(self, loader: ModelLoader, options: control.QuantizeJob) -> None:
         family = loader.text_config.get("model_type")
         if family not in FAMILIES:
             message = f"`{family}` is not one of Shardline's own families, which are all that it can quantize"
@@ -111,7 +111,7 @@ class Manifest:
         modules = (name.removesuffix(".weight") for name in matrices if layer_number(name) is not None)
         return sorted(module for module in modules if not module.endswith((".gate", ".router")))
 
-    def _group_size(self, options: Options) -> int:
+    def _group_size(self, options: control.QuantizeJob) -> int:
         """GPTQ's layout names each input's group, so its last group may be short. AWQ's does not."""
         if options.method != "awq":
             return options.group_size or GROUP_SIZES[0]

@@ -1,13 +1,25 @@
 """What a run says of each block, and of the whole."""
 
 import statistics
+import time
 from collections import Counter
-from typing import Any
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, Protocol
 
 from loguru import logger
 
 from shardline.problems import size_text
 from shardline.quantize.folder import Folder
+from shardline.shard import start as shard
+
+
+class Reporter(shard.Reporter, Protocol):
+    def count(self, label: str, total: int) -> Callable[[int], None]: ...
+
+
+def time_left(started: float, done: int, total: int) -> str:
+    return f"{timedelta(seconds=round((time.monotonic() - started) * (total - done) / done))} left"
 
 
 def log_layers(layers: dict[str, dict[str, Any]]) -> None:
@@ -23,15 +35,16 @@ def log_layers(layers: dict[str, dict[str, Any]]) -> None:
         logger.info(f"{len(errors)} layers of experts: error {median:.2%}, at most {max(errors):.2%}")
 
 
-def summarise(folder: Folder, size: int) -> None:
+def summarise(folder: Folder, size: int) -> list[str]:
+    """Logs the warnings, and returns the lines of the command's result."""
     layers = folder.state["layers"].values()
     perplexity = folder.state["perplexity"]
     for reason, count in Counter(each["fallback"] for each in layers if "fallback" in each).items():
         logger.warning(f"Fallback to round-to-nearest in {count} of {len(layers)} layers, where {reason}")
     if raised := sum(each.get("damping", 0) > folder.state["inputs"]["damping"] for each in layers):
         logger.warning(f"{raised} of {len(layers)} layers were ill-conditioned, and their damping was raised")
-    print(f"Wrote {size_text(size)} to {folder.path}")
-    print(
+    return [
+        f"Wrote {size_text(size)} to {folder.path}",
         f"Perplexity on {perplexity['tokens']:,} tokens {perplexity['text']}: "
-        f"{perplexity['before']:.2f} before, {perplexity['after']:.2f} after"
-    )
+        f"{perplexity['before']:.2f} before, {perplexity['after']:.2f} after",
+    ]

@@ -37,8 +37,11 @@ class Needs:
         working, kept = (max(each) for each in zip(*needs, strict=True))
         return Needs(working + SLACK_BYTES, kept, tokens * manifest.blocks[0].width * FLOAT_BYTES)
 
-    def check(self, manifest: Manifest, folder: Folder, budget: int, device: torch.device) -> None:
-        floor = host.resident_bytes() + self.working_bytes
+    def check(
+        self, manifest: Manifest, folder: Folder, budget: int, other_bytes: int, device: torch.device
+    ) -> None:
+        """`other_bytes` is what our other processes take of the budget."""
+        floor = other_bytes + host.resident_bytes() + self.working_bytes
         if floor > budget:
             message = (
                 f"quantizing does not fit in memory: it needs {size_text(floor)}, even with its activations "

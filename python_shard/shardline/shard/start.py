@@ -50,10 +50,8 @@ class LoadedShard(NamedTuple):
 def open_loader(deployment: control.Deployment, problems: Problems) -> ModelLoader:
     files = open_deployed(deployment)
     folder = Path(deployment.config_folder)
-    options = (deployment.quantize, deployment.trust_remote_code)
-    loader = ModelLoader.read(open_source(files, problems, folder), folder, files.folder, *options, problems)
-    loader = loader.with_rope_scaling(deployment.rope_scaling.kind, deployment.rope_scaling.factor)
-    return loader.with_cache_dtype(deployment.cache_dtype)
+    source = open_source(files, problems, folder)
+    return ModelLoader.read(source, folder, files.folder, deployment.model_options, problems)
 
 
 def load(job: control.ShardJob, reporter: Reporter, inherited: int | None) -> LoadedShard:

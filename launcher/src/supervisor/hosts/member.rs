@@ -149,7 +149,11 @@ impl Member {
     fn hear(&self, news: News, running: &mut Running) {
         match news.news {
             Some(news::News::Segment(segment)) => running.tunnel.deliver(segment),
-            other => _ = other.and_then(|news| self.event(news)).map(|event| running.events.send(event)),
+            other => {
+                if let Some(event) = other.and_then(|news| self.event(news)) {
+                    let _ = running.events.send(event);
+                }
+            }
         }
     }
 

@@ -1,7 +1,7 @@
 //! What hosts must agree on. Settings must be equal; limits that follow from free memory are shared out.
 
 use crate::proto::{
-    control::{Deployment, Settings},
+    control::{Deployment, ModelOptions, Settings},
     hosts::Trouble,
 };
 use std::collections::{BTreeSet, HashMap};
@@ -15,7 +15,6 @@ const UNSET: &str = "unset";
 pub fn of(asked: &Settings, chosen: &Deployment) -> Terms {
     let or_unset = |value: Option<String>| value.filter(|value| !value.is_empty()).unwrap_or(UNSET.into());
     let limit = |limit: Option<u32>| or_unset(limit.map(|limit| limit.to_string()));
-    let rope = asked.rope_scaling.as_ref().map(|scaling| format!("{} by {}", scaling.kind, scaling.factor));
     let graphs = asked.cuda_graphs.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
     let terms = [
         (VERSION, env!("CARGO_PKG_VERSION").into()),
@@ -25,10 +24,6 @@ pub fn of(asked: &Settings, chosen: &Deployment) -> Terms {
         ("`--dtype`", chosen.dtype.clone()),
         ("`--kernels`", chosen.kernels.clone()),
         ("`--collective`", chosen.collective.clone()),
-        ("`--quantize`", or_unset(asked.quantize.clone())),
-        ("`--kv-cache-dtype`", or_unset(asked.cache_dtype.clone())),
-        ("`--rope-scaling` with `--rope-factor`", or_unset(rope)),
-        ("`--trust-remote-code`", chosen.trust_remote_code.to_string()),
         ("`--cuda-graphs`", or_unset(Some(graphs))),
         ("`--offload`", if chosen.offloaded.is_empty() { "unused" } else { "in use" }.into()),
         ("`--max-input-tokens`", limit(asked.max_input_tokens)),
@@ -37,7 +32,14 @@ pub fn of(asked: &Settings, chosen: &Deployment) -> Terms {
         ("`--max-batch-total-tokens`", limit(asked.max_cache_tokens)),
         ("`--max-batch-size` or `--max-concurrent-requests`", asked.max_sequences.to_string()),
     ];
-    terms.into_iter().map(|(name, value)| (name.into(), value)).collect()
+    let mut terms: Terms = terms.into_iter().map(|(name, value)| (name.into(), value)).collect();
+    for (field, value) in chosen.model_options.iter().flat_map(ModelOptions::given) {
+        terms.insert(
+            ModelOptions::flag(&field),
+            value.as_str().map_or_else(|| value.to_string(), String::from),
+        );
+    }
+    terms
 }
 
 pub(super) fn compare(leader: &Terms, worker: &Terms, host: u32) -> Result<(), Trouble> {
@@ -113,6 +115,21 @@ mod tests {
         let expected =
             format!("Shardline's version is 0.0.1 on host 2 and {} on the leader", env!("CARGO_PKG_VERSION"));
         assert_eq!(compare(&leader, &worker, 2).unwrap_err().cause, expected);
+    }
+
+    #[test]
+    fn a_refusal_names_the_flag_of_each_model_option_that_differs() {
+        let with = |options| {
+            of(&Settings::default(), &Deployment { model_options: Some(options), ..Deployment::default() })
+        };
+        let common = ModelOptions { quantize: "int8".into(), ..ModelOptions::default() };
+        let leader = with(ModelOptions { kv_cache_dtype: "fp8_e4m3fn".into(), ..common.clone() });
+        let worker = with(ModelOptions { trust_remote_code: true, ..common });
+        assert_eq!(
+            compare(&leader, &worker, 1).unwrap_err().cause,
+            "`--kv-cache-dtype` is unset on host 1 and fp8_e4m3fn on the leader; \
+             `--trust-remote-code` is true on host 1 and unset on the leader"
+        );
     }
 
     #[test]

@@ -23,6 +23,7 @@ from shardline.problems import Problem
 class NativeSpec(BackendSpec):
     name = NAME
     block_size = kv_cache.BLOCK_SIZE
+    uses_multi_step_decoding = True
 
     def problems(self, target: Target) -> Iterator[Problem]:
         if target.kind == "cuda":

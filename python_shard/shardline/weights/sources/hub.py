@@ -64,7 +64,7 @@ class HubModel:
     def __init__(self, source: control.ModelSource, needs_weights: bool = True) -> None:
         self.id = source.model_id
         self._revision = source.revision or "main"
-        self._trusted = source.trust_remote_code
+        self._fetches_code = source.fetches_code
         self._needs_weights = needs_weights
         self.cache = Path(source.hub_cache or constants.HF_HUB_CACHE).expanduser().absolute()
         self.client = HubClient(self.id, self.cache)
@@ -149,7 +149,7 @@ class HubModel:
         info = self.client.model_info(self._revision, patient)
         names = sorted(filter(is_inside, (file.rfilename for file in info.siblings or [])))
         patterns = SMALL_FILES + (() if TOKENIZER_FILE in names else OLD_TOKENIZER_FILES)
-        patterns += CODE_FILES if self._trusted else ()
+        patterns += CODE_FILES if self._fetches_code else ()
         wanted = [name for pattern in patterns for name in names if fnmatchcase(name, pattern)]
         commit = str(info.sha)
         if wanted and commit != self._revision:
