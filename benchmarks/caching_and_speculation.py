@@ -1,4 +1,4 @@
-"""What prefix caching and speculation gain or cost on SmolLM2, and how long a start takes."""
+"""What prefix caching and speculative decoding gain or cost on SmolLM2, and how long a start takes."""
 
 import argparse
 import os
@@ -19,25 +19,25 @@ from workloads import first_token, over_http
 NEW_TOKENS = 128
 
 
-def after_a_known_prefix(server: Server, turn: int) -> float:
+def after_a_cached_prefix(server: Server, turn: int) -> float:
     rng, complete = random.Random(turn), over_http(server.url)
     shared = words(rng, 1024)
     complete([f"{shared} {words(rng, 16)}"], 1)
     return first_token(complete([f"{shared} {words(rng, 16)}"], 1)[0])["ttft_ms"]
 
 
-def a_token(server: Server, prompt: str, **fields: object) -> float:
+def ms_per_token(server: Server, prompt: str, **fields: object) -> float:
     (stream,) = over_http(server.url, **fields)([prompt], NEW_TOKENS)
     return 1000 * (stream.end - stream.arrivals[0]) / (NEW_TOKENS - 1)
 
 
 def copying(server: Server, turn: int) -> float:
-    passage = TEXT.read_text().split()[200 * turn + 50 :][:150]
-    return a_token(server, f"Text: {' '.join(passage)}\n\nThe same text again: {' '.join(passage[:6])}")
+    excerpt = TEXT.read_text().split()[200 * turn + 50 :][:150]
+    return ms_per_token(server, f"Text: {' '.join(excerpt)}\n\nThe same text again: {' '.join(excerpt[:6])}")
 
 
 def inventing(server: Server, turn: int) -> float:
-    return a_token(server, "Once upon a time", temperature=0.8, seed=turn)
+    return ms_per_token(server, "Once upon a time", temperature=0.8, seed=turn)
 
 
 def launch(turn: int) -> float:
@@ -65,7 +65,7 @@ def main() -> None:
     print(f"\nSmolLM2 on {len(os.sched_getaffinity(0))} cores of {cpu_name()}\n")
     print("| ms, median (range) | without | with | ratio |\n| --- | --- | --- | --- |")
     tasks = {
-        "The first token after a known prefix": after_a_known_prefix,
+        "The first token after a known prefix": after_a_cached_prefix,
         "A token, copying from the prompt": copying,
         "A token, inventing a story": inventing,
     }

@@ -25,7 +25,7 @@ SCRIPTS = Path(__file__).with_name("outside")
 TEXT = Path("/usr/share/common-licenses/GPL-3")
 WINDOWS, WINDOW_TOKENS = 4, 512
 
-# Each token's log-probability, from the second on.
+# A score gives each token's log-probability, from the second on.
 Score = Callable[[list[int]], list[float]]
 
 

@@ -36,7 +36,7 @@ UNDER_SCHEMA = {
 
 
 def counter(server: Server, name: str) -> int:
-    """The sum over its labels."""
+    """Gives the sum over its labels."""
     with urllib.request.urlopen(f"{server.url}/metrics") as response:
         found = re.findall(rf"^{name}(?:{{.*}})? (\d+)$", response.read().decode(), re.MULTILINE)
     return sum(map(int, found))
@@ -106,7 +106,7 @@ def schema_beside_plain(server: Server, rounds: int) -> list[list[str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model-id", default=SMOL, help="its context must be above 8,000 tokens")
+    parser.add_argument("--model-id", default=SMOL, help="its context length must be above 8,000 tokens")
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
     print(f"\n{given.model_id} on {len(os.sched_getaffinity(0))} cores of {cpu_name()}\n")

@@ -1,4 +1,4 @@
-"""How near one stream of each of the newest families comes to the memory's bandwidth, at about 1B weights."""
+"""How near one stream of each hybrid or MoE family comes to the memory's bandwidth, at about 1B weights."""
 
 import json
 import random
@@ -43,7 +43,7 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def bytes_used(folder: Path) -> float:
-    """By one token: the chosen experts only, and nothing of a table that is only looked up."""
+    """Gives the bytes that one token reads: only the chosen experts, and no table that is only looked up."""
     deployment = control.Deployment(config_folder=str(folder), weights_path=str(folder))
     nodes = trace(shard.open_loader(deployment, Problems()).build(Alone.plan, Problems())[0], 1).nodes
     used = 0.0

@@ -79,17 +79,19 @@ def compare_with_accelerate(model: Path, folder: Path, evicted: bool, batches: l
     (folder / "in.jsonl").write_text("\n".join(map(json.dumps, bodies)))
     files = ("--input", folder / "in.jsonl", "--output", folder / f"out-{evicted}.jsonl")
     meanwhile, cache = evictor(model) if evicted else None, "evicted" if evicted else "warm"
-    ours = watch([BINARY, "generate", "--model-id", model, "--device", "cpu", *OFFLOAD, *files], meanwhile)
-    stamps = re.findall(r"^(\S+) +INFO (.*)$", ours.stderr, re.MULTILINE)
+    shardline = watch(
+        [BINARY, "generate", "--model-id", model, "--device", "cpu", *OFFLOAD, *files], meanwhile
+    )
+    stamps = re.findall(r"^(\S+) +INFO (.*)$", shardline.stderr, re.MULTILINE)
     ready = next(stamp for stamp, message in stamps if message.startswith("Finished warming up"))
     seconds = (datetime.fromisoformat(stamps[-1][0]) - datetime.fromisoformat(ready)).total_seconds()
-    print_row(cache, "Shardline", PROMPTS * NEW_TOKENS / seconds, seconds, ours)
+    print_row(cache, "Shardline", PROMPTS * NEW_TOKENS / seconds, seconds, shardline)
     script = Path(__file__).with_name("outside") / "accelerate_offload.py"
     for batch in batches:
         prompts = json.dumps([body["prompt"] for body in bodies[:batch]])
-        theirs = watch([peer_python(), script, model, ACCELERATE_WEIGHTS, prompts, NEW_TOKENS], meanwhile)
-        seconds = float(theirs.stdout)
-        print_row(cache, f"Accelerate, batches of {batch}", batch * NEW_TOKENS / seconds, seconds, theirs)
+        accelerate = watch([peer_python(), script, model, ACCELERATE_WEIGHTS, prompts, NEW_TOKENS], meanwhile)
+        seconds = float(accelerate.stdout)
+        print_row(cache, f"Accelerate, batches of {batch}", batch * NEW_TOKENS / seconds, seconds, accelerate)
 
 
 def main() -> None:

@@ -56,7 +56,8 @@ def beside_gptqmodel(folder: Path, calibration: Path, methods: list[str]) -> Non
             GROUP_SIZE,
         ]
         command += ["--device", "cpu", "--calibration", calibration, "--seq-len", WINDOW_TOKENS]
-        command += ["--samples", SAMPLES] * (method != "rtn")
+        if method != "rtn":
+            command += ["--samples", SAMPLES]
         if method == "gptqmodel":
             script = Path(__file__).with_name("outside") / "gptqmodel_quantize.py"
             command = [peer_python(), script, source, out, folder / "samples.json", GROUP_SIZE]
@@ -88,15 +89,15 @@ def large(folder: Path, calibration: Path) -> None:
         f"\nA 4 GB Falcon takes {run.seconds:.0f} s, with a peak of {run.peak_bytes >> 20:,} MiB of 1,536.",
         flush=True,
     )
-    block = random.randrange(1, 43)
+    layer = random.randrange(1, 43)
     with subprocess.Popen(list(map(str, resumed)), stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr
-        next(line for line in process.stderr if f"Block {block} of" in line)
+        next(line for line in process.stderr if f"Block {layer} of" in line)
         process.kill()
     peak = watch(resumed).peak_bytes
     names = sorted({path.name for name in ("whole", "resumed") for path in (folder / name).iterdir()})
     same, _, _ = filecmp.cmpfiles(folder / "whole", folder / "resumed", names, shallow=False)
-    print(f"Killed after block {block}, and resumed with a peak of {peak >> 20:,} MiB.")
+    print(f"Killed after layer {layer}, and resumed with a peak of {peak >> 20:,} MiB.")
     print(f"{len(same)} of {len(names)} files have the same bytes.")
     with serving(str(folder / "resumed")) as server:
         usage = post(server, "/v1/completions", {"prompt": "Hello", "max_tokens": 8, "ignore_eos": True})[

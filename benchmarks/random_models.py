@@ -21,7 +21,7 @@ class Arithmetic:
     every_token: int
     last_token: int
     attention_width: int
-    # For each token, in bf16.
+    # One token takes this much of the KV cache, in bf16.
     cache_bytes: int
 
     @staticmethod
@@ -56,7 +56,7 @@ def save_1b_shape(folder: Path) -> Path:
 
 
 def save_4gb_falcon(folder: Path) -> Path:
-    """Falcon-40B's kind of block, a quarter as wide."""
+    """Saves a model with Falcon-40B's kind of decoder layer, a quarter as wide."""
     sizes = {"hidden_size": 2048, "num_hidden_layers": 43, "num_attention_heads": 32, "num_kv_heads": 8}
     return save(transformers.AutoConfig.for_model("falcon", new_decoder_architecture=True, **sizes), folder)
 
@@ -65,7 +65,7 @@ def save(config: Any, folder: Path) -> Path:
     with torch.device("meta"):
         model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.to_empty(device="cpu").tie_weights()
-    # A prime, so that no two rows are alike.
+    # The count is a prime, so that no two rows are alike.
     values = torch.randn(4_194_301, generator=torch.Generator().manual_seed(0)).mul_(0.02).bfloat16()
     for number, (name, parameter) in enumerate(model.named_parameters()):
         own = values.roll(7919 * number) + (parameter.dim() == 1 and name.endswith("weight"))

@@ -66,7 +66,7 @@ def nested(depth: int) -> Request:
     return ask(metadata=value)
 
 
-# Each kind of input, and the larger of its two sizes.
+# This has each kind of input, and the larger of its two sizes.
 GROWING: dict[str, tuple[Callable[[int], Request], int]] = {
     "Prompt, bytes": (
         lambda size: (
@@ -99,7 +99,7 @@ BEYOND: dict[str, Callable[[], Request]] = {
     "`n`": lambda: ask(n=1280),
     "`logprobs`": lambda: ask(logprobs=320),
 }
-# The costliest shape that each estimate has to cover, and a size to begin with.
+# This has the costliest shape that each estimate has to cover, and a size to begin with.
 FILLING: dict[str, tuple[Callable[[int], Request], int]] = {
     "Token ids": (lambda count: ask(prompt=[5] * count), 50_000),
     "Small objects": (lambda count: ask(metadata=[{"a": [0]}] * count), 2000),
@@ -134,11 +134,12 @@ def kilobytes(pid: int, name: str) -> int:
 
 
 def own_processes(server: Server) -> list[int]:
-    """The launcher and those for grammars. A finished one's time passes to its parent."""
+    """Gives the launcher and the grammars' processes. A finished one's time passes to its parent."""
     own, binary = [], Path(f"/proc/{server.pid}/exe").readlink()
     for pid in processes(server.pid):
         with suppress(OSError):
-            own += [pid] * (Path(f"/proc/{pid}/exe").readlink() == binary)
+            if Path(f"/proc/{pid}/exe").readlink() == binary:
+                own.append(pid)
     return own
 
 

@@ -24,7 +24,7 @@ from tables import spread, table
 from workloads import WORKLOADS
 
 HEADINGS = {"single": "One stream, tok/s", "batch": "16 streams, tok/s", "prefill": "1,024-token prefill, ms"}
-OURS, TWO_SHARDS, GENERATE = "Shardline", "Shardline, 2 shards", "transformers"
+SHARDLINE, TWO_SHARDS, GENERATE = "Shardline", "Shardline, 2 shards", "transformers"
 SMOL, LARGER = "SmolLM2", "The 1B shape"
 # What takes only a second is at the mercy of the machine's other users, so it is measured more often.
 ROUND = {SMOL: ["single", "prefill", "batch", "single", "prefill"], LARGER: list(HEADINGS)}
@@ -45,7 +45,7 @@ class Result:
 def race(name: str, model: Path, bits: int, rounds: int, limits: Limits) -> dict[str, Result]:
     converted = CONVERTED / f"{model.name}-converted"
     starters = {
-        OURS: engines.shardline(model, bits),
+        SHARDLINE: engines.shardline(model, bits),
         **({TWO_SHARDS: engines.shardline(model, bits, shards=2)} if (name, bits) == (SMOL, 16) else {}),
         "llama.cpp": engines.llama_cpp(model, bits, converted),
         "OpenVINO": engines.openvino(model, bits, converted),
@@ -53,32 +53,36 @@ def race(name: str, model: Path, bits: int, rounds: int, limits: Limits) -> dict
     }
     with ExitStack() as stack:
         running: dict[str, engines.Engine] = {
-            own: stack.enter_context(each) for own, each in starters.items()
+            engine_name: stack.enter_context(each) for engine_name, each in starters.items()
         }
-        results = {own: Result(engine.weight_bytes) for own, engine in running.items()}
-        for own, engine in running.items():
+        results = {engine_name: Result(engine.weight_bytes) for engine_name, engine in running.items()}
+        for engine_name, engine in running.items():
             # Some peers compile for each shape that they meet.
-            for count, length in ((1, 32), (16, 128), (1, 1024))[: 3 if own == "OpenVINO" else 1]:
+            for count, length in ((1, 32), (16, 128), (1, 1024))[: 3 if engine_name == "OpenVINO" else 1]:
                 engine.complete([words(random.Random(seed), length) for seed in range(count)], 2)
         for turn in range(rounds):
             print(f"{name} at {bits} bits: round {turn + 1} of {rounds}", flush=True)
             limits.measure()
             for place, workload in enumerate(ROUND[name]):
                 # It is far behind, and slow to show it again.
-                for own in (
-                    own for own in running if own != GENERATE or workload not in results[own].figures
+                for engine_name in (
+                    engine_name
+                    for engine_name in running
+                    if engine_name != GENERATE or workload not in results[engine_name].figures
                 ):
-                    measured = WORKLOADS[workload](running[own].complete, random.Random(f"{turn}/{place}"))
-                    results[own].figures[workload].append(next(iter(measured.values())))
+                    measured = WORKLOADS[workload](
+                        running[engine_name].complete, random.Random(f"{turn}/{place}")
+                    )
+                    results[engine_name].figures[workload].append(next(iter(measured.values())))
         ids = transformers.AutoTokenizer.from_pretrained(model).encode(engines.TEXT.read_text())
-        for own, engine in running.items():
-            if name == SMOL and engine.score and own != TWO_SHARDS:
-                results[own].perplexity = engines.perplexity(engine.score, ids)
+        for engine_name, engine in running.items():
+            if name == SMOL and engine.score and engine_name != TWO_SHARDS:
+                results[engine_name].perplexity = engines.perplexity(engine.score, ids)
     return results
 
 
-def fastest_possible(model: Arithmetic, bits: int, weight_bytes: int, limits: Limits) -> dict[str, float]:
-    """As `Result.speed` counts. Below 16 bits, products run at the 8-bit peak."""
+def roofline_speeds(model: Arithmetic, bits: int, weight_bytes: int, limits: Limits) -> dict[str, float]:
+    """Gives speeds as `Result.speed` counts them. Below 16 bits, matmuls run at the 8-bit peak."""
 
     def step(sequences: int, start: int, count: int) -> float:
         computing = sequences * model.matmuls(count) / limits.peak(bits < 16)
@@ -90,19 +94,22 @@ def fastest_possible(model: Arithmetic, bits: int, weight_bytes: int, limits: Li
 
 
 def rows_of(model: Path, bits: int, results: dict[str, Result], limits: Limits) -> Iterator[list[str]]:
-    for own, result in results.items():
+    for engine_name, result in results.items():
         perplexity = f"{result.perplexity:.2f}" if result.perplexity else ""
         figures = (spread(result.figures[workload]) for workload in HEADINGS)
-        yield [str(bits), own, *figures, f"{result.weight_bytes / 1e6:,.0f}", perplexity]
-    ours = results[OURS]
+        yield [str(bits), engine_name, *figures, f"{result.weight_bytes / 1e6:,.0f}", perplexity]
+    shardline_result = results[SHARDLINE]
     for peer in ("llama.cpp", "OpenVINO"):
-        ratios = (f"{ours.speed(workload) / results[peer].speed(workload):.2f}x" for workload in HEADINGS)
+        ratios = (
+            f"{shardline_result.speed(workload) / results[peer].speed(workload):.2f}x"
+            for workload in HEADINGS
+        )
         yield [str(bits), f"**Against {peer}**", *ratios, "", ""]
-    most = fastest_possible(Arithmetic.of(model), bits, ours.weight_bytes, limits)
+    roofline = roofline_speeds(Arithmetic.of(model), bits, shardline_result.weight_bytes, limits)
     yield [
         str(bits),
         "**Share of the limit**",
-        *(f"{ours.speed(each) / most[each]:.0%}" for each in HEADINGS),
+        *(f"{shardline_result.speed(each) / roofline[each]:.0%}" for each in HEADINGS),
         "",
         "",
     ]
@@ -134,7 +141,7 @@ def main() -> None:
         (arguments.report / "speed.md").write_text(report)
         chart[name] = {
             heading: {
-                bits: {own: each.figures[workload] for own, each in results.items()}
+                bits: {engine_name: each.figures[workload] for engine_name, each in results.items()}
                 for bits, results in widths.items()
             }
             for workload, heading in HEADINGS.items()

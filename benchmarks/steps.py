@@ -23,13 +23,13 @@ from shardline.shard import start as shard
 from tables import table
 from workloads import over_http, single
 
-# Sequences, the tokens that each has already, and those that it adds.
+# Each step has its sequences, the tokens that each has already, and those that each adds.
 STEPS = {"One stream": (1, 96, 1), "16 streams": (16, 160, 1), "Prefill": (1, 512, 512)}
 KINDS = {"linear": "Matmuls", "linear_quantized": "Matmuls", "attend": "Attention"}
 
 
 class Bare:
-    """A model's recorded step, with nothing around it."""
+    """A model's compiled step, with nothing around it."""
 
     def __init__(self, folder: Path, quantize: str, limits: Limits) -> None:
         deployment = control.Deployment(
@@ -63,7 +63,7 @@ class Bare:
         return list(stage.__self__.time(rows, sequences))
 
     def stream_seconds(self) -> float:
-        """For each token of `workloads.single`."""
+        """Gives the seconds for each token of `workloads.single`."""
         spans = self._inputs.spans.numpy()
         self.time(1, 32, 1)
         began = time.perf_counter()

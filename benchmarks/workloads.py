@@ -9,7 +9,7 @@ from shardline.bench import load
 from shardline.bench.client import Client, Stream, words
 
 Figures = dict[str, float]
-# Answers all prompts at once, each with exactly so many tokens.
+# This answers all prompts at once, each with exactly so many tokens.
 Complete = Callable[[Sequence[str], int], list[Stream]]
 
 
@@ -36,7 +36,7 @@ def single(complete: Complete, rng: random.Random, tokens: int = 128) -> Figures
 
 
 def batch(complete: Complete, rng: random.Random, count: int = 16) -> Figures:
-    """Streams of 128 tokens in and 64 out, prefill included."""
+    """Runs streams of 128 tokens in and 64 out, prefill included."""
     streams = complete([words(rng, 128) for _ in range(count)], 64)
     wall = max(stream.end for stream in streams) - min(stream.start for stream in streams)
     gaps = [after - before for stream in streams for before, after in pairwise(stream.arrivals)]
@@ -44,7 +44,7 @@ def batch(complete: Complete, rng: random.Random, count: int = 16) -> Figures:
 
 
 def prefill(complete: Complete, rng: random.Random) -> Figures:
-    """The time to the first token after 1,024."""
+    """Gives the time to the first token after 1,024."""
     return first_token(complete([words(rng, 1024)], 1)[0])
 
 

@@ -29,7 +29,7 @@ TESTS = {
     "ranks": [
         f"{SERVED}/test_triton.py::test_two_ranks_over_nccl_on_one_card",
         f"{SERVED}/test_triton.py::test_two_shards_match_transformers_in_float32",
-        f"{UNITS}/test_triton_steps.py::test_a_recording_holds_the_collective",
+        f"{UNITS}/test_triton_steps.py::test_a_cuda_graph_holds_the_collective",
     ],
     "serving": [f"{SERVED}/test_triton.py", f"{SERVED}/test_tiny_models.py"],
     "graphs": [
@@ -48,7 +48,7 @@ TESTS = {
 PARTS = [*TESTS, "timings"]
 # A worker's servers may have six shards, each with a CUDA context.
 WORKER_BYTES = 5 << 30
-# Whether a part passed, and what to say of it.
+# Each section says whether its part passed, and what to say of it.
 Sections = dict[str, tuple[bool, str]]
 
 

@@ -109,7 +109,7 @@ def describe(kernel: Any) -> Compiled:
     return Compiled(kernel.name, shown, kernel.metadata.shared, registers, stack, cores, in_float32)
 
 
-# Makes a model's `hidden`, and says how many tokens each sequence gets in each step.
+# A case makes a model's `hidden`, and says how many tokens each sequence gets in each step.
 Case = Callable[[Weights], tuple[Any, Sequence[Sequence[int]]]]
 
 
@@ -153,7 +153,7 @@ def attending(heads: int, kv_heads: int, key_dim: int, value_dim: int, **options
 
 
 def layer(weights: Any) -> Any:
-    """Llama's, without its matmuls."""
+    """Builds Llama's decoder layer, without its matmuls."""
     table = weights.matrix(8, 6144)
     norm = weights.vector(4096)
     head_norm = weights.vector(128)
@@ -248,7 +248,7 @@ def compile_case(name: str, queue: CompilingQueue, dtype: torch.dtype) -> None:
 
 
 def launched_kernels() -> set[str]:
-    """All but the functions that kernels call, which have no `OVERLAP`."""
+    """Gives all but the functions that kernels call, which have no `OVERLAP`."""
     modules = (import_module(f"{kernels.__name__}.{each.name}") for each in iter_modules(kernels.__path__))
     return {
         name

@@ -28,7 +28,7 @@ from safetensors.torch import save_file
 
 from harness import Server, completion, in_parallel
 from shardline.backends.triton.matmuls import Matmuls
-from shardline.backends.triton.matrices import Kind, Part
+from shardline.backends.triton.matrices import DeviceSubmatrix, Kind
 from shardline.backends.triton.queue import queue_for
 from shardline.weights.packed import PANEL
 from shardline.weights.quantized import Coding
@@ -37,22 +37,22 @@ DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 HIDDEN, INNER, LAYERS, HEADS, KV_HEADS, VOCABULARY = (
     (4096, 14336, 32, 32, 8, 128256) if ON_GPU else (128, 256, 1, 2, 1, 320)
 )
-# One stream's tokens; a long prompt's; and a crowd's streams, with their tokens in and out.
+# These are one stream's tokens, a long prompt's, and a large batch's streams with their tokens in and out.
 STREAM, PROMPT, (STREAMS, TOKENS_IN, TOKENS_OUT) = (
     (256, 4096, (256, 128, 256)) if ON_GPU else (3, 40, (3, 5, 2))
 )
 REPEATS, GROUP = 3 if ON_GPU else 1, 128
-# Each product's outputs and inputs.
-PRODUCTS = {
+# These are each matmul's outputs and inputs.
+MATMULS = {
     "qkv": (HIDDEN + 2 * HIDDEN * KV_HEADS // HEADS, HIDDEN),
     "o": (HIDDEN, HIDDEN),
     "gate and up": (2 * INNER, HIDDEN),
     "down": (HIDDEN, INNER),
 }
-BLOCK_WEIGHTS = LAYERS * sum(outputs * inputs for outputs, inputs in PRODUCTS.values())
+LAYER_WEIGHTS = LAYERS * sum(outputs * inputs for outputs, inputs in MATMULS.values())
 # A token reads one row of the embedding, and all of the head.
-DENSE_BYTES = 2 * (BLOCK_WEIGHTS + VOCABULARY * HIDDEN)
-PREFILL_FLOPS = 2 * BLOCK_WEIGHTS * PROMPT + 2 * LAYERS * HIDDEN * PROMPT**2
+DENSE_BYTES = 2 * (LAYER_WEIGHTS + VOCABULARY * HIDDEN)
+PREFILL_FLOPS = 2 * LAYER_WEIGHTS * PROMPT + 2 * LAYERS * HIDDEN * PROMPT**2
 SCORED = random.Random(0).choices(range(VOCABULARY), k=TOKENS_IN * 4)
 
 
@@ -60,11 +60,11 @@ SCORED = random.Random(0).choices(range(VOCABULARY), k=TOKENS_IN * 4)
 class Speeds:
     stream: float
     prefill_seconds: float
-    crowd: float
+    large_batch: float
 
 
 def seconds(work: Callable[[], object], repeats: int = REPEATS) -> float:
-    """The median, after a first run that is not counted."""
+    """Gives the median, after a first run that is not counted."""
     times = []
     for _ in range(repeats + 1):
         began = time.perf_counter()
@@ -78,9 +78,9 @@ def seconds(work: Callable[[], object], repeats: int = REPEATS) -> float:
 def speeds(generate: Callable[[int, int, int], object]) -> Speeds:
     """`generate` takes the streams, and their tokens in and out."""
     short, long = (seconds(partial(generate, 1, 32, count)) for count in (1, 1 + STREAM))
-    crowd = seconds(partial(generate, STREAMS, TOKENS_IN, TOKENS_OUT), 1)
+    large_batch = seconds(partial(generate, STREAMS, TOKENS_IN, TOKENS_OUT), 1)
     return Speeds(
-        STREAM / (long - short), seconds(partial(generate, 1, PROMPT, 1)), STREAMS * TOKENS_OUT / crowd
+        STREAM / (long - short), seconds(partial(generate, 1, PROMPT, 1)), STREAMS * TOKENS_OUT / large_batch
     )
 
 
@@ -93,7 +93,7 @@ def words(*shape: int) -> torch.Tensor:
 
 
 def limits() -> tuple[float, float]:
-    """Bytes read and written in a second of copying, and operations in a second of multiplying."""
+    """Gives bytes read and written in a second of copying, and operations in a second of multiplying."""
     source = noise(1 << (30 if ON_GPU else 16))
     side = 8192 if ON_GPU else 64
     copy = torch.empty_like(source)
@@ -104,14 +104,14 @@ def limits() -> tuple[float, float]:
     return 2 * source.nbytes / copying, 2 * side**3 / multiplying
 
 
-def product_rows() -> Iterator[str]:
-    """One row through each of the model's products, as a graph, over more weights than the card caches."""
+def matmul_rows() -> Iterator[str]:
+    """Times one row through each matmul, as a CUDA graph, over more weights than the card caches."""
     queue = queue_for(DEVICE)
     matmuls = Matmuls(queue, torch.bfloat16)
 
-    def rate(multiply: Callable[[Part], object], parts: list[Part]) -> str:
-        ((replay, _),) = queue.record([lambda: [multiply(part) for part in parts]])
-        return f"{sum(part.weights.nbytes for part in parts) / seconds(replay) / 1e9:.0f}"
+    def rate(multiply: Callable[[DeviceSubmatrix], object], submatrices: list[DeviceSubmatrix]) -> str:
+        ((replay, _),) = queue.capture([lambda: [multiply(submatrix) for submatrix in submatrices]])
+        return f"{sum(submatrix.weights.nbytes for submatrix in submatrices) / seconds(replay) / 1e9:.0f}"
 
     def row(name: str, outputs: int, inputs: int) -> str:
         x = noise(1, inputs)
@@ -120,15 +120,18 @@ def product_rows() -> Iterator[str]:
         lines = runs * (GROUP // 8 + 1)
         copies = max(1, DENSE_BYTES // 8 // (outputs * inputs))
         dense = [
-            Part(Kind(0, outputs, inputs, torch.bfloat16), noise(outputs, inputs)) for _ in range(copies)
+            DeviceSubmatrix(Kind(0, outputs, inputs, torch.bfloat16), noise(outputs, inputs))
+            for _ in range(copies)
         ]
         kind = Kind(0, outputs, inputs, torch.int32, Coding(4, 8), GROUP, quads=queue.card.deals_quads)
-        packed = [Part(kind, words(outputs // PANEL, lines, PANEL), runs, lines) for _ in range(copies)]
-        ours = partial(matmuls.linear, out, x, bias=None)
-        theirs = rate(lambda part: queue.call(torch.mm, x, part.weights.T, out=out), dense)
-        return f"| {name} | {theirs} | {rate(ours, dense)} | {rate(ours, packed)} |"
+        packed = [
+            DeviceSubmatrix(kind, words(outputs // PANEL, lines, PANEL), runs, lines) for _ in range(copies)
+        ]
+        with_shardline = partial(matmuls.linear, out, x, bias=None)
+        with_torch = rate(lambda submatrix: queue.call(torch.mm, x, submatrix.weights.T, out=out), dense)
+        return f"| {name} | {with_torch} | {rate(with_shardline, dense)} | {rate(with_shardline, packed)} |"
 
-    return (row(name, *shape) for name, shape in (PRODUCTS | {"head": (VOCABULARY, HIDDEN)}).items())
+    return (row(name, *shape) for name, shape in (MATMULS | {"head": (VOCABULARY, HIDDEN)}).items())
 
 
 def write_checkpoints(model: Any, dense: Path, packed: Path) -> None:
@@ -148,8 +151,8 @@ def write_checkpoints(model: Any, dense: Path, packed: Path) -> None:
     model.save_pretrained(dense, max_shard_size="2GB")
     packed.mkdir()
     save_file(tensors, packed / "model.safetensors", metadata={"format": "pt"})
-    label = {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "sym": True}
-    config = json.loads((dense / "config.json").read_text()) | {"quantization_config": label}
+    quantization = {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "sym": True}
+    config = json.loads((dense / "config.json").read_text()) | {"quantization_config": quantization}
     (packed / "config.json").write_text(json.dumps(config))
     tokenizer = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({f"w{id}": id for id in range(VOCABULARY)}, "w0")
@@ -160,7 +163,7 @@ def write_checkpoints(model: Any, dense: Path, packed: Path) -> None:
 
 @torch.inference_mode()
 def with_transformers(dense: Path, packed: Path) -> tuple[Speeds, torch.Tensor, torch.Tensor | None]:
-    """Its speeds, and its log-probabilities in bfloat16 and, if the card has the room, in float32."""
+    """Gives its speeds, and its log-probabilities in bfloat16 and, if the card has the memory, in float32."""
     sizes = {
         "hidden_size": HIDDEN,
         "intermediate_size": INNER,
@@ -190,7 +193,7 @@ def with_transformers(dense: Path, packed: Path) -> tuple[Speeds, torch.Tensor, 
         logits: torch.Tensor = model(torch.tensor([SCORED], device=DEVICE)).logits[0].float()
         return logits.log_softmax(1)[range(len(SCORED) - 1), SCORED[1:]].cpu()
 
-    # The crowd's cache takes as much as the weights, and so does float32.
+    # The large batch's KV cache takes as much as the weights, and so does float32.
     if ON_GPU and torch.cuda.get_device_properties(DEVICE).total_memory < 3 * DENSE_BYTES:
         return Speeds(*[torch.nan] * 3), logprobs(), None
     found = speeds(generate), logprobs()
@@ -261,25 +264,32 @@ def main(report: Path) -> None:
         "",
     )
     say(
-        "| One row, GB/s of weights | torch | ours | ours, 4 bits |", "|---|---|---|---|", *product_rows(), ""
+        "| One row, GB/s of weights | torch | Shardline | Shardline, 4 bits |",
+        "|---|---|---|---|",
+        *matmul_rows(),
+        "",
     )
     free_bytes()
     with tempfile.TemporaryDirectory() as folder:
         dense, packed = Path(folder, "bfloat16"), Path(folder, "4-bit")
-        theirs, their_logprobs, exact = with_transformers(dense, packed)
-        (ours, our_logprobs) = serve(dense, say)
-        (ours_packed, _) = serve(packed, say)
+        transformers_speeds, their_logprobs, exact = with_transformers(dense, packed)
+        (dense_speeds, our_logprobs) = serve(dense, say)
+        (packed_speeds, _) = serve(packed, say)
 
     columns = f"One stream, tok/s | {PROMPT} tokens to the first, ms | {STREAMS} streams, tok/s"
     say("", f"| | {columns} |", "|---|---|---|---|")
-    for name, each in {"transformers' `generate()`": theirs, "bfloat16": ours, "4 bits": ours_packed}.items():
-        say(f"| {name} | {each.stream:.1f} | {1000 * each.prefill_seconds:.1f} | {each.crowd:.0f} |")
+    for name, each in {
+        "transformers' `generate()`": transformers_speeds,
+        "bfloat16": dense_speeds,
+        "4 bits": packed_speeds,
+    }.items():
+        say(f"| {name} | {each.stream:.1f} | {1000 * each.prefill_seconds:.1f} | {each.large_batch:.0f} |")
     say("", "| On an H100 | Target | Measured | |", "|---|---|---|---|")
     for name, target, measured in (
-        ("One stream's share of the copy bandwidth", 0.8, ours.stream * DENSE_BYTES / bandwidth),
-        ("4 bits against bfloat16", 2.3, ours_packed.stream / ours.stream),
-        ("Prefill's share of the matrix speed", 0.65, PREFILL_FLOPS / ours.prefill_seconds / flops),
-        (f"{STREAMS} streams, output tok/s", 12000, ours.crowd),
+        ("One stream's share of the copy bandwidth", 0.8, dense_speeds.stream * DENSE_BYTES / bandwidth),
+        ("4 bits against bfloat16", 2.3, packed_speeds.stream / dense_speeds.stream),
+        ("Prefill's share of the matrix speed", 0.65, PREFILL_FLOPS / dense_speeds.prefill_seconds / flops),
+        (f"{STREAMS} streams, output tok/s", 12000, dense_speeds.large_batch),
     ):
         say(f"| {name} | {target} | {measured:.2f} | {'met' if measured >= target else 'missed'} |")
     if exact is not None:

@@ -108,7 +108,7 @@ def test_slots_share_the_models_bans_and_a_bias_takes_eight_bytes_a_token():
 
 
 @pytest.mark.parametrize("right", range(4))
-def test_each_right_guess_gives_one_more_token_and_changes_none(right):
+def test_each_accepted_draft_token_gives_one_more_token_and_changes_none(right):
     sampling = Sampling(temperature=1, seed=3, frequency_penalty=0.5, logprobs=Sampling.PROCESSED, top_n=2)
     plain, guessing = engine(), engine()
     decodes = [Entry(slot=1, start=start, count=1, sample=True) for start in range(2, 6)]

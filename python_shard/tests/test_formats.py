@@ -161,13 +161,15 @@ def test_tgis_own_export_and_an_old_file_name(dense, tmp_path, warnings):
         ),
     ],
 )
-def test_the_tensors_overrule_a_wrong_label(dense, tmp_path, warnings, writer, quantization, file, warning):
+def test_the_tensors_overrule_a_wrong_quantization_config(
+    dense, tmp_path, warnings, writer, quantization, file, warning
+):
     model = quantize(dense, tmp_path / "model", writer, quantization=quantization, side_file=file)
     assert_close(logits_of(model), Reference(dense).distributions(PROMPT), 1e-3)
     assert [warning in each for each in warnings] == [True]
 
 
-def test_labels_that_disagree_about_zero_points_are_refused(dense, tmp_path):
+def test_configs_that_disagree_about_zero_points_are_refused(dense, tmp_path):
     model = quantize(
         dense, tmp_path / "model", gptq(4, 32), quantization=GPTQ | {"checkpoint_format": "gptq"}
     )
@@ -240,7 +242,7 @@ def test_other_layouts_are_refused_by_name(dense, quantization, named):
     assert "--quantize int8" in problem.hint
 
 
-def test_an_unlabelled_foreign_layout_is_named(dense):
+def test_a_foreign_layout_without_a_config_is_named(dense):
     edit_tensors(
         dense / WEIGHTS, lambda all: all.update({f"{DOWN}.q_weight": all.pop(f"{DOWN}.weight").int()})
     )
@@ -298,7 +300,7 @@ def test_the_plan_bounds_the_packed_size_and_only_matching_modules_are_fused(den
 
 
 @needs_shared
-def test_a_real_tools_file_needs_no_label(tmp_path):
+def test_a_real_tools_file_needs_no_quantization_config(tmp_path):
     for name in ("awq-llama-gemv-g64", "gptq-llama-dynamic", "ct-llama-fp8-block", "ct-llama-w4a16-asym"):
         folder, prompt, expected, _ = third_party(name)
         model = shutil.copytree(

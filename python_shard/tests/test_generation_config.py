@@ -124,7 +124,7 @@ def model(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kernels", BACK_ENDS)
-def test_bans_give_transformers_tokens_in_single_steps_further_ones_and_guesses(model, kernels):
+def test_bans_give_transformers_tokens_in_single_step_multi_step_and_speculative_decoding(model, kernels):
     reference, prompt = Reference(model), torch.tensor([PROMPT[:5]])
 
     def generate(**settings):

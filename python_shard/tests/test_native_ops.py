@@ -74,7 +74,7 @@ def test_linear(isa, dtype, rows, outputs, inputs, bias, transposed):
     st.booleans(),
 )
 @example(rows=70, outputs=65, inputs=1030, size=128, scattered=False)
-def test_quantized_products(isa, coding, rows, outputs, inputs, size, scattered):
+def test_quantized_matmuls(isa, coding, rows, outputs, inputs, size, scattered):
     weights, module = Weights(), Drawn(outputs, inputs, coding, size, scattered)
     table, matrix, bias = weights.matrix(rows, inputs), weights.quantized(module), weights.vector(outputs)
     x = table.slices[0].read(torch.float32)
@@ -299,7 +299,7 @@ def test_a_step_is_one_native_call_and_buffers_are_reused():
     assert len(Liveness(trace(Formula(hidden))).buffers) == 4
 
 
-def test_a_stray_torch_call_raises_while_recording():
+def test_a_stray_torch_call_raises_while_tracing():
     table = Weights().matrix(4, 4)
     with pytest.raises(TypeError):
         trace(Formula(lambda ops: torch.relu(ops.embed(table, 0))), 1)

@@ -78,7 +78,7 @@ def test_frequency_presence_and_bias(sampler):
 
 
 @pytest.mark.parametrize("varied", ["seed", "position"])
-def test_draws_are_fair(sampler, varied):
+def test_sampling_is_fair(sampler, varied):
     logits, draws = random_logits(1, 80) / 4, 4000
     rows = [
         (Sampling(temperature=1, seed=index), np.zeros(1, np.int32))
@@ -93,7 +93,7 @@ def test_draws_are_fair(sampler, varied):
     assert 40 < chi_square < 135
 
 
-def test_every_back_end_draws_the_same_token(sampler):
+def test_every_back_end_samples_the_same_token(sampler):
     reference = host_sampler()
     for seed in range(100):
         fields = {"temperature": 1.5, "top_p": 0.99, "seed": 2**64 - 1 - seed}

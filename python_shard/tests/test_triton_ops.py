@@ -49,7 +49,7 @@ def product_of(weights, rows, matrix, bias=None):
 
 
 @each_dtype(range(6))
-def test_dense_products(case, dtype):
+def test_dense_matmuls(case, dtype):
     draw, weights = random.Random(case), Weights(case)
     rows = [1, 2, 16, draw.randint(3, 15), 17, 70][case]
     matrix = weights.matrix(
@@ -80,7 +80,7 @@ ALL_CODINGS = list(dict.fromkeys([*CODINGS, Coding(4, 8), Coding(4, None), Codin
 
 
 @each_dtype(range(2 * len(ALL_CODINGS)), quick=[1, 2, 5])
-def test_packed_products_and_look_ups(case, dtype, monkeypatch):
+def test_packed_matmuls_and_look_ups(case, dtype, monkeypatch):
     # The dense copy is then made in more than one slab.
     monkeypatch.setattr(matmuls, "MAX_DEQUANTIZED_WEIGHTS", 64 * 128)
     draw, weights = random.Random(case), Weights(case)
@@ -105,7 +105,7 @@ def test_packed_products_and_look_ups(case, dtype, monkeypatch):
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 @pytest.mark.parametrize("inputs", [256, 150])
-def test_fp8_products_round_each_run_of_activations_as_torch_does(dtype, inputs):
+def test_fp8_matmuls_quantize_each_run_of_activations_as_torch_does(dtype, inputs):
     weights, module = Weights(), Drawn(70, inputs, FP8, 128, False)
     hidden = product_of(weights, 131, weights.quantized(module))
     backend = triton_backend(weights, dtype)
@@ -129,7 +129,7 @@ def test_the_reference_reads_codes_that_were_put_in_the_kernels_order():
 
 
 @each_dtype([(3, 22, 10, 6, 2), (2, 70, 130, 0, 19), (2, 16, 16, 70, 70)])
-def test_products_by_head(case, dtype):
+def test_matmuls_by_head(case, dtype):
     heads, outputs, inputs, kept, rows = case
     weights = Weights()
     slices = tuple(weights.matrix(outputs, inputs).slices[0] for _ in range(heads))

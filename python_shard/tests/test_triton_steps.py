@@ -100,7 +100,7 @@ def test_neighbouring_ops_are_fused():
     ]
 
 
-def test_the_batch_sizes_to_record():
+def test_the_batch_sizes_to_capture():
     usual = graph_batches([], 300)
     assert (usual[:5], usual[-3:]) == ([1, 2, 4, 8, 16], [256, 288, 300])
     assert graph_batches([8, 1, 64], 20) == [1, 8, 20]
@@ -164,11 +164,11 @@ def test_a_step_begins_before_the_last_ones_tokens_are_read():
             assert_same_tokens([*ours.scored, *ours.tokens], [*theirs.scored, *theirs.tokens])
 
 
-def test_a_failed_draw_fails_the_step_that_was_begun_from_it():
+def test_a_failed_sample_fails_the_step_that_was_begun_from_it():
     weights = Weights()
     table = weights.matrix(VOCABULARY, VOCABULARY)
     backend = triton_backend(weights, shipped_tiles=False)
-    backend.storage.parts[table][0].weights[5, 9] = torch.nan
+    backend.storage.submatrices[table][0].weights[5, 9] = torch.nan
     engine = engine_of(backend, lambda ops: ops.embed(table, 0))
     first = engine.begin(Step(entries=[admit(0, [5]), admit(1, [6])]), may_admit=True)
     second = engine.begin(Step(entries=[Entry(slot=0, start=1, count=1, sample=True)]), may_admit=False)
@@ -192,7 +192,7 @@ class Unreadable(queue_module.Queue):
         return None
 
 
-@pytest.mark.parametrize("batches", [[], [3]], ids=["eager", "recorded"])
+@pytest.mark.parametrize("batches", [[], [3]], ids=["eager", "captured"])
 def test_no_step_reads_a_device_value_on_the_host(batches):
     def begin_all(replaced):
         weights = Weights()
@@ -228,7 +228,7 @@ def test_no_step_waits_for_the_gpu():
             assert all(outcome.tokens for outcome in finish().outcomes)
 
 
-def test_a_recording_holds_the_collective(tmp_path):
+def test_a_cuda_graph_holds_the_collective(tmp_path):
     """A group of one rank, since NCCL refuses two on one card. The model is traced as if for two."""
     weights = Weights()
     hidden, run = small_model(weights), ([range(5)], [[3], [1], [1]])
@@ -296,7 +296,7 @@ def on_both(logits, samplings, history=(3, 5, 5, 700, 5, 3)):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
-def test_the_draw_is_the_references(seed):
+def test_the_sampled_token_is_the_references(seed):
     draw, size = random.Random(seed), [1009, 5003][seed % 2]
     samplings = [
         Sampling(

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from shardline.graph.sampling import TokenIndexes, allowed_tokens
 from shardline.proto import shard_pb2 as protocol
 
-# Each ban's `after` and `ids`.
+# A rule is one ban's `after` and `ids`.
 Rules = tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
 
 
@@ -19,7 +19,7 @@ class BanTable:
 
     def __init__(self, rules: Rules) -> None:
         self.ids = [np.array(ids, np.int64) for _, ids in rules]
-        # The bans' indexes, by the tokens that must come before.
+        # These are the bans' indexes, by the tokens that must come before.
         self.by_prefix: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
         for index, (after, _) in enumerate(rules):
             self.by_prefix[after].append(index)
@@ -37,14 +37,14 @@ class Bans:
         self._table = _TABLES.get(rules) or _TABLES.setdefault(rules, BanTable(rules))
         self._until = {index: ban.until for index, ban in enumerate(settings.bans) if ban.until}
         self._ngram_size = settings.no_repeat_ngram_size
-        # Whether the tokens' values matter, and not only their count.
+        # This says whether the tokens' values matter, and not only their count.
         self.reads_tokens = self._ngram_size > 0 or any(self._table.prefix_lengths)
 
     def __bool__(self) -> bool:
         return bool(self._table.ids or self._ngram_size)
 
     def after(self, tokens: NDArray[np.int32], mask: bytes, vocabulary: int) -> TokenIndexes:
-        """The ids that cannot follow `tokens`. At least one of those that `mask` allows is left."""
+        """Gives the ids that cannot follow `tokens`. At least one of those that `mask` allows is left."""
         bans = [ids[ids < vocabulary] for ids in self._in_force(tokens)]
         if mask or sum(map(len, bans)) >= vocabulary:
             left = allowed_tokens(mask, vocabulary) if mask else np.ones(vocabulary, np.bool_)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
 from shardline.graph.attributes import Rotary, Scoring
 from shardline.graph.cache import CacheGroup, CacheKind, LayerCache
@@ -10,7 +9,7 @@ from shardline.graph.nodes import Value
 from shardline.graph.ops import Ops
 from shardline.layers import Layer
 from shardline.layers.linear import ColumnParallelLinear, RowParallelLinear, StoredAs
-from shardline.weights.checkpoint import Checkpoint, Part
+from shardline.weights.checkpoint import Checkpoint, OutputShard
 from shardline.weights.sharding import HeadShare, columns_of
 
 
@@ -36,8 +35,9 @@ class Gated:
     modules: tuple[str, ...]
 
 
-# Or one module whose outputs are all queries, then all keys, then all values. Or a module for each: where the
-# values have none they come from the keys', and where the keys have none either, from an earlier layer.
+# A `str` is one fused module, whose outputs are all queries, then all keys, then all values. A tuple has a
+# module for each. Where the values have none they come from the keys' module, and where the keys have none
+# either, both come from an earlier layer's KV cache.
 Projections = Interleaved | Gated | str | tuple[str, ...]
 VALUES = 2
 
@@ -67,7 +67,7 @@ class Attention:
         """`head_norms` are for queries, keys and values, as far as they go. `cache` is an earlier layer's."""
         self.heads = checkpoint.plan.heads(shape.heads, shape.kv_heads)
         self.dim = shape.head_dim
-        self.qkv = ColumnParallelLinear(checkpoint, _parts(qkv, shape, self.heads), shape.hidden, stored_as)
+        self.qkv = ColumnParallelLinear(checkpoint, _shards(qkv, shape, self.heads), shape.hidden, stored_as)
         local = columns_of(self.heads.queries, self.dim)
         self.output = RowParallelLinear(
             checkpoint, output, shape.heads * self.dim, local, shape.hidden, output_stored_as or stored_as
@@ -79,7 +79,8 @@ class Attention:
         self.scoring = scoring or Scoring(self.dim**-0.5)
         self.rotary = rotary
         self.head_norms = head_norms
-        # The projection's outputs, in order. Some of Gemma 4's layers project no values, or no keys either.
+        # These are the projection's outputs, in order. Some of Gemma 4's layers project no values, or no keys
+        # either.
         roles = "qkv"[: len(qkv)] if isinstance(qkv, tuple) else "qkv"
         self._widths = {role: len(local) if role == "q" else self.cache.heads * self.dim for role in roles}
         if isinstance(qkv, Gated):
@@ -103,33 +104,56 @@ class Attention:
         return self.output(ops, attended)
 
 
-def _parts(qkv: Projections, shape: AttentionShape, heads: HeadShare) -> Sequence[Part]:
+def _shards(qkv: Projections, shape: AttentionShape, heads: HeadShare) -> Sequence[OutputShard]:
     """Says which rows of the stored modules are the local queries, keys, values and gates, in that order."""
-    dim, group = shape.head_dim, heads.group
+    if isinstance(qkv, Interleaved):
+        return _interleaved_shards(qkv.module, shape, heads)
+    if isinstance(qkv, Gated):
+        return _gated_shards(qkv.modules, shape, heads)
+    dim = shape.head_dim
     sizes = (shape.heads * dim, shape.kv_heads * dim, shape.kv_heads * dim)
     local = (heads.queries, heads.key_values, heads.key_values)
-    if isinstance(qkv, tuple):
-        return [
-            Part(module, sizes[i], columns_of(local[i], dim), i == VALUES) for i, module in enumerate(qkv)
-        ]
-    if isinstance(qkv, Gated):
-        queries, gates = (
-            [
-                Part(qkv.modules[0], 2 * sizes[0], columns_of(range(1), dim, (2 * head + half) * dim))
-                for head in heads.queries
-            ]
-            for half in (0, 1)
-        )
-        return [*queries, *_parts(qkv.modules, shape, heads)[1:], *gates]
     if isinstance(qkv, str):
         return [
-            Part(qkv, sum(sizes), columns_of(local[i], dim, sum(sizes[:i])), i == VALUES) for i in range(3)
+            OutputShard(qkv, sum(sizes), columns_of(local[i], dim, sum(sizes[:i])), is_sensitive=i == VALUES)
+            for i in range(3)
         ]
-    places = [head // group * (group + 2) + head % group for head in heads.queries]
-    places += [head * (group + 2) + group for head in heads.key_values]
-    runs = (
-        [place for _, place in run] for _, run in groupby(enumerate(places), lambda pair: pair[1] - pair[0])
-    )
-    parts = [Part(qkv.module, sum(sizes), columns_of(range(run[0], run[-1] + 1), dim)) for run in runs]
-    values = (columns_of(range(1), dim, (head * (group + 2) + group + 1) * dim) for head in heads.key_values)
-    return parts + [Part(qkv.module, sum(sizes), each, is_delicate=True) for each in values]
+    return [
+        OutputShard(module, sizes[i], columns_of(local[i], dim), is_sensitive=i == VALUES)
+        for i, module in enumerate(qkv)
+    ]
+
+
+def _gated_shards(modules: tuple[str, ...], shape: AttentionShape, heads: HeadShare) -> list[OutputShard]:
+    dim = shape.head_dim
+    size = 2 * shape.heads * dim
+    queries = [OutputShard(modules[0], size, _head_columns(2 * head, dim)) for head in heads.queries]
+    gates = [OutputShard(modules[0], size, _head_columns(2 * head + 1, dim)) for head in heads.queries]
+    keys_and_values = _shards(modules, shape, heads)[1:]
+    return [*queries, *keys_and_values, *gates]
+
+
+def _interleaved_shards(module: str, shape: AttentionShape, heads: HeadShare) -> list[OutputShard]:
+    dim, group = shape.head_dim, heads.group
+    size = (shape.heads + 2 * shape.kv_heads) * dim
+    # These count the module's heads. Each KV head has `group` queries, then its key, then its value.
+    queries = [head // group * (group + 2) + head % group for head in heads.queries]
+    keys = [head * (group + 2) + group for head in heads.key_values]
+    values = [key + 1 for key in keys]
+    shards = [OutputShard(module, size, columns_of(run, dim)) for run in _consecutive_runs(queries + keys)]
+    shards += [OutputShard(module, size, _head_columns(value, dim), is_sensitive=True) for value in values]
+    return shards
+
+
+def _head_columns(head: int, dim: int) -> range:
+    return range(head * dim, (head + 1) * dim)
+
+
+def _consecutive_runs(numbers: Sequence[int]) -> list[range]:
+    runs: list[range] = []
+    for number in numbers:
+        if runs and runs[-1].stop == number:
+            runs[-1] = range(runs[-1].start, number + 1)
+        else:
+            runs.append(range(number, number + 1))
+    return runs

@@ -1,4 +1,4 @@
-"""Gated DeltaNet, which stands in for attention and keeps a state of fixed size."""
+"""Gated DeltaNet, a linear attention that stands in for softmax attention and keeps a state of fixed size."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from shardline.graph.nodes import Value
 from shardline.graph.ops import Ops
 from shardline.layers.linear import ColumnParallelLinear, RowParallelLinear, StoredAs
 from shardline.layers.norm import RmsNorm
-from shardline.weights.checkpoint import Checkpoint, Part, Role
+from shardline.weights.checkpoint import Checkpoint, OutputShard, Role
 from shardline.weights.sharding import columns_of
 
 
@@ -34,28 +34,31 @@ class DeltaNet:
         channels = [columns_of(heads.key_values, shape.key_dim, first) for first in (0, keys)]
         channels.append(columns_of(heads.queries, shape.value_dim, 2 * keys))
 
-        def parts(module: str) -> list[Part]:
-            return [Part(f"{at}.{module}", 2 * keys + values, some) for some in channels]
+        def qkv_shards(module: str) -> list[OutputShard]:
+            return [OutputShard(f"{at}.{module}", 2 * keys + values, some) for some in channels]
 
-        def by_head(module: str) -> Part:
-            return Part(module, shape.value_heads, heads.queries)
+        def by_head(module: str) -> OutputShard:
+            return OutputShard(module, shape.value_heads, heads.queries)
 
-        inputs = [*parts("in_proj_qkv"), Part(f"{at}.in_proj_z", values, local)]
+        inputs = [*qkv_shards("in_proj_qkv"), OutputShard(f"{at}.in_proj_z", values, local)]
         self.inputs = ColumnParallelLinear(checkpoint, inputs, shape.hidden, StoredAs())
         self._widths = [sum(map(len, channels)), len(local)]
         gates = [by_head(f"{at}.in_proj_{name}") for name in "ba"]
         self.gates = checkpoint.matrix(gates, shape.hidden, range(shape.hidden), role=Role.GATE)
-        self.taps = checkpoint.taps(parts("conv1d"), shape.taps)
+        self.taps = checkpoint.taps(qkv_shards("conv1d"), shape.taps)
         self.rates = checkpoint.vector([by_head(at)], "A_log", torch.exp)
         self.offsets = checkpoint.vector([by_head(at)], "dt_bias")
         self.norm = RmsNorm(checkpoint, f"{at}.norm", shape.value_dim, epsilon)
         self.output = RowParallelLinear(checkpoint, f"{at}.out_proj", values, local, shape.hidden, StoredAs())
-        self.latest = LayerState((shape.taps - 1, self._widths[0]))
+        self.conv_state = LayerState((shape.taps - 1, self._widths[0]))
         self.state = LayerState((len(heads.queries), shape.key_dim, shape.value_dim))
 
     def __call__(self, ops: Ops, x: Value) -> Value:
+        """Takes `[tokens, hidden]`, and gives the same shape. All heads below are the local ones."""
+        # qkv is [tokens, 2 * key heads * key_dim + value heads * value_dim].
         qkv, z = ops.columns(self.inputs(ops, x), self._widths)
-        qkv = ops.convolve(qkv, self.taps, self.latest)
-        gates = ops.linear(x, self.gates, None)
+        qkv = ops.convolve(qkv, self.taps, self.conv_state)
+        gates = ops.linear(x, self.gates, None)  # [tokens, 2 * value heads]
+        # This and z are [tokens, value heads * value_dim].
         mixed = ops.recur(qkv, gates, self.rates, self.offsets, self.state, self.heads)
         return self.output(ops, ops.activate(z, "silu", self.norm(ops, mixed)))

@@ -5,7 +5,7 @@ from loguru import logger
 from shardline.graph.inputs import StepInput
 from shardline.graph.nodes import Value
 from shardline.graph.ops import Ops
-from shardline.weights.checkpoint import Checkpoint, Part, Role
+from shardline.weights.checkpoint import Checkpoint, OutputShard, Role
 from shardline.weights.sources.stored import shifted
 
 
@@ -22,8 +22,8 @@ class VocabParallelEmbedding:
         """The stored table has `skipped` more rows, before the first."""
         self.rows = rows
         self.local = checkpoint.plan.share(rows, f"rows of `{module}`")
-        part = Part(module, rows + skipped, shifted(self.local, skipped))
-        self.matrix = checkpoint.matrix([part], width, range(width), role=role)
+        shard = OutputShard(module, rows + skipped, shifted(self.local, skipped))
+        self.matrix = checkpoint.matrix([shard], width, range(width), role=role)
 
     def look_up(self, ops: Ops, indexes: StepInput = StepInput.TOKEN_IDS) -> Value:
         """Gives this rank's partial sum, `[tokens, width]`, which needs an all-reduce."""

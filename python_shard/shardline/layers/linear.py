@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from shardline.graph.nodes import Value
 from shardline.graph.ops import Ops
-from shardline.weights.checkpoint import Checkpoint, Part
+from shardline.weights.checkpoint import Checkpoint, OutputShard
 
 
 @dataclass(frozen=True)
@@ -27,23 +27,26 @@ class ColumnParallelLinear:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        parts: Sequence[Part],
+        shards: Sequence[OutputShard],
         inputs: int,
         stored_as: StoredAs,
         local: range | None = None,
     ) -> None:
         """`local` are the inputs that this rank has, if not all."""
-        self.matrix = checkpoint.matrix(parts, inputs, local or range(inputs), stored_as.transposed)
-        self.bias = checkpoint.vector(parts, "bias") if stored_as.bias else None
+        self.matrix = checkpoint.matrix(shards, inputs, local or range(inputs), stored_as.transposed)
+        self.bias = checkpoint.vector(shards, "bias") if stored_as.bias else None
 
     @staticmethod
     def whole(
         checkpoint: Checkpoint, module: str, outputs: int, inputs: int, stored_as: StoredAs
     ) -> "ColumnParallelLinear":
-        """A small module, which every rank holds."""
-        return ColumnParallelLinear(checkpoint, [Part(module, outputs, range(outputs))], inputs, stored_as)
+        """Reads a small module, which every rank holds."""
+        return ColumnParallelLinear(
+            checkpoint, [OutputShard(module, outputs, range(outputs))], inputs, stored_as
+        )
 
     def __call__(self, ops: Ops, x: Value) -> Value:
+        """Takes `[rows, inputs]`, and gives `[rows, local outputs]`."""
         return ops.linear(x, self.matrix, self.bias)
 
 
@@ -59,9 +62,10 @@ class RowParallelLinear:
         outputs: int,
         stored_as: StoredAs,
     ) -> None:
-        whole = [Part(module, outputs, range(outputs))]
+        whole = [OutputShard(module, outputs, range(outputs))]
         self.matrix = checkpoint.matrix(whole, inputs, local, stored_as.transposed)
         self.bias = checkpoint.vector(whole, "bias") if stored_as.bias and checkpoint.plan.rank == 0 else None
 
     def __call__(self, ops: Ops, x: Value) -> Value:
+        """Takes `[rows, local inputs]`, and gives `[rows, outputs]`."""
         return ops.linear(x, self.matrix, self.bias)

@@ -12,7 +12,7 @@ from shardline.graph.nodes import Value
 from shardline.graph.ops import Ops
 from shardline.layers.linear import ColumnParallelLinear, RowParallelLinear, StoredAs
 from shardline.layers.norm import RmsNorm
-from shardline.weights.checkpoint import Checkpoint, Part
+from shardline.weights.checkpoint import Checkpoint, OutputShard
 from shardline.weights.sharding import columns_of
 
 # The latents' norms do not follow `rms_norm_eps`.
@@ -23,10 +23,12 @@ EPSILON = 1e-6
 class LatentShape:
     hidden: int
     heads: int
-    # `None` where queries are not compressed.
+    # This is `q_lora_rank`, or `None` where queries are not compressed.
     query_rank: int | None
+    # This is `kv_lora_rank`, the width of the latent.
     rank: int
-    plain_dim: int
+    # A query or a key has `nope_dim` dimensions without RoPE, and then `rotary_dim` with it.
+    nope_dim: int
     rotary_dim: int
     value_dim: int
 
@@ -49,7 +51,7 @@ class MultiHeadLatentAttention:
         self.heads = checkpoint.plan.heads(shape.heads, 1)
         key_dim = shape.rank + shape.rotary_dim
         local = self.heads.queries
-        query_dim = shape.plain_dim + shape.rotary_dim
+        query_dim = shape.nope_dim + shape.rotary_dim
         self.compress = ColumnParallelLinear.whole(
             checkpoint, f"{at}.kv_a_proj_with_mqa", key_dim, shape.hidden, stored_as
         )
@@ -63,16 +65,16 @@ class MultiHeadLatentAttention:
                 RmsNorm(checkpoint, f"{at}.q_a_layernorm", shape.query_rank, EPSILON),
             ]
         name = f"{at}.q_b_proj" if shape.query_rank else f"{at}.q_proj"
-        queries = [Part(name, shape.heads * query_dim, columns_of(local, query_dim))]
+        queries = [OutputShard(name, shape.heads * query_dim, columns_of(local, query_dim))]
         self.query_steps.append(
             ColumnParallelLinear(checkpoint, queries, shape.query_rank or shape.hidden, StoredAs())
         )
 
-        both = shape.plain_dim + shape.value_dim
+        both = shape.nope_dim + shape.value_dim
         rows = [range(head * both, (head + 1) * both) for head in local]
         stored = (shape.heads * both, shape.rank)
-        keys = [each[: shape.plain_dim] for each in rows]
-        values = [each[shape.plain_dim :] for each in rows]
+        keys = [each[: shape.nope_dim] for each in rows]
+        values = [each[shape.nope_dim :] for each in rows]
         self.keys = checkpoint.head_matrices(f"{at}.kv_b_proj", stored, keys, transposed=True)
         self.values = checkpoint.head_matrices(f"{at}.kv_b_proj", stored, values, transposed=False)
         inputs = columns_of(local, shape.value_dim)
@@ -82,12 +84,16 @@ class MultiHeadLatentAttention:
         self.cache = LayerCache(1, key_dim, shape.rank, latent=True, dtype=checkpoint.cache_dtype)
 
     def __call__(self, ops: Ops, x: Value) -> Value:
-        shape, q = self.shape, x
+        """Takes `[tokens, hidden]`, and gives the same shape. All heads below are the local ones."""
+        shape = self.shape
+        q = x
         for step in self.query_steps:
             q = step(ops, q)
-        q = ops.rotate(q, self.rotary, shape.plain_dim + shape.rotary_dim, first=shape.plain_dim)
+        # q is [tokens, heads * (nope_dim + rotary_dim)].
+        q = ops.rotate(q, self.rotary, shape.nope_dim + shape.rotary_dim, first=shape.nope_dim)
         latent, k = ops.columns(self.compress(ops, x), [shape.rank, shape.rotary_dim])
-        k = ops.rotate(k, self.rotary, shape.rotary_dim)
-        latent = self.norm(ops, latent)
-        mixed = ops.attend(ops.linear_by_head(q, self.keys), k, latent, self.cache, self.heads, self.scoring)
-        return self.output(ops, ops.linear_by_head(mixed, self.values))
+        k = ops.rotate(k, self.rotary, shape.rotary_dim)  # [tokens, rotary_dim]
+        latent = self.norm(ops, latent)  # [tokens, rank]
+        q = ops.linear_by_head(q, self.keys)  # [tokens, heads * (rank + rotary_dim)]
+        attended = ops.attend(q, k, latent, self.cache, self.heads, self.scoring)  # [tokens, heads * rank]
+        return self.output(ops, ops.linear_by_head(attended, self.values))

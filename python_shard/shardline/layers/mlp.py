@@ -8,7 +8,7 @@ from shardline.graph.attributes import Activation
 from shardline.graph.nodes import Value
 from shardline.graph.ops import Ops
 from shardline.layers.linear import ColumnParallelLinear, RowParallelLinear, StoredAs
-from shardline.weights.checkpoint import Checkpoint, Part
+from shardline.weights.checkpoint import Checkpoint, OutputShard
 from shardline.weights.sources.stored import shifted
 
 
@@ -29,11 +29,12 @@ class Mlp:
         stored_as: StoredAs,
     ) -> None:
         local = checkpoint.plan.share(inner, "MLP columns")
-        parts = [
-            Part(module, inner * ups.count(module), shifted(local, inner * ups[:index].count(module)))
+        shards = [
+            OutputShard(module, inner * ups.count(module), shifted(local, inner * ups[:index].count(module)))
             for index, module in enumerate(ups)
         ]
-        self.up = ColumnParallelLinear(checkpoint, parts, hidden, stored_as)
+        self.up = ColumnParallelLinear(checkpoint, shards, hidden, stored_as)
+        self.is_gated = len(ups) == 2
         self.widths = [len(local)] * len(ups)
         self.down = RowParallelLinear(checkpoint, down, inner, local, hidden, stored_as)
         self.activation: Activation = activation
@@ -41,10 +42,14 @@ class Mlp:
         scaled = f"{down.rpartition('.')[0]}.act"
         self.factors = None
         if checkpoint.has(f"{scaled}.scales"):
-            self.factors = checkpoint.vector([Part(scaled, inner, local)], "scales", torch.reciprocal)
+            self.factors = checkpoint.vector([OutputShard(scaled, inner, local)], "scales", torch.reciprocal)
 
     def __call__(self, ops: Ops, x: Value) -> Value:
-        projected = ops.columns(self.up(ops, x), self.widths)
-        up = projected[1] if len(projected) == 2 else None
-        inner = ops.activate(projected[0], self.activation, up)  # [rows, local inner width]
+        """Takes `[rows, hidden]`, and gives this rank's partial sum in the same shape."""
+        projected = ops.columns(self.up(ops, x), self.widths)  # Each is [rows, local inner width].
+        if self.is_gated:
+            gate, up = projected
+            inner = ops.activate(gate, self.activation, up)
+        else:
+            inner = ops.activate(projected[0], self.activation, None)
         return self.down(ops, ops.scale(inner, 1.0, self.factors) if self.factors else inner)

@@ -11,7 +11,7 @@ from shardline.graph.nodes import Value
 from shardline.graph.ops import Ops
 from shardline.layers import Layer
 from shardline.layers.linear import ColumnParallelLinear, StoredAs
-from shardline.weights.checkpoint import Checkpoint, Part, Role
+from shardline.weights.checkpoint import Checkpoint, OutputShard, Role
 from shardline.weights.stacked import Stacked
 
 USUAL_NAMES = ("gate_proj", "up_proj", "down_proj")
@@ -39,17 +39,20 @@ def read_experts(
         gate, up, down = (f"{at}.{expert}.{name}" for name in names)
         ups.append(
             ColumnParallelLinear(
-                checkpoint, [Part(gate, inner, columns), Part(up, inner, columns)], hidden, stored_as
+                checkpoint,
+                [OutputShard(gate, inner, columns), OutputShard(up, inner, columns)],
+                hidden,
+                stored_as,
             )
         )
         # Of the ranks that share an expert, one adds its bias.
         own = replace(stored_as, bias=stored_as.bias and columns.start == 0)
         downs.append(
-            ColumnParallelLinear(checkpoint, [Part(down, hidden, range(hidden))], inner, own, columns)
+            ColumnParallelLinear(checkpoint, [OutputShard(down, hidden, range(hidden))], inner, own, columns)
         )
     biases = {each.matrix: each.bias for each in (*ups, *downs) if each.bias}
-    matrices = [each.matrix for each in ups], [each.matrix for each in downs]
-    return Experts(local.start, *matrices, shape.activation, biases)
+    gates_and_ups = [each.matrix for each in ups]
+    return Experts(local.start, gates_and_ups, [each.matrix for each in downs], shape.activation, biases)
 
 
 def _unstack(checkpoint: Checkpoint, at: str, shape: MoeShape, names: tuple[str, str, str]) -> StoredAs:
@@ -65,11 +68,8 @@ def _unstack(checkpoint: Checkpoint, at: str, shape: MoeShape, names: tuple[str,
         return any(checkpoint.has(f"{at}.{each.stack}{suffix}") for each in stacks for suffix in suffixes)
 
     # Qwen3-VL's are `[inputs, outputs]` too.
-    swapped = shape.inner != shape.hidden and tensor_index.shape(f"{at}.down_proj") == (
-        count,
-        shape.inner,
-        shape.hidden,
-    )
+    down_shape = tensor_index.shape(f"{at}.down_proj")
+    swapped = shape.inner != shape.hidden and down_shape == (count, shape.inner, shape.hidden)
     dense, packed = has(""), has("_blocks", "_scales")
     stored_as = StoredAs(bias=shape.as_gpt_oss, transposed=dense and (shape.as_gpt_oss or swapped))
     for stack in stacks:
@@ -91,17 +91,18 @@ class Router:
         module: str,
         shape: MoeShape,
         routing: Routing,
-        sway: str | None = None,
+        correction_bias: str | None = None,
     ) -> None:
-        """`sway` names the bias that changes the choice and not the weights."""
-        whole = [Part(module, shape.experts, range(shape.experts))]
+        """`correction_bias` names the bias that changes the choice and not the weights."""
+        whole = [OutputShard(module, shape.experts, range(shape.experts))]
         self.matrix = checkpoint.matrix(whole, shape.hidden, range(shape.hidden), role=Role.GATE)
         self.bias = checkpoint.vector(whole, "bias") if shape.as_gpt_oss else None
         self.routing = routing
-        self.sway = checkpoint.vector(whole, sway) if sway else None
+        self.correction_bias = checkpoint.vector(whole, correction_bias) if correction_bias else None
 
     def __call__(self, ops: Ops, x: Value) -> Value:
-        return ops.route(ops.linear(x, self.matrix, self.bias), self.routing, self.sway)
+        """Takes `[rows, hidden]`, and gives `[rows, 2 * chosen]`: the top-k experts, then their weights."""
+        return ops.route(ops.linear(x, self.matrix, self.bias), self.routing, self.correction_bias)
 
 
 class MixtureOfExperts:
@@ -124,5 +125,6 @@ class MixtureOfExperts:
         self.shared = shared
 
     def __call__(self, ops: Ops, x: Value) -> Value:
+        """Takes `[rows, hidden]`, and gives the same shape."""
         routed = ops.experts(x, self.router(ops, x), self.experts)
         return ops.add(routed, self.shared(ops, x)) if self.shared else routed

@@ -2,7 +2,7 @@
 
 from shardline.graph.nodes import Value
 from shardline.graph.ops import Ops
-from shardline.weights.checkpoint import Checkpoint, Part
+from shardline.weights.checkpoint import Checkpoint, OutputShard
 
 
 class RmsNorm:
@@ -11,11 +11,12 @@ class RmsNorm:
     ) -> None:
         """The stored weight is the real one less `offset`."""
         self.weight = checkpoint.vector(
-            [Part(module, size, range(size))], "weight", lambda weight: weight + offset
+            [OutputShard(module, size, range(size))], "weight", lambda weight: weight + offset
         )
         self.epsilon = epsilon
 
     def __call__(self, ops: Ops, x: Value) -> Value:
+        """Takes `[rows, heads * size]`, and norms each head. A norm of the hidden state has one head."""
         return ops.rms_norm(x, self.weight, self.epsilon)
 
 
@@ -23,10 +24,11 @@ class LayerNorm:
     def __init__(
         self, checkpoint: Checkpoint, module: str, size: int, epsilon: float, learnt: bool = True
     ) -> None:
-        whole = [Part(module, size, range(size))]
+        whole = [OutputShard(module, size, range(size))]
         self.weight = checkpoint.vector(whole, "weight") if learnt else checkpoint.constant(size, 1.0)
         self.bias = checkpoint.vector(whole, "bias") if learnt else checkpoint.constant(size, 0.0)
         self.epsilon = epsilon
 
     def __call__(self, ops: Ops, x: Value) -> Value:
+        """Takes `[rows, size]`, and gives the same shape."""
         return ops.layer_norm(x, self.weight, self.bias, self.epsilon)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-# For version 2 and version 1: the limits' files, the usage's file, and the statistics of the page cache.
-# Beyond `memory.high` nothing is killed, but the kernel stalls every process that asks for a page.
+# For version 2 and version 1, these are the limits' files, the usage's file, and the statistics of the page
+# cache. Beyond `memory.high` nothing is killed, but the kernel stalls every process that asks for a page.
 MEMORY_FILES = (
     (("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file")),
     (("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
@@ -20,7 +20,7 @@ class Cgroups:
     usual_mount: Path = Path("/sys/fs/cgroup")
 
     def free_bytes(self) -> Iterator[int]:
-        """What each memory limit still allows. The page cache counts as free."""
+        """Gives what each memory limit still allows. The page cache counts as free."""
         for folder in self._folders("memory"):
             statistics = dict(re.findall(r"^(\w+) (\d+)$", _read(folder / "memory.stat"), re.MULTILINE))
             for limit_files, usage_file, cache_fields in MEMORY_FILES:
@@ -34,7 +34,7 @@ class Cgroups:
                 yield from (max(0, int(limit) - used) for limit in limits if limit.isdecimal())
 
     def cpu_quotas(self) -> Iterator[float]:
-        """How many cores' time each quota grants."""
+        """Gives how many cores' time each quota grants."""
         for folder in self._folders("cpu"):
             version_1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
             quota, _, period = (_read(folder / "cpu.max") or version_1).partition(" ")
@@ -43,7 +43,7 @@ class Cgroups:
                 yield int(quota) / int(period)
 
     def _folders(self, controller: str) -> Iterator[Path]:
-        """Our own group, and those around it as far as they are visible."""
+        """Gives this process's group, and those around it as far as they are visible."""
         for line in _read(self.membership).splitlines():
             _, controllers, group = line.split(":", 2)
             # Version 2 has one hierarchy, whose line names no controller.
@@ -52,7 +52,7 @@ class Cgroups:
                 yield from (mount / part for part in (inner, *inner.parents))
 
     def _locate(self, controller: str, group: PurePosixPath) -> tuple[Path, PurePosixPath]:
-        """A mount that shows the group, and the group's place in it.
+        """Gives a mount that shows the group, and the group's place in it.
 
         A container without a cgroup namespace is told its group's name on the host, and has only that group
         mounted. Where several mounts show the group, the one that shows the most around it wins.
@@ -65,8 +65,8 @@ class Cgroups:
             (root, mount) = fields[3:5]
             kind = fields[-3]
             options = fields[-1].split(",")
-            is_ours = kind == "cgroup" and controller in options if controller else kind == "cgroup2"
-            if is_ours and group.is_relative_to(root) and Path(mount, group.relative_to(root)).is_dir():
+            is_wanted = (kind == "cgroup" and controller in options) if controller else kind == "cgroup2"
+            if is_wanted and group.is_relative_to(root) and Path(mount, group.relative_to(root)).is_dir():
                 found.append((Path(mount), group.relative_to(root)))
         # Sandboxes may list no such mount, and still offer the files.
         usual = self.usual_mount / controller, group.relative_to("/")

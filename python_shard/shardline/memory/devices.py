@@ -7,13 +7,13 @@ from shardline.graph.backend import BackendSpec
 
 @dataclass(frozen=True)
 class Devices:
-    # `cpu` or `cuda`.
+    # This is `cpu` or `cuda`.
     kind: str
-    # The tensor-parallel size, on all hosts together.
+    # This is the tensor-parallel size, on all hosts together.
     shards: int
     backend: BackendSpec
     collective: str
-    # The total memory of each visible GPU.
+    # This has the total memory of each visible GPU.
     gpu_bytes: tuple[int, ...] = ()
     # Cards below sm_80 have no bfloat16.
     has_bfloat16: bool = True

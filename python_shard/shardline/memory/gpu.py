@@ -14,7 +14,7 @@ CONTEXT_BYTES = 640 << 20
 class Reading:
     free: int
     total: int
-    # What torch's allocator holds in this process.
+    # This is what torch's allocator holds in this process.
     reserved: int
 
     @staticmethod
@@ -24,15 +24,18 @@ class Reading:
 
     @property
     def outside(self) -> int:
-        """Contexts, NCCL's buffers, compiled kernels, graphs, and other programs."""
+        """Counts CUDA contexts, NCCL's buffers, compiled kernels, CUDA graphs and other programs."""
         return self.total - self.free - self.reserved
 
 
 def spare_for_cache(first: Reading, now: Reading, budget: int, sharers: int, restarted: bool) -> int:
-    """For each of the ranks that share the card. `first` is from before this rank allocated anything."""
+    """Gives the bytes for each of the ranks that share the card.
+
+    `first` is from before this rank allocated anything.
+    """
     # What ranks on one card hold outside their allocators cannot be told apart.
     grown = max(0, now.outside - first.outside) if sharers == 1 else 0
     held = now.reserved + min(first.outside, CONTEXT_BYTES) + grown
-    # A restart must find room for the same cache, even if a little less is free than at first.
+    # A restart must fit the same KV cache, even if a little less is free than at first.
     slack = CUDA_SLACK_BYTES // (2 if restarted else 1)
     return min(now.free // sharers, budget // sharers - held) - slack

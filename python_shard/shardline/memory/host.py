@@ -12,12 +12,12 @@ OWN_CGROUPS = Cgroups()
 
 
 def free_bytes(cgroups: Cgroups = OWN_CGROUPS) -> int:
-    """The least of what the host and each enclosing cgroup could still give."""
+    """Gives the minimum of what the host and each enclosing cgroup could still give."""
     return min([_field(Path("/proc/meminfo"), "MemAvailable:") * 1024, *cgroups.free_bytes()])
 
 
 def cores(cgroups: Cgroups = OWN_CGROUPS) -> int:
-    """How many threads can run all the time. The affinity mask reflects a cpuset.
+    """Gives how many threads can run all the time. The affinity mask reflects a cpuset.
 
     A quota is rounded down: threads that use it up early are all stopped until its next period.
     """
@@ -25,14 +25,14 @@ def cores(cgroups: Cgroups = OWN_CGROUPS) -> int:
 
 
 def resting_bytes() -> int:
-    """The proportional set sizes of the launcher, the fork parent and this child, before it has done much."""
+    """Gives the PSS of the launcher, the fork parent and this child, before it has done much."""
     parent = os.getppid()
     launcher = _field(Path(f"/proc/{parent}/status"), "PPid:")
     return sum(map(_proportional_bytes, (os.getpid(), parent, launcher)))
 
 
 def resident_bytes() -> int:
-    """This process's own, which is quick to read and never less than its proportional set size."""
+    """Gives this process's RSS, which is quick to read and never less than its proportional set size."""
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
@@ -49,6 +49,6 @@ def _proportional_bytes(pid: int) -> int:
 
 
 def _field(path: Path, name: str) -> int:
-    """The sum of the numbers on the lines that start with this name."""
+    """Gives the sum of the numbers on the lines that start with this name."""
     text = path.read_text(errors="replace") if path.exists() else ""
     return sum(map(int, re.findall(rf"^{name}\s+(\d+)", text, re.MULTILINE)))

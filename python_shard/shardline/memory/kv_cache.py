@@ -54,7 +54,7 @@ class CacheSizes:
         return self._bytes(self.pools(blocks))
 
     def blocks_in(self, spare_bytes: int) -> int:
-        """Gives the most that fit in what a shard has found free on its GPU."""
+        """Gives the maximum number of blocks that fit in what a shard has found free on its GPU."""
         blocks = max_blocks(lambda blocks: self.bytes(blocks) <= spare_bytes)
         tokens = blocks * self._block_size
         if tokens < self._capacity.positions:

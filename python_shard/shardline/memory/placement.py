@@ -1,4 +1,4 @@
-"""The plan under `--offload`: how large steps and cache are, and which tier holds each group of weights."""
+"""The plan under `--offload`: the sizes of steps and the KV cache, and the tier of each group of weights."""
 
 import os
 import shutil
@@ -19,9 +19,9 @@ STEP_TOKENS = {
     "cpu": (2048, 1024, 512, 256, 128, 64, 32),
     "cuda": (8192, 4096, 2048, 1024, 512, 256, 128, 32),
 }
-# Bytes a second that the expected speed assumes: an NVMe disk, and PCIe 3. The launcher quotes them.
+# The expected speed assumes these bytes a second: an NVMe disk, and PCIe 3. The launcher quotes them.
 DISK_RATE, LINK_RATE = 2e9, 12e9
-# An estimate of what a shard's CUDA libraries and context hold in RAM.
+# This is an estimate of what a shard's CUDA libraries and context hold in RAM.
 GPU_HOST_BYTES = 1 << 30
 
 
@@ -35,16 +35,17 @@ def place(request: Request, ranks: Sequence[Rank]) -> Plan:
     if not floor.fits:
         return floor
     allowed = floor.needed_bytes + (request.budget - floor.needed_bytes) // 3
-    tokens, plan = next(
-        (pair for pair in zip(steps, larger, strict=False) if pair[1].needed_bytes <= allowed),
-        (steps[-1], floor),
-    )
+    tokens, plan = steps[-1], floor
+    for larger_tokens, larger_plan in zip(steps, larger, strict=False):
+        if larger_plan.needed_bytes <= allowed:
+            tokens, plan = larger_tokens, larger_plan
+            break
     request = replace(request, step_tokens=tokens)
     if (
         not (on_cpu or request.cache_tokens)
         and plan.planned_bytes > (plan.needed_bytes + request.budget) // 2
     ):
-        # On a CPU the cache keeps to a quarter of the budget. Here it would leave no room for weights.
+        # On a CPU the cache keeps to a quarter of the budget. Here it would leave no memory for weights.
         request = replace(request, cache_tokens=max(plan.report.cache_tokens // 2, plan.min_tokens))
         plan = make_plan(request, bare)
     request = replace(request, cache_tokens=plan.report.cache_tokens, context=plan.capacity.positions)
@@ -68,13 +69,13 @@ def place(request: Request, ranks: Sequence[Rank]) -> Plan:
 
 
 def host_bytes(request: Request, ranks: Sequence[Rank], plan: Plan) -> int:
-    """What our processes hold in RAM beside GPUs, before any weights are placed there."""
+    """Gives what our processes hold in RAM beside GPUs, before any weights are placed there."""
     shards = sum(GPU_HOST_BYTES + rank.staging_bytes(request.dtype) for rank in ranks)
     return request.shared_bytes + plan.report.request_bytes + shards
 
 
 def unused_ram(request: Request, ranks: Sequence[Rank], plan: Plan) -> int:
-    """What the plan leaves of the budget for RAM. It is negative if the plan does not fit."""
+    """Gives what the plan leaves of the budget for RAM. It is negative if the plan does not fit."""
     if request.devices.kind == "cpu":
         return request.budget - plan.planned_bytes
     placed = [replace(rank, offloaded=frozenset(plan.offloaded)) for rank in ranks]
@@ -137,12 +138,14 @@ def _placement(request: Request, ranks: Sequence[Rank], tiers: Mapping[str, str]
 
 
 def _seconds_a_step(request: Request, ranks: Sequence[Rank], tiers: Mapping[str, str]) -> float:
-    """For one token's reads. The ranks share a disk, and each GPU has a link of its own."""
+    """Gives the time of one token's reads. The ranks share a disk, and each GPU has a link of its own."""
     route = next((node for node in ranks[0].graph.nodes if isinstance(node, Route)), None)
     chosen = route.routing.chosen / route.logits.width if route else 0
     read = dict.fromkeys((RAM, DISK), 0.0)
     for group, tier in tiers.items():
-        share = 0 if group == EMBEDDING else chosen if group.startswith("experts") else 1
+        if group == EMBEDDING:
+            continue
+        share = chosen if group.startswith("experts") else 1
         read[tier] += share * sum(rank.group_bytes(request.dtype)[group] for rank in ranks)
     linked = 0 if request.devices.kind == "cpu" else sum(read.values()) / len(ranks)
     return max(read[DISK] / DISK_RATE, linked / LINK_RATE)

@@ -18,15 +18,16 @@ from shardline.problems import Problem, size_text
 from shardline.proto import control_pb2 as control
 from shardline.weights.handles import Weight
 
-# Measured: the pages that a shard dirties or maps beyond the fork parent's (gRPC, threads, kernel code).
+# We measured these pages, which a shard dirties or maps beyond the fork parent's (gRPC, threads, kernel
+# code).
 CPU_SHARD_BYTES = 30 << 20
-# An estimate of what importing transformers and a model's code adds to a shard.
+# This is an estimate of what importing transformers and a model's code adds to a shard.
 TRANSFORMERS_BYTES = 150 << 20
-# The CUDA context, NCCL's buffers and the slack. An estimate: a shard measures what is really free.
+# This estimates the CUDA context, NCCL's buffers and the slack. A shard measures what is really free.
 GPU_SHARD_BYTES = (1 << 30) + CUDA_SLACK_BYTES
 # A step on a CPU is kept short, since running streams wait for it.
 DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 4096}
-# Left to itself, the context shrinks to what fits, but not below this.
+# Left to itself, the context length shrinks to what fits, but not below this.
 MIN_DEFAULT_CONTEXT = 256
 
 
@@ -34,9 +35,9 @@ MIN_DEFAULT_CONTEXT = 256
 class Rank:
     weights: Sequence[Weight]
     graph: Graph
-    # The groups that are not on the device.
+    # These groups of weights are not on the device.
     offloaded: frozenset[str] = frozenset()
-    # Remembered, since a refusal tries many plans and a model can have 30,000 matrices.
+    # Sizes are remembered, since a refusal tries many plans and a model can have 30,000 matrices.
     _sizes: dict[torch.dtype, tuple[int, dict[str, int], int]] = field(default_factory=dict)
 
     def group_bytes(self, dtype: torch.dtype) -> dict[str, int]:
@@ -47,11 +48,14 @@ class Rank:
         return vectors + sum(size for group, size in groups.items() if group not in self.offloaded)
 
     def staging_bytes(self, dtype: torch.dtype) -> int:
-        """What offloaded pieces pass through. Whole groups of outputs can make a piece a little larger."""
+        """Gives what offloaded pieces pass through.
+
+        Whole groups of outputs can make a piece a little larger.
+        """
         return STAGING_BUFFERS * min(self._measure(dtype)[2], PIECE_BYTES) * 9 // 8 if self.offloaded else 0
 
     def _measure(self, dtype: torch.dtype) -> tuple[int, dict[str, int], int]:
-        """The vectors, each group of matrices, and the largest weight."""
+        """Gives the bytes of all vectors, of each group of matrices, and of the largest weight."""
         if dtype not in self._sizes:
             sizes = {weight: weight.bytes(dtype) for weight in self.weights}
             groups = {
@@ -63,7 +67,7 @@ class Rank:
 
 @dataclass(frozen=True)
 class Request:
-    """What is asked for. `None` leaves a limit to the plan."""
+    """The settings that a plan is made for. `None` leaves a limit to the plan."""
 
     devices: Devices
     quantize: str
@@ -71,7 +75,7 @@ class Request:
     dtype: torch.dtype
     context: int
     budget: int
-    # For RAM beside GPUs.
+    # This is the budget for RAM beside GPUs.
     host_budget: int
     shared_bytes: int
     request_share: RequestShare
@@ -88,12 +92,13 @@ class Plan:
     capacity: Capacity
     blocks: int
     report: control.MemoryPlan
-    # With the smallest cache that will do: on the fullest GPU, or for all processes on a CPU.
+    # These are the bytes with the smallest KV cache that will do: on the fullest GPU, or for all processes on
+    # a CPU.
     needed_bytes: int
-    # With the cache that it has.
+    # These are the bytes with the KV cache that the plan has.
     planned_bytes: int
     min_tokens: int
-    # The tier of each group that is not on the device.
+    # This has the tier of each group that is not on the device.
     offloaded: Mapping[str, str] = field(default_factory=dict)
 
     @property
@@ -105,7 +110,7 @@ def make_plan(request: Request, ranks: Sequence[Rank]) -> Plan:
     plan = _plan_for_context(request, ranks)
     if request.total_tokens or plan.capacity.positions == request.context:
         return plan
-    # Tables grow with the context, so one that is too long takes memory from the cache for nothing.
+    # Tables grow with the context length, so one that is too long takes memory from the cache for nothing.
     return make_plan(replace(request, context=max(plan.capacity.positions, request.context // 2)), ranks)
 
 
@@ -115,11 +120,13 @@ def _plan_for_context(request: Request, ranks: Sequence[Rank]) -> Plan:
     def blocks_for(tokens: int) -> int:
         return ceil_div(tokens, backend.block_size)
 
-    wanted = request.total_tokens or min(request.context, request.cache_tokens or request.context)
-    minimum = request.total_tokens or min(wanted, max(MIN_DEFAULT_CONTEXT, (request.input_tokens or 0) + 1))
+    context_length = request.total_tokens or min(request.context, request.cache_tokens or request.context)
+    minimum = request.total_tokens or min(
+        context_length, max(MIN_DEFAULT_CONTEXT, (request.input_tokens or 0) + 1)
+    )
     step_tokens = request.step_tokens or DEFAULT_STEP_TOKENS[request.devices.kind]
     sequences = min(request.sequences, step_tokens)
-    capacity = Capacity(min(step_tokens, sequences * wanted), sequences, wanted)
+    capacity = Capacity(min(step_tokens, sequences * context_length), sequences, context_length)
     on_cpu = request.devices.kind == "cpu"
     runtime = CPU_SHARD_BYTES if on_cpu else GPU_SHARD_BYTES
     if on_cpu and ranks[0].graph.eager:
@@ -138,34 +145,34 @@ def _plan_for_context(request: Request, ranks: Sequence[Rank]) -> Plan:
         )
     fixed = [rank.weight_bytes + rank.workspace_bytes + rank.runtime_bytes for rank in report.ranks]
     caches = [CacheSizes(rank.graph, request.dtype, capacity, backend) for rank in ranks]
-    # What shares one budget: all processes on a CPU, or the ranks on one GPU.
-    places = 1 if on_cpu else min(len(ranks), len(request.devices.gpu_bytes) or len(ranks))
+    # All processes on a CPU share one budget, and so do the ranks on one GPU.
+    budgets = 1 if on_cpu else min(len(ranks), len(request.devices.gpu_bytes) or len(ranks))
     share = request.request_share
 
     def fullest(blocks: int) -> int:
         held = [own + cache.bytes(blocks) for own, cache in zip(fixed, caches, strict=True)]
-        requests = share.needed_bytes(min(wanted, blocks * backend.block_size)) if on_cpu else 0
-        return report.shared_bytes + requests + max(sum(held[at::places]) for at in range(places))
+        requests = share.needed_bytes(min(context_length, blocks * backend.block_size)) if on_cpu else 0
+        return report.shared_bytes + requests + max(sum(held[at::budgets]) for at in range(budgets))
 
     allowed = request.budget
     if on_cpu and not request.cache_tokens:
-        quarter = report.shared_bytes + share.needed_bytes(wanted) + sum(fixed) + request.budget // 4
-        with_context = fullest(blocks_for(wanted))
+        quarter = report.shared_bytes + share.needed_bytes(context_length) + sum(fixed) + request.budget // 4
+        with_context = fullest(blocks_for(context_length))
         if with_context <= request.budget:
             # One whole context comes first, then a third of the rest for requests, then the quarter.
-            allowed -= share.spare_bytes(wanted, (request.budget - with_context) // 3)
+            allowed -= share.spare_bytes(context_length, (request.budget - with_context) // 3)
             allowed = max(with_context, min(allowed, quarter))
         elif ranks[0].offloaded:
             # The rest of the budget keeps weights in memory.
             allowed = min(allowed, quarter)
-    maximum = min(sequences * blocks_for(wanted), blocks_for(request.cache_tokens or 0) or MAX_BLOCKS)
+    maximum = min(sequences * blocks_for(context_length), blocks_for(request.cache_tokens or 0) or MAX_BLOCKS)
     blocks = max(blocks_for(minimum), min(maximum, max_blocks(lambda blocks: fullest(blocks) <= allowed)))
     report.cache_tokens = blocks * backend.block_size
     for planned, cache in zip(report.ranks, caches, strict=True):
         planned.cache_bytes = cache.bytes(blocks)
     needed = fullest(blocks_for(minimum))
     planned_bytes = fullest(blocks)
-    capacity = replace(capacity, positions=min(wanted, report.cache_tokens))
+    capacity = replace(capacity, positions=min(context_length, report.cache_tokens))
     report.request_bytes = share.needed_bytes(capacity.positions)
     return Plan(capacity, blocks, report, needed, planned_bytes, minimum)
 
@@ -204,7 +211,7 @@ def refusal(
             if planner(other, build_ranks(other.devices.shards, other.quantize)).fits:
                 return Problem("memory", flag, message, f"It fits with `{flags}`{slower}")
         except Problem:
-            # More shards than the model has heads.
+            # There are more shards than the model has heads.
             continue
     if not offloading and floor.fits:
         return Problem("memory", flag, message, "It fits with `--offload`, and is slower then")
@@ -215,7 +222,7 @@ def refusal(
 
 
 def _alternatives(request: Request, capacity: Capacity) -> Iterator[tuple[str, Request]]:
-    """Other flags to try, the least drastic first."""
+    """Gives other flags to try, the least drastic first."""
     devices = request.devices
     if devices.kind == "cuda":
         counts = [devices.shards, *range(devices.shards + 1, (len(devices.gpu_bytes) or 8) + 1)]
@@ -228,9 +235,13 @@ def _alternatives(request: Request, capacity: Capacity) -> Iterator[tuple[str, R
     for dtype, quantize in dict.fromkeys(precisions):
         for shards in counts:
             base = replace(request, dtype=dtype, quantize=quantize, devices=replace(devices, shards=shards))
-            flags = [f"--dtype {str(dtype).removeprefix('torch.')}"] * (dtype != request.dtype)
-            flags += [f"--quantize {quantize}"] * (quantize != request.quantize)
-            flags += [f"--num-shard {shards}"] * (shards != devices.shards)
+            flags = []
+            if dtype != request.dtype:
+                flags.append(f"--dtype {str(dtype).removeprefix('torch.')}")
+            if quantize != request.quantize:
+                flags.append(f"--quantize {quantize}")
+            if shards != devices.shards:
+                flags.append(f"--num-shard {shards}")
             if flags:
                 yield " ".join(flags), base
             for limits, smaller in _smaller_limits(base, capacity):

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-# Enough to tokenize, to compile a usual grammar, and for some dozens of answers.
+# This is enough to tokenize, to compile a usual grammar, and for some dozens of answers.
 BASE_BYTES = 16 << 20
-# As in the launcher's `api/connections.rs`. More connections than these get only spare memory.
+# These match the launcher's `api/connections.rs`. More connections than these get only spare memory.
 CONNECTION_BYTES = 64 << 10
 SPARE_CONNECTIONS = 64
 MAX_ASSURED_CONNECTIONS = 1024
-# The process that grammars are forked from, with its smallest tables.
+# These size the process that grammars are forked from, with its smallest tables.
 GRAMMAR_PARENT_BYTES, GRAMMAR_TABLE_BYTES_PER_ID = 7 << 20, 180
 # With this for each token of the context, a request that fills the context fits the share.
 TOKEN_BYTES = 600
@@ -18,7 +18,7 @@ MAX_DEFAULT_BYTES = 2 << 30
 
 @dataclass(frozen=True)
 class RequestShare:
-    # `--max-request-memory`, or 0 on a host that takes no requests.
+    # This is `--max-request-memory`, or 0 on a host that takes no requests.
     given: int | None
     concurrent_requests: int
     vocabulary: int
@@ -31,7 +31,7 @@ class RequestShare:
         return BASE_BYTES + grammars + connections * CONNECTION_BYTES + context * TOKEN_BYTES
 
     def spare_bytes(self, context: int, unused: int) -> int:
-        """What it takes beyond that, of so many bytes that the budget has left."""
+        """Gives what the share takes beyond its needs, of the `unused` bytes that the budget has left."""
         if self.given is not None:
             return 0
         return max(0, min(unused, MAX_DEFAULT_BYTES - self.needed_bytes(context)))

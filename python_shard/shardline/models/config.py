@@ -37,7 +37,7 @@ class Config:
         self.problems = Problems() if problems is None else problems
 
     def with_defaults(self, **defaults: object) -> "Config":
-        """For keys that are absent. A `null` stays, since it can mean "none"."""
+        """Fills in keys that are absent. A `null` stays, since it can mean "none"."""
         return Config({**defaults, **self.values}, self.file, self.problems, self._path)
 
     def with_synonyms(self, **others: str) -> "Config":
@@ -46,12 +46,12 @@ class Config:
         )
 
     def with_aliases(self, **aliases: str) -> "Config":
-        """As transformers' `attribute_map`, under which an alias overrules the key that it stands for."""
+        """As in transformers' `attribute_map`, an alias overrules the key that it stands for."""
         given = {key: self.values[alias] for key, alias in aliases.items() if self.values.get(alias)}
         return self.with_values(**given)
 
     def with_values(self, **values: object) -> "Config":
-        """For keys that a family does not let its config choose."""
+        """Sets keys that a family does not let its config choose."""
         return Config({**self.values, **values}, self.file, self.problems, self._path)
 
     def count(self, key: str, default: int | None = None, maximum: int = 2**31 - 1, minimum: int = 1) -> int:
@@ -102,7 +102,7 @@ class Config:
         return next(iter(options.values()))
 
     def choices(self, key: str, default: Sequence[str], options: Mapping[str, T]) -> list[T]:
-        """As many as the default has. Cutting layers off a model often leaves more."""
+        """Gives as many as the default has. Cutting layers off a model often leaves more."""
         values = self._get(key, default)
         known = isinstance(values, list) and all(
             isinstance(value, str) and value in options for value in values

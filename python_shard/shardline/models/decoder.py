@@ -49,10 +49,10 @@ def run_sublayers(sublayers: Sequence[Layer | WithSideInput], ops: Ops, x: Value
 class Decoder:
     tokens: VocabParallelEmbedding
     sublayers: Sequence[Layer | WithSideInput]
-    # What comes between the last sublayer and the head.
+    # These come between the last sublayer and the head.
     finish: Sequence[Layer]
     head: VocabParallelEmbedding
-    # The context length that the model was trained for. With learnt positions it is a hard limit.
+    # This is the context length that the model was trained for. With learnt positions it is a hard limit.
     context: int
     positions: VocabParallelEmbedding | None = None
     # It is applied to each rank's partial sum of the tokens' embeddings, so it must be linear.

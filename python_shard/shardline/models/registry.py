@@ -48,8 +48,8 @@ FAMILIES: dict[str, Callable[[Config, Checkpoint], Decoder]] = {
     "deepseek_v2": deepseek.build_v2,
     "deepseek_v3": deepseek.build_v3,
 }
-# The makers' own code, which these families were published with and which ours compute. Their model cards,
-# and so most command lines for them, have `--trust-remote-code`.
+# These families were published with their makers' own code, whose results our families reproduce. Their model
+# cards, and so most command lines for them, have `--trust-remote-code`.
 MAKERS_CLASSES = {
     "RefinedWeb": "modelling_RW.RWForCausalLM",
     "RefinedWebModel": "modelling_RW.RWForCausalLM",
@@ -58,7 +58,7 @@ MAKERS_CLASSES = {
     "deepseek_v2": "modeling_deepseek.DeepseekV2ForCausalLM",
     "deepseek_v3": "modeling_deepseek.DeepseekV3ForCausalLM",
 }
-# Those of the 7B models, which LLaVA's `text_config` leaves out.
+# These are the sizes of the 7B models, which LLaVA's `text_config` leaves out.
 SEVEN_B = {"hidden_size": 4096, "num_attention_heads": 32, "num_hidden_layers": 32, "vocab_size": 32_000}
 OMITTED_SIZES = {
     "llama": SEVEN_B | {"intermediate_size": 11_008},

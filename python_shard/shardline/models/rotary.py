@@ -1,4 +1,4 @@
-"""Rotary frequencies, from a config as transformers 4 or 5 writes it."""
+"""RoPE's frequencies and their scalings, from a config as transformers 4 or 5 writes it."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -13,7 +13,7 @@ from shardline.graph.attributes import Rotary, RotaryLimit
 from shardline.models.config import Config
 from shardline.problems import Problem
 
-# Marks the section that `--rope-scaling` writes, whose `dynamic` is fixed for the longest request.
+# This marks the section that `--rope-scaling` writes, whose `dynamic` is fixed for the longest request.
 FROM_FLAG = "from_flag"
 
 
@@ -26,7 +26,7 @@ class Unscaled:
     context: int
 
     def periods(self, stretch: float = 1.0) -> Tensor:
-        """Positions per radian."""
+        """Gives each pair's positions per radian."""
         periods: Tensor = (self.theta * stretch) ** (torch.arange(0, self.width, 2).float() / self.width)
         return periods
 
@@ -47,7 +47,7 @@ def rotary_section(config: Config) -> Config:
 
 
 def rescaled(config: Config, kind: str, factor: float) -> dict[str, Any]:
-    """The config's values, with this scaling in place of its own. Windowed layers keep theirs."""
+    """Gives the config's values, with this scaling in place of its own. Windowed layers keep theirs."""
 
     def replaced(section: Config) -> dict[str, Any]:
         kept = {key: section.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
@@ -161,7 +161,7 @@ def _llama3(base: Unscaled) -> Rotary:
 
 
 def _yarn(base: Unscaled) -> Rotary:
-    """As llama3, but the blend is linear in the pair's number."""
+    """Works as llama3, but the blend is linear in the pair's number."""
     section, factor = base.section, base.factor()
 
     def pair_that_turns(times: float) -> float:

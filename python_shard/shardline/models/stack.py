@@ -15,7 +15,7 @@ from shardline.models.decoder import Decoder, Residual, WithSideInput
 from shardline.weights.checkpoint import Checkpoint
 
 IS_WINDOWED = {"full_attention": False, "sliding_attention": True}
-# Where multimodal checkpoints keep their text model. Some versions of transformers saved the first.
+# Multimodal checkpoints keep their text model under these. Some versions of transformers saved the first.
 TEXT_ROOTS = (
     "model." + 3 * "language_model.",
     "model.language_model.",
@@ -51,8 +51,11 @@ class Stack:
     def windows(
         self, window: int | None, usually: Callable[[int], bool] = lambda _: True
     ) -> list[int | None]:
-        """Each layer's window. `layer_types` says which layers have one, or else `usually` does."""
-        usual = [list(IS_WINDOWED)[usually(index)] for index in range(self.layers)]
+        """Gives each layer's sliding window.
+
+        `layer_types` says which layers have one, or else `usually` does.
+        """
+        usual = ["sliding_attention" if usually(index) else "full_attention" for index in range(self.layers)]
         return [
             window if windowed else None
             for windowed in self.config.choices("layer_types", usual, IS_WINDOWED)
@@ -67,7 +70,11 @@ class Stack:
         """The options are `Attention`'s."""
         at = f"{at}.self_attn"
         modules = (f"{at}.q_proj", f"{at}.k_proj", f"{at}.v_proj")
-        qkv: Projections = f"{at}.qkv_proj" if fused else Gated(modules) if gated else modules
+        qkv: Projections = modules
+        if fused:
+            qkv = f"{at}.qkv_proj"
+        elif gated:
+            qkv = Gated(modules)
         if normed_heads:
             options["head_norms"] = tuple(self.norm(f"{at}.{role}_norm", self.head_dim) for role in "qk")
         shape = AttentionShape(self.hidden, self.heads, self.kv_heads, self.head_dim)

@@ -31,7 +31,7 @@ class Layouts:
             self._file.flush()
 
     def array_specs(self, piece: Matrix) -> list[ArraySpec]:
-        """What the storage gave for this piece at the start."""
+        """Gives what the storage gave for this piece at the start."""
         if (span := self._spans.get(piece)) is None:
             return self._storage.array_specs(piece)
         specs, slices = [], iter(piece.slices)

@@ -116,7 +116,7 @@ def _stamp(origin: object, offsets: Sequence[int], size: int) -> bytes:
 
 
 def _packed(pieces: Sequence[Matrix], storage: Storage, buffer: Tensor) -> Iterator[Tensor]:
-    """Each piece's bytes, which are valid until the next is asked for."""
+    """Gives each piece's bytes, which are valid until the next is asked for."""
     for specs in map(storage.array_specs, pieces):
         memory = buffer[: bytes_of(specs)].zero_()
         for spec, array in zip(specs, carve(memory, specs), strict=True):
@@ -125,7 +125,7 @@ def _packed(pieces: Sequence[Matrix], storage: Storage, buffer: Tensor) -> Itera
 
 
 def _origin(loader: ModelLoader, storage: Storage) -> object:
-    """All that packed weights depend on, beyond what names their folder."""
+    """Gives all that packed weights depend on, beyond what names their folder."""
     stats = [pinned.locate(path).stat() for path in loader.source.paths]
     files = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
     return (

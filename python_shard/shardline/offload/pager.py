@@ -22,7 +22,7 @@ from shardline.weights.storage import ArraySpec, Storage, carve
 @dataclass(frozen=True, eq=False, slots=True)
 class Piece:
     matrix: Matrix
-    # The file or the pinned RAM that holds its group.
+    # This is the file or the pinned RAM that holds its group.
     holder: BinaryIO | Tensor
     offset: int
     size: int
@@ -84,7 +84,7 @@ class Pager:
 
     @contextmanager
     def borrow(self) -> Iterator[Matrix]:
-        """The next expected piece, which the back end holds for as long as this lasts."""
+        """Gives the next expected piece, which the back end holds for as long as this lasts."""
         self._read_ahead()
         piece = self._expected.popleft()
         buffer = self._hand_over(piece)

@@ -13,14 +13,14 @@ from shardline.weights.packed import GROUP
 
 RAM, DISK = "ram", "disk"
 HEAD, EMBEDDING = "head", "embedding"
-# Large enough for a disk's and a GPU link's full speed, and small beside any budget.
+# This is large enough for a disk's and a GPU link's full speed, and small beside any budget.
 PIECE_BYTES = 32 << 20
 # One piece is computed with while the others arrive.
 STAGING_BUFFERS = 4
 
 
 def groups_of(graph: Graph) -> dict[str, list[Matrix]]:
-    """`layer N`, `experts N`, the head and the embedding, in the order in which they deserve fast memory.
+    """Gives `layer N`, `experts N`, the head and the embedding, with the most deserving of fast memory first.
 
     A step reads all of a layer, only some of its experts, and only a few rows of an embedding.
     """
@@ -35,7 +35,7 @@ def groups_of(graph: Graph) -> dict[str, list[Matrix]]:
 
 
 def offloaded_tables(graph: Graph, offloaded: Container[str]) -> list[Matrix]:
-    """The tables that are looked up, in these groups. A tied embedding is in the head's group."""
+    """Gives the tables that are looked up, in these groups. A tied embedding is in the head's group."""
     tables = {node.table for node in graph.nodes if isinstance(node, Embed)}
     groups = (group for name, group in groups_of(graph).items() if name in offloaded)
     return [matrix for group in groups for matrix in group if matrix in tables]

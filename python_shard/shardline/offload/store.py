@@ -32,11 +32,11 @@ CUT_SHORT = "a file of offloaded weights was cut short"
 
 
 class DamagedFile(RuntimeError):
-    """No `Problem`, since a restart writes the file again."""
+    """This is no `Problem`, since a restart writes the file again."""
 
 
 def folder_of(deployment: control.Deployment, rank: int) -> Path:
-    """One for each checkpoint and way of cutting it, so that stale files are replaced and do not pile up."""
+    """Each checkpoint and way of sharding it has one folder, so stale files do not pile up."""
     if not deployment.offload_dir:
         # `/tmp` is often memory.
         return Path(os.environ.get("TMPDIR") or "/var/tmp")
@@ -58,7 +58,8 @@ class Files:
         self._folder = folder_of(deployment, rank)
         self._kept = bool(deployment.offload_dir)
         self.reused = 0
-        # The files that other programs can reach, each as it was when its content was known to be right.
+        # Other programs can reach these files. Each has its status from when its content was known to be
+        # right.
         self._named: dict[BinaryIO, tuple[Path, os.stat_result]] = {}
 
     def provide(
@@ -78,12 +79,12 @@ class Files:
                         self.reused += 1
                         return found
                 path.unlink(missing_ok=True)
-                draft = self._folder / "draft"
+                temporary = self._folder / "draft"
                 try:
-                    file = _write(draft.open("w+b"), stamp, pieces)
-                    draft.replace(path)
+                    file = _write(temporary.open("w+b"), stamp, pieces)
+                    temporary.replace(path)
                 finally:
-                    draft.unlink(missing_ok=True)
+                    temporary.unlink(missing_ok=True)
                 self._named[file] = path, os.fstat(file.fileno())
                 return file
 
@@ -153,7 +154,7 @@ def read(file: BinaryIO, offset: int, into: Tensor) -> Tensor:
 
 
 def mapped(file: BinaryIO, offset: int, size: int) -> Tensor:
-    """The page cache's own pages, which spares a copy. They are ours until the tensor is dropped."""
+    """Gives the page cache's own pages, which spares a copy. They stay mapped until the tensor is dropped."""
     PROGRESS.count += 1
     # This reads ahead better than page faults do, and gives an error where they would give SIGBUS.
     with Path(os.devnull).open("wb") as nowhere:

@@ -18,7 +18,7 @@ from shardline.weights.packed import GROUP, PANEL
 from shardline.weights.sources.stored import PIECE_BYTES
 from shardline.weights.torch_matrix import StoredMatrix, array_specs_of, load
 
-# Bounds what a look-up holds beside its result.
+# This bounds what a look-up holds beside its result.
 ROWS_AT_ONCE = 64
 
 
@@ -39,7 +39,7 @@ def stored_bytes(table: Matrix, dtype: torch.dtype) -> int:
 
 
 def stored_pieces(table: Matrix, dtype: torch.dtype) -> Iterator[Tensor]:
-    """The table's bytes, a bounded number of rows at a time."""
+    """Gives the table's bytes, a bounded number of rows at a time."""
     step = max(1, PIECE_BYTES // (table.inputs * dtype.itemsize) // GROUP) * GROUP
     for first in range(0, table.outputs, step):
         rows = range(table.outputs)[first : first + step]

@@ -46,7 +46,8 @@ def choose_devices(settings: control.Settings, problems: Problems) -> Devices:
         message = f"`--collective {collective}` does not work on the device `{kind}`"
         problems.add(Problem("arguments", "--collective", message, "Use `--collective auto` or `gloo`"))
     if gpus and here > len(gpus) and collective == "nccl" and not planning:
-        message = f"{here} shards{' on this host' * (hosts > 1)} need {here} GPUs, and there are {len(gpus)}"
+        where = " on this host" if hosts > 1 else ""
+        message = f"{here} shards{where} need {here} GPUs, and there are {len(gpus)}"
         problems.add(
             Problem("gpus", "--num-shard", message, "Lower `--num-shard`, or check `CUDA_VISIBLE_DEVICES`")
         )
@@ -59,13 +60,16 @@ def choose_devices(settings: control.Settings, problems: Problems) -> Devices:
 
 
 def graph_batches(asked: Sequence[int], sequences: int) -> list[int]:
-    """The decode batch sizes to capture. A step is padded to the next, which costs little at these gaps."""
+    """Gives the decode batch sizes to capture as CUDA graphs.
+
+    A step is padded to the next, which costs little at these gaps.
+    """
     usual = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
     return sorted({min(batch, sequences) for batch in asked or usual if batch})
 
 
 def _visible_gpus() -> tuple[list[tuple[int, int]], str]:
-    """Each GPU's memory and major compute capability; with none, why not."""
+    """Gives each GPU's memory and major compute capability, and if there is none, the reason."""
     if torch.version.cuda is None:
         return [], f"torch {torch.__version__} was built without CUDA"
     with warnings.catch_warnings(record=True) as caught:

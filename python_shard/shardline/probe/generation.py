@@ -15,7 +15,7 @@ from shardline.proto import control_pb2 as control
 
 FILE = "generation_config.json"
 HINT = "Pass `--generation-config none` to do without the model's settings, or the path of an edited copy"
-# Defaults for the fields that a chat request leaves out.
+# These are defaults for the fields that a chat request leaves out.
 REQUEST_DEFAULTS: dict[str, Callable[[float], bool]] = {
     "temperature": lambda value: value == 0 or 1e-30 <= value <= 1e30,
     "top_k": lambda value: value % 1 == 0 and -1 <= value < 2**31,
@@ -27,7 +27,7 @@ REQUEST_DEFAULTS: dict[str, Callable[[float], bool]] = {
     "presence_penalty": lambda value: -2 <= value <= 2,
     "max_new_tokens": lambda value: value % 1 == 0 and 1 <= value < 2**31,
 }
-# Each key that we do not apply, with whether its value would have an effect in transformers.
+# We do not apply these keys. Each has a test of whether its value would have an effect in transformers.
 UNSUPPORTED: dict[str, Callable[[Any, dict[str, Any]], object]] = {
     **dict.fromkeys(
         ["num_beams", "guidance_scale", "encoder_repetition_penalty"], lambda value, _: value != 1

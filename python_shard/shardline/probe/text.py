@@ -42,7 +42,10 @@ def read_text_files(
 def _find_chat_templates(
     settings: control.Settings, folder: Path, config_path: Path, config: dict[str, Any]
 ) -> tuple[Path, dict[str, str]]:
-    """By name. A flag wins. Then, as in transformers, a file of its own wins over the tokenizer's config."""
+    """Gives the templates' file, and the templates by name.
+
+    A flag wins. Then, as in transformers, a file of its own wins over the tokenizer's config.
+    """
     if settings.chat_template:
         return Path(settings.chat_template), {"default": _read_template(Path(settings.chat_template))}
     own_file = folder / "chat_template.jinja"

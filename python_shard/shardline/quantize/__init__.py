@@ -1,1 +1,1 @@
-"""`shardline quantize`: writes a GPTQ or AWQ checkpoint, holding one block of the model at a time."""
+"""`shardline quantize`: writes a GPTQ or AWQ checkpoint, holding one decoder layer at a time."""

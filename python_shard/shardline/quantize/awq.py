@@ -1,4 +1,4 @@
-"""AWQ: busy inputs get larger weights, which round more finely, and their producer shrinks to match."""
+"""AWQ: salient channels get larger weights, which quantize more finely. Their producer shrinks to match."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -19,10 +19,10 @@ from shardline.weights.handles import Vector
 EXPONENTS = [step / 20 for step in range(13)]
 # The search for an exponent looks at about so many weights and so many activations.
 SAMPLE_ELEMENTS = 1 << 20
-# Keeps scales within float16, and dead inputs from getting none.
-WIDEST_RATIO = 1e3
-# Larger groups are clipped by each input's size alone, since their Gram matrices are large.
-LARGEST_HESSIAN = 256
+# This keeps scales within float16, and dead inputs from getting none.
+MAX_SCALE_RATIO = 1e3
+# Larger groups are clipped by each input's size alone, since their Hessians are large.
+MAX_HESSIAN_SIZE = 256
 
 
 class Awq(Nearest):
@@ -38,25 +38,25 @@ class Awq(Nearest):
     def _group_cost(
         self, inputs: Sequence[Kept], divisors: Tensor, squares: Tensor
     ) -> Callable[[Tensor], Tensor]:
-        """What each group's errors add to the outputs' squared error."""
+        """Gives what each group's errors add to the outputs' squared error."""
         grouped = self.scheme.grouped
-        if self.scheme.size(len(squares)) > LARGEST_HESSIAN:
+        if self.scheme.size(len(squares)) > MAX_HESSIAN_SIZE:
             importance = grouped((squares / divisors.square()).float()[None])
             return lambda errors: errors.square_().mul_(importance).sum(2)
         parts = (grouped(chunk() / divisors).transpose(0, 1) for chunk in inputs)
-        grams = reduce(torch.add, (x.mT @ x for x in parts))
-        return lambda errors: (errors.transpose(0, 1) @ grams).transpose(0, 1).mul_(errors).sum(2)
+        hessians = reduce(torch.add, (x.mT @ x for x in parts))
+        return lambda errors: (errors.transpose(0, 1) @ hessians).transpose(0, 1).mul_(errors).sum(2)
 
 
 def search_factors(
     site: ScaleSite, inputs: Sequence[Kept], scheme: Scheme, names: Names, matmuls: Matmuls
 ) -> Tensor:
-    """For each of the producer's channels: its size, raised to the power that leaves the least error."""
+    """Gives each of the producer's channels its size, raised to the power that leaves the minimum error."""
     squares = mean_squares(inputs)
     channels = site.channels.to(matmuls.device)
     device = matmuls.device
     sizes = squares.new_zeros(int(channels.max()) + 1).index_add_(0, channels, squares).sqrt_()
-    sizes = (sizes / sizes.max()).clamp_(min=1 / WIDEST_RATIO).float()
+    sizes = (sizes / sizes.max()).clamp_(min=1 / MAX_SCALE_RATIO).float()
     rows = max(256, SAMPLE_ELEMENTS // len(channels))
     x = (
         torch.cat([_spread(chunk(), ceil_div(rows, len(inputs))) for chunk in inputs])
@@ -69,8 +69,8 @@ def search_factors(
     groups = scheme.groups(len(channels), device)
 
     def error(factors: Tensor) -> float:
-        rounded = scheme.nearest(weights * factors[channels]).weights(groups).div_(factors[channels])
-        return matmuls.multiply(x, rounded.sub_(weights), torch.bfloat16).square_().sum().item()
+        dequantized = scheme.nearest(weights * factors[channels]).weights(groups).div_(factors[channels])
+        return matmuls.multiply(x, dequantized.sub_(weights), torch.bfloat16).square_().sum().item()
 
     centred = sizes / sizes.log().mean().exp()
     return min((centred**exponent for exponent in EXPONENTS), key=error)
@@ -81,7 +81,7 @@ def _spread(rows: Tensor, count: int) -> Tensor:
 
 
 def fold(site: ScaleSite, factors: Tensor, names: Names, file: TensorFile) -> None:
-    """Divides the producer's channels in the block's file, where it already stands."""
+    """Divides the producer's channels in the layer's file, where it already stands."""
     factors, producer = factors.cpu(), site.producer
 
     def divide(name: str, at: range, by: Tensor, offset: float = 0.0) -> None:
@@ -98,13 +98,15 @@ def fold(site: ScaleSite, factors: Tensor, names: Names, file: TensorFile) -> No
         divide(f"{module}.bias", whole, factors)
     elif isinstance(producer, Outputs):
         first = -producer.first
-        for part in dense_slices(producer.matrix):
-            local = range(max(first, 0), min(first + len(part.outputs), len(factors)))
-            # A row is rounded alike at any scale, so its codes stay.
-            for role in ("scales", "bias") if local else ():
-                rows = part.outputs[local.start - first : local.stop - first]
-                divide(f"{names.module_of(part.tensor)}.{role}", rows, factors[local.start : local.stop])
-            first += len(part.outputs)
+        for piece in dense_slices(producer.matrix):
+            overlap = range(max(first, 0), min(first + len(piece.outputs), len(factors)))
+            # A row is quantized alike at any scale, so its codes stay.
+            if overlap:
+                rows = piece.outputs[overlap.start - first : overlap.stop - first]
+                by = factors[overlap.start : overlap.stop]
+                for role in ("scales", "bias"):
+                    divide(f"{names.module_of(piece.tensor)}.{role}", rows, by)
+            first += len(piece.outputs)
     else:
         file.write(producer, factors)
     for router in (module for matrix in site.readers if matrix.exact for module in names.modules(matrix)):

@@ -17,11 +17,11 @@ from shardline.problems import Problem, unreadable
 from shardline.proto import control_pb2 as control
 
 HELD_OUT_SAMPLES = 4
-FEWEST_TOKENS = 2
+MIN_TOKENS = 2
 # Tokenizing takes some hundred bytes for each character.
 CHARACTERS_AT_ONCE = 1 << 15
-# A line of JSON Lines, or a whole JSON file.
-LONGEST_RECORD = 1 << 25
+# A record is a line of JSON Lines, or a whole JSON file.
+MAX_RECORD_CHARACTERS = 1 << 25
 FORMS_HINT = 'Give a text file, or JSON Lines with {"text": ...} or {"messages": [...]} on each line'
 
 
@@ -45,7 +45,7 @@ class Vocabulary:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         probe = self._tokenizer.encode("a")
-        # What the model is used to seeing first.
+        # The model is used to seeing these tokens first.
         self.start: list[int] = probe.ids[: len(list(takewhile(bool, probe.special_tokens_mask)))]
         self.end = [token for token in text.end_ids if token < size][:1]
 
@@ -74,7 +74,7 @@ def read_samples(path: Path, vocabulary: Vocabulary, count: int, length: int) ->
     """Samples beyond `count` are held out. There may be fewer than asked for, and none to hold out."""
     fresh = max(1, length - len(vocabulary.start))
     tokens = list(islice(_tokens(path, vocabulary), (count + HELD_OUT_SAMPLES) * fresh))
-    if len(tokens) < FEWEST_TOKENS:
+    if len(tokens) < MIN_TOKENS:
         raise _problem(path, "holds no text")
     fresh = min(fresh, len(tokens))
     rows = torch.tensor(tokens[: len(tokens) // fresh * fresh]).view(-1, fresh)
@@ -109,11 +109,11 @@ def _tokens_of(file: TextIO, path: Path, vocabulary: Vocabulary) -> Iterator[int
             yield from vocabulary.encode(text)
         return
     if opening == "[":
-        whole = _parse(start + file.read(LONGEST_RECORD), path, "the file")
+        whole = _parse(start + file.read(MAX_RECORD_CHARACTERS), path, "the file")
         records = ((f"entry {number}", record) for number, record in enumerate(whole, 1))
     else:
-        first = (start + file.readline(LONGEST_RECORD)).removesuffix("\n").split("\n")
-        lines = enumerate(chain(first, iter(lambda: file.readline(LONGEST_RECORD), "")), 1)
+        first = (start + file.readline(MAX_RECORD_CHARACTERS)).removesuffix("\n").split("\n")
+        lines = enumerate(chain(first, iter(lambda: file.readline(MAX_RECORD_CHARACTERS), "")), 1)
         records = ((f"line {at}", _parse(line, path, f"line {at}")) for at, line in lines if line.strip())
     for place, record in records:
         if text := _text_of(record, path, place, vocabulary):
@@ -122,8 +122,10 @@ def _tokens_of(file: TextIO, path: Path, vocabulary: Vocabulary) -> Iterator[int
 
 
 def _parse(text: str, path: Path, place: str) -> Any:
-    if len(text) >= LONGEST_RECORD:
-        raise _problem(path, f"has more than {LONGEST_RECORD:,} characters in one piece of JSON ({place})")
+    if len(text) >= MAX_RECORD_CHARACTERS:
+        raise _problem(
+            path, f"has more than {MAX_RECORD_CHARACTERS:,} characters in one piece of JSON ({place})"
+        )
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:

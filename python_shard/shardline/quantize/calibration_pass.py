@@ -44,7 +44,7 @@ class Carried:
     """What a layer may need beside the last one's results."""
 
     side: Chunks
-    # For each KV cache that later layers read: its keys and values, once they are known.
+    # For each KV cache that later layers read, this has its keys and values, once they are known.
     shared: dict[LayerCache, list[Chunks]]
 
 
@@ -68,7 +68,7 @@ class CalibrationPass:
         self._keep = tools.spill.keep
         self._shared = carried.shared
         self._held: dict[TensorSpec, Chunks] = {layer.side.tensor: carried.side}
-        # Under MLA: the latent, and the quantized weights of the module that expands it.
+        # Under MLA, these are the latent, and the quantized weights of the module that expands it.
         self._latent = Chunks([])
         self._by_head: dict[str, Effect] = {}
 
@@ -162,12 +162,13 @@ class CalibrationPass:
 
     def _mix_experts(self, x: Chunks, routes: Chunks, experts: Experts) -> Chunks:
         choices = [part().chunk(2, dim=1) for part in routes.parts]
-        # For each chunk and expert: the rows that chose it, and where it stands among their choices.
+        # For each chunk and expert, this has the rows that chose it, and where it stands among their choices.
         members = [
             [(chosen == number).nonzero(as_tuple=True) for number in range(len(experts.downs))]
             for chosen, _ in choices
         ]
-        # For each chunk and expert: first those rows of `x`, and later the expert's results for them.
+        # For each chunk and expert, this has first those rows of `x`, and later the expert's results for
+        # them.
         shares = [
             [self._keep(chunk[rows]) for rows, _ in own]
             for chunk, own in zip((part() for part in x.parts), members, strict=True)

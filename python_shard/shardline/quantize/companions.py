@@ -16,7 +16,7 @@ from shardline.weights.sources.files import CONFIG_FILE, is_inside
 
 TOKENIZER_FILE = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
-# What a tokenizer is converted from where there is no `tokenizer.json`.
+# A tokenizer is converted from these where there is no `tokenizer.json`.
 VOCABULARIES = (
     "vocab.json",
     "vocab.txt",
@@ -47,7 +47,7 @@ PROCESSOR_CONFIGS = (
     "video_preprocessor_config.json",
     "audio_tokenizer_config.json",
 )
-# transformers' names for a model's modules. Those with other names are found through `auto_map`.
+# These are transformers' names for a model's modules. Those with other names are found through `auto_map`.
 CODE = (
     "configuration_*.py",
     "modeling_*.py",
@@ -59,7 +59,7 @@ CODE = (
     "custom_generate/requirements.txt",
 )
 MODEL = ("generation_config.json", *PROCESSOR_CONFIGS, *CODE)
-# Matched in lower case, as in `LICENSE`, `LICENSE-MODEL`, `MODEL_LICENSE.md` and `Notice.txt`.
+# These are matched in lower case, as in `LICENSE`, `LICENSE-MODEL`, `MODEL_LICENSE.md` and `Notice.txt`.
 LICENCES = ("licen[sc]e", "licen[sc]e[-_.]*", "*[-_ ]licen[sc]e", "notice", "copying", "*use_policy")
 LICENCE_SUFFIXES = (".md", ".txt", ".rst", ".pdf", ".html")
 MODEL_CARD = "README.md"
@@ -69,7 +69,7 @@ MODEL_CARD = "README.md"
 class ModelFiles:
     """A folder's files, or those of a repository, which are downloaded as they are asked for."""
 
-    # Of subfolders, at least those that the patterns above name.
+    # Of the files in subfolders, this lists at least those that the patterns above name.
     names: list[str]
     has: Callable[[str], bool]
     fetch: Callable[[str], Path]
@@ -86,7 +86,10 @@ class ModelFiles:
 
 
 def companions_of(model: ModelFiles, other_tokenizer: Path | None) -> dict[str, Path]:
-    """By their names in the output. Another tokenizer replaces the model's, and may lie among any files."""
+    """Gives the files by their names in the output.
+
+    Another tokenizer replaces the model's, and may lie among any files.
+    """
     names = _with_code(model, model.matching(MODEL), [CONFIG_FILE, *PROCESSOR_CONFIGS]) | _licences(model)
     found = {name: model.fetch(name) for name in sorted(names)}
     files = ModelFiles.of_folder(other_tokenizer.parent) if other_tokenizer else model
@@ -157,7 +160,10 @@ def _modules_named(config: Path) -> list[str]:
 
 
 def _needs(name: str, module: Path) -> Iterator[str]:
-    """The files that a module may import, and the vocabulary files that it declares. Some may not exist."""
+    """Gives the files that a module may import, and the vocabulary files that it declares.
+
+    Some may not exist.
+    """
     try:
         tree = ast.parse(module.read_bytes())
     except (SyntaxError, ValueError, RecursionError):

@@ -18,11 +18,11 @@ from shardline.problems import Problem, read_json
 from shardline.quantize.spill import Kept
 from shardline.quantize.tensor_file import Entry, TensorFile, commit
 from shardline.weights.sources.safetensors import read_header
-from shardline.weights.sources.stored import read_block
+from shardline.weights.sources.stored import read_matrix
 
 STATE_FILE = "shardline_quantize.json"
 FORMAT_VERSION = 1
-# Holds what only an unfinished run needs.
+# This holds what only an unfinished run needs.
 WORK_FOLDER = ".shardline-resume"
 FRESH_HINT = "Choose another output folder, or delete this one to start afresh"
 
@@ -33,7 +33,7 @@ def digest_of(path: Path) -> str:
 
 
 def _common_mode(paths: Iterable[Path]) -> int:
-    """The permissions that all these paths give."""
+    """Gives the permissions that all these paths give."""
     mode = 0o777
     for status in map(Path.stat, paths):
         mode &= status.st_mode
@@ -57,11 +57,12 @@ class Folder:
     """`docs/quantizing.md` describes the state file, which is the report too."""
 
     def __init__(self, path: Path) -> None:
-        """Changes nothing, and refuses a folder that is not ours."""
+        """Changes nothing, and refuses a folder that the quantizer did not write."""
         self.path, self.work = path, path / WORK_FOLDER
         self.scratch = self.work / "scratch"
         self.state: dict[str, Any] = {}
-        # The source's weight files. What is made from them gets no permission that one of them lacks.
+        # These are the source's weight files. What is made from them gets no permission that one of them
+        # lacks.
         self._sources: Sequence[Path] = ()
         if path.exists() and not path.is_dir():
             raise Problem("output", str(path), f"`{path}` is a file, and the output is a folder")
@@ -96,7 +97,7 @@ class Folder:
                 shutil.rmtree(self.work if self.state.get("complete") else self.scratch, ignore_errors=True)
 
     def drop_leftovers(self) -> None:
-        """A killed run's scratch files would count against the room that this one needs."""
+        """A killed run's scratch files would count against the disk space that this one needs."""
         if self.scratch.exists():
             with self._locked():
                 shutil.rmtree(self.scratch)
@@ -146,7 +147,7 @@ class Folder:
         self.state["files"][name] = digest_of(self.path / name)
 
     def keep(self, name: str, tensors: Sequence[Kept], entries: Sequence[Entry]) -> None:
-        """For a later run. It counts once the state is saved."""
+        """Keeps tensors for a later run. The file counts once the state is saved."""
         file = self.draft({str(index): entry for index, entry in enumerate(entries)})
         for index, tensor in enumerate(tensors):
             file.write(str(index), tensor())
@@ -163,7 +164,7 @@ class Folder:
         def reader(index: int) -> Kept:
             def read(first_row: int = 0) -> Tensor:
                 shape, dtype = stored[index].shape, stored[index].dtype
-                whole = read_block(stored[index]) if all(shape) else torch.empty(shape, dtype=dtype)
+                whole = read_matrix(stored[index]) if all(shape) else torch.empty(shape, dtype=dtype)
                 return whole[first_row:].to(device)
 
             return read
@@ -194,7 +195,7 @@ class Folder:
         return state
 
     def _drop_if_damaged(self) -> None:
-        """Each block depends on all before it, and only the last one's activations are kept."""
+        """Each layer depends on all before it, and only the last one's activations are kept."""
         for name, digest in self.state["files"].items():
             if not (self.path / name).is_file() or digest_of(self.path / name) != digest:
                 logger.warning(f"`{name}` is missing or damaged, so the work starts over")

@@ -1,7 +1,7 @@
-"""GPTQ: each input's rounding error is made up for by the inputs that are rounded after it.
+"""GPTQ: each input's quantization error is made up for by the inputs that are quantized after it.
 
-With the inputs' Gram matrix factored as `L Lᵀ`, the error of the outputs is `|E L|²` for weight errors `E`.
-Going from the last input to the first, input `k` should therefore be rounded from
+With the Hessian `XᵀX` of the inputs factored as `L Lᵀ` (Cholesky), the error of the outputs is `|E L|²` for
+weight errors `E`. Going from the last input to the first, input `k` should therefore be quantized from
 `w[k] + Σ E[j] L[j, k] / L[k, k]` over `j > k`. That is GPTQ's update, with one factorization and no
 inverse. `L` is kept as panels of columns, which can spill.
 """
@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 from shardline.backends.calibration import Matmuls
-from shardline.quantize.grid import QuantizedOnLoad, Scheme
+from shardline.quantize.grid import QuantizedRows, Scheme
 from shardline.quantize.rounder import Nearest, Uncalibrated, mean_squares
 from shardline.quantize.spill import Kept, Spill
 
 USUAL_DAMPING = 0.01
 MIN_RAISED_DAMPING, MAX_DAMPING = 1e-3, 1.0
 # A pivot this far below its diagonal entry is float32's noise.
-SMALLEST_PIVOT = 1e-5
+MIN_PIVOT = 1e-5
 
 
 def panel_width(inputs: int) -> int:
@@ -34,7 +34,7 @@ class Panel:
 
     columns: slice
     square: Kept
-    # The rows below the square, prepared for a product.
+    # These are the rows below the square, prepared for a matmul.
     below: Kept | None
 
 
@@ -51,22 +51,22 @@ class Gptq(Nearest):
         squares = mean_squares(inputs)
         super().__init__(scheme, len(squares), matmuls.device)
         self._matmuls, self._spill = matmuls, spill
-        # The busiest inputs come last, and so are rounded first, with or without act-order.
+        # The most salient channels come last, and so are quantized first, with or without act-order.
         self._order = squares.argsort(stable=True)
         self._grouping = self._order.flip(0) if act_order else None
         if self._grouping is not None:
             self.groups = self.groups[self._grouping.argsort()]
         self._importance = (squares / squares.mean()).float() + damping
-        self._panels, damping = self._factor_with_enough(damping, inputs, squares.mean().item())
+        self._panels, damping = self._factor_with_enough_damping(damping, inputs, squares.mean().item())
         self.facts = {"method": "gptq", "damping": damping}
         if dead := int((squares == 0).sum()):
             self.facts["dead_inputs"] = dead
 
-    def round(self, weights: Tensor) -> QuantizedOnLoad:
+    def round(self, weights: Tensor) -> QuantizedRows:
         grouping = slice(None) if self._grouping is None else self._grouping
         importance = self.scheme.grouped(self._importance[None, grouping])
         scales, zeros = self.scheme.fit(weights[:, grouping], lambda e: e.square_().mul_(importance).sum(2))
-        # Each column turns into its error once it is rounded.
+        # Each column turns into its error once it is quantized.
         errors = weights.index_select(1, self._order)
         codes = torch.empty_like(weights, dtype=torch.uint8)
         for panel in reversed(self._panels):
@@ -76,23 +76,23 @@ class Gptq(Nearest):
                 later = errors[:, panel.columns.stop :]
                 targets += self._matmuls.apply(later, panel.below(), torch.empty_like(targets))
             groups = self.groups[self._order[panel.columns]]
-            parts = [each.T.contiguous() for each in (targets, own, scales[:, groups], zeros[:, groups])]
+            transposed = [each.T.contiguous() for each in (targets, own, scales[:, groups], zeros[:, groups])]
             with _one_thread():
-                codes[:, panel.columns] = self._settle(panel.square(), *parts).T
-            own.copy_(parts[1].T)
+                codes[:, panel.columns] = self._quantize_panel(panel.square(), *transposed).T
+            own.copy_(transposed[1].T)
         if not errors.isfinite().all():
             self.facts = {"method": "rtn", "fallback": "its corrections overflowed"}
-            return QuantizedOnLoad(self._nearest_codes(weights, scales, zeros), scales, zeros)
-        return QuantizedOnLoad(codes.index_select(1, self._order.argsort()), scales, zeros)
+            return QuantizedRows(self._nearest_codes(weights, scales, zeros), scales, zeros)
+        return QuantizedRows(codes.index_select(1, self._order.argsort()), scales, zeros)
 
     def _nearest_codes(self, weights: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
         steps = (weights / scales[:, self.groups]).round_()
         return steps.add_(zeros[:, self.groups]).clamp_(0, self.scheme.top).byte()
 
-    def _settle(
+    def _quantize_panel(
         self, square: Tensor, targets: Tensor, errors: Tensor, scales: Tensor, zeros: Tensor
     ) -> Tensor:
-        """Rounds one panel's inputs, which are rows here, and returns their codes."""
+        """Quantizes one panel's inputs, which are rows here, and returns their codes."""
         rows = list(zip(targets, errors, scales, -zeros, self.scheme.top - zeros, strict=True))
         for first, middle, end in _halves_backwards(0, len(rows)):
             if first < middle:
@@ -102,13 +102,14 @@ class Gptq(Nearest):
                 error.addcmul_(target.div_(scale).round_().clamp_(minimum, maximum), scale, value=-1)
         return targets.add_(zeros).byte()
 
-    def _factor_with_enough(
+    def _factor_with_enough_damping(
         self, damping: float, inputs: Sequence[Kept], mean_square: float
     ) -> tuple[list[Panel], float]:
         tokens, columns = 0, []
         for x in (chunk() for chunk in inputs):
             tokens += len(x)
-            # Rounded here, so that both sides of the Gram product are the same numbers.
+            # The inputs become bfloat16 here, so that both operands of the Hessian's matmul are the same
+            # numbers.
             columns.append(
                 self._spill.keep(
                     (x * mean_square**-0.5).bfloat16().T.contiguous().index_select(0, self._order)
@@ -131,7 +132,7 @@ class Gptq(Nearest):
             for rows in (earlier(first - index * width) for index, earlier in enumerate(done)):
                 panel -= multiply(rows, rows[:width])
             square, failed = torch.linalg.cholesky_ex(panel[:width].double())
-            if failed or not (square.diagonal().square() > SMALLEST_PIVOT * diagonal).all():
+            if failed or not (square.diagonal().square() > MIN_PIVOT * diagonal).all():
                 return None
             identity = torch.eye(len(square), dtype=square.dtype, device=square.device)
             panel = multiply(panel, torch.linalg.solve_triangular(square, identity, upper=False))
@@ -147,7 +148,10 @@ class Gptq(Nearest):
 
 
 def _halves_backwards(first: int, end: int) -> Iterator[tuple[int, int, int]]:
-    """The upper half, then its effect on the lower, then that. A single row is `(row, row, row + 1)`."""
+    """Visits the upper half, then its effect on the lower half, then the lower half.
+
+    A single row is `(row, row, row + 1)`.
+    """
     middle = (first + end) // 2
     if first < middle:
         yield from _halves_backwards(middle, end)
@@ -158,7 +162,7 @@ def _halves_backwards(first: int, end: int) -> Iterator[tuple[int, int, int]]:
 
 @contextmanager
 def _one_thread() -> Iterator[None]:
-    """For many small operations, each of which would wait longer for a second thread than it takes."""
+    """Speeds up small operations, each of which would wait longer for a second thread than it takes."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

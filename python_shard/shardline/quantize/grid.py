@@ -1,4 +1,4 @@
-"""The grid that weights are rounded to: a scale and a zero point for each group of a row."""
+"""The grid that weights are quantized to: a scale and a zero point for each group of a row."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,12 +10,12 @@ from torch.nn import functional
 # Scales are stored as float16.
 SCALE_RANGE = (2.0**-24, 65504.0)
 # The fewer the bits, the more it pays to clip a group's largest weights.
-NARROWEST = {2: 0.4, 3: 0.6, 4: 0.72, 8: 1.0}
-NARROWINGS = 8
+MIN_CLIP_RATIO = {2: 0.4, 3: 0.6, 4: 0.72, 8: 1.0}
+CLIP_RATIOS = 8
 
 
 @dataclass(frozen=True)
-class QuantizedOnLoad:
+class QuantizedRows:
     """Some rows of a module. Codes are `[rows, inputs]`, and scales and zeros `[rows, groups]`."""
 
     codes: Tensor
@@ -23,7 +23,7 @@ class QuantizedOnLoad:
     zeros: Tensor
 
     def weights(self, groups: Tensor) -> Tensor:
-        """`groups` has the group of each input."""
+        """Dequantizes the rows. `groups` has the group of each input."""
         weights = self.codes.float()
         return weights.sub_(self.zeros.index_select(1, groups)).mul_(self.scales.index_select(1, groups))
 
@@ -46,23 +46,26 @@ class Scheme:
         return torch.arange(inputs, device=device) // self.size(inputs)
 
     def grouped(self, rows: Tensor) -> Tensor:
-        """`[rows, groups, size]`. Zeros fill up a short last group."""
+        """Gives `[rows, groups, size]`. Zeros fill up a short last group."""
         size = self.size(rows.shape[1])
         short = -rows.shape[1] % size
         return (functional.pad(rows, (0, short)) if short else rows).reshape(len(rows), -1, size)
 
     def fit(self, weights: Tensor, cost: Callable[[Tensor], Tensor] | None = None) -> tuple[Tensor, Tensor]:
-        """Scales and zeros. With a `cost` for each group of `grouped` errors, outliers may be clipped."""
+        """Gives scales and zeros.
+
+        With a `cost` for each group of `grouped` errors, outliers may be clipped.
+        """
         grouped = self.grouped(weights)
         low = grouped.amin(2).clamp_(max=0)
         high = grouped.amax(2).clamp_(min=0)
         scales, zeros = self._span(low, high)
-        if cost is None or NARROWEST[self.bits] == 1:
+        if cost is None or MIN_CLIP_RATIO[self.bits] == 1:
             return scales, zeros
         minimum = torch.full_like(scales, torch.inf)
         errors = torch.empty_like(grouped)
-        for share in torch.linspace(1, NARROWEST[self.bits], NARROWINGS).tolist():
-            scale, zero = (each[:, :, None] for each in self._span(share * low, share * high))
+        for ratio in torch.linspace(1, MIN_CLIP_RATIO[self.bits], CLIP_RATIOS).tolist():
+            scale, zero = (each[:, :, None] for each in self._span(ratio * low, ratio * high))
             torch.div(grouped, scale, out=errors).round_().clamp_(-zero, self.top - zero)
             price = cost(errors.mul_(scale).sub_(grouped))
             better = price < minimum
@@ -71,10 +74,10 @@ class Scheme:
             zeros = zero[:, :, 0].where(better, zeros)
         return scales, zeros
 
-    def nearest(self, weights: Tensor, cost: Callable[[Tensor], Tensor] | None = None) -> QuantizedOnLoad:
+    def nearest(self, weights: Tensor, cost: Callable[[Tensor], Tensor] | None = None) -> QuantizedRows:
         scales, zeros = self.fit(weights, cost)
         codes = (self.grouped(weights) / scales[:, :, None]).round_().add_(zeros[:, :, None])
-        return QuantizedOnLoad(
+        return QuantizedRows(
             codes.clamp_(0, self.top).flatten(1)[:, : weights.shape[1]].byte(), scales, zeros
         )
 

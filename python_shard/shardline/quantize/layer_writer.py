@@ -1,4 +1,4 @@
-"""Rounds one block's modules as its products are reached, and writes them to the block's file."""
+"""Quantizes a decoder layer's modules as their matmuls are reached, and writes them to the layer's file."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,10 +18,10 @@ from shardline.quantize.stored_form import ModuleWriter, StoredForm
 from shardline.quantize.tensor_file import TensorFile
 from shardline.weights.handles import Matrix
 
-# The tokens on which a module's error is measured.
+# A module's error is measured on this many tokens.
 PROBE_TOKENS = 128
 
-# A module's weights as they now act: for each part, its outputs and its weights, prepared for a product.
+# An effect is a module's dequantized weights: ranges of its outputs, each with weights prepared for a matmul.
 Effect = list[tuple[range, Kept]]
 
 
@@ -36,27 +36,27 @@ class Tools:
 
 class LayerWriter:
     def __init__(
-        self, tools: Tools, block: DecoderLayer, sites: dict[Matrix, ScaleSite], file: TensorFile
+        self, tools: Tools, layer: DecoderLayer, sites: dict[Matrix, ScaleSite], file: TensorFile
     ) -> None:
         self._tools = tools
-        self._block = block
+        self._layer = layer
         self._scale_sites = sites
         self._file = file
         self._factors: dict[ScaleSite, Tensor] = {}
-        # The report's entry for each module.
+        # This has the report's entry for each module.
         self.facts: dict[str, dict[str, Any]] = {}
 
     def round(self, matrix: Matrix, inputs: Sequence[Kept], prepared: bool = True) -> dict[str, Effect]:
-        """Rounds each module of the matrix, guided by what it is multiplied with."""
+        """Quantizes each module of the matrix, guided by what it is multiplied with."""
         factors = self._input_factors(matrix, inputs)
-        modules = self._block.names.modules(matrix)
+        modules = self._layer.names.modules(matrix)
         if matrix.exact:
             return unchanged(modules, self._tools)
-        return self._round_modules(
+        return self._quantize_modules(
             modules, self._rounder(modules[0].inputs, inputs, factors), inputs, prepared
         )
 
-    def _round_modules(
+    def _quantize_modules(
         self, modules: Sequence[Module], rounder: Nearest, inputs: Sequence[Kept], prepared: bool
     ) -> dict[str, Effect]:
         tokens, probes = 0, []
@@ -66,21 +66,23 @@ class LayerWriter:
         probe = torch.cat(probes) if probes and rounder.facts["method"] != "rtn" else None
         effects = {}
         for module in modules:
-            effects[module.name], error = self._round_module(module, rounder, probe, bool(inputs), prepared)
+            effects[module.name], error = self._quantize_module(
+                module, rounder, probe, bool(inputs), prepared
+            )
             counted = {} if self._tools.method == "rtn" else {"tokens": tokens}
             self.facts[module.name] = rounder.facts | counted | {"error": float(f"{error:.3g}")}
         return effects
 
     def round_all(self) -> None:
-        """For a method that needs no inputs."""
-        for module in self._block.modules.values():
-            self._round_modules([module], self._rounder(module.inputs, [], None), [], prepared=True)
+        """Quantizes every module, for a method that needs no calibration."""
+        for module in self._layer.modules.values():
+            self._quantize_modules([module], self._rounder(module.inputs, [], None), [], prepared=True)
 
     def _input_factors(self, matrix: Matrix, inputs: Sequence[Kept]) -> Tensor | None:
-        """A feed's first reader settles them for all."""
+        """Gives AWQ's factor for each input. A scale site's first reader settles them for all."""
         if not (site := self._scale_sites.get(matrix)):
             return None
-        tools, names = self._tools, self._block.names
+        tools, names = self._tools, self._layer.names
         if site not in self._factors:
             try:
                 factors = awq.search_factors(site, inputs, tools.form.scheme, names, tools.matmuls)
@@ -102,7 +104,7 @@ class LayerWriter:
             fallback = str(reason)
         return Nearest(scheme, width, device, factors, fallback)
 
-    def _round_module(
+    def _quantize_module(
         self, module: Module, rounder: Nearest, probe: Tensor | None, is_applied: bool, prepared: bool
     ) -> tuple[Effect, float]:
         """The error is relative: that of the probe's outputs, or without one, that of the weights."""
@@ -117,14 +119,14 @@ class LayerWriter:
         lost = whole = 0.0
         for rows in module.parts(matmuls.device):
             weights = module.read(rows, matmuls.device)
-            rounded = rounder.round(weights)
-            writer.add(rows, rounded)
-            acting = rounder.effect(rounded)
+            quantized = rounder.round(weights)
+            writer.add(rows, quantized)
+            dequantized = rounder.effect(quantized)
             whole = whole + energy(weights)
-            lost = lost + energy(weights.sub_(acting))
+            lost = lost + energy(weights.sub_(dequantized))
             if is_applied:
-                acting = matmuls.prepare(acting, torch.bfloat16) if prepared else acting
-                effect.append((rows, self._tools.spill.keep(acting)))
+                dequantized = matmuls.prepare(dequantized, torch.bfloat16) if prepared else dequantized
+                effect.append((rows, self._tools.spill.keep(dequantized)))
         writer.write(self._file, rounder.groups)
         return effect, (lost / whole) ** 0.5 if 0 < whole < torch.inf else 0.0
 

@@ -15,7 +15,8 @@ from shardline.models.decoder import Decoder, run_sublayers
 from shardline.weights.handles import Matrix, Slice, Vector, layer_number
 from shardline.weights.sources.source import StoredTensor
 
-# Bounds the rows of a module that are worked on together. Each part costs a GPU as many launches.
+# This bounds the rows of a module that are worked on together. Each range of rows costs a GPU as many
+# launches.
 WEIGHTS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 26}
 
 
@@ -56,24 +57,25 @@ class Names:
 
     def modules(self, matrix: Matrix) -> list[Module]:
         found = {}
-        for part in dense_slices(matrix):
+        for piece in dense_slices(matrix):
             # A head's matrix is a view, which may be transposed although its module is not.
-            name = self.module_of(part.tensor)
-            transposed = part.transposed and not matrix.heads
-            outputs, inputs = map(range, part.tensor.shape[:: -1 if transposed else 1])
-            found[name] = Module(name, Slice(part.tensor, outputs, inputs, transposed))
+            name = self.module_of(piece.tensor)
+            transposed = piece.transposed and not matrix.heads
+            shape = piece.tensor.shape[::-1] if transposed else piece.tensor.shape
+            outputs, inputs = map(range, shape)
+            found[name] = Module(name, Slice(piece.tensor, outputs, inputs, transposed))
         return list(found.values())
 
 
 def dense_slices(matrix: Matrix) -> list[Slice]:
-    return [part for part in matrix.slices if isinstance(part, Slice)]
+    return [piece for piece in matrix.slices if isinstance(piece, Slice)]
 
 
 @dataclass
 class DecoderLayer:
     number: int
     graph: Graph
-    # The graph's inputs: the residual stream, and the decoder's side input.
+    # These are the graph's inputs: the residual stream, and the decoder's side input.
     x: Value
     side: Value
     names: Names
@@ -84,7 +86,7 @@ class DecoderLayer:
 
     @cached_property
     def modules(self) -> dict[str, Module]:
-        """The modules to be quantized. Routers stay as they are."""
+        """Gives the modules to be quantized. Routers stay as they are."""
         matrices = (matrix for node in self.graph.nodes for matrix in node.matrices if not matrix.exact)
         return {module.name: module for matrix in matrices for module in self.names.modules(matrix)}
 

@@ -37,7 +37,7 @@ ARCHITECTURES = {"opt": ["OPTForCausalLM"]}
 class Shard:
     name: str
     entries: dict[str, Entry]
-    # The tensors that stay as they are.
+    # These tensors stay as they are.
     copied: dict[str, StoredTensor]
 
 
@@ -71,7 +71,7 @@ class Manifest:
         # Other readers look for a stored divisor only in Falcon.
         stores_divisors = FAMILIES[family] is falcon.build
         self.sites: list[dict[Matrix, ScaleSite]] = [
-            scale_sites_of(block, stores_divisors) if is_awq else {} for block in self.blocks
+            scale_sites_of(layer, stores_divisors) if is_awq else {} for layer in self.blocks
         ]
         *self.shards, self.rest = self._shards()
 
@@ -105,7 +105,10 @@ class Manifest:
         folder.write_json(CONFIG_FILE, config | {"quantization_config": settings}, original)
 
     def _left_dense(self) -> list[str]:
-        """Linear modules that another reader would expect to be quantized. All know to spare a router."""
+        """Gives linear modules that another reader would expect to be quantized.
+
+        All know to spare a router.
+        """
         copied = (pair for shard in (*self.shards, self.rest) for pair in shard.copied.items())
         matrices = (name for name, tensor in copied if len(tensor.shape) == 2 and name.endswith(".weight"))
         modules = (name.removesuffix(".weight") for name in matrices if layer_number(name) is not None)
@@ -115,7 +118,7 @@ class Manifest:
         """GPTQ's layout names each input's group, so its last group may be short. AWQ's does not."""
         if options.method != "awq":
             return options.group_size or GROUP_SIZES[0]
-        widths = {module.inputs for block in self.blocks for module in block.modules.values()}
+        widths = {module.inputs for layer in self.blocks for module in layer.modules.values()}
         working = [size for size in GROUP_SIZES if math.gcd(*widths) % size == 0]
         asked = options.group_size or GROUP_SIZES[0]
         if not (awkward := sorted(width for width in widths if width % asked)):
@@ -131,10 +134,10 @@ class Manifest:
 
     def _shards(self) -> Iterator[Shard]:
         tensors = self.names.tensors
-        quantized = {f"{name}.weight" for block in self.blocks for name in block.modules}
+        quantized = {f"{name}.weight" for layer in self.blocks for name in layer.modules}
         tied = self.model.head is self.model.tokens
         table = f"{self.names.module_of(self.model.tokens.matrix.slices[0].tensor)}.weight"  # type: ignore[union-attr]
-        numbers = {block.number for block in self.blocks}
+        numbers = {layer.number for layer in self.blocks}
         copied: dict[int | None, dict[str, StoredTensor]] = {number: {} for number in (*numbers, None)}
         # Adapter tensors get this far only under `--ignore-adapter`, and unwritable types only if unused.
         dropped = {*self._stacks, *adapter_tensors(self.loader.source)}
@@ -143,13 +146,13 @@ class Manifest:
             is_second_name = tied and name == "lm_head.weight" != table
             if not (name in quantized or name in dropped or is_second_name or NOT_NEEDED.search(name)):
                 copied[number if (number := layer_number(name)) in numbers else None][name] = tensor
-        blocks: list[DecoderLayer | None] = [*self.blocks, None]
-        for index, block in enumerate(blocks):
-            own = copied[block.number if block else None]
+        layers: list[DecoderLayer | None] = [*self.blocks, None]
+        for index, layer in enumerate(layers):
+            own = copied[layer.number if layer else None]
             entries = {name: Entry(tensor.dtype, tensor.shape) for name, tensor in own.items()}
-            for module in block.modules.values() if block else ():
+            for module in layer.modules.values() if layer else ():
                 entries |= self.form.entries(module)
-            for site in self.sites[index].values() if block else ():
+            for site in self.sites[index].values() if layer else ():
                 if isinstance(site.producer, str):
                     entries[site.producer] = Entry(torch.float32, (len(site.channels),))
-            yield Shard(f"model-{index + 1:05}-of-{len(blocks):05}.safetensors", entries, own)
+            yield Shard(f"model-{index + 1:05}-of-{len(layers):05}.safetensors", entries, own)

@@ -1,4 +1,4 @@
-"""What a run says of each block, and of the whole."""
+"""What a run says of each decoder layer, and of the whole."""
 
 import statistics
 import time
@@ -22,15 +22,15 @@ def time_left(started: float, done: int, total: int) -> str:
     return f"{timedelta(seconds=round((time.monotonic() - started) * (total - done) / done))} left"
 
 
-def log_layers(layers: dict[str, dict[str, Any]]) -> None:
+def log_layers(modules: dict[str, dict[str, Any]]) -> None:
     """Experts are many, so only those that fell back get a line of their own."""
-    for name, facts in layers.items():
+    for name, facts in modules.items():
         if "fallback" in facts:
             remark = f"round-to-nearest, since {facts['fallback']}; tokens: {facts['tokens']}"
             logger.info(f"{name}: error {facts['error']:.2%}; {remark}")
         elif ".experts." not in name:
             logger.info(f"{name}: error {facts['error']:.2%}")
-    if errors := [facts["error"] for name, facts in layers.items() if ".experts." in name]:
+    if errors := [facts["error"] for name, facts in modules.items() if ".experts." in name]:
         median = statistics.median(errors)
         logger.info(f"{len(errors)} layers of experts: error {median:.2%}, at most {max(errors):.2%}")
 

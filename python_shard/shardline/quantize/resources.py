@@ -17,23 +17,24 @@ from shardline.quantize.layers import WEIGHTS_AT_ONCE, DecoderLayer
 from shardline.quantize.manifest import Manifest
 
 FLOAT_BYTES = 4
-# An allowance for the code that torch maps as it is first used, and what the allocator cannot give back.
+# This is an allowance for the code that torch maps as it is first used, and what the allocator cannot give
+# back.
 SLACK_BYTES = 96 << 20
 
 
 @dataclass(frozen=True)
 class Needs:
-    # What one operation holds while it runs.
+    # One operation holds this much while it runs.
     working_bytes: int
-    # The most that is kept between operations, in memory or on disk.
+    # At most this much is kept between operations, in memory or on disk.
     kept_bytes: int
-    # The activations between two blocks.
+    # The activations between two decoder layers take this much.
     hidden_bytes: int
 
     @staticmethod
     def of(manifest: Manifest, method: str, samples: int, length: int, device: torch.device) -> "Needs":
         tokens = 0 if method == "rtn" else samples * length
-        needs = [_of_block(block, manifest, method, tokens, length, device) for block in manifest.blocks]
+        needs = [_of_layer(layer, manifest, method, tokens, length, device) for layer in manifest.blocks]
         working, kept = (max(each) for each in zip(*needs, strict=True))
         return Needs(working + SLACK_BYTES, kept, tokens * manifest.blocks[0].width * FLOAT_BYTES)
 
@@ -67,22 +68,22 @@ class Needs:
             raise Problem("disk", str(folder.path), message, "Free some space, or lower `--samples`")
 
 
-def _of_block(
-    block: DecoderLayer, manifest: Manifest, method: str, tokens: int, length: int, device: torch.device
+def _of_layer(
+    layer: DecoderLayer, manifest: Manifest, method: str, tokens: int, length: int, device: torch.device
 ) -> tuple[int, int]:
-    modules = block.modules.values()
-    nodes = block.graph.nodes
+    modules = layer.modules.values()
+    nodes = layer.graph.nodes
     inputs = max(each.inputs for each in modules)
     weights = max(each.inputs * each.outputs for each in modules)
     packed = max(sum(entry.bytes for entry in manifest.form.entries(each).values()) for each in modules)
-    rounding = 6 * min(weights, max(WEIGHTS_AT_ONCE[device.type], 64 * inputs))
+    quantizing = 6 * min(weights, max(WEIGHTS_AT_ONCE[device.type], 64 * inputs))
     if not tokens:
-        return packed + rounding * FLOAT_BYTES, 0
+        return packed + quantizing * FLOAT_BYTES, 0
     widths = [
         max(each.outputs for each in modules),
         inputs,
-        block.width,
-        block.side.width,
+        layer.width,
+        layer.side.width,
         *(tensor.width for node in nodes for tensor in (node.out, *node.temporaries)),
     ]
     chosen = max((node.routing.chosen for node in nodes if isinstance(node, Route)), default=0)
@@ -92,9 +93,10 @@ def _of_block(
     factoring = 5 * inputs * min(inputs, panel_width(inputs)) if method == "gptq" else 0
     # The kernels keep a copy of their widest input.
     lasting = max(rows * inputs, factoring // 5)
-    working = lasting + max(3 * rows * max(widths), attending, factoring, rounding + factoring // 5)
-    # A product's input, its reordered half-size copy and its output, beside a few of the block's width.
-    activations = tokens * (2 * max(widths) + inputs + (4 + chosen) * block.width)
+    working = lasting + max(3 * rows * max(widths), attending, factoring, quantizing + factoring // 5)
+    # These are a matmul's input, its reordered half-size copy and its output, beside a few of the layer's
+    # width.
+    activations = tokens * (2 * max(widths) + inputs + (4 + chosen) * layer.width)
     kept = activations + weights + (inputs * inputs // 2 if method == "gptq" else 0)
     return packed + working * FLOAT_BYTES, kept * FLOAT_BYTES
 

@@ -27,9 +27,9 @@ class ScaleSite:
     """Activations whose channels can be divided, if all their readers' columns are multiplied."""
 
     readers: Sequence[Matrix]
-    # A norm's weight, some outputs of a matmul, or the name of a divisor that is stored by itself.
+    # This is a norm's weight, some outputs of a matmul, or the name of a divisor that is stored by itself.
     producer: Vector | Outputs | str
-    # For each input, the producer's channel that it comes from. Grouped heads share theirs.
+    # For each input, this has the producer's channel that it comes from. Grouped heads share theirs.
     channels: Tensor
 
 
@@ -76,7 +76,7 @@ def _site_at(
     stores_divisors: bool,
 ) -> ScaleSite | None:
     channels = torch.arange(node.out.width)
-    # The input in which the node is linear, so that a scale passes through it.
+    # This is the input in which the node is linear, so that a scale passes through it.
     scaled: Value | None = None
     match node:
         case nodes.RmsNorm() | nodes.LayerNorm() if len(node.weight.slices) == 1:

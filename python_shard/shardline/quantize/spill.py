@@ -13,7 +13,7 @@ from shardline.memory import host
 
 class Kept(Protocol):
     def __call__(self, first_row: int = 0) -> Tensor:
-        """The tensor from this row on, on the device that computes. It must not be changed."""
+        """Gives the tensor from this row on, on the device that computes. It must not be changed."""
 
 
 def held(tensor: Tensor, device: torch.device | None = None) -> Kept:

@@ -1,4 +1,4 @@
-"""A rounded module as the tensors of GPTQ's or AWQ's layout, and the settings that describe them."""
+"""A quantized module as the tensors of GPTQ's or AWQ's layout, and the settings that describe them."""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardline.arithmetic import ceil_div
-from shardline.quantize.grid import QuantizedOnLoad, Scheme
+from shardline.quantize.grid import QuantizedRows, Scheme
 from shardline.quantize.layers import Module
 from shardline.quantize.tensor_file import Entry, TensorFile
 from shardline.weights.formats.module import words_for
@@ -50,7 +50,7 @@ class StoredForm:
         return self._settings() | {"dynamic": {f"-:{pattern}$": {} for pattern in patterns}}
 
     def _settings(self) -> dict[str, Any]:
-        """`quantization_config`."""
+        """Gives `quantization_config`."""
         scheme = self.scheme
         common = {"bits": scheme.bits, "group_size": scheme.group_size}
         if self.is_awq:
@@ -69,7 +69,7 @@ class StoredForm:
 
 
 class ModuleWriter:
-    """Collects a module's rows, packed. All parts but the last are whole multiples of 32 rows."""
+    """Collects a module's rows, packed. All ranges but the last are whole multiples of 32 rows."""
 
     def __init__(self, form: StoredForm, module: Module) -> None:
         self._form, self._name = form, module.name
@@ -78,17 +78,17 @@ class ModuleWriter:
             for name, entry in form.entries(module).items()
         }
 
-    def add(self, rows: range, rounded: QuantizedOnLoad) -> None:
+    def add(self, rows: range, quantized: QuantizedRows) -> None:
         scheme, tensors = self._form.scheme, self._tensors
         columns = slice(rows.start, rows.stop)
         words = slice(*(words_for(end, scheme.bits) for end in (rows.start, rows.stop)))
-        tensors["scales"][:, columns] = rounded.scales.T
+        tensors["scales"][:, columns] = quantized.scales.T
         if self._form.is_awq:
-            tensors["qweight"][:, words] = _pack(rounded.codes.T, scheme.bits, interleaved=True)
-            tensors["qzeros"][:, words] = _pack(rounded.zeros.T, scheme.bits, interleaved=True)
+            tensors["qweight"][:, words] = _pack(quantized.codes.T, scheme.bits, interleaved=True)
+            tensors["qzeros"][:, words] = _pack(quantized.zeros.T, scheme.bits, interleaved=True)
         else:
-            tensors["qweight"][:, columns] = _pack(rounded.codes, scheme.bits).T
-            tensors["qzeros"][:, words] = _pack(rounded.zeros.T - int(scheme.symmetric), scheme.bits)
+            tensors["qweight"][:, columns] = _pack(quantized.codes, scheme.bits).T
+            tensors["qzeros"][:, words] = _pack(quantized.zeros.T - int(scheme.symmetric), scheme.bits)
 
     def write(self, file: TensorFile, groups: Tensor) -> None:
         for role, tensor in self._tensors.items():

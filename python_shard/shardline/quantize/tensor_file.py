@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shardline.weights.sources.safetensors import DTYPES
 from shardline.weights.sources.source import StoredTensor
-from shardline.weights.sources.stored import FileTensor, read_block, width_of
+from shardline.weights.sources.stored import FileTensor, read_matrix, width_of
 
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
@@ -34,7 +34,7 @@ class TensorFile:
         self.path, self.entries = path, entries
         header: dict[str, object] = {"__metadata__": {"format": "pt"}}
         self._offsets, end = {}, 0
-        # The widest types first, so that every tensor is aligned.
+        # The widest types come first, so that every tensor is aligned.
         for name, entry in sorted(entries.items(), key=lambda item: (-item[1].dtype.itemsize, item[0])):
             self._offsets[name], end = end, end + entry.bytes
             span = [self._offsets[name], end]
@@ -64,7 +64,7 @@ class TensorFile:
     def read(self, name: str) -> Tensor:
         entry = self.entries[name]
         offset = self._start + self._offsets[name]
-        return read_block(FileTensor(name, entry.shape, entry.dtype, self.path, offset)).view(entry.shape)
+        return read_matrix(FileTensor(name, entry.shape, entry.dtype, self.path, offset)).view(entry.shape)
 
     def commit(self, path: Path) -> None:
         assert not self._unwritten, f"`{min(self._unwritten)}` was never written"

@@ -40,7 +40,7 @@ class Arrival:
     step: protocol.Step
     may_admit: bool
     replies: Replies
-    # By slot. It is `None` until the masks that follow the step have come.
+    # These are the grammar masks by slot. It is `None` until the masks that follow the step have come.
     masks: Mapping[int, bytes] | None
 
 
@@ -171,7 +171,7 @@ class ShardService:
 
     def _read(self, steps: Iterator[protocol.Step], may_admit: bool, replies: Replies) -> None:
         count, refusal = 0, ""
-        # This stream's steps that wait for their masks, by number.
+        # These steps of this stream wait for their masks. The key is the step's number.
         incomplete: dict[int, Arrival] = {}
         try:
             for step in steps:

@@ -1,1 +1,1 @@
-"""Checkpoints: where tensors are, which part is this rank's, and handles that read it later."""
+"""Checkpoints: where tensors are, which slices are this rank's, and handles that read them later."""

@@ -1,4 +1,4 @@
-"""Gives a model handles to this rank's part of the modules that it asks for."""
+"""Gives a model handles to this rank's shard of each module that it asks for."""
 
 import math
 from collections import Counter
@@ -20,29 +20,30 @@ from shardline.weights.tensor_index import FLOATS, TensorIndex
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
-    """Some outputs of a linear module that has `size` in all."""
+class OutputShard:
+    """The `local` outputs of a stored module that has `size` outputs in all."""
 
     module: str
     size: int
     local: range
     # Attention's values keep 8 bits under `--quantize int4`. They are few, and cause a quarter of its error.
-    is_delicate: bool = False
+    is_sensitive: bool = False
 
 
 class Role(Enum):
     """Decides what `--quantize` makes of a dense module."""
 
     LINEAR = auto()
-    # Embedding and head keep 8 bits.
+    # The embedding and the head keep 8 bits.
     VOCABULARY = auto()
     POSITIONS = auto()
-    # Stays in float32, since a small error can change which experts run, or what a state forgets.
+    # A router or a gate stays in float32, since a small error can change which experts run, or what a state
+    # forgets.
     GATE = auto()
 
 
 class Checkpoint:
-    """One rank's view of a source. With `on_load_bits` bits, dense modules are quantized as they load."""
+    """One rank's view of a source. With `on_load_bits`, dense modules are quantized as they load."""
 
     def __init__(
         self,
@@ -72,34 +73,38 @@ class Checkpoint:
 
     def matrix(
         self,
-        parts: Sequence[Part],
+        shards: Sequence[OutputShard],
         size: int,
         local: range,
         transposed: bool = False,
         role: Role = Role.LINEAR,
     ) -> Matrix:
-        """The parts, each with `size` inputs, of which we take `local`."""
-        bits = self._on_load_bits and {Role.LINEAR: self._on_load_bits, Role.VOCABULARY: 8}.get(role)
+        """Gives the shards as one matrix. Each has `size` inputs, of which this rank takes `local`."""
+        bits = None
+        if self._on_load_bits and role is Role.LINEAR:
+            bits = self._on_load_bits
+        elif self._on_load_bits and role is Role.VOCABULARY:
+            bits = 8
         slices: list[Slice | Dequantized | QuantizedSlice] = []
-        for part in parts:
-            found = self.formats.open(part.module, part.size, size, transposed, role is Role.LINEAR)
+        for shard in shards:
+            found = self.formats.open(shard.module, shard.size, size, transposed, role is Role.LINEAR)
             if isinstance(found, Quantized):
-                slices.append(QuantizedSlice(found, part.local, local))
+                slices.append(QuantizedSlice(found, shard.local, local))
             elif found:
                 self._dense_elements[found.dtype] += math.prod(found.shape)
                 if bits:
-                    rounded = QuantizedOnLoad.of(found, transposed, 8 if part.is_delicate else bits)
-                    slices.append(QuantizedSlice(rounded, part.local, local))
+                    quantized = QuantizedOnLoad.of(found, transposed, 8 if shard.is_sensitive else bits)
+                    slices.append(QuantizedSlice(quantized, shard.local, local))
                 else:
-                    slices.append(Slice(found, part.local, local, transposed))
-        outputs = sum(len(part.local) for part in parts)
+                    slices.append(Slice(found, shard.local, local, transposed))
+        outputs = sum(len(shard.local) for shard in shards)
         self.weights.append(matrix := Matrix(tuple(slices), outputs, len(local), exact=role is Role.GATE))
         return matrix
 
     def head_matrices(
         self, module: str, shape: tuple[int, int], rows: Sequence[range], transposed: bool
     ) -> Matrix:
-        """A dense matrix for each head, from these rows of a module."""
+        """Gives a dense matrix for each head, from these rows of a module."""
         found = self.formats.open(module, *shape)
         columns = range(shape[1])
         ranges = [(columns, some) if transposed else (some, columns) for some in rows]
@@ -115,15 +120,18 @@ class Checkpoint:
         return matrix
 
     def vector(
-        self, parts: Sequence[Part], name: str, adjust: Callable[[torch.Tensor], torch.Tensor] | None = None
+        self,
+        shards: Sequence[OutputShard],
+        name: str,
+        adjust: Callable[[torch.Tensor], torch.Tensor] | None = None,
     ) -> Vector:
-        found = [(self.tensor_index.find(f"{part.module}.{name}", (part.size,)), part) for part in parts]
-        slices = tuple(Slice(tensor, range(1), part.local) for tensor, part in found if tensor)
-        self.weights.append(vector := Vector(slices, sum(len(part.local) for part in parts), adjust))
+        found = [(self.tensor_index.find(f"{shard.module}.{name}", (shard.size,)), shard) for shard in shards]
+        slices = tuple(Slice(tensor, range(1), shard.local) for tensor, shard in found if tensor)
+        self.weights.append(vector := Vector(slices, sum(len(shard.local) for shard in shards), adjust))
         return vector
 
     def whole(self, name: str, shape: tuple[int, ...]) -> Vector:
-        """A tensor of any shape, flattened."""
+        """Gives a tensor of any shape, flattened."""
         tensor = self.tensor_index.find(name, shape)
         ranges = (range(math.prod(shape[:-1])), range(math.prod(shape[-1:])))
         self.weights.append(vector := Vector((Slice(tensor, *ranges),) if tensor else (), math.prod(shape)))
@@ -134,23 +142,23 @@ class Checkpoint:
         return vector
 
     def repeated(self, name: str, size: int) -> Vector:
-        """A tensor of one number, so many times."""
-        slices = (
-            (Slice(tensor, range(1), range(1)),) if (tensor := self.tensor_index.find(name, (1,))) else ()
-        )
+        """Gives a tensor of one number, repeated `size` times."""
+        tensor = self.tensor_index.find(name, (1,))
+        slices = (Slice(tensor, range(1), range(1)),) if tensor else ()
         self.weights.append(vector := Vector(slices, size, lambda number: number.repeat(size)))
         return vector
 
-    def taps(self, parts: Sequence[Part], count: int) -> Vector:
-        """Of a convolution that keeps its channels apart, as `[taps, channels]`."""
+    def taps(self, shards: Sequence[OutputShard], count: int) -> Vector:
+        """Gives the weights of a depthwise convolution, as `[taps, channels]`."""
         found = [
-            (self.tensor_index.find(f"{part.module}.weight", (part.size, 1, count)), part) for part in parts
+            (self.tensor_index.find(f"{shard.module}.weight", (shard.size, 1, count)), shard)
+            for shard in shards
         ]
-        slices = tuple(Slice(tensor, part.local, range(count)) for tensor, part in found if tensor)
-        size = count * sum(len(part.local) for part in parts)
+        slices = tuple(Slice(tensor, shard.local, range(count)) for tensor, shard in found if tensor)
+        size = count * sum(len(shard.local) for shard in shards)
         self.weights.append(vector := Vector(slices, size, lambda taps: taps.view(-1, count).T.flatten()))
         return vector
 
     def dtype(self) -> torch.dtype:
-        """The type that most of the dense weights are stored in."""
+        """Gives the type that most of the dense weights are stored in."""
         return max(FLOATS[:3], key=lambda dtype: self._dense_elements[dtype])

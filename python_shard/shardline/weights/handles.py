@@ -11,7 +11,7 @@ from shardline.weights.quantized import CodeTile, Quantized
 from shardline.weights.sources.source import StoredTensor
 from shardline.weights.sources.stored import PIECE_BYTES
 
-# The first output, the first input and the `[outputs, inputs]` values of each piece.
+# Each piece is its first output, its first input, and its `[outputs, inputs]` values.
 Pieces = Iterator[tuple[int, int, torch.Tensor]]
 
 
@@ -73,7 +73,10 @@ class QuantizedSlice:
         return planned_bytes(self.module, len(self.outputs), self.inputs)
 
     def tiles(self, groups: range) -> Iterator[tuple[int, CodeTile]]:
-        """A few outputs at a time, each with its offset. Reading may hold each as several floats."""
+        """Gives a few outputs at a time, each tile with its offset.
+
+        Reading may hold each as several floats.
+        """
         step = max(64, PIECE_BYTES // 4 // len(self.inputs) // 64 * 64)
         for first in range(0, len(self.outputs), step):
             yield first, self.module.read(self.outputs[first : first + step], self.inputs, groups)
@@ -81,7 +84,7 @@ class QuantizedSlice:
 
 @dataclass(frozen=True, slots=True)
 class Dequantized:
-    """A slice of a quantized module as dense weights, for where it is needed transposed or in small parts."""
+    """A slice of a quantized module as dense weights, for where it is needed transposed or head by head."""
 
     module: Quantized
     outputs: range
@@ -112,7 +115,7 @@ class Matrix:
     slices: tuple[Slice | Dequantized | QuantizedSlice, ...]
     outputs: int
     inputs: int
-    # Kept in float32, whatever the model's dtype.
+    # An exact matrix is kept in float32, whatever the model's dtype.
     exact: bool = False
     # If set, each slice is one head's own matrix.
     heads: int = 0
@@ -121,7 +124,7 @@ class Matrix:
         return torch.float32 if self.exact else dtype
 
     def bytes(self, dtype: torch.dtype) -> int:
-        return sum(part.bytes(self.kept_as(dtype)) for part in self.slices)
+        return sum(each.bytes(self.kept_as(dtype)) for each in self.slices)
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,13 +139,13 @@ class Vector:
         return self.size * torch.float32.itemsize
 
     def load(self) -> torch.Tensor:
-        values = torch.cat([part.read(torch.float32).flatten() for part in self.slices])
+        values = torch.cat([each.read(torch.float32).flatten() for each in self.slices])
         return self.adjust(values) if self.adjust else values
 
 
 @dataclass(frozen=True, eq=False)
 class Constant(Vector):
-    """For a model that has no such weight."""
+    """A vector of one value, for a model that has no such weight."""
 
     value: float = 0.0
 
@@ -158,5 +161,5 @@ def total_bytes(weights: Iterable[Weight], dtype: torch.dtype) -> int:
 
 
 def layer_number(name: str) -> int | None:
-    """The block that a tensor belongs to, which is the first number among its name's parts."""
+    """Gives the decoder layer that a tensor belongs to, which is the first number in its name."""
     return next((int(part) for part in name.split(".") if part.isdecimal()), None)

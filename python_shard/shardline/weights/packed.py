@@ -24,16 +24,16 @@ from shardline.weights.quantized import CodeTile, Coding, Indexes, Quantized
 PANEL = 16
 # Outputs are padded to this.
 GROUP = 64
-LONGEST_RUN = 128
+MAX_RUN_LENGTH = 128
 
 
 @dataclass(frozen=True, eq=False)
 class Layout:
     coding: Coding
     runs: tuple[int, ...]
-    # Each run's first group.
+    # This has each run's first group.
     groups: Indexes
-    # The input at each place, unless they are in order.
+    # This has the input at each place, unless the inputs are in order.
     order: Indexes | None
 
     @staticmethod
@@ -46,11 +46,13 @@ class Layout:
             return Layout(
                 module.coding(), tuple(np.add.reduceat(sizes, firsts).tolist()), present[firsts], None
             )
-        runs = [min(LONGEST_RUN, size - at) for size in sizes.tolist() for at in range(0, size, LONGEST_RUN)]
-        return Layout(module.coding(), tuple(runs), present.repeat(ceil_div(sizes, LONGEST_RUN)), order)
+        runs = [
+            min(MAX_RUN_LENGTH, size - at) for size in sizes.tolist() for at in range(0, size, MAX_RUN_LENGTH)
+        ]
+        return Layout(module.coding(), tuple(runs), present.repeat(ceil_div(sizes, MAX_RUN_LENGTH)), order)
 
     def matches(self, other: "Layout") -> bool:
-        """Whether two modules can be one product."""
+        """Says whether two modules can be fused into one matmul."""
         if self.order is None or other.order is None:
             same_order = self.order is other.order
         else:
@@ -63,16 +65,16 @@ class Layout:
         return ceil_div(outputs, GROUP) * GROUP // PANEL, lines, PANEL
 
     def group_range(self) -> range:
-        in_last_run = ceil_div(self.runs[-1], self.coding.fp4_group or LONGEST_RUN)
+        in_last_run = ceil_div(self.runs[-1], self.coding.fp4_group or MAX_RUN_LENGTH)
         return range(int(self.groups[0]), int(self.groups[-1]) + in_last_run)
 
     def write(self, panels: Indexes, first: int, tile: CodeTile) -> None:
         """Adds some outputs to panels that started out as zeros."""
         places, codes = _places(self.runs, self.coding.bits), tile.codes
         if self.order is not None:
-            codes = codes.take(self.order[places.place_of_slot], axis=1)
-        elif len(places.place_of_slot) > codes.shape[1]:
-            codes = codes.take(places.place_of_slot, axis=1)
+            codes = codes.take(self.order[places.place_of_lane], axis=1)
+        elif len(places.place_of_lane) > codes.shape[1]:
+            codes = codes.take(places.place_of_lane, axis=1)
         words = np.ascontiguousarray(codes).view(np.int32)
         if self.coding.bits == 4:
             words = words[:, ::2] | words[:, 1::2] << 4
@@ -86,7 +88,7 @@ class Layout:
         panels[first // PANEL :][: len(new)] |= new
 
     def _headers(self, tile: CodeTile) -> Indexes:
-        """`[outputs, runs]`"""
+        """Gives the header words, `[outputs, runs]`."""
         groups = self.groups - self.groups[0]
         if self.coding.fp4_group and tile.factors is not None:
             small = torch.from_numpy(tile.scales / tile.factors[:, None]).to(torch.float8_e4m3fn)
@@ -113,20 +115,26 @@ class Layout:
 
 
 def planned_bytes(module: Quantized, outputs: int, inputs: range) -> int:
-    """From headers alone. With act-order, it assumes the worst of where a shard's cut falls."""
+    """Gives the packed size from the files' headers alone.
+
+    With act-order, it assumes the worst of where a shard's cut falls.
+    """
     size, scattered = module.group_size, module.scattered_groups()
     groups = min(scattered, len(inputs)) or (inputs.stop - 1) // size - inputs.start // size + 1
-    runs = min(groups * ceil_div(size, LONGEST_RUN), groups + len(inputs) // LONGEST_RUN)
+    runs = min(groups * ceil_div(size, MAX_RUN_LENGTH), groups + len(inputs) // MAX_RUN_LENGTH)
     if (together := module.groups_in_a_run()) > 1:
         cut = 2 * bool(inputs.start % size)
-        return 4 * outputs * (ceil_div(groups, together) + 1 + cut + -(-len(inputs) * module.bits // 32))
+        return 4 * outputs * (ceil_div(groups, together) + 1 + cut + ceil_div(len(inputs) * module.bits, 32))
     ragged = runs if len(inputs) < (scattered - 1) * size or size * module.bits % 32 else 0
-    lines = runs + ragged + -(-len(inputs) * module.bits // 32)
+    lines = runs + ragged + ceil_div(len(inputs) * module.bits, 32)
     return 4 * (outputs * lines + (len(inputs) if scattered else 0))
 
 
 class _Places:
-    """Where everything lies in a panel. A slot is a code's room, and a place an input in sorted order."""
+    """Where everything lies in a panel.
+
+    A lane holds one code, or padding. A place is an input's index in sorted order.
+    """
 
     def __init__(self, runs: tuple[int, ...], bits: int) -> None:
         lengths, in_word = np.array(runs), 32 // bits
@@ -136,10 +144,10 @@ class _Places:
         self.code_lines = np.delete(np.arange(self.lines), self.header_lines)
         self.run = np.arange(len(runs)).repeat(lengths)
         self.within = np.arange(len(self.run)) - (np.cumsum(lengths) - lengths)[self.run]
-        self.slot = (np.cumsum(words) - words)[self.run] * in_word + self.within
+        self.lane = (np.cumsum(words) - words)[self.run] * in_word + self.within
         # Padding repeats some code, and meets activations of zero.
-        self.place_of_slot = np.zeros(len(self.code_lines) * in_word, np.int32)
-        self.place_of_slot[self.slot] = np.arange(len(self.slot))
+        self.place_of_lane = np.zeros(len(self.code_lines) * in_word, np.int32)
+        self.place_of_lane[self.lane] = np.arange(len(self.lane))
 
 
 _places = lru_cache(maxsize=16)(_Places)
@@ -148,7 +156,7 @@ _places = lru_cache(maxsize=16)(_Places)
 @lru_cache(maxsize=64)
 def _gathers(runs: tuple[int, ...], coding: Coding, device: torch.device) -> list[torch.Tensor]:
     places = _places(runs, coding.bits)
-    word, index = np.divmod(places.slot, 32 // coding.bits)
+    word, index = np.divmod(places.lane, 32 // coding.bits)
     scale = 4 * places.run + places.within // coding.fp4_group if coding.fp4_group else places.run
     arrays = (places.code_lines[word], 8 * (index % 4) + 4 * (index // 4), scale, places.header_lines)
     return [

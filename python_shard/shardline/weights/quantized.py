@@ -17,12 +17,12 @@ Indexes = NDArray[np.int32]
 
 
 class CodeType(IntEnum):
-    """What a code stands for. Numbered as in `kernels/src/ops/quantized`."""
+    """What a code stands for. It is numbered as in `kernels/src/ops/quantized`."""
 
     INTEGER = 0
     TABLE = 1
     FP8 = 2
-    # e2m1 floats, in groups of 16 and of 32.
+    # These are e2m1 floats, in groups of 16 and of 32.
     NVFP4 = 3
     MXFP4 = 4
 
@@ -34,18 +34,18 @@ FP4_SIZES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 @dataclass(frozen=True)
 class Coding:
     bits: int
-    # `None` where each group has its own.
+    # The zero point is `None` where each group has its own.
     zero: int | None
     code_type: CodeType = CodeType.INTEGER
     table: tuple[float, ...] = ()
 
     @property
     def fp4_group(self) -> int:
-        """0 for other codes."""
+        """Gives FP4's group size, or 0 for other codes."""
         return FP4_GROUPS.get(self.code_type, 0)
 
     def values(self) -> torch.Tensor:
-        """What each code stands for."""
+        """Gives what each code stands for."""
         if self.fp4_group:
             return torch.tensor([sign * size for sign in (1, -1) for size in FP4_SIZES], dtype=torch.float32)
         if self.code_type is CodeType.TABLE:
@@ -60,7 +60,7 @@ class CodeTile(NamedTuple):
     codes: Bytes
     scales: Floats
     zeros: Bytes | None = None
-    # For FP4, a number for each output that its scales are FP8 multiples of.
+    # For FP4, this has a number for each output, of which the output's scales are FP8 multiples.
     factors: Floats | None = None
 
 
@@ -69,7 +69,7 @@ class Quantized(ABC):
     """A whole module. Its fields come from headers; only its methods read."""
 
     tensor: StoredTensor
-    # Of a packed code: 4 or 8.
+    # A packed code has 4 or 8 bits.
     bits: int
     group_size: int
 
@@ -80,12 +80,12 @@ class Quantized(ABC):
     def read(self, outputs: range, inputs: range, groups: range) -> CodeTile: ...
 
     def groups(self, inputs: range) -> Indexes:
-        """The group of each input."""
+        """Gives the group of each input."""
         return np.arange(inputs.start, inputs.stop, dtype=np.int32) // self.group_size
 
     def groups_in_a_run(self) -> int:
         return 1
 
     def scattered_groups(self) -> int:
-        """If any input may belong to any group, how many groups there are."""
+        """Gives the number of groups if any input may belong to any group (act-order), and else 0."""
         return 0

@@ -17,7 +17,7 @@ class HeadShare:
 
     @property
     def skipped(self) -> int:
-        """How many of our first KV head's query heads belong to an earlier rank."""
+        """Gives how many of the first local KV head's query heads belong to an earlier rank."""
         return self.queries.start % self.group
 
 
@@ -27,7 +27,7 @@ class ShardPlan:
     ranks: int
 
     def share(self, size: int, what: str) -> range:
-        """Shares differ by at most one."""
+        """Gives this rank's share of a dimension. Shares differ by at most one."""
         if size < self.ranks:
             message = f"{self.ranks} shards are more than the model's {size} {what}"
             raise Problem("shards", "--num-shard", message, f"Every `--num-shard` from 1 to {size} works")

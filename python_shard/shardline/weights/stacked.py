@@ -9,8 +9,8 @@ from shardline.weights.sources.source import StoredTensor
 from shardline.weights.sources.stored import Alternate, Excerpt, Flattened
 from shardline.weights.tensor_index import FLOATS, TensorIndex
 
-# Of MXFP4: the inputs that share a scale.
-BLOCK = 32
+# This many inputs share a scale.
+MXFP4_BLOCK_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,14 @@ class Stacked:
     experts: int
     outputs: int
     inputs: int
-    # Whether the two modules take turns output by output, or one follows the other.
+    # This says whether the two modules take turns output by output, or one follows the other.
     interleaved: bool = False
 
     def split_dense(self, transposed: bool) -> None:
         sides = (len(self.names) * self.outputs, self.inputs)
-        if tensor := self._find("", sides[:: -1 if transposed else 1], ["weight"]):
+        if transposed:
+            sides = sides[::-1]
+        if tensor := self._find("", sides, ["weight"]):
             self._split(tensor, "weight", by_column=transposed)
 
     def split_biases(self) -> None:
@@ -37,10 +39,10 @@ class Stacked:
             self._split(tensor, "bias", by_column=True)
 
     def split_mxfp4(self) -> None:
-        """gpt-oss's own files, under compressed-tensors' names."""
-        grid = (len(self.names) * self.outputs, self.inputs // BLOCK)
+        """Splits gpt-oss's own MXFP4 tensors, and gives the pieces compressed-tensors' names."""
+        grid = (len(self.names) * self.outputs, self.inputs // MXFP4_BLOCK_SIZE)
         roles = ["weight", "weight_packed"]
-        blocks = self._find("_blocks", (*grid, BLOCK // 2), roles, [torch.uint8])
+        blocks = self._find("_blocks", (*grid, MXFP4_BLOCK_SIZE // 2), roles, [torch.uint8])
         scales = self._find("_scales", grid, roles, [torch.uint8])
         if blocks and scales:
             codes = Flattened(blocks.name, (self.experts, grid[0], self.inputs // 2), blocks)

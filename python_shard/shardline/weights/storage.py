@@ -26,32 +26,32 @@ class Submatrix:
     outputs: int = 0
 
     def pieces(self, dtype: torch.dtype) -> Pieces:
-        for offset, part in self._stacked():
-            assert not isinstance(part, QuantizedSlice)
-            yield from ((offset + output, first, piece) for output, first, piece in part.pieces(dtype))
+        for offset, each in self._stacked():
+            assert not isinstance(each, QuantizedSlice)
+            yield from ((offset + output, first, piece) for output, first, piece in each.pieces(dtype))
 
     def pack(self, panels: torch.Tensor) -> None:
         """Fills zeros of the layout's shape."""
-        for offset, part in self._stacked():
-            assert self.layout and isinstance(part, QuantizedSlice)
-            for first, tile in part.tiles(self.layout.group_range()):
+        for offset, each in self._stacked():
+            assert self.layout and isinstance(each, QuantizedSlice)
+            for first, tile in each.tiles(self.layout.group_range()):
                 self.layout.write(panels.numpy(), offset + first, tile)
 
     def _stacked(self) -> Iterator[tuple[int, Slice | Dequantized | QuantizedSlice]]:
         offset = 0
-        for part in self.slices:
-            yield offset, part
-            offset += len(part.outputs)
+        for each in self.slices:
+            yield offset, each
+            offset += len(each.outputs)
 
 
 def submatrices_of(matrix: Matrix, by_head: bool) -> list[Submatrix]:
     submatrices: list[Submatrix] = []
-    for part in matrix.slices:
-        layout = Layout.of(part.module, part.inputs) if isinstance(part, QuantizedSlice) else None
+    for each in matrix.slices:
+        layout = Layout.of(each.module, each.inputs) if isinstance(each, QuantizedSlice) else None
         if not submatrices or (by_head and matrix.heads) or not _fuse(submatrices[-1].layout, layout):
             submatrices.append(Submatrix(sum(submatrix.outputs for submatrix in submatrices), layout))
-        submatrices[-1].slices.append(part)
-        submatrices[-1].outputs += len(part.outputs)
+        submatrices[-1].slices.append(each)
+        submatrices[-1].outputs += len(each.outputs)
     return submatrices
 
 
@@ -99,9 +99,9 @@ class Storage(Protocol):
 
     # Two storages with the same name fill their arrays alike.
     layout: str
-    # Whether `hold` reorders what the arrays hold, so that they cannot be a file's own pages.
+    # This says whether `hold` reorders what the arrays hold, so that they cannot be a file's own pages.
     changes_arrays: bool
-    # The dtype of the activations.
+    # This is the dtype of the activations.
     compute_dtype: torch.dtype
 
     def array_specs(self, matrix: Matrix) -> list[ArraySpec]: ...

@@ -1,4 +1,4 @@
-"""Hands out a source's tensors by name, and notes every way in which they disappoint."""
+"""Hands out a source's tensors by name, and notes each one that is missing, misshapen or unused."""
 
 import difflib
 import re
@@ -12,13 +12,13 @@ from shardline.problems import Problem, Problems
 from shardline.weights.sources.pickles import share_storage
 from shardline.weights.sources.safetensors import OpaqueTensor
 from shardline.weights.sources.source import Source, StoredTensor
-from shardline.weights.sources.stored import read_block
+from shardline.weights.sources.stored import read_matrix
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 NOT_NEEDED = re.compile(
-    # Saved by old versions of transformers, though they are computed rather than learnt.
+    # These are saved by old versions of transformers, though they are computed rather than learnt.
     r"\.(attn\.bias|attention\.bias|masked_bias|rotary_emb\.inv_freq|version)$"
-    # For quantizing activations and the cache, which we do not.
+    # These are for quantizing activations and the KV cache with stored scales, which we do not do.
     r"|\.((input|input_global|output|k|v|kv|q)_(scale|zero_point))$"
     # The shapes say the same.
     r"|\.weight_shape$|^gptq_"
@@ -32,13 +32,13 @@ class TensorIndex:
     def __init__(self, source: Source, problems: Problems) -> None:
         self.source, self.problems = source, problems
         self.tensors = dict(source.tensors)
-        # Those whose pieces have been added to `tensors`.
+        # These are the stacked experts' tensors whose pieces have been added to `tensors`.
         self.stacks: set[str] = set()
         self._asked: set[str] = set()
         self._missing: list[str] = []
 
     def shape(self, name: str) -> tuple[int, ...]:
-        """Looks without asking. A missing tensor has no dimensions."""
+        """Gives a shape without marking the tensor as used. A missing tensor has no dimensions."""
         return tensor.shape if (tensor := self.tensors.get(name)) else ()
 
     def are_one(self, name: str, other: str) -> bool:
@@ -78,7 +78,7 @@ class TensorIndex:
         self.problems.add(Problem("tensor", name, message, hint))
 
     def report(self, unused_too: bool) -> None:
-        """Call once the model is built, when it is known which stored names nothing asked for."""
+        """Call this once the model is built, when it is known which stored names nothing asked for."""
         candidates = self.tensors if unused_too else ()
         unused = [name for name in candidates if name not in self._asked and not NOT_NEEDED.search(name)]
         for count, name in enumerate(self._missing):
@@ -106,5 +106,5 @@ class TensorIndex:
         # One that is still on the hub is judged when the shards build the model.
         if len(tensor.shape) != 1 or not all(tensor.shape) or not pinned.exists(tensor.path):
             return False
-        block = read_block(tensor)
-        return bool((block if block.dtype in FLOATS else block.view(torch.uint8)).any())
+        values = read_matrix(tensor)
+        return bool((values if values.dtype in FLOATS else values.view(torch.uint8)).any())

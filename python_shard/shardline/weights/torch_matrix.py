@@ -1,4 +1,4 @@
-"""A matrix on a device. Quantized weights stay packed, and are widened a few outputs at a time."""
+"""A matrix on a device. Quantized weights stay packed, and are dequantized a few outputs at a time."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,7 +11,7 @@ from shardline.weights.handles import Matrix
 from shardline.weights.packed import PANEL
 from shardline.weights.storage import ArraySpec, Submatrix, submatrices_of
 
-# Bounds what a product holds beside its inputs and output.
+# This bounds what a matmul holds beside its inputs and output.
 MAX_DEQUANTIZED_WEIGHTS = 1 << 20
 
 
@@ -53,7 +53,7 @@ class Dense:
             if self.weights.dtype == x.dtype
             else max(1, MAX_DEQUANTIZED_WEIGHTS // x.shape[1])
         )
-        return (functional.linear(x, part.to(x.dtype)) for part in self.weights.split(step))
+        return (functional.linear(x, chunk.to(x.dtype)) for chunk in self.weights.split(step))
 
 
 class Packed:
@@ -90,11 +90,11 @@ class StoredMatrix:
 
     def multiply(self, x: Tensor) -> Tensor:
         PROGRESS.count += 1
-        matmuls = [product for submatrix in self.submatrices for product in submatrix.matmuls(x)]
-        return matmuls[0] if len(matmuls) == 1 else torch.cat(matmuls, dim=1)
+        results = [result for submatrix in self.submatrices for result in submatrix.matmuls(x)]
+        return results[0] if len(results) == 1 else torch.cat(results, dim=1)
 
     def multiply_by_head(self, x: Tensor) -> Tensor:
-        """`x` is `[rows, heads, inputs]`."""
+        """Takes `[rows, heads, inputs]`, and gives `[rows, heads, outputs]`."""
         (heads,) = self.submatrices
         assert isinstance(heads, Dense)
         return torch.einsum("rhi,hoi->rho", x, heads.weights.unflatten(0, (x.shape[1], -1)).to(x.dtype))

@@ -24,7 +24,7 @@ CODINGS = (
 
 
 def candidates() -> list[str]:
-    """The instruction sets to try, in order."""
+    """Gives the instruction sets to try, in order."""
     usable = [isa for isa in FASTEST_FIRST if supports(isa)]
     forced = os.environ.get(VARIABLE)
     if not forced:
@@ -54,7 +54,7 @@ def _exercise(machine: Machine, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     generator = torch.Generator().manual_seed(0)
 
     def values(*shape: int) -> torch.Tensor:
-        # Exact in every dtype, so that no path's rounding hides or fakes a fault.
+        # These are exact in every dtype, so that no path's rounding hides or fakes a fault.
         return torch.randint(-8, 9, shape, generator=generator) / 8
 
     max_rows, width, outputs = 13, 48, 70
@@ -74,19 +74,20 @@ def _exercise(machine: Machine, dtype: torch.dtype) -> dict[str, torch.Tensor]:
 
     attend(torch.zeros(20, width), values(20, width), start=0)
     for rows in (1, 2, 3, 4, 5, 6, max_rows):
-        product, attended, normed, activated = (
-            torch.zeros(rows, size) for size in (outputs, width, width, width)
-        )
-        machine.run_once("linear", [packed, product, x], rows=rows)
+        multiplied = torch.zeros(rows, outputs)
+        attended = torch.zeros(rows, width)
+        normed = torch.zeros(rows, width)
+        activated = torch.zeros(rows, width)
+        machine.run_once("linear", [packed, multiplied, x], rows=rows)
         attend(attended, x, start=20)
         machine.run_once("rms_norm", [normed, x, x[:1]], [1e-5], rows=rows)
         machine.run_once("silu", [activated, x], rows=rows)
-        for name, result in zip(names, (product, attended, normed, activated), strict=True):
+        for name, result in zip(names, (multiplied, attended, normed, activated), strict=True):
             results[name].append(result)
         for matrix in quantized:
-            results["linear_quantized"].append(product := torch.zeros(rows, outputs))
+            results["linear_quantized"].append(multiplied := torch.zeros(rows, outputs))
             numbers = [*matrix.numbers, dtype != torch.float32]
-            machine.run_once("linear_quantized", [*matrix.arrays, product, x], numbers, rows=rows)
+            machine.run_once("linear_quantized", [*matrix.arrays, multiplied, x], numbers, rows=rows)
     return {name: torch.cat(parts) for name, parts in results.items()}
 
 

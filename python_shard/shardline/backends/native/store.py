@@ -42,7 +42,7 @@ class Packed:
 
 
 def packed_shape(outputs: int, inputs: int) -> tuple[int, int]:
-    """Of dense weights; see `kernels/src/ops/matrix.rs`."""
+    """Gives the packed shape of dense weights, as `kernels/src/ops/matrix.rs` lays them out."""
     return ceil_div(outputs, GROUP), GROUP * (inputs + inputs % 2)
 
 
@@ -58,7 +58,7 @@ class Store:
     def load(self, weights: Sequence[Weight], advance: Callable[[int], None]) -> None:
         plans = {weight: self.array_specs(weight) for weight in weights if isinstance(weight, Matrix)}
         sizes = [bytes_of(specs) for specs in plans.values()]
-        # One run of huge pages, which a step reads from end to end.
+        # All weights lie in one run of huge pages, which a step reads from end to end.
         memories = iter(zero_pages(sum(sizes), torch.uint8, huge=True).split(sizes) if sizes else ())
         arrays = {matrix: carve(next(memories), specs) for matrix, specs in plans.items()}
         own = threading.local()

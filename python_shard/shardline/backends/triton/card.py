@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import torch
 
-# The tokens in a block of the paged KV cache.
+# A block of the paged KV cache holds this many tokens.
 BLOCK_SIZE = 16
-# Shared memory that one program may use, by compute capability.
+# One program may use this much shared memory, by compute capability.
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 # Up to here dense weights are read by our kernel, which is bound by memory. Beyond, torch's is the faster.
 FEW_ROWS = 16
-# Beyond this it pays to widen packed weights once, for torch's product.
+# Beyond this it pays to dequantize packed weights once, for torch's matmul.
 MAX_PACKED_ROWS = 256
-# Up to here an FP8 product is bound by reading its weights, so rounding the activations would gain nothing.
+# Up to here an FP8 matmul is bound by reading its weights, so quantizing the activations would gain nothing.
 MAX_UNQUANTIZED_ROWS = 64
 MAX_SPLITS, MAX_KEY_SPLITS = 8, 32
 
@@ -40,9 +40,9 @@ class Tile:
 @dataclass(frozen=True)
 class MatmulTile(Tile):
     outputs: int
-    # How many inputs of dense weights are read at a time.
+    # This many inputs of dense weights are read at a time.
     run: int
-    # How many programs fill a multiprocessor. With fewer than that, the inputs are split. 0 never splits.
+    # This many programs fill a multiprocessor. With fewer than that, the inputs are split. 0 never splits.
     resident: int
 
     @property
@@ -62,7 +62,7 @@ class Card:
     multiprocessors: int
     shared_bytes: int
     interpreted: bool = False
-    # Widens tiles. The interpreter's time goes by the number of programs, whatever their size.
+    # This enlarges tiles. The interpreter's time goes by the number of programs, whatever their size.
     stretch: int = 1
 
     @staticmethod
@@ -75,7 +75,7 @@ class Card:
 
     @property
     def overlaps(self) -> bool:
-        """Whether a kernel can start up while the one before it ends."""
+        """Says whether a kernel can start up while the one before it ends."""
         return self.capability >= 90 and not self.interpreted
 
     @property
@@ -84,22 +84,25 @@ class Card:
 
     @property
     def deals_quads(self) -> bool:
-        """Whether Triton gives a thread four neighbours of an unpacked operand. This only affects speed."""
+        """Says whether Triton gives a thread four neighbours of an unpacked operand.
+
+        This only affects speed.
+        """
         return self.capability // 10 not in (9, 10)
 
     @property
-    def _is_roomy(self) -> bool:
+    def _has_large_shared_memory(self) -> bool:
         return self.shared_bytes > 160 << 10
 
     def row_tile(self, width: int, elements: int = 1024) -> tuple[int, int]:
-        """Rows and columns, for kernels that only pass values through."""
+        """Gives a tile's rows and columns, for kernels that only pass values through."""
         elements *= self.stretch**2
         columns = min(tile_of(width), elements)
         return min(elements // columns, 16 * min(self.stretch, 4)), columns
 
     def matmul_tile(self, rows: int, outputs: int, packed: bool, operands: torch.dtype) -> MatmulTile:
-        """Activations that were rounded to FP8 come as bytes."""
-        deep = 4 if self._is_roomy else 3
+        """Activations that were quantized to FP8 come as bytes."""
+        deep = 4 if self._has_large_shared_memory else 3
         if self.stretch > 1:
             rows = min(tile_of(rows, 16), 256)
             outputs = min(tile_of(outputs, 16), 1024)
@@ -110,7 +113,9 @@ class Card:
             tall = self.capability == 90 and rows > 128
             return MatmulTile(128 if tall else 64, warps=8, stages=deep, outputs=128, run=0, resident=0)
         if rows <= 32:
-            resident = 2 if not packed else 4 if rows <= 16 else 3
+            resident = 2
+            if packed:
+                resident = 4 if rows <= 16 else 3
             return MatmulTile(tile_of(rows, 16), warps=4, stages=deep, outputs=64, run=128, resident=resident)
         if rows <= 64 or packed:
             return MatmulTile(64, warps=8, stages=3, outputs=128, run=64, resident=1)
@@ -121,22 +126,22 @@ class Card:
 
     def attention_tile(self, width: int, group: int, one_token: bool, dtype: torch.dtype) -> AttentionTile:
         """`width` is the larger of a key's size and a value's."""
-        roomy = self._is_roomy
+        large = self._has_large_shared_memory
         if self.stretch > 1:
             return AttentionTile(tile_of(group, 16) if one_token else 256, warps=4, stages=1, keys=128)
         if dtype == torch.float32:
             return AttentionTile(16, warps=8, stages=1, keys=16)
         if width > 256:
-            rows = 32 if roomy and (group > 16 or not one_token) else 16
-            return AttentionTile(rows, warps=8, stages=2, keys=32 if roomy else 16)
+            rows = 32 if large and (group > 16 or not one_token) else 16
+            return AttentionTile(rows, warps=8, stages=2, keys=32 if large else 16)
         if one_token:
-            return AttentionTile(16, warps=4, stages=3 if roomy else 2, keys=64 if width <= 128 else 32)
+            return AttentionTile(16, warps=4, stages=3 if large else 2, keys=64 if width <= 128 else 32)
         if width > 128:
-            return AttentionTile(64 if roomy else 32, warps=8, stages=2, keys=32)
+            return AttentionTile(64 if large else 32, warps=8, stages=2, keys=32)
         if self.capability == 90:
             return AttentionTile(128, warps=8, stages=3, keys=64)
         return AttentionTile(64, warps=4, stages=2, keys=32)
 
     def key_splits(self, programs: int) -> int:
-        """Depends on the batch and not on its contexts, so that a recorded step serves any of them."""
+        """This depends on the batch and not on its context lengths, so one CUDA graph serves any of them."""
         return max(1, min(2 * self.multiprocessors // programs, MAX_KEY_SPLITS))

@@ -68,7 +68,7 @@ class DecodeGraphs:
         self._inputs.send(0, 0, padded_to=self._batches[-1])
         inputs = [self._buffers_of(segment.live_in, batch) for batch, segment in wanted]
         works = [partial(self._run, *key, given) for key, given in zip(wanted, inputs, strict=True)]
-        for key, given, (replay, outputs) in zip(wanted, inputs, self._queue.record(works), strict=True):
+        for key, given, (replay, outputs) in zip(wanted, inputs, self._queue.capture(works), strict=True):
             self._captures[key] = Capture(replay, given, outputs)
 
     def batch_for(self, tokens: int, logits_rows: int) -> int | None:

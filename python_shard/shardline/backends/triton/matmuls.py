@@ -1,4 +1,4 @@
-"""Chooses how a product is computed, by its weights and its number of rows."""
+"""Chooses how a matmul is computed, by its weights and its number of rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,13 +17,13 @@ from shardline.backends.triton.card import (
 )
 from shardline.backends.triton.kernels import experts as expert_kernels
 from shardline.backends.triton.kernels import matmuls, packed
-from shardline.backends.triton.matrices import ExpertParts, Kind, Part
+from shardline.backends.triton.matrices import DeviceSubmatrix, ExpertSubmatrices, Kind
 from shardline.backends.triton.queue import Queue
 from shardline.backends.triton.rowwise import Rowwise
 from shardline.weights.packed import GROUP
 from shardline.weights.quantized import CodeType
 
-# Bounds the dense copy that a product of many rows makes of packed weights.
+# This bounds the dense copy that a matmul of many rows makes of packed weights.
 MAX_DEQUANTIZED_WEIGHTS = 1 << 26
 
 
@@ -51,7 +51,7 @@ class Matmuls:
         self._card = queue.card
         self._dtype = dtype
         self._rowwise = Rowwise(queue)
-        # Only a product with fewer tiles than this is split.
+        # Only a matmul with fewer tiles than this is split.
         max_tiles = MAX_SPLITS * self._card.multiprocessors
         self.arrivals = torch.zeros(max_tiles, dtype=torch.int32, device=queue.device)
 
@@ -59,17 +59,19 @@ class Matmuls:
         is_fp8 = kind.coding is not None and kind.coding.code_type is CodeType.FP8
         return is_fp8 and self._card.has_fp8 and self._dtype != torch.float32 and rows > MAX_UNQUANTIZED_ROWS
 
-    def linear(self, out: Tensor, x: Tensor, part: Part, bias: Tensor | None) -> None:
-        kind, rows = part.kind, len(x)
+    def linear(self, out: Tensor, x: Tensor, submatrix: DeviceSubmatrix, bias: Tensor | None) -> None:
+        """Multiplies `x`, `[rows, inputs]`, into `out`, `[rows, outputs]`."""
+        kind, rows = submatrix.kind, len(x)
         if kind.coding is None and rows > FEW_ROWS:
-            self._call_torch(out, self._rowwise.cast(x, kind.dtype), part.weights.T, bias)
+            self._call_torch(out, self._rowwise.cast(x, kind.dtype), submatrix.weights.T, bias)
         elif kind.coding and rows > MAX_PACKED_ROWS and not self.quantizes_to_fp8(kind, rows):
-            self._multiply_dequantized(out, x, part, bias)
+            self._multiply_dequantized(out, x, submatrix, bias)
         else:
-            self._multiply(out, self._arranged(x, part), part, bias, rows)
+            self._multiply(out, self._arranged(x, submatrix), submatrix, bias, rows)
 
-    def by_head(self, x: Tensor, part: Part, heads: int) -> Tensor:
-        kind, rows = part.kind, len(x)
+    def by_head(self, x: Tensor, submatrix: DeviceSubmatrix, heads: int) -> Tensor:
+        """Takes `[rows, heads * (inputs + kept)]`, and gives `[rows, heads * (outputs + kept)]`."""
+        kind, rows = submatrix.kind, len(x)
         outputs = kind.outputs // heads
         kept = x.shape[1] // heads - kind.inputs
         out = self._queue.empty(rows, heads * (outputs + kept), dtype=x.dtype)
@@ -77,33 +79,34 @@ class Matmuls:
         self._queue.launch(
             matmuls.matmul_by_head,
             (ceil_div(rows, tile.rows), ceil_div(outputs, tile.outputs), heads),
-            *(out, x, part.weights, out.stride(0), x.stride(0), rows, outputs, kind.inputs, kept),
+            *(out, x, submatrix.weights, out.stride(0), x.stride(0), rows, outputs, kind.inputs, kept),
             **_settings(tile),
         )
         return out
 
-    def embed(self, indexes: Tensor, part: Part, first: int) -> Tensor:
-        kind = part.kind
+    def embed(self, indexes: Tensor, submatrix: DeviceSubmatrix, first: int) -> Tensor:
+        """Gives `[indexes, inputs]`. The table holds the rows from `first` on, and any other gives zeros."""
+        kind = submatrix.kind
         rows = len(indexes)
         at_once = 16 * self._card.stretch
         if kind.coding is None:
-            return self._rowwise.take_rows(part.weights, indexes, first)
+            return self._rowwise.take_rows(submatrix.weights, indexes, first)
         out = self._queue.empty(rows, kind.inputs, dtype=self._dtype)
         self._queue.launch(
             packed.embed_packed,
-            (ceil_div(rows, at_once), part.runs),
-            *(out, indexes, part.weights, part.starts, part.sources, part.table),
-            *(out.stride(0), rows, first, kind.outputs, part.lines),
+            (ceil_div(rows, at_once), submatrix.runs),
+            *(out, indexes, submatrix.weights, submatrix.starts, submatrix.sources, submatrix.table),
+            *(out.stride(0), rows, first, kind.outputs, submatrix.lines),
             ROWS=at_once,
             **kind.settings,
         )
         return out
 
     def sort_by_expert(self, routes: Tensor, first: int, experts: int) -> Members:
+        """Takes `[rows, 2 * chosen]`, and lists the pairs of each of the local experts from `first` on."""
         rows, chosen = len(routes), routes.shape[1] // 2
-        lists, counts = (
-            self._queue.empty(*shape, dtype=torch.int32) for shape in ((experts, rows), (experts,))
-        )
+        lists = self._queue.empty(experts, rows, dtype=torch.int32)
+        counts = self._queue.empty(experts, dtype=torch.int32)
         self._queue.launch(
             expert_kernels.list_members,
             (experts,),
@@ -114,20 +117,24 @@ class Matmuls:
         )
         return Members(routes, first, lists, counts)
 
-    def for_pairs(self, x: Tensor, groups: Sequence[ExpertParts], members: Members) -> Tensor:
-        """Multiplies each pair by its expert. `x` has a row for each token, or for each pair."""
+    def for_pairs(self, x: Tensor, groups: Sequence[ExpertSubmatrices], members: Members) -> Tensor:
+        """Multiplies each pair by its expert, and gives `[pairs, outputs]`.
+
+        `x` is `[tokens, inputs]` or `[pairs, inputs]`.
+        """
         outputs = max(group.first.kind.first + group.first.kind.outputs for group in groups)
         out = self._queue.empty(members.pairs, outputs, dtype=x.dtype)
-        # Experts are not chosen evenly, so a tile has room for more than the mean.
+        # Experts are not chosen evenly, so a tile takes more rows than the mean.
         likely = min(len(members.routes), ceil_div(2 * members.pairs, len(members.counts)))
         for group in groups:
             kind = group.first.kind
-            local = self._arranged_by_expert(x, group, members) if kind.arranged else x
+            arranged = self._arranged_by_expert(x, group, members) if kind.arranged else x
             columns = out.narrow(1, kind.first, kind.outputs)
-            self._multiply(columns, local, group.first, group.biases, min(likely, 128), (group, members))
+            self._multiply(columns, arranged, group.first, group.biases, min(likely, 128), (group, members))
         return out
 
     def mix(self, results: Tensor, members: Members) -> Tensor:
+        """Takes `[pairs, width]`, and gives each token's weighted sum, `[tokens, width]`."""
         rows, width = len(members.routes), results.shape[1]
         out = self._queue.empty(rows, width, dtype=results.dtype)
         self._rowwise.launch(
@@ -142,18 +149,19 @@ class Matmuls:
         self,
         out: Tensor,
         x: Tensor,
-        part: Part,
+        submatrix: DeviceSubmatrix,
         bias: Tensor | None,
         rows_together: int,
-        grouped: tuple[ExpertParts, Members] | None = None,
+        grouped: tuple[ExpertSubmatrices, Members] | None = None,
     ) -> None:
-        kind, x_scales, rows = part.kind, None, len(x)
+        kind, rows = submatrix.kind, len(x)
+        x_scales = None
         if self.quantizes_to_fp8(kind, rows_together):
             x, x_scales = self._quantize_to_fp8(x, kind.run)
         tile = self._card.matmul_tile(
             rows_together, kind.outputs, bool(kind.coding), x.dtype if kind.coding else kind.dtype
         )
-        runs = part.runs if kind.coding else ceil_div(kind.inputs, tile.run)
+        runs = submatrix.runs if kind.coding else ceil_div(kind.inputs, tile.run)
         row_tiles = ceil_div(len(out), tile.rows)
         output_tiles = ceil_div(kind.outputs, tile.outputs)
         lists: tuple[Tensor | None, ...] = (None, None, None)
@@ -161,50 +169,44 @@ class Matmuls:
         if grouped:
             group, members = grouped
             lists = (group.places, members.lists, members.counts)
-            (experts, rows) = members.lists.shape
+            experts, rows = members.lists.shape
             row_tiles = min(len(out), row_tiles + experts - 1)
         splits = self._card.splits(row_tiles * output_tiles, tile, runs)
-        # Given even when unused, so that one compiled kernel serves with and without a split.
-        room = row_tiles * output_tiles * splits * tile.rows * tile.outputs if splits > 1 else 1
-        parts = self._queue.empty(room, dtype=torch.float32) if tile.resident else None
+        # This is given even when unused, so that one compiled kernel serves with and without a split.
+        partial_floats = row_tiles * output_tiles * splits * tile.rows * tile.outputs if splits > 1 else 1
+        partials = self._queue.empty(partial_floats, dtype=torch.float32) if tile.resident else None
         self._queue.launch(
             matmuls.matmul,
             (row_tiles, output_tiles, splits),
-            *(out, x, x_scales, part.weights, part.starts, part.table, bias, parts, self.arrivals, *lists),
-            *(out.stride(0), x.stride(0), rows, kind.outputs, kind.inputs, runs, part.lines, splits),
+            *(out, x, x_scales, submatrix.weights, submatrix.starts, submatrix.table),
+            *(bias, partials, self.arrivals, *lists),
+            *(out.stride(0), x.stride(0), rows, kind.outputs, kind.inputs, runs, submatrix.lines, splits),
             *(experts, len(out) // len(x)),
             STAGES=tile.stages,
             EXPERTS=tile_of(experts),
             **_settings(tile) | kind.settings,
         )
 
-    def _multiply_dequantized(self, out: Tensor, x: Tensor, part: Part, bias: Tensor | None) -> None:
-        kind = part.kind
+    def _multiply_dequantized(
+        self, out: Tensor, x: Tensor, submatrix: DeviceSubmatrix, bias: Tensor | None
+    ) -> None:
+        kind = submatrix.kind
         slabs = ceil_div(kind.outputs * kind.inputs, MAX_DEQUANTIZED_WEIGHTS)
         step = ceil_div(kind.outputs, slabs * GROUP) * GROUP
-        wide = self._queue.empty(kind.inputs, step, dtype=x.dtype)
+        dense = self._queue.empty(kind.inputs, step, dtype=x.dtype)
         for first in range(0, kind.outputs, step):
-            local = slice(first, min(first + step, kind.outputs))
+            slab = slice(first, min(first + step, kind.outputs))
             self._queue.launch(
                 packed.dequantize,
-                (ceil_div(local.stop - first, GROUP), part.runs),
-                *(
-                    wide,
-                    part.weights,
-                    part.starts,
-                    part.sources,
-                    part.table,
-                    step,
-                    first // GROUP,
-                    kind.outputs,
-                    part.lines,
-                ),
+                (ceil_div(slab.stop - first, GROUP), submatrix.runs),
+                *(dense, submatrix.weights, submatrix.starts, submatrix.sources, submatrix.table),
+                *(step, first // GROUP, kind.outputs, submatrix.lines),
                 OUTPUTS=GROUP,
                 num_warps=8,
                 **kind.settings,
             )
             self._call_torch(
-                out[:, local], x, wide[:, : local.stop - first], None if bias is None else bias[local]
+                out[:, slab], x, dense[:, : slab.stop - first], None if bias is None else bias[slab]
             )
 
     def _call_torch(self, out: Tensor, x: Tensor, transposed: Tensor, bias: Tensor | None) -> None:
@@ -213,14 +215,14 @@ class Matmuls:
         else:
             self._queue.call(torch.addmm, self._rowwise.cast(bias[None], x.dtype)[0], x, transposed, out=out)
 
-    def _arranged(self, x: Tensor, part: Part) -> Tensor:
-        if part.sources is None:
+    def _arranged(self, x: Tensor, submatrix: DeviceSubmatrix) -> Tensor:
+        if submatrix.sources is None:
             return x
-        out = self._queue.empty(len(x), len(part.sources), dtype=x.dtype)
-        self._rowwise.launch(packed.arrange, out, x, part.sources, x.stride(0), *out.shape)
+        out = self._queue.empty(len(x), len(submatrix.sources), dtype=x.dtype)
+        self._rowwise.launch(packed.arrange, out, x, submatrix.sources, x.stride(0), *out.shape)
         return out
 
-    def _arranged_by_expert(self, x: Tensor, group: ExpertParts, members: Members) -> Tensor:
+    def _arranged_by_expert(self, x: Tensor, group: ExpertSubmatrices, members: Members) -> Tensor:
         run = group.first.kind.run
         out = self._queue.empty(members.pairs, group.max_runs * run, dtype=x.dtype)
         self._rowwise.launch(
@@ -235,7 +237,7 @@ class Matmuls:
     def _quantize_to_fp8(self, x: Tensor, run: int) -> tuple[Tensor, Tensor]:
         """With one scale for a whole row, perplexity would move by more than the 0.5% that we allow."""
         runs = x.shape[1] // run
-        (at_once, _) = self._card.row_tile(run, 2048)
+        at_once, _ = self._card.row_tile(run, 2048)
         out = self._queue.empty(*x.shape, dtype=torch.uint8)
         scales = self._queue.empty(len(x), runs, dtype=torch.float32)
         grid = (ceil_div(scales.numel(), at_once),)

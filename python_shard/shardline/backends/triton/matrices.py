@@ -18,25 +18,25 @@ from shardline.weights.packed import PANEL
 from shardline.weights.quantized import CodeType, Coding, Indexes
 from shardline.weights.torch_matrix import Dense, Packed, StoredMatrix
 
-# Four words of 4-bit codes, whose order `kernels.packed.nibbles_of` changes.
+# A chunk is four words of 4-bit codes, whose order `kernels.packed.nibbles_of` changes.
 CHUNK = 32
 WORDS_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
 class Kind:
-    """Parts of one kind can share a launch."""
+    """Submatrices of one kind can share a launch."""
 
     first: int
     outputs: int
     inputs: int
     dtype: torch.dtype
     coding: Coding | None = None
-    # The slots that each run is decoded into.
+    # Each run is decoded into this many lanes.
     run: int = 0
-    # Whether some runs leave slots empty.
+    # This says whether some runs leave lanes empty.
     ragged: bool = False
-    # Whether activations must be put into the slots' order.
+    # This says whether activations must be put into the lanes' order.
     arranged: bool = False
     quads: bool = False
 
@@ -49,62 +49,66 @@ class Kind:
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
-    """Some outputs of a matrix."""
+class DeviceSubmatrix:
+    """Neighbouring outputs of a matrix that share a layout, as the kernels' arguments."""
 
     kind: Kind
     weights: Tensor
     runs: int = 1
     lines: int = 0
     starts: Tensor | None = None
-    # Each slot's input, or -1.
+    # This has each lane's input, or -1.
     sources: Tensor | None = None
     table: Tensor | None = None
 
 
 @dataclass(frozen=True)
-class ExpertParts:
-    """The parts of one kind among a layer's experts. `places` is as `kernels.products.product` reads it."""
+class ExpertSubmatrices:
+    """The submatrices of one kind among a layer's experts. `kernels.matmuls.matmul` reads `places`."""
 
-    first: Part
+    first: DeviceSubmatrix
     places: Tensor
     max_runs: int
-    # A row for each expert, from the kind's first output on.
+    # This has a row for each expert, from the kind's first output on.
     biases: Tensor | None
 
 
-def parts_of(matrix: StoredMatrix, inputs: int, card: Card) -> list[Part]:
-    """May reorder codes in place, so it is called once for each matrix."""
-    parts: list[Part] = []
+def device_submatrices(matrix: StoredMatrix, inputs: int, card: Card) -> list[DeviceSubmatrix]:
+    """This may reorder codes in place, so it is called once for each matrix."""
+    found: list[DeviceSubmatrix] = []
     for submatrix in matrix.submatrices:
-        first = sum(part.kind.outputs for part in parts)
+        first = sum(each.kind.outputs for each in found)
         if isinstance(submatrix, Dense):
             weights = submatrix.weights
-            parts.append(Part(Kind(first, len(weights), inputs, weights.dtype), weights))
+            found.append(DeviceSubmatrix(Kind(first, len(weights), inputs, weights.dtype), weights))
         else:
-            parts.append(_packed_part(submatrix, first, inputs, card.deals_quads))
-    return parts
+            found.append(_from_packed(submatrix, first, inputs, card.deals_quads))
+    return found
 
 
-def group_experts(experts: Sequence[Sequence[Part]], biases: Tensor | None) -> list[ExpertParts]:
-    by_kind: defaultdict[Kind, dict[int, Part]] = defaultdict(dict)
-    for expert, parts in enumerate(experts):
-        for part in parts:
-            by_kind[part.kind][expert] = part
+def group_experts(
+    experts: Sequence[Sequence[DeviceSubmatrix]], biases: Tensor | None
+) -> list[ExpertSubmatrices]:
+    by_kind: defaultdict[Kind, dict[int, DeviceSubmatrix]] = defaultdict(dict)
+    for expert, submatrices in enumerate(experts):
+        for submatrix in submatrices:
+            by_kind[submatrix.kind][expert] = submatrix
     groups = []
     for members in by_kind.values():
         first = next(iter(members.values()))
         places = [[0] * matmuls.FIELDS.value] * len(experts)
-        for expert, part in members.items():
+        for expert, submatrix in members.items():
             arrays = (
-                (part.weights, first.weights),
-                (part.starts, first.starts),
-                (part.sources, first.sources),
+                (submatrix.weights, first.weights),
+                (submatrix.starts, first.starts),
+                (submatrix.sources, first.sources),
             )
-            places[expert] = [*(_distance(*pair) for pair in arrays), part.runs, part.lines]
-        max_runs = max(part.runs for part in members.values())
-        local = None if biases is None else biases[:, first.kind.first :]
-        groups.append(ExpertParts(first, torch.tensor(places, device=first.weights.device), max_runs, local))
+            places[expert] = [*(_distance(*pair) for pair in arrays), submatrix.runs, submatrix.lines]
+        max_runs = max(submatrix.runs for submatrix in members.values())
+        kind_biases = None if biases is None else biases[:, first.kind.first :]
+        groups.append(
+            ExpertSubmatrices(first, torch.tensor(places, device=first.weights.device), max_runs, kind_biases)
+        )
     return groups
 
 
@@ -116,11 +120,11 @@ def _distance(array: Tensor | None, origin: Tensor | None) -> int:
     return int(distance)
 
 
-def _packed_part(submatrix: Packed, first: int, inputs: int, quads: bool) -> Part:
+def _from_packed(submatrix: Packed, first: int, inputs: int, quads: bool) -> DeviceSubmatrix:
     layout, panels = submatrix.layout, submatrix.panels
     coding, run = layout.coding, tile_of(max(layout.runs), CHUNK)
     ragged = min(layout.runs) < run
-    # FP4's codes cannot be put in the slots' order, since they would leave their groups.
+    # FP4's codes cannot be put in the lanes' order, since they would leave their groups.
     arranged = ragged or layout.order is not None or bool(coding.fp4_group)
     kind = Kind(first, submatrix.outputs, inputs, panels.dtype, coding, run, ragged, arranged, quads)
     starts = sources = None
@@ -130,30 +134,30 @@ def _packed_part(submatrix: Packed, first: int, inputs: int, quads: bool) -> Par
     if kind.arranged:
         order = np.arange(inputs, dtype=np.int32) if layout.order is None else layout.order
         lengths = np.array(layout.runs)[:, None]
-        within = _place_of_slot(run, quads) if coding.bits == 4 else np.arange(run)
+        within = _place_of_lane(run, quads) if coding.bits == 4 else np.arange(run)
         places = np.minimum(lengths.cumsum(0) - lengths + within, inputs - 1)
         found = np.where(within < lengths, order[places], -1).flatten()
         sources = torch.tensor(found, dtype=torch.int32, device=panels.device)
     elif coding.bits == 4:
-        _put_in_slot_order(submatrix, kind)
+        _put_in_lane_order(submatrix, kind)
     table = _table(coding, panels.device) if coding.code_type is CodeType.TABLE else None
-    return Part(kind, panels, len(layout.runs), panels.shape[1], starts, sources, table)
+    return DeviceSubmatrix(kind, panels, len(layout.runs), panels.shape[1], starts, sources, table)
 
 
-def _place_of_slot(slots: int, quads: bool) -> Indexes:
-    """Which of a run's 4-bit codes the kernels decode into each slot."""
+def _place_of_lane(lanes: int, quads: bool) -> Indexes:
+    """Gives which of a run's 4-bit codes the kernels decode into each lane."""
     together = 2 if quads else 1
-    shape = (slots // CHUNK, 4 // together, 4, together, 2)
-    chunk, turn, word, pair, half = np.unravel_index(np.arange(slots), shape)
+    shape = (lanes // CHUNK, 4 // together, 4, together, 2)
+    chunk, turn, word, pair, half = np.unravel_index(np.arange(lanes), shape)
     nibble = turn * together + pair + 4 * half
     places: Indexes = (CHUNK * chunk + 8 * word + nibble // 2 + 4 * (nibble % 2)).astype(np.int32)
     return places
 
 
-def _put_in_slot_order(submatrix: Packed, kind: Kind) -> None:
+def _put_in_lane_order(submatrix: Packed, kind: Kind) -> None:
     """Activations can then be read as they lie. To the reference, it is one more order of the inputs."""
     panels = submatrix.panels
-    order, submatrix.order = _slot_order(kind.inputs, kind.quads, panels.device)
+    order, submatrix.order = _lane_order(kind.inputs, kind.quads, panels.device)
     submatrix.layout = replace(submatrix.layout, order=order)
     index = torch.arange(8, dtype=torch.int32, device=panels.device)[:, None]
     shifts = 8 * (index % 4) + 4 * (index // 4)
@@ -164,8 +168,8 @@ def _put_in_slot_order(submatrix: Packed, kind: Kind) -> None:
 
 
 @lru_cache(maxsize=16)
-def _slot_order(inputs: int, quads: bool, device: torch.device) -> tuple[Indexes, Tensor]:
-    order = _place_of_slot(inputs, quads).argsort().astype(np.int32)
+def _lane_order(inputs: int, quads: bool, device: torch.device) -> tuple[Indexes, Tensor]:
+    order = _place_of_lane(inputs, quads).argsort().astype(np.int32)
     return order, torch.from_numpy(order).to(device)
 
 

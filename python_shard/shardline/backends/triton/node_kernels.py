@@ -64,11 +64,11 @@ class TritonKernels:
             case nodes.Activate():
                 return rowwise.combine(tensors[node.x], node.function, times=tensors.optional(node.times))
             case nodes.Embed():
-                (part,) = store.parts[node.table]
-                return self.matmuls.embed(self._step[node.indexes], part, node.first)
+                (submatrix,) = store.submatrices[node.table]
+                return self.matmuls.embed(self._step[node.indexes], submatrix, node.first)
             case nodes.LinearByHead():
-                (part,) = store.parts[node.matrix]
-                return self.matmuls.by_head(tensors[node.x], part, node.matrix.heads)
+                (submatrix,) = store.submatrices[node.matrix]
+                return self.matmuls.by_head(tensors[node.x], submatrix, node.matrix.heads)
             case nodes.Add():
                 return rowwise.combine(tensors[node.a], plus=tensors[node.b])
             case nodes.Scale():
@@ -109,10 +109,10 @@ class TritonKernels:
     def _linear(self, x: Tensor, matrix: Matrix, bias: Vector | None) -> Tensor:
         x = x if matrix.exact else self.rowwise.cast(x, self._store.dtype)
         out = self._queue.empty(len(x), matrix.outputs, dtype=matrix.kept_as(self._store.dtype))
-        for part in self._store.parts[matrix]:
-            columns = slice(part.kind.first, part.kind.first + part.kind.outputs)
+        for submatrix in self._store.submatrices[matrix]:
+            columns = slice(submatrix.kind.first, submatrix.kind.first + submatrix.kind.outputs)
             self.matmuls.linear(
-                out[:, columns], x, part, self._store.vectors[bias][columns] if bias else None
+                out[:, columns], x, submatrix, self._store.vectors[bias][columns] if bias else None
             )
         return out
 

@@ -1,4 +1,4 @@
-"""The one way that work and data reach the device, so that a step can be recorded and never has to wait."""
+"""The one way that work and data reach the device, so that a step can be a CUDA graph and never waits."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,11 +19,11 @@ STAGING_BUFFERS, STAGING_WORDS = 4, 1 << 20
 
 
 class Queue:
-    """On a CPU the work is done at once, and a recording is a list of calls on the same tensors."""
+    """On a CPU the work is done at once, and a captured graph is a list of calls on the same tensors."""
 
     def __init__(self, card: Card, device: torch.device) -> None:
         self.card, self.device = card, device
-        self._recorded: list[Call] | None = None
+        self._captured: list[Call] | None = None
         pinned = device.type == "cuda"
         self._staging = torch.empty(STAGING_BUFFERS, STAGING_WORDS, dtype=torch.int32, pin_memory=pinned)
         self._staged = self._staging.numpy()
@@ -45,7 +45,10 @@ class Queue:
     def call(self, function: Callable[..., object], *arguments: object, **named: object) -> None:
         """It must leave its result in a tensor that it is given."""
         call = partial(_without_warnings, function, *arguments, **named)
-        call() if self._recorded is None else self._recorded.append(call)
+        if self._captured is None:
+            call()
+        else:
+            self._captured.append(call)
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
@@ -66,26 +69,27 @@ class Queue:
         return to
 
     def fetch(self, values: Tensor) -> Tensor:
-        """A copy on the host, which may be read once a later `mark` has been waited for."""
+        """Gives a copy on the host, which may be read once a later `mark` has been waited for."""
         return values.to("cpu", non_blocking=True, copy=True)
 
     def mark(self) -> Call:
         """Gives a call that waits for all that is queued now. Any thread may make it."""
         return _nothing
 
-    def record(self, works: Sequence[Callable[[], Result]]) -> list[tuple[Call, Result]]:
-        """For each work, what replays it, and its result, which each replay fills anew.
+    def capture(self, works: Sequence[Callable[[], Result]]) -> list[tuple[Call, Result]]:
+        """Captures each work as a CUDA graph.
 
-        The recordings share their memory, so a result holds only until the next replay of any of them.
+        Gives what replays it, and its result, which each replay fills anew. The graphs share their
+        memory, so a result holds only until the next replay of any of them.
         """
-        recordings: list[tuple[Call, Result]] = []
+        graphs: list[tuple[Call, Result]] = []
         for work in works:
-            self._recorded = []
+            self._captured = []
             try:
-                recordings.append((partial(_replay, self._recorded), work()))
+                graphs.append((partial(_replay, self._captured), work()))
             finally:
-                self._recorded = None
-        return recordings
+                self._captured = None
+        return graphs
 
 
 class CudaQueue(Queue):
@@ -103,7 +107,7 @@ class CudaQueue(Queue):
 
         return wait
 
-    def record(self, works: Sequence[Callable[[], Result]]) -> list[tuple[Call, Result]]:
+    def capture(self, works: Sequence[Callable[[], Result]]) -> list[tuple[Call, Result]]:
         stream = torch.cuda.Stream()
         pool = torch.cuda.graph_pool_handle()
         torch.cuda.synchronize()
@@ -111,15 +115,15 @@ class CudaQueue(Queue):
         with torch.cuda.stream(stream):
             for work in works:
                 work()
-        recordings: list[tuple[Call, Result]] = []
+        graphs: list[tuple[Call, Result]] = []
         for work in works:
             graph = torch.cuda.CUDAGraph()
             # NCCL's watchdog polls events from its own thread, which the default mode would forbid.
             with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
                 result = work()
-            recordings.append((graph.replay, result))
+            graphs.append((graph.replay, result))
         torch.cuda.synchronize()
-        return recordings
+        return graphs
 
 
 def queue_for(device: torch.device) -> Queue:

@@ -28,6 +28,7 @@ class Rowwise:
         self._queue.launch(kernel, grid, out, *arguments, ROWS=rows, COLUMNS=columns, **settings)
 
     def take_rows(self, x: Tensor, indexes: Tensor, first: int = 0) -> Tensor:
+        """Gives `[indexes, width]`. `x` holds the rows from `first` on, and any other gives zeros."""
         out = self._queue.empty(len(indexes), x.shape[1], dtype=x.dtype)
         self.launch(rowwise.take_rows, out, x, indexes, x.stride(0), *out.shape, first, len(x))
         return out
@@ -41,7 +42,7 @@ class Rowwise:
         plus: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        """`function(x) * number * times + plus`."""
+        """Gives `function(x) * number * times + plus`, all `[rows, width]`. `times` may be a vector."""
         like = times if times is not None and times.dim() == 2 else x
         out = self._queue.empty(*like.shape, dtype=like.dtype) if out is None else out
         gate = function if isinstance(function, Clamped) else None
@@ -50,8 +51,8 @@ class Rowwise:
             out,
             *(x, times, plus, *map(stride_of, (out, x, times, plus)), *like.shape, float(number)),
             FUNCTION="clamped" if gate else function,
-            SLOPE=gate and gate.slope,
-            LIMIT=gate and gate.limit,
+            SLOPE=gate.slope if gate else None,
+            LIMIT=gate.limit if gate else None,
             LONE_COLUMN=x.shape[1] < like.shape[1],
         )
         return out
@@ -62,7 +63,10 @@ class Rowwise:
     def norm(
         self, x: Tensor, plus: Tensor | None, weight: Tensor, bias: Tensor | None, epsilon: float
     ) -> tuple[Tensor, Tensor]:
-        """Gives `x + plus`, and its norm."""
+        """Gives `x + plus` and its norm, both `[rows, heads * len(weight)]`.
+
+        Each head is normed by itself.
+        """
         out = self._queue.empty(*x.shape, dtype=x.dtype)
         width = len(weight)
         sums = None if plus is None else torch.empty_like(out)
@@ -80,6 +84,7 @@ class Rowwise:
         return x if sums is None else sums, out
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None, factors: Tensor | None) -> Tensor:
+        """Takes `[rows, experts]`, and gives `[rows, 2 * chosen]`: the top-k experts, then their weights."""
         out = self._queue.empty(len(logits), 2 * routing.chosen, dtype=torch.float32)
         members = logits.shape[1] // routing.groups
         rows = self._card.stretch**2

@@ -218,7 +218,7 @@ class SelfTest:
         return torch.cat([numbers, torch.linspace(0.2, 1, rows * chosen).view(rows, -1)], 1).to(self._device)
 
     def _kinds(self, node: Node) -> list[Kind]:
-        return [part.kind for matrix in node.matrices for part in self._store.parts[matrix]]
+        return [submatrix.kind for matrix in node.matrices for submatrix in self._store.submatrices[matrix]]
 
     def _essence(self, field: object) -> Hashable:
         """Gives what of a node's field decides which kernel runs."""
@@ -229,7 +229,7 @@ class SelfTest:
                 # Outputs, scratch and members all follow from the other fields.
                 return None
             case Matrix():
-                return frozenset(part.kind for part in self._store.parts[field])
+                return frozenset(submatrix.kind for submatrix in self._store.submatrices[field])
             case Experts():
                 kinds = frozenset(
                     group.first.kind for groups in self._store.experts(field) for group in groups

@@ -7,7 +7,12 @@ from torch import Tensor
 
 from shardline.backends.reference.store import TorchStore
 from shardline.backends.triton.card import Card
-from shardline.backends.triton.matrices import ExpertParts, Part, group_experts, parts_of
+from shardline.backends.triton.matrices import (
+    DeviceSubmatrix,
+    ExpertSubmatrices,
+    device_submatrices,
+    group_experts,
+)
 from shardline.graph.attributes import Experts
 from shardline.weights.handles import Matrix
 from shardline.weights.storage import ArraySpec
@@ -22,22 +27,24 @@ class Store(TorchStore):
         # This holds under the interpreter too, so that it rounds where a card does.
         self.compute_dtype = dtype
         self._card = card
-        self.parts: dict[Matrix, list[Part]] = {}
-        self._experts: dict[Experts, tuple[list[ExpertParts], list[ExpertParts]]] = {}
+        self.submatrices: dict[Matrix, list[DeviceSubmatrix]] = {}
+        self._experts: dict[Experts, tuple[list[ExpertSubmatrices], list[ExpertSubmatrices]]] = {}
 
     def hold(self, matrix: Matrix, specs: Sequence[ArraySpec], arrays: Sequence[Tensor]) -> None:
         super().hold(matrix, specs, arrays)
-        self.parts[matrix] = parts_of(self.matrices[matrix], matrix.inputs, self._card)
+        self.submatrices[matrix] = device_submatrices(self.matrices[matrix], matrix.inputs, self._card)
 
     def drop(self, matrix: Matrix) -> None:
         super().drop(matrix)
-        del self.parts[matrix]
+        del self.submatrices[matrix]
 
-    def experts(self, experts: Experts) -> tuple[list[ExpertParts], list[ExpertParts]]:
+    def experts(self, experts: Experts) -> tuple[list[ExpertSubmatrices], list[ExpertSubmatrices]]:
         """Gives their gates and ups, and their downs. The first call copies to the device, and waits."""
         if experts not in self._experts:
             ups, downs = (
-                group_experts([self.parts[matrix] for matrix in matrices], self._biases(experts, matrices))
+                group_experts(
+                    [self.submatrices[matrix] for matrix in matrices], self._biases(experts, matrices)
+                )
                 for matrices in (experts.gates_and_ups, experts.downs)
             )
             self._experts[experts] = ups, downs

@@ -1,4 +1,4 @@
-"""DeepSeek-V2 and V3: latent attention, and experts that are routed by group beside shared ones."""
+"""DeepSeek-V2 and V3: multi-head latent attention (MLA), and experts routed by group beside shared ones."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -59,10 +59,10 @@ def read_mlps(stack: Stack, routing: Routing, bias: str | None) -> Callable[[int
     def mlp(index: int, at: str) -> Layer:
         if index < first_sparse or index % period:
             return stack.mlp(at)
-        always = stack.mlp(f"{at}.shared_experts", shared * inner) if shared else None
-        return MixtureOfExperts(stack.checkpoint, at, experts, routing, bias=bias, shared=always)
+        shared_experts = stack.mlp(f"{at}.shared_experts", shared * inner) if shared else None
+        return MixtureOfExperts(stack.checkpoint, at, experts, routing, bias=bias, shared=shared_experts)
 
-    # The layers after the last guess further tokens, and change no answer.
+    # The layers after the last are for multi-token prediction. They only draft tokens, and change no answer.
     mtp_layers = range(stack.layers, stack.layers + config.count("num_nextn_predict_layers", 0, minimum=0))
     tensor_index = stack.checkpoint.tensor_index
     tensor_index.excuse(
@@ -100,7 +100,7 @@ def _build(config: Config, checkpoint: Checkpoint, routing: Routing, bias: str |
         config.count("v_head_dim", 128),
     )
     rotary = replace(read_rotary(config, shape.rotary_dim), adjacent=config.flag("rope_interleave", True))
-    scale = (shape.plain_dim + shape.rotary_dim) ** -0.5
+    scale = (shape.nope_dim + shape.rotary_dim) ** -0.5
     section = rotary_section(config)
     if is_scaled(section) and (strength := section.optional_number("mscale_all_dim")):
         scale *= yarn_magnitude(section.number("factor"), strength) ** 2

@@ -27,8 +27,8 @@ OLD_KEYS = {
 
 
 @dataclass(frozen=True)
-class SideBySide:
-    """Both halves read the block's input, so their parts are summed across ranks together."""
+class ParallelLayer:
+    """Attention and the MLP both read the layer's input, so one all-reduce sums their partial sums."""
 
     attention_norm: Layer
     attention: Layer
@@ -47,9 +47,10 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
     heads = config.count("num_attention_heads")
     new = config.flag("new_decoder_architecture", config.values["model_type"] == "RefinedWeb")
     # In all three layouts, each KV head's queries precede its key and value.
-    kv_heads = (
-        config.count("num_kv_heads", heads) if new else 1 if config.flag("multi_query", True) else heads
-    )
+    if new:
+        kv_heads = config.count("num_kv_heads", heads)
+    else:
+        kv_heads = 1 if config.flag("multi_query", True) else heads
     if not config.problems and hidden % heads:
         config.refuse("num_attention_heads", f"a divisor of `hidden_size` ({hidden})")
     if not config.problems and heads % kv_heads:
@@ -90,10 +91,10 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
             stored_as,
         )
         if two_norms:
-            return [SideBySide(norm(f"{at}.ln_attn"), attention, norm(f"{at}.ln_mlp"), mlp)]
+            return [ParallelLayer(norm(f"{at}.ln_attn"), attention, norm(f"{at}.ln_mlp"), mlp)]
         first = norm(f"{at}.input_layernorm")
         if parallel:
-            return [SideBySide(first, attention, None, mlp)]
+            return [ParallelLayer(first, attention, None, mlp)]
         return [Residual(first, attention), Residual(norm(f"{at}.post_attention_layernorm"), mlp)]
 
     layers = [layer for index in range(count) for layer in decoder_layer(f"{root}h.{index}")]
@@ -104,7 +105,10 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
 
 
 def _slopes(heads: int) -> torch.Tensor:
-    """A geometric series down to 1/256. Heads beyond a power of two take the steps in between."""
+    """Gives ALiBi's slopes, a geometric series down to 1/256.
+
+    Heads beyond a power of two take the steps in between.
+    """
     whole = 1 << heads.bit_length() - 1
     steps = torch.cat([torch.arange(1, whole + 1), torch.arange(heads - whole) + 0.5])
     return torch.exp2(-8 * steps / whole)

@@ -28,20 +28,22 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
     period = config.count("sliding_window_pattern", 6)
     windows = stack.windows(config.optional_count("sliding_window"), lambda index: (index + 1) % period > 0)
     by_kind = config.section("rope_parameters")
-    near_theta = config.number("rope_local_base_freq", 10_000.0)
+    sliding_theta = config.number("rope_local_base_freq", 10_000.0)
     if by_kind.values and by_kind.values.keys().isdisjoint(IS_WINDOWED):
         config.refuse("rope_parameters", f"an object with the keys {' and '.join(IS_WINDOWED)}")
     # Unlike in other families, `rope_scaling` adds to `rope_parameters`.
-    far = by_kind.section("full_attention")
+    full = by_kind.section("full_attention")
     if config.values.get("rope_scaling"):
-        far = config.section("rope_scaling").with_defaults(**far.values)
-    near = by_kind.section("sliding_attention").with_defaults(rope_theta=near_theta)
-    far_rotary, near_rotary = (read_rotary(config, stack.head_dim, section) for section in (far, near))
-    refuse_two_limits(config, (far_rotary, near_rotary))
+        full = config.section("rope_scaling").with_defaults(**full.values)
+    sliding = by_kind.section("sliding_attention").with_defaults(rope_theta=sliding_theta)
+    full_rotary, sliding_rotary = (
+        read_rotary(config, stack.head_dim, section) for section in (full, sliding)
+    )
+    refuse_two_limits(config, (full_rotary, sliding_rotary))
     scoring = Scoring(config.number("query_pre_attn_scalar", 256) ** -0.5)
 
     def decoder_layer(index: int, at: str) -> list[Residual]:
-        rotary = near_rotary if windows[index] else far_rotary
+        rotary = sliding_rotary if windows[index] else full_rotary
         attention = stack.attention(
             at, normed_heads=True, rotary=rotary, window=windows[index], scoring=scoring
         )

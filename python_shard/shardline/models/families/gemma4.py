@@ -16,7 +16,7 @@ from shardline.models.config import ACTIVATIONS, MAX_EXPERTS, Config
 from shardline.models.decoder import Decoder, Residual, WithSideInput, unchanged
 from shardline.models.rotary import read_rotary, refuse_two_limits
 from shardline.models.stack import Stack
-from shardline.weights.checkpoint import Checkpoint, Part
+from shardline.weights.checkpoint import Checkpoint, OutputShard
 
 ROTARY = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
@@ -40,7 +40,7 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
     stack.activation = config.choice("hidden_activation", "gelu_pytorch_tanh", ACTIVATIONS)
     config.choice("use_bidirectional_attention", "vision", {"vision": None})
     attentions, mixture = Attentions(stack), _read_mixture(stack)
-    widening = 1 + config.flag("use_double_wide_mlp", False)
+    mlp_factor = 2 if config.flag("use_double_wide_mlp", False) else 1
     cap = config.optional_number("final_logit_softcapping")
     width = config.optional_count("hidden_size_per_layer_input")
     rows = config.count("vocab_size_per_layer_input", 262_144)
@@ -51,7 +51,7 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
         names = ("input", "post_attention", "pre_feedforward", "post_feedforward")
         norms = [stack.norm(f"{at}.{name}_layernorm") for name in names]
         first = Residual(norms[0], attentions.read(index, f"{at}.self_attn"), norms[1])
-        mlp = stack.mlp(f"{at}.mlp", stack.inner * (widening if index >= attentions.first_reader else 1))
+        mlp = stack.mlp(f"{at}.mlp", stack.inner * (mlp_factor if index >= attentions.first_reader else 1))
         second = Residual(norms[2], mlp, norms[3])
         feed_forward = _with_experts(stack, at, second, *mixture) if mixture else second
         scalar = checkpoint.repeated(f"{at}.layer_scalar", stack.hidden)
@@ -140,7 +140,12 @@ class Attentions:
         reads = index >= self.first_reader
         heads = self._heads[window]
         tensor_index = stack.checkpoint.tensor_index
-        roles = "q" if reads else "qk" if self._values_are_keys and not window else "qkv"
+        if reads:
+            roles = "q"
+        elif self._values_are_keys and not window:
+            roles = "qk"
+        else:
+            roles = "qkv"
         norms: list[Layer] = [stack.norm(f"{at}.{role}_norm", heads.shape.head_dim) for role in roles[:2]]
         if reads:
             tensor_index.excuse(
@@ -166,7 +171,7 @@ class Attentions:
 
 
 class LayerInputs:
-    """A second embedding, with a stretch for each layer. What applies it is small, so every rank holds it."""
+    """A second embedding, with columns for each layer. What applies it is small, so every rank holds it."""
 
     def __init__(self, stack: Stack, rows: int, width: int) -> None:
         self._stack = stack
@@ -212,9 +217,9 @@ def _with_experts(stack: Stack, at: str, dense: Residual, shape: MoeShape, routi
     hidden = shape.hidden
     count = shape.experts
     scale = checkpoint.vector(
-        [Part(f"{at}.router", hidden, range(hidden))], "scale", lambda own: own * hidden**-0.5
+        [OutputShard(f"{at}.router", hidden, range(hidden))], "scale", lambda own: own * hidden**-0.5
     )
-    factors = checkpoint.vector([Part(f"{at}.router", count, range(count))], "per_expert_scale")
+    factors = checkpoint.vector([OutputShard(f"{at}.router", count, range(count))], "per_expert_scale")
     router = Router(checkpoint, f"{at}.router.proj", shape, replace(routing, factors=factors))
     # Some quantizers add a level.
     nested = checkpoint.formats.is_stored(f"{at}.moe.experts.0.gate_proj")
@@ -223,9 +228,9 @@ def _with_experts(stack: Stack, at: str, dense: Residual, shape: MoeShape, routi
     after_mlp, before_experts, after_experts = (stack.norm(f"{at}.{name}") for name in names)
 
     def layer(ops: Ops, x: Value) -> Value:
-        always = after_mlp(ops, ops.all_reduce(dense.layer(ops, dense.before(ops, x))))
+        from_mlp = after_mlp(ops, ops.all_reduce(dense.layer(ops, dense.before(ops, x))))
         routes = router(ops, ops.rms_norm(x, scale, stack.epsilon))
         routed = after_experts(ops, ops.all_reduce(ops.experts(before_experts(ops, x), routes, experts)))
-        return ops.add(x, dense.after(ops, ops.add(always, routed)))
+        return ops.add(x, dense.after(ops, ops.add(from_mlp, routed)))
 
     return layer

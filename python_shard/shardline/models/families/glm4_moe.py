@@ -38,6 +38,6 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
 
 
 def build_vision(config: Config, checkpoint: Checkpoint) -> Decoder:
-    """GLM-4.5V's text model."""
+    """Builds GLM-4.5V's text model."""
     config = config.with_defaults(attention_bias=True, max_position_embeddings=65_536)
     return build(config.with_values(use_qk_norm=False), checkpoint)

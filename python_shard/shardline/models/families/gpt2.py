@@ -47,9 +47,9 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
         norms = [LayerNorm(checkpoint, f"{at}.ln_{number}", hidden, epsilon) for number in (1, 2)]
         return [Residual(norms[0], attention), Residual(norms[1], mlp)]
 
-    halves = [half for index in range(layers) for half in decoder_layer(index, f"{root}h.{index}")]
+    sublayers = [sublayer for index in range(layers) for sublayer in decoder_layer(index, f"{root}h.{index}")]
     tokens, head = embedding_and_head(checkpoint, f"{root}wte", "lm_head", vocabulary, hidden, tied)
     positions = VocabParallelEmbedding(checkpoint, f"{root}wpe", context, hidden, Role.POSITIONS)
     return Decoder(
-        tokens, halves, [LayerNorm(checkpoint, f"{root}ln_f", hidden, epsilon)], head, context, positions
+        tokens, sublayers, [LayerNorm(checkpoint, f"{root}ln_f", hidden, epsilon)], head, context, positions
     )

@@ -6,7 +6,7 @@ from shardline.models.config import MAX_EXPERTS, Config
 from shardline.models.decoder import Decoder, Residual
 from shardline.models.rotary import read_rotary
 from shardline.models.stack import Stack
-from shardline.weights.checkpoint import Checkpoint, Part
+from shardline.weights.checkpoint import Checkpoint, OutputShard
 
 DEFAULTS = {
     "attention_bias": True,
@@ -33,7 +33,7 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
     routing = Routing(config.count("num_experts_per_tok", 4, count), normalize=True)
 
     def decoder_layer(index: int, at: str) -> list[Residual]:
-        heads = Part(
+        heads = OutputShard(
             f"{at}.self_attn", stack.heads, checkpoint.plan.heads(stack.heads, stack.kv_heads).queries
         )
         scoring = Scoring(stack.head_dim**-0.5, sinks=checkpoint.vector([heads], "sinks"))

@@ -13,7 +13,7 @@ from shardline.models.decoder import Decoder, Residual, unchanged
 from shardline.weights.checkpoint import Checkpoint, Role
 
 EPSILON = 1e-5
-# Value of the position table that precede position 0.
+# This many rows of the position table precede position 0.
 SKIPPED_POSITIONS = 2
 
 
@@ -53,15 +53,15 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
     finish: list[Layer] = (
         [LayerNorm(checkpoint, f"{root}.final_layer_norm", hidden, EPSILON, learnt)] if last_norm else []
     )
-    widen: Layer = unchanged
+    project_in: Layer = unchanged
     if width != hidden:
-        widen = ColumnParallelLinear.whole(checkpoint, f"{root}.project_in", hidden, width, StoredAs())
+        project_in = ColumnParallelLinear.whole(checkpoint, f"{root}.project_in", hidden, width, StoredAs())
         finish.append(
             ColumnParallelLinear.whole(checkpoint, f"{root}.project_out", width, hidden, StoredAs())
         )
 
     def embedded(ops: Ops, x: Value) -> Value:
-        return widen(ops, ops.scale(x, hidden**0.5) if scaled else x)
+        return project_in(ops, ops.scale(x, hidden**0.5) if scaled else x)
 
     tokens, head = embedding_and_head(checkpoint, f"{root}.embed_tokens", "lm_head", vocabulary, width, tied)
     positions = VocabParallelEmbedding(

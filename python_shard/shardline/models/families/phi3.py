@@ -7,7 +7,7 @@ from shardline.models.stack import Stack
 from shardline.weights.checkpoint import Checkpoint
 
 DEFAULTS = {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096, "original_max_position_embeddings": 4096}
-# What early configs call longrope.
+# Early configs have these names for longrope.
 OLD_NAMES = ("su", "yarn")
 
 

@@ -12,7 +12,7 @@ from shardline.models.config import MAX_EXPERTS, Config
 from shardline.models.decoder import Decoder, Residual
 from shardline.models.rotary import read_rotary
 from shardline.models.stack import Stack
-from shardline.weights.checkpoint import Checkpoint, Part, Role
+from shardline.weights.checkpoint import Checkpoint, OutputShard, Role
 
 DEFAULTS = {"max_position_embeddings": 32_768, "head_dim": 256, "partial_rotary_factor": 0.25}
 IS_RECURRENT = {"full_attention": False, "linear_attention": True}
@@ -32,12 +32,12 @@ def build_moe(config: Config, checkpoint: Checkpoint) -> Decoder:
     shared_inner = config.count("shared_expert_intermediate_size", 512)
 
     def mixture(at: str) -> MixtureOfExperts:
-        always = stack.mlp(f"{at}.shared_expert", shared_inner)
-        one = Part(f"{at}.shared_expert_gate", 1, range(1))
+        shared_expert = stack.mlp(f"{at}.shared_expert", shared_inner)
+        one = OutputShard(f"{at}.shared_expert_gate", 1, range(1))
         gate = checkpoint.matrix([one], stack.hidden, range(stack.hidden), role=Role.GATE)
 
         def shared(ops: Ops, x: Value) -> Value:
-            return ops.activate(ops.linear(x, gate, None), "sigmoid", always(ops, x))
+            return ops.activate(ops.linear(x, gate, None), "sigmoid", shared_expert(ops, x))
 
         return MixtureOfExperts(checkpoint, at, shape, routing, shared=shared)
 
@@ -59,9 +59,11 @@ def _decoder(stack: Stack, mlp: Callable[[str], Layer]) -> Decoder:
         config.refuse("linear_num_key_heads", f"a divisor of `linear_num_value_heads` ({shape.value_heads})")
     period = config.count("full_attention_interval", 4)
     rotary = read_rotary(config, stack.head_dim, may_be_partial=True)
-    usual = [list(IS_RECURRENT)[(index + 1) % period > 0] for index in range(stack.layers)]
+    usual = [
+        "linear_attention" if (index + 1) % period else "full_attention" for index in range(stack.layers)
+    ]
     recurrent = config.choices("layer_types", usual, IS_RECURRENT)
-    # These guess further tokens, and change no answer.
+    # These are for multi-token prediction. They only draft tokens, and change no answer.
     checkpoint.tensor_index.excuse(
         name for name in checkpoint.tensor_index.tensors if name.startswith("mtp.")
     )

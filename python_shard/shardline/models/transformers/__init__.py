@@ -1,4 +1,4 @@
-"""The transformers back end: another family's own code, on our products, cache and shards."""
+"""The transformers back end: another family's own code, on our matmuls, KV cache and tensor parallelism."""
 
 import warnings
 from contextlib import suppress
@@ -65,7 +65,7 @@ def _refuse_replaced_files(folder: Path) -> None:
 
 
 def _skeleton(folder: Path, trust_remote_code: bool) -> Any:
-    """The model with its buffers computed, and parameters that have only a shape."""
+    """Gives the model with its buffers computed, and parameters that have only a shape."""
     config: Any = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     _refuse_unservable(config, trust_remote_code)
 

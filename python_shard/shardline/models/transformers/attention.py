@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shardline.graph.attributes import Scoring
 from shardline.graph.cache import LayerCache
+from shardline.graph.nodes import Value
 from shardline.graph.ops import Ops
 from shardline.layers.attention import cache_group
 from shardline.weights.checkpoint import Checkpoint
@@ -47,13 +48,16 @@ class PagedAttention:
             )
         cache = self._caches[self.calls]
         self.calls += 1
-        local = (
-            ops.from_torch(whole[0, some.start : some.stop].transpose(0, 1).flatten(1))
-            for whole, some in ((q, heads.queries), (k, heads.key_values), (v, heads.key_values))
-        )
-        part = ops.to_torch(ops.attend(next(local), next(local), next(local), cache, heads, scoring))
+
+        def local(whole: Tensor, some: range) -> Value:
+            """Gives these heads as `[tokens, heads * dim]`."""
+            return ops.from_torch(whole[0, some.start : some.stop].transpose(0, 1).flatten(1))
+
+        qkv = local(q, heads.queries), local(k, heads.key_values), local(v, heads.key_values)
+        attended = ops.to_torch(ops.attend(*qkv, cache, heads, scoring))
+        # The other ranks' heads are zeros here, so the all-reduce joins them.
         others = (heads.queries.start * value_dim, (q.shape[1] - heads.queries.stop) * value_dim)
-        whole = ops.all_reduce(ops.from_torch(torch.nn.functional.pad(part, others)))
+        whole = ops.all_reduce(ops.from_torch(torch.nn.functional.pad(attended, others)))
         return ops.to_torch(whole).reshape(1, -1, q.shape[1], value_dim)
 
 

@@ -24,7 +24,7 @@ from shardline.layers.embedding import VocabParallelEmbedding, embedding_and_hea
 from shardline.layers.moe import USUAL_NAMES, MoeShape, read_experts
 from shardline.models.config import ACTIVATIONS
 from shardline.models.transformers.attention import PagedAttention
-from shardline.weights.checkpoint import Checkpoint, Part, Role
+from shardline.weights.checkpoint import Checkpoint, OutputShard, Role
 from shardline.weights.handles import Matrix, Vector
 
 # Any other parameter is held whole by every rank, in float32.
@@ -32,13 +32,13 @@ MAX_PLAIN_ELEMENTS = 1 << 26
 DEFAULT_CONTEXT = 2048
 
 
-class Held:
+class WeightProxy:
     """Stands where a module's weight was, and works only in the one call that such a module makes."""
 
     def __init__(
-        self, name: str, like: Tensor, call: Callable[..., Tensor], local: Callable[[Tensor], Tensor]
+        self, name: str, like: Tensor, call: Callable[..., Tensor], replacement: Callable[[Tensor], Tensor]
     ) -> None:
-        self.name, self.call, self.local = name, call, local
+        self.name, self.call, self.replacement = name, call, replacement
         self.shape = like.shape
         self.dtype = like.dtype
         self.device = like.device
@@ -47,10 +47,10 @@ class Held:
     def __torch_function__(
         cls, call: Any, _: object, arguments: tuple[Any, ...], named: Any = None
     ) -> Tensor:
-        held = next(each for each in (*arguments, *(named or {}).values()) if isinstance(each, Held))
-        if call is not held.call:
-            raise NotImplementedError(f"it uses `{held.name}` in `{call.__name__}`")
-        result = held.local(arguments[0])
+        proxy = next(each for each in (*arguments, *(named or {}).values()) if isinstance(each, WeightProxy))
+        if call is not proxy.call:
+            raise NotImplementedError(f"it uses `{proxy.name}` in `{call.__name__}`")
+        result = proxy.replacement(arguments[0])
         bias = (*arguments, (named or {}).get("bias"))[2] if call is nn.functional.linear else None
         return result if bias is None else result + bias
 
@@ -61,7 +61,7 @@ class TransformersModel:
         self._attention = PagedAttention(checkpoint)
         self._rows_kind = Rows.TOKENS
         self._ops: Ops = Tracer(1)
-        self._held: list[Held] = []
+        self._proxies: list[WeightProxy] = []
         self._plain: list[tuple[nn.Module, str, Tensor, Vector | None]] = []
         self._unit = checkpoint.constant(1, 1.0)
         self._rename_tensors()
@@ -71,7 +71,7 @@ class TransformersModel:
             self._take_module(name, module)
         self.context: int = getattr(model.config, "max_position_embeddings", None) or DEFAULT_CONTEXT
         self.context_is_fixed = not getattr(model.config, "rope_parameters", None)
-        self._rehearse()
+        self._dry_run()
 
     @torch.no_grad()
     def hidden(self, ops: Ops) -> Value:
@@ -97,8 +97,8 @@ class TransformersModel:
         finally:
             del body.forward
 
-    def _rehearse(self) -> None:
-        """One step on zeros, which shows what the model does with its weights before any are read."""
+    def _dry_run(self) -> None:
+        """Runs one step on zeros, which shows what the model does with its weights before any are read."""
         tracer = Tracer(self._checkpoint.plan.ranks)
         hidden = self.hidden(tracer)
         calls = self._attention.calls
@@ -111,8 +111,8 @@ class TransformersModel:
         if ops is self._ops:
             return
         self._ops, like = ops, ops.read_vector(self._unit)
-        for held in self._held:
-            held.dtype, held.device = like.dtype, like.device
+        for proxy in self._proxies:
+            proxy.dtype, proxy.device = like.dtype, like.device
         for module, name, original, vector in self._plain:
             place: dict[str, Any] = module._parameters if name in module._parameters else module._buffers
             place[name] = ops.read_vector(vector).view(original.shape) if vector else original.to(like.device)
@@ -121,7 +121,7 @@ class TransformersModel:
                 raise NotImplementedError(f"`{name}` does not come from the checkpoint")
 
     def _rename_tensors(self) -> None:
-        """To the names that the model has in memory."""
+        """Gives the tensors the names that the model has in memory."""
         renamings = [
             each for each in get_model_conversion_mapping(self._model) if isinstance(each, WeightRenaming)
         ]
@@ -162,7 +162,7 @@ class TransformersModel:
             outputs, inputs = module.weight.shape
             local = checkpoint.plan.share(outputs, f"outputs of `{name}`")
             role = Role.GATE if name.endswith((".gate", ".router")) else Role.LINEAR
-            matrix = checkpoint.matrix([Part(name, outputs, local)], inputs, range(inputs), role=role)
+            matrix = checkpoint.matrix([OutputShard(name, outputs, local)], inputs, range(inputs), role=role)
             self._hold(name, module, nn.functional.linear, partial(self._multiply, matrix, local, outputs))
         elif hasattr(module, "_apply_gate"):
             self._take_experts(name, module)
@@ -186,10 +186,12 @@ class TransformersModel:
         module.forward = partial(self._mix, experts)
 
     def _hold(
-        self, name: str, module: Any, call: Callable[..., Tensor], local: Callable[[Tensor], Tensor]
+        self, name: str, module: Any, call: Callable[..., Tensor], replacement: Callable[[Tensor], Tensor]
     ) -> None:
-        self._held.append(Held(f"{name}.weight", module._parameters.pop("weight"), call, local))
-        module.weight = self._held[-1]
+        self._proxies.append(
+            WeightProxy(f"{name}.weight", module._parameters.pop("weight"), call, replacement)
+        )
+        module.weight = self._proxies[-1]
 
     def _rows(self, x: Tensor) -> Value:
         return self._ops.from_torch(x.reshape(-1, x.shape[-1]), self._rows_kind)

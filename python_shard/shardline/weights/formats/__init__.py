@@ -1,4 +1,4 @@
-"""Formats, chosen for each module from the tensors that it has. A label only settles what they cannot."""
+"""Each module's format is chosen from its tensors. The quantization config settles only what they cannot."""
 
 from collections import Counter
 
@@ -11,7 +11,7 @@ from shardline.weights.quantized import Quantized
 from shardline.weights.sources.source import StoredTensor
 from shardline.weights.tensor_index import TensorIndex
 
-# Tensors that give away a layout that is not read, with or without a label.
+# These tensors give away a layout that is not read, with or without a quantization config.
 FOREIGN = {
     "q_weight": "EXL2",
     "trellis": "EXL3",
@@ -27,7 +27,7 @@ class Formats:
     def __init__(self, tensor_index: TensorIndex, quantization: QuantizationConfig) -> None:
         self._tensor_index = tensor_index
         self._quantization = quantization
-        # How many modules each format has, under its `quant_method`.
+        # This counts how many modules each format has, under its `quant_method`.
         self.used: Counter[str] = Counter()
 
     def is_stored(self, name: str) -> bool:

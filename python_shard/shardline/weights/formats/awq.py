@@ -44,14 +44,14 @@ class Gemm(Gemv):
 
 
 def _read_interleaved(tensor: StoredTensor, rows: range, outputs: range) -> Bytes:
-    """`[outputs, rows]`. A word holds four even outputs and then the four odd ones."""
+    """Gives codes as `[outputs, rows]`. A word holds four even outputs and then the four odd ones."""
     words, kept = read_words(tensor, rows, outputs, BITS, down=False)
     codes = unpack(words, BITS).reshape(len(rows), -1, 2, 4)
     return codes.transpose(1, 3, 2, 0).reshape(-1, len(rows))[kept]
 
 
 def is_awq(module: Module) -> bool:
-    """Of a module with `qweight`. Where that is missing or fits no layout, the label decides."""
+    """Judges a module by its `qweight`. Where that is missing or fits no layout, the config decides."""
     rows, columns = module.sides("qweight")
     if _is_gemv(module) or (rows, 8 * columns) == (module.inputs, module.outputs):
         return True
@@ -61,7 +61,10 @@ def is_awq(module: Module) -> bool:
 
 
 def _is_gemv(module: Module) -> bool:
-    """Its three tensors all have a row for each output. Two suffice, so that a missing one can be named."""
+    """GEMV's three tensors all have a row for each output.
+
+    Two suffice, so that a missing one can be named.
+    """
     return [module.sides(role)[0] for role in ("qweight", "qzeros", "scales")].count(module.outputs) >= 2
 
 

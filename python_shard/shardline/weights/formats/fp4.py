@@ -14,10 +14,10 @@ from shardline.weights.formats.module import Module, read_floats, unpack
 from shardline.weights.handles import not_finite
 from shardline.weights.quantized import FP4_GROUPS, CodeTile, CodeType, Coding, Floats, Quantized
 from shardline.weights.sources.source import StoredTensor
-from shardline.weights.sources.stored import read_block
+from shardline.weights.sources.stored import read_matrix
 
 POWERS = (torch.uint8, torch.float8_e8m0fnu)
-# A power's bias, and the largest power of two in FP8.
+# These are a power's bias, and the largest power of two in FP8.
 BIAS, TOP_POWER = 127, 8
 
 
@@ -34,7 +34,7 @@ class Fp4(Quantized):
         return 4
 
     def read(self, outputs: range, inputs: range, groups: range) -> CodeTile:
-        pairs = read_block(self.tensor, outputs, range(inputs.start // 2, ceil_div(inputs.stop, 2))).numpy()
+        pairs = read_matrix(self.tensor, outputs, range(inputs.start // 2, ceil_div(inputs.stop, 2))).numpy()
         codes = unpack(pairs, 4)[:, inputs.start % 2 :][:, : len(inputs)]
         scales, factors = self._nvfp4_scales(outputs) if self.overall else self._mxfp4_scales(outputs)
         return CodeTile(codes, scales[:, groups.start : groups.stop], None, factors)
@@ -49,7 +49,7 @@ class Fp4(Quantized):
 
     def _mxfp4_scales(self, outputs: range) -> tuple[Floats, Floats]:
         """FP8 holds them exactly down to 2^-17 of the output's largest, and the rest as zero."""
-        powers = read_block(self.scales, outputs).view(torch.uint8).numpy().astype(np.int32) - BIAS
+        powers = read_matrix(self.scales, outputs).view(torch.uint8).numpy().astype(np.int32) - BIAS
         if powers.max() > BIAS:
             raise not_finite(self.scales)
         factors = np.ldexp(np.float32(1), np.maximum(powers.max(1) - TOP_POWER, 1 - BIAS))
@@ -65,7 +65,7 @@ def is_fp4(module: Module) -> bool:
 
 
 def open_module(module: Module) -> tuple[str, Fp4 | None]:
-    """With the method that its names belong to."""
+    """Gives the `quant_method` that the tensors' names belong to, and the module."""
     packed = module.has("weight_packed")
     stored = module.peek("weight_scale")
     role, overall_role = ("weight_packed", "weight_global_scale") if packed else ("weight", "weight_scale_2")
@@ -78,9 +78,10 @@ def open_module(module: Module) -> tuple[str, Fp4 | None]:
     if not is_mxfp4:
         is_scalar = not module.tensor_index.shape(f"{module.name}.{overall_role}")
         overall = module.find(overall_role, () if is_scalar else (1,))
-    method = (
-        "mxfp4" if module.quantization.method == "mxfp4" else "compressed-tensors" if packed else "modelopt"
-    )
+    if module.quantization.method == "mxfp4":
+        method = "mxfp4"
+    else:
+        method = "compressed-tensors" if packed else "modelopt"
     if not (codes and scales and (is_mxfp4 or overall)):
         return method, None
     return method, Fp4(codes, 4, size, scales, overall, divides=packed)

@@ -21,7 +21,7 @@ from shardline.weights.formats.quantization_config import QuantizationConfig
 from shardline.weights.quantized import Bytes, CodeTile, Coding, Indexes, Quantized
 from shardline.weights.sources.source import StoredTensor
 
-# What a word gains when each of its fields gains one.
+# This is what a word gains when each of its fields gains one.
 ONES = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
 
 
@@ -63,7 +63,7 @@ class Gptq(Quantized):
 
     @cached_property
     def _symmetric(self) -> bool:
-        """If all zero points are equal they are the middle code, whichever version the label claims."""
+        """If all zero points are equal they are the middle code, whichever version the config claims."""
         count, outputs = self.scales.shape
         fields = read_codes(self.zeros, range(count), range(outputs), self.stored_bits)
         middle = 1 << self.stored_bits - 1

@@ -12,7 +12,7 @@ from shardline.weights.formats.quantization_config import HINT, QuantizationConf
 from shardline.weights.handles import Slice
 from shardline.weights.quantized import Bytes, Floats, Indexes
 from shardline.weights.sources.source import StoredTensor
-from shardline.weights.sources.stored import read_block
+from shardline.weights.sources.stored import read_matrix
 from shardline.weights.tensor_index import FLOATS, TensorIndex
 
 WORDS = (torch.int32, torch.uint32)
@@ -34,7 +34,7 @@ class Module:
         return self.tensor_index.tensors.get(f"{self.name}.{role}")
 
     def sides(self, role: str) -> tuple[int, int]:
-        """A matrix's rows and columns, or zeros."""
+        """Gives a matrix's rows and columns, or zeros."""
         shape = self.tensor_index.shape(f"{self.name}.{role}")
         return (shape[0], shape[1]) if len(shape) == 2 else (0, 0)
 
@@ -48,7 +48,7 @@ class Module:
         self.tensor_index.refuse(name, f"`{name}` is in the layout of {layout}, which cannot be served", HINT)
 
     def group_size(self, groups: int, size: int | None = None) -> int:
-        """The size that cuts the inputs into so many groups, of which the last may be short."""
+        """Gives the size that cuts the inputs into so many groups, of which the last may be short."""
         size = size or self.inputs
         if groups == 1:
             return size
@@ -62,24 +62,23 @@ class Module:
 
 
 def words_for(count: int, bits: int) -> int:
-    return -(-count * bits // 32)
+    return ceil_div(count * bits, 32)
 
 
 def read_words(
     tensor: StoredTensor, across: range, wanted: range, bits: int, down: bool
 ) -> tuple[Indexes, slice]:
-    """The words that hold these values of bit streams that run along the rows, or down the columns.
+    """Gives the words that hold these values of bit streams that run along the rows, or down the columns.
 
     Each row of the result is one stream. The slice picks the wanted values once they are unpacked.
     """
     # 32 values always start on a word.
     first = wanted.start // 32
     span = range(first * bits, min(ceil_div(wanted.stop, 32) * bits, tensor.shape[0 if down else 1]))
-    block = read_block(tensor, span, across) if down else read_block(tensor, across, span)
-    words = block.view(torch.int32).numpy()
-    return np.ascontiguousarray(words.T if down else words), slice(
-        wanted.start - 32 * first, wanted.stop - 32 * first
-    )
+    stored = read_matrix(tensor, span, across) if down else read_matrix(tensor, across, span)
+    words = stored.view(torch.int32).numpy()
+    kept = slice(wanted.start - 32 * first, wanted.stop - 32 * first)
+    return np.ascontiguousarray(words.T if down else words), kept
 
 
 def unpack(words: Indexes | Bytes, bits: int) -> Bytes:
@@ -107,7 +106,7 @@ def read_floats(tensor: StoredTensor, rows: range, columns: range) -> Floats:
 
 
 def read_groups(tensor: StoredTensor, inputs: range, count: int) -> Indexes:
-    groups: Indexes = read_block(tensor, range(1), inputs)[0].numpy()
+    groups: Indexes = read_matrix(tensor, range(1), inputs)[0].numpy()
     if wrong := [group for group in (groups.min(), groups.max()) if not 0 <= group < count]:
         message = f"`{tensor.name}` names the group {wrong[0]}, and the module has {count} groups"
         raise Problem("tensor", tensor.name, message, "The file is damaged: fetch or export it again")

@@ -18,7 +18,7 @@ SYNONYMS = {
     "format": "checkpoint_format",
     "method": "quant_method",
 }
-# For each method, the values of its settings that name a layout that we read.
+# For each method, these values of its settings name a layout that we read.
 SUPPORTED: dict[str, dict[str, tuple[object, ...]]] = {
     "gptq": {
         "checkpoint_format": ("gptq", "gptq_v2"),
@@ -50,12 +50,12 @@ class QuantizationConfig:
     method: str = ""
     bits: int | None = None
     group_sizes: Sequence[int] = ()
-    # Whether compressed-tensors must have stored zero points.
+    # This says whether compressed-tensors must have stored zero points.
     asymmetric: bool = False
     act_order: bool | None = None
     # GPTQ's v2 stores its zero points as they are, and v1 less one.
     plain_zeros: bool = False
-    # Whether modules may differ from `bits` and `group_sizes`.
+    # This says whether modules may differ from `bits` and `group_sizes`.
     varies: bool = False
     packs_weights: bool = False
     _told: set[str] = field(default_factory=set)
@@ -84,19 +84,19 @@ def read_quantization_config(
     origins: dict[str, str] = {}
     for file, stated in _statements(config, folders, problems):
         for key, value in stated.items():
-            local = SYNONYMS.get(key, key)
+            usual_key = SYNONYMS.get(key, key)
             value = value.lower() if isinstance(value, str) else value
-            if value in (None, {}, []) or (local != key and local in stated):
+            if value in (None, {}, []) or (usual_key != key and usual_key in stated):
                 continue
-            if settings.setdefault(local, value) != value and local == "checkpoint_format":
-                message = f"{origins[local]} is {settings[local]}, but `{key}` in `{file}` is {value}"
+            if settings.setdefault(usual_key, value) != value and usual_key == "checkpoint_format":
+                message = f"{origins[usual_key]} is {settings[usual_key]}, but `{key}` in `{file}` is {value}"
                 problems.add(
                     Problem("config", key, message, "The tensors cannot tell: correct the wrong one")
                 )
-            origins.setdefault(local, f"`{key}` in `{file}`")
+            origins.setdefault(usual_key, f"`{key}` in `{file}`")
     if not settings:
         return QuantizationConfig()
-    method = settings.get("quant_method") or _guess_method(settings)
+    method = settings.get("quant_method") or _infer_method(settings)
 
     def refuse(key: str, value: object, origin: str = "") -> Problem:
         origin = origin or origins.get(key, "`quantization_config` in `config.json`")
@@ -129,8 +129,8 @@ def _statements(
         yield path.name, _section(stated.get("quantization")) or stated
 
 
-def _guess_method(settings: dict[str, Any]) -> str:
-    """For exports from before `quant_method`."""
+def _infer_method(settings: dict[str, Any]) -> str:
+    """Serves exports from before `quant_method` existed."""
     if "quant_algo" in settings:
         return "modelopt"
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):

@@ -20,7 +20,7 @@ from shardline.weights.formats.module import (
 from shardline.weights.handles import not_finite
 from shardline.weights.quantized import Bytes, CodeTile, CodeType, Coding, Floats, Indexes, Quantized
 from shardline.weights.sources.source import StoredTensor
-from shardline.weights.sources.stored import read_block
+from shardline.weights.sources.stored import read_matrix
 from shardline.weights.tensor_index import FLOATS
 
 SCALE_TYPES = (*FLOATS, torch.float8_e8m0fnu)
@@ -69,7 +69,7 @@ class Scaled(Quantized):
     def _read_codes(self, outputs: range, inputs: range) -> Bytes:
         if self.tensor.dtype in WORDS:
             return read_codes(self.tensor, outputs, inputs, self.bits)
-        codes: Bytes = read_block(self.tensor, outputs, inputs).view(torch.uint8).numpy()
+        codes: Bytes = read_matrix(self.tensor, outputs, inputs).view(torch.uint8).numpy()
         if self.tensor.dtype == torch.int8:
             return codes ^ np.uint8(0x80)
         if (codes & 0x7F).max() == 0x7F:
@@ -86,14 +86,14 @@ class Scaled(Quantized):
 
 
 def open_packed(module: Module) -> Scaled | None:
-    """compressed-tensors' `pack-quantized`."""
+    """Opens compressed-tensors' `pack-quantized`."""
     bits = 8 if module.sides("weight_packed")[1] == words_for(module.inputs, 8) else 4
     codes = module.find("weight_packed", (module.outputs, words_for(module.inputs, bits)), WORDS)
     return _assemble(module, codes, bits, "weight_scale")
 
 
 def open_bytes(module: Module) -> tuple[str, Scaled | None]:
-    """A `weight` of int8 or FP8, and the method that its scale's name belongs to."""
+    """Opens a `weight` of int8 or FP8. Gives the method that its scale's name belongs to, and the module."""
     names = {"compressed-tensors": "weight_scale", "fp8": "weight_scale_inv", "bitsandbytes": "SCB"}
     names["modelopt"] = "weight_scale"
     method = max(names, key=lambda method: (module.has(names[method]), method == module.quantization.method))
@@ -134,5 +134,5 @@ def _find_grid(module: Module, role: str) -> Grid | None:
 def _check_row_major(module: Module) -> None:
     """Old versions of bitsandbytes could save int8 weights in a GPU's tiled order."""
     stated = module.find("weight_format", (), (torch.uint8,)) if module.has("weight_format") else None
-    if stated and pinned.exists(stated.path) and read_block(stated).any():
+    if stated and pinned.exists(stated.path) and read_matrix(stated).any():
         module.refuse_layout("weight_format", "bitsandbytes' tiled int8")

@@ -36,9 +36,10 @@ class Blob:
     metadata: HfFileMetadata
     # It is named after the file's ETag, which for a large file is its SHA-256.
     path: Path
-    # The client's lock for this file, so that `hf download` and other servers wait for us, and we for them.
+    # This is the client's lock for this file, so that `hf download` and other servers wait for us, and we for
+    # them.
     lock: Path
-    # Whether the cache has the content already, from another commit or another repository.
+    # This says whether the cache has the content already, from another commit or another repository.
     is_cached: bool
 
     @property
@@ -68,7 +69,8 @@ def fetch_weights(source: control.ModelSource, start_bar: Callable[[str, int], A
                 _remove_leftovers(blob)
             _check_disk(model, blobs)
             advance = start_bar(f"Downloading {model.id}", sum(blob.size for blob in blobs))
-            # Unordered, so that the first failure is reported without waiting for the other files.
+            # Results come unordered, so that the first failure is reported without waiting for the other
+            # files.
             for _ in pool.imap_unordered(lambda blob: _fetch(model, blob, advance), blobs):
                 pass
         logger.info(f"Downloaded `{model.id}` to `{model.folder}`")
@@ -214,7 +216,7 @@ def _verify_cached(model: HubModel, name: str) -> None:
 
 
 def _has_hash(path: Path, etag: str) -> bool:
-    """True also where the ETag is no SHA-256. For a file that git itself stores, it covers a header."""
+    """Gives true also where the ETag is no SHA-256. For a file that git itself stores, it covers a header."""
     if not re.fullmatch(r"[0-9a-f]{64}", etag):
         return True
 

@@ -24,12 +24,13 @@ STANDARD_FILES = (
     "pytorch_model.bin.index.json",
 )
 INDEX_FILES = STANDARD_FILES[1::2]
-# Where quantizers describe their work, besides the config.
+# This is where quantizers describe their work, besides the config.
 SIDE_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 PART_NUMBER = re.compile(r"(?<=model_part-)\d+")
-# Tried in turn where no file has a standard name.
+# These are tried in turn where no file has a standard name.
 OTHER_NAMES = (r".*model_part-\d+.*\.pt", r".*\.safetensors", r".*\.(bin|pt|pth)")
-# A trainer's state, adapters, and the `._` file that macOS leaves beside each one that it copies.
+# This matches a trainer's state, adapters, and the `._` file that macOS leaves beside each one that it
+# copies.
 NOT_WEIGHTS = re.compile(r"\._|(training_args|optimizer|scheduler|scaler|rng_state|adapter_model|openvino_)")
 GGUF_HINT = "Serve the model that it was made from; `--quantize int4` makes that about as small"
 OTHER_FORMATS = {
@@ -46,10 +47,10 @@ class Files(Protocol):
     folder: Path
 
     def names(self) -> list[str]:
-        """Those in subfolders may be left out."""
+        """Gives the files' names. Those in subfolders may be left out."""
 
     def open(self, name: str) -> BinaryIO:
-        """Seekable. A remote file is fetched only where it is read."""
+        """Gives a seekable file. A remote file is fetched only where it is read."""
 
 
 class Folder:
@@ -114,7 +115,7 @@ def open_local(path: Path) -> Folder:
 
 
 def open_deployed(deployment: control.Deployment) -> Folder:
-    """The files that the probe chose."""
+    """Gives the files that the probe chose."""
     path = Path(deployment.weights_path)
     if deployment.listed_files:
         return Listed(path, list(map(Path, deployment.listed_files)), Path(deployment.config_folder))
@@ -124,7 +125,7 @@ def open_deployed(deployment: control.Deployment) -> Folder:
 @dataclass(frozen=True)
 class WeightFiles:
     names: list[str]
-    # If an index chose them: its name, and its file for each tensor.
+    # If an index chose the files, these are its name and its file for each tensor.
     index: str = ""
     weight_map: dict[str, str] = field(default_factory=dict)
 
@@ -149,7 +150,7 @@ def weight_files(files: Files, config_folder: Path | None = None) -> WeightFiles
 
 
 def configured_weights(folder: Path) -> str | None:
-    """The file that the config names, if it does. transformers admits the same values."""
+    """Gives the file that the config names, if it does. transformers admits the same values."""
     value = _setting(folder / CONFIG_FILE, WEIGHTS_KEY)
     if value is None:
         return None
@@ -163,7 +164,7 @@ def configured_weights(folder: Path) -> str | None:
 
 
 def is_inside(name: object) -> TypeGuard[str]:
-    """Whether this is the name of a file in the model's folder or below it."""
+    """Says whether this is the name of a file in the model's folder or below it."""
     if not isinstance(name, str) or "\0" in name:
         return False
     return posixpath.normpath(name).partition("/")[0] not in ("", ".", "..")

@@ -36,7 +36,7 @@ from shardline.weights.sources.hub_client import (
 TOKENIZER_FILE = "tokenizer.json"
 SMALL_FILES = (
     CONFIG_FILE,
-    # Early, so that an interrupted start cannot leave a snapshot that hides its adapter.
+    # This comes early, so that an interrupted start cannot leave a snapshot that hides its adapter.
     ADAPTER_CONFIG,
     "generation_config.json",
     TOKENIZER_FILE,
@@ -52,9 +52,9 @@ SMALL_FILES = (
     *INDEX_FILES,
     *SIDE_FILES,
 )
-# Fetched only where there is no `tokenizer.json`.
+# These are fetched only where there is no `tokenizer.json`.
 OLD_TOKENIZER_FILES = ("vocab.json", "merges.txt", "tokenizer.model", "tiktoken.model")
-# What a repository's own code may import or open.
+# A repository's own code may import or open these.
 CODE_FILES = ("*.py", "*.tiktoken", "*.model", "vocab.*", "merges.txt")
 
 

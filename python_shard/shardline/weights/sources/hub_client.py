@@ -28,7 +28,7 @@ from shardline.problems import Problem, size_text
 
 # Most headers fit, which saves a second request.
 READ_AHEAD_BYTES = 256 << 10
-# As in the client: one short try where the cache can stand in, and else long ones.
+# As in the client, there is one short try where the cache can stand in, and else there are long ones.
 QUICK_TIMEOUT_SECONDS = 10
 PATIENT_TIMEOUT_SECONDS = 60
 MAX_RETRIES = 5

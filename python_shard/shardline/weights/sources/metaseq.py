@@ -42,7 +42,7 @@ OTHER_LAYOUTS = {
 
 
 def are_parts(names: Sequence[str], headers: Mapping[str, Header]) -> bool:
-    """Judged by the tensors' names, since DeepSpeed's JSON often misdescribes them."""
+    """Judges by the tensors' names, since DeepSpeed's JSON often misdescribes them."""
     if all(PART_NUMBER.search(Path(name).name) for name in names):
         return True
     for header in headers.values():
@@ -82,7 +82,7 @@ def merge(names: Sequence[str], headers: Mapping[str, Header], source: Source, p
 
 
 def _settings(header: Header) -> dict[str, Any]:
-    """The model's settings, and the part count wherever that is kept."""
+    """Gives the model's settings, and the part count wherever that is kept."""
     config = header.extras.get("cfg")
     sections = [config.get("common"), config.get("model")] if isinstance(config, dict) else []
     found = [section for section in (header.extras.get("args"), *sections) if isinstance(section, dict)]
@@ -99,7 +99,10 @@ def _refuse_other_layouts(file: str, tensors: Mapping[str, StoredTensor], settin
 
 
 def _count(settings: dict[str, Any], part: Mapping[str, StoredTensor]) -> int:
-    """How many parts there should be, or 0. Shapes come first: resharding can leave the setting stale."""
+    """Gives how many parts there should be, or 0.
+
+    Shapes come first: resharding can leave the setting stale.
+    """
     inner = settings.get("decoder_ffn_embed_dim")
     stated = settings.get("model_parallel_size")
     if UP in part and len(part[UP].shape) == 2 and all(part[UP].shape) and isinstance(inner, int):
@@ -198,4 +201,4 @@ def _config(settings: dict[str, Any], tensors: Mapping[str, StoredTensor], tied:
     # Metaseq's GELU is the tanh form.
     if settings.get("activation_fn") == "gelu":
         settings = settings | {"activation_fn": "gelu_new"}
-    return config | {local: settings[theirs] for theirs, local in CONFIG_KEYS.items() if theirs in settings}
+    return config | {key: settings[theirs] for theirs, key in CONFIG_KEYS.items() if theirs in settings}

@@ -20,7 +20,7 @@ from shardline.weights.sources.stored import FileTensor, Pieces, Transposed
 from shardline.weights.sources.unpickler import Strided, Unpickler, plain
 
 OLD_MAGIC = b"\x8a\x0a" + 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
-# Where trainers keep the weights, beside their own state.
+# Trainers keep the weights under these keys, beside their own state.
 WRAPPERS = ("model", "module", "state_dict", "model_state_dict")
 SETTINGS = ("cfg", "args")
 MAX_INDEX_BYTES = 100_000_000
@@ -103,7 +103,8 @@ def _read_archive(file: BinaryIO, path: Path) -> tuple[Any, dict[str, range]]:
 
 def _read_old(file: BinaryIO) -> tuple[Any, dict[str, range]]:
     file.seek(0)
-    # Five pickles: a magic number, a version, the writer's machine, the content, and the storages' order.
+    # There are five pickles: a magic number, a version, the writer's machine, the content, and the storages'
+    # order.
     for _ in range(3):
         Unpickler(file).load()
     unpickler = Unpickler(file)
@@ -137,7 +138,8 @@ def _locate(name: str, view: Strided, path: Path, place: range, zipped: bool) ->
     row_stride = strides[0] if len(shape) == 2 and strides[0] > shape[1] else None
     usual = [row_stride, 1] if row_stride else [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     if any(
-        length > 1 and local != theirs for length, local, theirs in zip(shape, usual, strides, strict=True)
+        length > 1 and expected != stride
+        for length, expected, stride in zip(shape, usual, strides, strict=True)
     ):
         return Scattered(name, shape, view.dtype, path)
     if zipped:

@@ -28,14 +28,14 @@ def sampled_digest(source: Source) -> str:
         # A model that needs a scattered tensor has been refused.
         if 0 in tensor.shape or isinstance(tensor, Scattered):
             continue
-        for rows, columns in _blocks(tensor, reads, read_bytes // tensor.dtype.itemsize):
+        for rows, columns in _tiles(tensor, reads, read_bytes // tensor.dtype.itemsize):
             for _, piece in tensor.read(rows, columns):
                 digest.update(piece.contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
-def _blocks(tensor: StoredTensor, reads: int, values_per_read: int) -> Iterator[tuple[range, range]]:
-    """Evenly spaced from the first value to the last, so that they meet each expert of a stacked tensor."""
+def _tiles(tensor: StoredTensor, reads: int, values_per_read: int) -> Iterator[tuple[range, range]]:
+    """Gives tiles evenly spaced over the whole tensor, so that they meet each expert of a stacked one."""
     rows, columns = math.prod(tensor.shape[:-1]), width_of(tensor)
     if rows * columns <= reads * values_per_read:
         yield range(rows), range(columns)

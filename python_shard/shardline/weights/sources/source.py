@@ -34,12 +34,12 @@ class StoredTensor(Protocol):
 class Source:
     tensors: dict[str, StoredTensor] = field(default_factory=dict)
     paths: list[Path] = field(default_factory=list)
-    # What files that could not be read were meant to hold; `None` if no index says. Reporting these
-    # tensors as missing too would bury the cause.
+    # These are the tensors that unreadable files were meant to hold, or `None` if no index says. Reporting
+    # them as missing too would bury the cause.
     lost: set[str] | None = field(default_factory=set)
-    # For tensors that are in no file, words that say where an index claims they are.
+    # For each tensor that is in no file, this says in words where an index claims that it is.
     promised: dict[str, str] = field(default_factory=dict)
-    # Where the weight files describe the model themselves, that description in `config.json`'s terms.
+    # Where the weight files describe the model themselves, this is that description in `config.json`'s terms.
     config: dict[str, Any] | None = None
 
 
@@ -48,7 +48,7 @@ class Header:
     """What one weight file says it holds."""
 
     tensors: list[StoredTensor]
-    # Damage that leaves the list usable.
+    # This damage leaves the list usable.
     damage: list[Problem] = field(default_factory=list)
-    # A pickle's other entries, as plain values.
+    # These are a pickle's other entries, as plain values.
     extras: dict[str, Any] = field(default_factory=dict)

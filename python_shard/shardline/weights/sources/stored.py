@@ -28,7 +28,7 @@ class FileTensor:
     dtype: torch.dtype
     path: Path
     offset: int
-    # In elements, if rows do not follow each other directly.
+    # This counts elements. It is set if rows do not follow each other directly.
     row_stride: int | None = None
 
     def read(self, rows: range, columns: range) -> Pieces:
@@ -85,7 +85,7 @@ class Excerpt(View):
 class Transposed(View):
     def read(self, rows: range, columns: range) -> Pieces:
         for first, some in _batches(rows, len(columns) * self.dtype.itemsize):
-            yield first, read_block(self.base, columns, some).T
+            yield first, read_matrix(self.base, columns, some).T
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Alternate(View):
                 yield at, piece[:, self.first :: 2]
             return
         for at, some in _batches(rows, 2 * len(columns) * self.dtype.itemsize):
-            yield at, read_block(self.base, range(2 * some.start, 2 * some.stop), columns)[self.first :: 2]
+            yield at, read_matrix(self.base, range(2 * some.start, 2 * some.stop), columns)[self.first :: 2]
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Flattened(View):
     def read(self, rows: range, columns: range) -> Pieces:
         lines = self.base.shape[-2]
         for at, some in _batches(rows, self.shape[-1] * self.dtype.itemsize):
-            whole = read_block(self.base, range(some.start * lines, some.stop * lines)).view(len(some), -1)
+            whole = read_matrix(self.base, range(some.start * lines, some.stop * lines)).view(len(some), -1)
             yield at, whole[:, columns.start : columns.stop]
 
 
@@ -129,10 +129,10 @@ class Joined(View):
             return
         for first, some in _batches(rows, len(columns) * self.dtype.itemsize):
             overlaps = self._overlaps(columns, self.base.shape[-1])
-            yield first, torch.cat([read_block(part, some, wanted) for _, part, wanted in overlaps], dim=1)
+            yield first, torch.cat([read_matrix(part, some, wanted) for _, part, wanted in overlaps], dim=1)
 
     def _overlaps(self, wanted: range, size: int) -> Iterator[tuple[int, StoredTensor, range]]:
-        """Each part that `wanted` touches: where in `wanted` it starts, and its own range."""
+        """Gives each part that `wanted` touches: where in `wanted` it starts, and its own range."""
         for index in range(wanted.start // size, ceil_div(wanted.stop, size)):
             inside = range(max(wanted.start, index * size), min(wanted.stop, (index + 1) * size))
             yield inside.start - wanted.start, self.parts[index], shifted(inside, -index * size)
@@ -146,14 +146,16 @@ def width_of(tensor: StoredTensor) -> int:
     return tensor.shape[-1] if tensor.shape else 1
 
 
-def read_block(tensor: StoredTensor, rows: range | None = None, columns: range | None = None) -> torch.Tensor:
-    """As one matrix. Without ranges, the whole tensor."""
+def read_matrix(
+    tensor: StoredTensor, rows: range | None = None, columns: range | None = None
+) -> torch.Tensor:
+    """Reads these rows and columns as one matrix. Without ranges, it reads the whole tensor."""
     rows = range(math.prod(tensor.shape[:-1])) if rows is None else rows
     columns = range(width_of(tensor)) if columns is None else columns
-    block = torch.empty(len(rows), len(columns), dtype=tensor.dtype)
+    matrix = torch.empty(len(rows), len(columns), dtype=tensor.dtype)
     for first, piece in tensor.read(rows, columns):
-        block[first : first + len(piece)] = piece
-    return block
+        matrix[first : first + len(piece)] = piece
+    return matrix
 
 
 def _batches(rows: range, row_bytes: int) -> Iterator[tuple[int, range]]:

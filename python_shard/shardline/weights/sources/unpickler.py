@@ -115,7 +115,7 @@ class Unpickler(pickle.Unpickler):
 
 
 def plain(value: object, depth: int = 0) -> Any:
-    """Namespaces and OmegaConf's nodes as dictionaries, numbers and text. Anything else is `None`."""
+    """Gives namespaces and OmegaConf's nodes as dictionaries, numbers and text. Anything else is `None`."""
     if isinstance(value, dict) and depth < MAX_DEPTH:
         for wrapped in {"_content", "_val"} & value.keys():
             return plain(value[wrapped], depth + 1)

@@ -8,8 +8,8 @@ from shardline.weights.sources.files import ADAPTER_CONFIG, Files
 from shardline.weights.sources.pickles import share_storage
 from shardline.weights.sources.source import Source, StoredTensor
 
-# The attribute under which each wrapper keeps the module that it wraps. Any module may be wrapped, so these
-# stand anywhere in a name, and in any order.
+# Each wrapper keeps the module that it wraps under one of these attributes. Any module may be wrapped, so
+# they stand anywhere in a name, and in any order.
 WRAPPER_ATTRIBUTES = {
     # DistributedDataParallel, DataParallel and DeepSpeed.
     "module",

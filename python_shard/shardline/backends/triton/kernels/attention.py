@@ -1,6 +1,6 @@
-"""Causal attention over the paged cache, which is `[places, heads, width]` as on the reference back end.
+"""Paged attention, causal, over a KV cache that is `[blocks * BLOCK_SIZE, KV heads, width]`.
 
-A span is a sequence's part in the step. A tile's rows count through a span's tokens and, within each token,
+A span is one sequence's tokens in a step. A tile's rows count through a span's tokens and, within each token,
 the query heads of one KV head, so keys are read once for the whole group. Scores are kept in base 2.
 """
 
@@ -21,10 +21,10 @@ from shardline.backends.triton.kernels.common import (
 )
 from shardline.backends.triton.kernels.rotary import BLOCK_SIZE
 
-# A row of `spans`. One that only pads a batch starts at -1, and so sees no key.
+# These are the fields of a row of `spans`. A span that only pads a batch starts at -1, and so sees no key.
 SLOT, START, COUNT, FIRST_ROW, FIELDS = map(tl.constexpr, range(5))
 LOG2_E = tl.constexpr(1.4426950408889634)
-# Stands for no score yet. Minus infinity would give NaN when it is subtracted from itself.
+# This stands for no score yet. Minus infinity would give NaN when it is subtracted from itself.
 LOWEST = tl.constexpr(-1e30)
 
 
@@ -66,7 +66,10 @@ def attend_to_keys(
     KEYS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> Several:
-    """Without `MASKED`, every row sees every key, and they are a whole number of tiles."""
+    """Runs the online softmax over these keys.
+
+    Without `MASKED`, every row sees every key, and they are a whole number of tiles.
+    """
     total, highest, mass = state
     front_q, back_q = queries
     cache, blocks, place_stride = keys
@@ -95,14 +98,14 @@ def attend_to_keys(
             scores = tl.where(live[None, :] & (age >= 0) & (age < window), scores, MINUS_INFINITY)
         higher = tl.maximum(highest, tl.max(scores, 1))
         weights = tl.exp2(scores - higher[:, None])
-        fading = tl.exp2(highest - higher)
+        rescale = tl.exp2(highest - higher)
         values = (
             front
             if LATENT
             else load_cached(places, live, KEY_DIM, KEY_DIM + VALUE_DIM, total.shape[1], front.dtype)
         )
-        total = dot(narrow(weights, values.dtype), values, total * fading[:, None])
-        highest, mass = higher, mass * fading + tl.sum(weights, 1)
+        total = dot(narrow(weights, values.dtype), values, total * rescale[:, None])
+        highest, mass = higher, mass * rescale + tl.sum(weights, 1)
     return total, highest, mass
 
 
@@ -114,8 +117,8 @@ def attend_to_keys(
 )
 def attend(
     out: Pointer,
-    parts: Pointer,
-    part_masses: Pointer,
+    partials: Pointer,
+    partial_masses: Pointer,
     q: Pointer,
     cache: Pointer,
     spans: Pointer,
@@ -149,7 +152,7 @@ def attend(
     KEYS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The grid is tiles times KV heads, and splits of the keys.
+    """The grid is tiles times KV heads, and splits of the keys (split-K, as in flash decoding).
 
     A key is multiplied as a front and a back, so that a size such as 80 or 576 is not padded to the next
     power of two. In a latent cache the front is also the value.
@@ -228,9 +231,11 @@ def attend(
     present = live[:, None] & (column < VALUE_DIM)
     if ONE_TOKEN:
         if splits > 1:
-            part = ((program // kv_heads // tiles_a_span) * heads + head) * splits + tl.program_id(1)
-            tl.store(parts + part[:, None] * VALUE_DIM + column, result, mask=present)
-            tl.store(part_masses + part, tl.where(mass == 0, LOWEST, highest + tl.log2(mass)), mask=live)
+            partial = ((program // kv_heads // tiles_a_span) * heads + head) * splits + tl.program_id(1)
+            tl.store(partials + partial[:, None] * VALUE_DIM + column, result, mask=present)
+            tl.store(
+                partial_masses + partial, tl.where(mass == 0, LOWEST, highest + tl.log2(mass)), mask=live
+            )
             return
     places = out + (row * heads + head)[:, None] * VALUE_DIM + column
     tl.store(places, narrow(result, out.dtype.element_ty), mask=present)
@@ -239,8 +244,8 @@ def attend(
 @triton.jit(do_not_specialize=["heads", "splits"])
 def join_splits(
     out: Pointer,
-    parts: Pointer,
-    part_masses: Pointer,
+    partials: Pointer,
+    partial_masses: Pointer,
     spans: Pointer,
     heads: Number,
     splits: Number,
@@ -256,11 +261,11 @@ def join_splits(
     head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
     split = tl.arange(0, SPLITS)[None, :]
     column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
-    part = (tl.program_id(0) * heads + head) * splits + split
+    partial = (tl.program_id(0) * heads + head) * splits + split
     live = (head < heads) & (split < splits)
-    masses = tl.load(part_masses + part, live, LOWEST)
+    masses = tl.load(partial_masses + partial, live, LOWEST)
     present = live[:, :, None] & (column < VALUE_DIM)[None, None, :]
-    results = tl.load(parts + part[:, :, None] * VALUE_DIM + column[None, None, :], present, 0.0)
+    results = tl.load(partials + partial[:, :, None] * VALUE_DIM + column[None, None, :], present, 0.0)
     weights = tl.exp2(masses - tl.max(masses, 1)[:, None])
     result = tl.sum(results * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
     row = tl.load(spans + tl.program_id(0) * FIELDS + FIRST_ROW).to(tl.int64)

@@ -11,10 +11,11 @@ Pointer: TypeAlias = tl.tensor
 Number: TypeAlias = tl.tensor
 Tile: TypeAlias = tl.tensor
 Several: TypeAlias = tl.tuple
-# The interpreter holds bfloat16 as integers. It can only widen them, and cuts where it should round.
+# The interpreter holds bfloat16 as integers. It can only convert them to float32, and cuts where it should
+# round.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 MINUS_INFINITY = tl.constexpr(float("-inf"))
-LARGEST_FP8 = tl.constexpr(448.0)
+MAX_FP8 = tl.constexpr(448.0)
 
 
 @triton.jit
@@ -34,7 +35,7 @@ def small_fp8(codes: Tile) -> Tile:
 
 @triton.jit
 def fp8_bits(x: Tile) -> Tile:
-    """Rounds float32 of a size that FP8 can hold."""
+    """Quantizes float32 of a size that FP8 can hold."""
     size = tl.abs(x)
     sign = x.to(tl.int32, bitcast=True) >> 24 & 0x80
     bits = size.to(tl.int32, bitcast=True) - (120 << 23)
@@ -48,7 +49,7 @@ def fp8_bits(x: Tile) -> Tile:
 def narrow(x: Tile, DTYPE: tl.constexpr) -> Tile:
     """Rounds float32 to the nearest. Bytes stand for FP8."""
     if DTYPE == tl.uint8:
-        result = fp8_bits(tl.minimum(tl.maximum(x, -LARGEST_FP8), LARGEST_FP8))
+        result = fp8_bits(tl.minimum(tl.maximum(x, -MAX_FP8), MAX_FP8))
     elif INTERPRETED and DTYPE == tl.bfloat16:
         bits = x.to(tl.uint32, bitcast=True)
         bits = tl.where(x == x, bits + 0x7FFF + (bits >> 16 & 1), bits | 0x400000)
@@ -63,7 +64,7 @@ def dot(a: Tile, b: Tile, total: Tile) -> Tile:
     if INTERPRETED and a.dtype == tl.bfloat16:
         total = tl.dot(a.to(tl.float32), b.to(tl.float32), total)
     elif a.dtype == tl.float32:
-        # Left to itself, a float32 product rounds its inputs to TF32.
+        # Left to itself, a float32 matmul rounds its inputs to TF32.
         total = tl.dot(a, b, total, input_precision="ieee")
     else:
         total = tl.dot(a, b, total)
@@ -80,9 +81,9 @@ def tanh(x: Tile) -> Tile:
 
 @triton.jit
 def is_last_to_arrive(counter: Pointer, expected: Number) -> Number:
-    """True in one of the programs that share a counter, which then sees what all have stored.
+    """Is true in one of the programs that share a counter, which then sees what all have stored.
 
-    That one adds the parts up in their order, so a split costs no second launch and its sum is repeatable.
+    That one adds the partial sums in order, so a split costs no second launch and its sum is repeatable.
     The counter is left at zero for the next launch.
     """
     tl.debug_barrier()

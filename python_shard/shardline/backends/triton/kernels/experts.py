@@ -1,4 +1,4 @@
-"""Choosing experts, sorting the tokens by expert, and summing the results.
+"""MoE kernels: top-k routing, sorting the tokens by expert, and summing the results.
 
 A token's routes are its experts' numbers and then their weights, in float32. Pair `token * chosen + n` is the
 token with its nth expert.
@@ -22,7 +22,7 @@ LOWEST = tl.constexpr(-3e38)
 
 @triton.jit
 def first_best(merits: Tile, numbers: Tile) -> Tile:
-    """Along the last axis, which is kept."""
+    """Gives the lowest number with the best merit along the last axis, which is kept."""
     AXIS: tl.constexpr = len(merits.shape) - 1
     best = tl.max(merits, AXIS, keep_dims=True)
     return tl.min(tl.where(merits == best, numbers, 1 << 30), AXIS, keep_dims=True)
@@ -84,22 +84,22 @@ def route(
         grouped = tl.where(kept[:, :, None], grouped, tl.minimum(grouped, LOWEST))
         merits = tl.reshape(grouped, [ROWS, GROUPS_TILE * MEMBERS_TILE])
 
-    rank = tl.arange(0, CHOSEN_TILE)[None, :]
+    choice = tl.arange(0, CHOSEN_TILE)[None, :]
     numbers = tl.zeros([ROWS, CHOSEN_TILE], tl.int32)
     weights = tl.zeros([ROWS, CHOSEN_TILE], tl.float32)
     for turn in range(CHOSEN):
         best = first_best(merits, place)
-        numbers = tl.where(rank == turn, best // MEMBERS_TILE * MEMBERS + best % MEMBERS_TILE, numbers)
+        numbers = tl.where(choice == turn, best // MEMBERS_TILE * MEMBERS + best % MEMBERS_TILE, numbers)
         weight = tl.sum(tl.where(place == best, scores, 0.0), 1, keep_dims=True)
-        weights = tl.where(rank == turn, weight, weights)
+        weights = tl.where(choice == turn, weight, weights)
         merits = tl.where(place == best, MINUS_INFINITY, merits)
     if NORMALIZE:
         weights /= tl.sum(weights, 1, keep_dims=True) + 1e-20
-    present = (row < rows) & (rank < CHOSEN)
+    present = (row < rows) & (choice < CHOSEN)
     if factors is not None:
         weights *= tl.load(factors + numbers, present, 0.0)
-    tl.store(out + row * (2 * CHOSEN) + rank, numbers.to(tl.float32), mask=present)
-    tl.store(out + row * (2 * CHOSEN) + CHOSEN + rank, weights * factor, mask=present)
+    tl.store(out + row * (2 * CHOSEN) + choice, numbers.to(tl.float32), mask=present)
+    tl.store(out + row * (2 * CHOSEN) + CHOSEN + choice, weights * factor, mask=present)
 
 
 @triton.jit(do_not_specialize=["rows", "first"])
@@ -118,16 +118,16 @@ def list_members(
     if OVERLAP:
         follow_last_kernel()
     expert = tl.program_id(0)
-    rank = tl.arange(0, CHOSEN_TILE)[None, :]
+    choices = tl.arange(0, CHOSEN_TILE)[None, :]
     count = 0
     for start in range(0, rows, ROWS):
         row = start + tl.arange(0, ROWS)
-        present = (row[:, None] < rows) & (rank < CHOSEN)
-        numbers = tl.load(routes + row[:, None] * (2 * CHOSEN) + rank, present, -1.0).to(tl.int32)
-        our_rank = tl.max(tl.where(numbers == first + expert, rank, -1), 1)
-        found = (our_rank >= 0).to(tl.int32)
+        present = (row[:, None] < rows) & (choices < CHOSEN)
+        numbers = tl.load(routes + row[:, None] * (2 * CHOSEN) + choices, present, -1.0).to(tl.int32)
+        choice = tl.max(tl.where(numbers == first + expert, choices, -1), 1)
+        found = (choice >= 0).to(tl.int32)
         place = members + expert * rows + count + tl.cumsum(found, 0) - 1
-        tl.store(place, row * CHOSEN + our_rank, mask=our_rank >= 0)
+        tl.store(place, row * CHOSEN + choice, mask=choice >= 0)
         count += tl.sum(found)
     tl.store(counts + expert, count)
 
@@ -141,7 +141,7 @@ def arrange_pairs(
     places: Pointer,
     x_stride: Number,
     pairs: Number,
-    slots: Number,
+    lanes: Number,
     first: Number,
     experts: Number,
     chosen: Number,
@@ -151,18 +151,18 @@ def arrange_pairs(
     COLUMNS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Puts each pair's activations in the order of its own expert's slots."""
+    """Puts each pair's activations in the order of its own expert's lanes."""
     if OVERLAP:
         follow_last_kernel()
     pair = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
-    slot = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    lane = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     expert = tl.load(routes + pair // chosen * chosen + pair, pair < pairs, -1.0).to(tl.int32) - first
-    held = (expert >= 0) & (expert < experts)
-    present = slot < tl.load(places + expert * FIELDS + RUNS, held, 0).to(tl.int32) * RUN
-    local = sources + tl.load(places + expert * FIELDS + SOURCES, held, 0) * ALIGNMENT
-    source = tl.load(local + slot, present, -1)
+    is_local = (expert >= 0) & (expert < experts)
+    present = lane < tl.load(places + expert * FIELDS + RUNS, is_local, 0).to(tl.int32) * RUN
+    expert_sources = sources + tl.load(places + expert * FIELDS + SOURCES, is_local, 0) * ALIGNMENT
+    source = tl.load(expert_sources + lane, present, -1)
     values = tl.load(x + (pair // pairs_a_row).to(tl.int64) * x_stride + source, source >= 0, 0.0)
-    tl.store(out + pair.to(tl.int64) * slots + slot, values, mask=held & (slot < slots))
+    tl.store(out + pair.to(tl.int64) * lanes + lane, values, mask=is_local & (lane < lanes))
 
 
 @triton.jit(do_not_specialize=["rows", "first", "experts"])
@@ -185,11 +185,11 @@ def mix(
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for rank in tl.static_range(CHOSEN):
-        expert = tl.load(routes + row * (2 * CHOSEN) + rank, row < rows, -1.0).to(tl.int32) - first
-        weight = tl.load(routes + row * (2 * CHOSEN) + CHOSEN + rank, row < rows, 0.0)
+    for choice in tl.static_range(CHOSEN):
+        expert = tl.load(routes + row * (2 * CHOSEN) + choice, row < rows, -1.0).to(tl.int32) - first
+        weight = tl.load(routes + row * (2 * CHOSEN) + CHOSEN + choice, row < rows, 0.0)
         present = (expert >= 0) & (expert < experts) & (column < width)
         total += (
-            tl.load(results + (row * CHOSEN + rank) * width + column, present, 0.0).to(tl.float32) * weight
+            tl.load(results + (row * CHOSEN + choice) * width + column, present, 0.0).to(tl.float32) * weight
         )
     tl.store(out + row * width + column, narrow(total, out.dtype.element_ty), (row < rows) & (column < width))

@@ -1,4 +1,4 @@
-"""Products with dense or packed weights, for one matrix or for a layer's experts together.
+"""Matmuls with dense or packed weights, for one matrix or for a layer's experts together.
 
 Weights are the left operand, so totals are `[outputs, rows]`. The left operand is the one that needs 64 rows
 on Hopper, and the one that a tensor core takes from registers, where unpacked weights already are.
@@ -19,7 +19,8 @@ from shardline.backends.triton.kernels.common import (
 )
 from shardline.backends.triton.kernels.packed import decode, factors_of, first_words, read_run
 
-# An expert's row of `places`. Its arrays are so many `ALIGNMENT` elements after the first expert's.
+# These are the fields of an expert's row of `places`. Its arrays are so many `ALIGNMENT` elements after the
+# first expert's.
 WEIGHTS, STARTS, SOURCES, RUNS, LINES, FIELDS = map(tl.constexpr, range(6))
 ALIGNMENT = tl.constexpr(16)
 
@@ -61,7 +62,7 @@ def multiply_packed(
     RUN: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> Tile:
-    """Scales each run's sums instead of its weights, which is less work and rounds no weight.
+    """Scales each run's sums instead of its weights, which is less work and is exact in the weights.
 
     Loads that wait for `starts` get only half of the stages.
     """
@@ -83,14 +84,14 @@ def multiply_packed(
 
 @triton.jit
 def find_expert(counts: Pointer, experts: Number, ROWS: tl.constexpr, EXPERTS: tl.constexpr) -> Several:
-    """The expert that this tile of rows belongs to, the tile's first member, and the expert's count."""
+    """Gives the expert that this tile of rows belongs to, the tile's first member, and the expert's count."""
     expert = tl.arange(0, EXPERTS)
     count = tl.load(counts + expert, mask=expert < experts, other=0)
     tiles = (count + ROWS - 1) // ROWS
     passed = tl.cumsum(tiles, 0) <= tl.program_id(0)
-    local = tl.minimum(tl.sum(passed.to(tl.int32)), experts - 1)
-    first = (tl.program_id(0) - tl.sum(tl.where(expert < local, tiles, 0))) * ROWS
-    return local, first, tl.load(counts + local)
+    found = tl.minimum(tl.sum(passed.to(tl.int32)), experts - 1)
+    first = (tl.program_id(0) - tl.sum(tl.where(expert < found, tiles, 0))) * ROWS
+    return found, first, tl.load(counts + found)
 
 
 @triton.jit(do_not_specialize=["rows", "runs", "lines", "splits", "experts", "pairs_a_row"])
@@ -102,7 +103,7 @@ def matmul(
     starts: Pointer,
     table: Pointer,
     bias: Pointer,
-    parts: Pointer,
+    partials: Pointer,
     arrivals: Pointer,
     places: Pointer,
     members: Pointer,
@@ -176,25 +177,25 @@ def matmul(
         # fmt: on
         total *= factors_of(columns, lines, CODE_TYPE)[:, None]
 
-    if parts is not None:
+    if partials is not None:
         if splits > 1:
             tile = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
             within = tl.arange(0, ROWS)[None, :] * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
-            local = parts + tile * splits * (ROWS * OUTPUTS) + within
-            tl.store(local + split * (ROWS * OUTPUTS), total, mask=live[None, :])
+            tile_partials = partials + tile * splits * (ROWS * OUTPUTS) + within
+            tl.store(tile_partials + split * (ROWS * OUTPUTS), total, mask=live[None, :])
             if is_last_to_arrive(arrivals + tile, splits):
-                whole = add_parts(local, live, splits, 128 // ROWS)
+                whole = add_partials(tile_partials, live, splits, 128 // ROWS)
                 finish(out, whole, bias, out_stride, row, live, output, outputs)
             return
     finish(out, total, bias, out_stride, row, live, output, outputs)
 
 
 @triton.jit
-def add_parts(local: Tile, live: Tile, splits: Number, AT_ONCE: tl.constexpr) -> Tile:
-    total = tl.zeros(local.shape, tl.float32)
+def add_partials(tile_partials: Tile, live: Tile, splits: Number, AT_ONCE: tl.constexpr) -> Tile:
+    total = tl.zeros(tile_partials.shape, tl.float32)
     for first in range(0, splits, AT_ONCE):
         for each in tl.static_range(AT_ONCE):
-            place = local + (first + each) * (local.shape[0] * local.shape[1])
+            place = tile_partials + (first + each) * (tile_partials.shape[0] * tile_partials.shape[1])
             present = tl.where(live, first + each, splits)[None, :] < splits
             total += tl.load(place, present, 0.0, cache_modifier=".cg")
     return total

@@ -1,7 +1,7 @@
-"""Reading the layout of `shardline.weights.packed`.
+"""Dequantizes the layout of `shardline.weights.packed`.
 
-A run is decoded into `RUN` slots. `shardline.ops.triton.matrices` says which input each slot holds. Runs that
-do not all fill their slots come with `starts`: each run's header line, and then the count of lines.
+A run is decoded into `RUN` lanes. `backends/triton/matrices.py` says which input each lane holds. Runs that
+do not all fill their lanes come with `starts`: each run's header line, and then the count of lines.
 """
 
 import triton
@@ -9,7 +9,7 @@ import triton.language as tl
 
 from shardline.backends.triton.kernels.common import (
     INTERPRETED,
-    LARGEST_FP8,
+    MAX_FP8,
     Number,
     Pointer,
     Several,
@@ -27,7 +27,8 @@ INTEGER = tl.constexpr(CodeType.INTEGER.value)
 TABLE = tl.constexpr(CodeType.TABLE.value)
 NVFP4 = tl.constexpr(CodeType.NVFP4.value)
 MXFP4 = tl.constexpr(CodeType.MXFP4.value)
-# `$2 & 0x000F000F | $3` as two halves. Left to itself, the compiler takes four instructions for this one.
+# This computes `$2 & 0x000F000F | $3` as two halves. Left to itself, the compiler takes four instructions for
+# this one.
 MASK_AND_SPLIT = tl.constexpr("{ .reg .b32 t; lop3.b32 t, $2, 0x000F000F, $3, 0xEA; mov.b32 {$0, $1}, t; }")
 
 
@@ -40,7 +41,7 @@ def first_words(panels: Pointer, output: Tile, outputs: Number, lines: Number) -
 
 @triton.jit
 def read_run(columns: Tile, starts: Pointer, run: Number, BITS: tl.constexpr, RUN: tl.constexpr) -> Several:
-    """A run's headers and its `[outputs, words]`."""
+    """Gives a run's headers and its `[outputs, words]`."""
     word = tl.arange(0, RUN * BITS // 32)[None, :]
     if starts is None:
         line = run * (RUN * BITS // 32 + 1)
@@ -60,9 +61,9 @@ def bytes_of(words: Tile) -> Tile:
 
 @triton.jit
 def nibbles_of(words: Tile, BASE: tl.constexpr, QUADS: tl.constexpr) -> Tile:
-    """16-bit codes, each added to `BASE`, in the order that a tensor core deals an operand out in.
+    """Gives 16-bit codes, each added to `BASE`, in the order that a tensor core deals an operand out in.
 
-    Four threads share 32 slots, taking turns by pairs or, on some cards, by `QUADS`. So here a thread unpacks
+    Four threads share 32 lanes, taking turns by pairs or, on some cards, by `QUADS`. So here a thread unpacks
     one whole word, a pair with each shift, and nothing passes between threads.
     """
     OUTPUTS: tl.constexpr = words.shape[0]
@@ -83,7 +84,7 @@ def nibbles_of(words: Tile, BASE: tl.constexpr, QUADS: tl.constexpr) -> Tile:
 
 @triton.jit
 def factors_of(columns: Tile, lines: Number, CODE_TYPE: tl.constexpr) -> Tile:
-    """What multiplies all of an output's scales."""
+    """Gives what multiplies all of an output's scales."""
     if CODE_TYPE >= NVFP4:
         factors = tl.load(columns + (lines - 1) * PANEL).to(tl.float32, bitcast=True)
     else:
@@ -93,9 +94,9 @@ def factors_of(columns: Tile, lines: Number, CODE_TYPE: tl.constexpr) -> Tile:
 
 @triton.jit
 def dequantize_fp4(codes: Tile, headers: Tile, GROUP: tl.constexpr, QUADS: tl.constexpr) -> Tile:
-    """With their groups' scales, which leaves them exact in any dtype."""
-    slot = tl.arange(0, codes.shape[1])[None, :]
-    word = slot // 32 * 4 + slot // (4 if QUADS else 2) % 4
+    """Gives the values times their groups' scales, which leaves them exact in any dtype."""
+    lane = tl.arange(0, codes.shape[1])[None, :]
+    word = lane // 32 * 4 + lane // (4 if QUADS else 2) % 4
     scales = small_fp8(headers[:, None] >> word * 8 // GROUP * 8)
     # e2m1's bits make a float16 that is 2 ** 14 times smaller.
     small = ((codes & 8) << 12 | (codes & 7) << 9).to(tl.int16).to(tl.float16, bitcast=True)
@@ -113,7 +114,7 @@ def decode(
     ZERO: tl.constexpr,
     QUADS: tl.constexpr,
 ) -> Several:
-    """`[outputs, slots]` values, and each output's scale. Integers and FP8 are exact in any dtype."""
+    """Gives `[outputs, lanes]` values, and each output's scale. Integers and FP8 are exact in any dtype."""
     if ZERO is None:
         zeros = headers & 0xFF
         scales = (headers & -256).to(tl.float32, bitcast=True)
@@ -134,17 +135,17 @@ def decode(
     else:
         codes = nibbles_of(words, 0, QUADS).to(tl.int32) if BITS == 4 else bytes_of(words)
         if CODE_TYPE == INTEGER:
-            # Likewise in the low bits of 2 ** 23.
-            wide = (codes | 0x4B000000).to(tl.float32, bitcast=True)
-            wide -= (zeros | 0x4B000000).to(tl.float32, bitcast=True)[:, None]
+            # In the low bits of 2 ** 23, the codes count ones too.
+            floats = (codes | 0x4B000000).to(tl.float32, bitcast=True)
+            floats -= (zeros | 0x4B000000).to(tl.float32, bitcast=True)[:, None]
         elif CODE_TYPE == TABLE:
-            wide = tl.load(table + codes)
+            floats = tl.load(table + codes)
         elif CODE_TYPE >= NVFP4:
-            wide = dequantize_fp4(codes, headers, 16 if CODE_TYPE == NVFP4 else 32, QUADS)
+            floats = dequantize_fp4(codes, headers, 16 if CODE_TYPE == NVFP4 else 32, QUADS)
             scales = tl.full(headers.shape, 1.0, tl.float32)
         else:
-            wide, scales = small_fp8(codes), scales * 256
-        values = narrow(wide, DTYPE)
+            floats, scales = small_fp8(codes), scales * 256
+        values = narrow(floats, DTYPE)
     return values, scales
 
 
@@ -169,7 +170,7 @@ def dequantize(
 ) -> None:
     """Writes outputs from the `first` tile on as dense `[inputs, outputs]`. The grid is tiles and runs.
 
-    With an input to a row, undoing act-order costs nothing.
+    Each input is a row of `out`, so storing it at its source's row undoes act-order at no cost.
     """
     if OVERLAP:
         follow_last_kernel()
@@ -213,15 +214,15 @@ def embed_packed(
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     run = tl.program_id(1)
     output = tl.load(indexes + row, mask=row < rows, other=0) - first
-    held = (output >= 0) & (output < outputs)
-    columns = first_words(panels, tl.where(held, output, 0), outputs, lines)
+    is_local = (output >= 0) & (output < outputs)
+    columns = first_words(panels, tl.where(is_local, output, 0), outputs, lines)
     headers, words = read_run(columns, starts, run, BITS, RUN)
     values, scales = decode(headers, words, table, tl.float32, BITS, CODE_TYPE, ZERO, QUADS)
     scales *= factors_of(columns, lines, CODE_TYPE)
     source = run * RUN + tl.arange(0, RUN)
     if sources is not None:
         source = tl.load(sources + source)
-    weights = narrow(tl.where(held[:, None], values * scales[:, None], 0.0), out.dtype.element_ty)
+    weights = narrow(tl.where(is_local[:, None], values * scales[:, None], 0.0), out.dtype.element_ty)
     places = out + row.to(tl.int64)[:, None] * out_stride + source[None, :]
     tl.store(places, weights, mask=(row < rows)[:, None] & (source >= 0)[None, :])
 
@@ -233,19 +234,19 @@ def arrange(
     sources: Pointer,
     x_stride: Number,
     rows: Number,
-    slots: Number,
+    lanes: Number,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Puts activations in the order of the slots. A slot whose source is negative gets zero."""
+    """Puts activations in the order of the lanes. A lane whose source is negative gets zero."""
     if OVERLAP:
         follow_last_kernel()
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    slot = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    source = tl.load(sources + slot, mask=slot < slots, other=-1)
+    lane = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    source = tl.load(sources + lane, mask=lane < lanes, other=-1)
     values = tl.load(x + row * x_stride + source, mask=(row < rows) & (source >= 0), other=0.0)
-    tl.store(out + row * slots + slot, values, mask=(row < rows) & (slot < slots))
+    tl.store(out + row * lanes + lane, values, mask=(row < rows) & (lane < lanes))
 
 
 @triton.jit(do_not_specialize=["rows", "runs"])
@@ -264,12 +265,12 @@ def quantize_to_fp8(
     if OVERLAP:
         follow_last_kernel()
     run = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
-    slot = tl.arange(0, RUN)[None, :]
+    lane = tl.arange(0, RUN)[None, :]
     live = run < rows * runs
     place = (run // runs).to(tl.int64) * x_stride + run % runs * RUN
-    values = tl.load(x + place + slot, mask=live, other=0.0).to(tl.float32)
+    values = tl.load(x + place + lane, mask=live, other=0.0).to(tl.float32)
     # A run with a NaN must not come out finite.
     largest = tl.max(tl.where(values == values, tl.abs(values), float("inf")), 1)[:, None]
-    scale = tl.maximum(largest, 1e-30) / LARGEST_FP8
+    scale = tl.maximum(largest, 1e-30) / MAX_FP8
     tl.store(scales + run, scale, mask=live)
-    tl.store(out + run.to(tl.int64) * RUN + slot, fp8_bits(values * (1 / scale)), mask=live)
+    tl.store(out + run.to(tl.int64) * RUN + lane, fp8_bits(values * (1 / scale)), mask=live)

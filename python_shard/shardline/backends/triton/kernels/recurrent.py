@@ -1,4 +1,4 @@
-"""Gated DeltaNet's two ops, which `shardline.ops.interface` defines. A program has part of one span."""
+"""Gated DeltaNet's two ops, which `graph/nodes.py` defines. A program has some columns of one span."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""Rotary positions, and the write to the cache, which can turn queries and keys on its way.
+"""RoPE, and the write to the KV cache, which can rotate queries and keys on its way.
 
 The table of angles has a row for each position or, under `BY_ROW`, for each row of the step.
 """
@@ -20,7 +20,7 @@ BLOCK_SIZE = tl.constexpr(card.BLOCK_SIZE)
 
 
 @triton.jit
-def copy_turned(
+def copy_rotated(
     out_heads: Tile,
     heads: Tile,
     live: Tile,
@@ -37,19 +37,19 @@ def copy_turned(
     x = tl.load(heads + column, present, 0.0).to(tl.float32)
     if PAIRS > 0:
         at = column - FIRST
-        turns = live & (at >= 0) & (at < 2 * PAIRS)
+        rotates = live & (at >= 0) & (at < 2 * PAIRS)
         if ADJACENT:
             pair, partner, is_low = at // 2, at ^ 1, at % 2 == 0
         else:
             pair = at % PAIRS
             partner = (at + PAIRS) % (2 * PAIRS)
             is_low = at < PAIRS
-        other = tl.load(heads + FIRST + partner, turns, 0.0).to(tl.float32)
-        cos = tl.load(angles + pair, turns, 1.0)
-        sin = tl.load(angles + PAIRS + pair, turns, 0.0)
+        other = tl.load(heads + FIRST + partner, rotates, 0.0).to(tl.float32)
+        cos = tl.load(angles + pair, rotates, 1.0)
+        sin = tl.load(angles + PAIRS + pair, rotates, 0.0)
         x = x * cos + tl.where(is_low, -other, other) * sin
     if out_heads.dtype.element_ty == tl.uint8:
-        # As the reference does, since FP8's steps are too wide to round differently.
+        # It rounds twice as the reference does, since FP8's steps are too wide to round differently.
         x = narrow(x, heads.dtype.element_ty).to(tl.float32)
     tl.store(out_heads + column, narrow(x, out_heads.dtype.element_ty), mask=present)
 
@@ -85,13 +85,13 @@ def rotate(
     angles = table + (row if BY_ROW else tl.load(positions + row, live, 0)) * (2 * PAIRS)
     to = out + (row * heads + head) * DIM
     source = x + row * x_stride + head * DIM
-    copy_turned(to, source, live, angles, DIM, TILE, FIRST, PAIRS, ADJACENT)
+    copy_rotated(to, source, live, angles, DIM, TILE, FIRST, PAIRS, ADJACENT)
 
 
 @triton.jit(do_not_specialize=["rows", "heads", "kv_heads", "kv_tiles", "table_stride"])
 def write_cache(
     cache: Pointer,
-    turned_q: Pointer,
+    rotated_q: Pointer,
     q: Pointer,
     front: Pointer,
     back: Pointer,
@@ -116,9 +116,9 @@ def write_cache(
     HEADS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """A head's place in the cache is `front`, turned, and then `back`. A negative slot marks padding.
+    """A head's place in the cache is `front`, rotated, and then `back`. A negative slot marks padding.
 
-    The programs after the first `kv_tiles` turn the queries.
+    The programs after the first `kv_tiles` rotate the queries.
     """
     if OVERLAP:
         follow_last_kernel()
@@ -131,11 +131,13 @@ def write_cache(
         to = cache + ((block * BLOCK_SIZE + position % BLOCK_SIZE) * kv_heads + head) * (FRONT + BACK)
         angles = table + (row if BY_ROW else position) * (2 * PAIRS)
         source = front + row * front_stride + head * FRONT
-        copy_turned(to, source, live, angles, FRONT, TILE, 0, PAIRS, ADJACENT)
-        copy_turned(to + FRONT, back + row * back_stride + head * BACK, live, angles, BACK, TILE, 0, 0, False)
+        copy_rotated(to, source, live, angles, FRONT, TILE, 0, PAIRS, ADJACENT)
+        copy_rotated(
+            to + FRONT, back + row * back_stride + head * BACK, live, angles, BACK, TILE, 0, 0, False
+        )
     elif PAIRS > 0:
         row, head, live = heads_of_tile(tl.program_id(0) - kv_tiles, rows, heads, HEADS)
         angles = table + (row if BY_ROW else tl.load(positions + row, live, 0)) * (2 * PAIRS)
-        turned = turned_q + (row * heads + head) * FRONT
+        rotated = rotated_q + (row * heads + head) * FRONT
         source = q + row * q_stride + head * FRONT
-        copy_turned(turned, source, live, angles, FRONT, TILE, 0, PAIRS, ADJACENT)
+        copy_rotated(rotated, source, live, angles, FRONT, TILE, 0, PAIRS, ADJACENT)

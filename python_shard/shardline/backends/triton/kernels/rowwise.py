@@ -52,7 +52,7 @@ def elementwise(
     COLUMNS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """`FUNCTION(x) * number * times + plus`. A stride of 0 gives every row the same vector."""
+    """Computes `FUNCTION(x) * number * times + plus`. A stride of 0 gives every row the same vector."""
     if OVERLAP:
         follow_last_kernel()
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
@@ -105,7 +105,7 @@ def norm(
     COLUMNS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """An RMS norm of each stretch of `width`, or with a `bias` a layer norm.
+    """Computes an RMS norm of each stretch of `width`, or with a `bias` a layer norm.
 
     With `plus`, that is added first, and the sums are written too.
     """

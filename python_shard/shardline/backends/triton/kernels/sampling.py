@@ -17,7 +17,8 @@ from shardline.backends.triton.kernels.common import (
     follow_last_kernel,
 )
 
-# A row of `settings`. The first six are float32, and `COUNT` is what the sampled token adds to its count.
+# These are the fields of a row of `settings`. The first six are float32, and `COUNT` is what the sampled
+# token adds to its count.
 TEMPERATURE, TOP_P, TYPICAL_P, REPETITION, FREQUENCY, PRESENCE = map(tl.constexpr, range(6))
 TOP_K, FIRST_KEY, SECOND_KEY, SLOT, PENALISED, COUNT, MASK, FIELDS = map(tl.constexpr, range(6, 14))
 NO_TOKEN = tl.constexpr(host_sampler.NO_TOKEN)
@@ -64,8 +65,8 @@ def adjust(
         places = logits + tl.program_id(0).to(tl.int64) * vocabulary + token
         x = tl.load(places, present, 0.0)
         repetition = real(settings, REPETITION)
-        local = counts + tl.load(settings + SLOT).to(tl.int64) * vocabulary
-        count = tl.load(local + token, token < tl.where(penalised, vocabulary, 0), 0)
+        slot_counts = counts + tl.load(settings + SLOT).to(tl.int64) * vocabulary
+        count = tl.load(slot_counts + token, token < tl.where(penalised, vocabulary, 0), 0)
         repeated = tl.where(x < 0, x * repetition, x / repetition)
         repeated = tl.where(repeated > LARGEST, LARGEST, tl.where(repeated < -LARGEST, -LARGEST, repeated))
         x = tl.where(count * (repetition != 1).to(tl.int32) > 0, repeated, x)
@@ -143,7 +144,7 @@ def waiting_times(token: Tile, first_key: Number, second_key: Number) -> Tile:
 
 @triton.jit
 def first_highest(row: Pointer, vocabulary: Number, keys: Several, TILE: tl.constexpr) -> Several:
-    """The token and its value, which is infinite if any is NaN. With `keys`, the winner of the race."""
+    """Gives the best token and its value, which is infinite if any is NaN. With `keys`, it samples."""
     highest = tl.full([TILE], MINUS_INFINITY, tl.float32)
     at = tl.zeros([TILE], tl.int32)
     for first in range(0, vocabulary, TILE):
@@ -169,7 +170,7 @@ def sample(
     TILE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """One program for each row."""
+    """Each program samples one row."""
     if OVERLAP:
         follow_last_kernel()
     row = logits + tl.program_id(0).to(tl.int64) * vocabulary
