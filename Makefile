@@ -113,10 +113,11 @@ toolchain:
 	echo '$(CURDIR)/testing' > "$$(echo .venv/lib/python3*/site-packages)/shardline-testing.pth"
 	touch $@
 
-# Tests run against the installed wheel, as users do.
+# Tests run against the installed wheel, as users do. The stamp has the time at which its build began.
 .venv/.shardline: .venv/.runtime-$(TORCH) $(SOURCES)
+	touch $@.began
 	rm -rf dist
 	$(BIN)/maturin build --release --out dist
 	$(UV) pip install --python .venv --no-deps --reinstall dist/shardline-*.whl
 	$(BIN)/python -m compileall -q .venv/lib/python3*/site-packages/shardline
-	touch $@
+	mv $@.began $@

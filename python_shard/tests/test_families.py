@@ -144,5 +144,5 @@ def test_the_transformers_back_end_leaves_no_parameter_at_its_initial_value(tmp_
 
 
 def test_our_own_families_never_import_transformers():
-    code = "import sys, shardline.process.jobs; sys.exit('transformers' in sys.modules)"
+    code = "import sys, shardline.jobs.dispatch; sys.exit('transformers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -23,7 +23,7 @@ from shardline.proto.control_pb2 import QuantizeJob
 from shardline.quantize import gptq, job
 from shardline.quantize.folder import STATE_FILE, WORK_FOLDER
 from shardline.quantize.grid import Scheme
-from shardline.quantize.rounder import Uncalibrated
+from shardline.quantize.rtn import Uncalibrated
 from shardline.quantize.spill import Spill, held
 from shardline.weights.handles import Dequantized
 from shardline.weights.sharding import ShardPlan
@@ -84,7 +84,7 @@ def correlated(tokens, width, seed=0):
     return (torch.randn(tokens, width, generator=generator) * torch.rand(width, generator=generator)) @ mixing
 
 
-def rounder(x, folder, scheme=Scheme(4, 32, False), act_order=False, damping=0.01, limit=1 << 60):  # noqa: B008
+def quantizer(x, folder, scheme=Scheme(4, 32, False), act_order=False, damping=0.01, limit=1 << 60):  # noqa: B008
     chunks = [held(part) for part in x.split(100)]
     return gptq.Gptq(scheme, chunks, act_order, damping, Matmuls(CPU, 2), Spill(folder, limit, CPU))
 
@@ -92,8 +92,8 @@ def rounder(x, folder, scheme=Scheme(4, 32, False), act_order=False, damping=0.0
 @pytest.mark.parametrize("act_order", [False, True])
 def test_gptq_gives_the_codes_of_the_papers_algorithm(tmp_path, act_order):
     x, weights = correlated(700, 300), torch.randn(40, 300, generator=torch.Generator().manual_seed(1))
-    ours = rounder(x, tmp_path, act_order=act_order)
-    rounded = ours.round(weights.clone())
+    ours = quantizer(x, tmp_path, act_order=act_order)
+    rounded = ours.quantize(weights.clone())
 
     seen = (x / x.square().mean().sqrt()).bfloat16().double()
     order = x.square().sum(0).argsort(descending=True)
@@ -107,22 +107,24 @@ def test_gptq_gives_the_codes_of_the_papers_algorithm(tmp_path, act_order):
     # A tie that falls the other way changes the rest of its row.
     assert (rounded.codes == expected).all(1).sum() >= 36
     assert torch.equal(ours.groups[order if act_order else slice(None)], torch.arange(300) // 32)
-    assert torch.equal(rounder(x, tmp_path, act_order=act_order, limit=0).round(weights).codes, rounded.codes)
+    assert torch.equal(
+        quantizer(x, tmp_path, act_order=act_order, limit=0).quantize(weights).codes, rounded.codes
+    )
 
 
 def test_ill_conditioned_inputs_raise_the_damping_and_then_fall_back(tmp_path):
     repetitive = correlated(3, 64).repeat(20, 1)
     repetitive[:, 5] = 0
-    ours = rounder(repetitive * 1e12, tmp_path, damping=0)
+    ours = quantizer(repetitive * 1e12, tmp_path, damping=0)
     assert ours.facts == {"method": "gptq", "damping": 0.001, "dead_inputs": 1}
-    assert ours.round(torch.randn(8, 64)).weights(ours.groups).isfinite().all()
+    assert ours.quantize(torch.randn(8, 64)).weights(ours.groups).isfinite().all()
     for x, reason in (
         (repetitive / 0, "not finite"),
         (repetitive * 0, "all zero"),
         (repetitive[:1], "too few"),
     ):
         with pytest.raises(Uncalibrated, match=reason):
-            rounder(x, tmp_path)
+            quantizer(x, tmp_path)
 
 
 def uneven(tensors):
@@ -294,7 +296,7 @@ def test_a_multimodal_model_with_shared_caches_resumes_and_keeps_its_other_parts
 def test_spilling_everything_changes_no_byte(tmp_path, monkeypatch):
     model = families.make("deepseek_v3", tmp_path / "model")
     quantize(model, tmp_path / "roomy", seq_len=200)
-    monkeypatch.setattr(Spill, "_has_room", lambda self: False)
+    monkeypatch.setattr(Spill, "_fits_in_memory", lambda self: False)
     quantize(model, tmp_path / "tight", seq_len=200)
     assert contents(tmp_path / "tight") == contents(tmp_path / "roomy")
 

@@ -66,7 +66,7 @@ class Rank:
 
 
 @dataclass(frozen=True)
-class Request:
+class PlanSettings:
     """The settings that a plan is made for. `None` leaves a limit to the plan."""
 
     devices: Devices
@@ -106,66 +106,68 @@ class Plan:
         return self.needed_bytes <= self.report.budget_bytes
 
 
-def make_plan(request: Request, ranks: Sequence[Rank]) -> Plan:
-    plan = _plan_for_context(request, ranks)
-    if request.total_tokens or plan.capacity.positions == request.context:
+def make_plan(settings: PlanSettings, ranks: Sequence[Rank]) -> Plan:
+    plan = _plan_for_context(settings, ranks)
+    if settings.total_tokens or plan.capacity.positions == settings.context:
         return plan
     # Tables grow with the context length, so one that is too long takes memory from the cache for nothing.
-    return make_plan(replace(request, context=max(plan.capacity.positions, request.context // 2)), ranks)
+    return make_plan(replace(settings, context=max(plan.capacity.positions, settings.context // 2)), ranks)
 
 
-def _plan_for_context(request: Request, ranks: Sequence[Rank]) -> Plan:
-    backend = request.devices.backend
+def _plan_for_context(settings: PlanSettings, ranks: Sequence[Rank]) -> Plan:
+    backend = settings.devices.backend
 
     def blocks_for(tokens: int) -> int:
         return ceil_div(tokens, backend.block_size)
 
-    context_length = request.total_tokens or min(request.context, request.cache_tokens or request.context)
-    minimum = request.total_tokens or min(
-        context_length, max(MIN_DEFAULT_CONTEXT, (request.input_tokens or 0) + 1)
+    context_length = settings.total_tokens or min(settings.context, settings.cache_tokens or settings.context)
+    minimum = settings.total_tokens or min(
+        context_length, max(MIN_DEFAULT_CONTEXT, (settings.input_tokens or 0) + 1)
     )
-    step_tokens = request.step_tokens or DEFAULT_STEP_TOKENS[request.devices.kind]
-    sequences = min(request.sequences, step_tokens)
+    step_tokens = settings.step_tokens or DEFAULT_STEP_TOKENS[settings.devices.kind]
+    sequences = min(settings.sequences, step_tokens)
     capacity = Capacity(min(step_tokens, sequences * context_length), sequences, context_length)
-    on_cpu = request.devices.kind == "cpu"
+    on_cpu = settings.devices.kind == "cpu"
     runtime = CPU_SHARD_BYTES if on_cpu else GPU_SHARD_BYTES
     if on_cpu and ranks[0].graph.eager:
         runtime += TRANSFORMERS_BYTES
-    if request.devices.collective == "shm":
+    if settings.devices.collective == "shm":
         runtime += shared_memory_bytes(len(ranks)) // len(ranks)
     report = control.MemoryPlan(
-        budget_bytes=request.budget, shared_bytes=request.shared_bytes if on_cpu else 0
+        budget_bytes=settings.budget, shared_bytes=settings.shared_bytes if on_cpu else 0
     )
     for rank in ranks:
         report.ranks.add(
-            weight_bytes=rank.weight_bytes(request.dtype),
-            workspace_bytes=rank.staging_bytes(request.dtype)
+            weight_bytes=rank.weight_bytes(settings.dtype),
+            workspace_bytes=rank.staging_bytes(settings.dtype)
             + backend.workspace_bytes(rank.graph, capacity, bool(rank.offloaded)),
             runtime_bytes=runtime,
         )
     fixed = [rank.weight_bytes + rank.workspace_bytes + rank.runtime_bytes for rank in report.ranks]
-    caches = [CacheSizes(rank.graph, request.dtype, capacity, backend) for rank in ranks]
+    caches = [CacheSizes(rank.graph, settings.dtype, capacity, backend) for rank in ranks]
     # All processes on a CPU share one budget, and so do the ranks on one GPU.
-    budgets = 1 if on_cpu else min(len(ranks), len(request.devices.gpu_bytes) or len(ranks))
-    share = request.request_share
+    budgets = 1 if on_cpu else min(len(ranks), len(settings.devices.gpu_bytes) or len(ranks))
+    share = settings.request_share
 
     def fullest(blocks: int) -> int:
         held = [own + cache.bytes(blocks) for own, cache in zip(fixed, caches, strict=True)]
         requests = share.needed_bytes(min(context_length, blocks * backend.block_size)) if on_cpu else 0
         return report.shared_bytes + requests + max(sum(held[at::budgets]) for at in range(budgets))
 
-    allowed = request.budget
-    if on_cpu and not request.cache_tokens:
-        quarter = report.shared_bytes + share.needed_bytes(context_length) + sum(fixed) + request.budget // 4
+    allowed = settings.budget
+    if on_cpu and not settings.cache_tokens:
+        quarter = report.shared_bytes + share.needed_bytes(context_length) + sum(fixed) + settings.budget // 4
         with_context = fullest(blocks_for(context_length))
-        if with_context <= request.budget:
+        if with_context <= settings.budget:
             # One whole context comes first, then a third of the rest for requests, then the quarter.
-            allowed -= share.spare_bytes(context_length, (request.budget - with_context) // 3)
+            allowed -= share.spare_bytes(context_length, (settings.budget - with_context) // 3)
             allowed = max(with_context, min(allowed, quarter))
         elif ranks[0].offloaded:
             # The rest of the budget keeps weights in memory.
             allowed = min(allowed, quarter)
-    maximum = min(sequences * blocks_for(context_length), blocks_for(request.cache_tokens or 0) or MAX_BLOCKS)
+    maximum = min(
+        sequences * blocks_for(context_length), blocks_for(settings.cache_tokens or 0) or MAX_BLOCKS
+    )
     blocks = max(blocks_for(minimum), min(maximum, max_blocks(lambda blocks: fullest(blocks) <= allowed)))
     report.cache_tokens = blocks * backend.block_size
     for planned, cache in zip(report.ranks, caches, strict=True):
@@ -178,14 +180,14 @@ def _plan_for_context(request: Request, ranks: Sequence[Rank]) -> Plan:
 
 
 def refusal(
-    request: Request,
+    settings: PlanSettings,
     plan: Plan,
     build_ranks: Callable[[int, str], Sequence[Rank]],
-    place: Callable[[Request, Sequence[Rank]], Plan],
+    place: Callable[[PlanSettings, Sequence[Rank]], Plan],
     offloading: bool,
 ) -> Problem:
     """`place` makes the plan with `--offload`."""
-    on_cpu = request.devices.kind == "cpu"
+    on_cpu = settings.devices.kind == "cpu"
     flag = "--max-cpu-memory" if on_cpu else "--max-gpu-memory"
     weights = [rank.weight_bytes for rank in plan.report.ranks]
     share = f"{size_text(sum(weights) if on_cpu else max(weights))} of it weights"
@@ -194,15 +196,15 @@ def refusal(
     message = (
         f"the model does not fit in memory: it needs {size_text(plan.needed_bytes)}"
         f"{'' if on_cpu else ' per GPU'} "
-        f"({share}), and the budget is {size_text(request.budget)}"
+        f"({share}), and the budget is {size_text(settings.budget)}"
     )
     # The launcher's and the interpreter's own size varies a little from start to start.
-    margin = request.shared_bytes // 20 if on_cpu else 0
-    tight = replace(request, budget=request.budget - margin)
+    margin = settings.shared_bytes // 20 if on_cpu else 0
+    tight = replace(settings, budget=settings.budget - margin)
     planner = place if offloading else make_plan
     slower = ""
     if not offloading:
-        floor = place(tight, build_ranks(request.devices.shards, request.quantize))
+        floor = place(tight, build_ranks(settings.devices.shards, settings.quantize))
         slower = ". `--offload` serves it in this memory too, more slowly"
         if not floor.fits:
             slower = f". With `--offload` it needs {size_text(floor.needed_bytes + margin)}"
@@ -221,24 +223,24 @@ def refusal(
     )
 
 
-def _alternatives(request: Request, capacity: Capacity) -> Iterator[tuple[str, Request]]:
+def _alternatives(settings: PlanSettings, capacity: Capacity) -> Iterator[tuple[str, PlanSettings]]:
     """Gives other flags to try, the least drastic first."""
-    devices = request.devices
+    devices = settings.devices
     if devices.kind == "cuda":
         counts = [devices.shards, *range(devices.shards + 1, (len(devices.gpu_bytes) or 8) + 1)]
     else:
         counts = list(dict.fromkeys([devices.shards, 1]))
-    half = torch.bfloat16 if request.dtype == torch.float32 else request.dtype
-    precisions = [(request.dtype, request.quantize), (half, request.quantize)]
-    if request.may_quantize:
-        precisions += [(half, method) for method in ("int8", "int4") if request.quantize != "int4"]
+    half = torch.bfloat16 if settings.dtype == torch.float32 else settings.dtype
+    precisions = [(settings.dtype, settings.quantize), (half, settings.quantize)]
+    if settings.may_quantize:
+        precisions += [(half, method) for method in ("int8", "int4") if settings.quantize != "int4"]
     for dtype, quantize in dict.fromkeys(precisions):
         for shards in counts:
-            base = replace(request, dtype=dtype, quantize=quantize, devices=replace(devices, shards=shards))
+            base = replace(settings, dtype=dtype, quantize=quantize, devices=replace(devices, shards=shards))
             flags = []
-            if dtype != request.dtype:
+            if dtype != settings.dtype:
                 flags.append(f"--dtype {str(dtype).removeprefix('torch.')}")
-            if quantize != request.quantize:
+            if quantize != settings.quantize:
                 flags.append(f"--quantize {quantize}")
             if shards != devices.shards:
                 flags.append(f"--num-shard {shards}")
@@ -248,7 +250,7 @@ def _alternatives(request: Request, capacity: Capacity) -> Iterator[tuple[str, R
                 yield " ".join([*flags, limits]), smaller
 
 
-def _smaller_limits(request: Request, capacity: Capacity) -> Iterator[tuple[str, Request]]:
+def _smaller_limits(settings: PlanSettings, capacity: Capacity) -> Iterator[tuple[str, PlanSettings]]:
     total = capacity.positions
     step = capacity.tokens
     sequences = capacity.sequences
@@ -257,6 +259,6 @@ def _smaller_limits(request: Request, capacity: Capacity) -> Iterator[tuple[str,
         step = max(step // 2, min(step, 32))
         sequences = min(step, max(sequences // 2, 1))
         flags = f"--max-total-tokens {total} --max-batch-prefill-tokens {step} --max-batch-size {sequences}"
-        if request.input_tokens and request.input_tokens >= total:
-            flags += f" {request.input_flag} {total - 1}"
-        yield flags, replace(request, total_tokens=total, step_tokens=step, sequences=sequences)
+        if settings.input_tokens and settings.input_tokens >= total:
+            flags += f" {settings.input_flag} {total - 1}"
+        yield flags, replace(settings, total_tokens=total, step_tokens=step, sequences=sequences)

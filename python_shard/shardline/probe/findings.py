@@ -158,7 +158,7 @@ def _plan(
         finally:
             logger.enable("shardline")
 
-    request = memory.Request(
+    planned = memory.PlanSettings(
         devices=devices,
         quantize=loader.options.quantize,
         may_quantize=not whole.formats.used,
@@ -183,15 +183,15 @@ def _plan(
     if limit := ranks[0].graph.rotary_limit:
         findings.rotary_limit.tokens = limit.tokens
         findings.rotary_limit.recomputes = limit.recomputes
-    plan = memory.make_plan(request, ranks)
+    plan = memory.make_plan(planned, ranks)
     # Without the headers or the GPUs, the sizes are guesses, and the real problem is known already.
-    if loader.source.lost != set() or not request.budget:
+    if loader.source.lost != set() or not planned.budget:
         return
     if settings.offload and not plan.fits:
-        plan = placement.place(request, ranks)
+        plan = placement.place(planned, ranks)
     findings.plan.CopyFrom(plan.report)
-    unused = placement.unused_ram(request, ranks, plan)
-    findings.plan.spare_request_bytes = request.request_share.spare_bytes(plan.capacity.positions, unused)
+    unused = placement.unused_ram(planned, ranks, plan)
+    findings.plan.spare_request_bytes = planned.request_share.spare_bytes(plan.capacity.positions, unused)
     deployment.offloaded.update(plan.offloaded)
     if settings.offload_dir:
         deployment.offload_dir = str(Path(settings.offload_dir).expanduser().absolute())
@@ -203,21 +203,21 @@ def _plan(
     deployment.kernels = devices.backend.name
     deployment.multi_step_decoding = devices.backend.uses_multi_step_decoding
     deployment.collective = devices.collective
-    deployment.dtype = str(request.dtype).removeprefix("torch.")
+    deployment.dtype = str(planned.dtype).removeprefix("torch.")
     deployment.cores = min(settings.cores, host.cores())
     deployment.max_total_tokens = plan.capacity.positions
     deployment.max_step_tokens = plan.capacity.tokens
     deployment.max_sequences = plan.capacity.sequences
     deployment.cache_blocks = plan.blocks
     deployment.max_outputs = plan.capacity.logits_rows
-    _choose_for_gpus(settings, devices, request.budget, deployment)
+    _choose_for_gpus(settings, devices, planned.budget, deployment)
     if not plan.fits:
-        raise memory.refusal(request, plan, build_ranks, placement.place, settings.offload)
+        raise memory.refusal(planned, plan, build_ranks, placement.place, settings.offload)
     if devices.kind == "cuda" and (settings.max_cpu_memory or plan.offloaded):
-        placement.check_host(request, ranks, plan)
+        placement.check_host(planned, ranks, plan)
     if plan.offloaded:
-        placement.check_disk(deployment, ranks, request)
-    if not (request.total_tokens or request.cache_tokens) and plan.capacity.positions < model.context:
+        placement.check_disk(deployment, ranks, planned)
+    if not (planned.total_tokens or planned.cache_tokens) and plan.capacity.positions < model.context:
         reason = "more would leave less room for weights" if plan.offloaded else "no more fit"
         logger.warning(
             f"Requests may have {plan.capacity.positions} of the model's {model.context} tokens: {reason}"

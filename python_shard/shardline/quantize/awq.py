@@ -10,7 +10,7 @@ from shardline.arithmetic import ceil_div
 from shardline.backends.calibration import Matmuls
 from shardline.quantize.grid import Scheme
 from shardline.quantize.layers import Names, dense_slices
-from shardline.quantize.rounder import Nearest, mean_squares
+from shardline.quantize.rtn import Nearest, mean_squares
 from shardline.quantize.scale_sites import Outputs, ScaleSite
 from shardline.quantize.spill import Kept
 from shardline.quantize.tensor_file import TensorFile

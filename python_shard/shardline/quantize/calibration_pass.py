@@ -130,7 +130,7 @@ class CalibrationPass:
         return self._on_kernels(writing, {node.q.tensor: self._held[node.q.tensor], k: keys, v: values})
 
     def _linear(self, x: Chunks, matrix: Matrix, bias: Vector | None) -> Chunks:
-        effects = self._writer.round(matrix, x.parts)
+        effects = self._writer.quantize(matrix, x.parts)
         names = self._layer.names
         pieces = [(names.module_of(piece.tensor), piece.outputs) for piece in dense_slices(matrix)]
 
@@ -146,7 +146,7 @@ class CalibrationPass:
         """The heads' matrices come from a module that other engines apply to the latent."""
         (module,) = self._layer.names.modules(matrix)
         if module.name not in self._by_head:
-            self._by_head = self._writer.round(matrix, self._latent.parts, prepared=False)
+            self._by_head = self._writer.quantize(matrix, self._latent.parts, prepared=False)
         whole = torch.cat([weights() for _, weights in self._by_head[module.name]])
         heads = [
             whole[head.inputs].T if head.transposed else whole[head.outputs] for head in dense_slices(matrix)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from shardline.backends.calibration import Matmuls
 from shardline.quantize.grid import QuantizedRows, Scheme
-from shardline.quantize.rounder import Nearest, Uncalibrated, mean_squares
+from shardline.quantize.rtn import Nearest, Uncalibrated, mean_squares
 from shardline.quantize.spill import Kept, Spill
 
 USUAL_DAMPING = 0.01
@@ -62,7 +62,7 @@ class Gptq(Nearest):
         if dead := int((squares == 0).sum()):
             self.facts["dead_inputs"] = dead
 
-    def round(self, weights: Tensor) -> QuantizedRows:
+    def quantize(self, weights: Tensor) -> QuantizedRows:
         grouping = slice(None) if self._grouping is None else self._grouping
         importance = self.scheme.grouped(self._importance[None, grouping])
         scales, zeros = self.scheme.fit(weights[:, grouping], lambda e: e.square_().mul_(importance).sum(2))

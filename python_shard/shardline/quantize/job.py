@@ -195,14 +195,14 @@ class Job:
         logger.disable("shardline.shard")
         evaluator = Evaluator(self._check(source, tokenizer, length).deployment, self._reporter)
         yield evaluator
-        # The caller's name for it outlives this block.
+        # The caller's name for it outlives this `with`.
         vars(evaluator).clear()
         gc.collect()
         host.return_free_memory()
         self._folder.clear_scratch()
 
     def _prepare(self, vocabulary: Vocabulary, read: Samples | None, count: int, length: int) -> Samples:
-        """Has the model write what text is lacking, and scores it before anything is rounded."""
+        """Has the model write what text is lacking, and scores it before anything is quantized."""
         options, folder = self._options, self._folder
         if folder.has(SAMPLES):
             return Samples(*(tokens() for tokens in folder.kept(SAMPLES, torch.device("cpu"))))
@@ -232,7 +232,7 @@ class Job:
     def _quantize(self, manifest: Manifest, samples: Samples, needs: Needs) -> None:
         folder = self._folder
         first = self._folder.state["blocks_done"]
-        count = len(manifest.blocks)
+        count = len(manifest.layers)
         torch.set_num_threads(self._cores)
         spill_limit = self._budget - self._other_bytes - needs.working_bytes
         spill = Spill(folder.scratch, spill_limit, self._device)
@@ -251,21 +251,21 @@ class Job:
                 carried.shared[cache] = [
                     Chunks(folder.kept(name, self._device)) for name in names if folder.has(name)
                 ]
-        for index, block in list(enumerate(manifest.blocks))[first:]:
+        for index, layer in list(enumerate(manifest.layers))[first:]:
             file = self._start(manifest.shards[index])
-            writer = LayerWriter(tools, block, manifest.sites[index], file)
+            writer = LayerWriter(tools, layer, manifest.sites[index], file)
             if x.parts:
-                x = pass_through(block, writer, tools, x, carried, samples.calibration.shape[1])
+                x = pass_through(layer, writer, tools, x, carried, samples.calibration.shape[1])
             else:
-                writer.round_all()
+                writer.quantize_all()
             folder.add(file, manifest.shards[index].name)
             if x.parts and index + 1 < count:
                 self._keep(f"after-{index + 1}", x)
-                for cache in filter(lenders.__contains__, block.caches(written=True)):
+                for cache in filter(lenders.__contains__, layer.caches(written=True)):
                     for name, chunks in zip(lenders[cache], carried.shared[cache], strict=True):
                         self._keep(name, chunks)
-            layers = folder.state["layers"] | writer.facts
-            folder.save_without([f"after-{index}"], blocks_done=index + 1, layers=layers)
+            modules = folder.state["layers"] | writer.facts
+            folder.save_without([f"after-{index}"], blocks_done=index + 1, layers=modules)
             log_layers(writer.facts)
             left = time_left(started, index + 1 - first, count - first)
             logger.info(f"Block {index + 1} of {count} is saved, {left}")
@@ -298,11 +298,11 @@ class Job:
 
 
 def _lenders(manifest: Manifest) -> dict[LayerCache, list[str]]:
-    """The caches that later blocks read, and the names that their keys and values are kept under."""
-    read = {cache for block in manifest.blocks for cache in block.caches(written=False)}
+    """The caches that later layers read, and the names that their keys and values are kept under."""
+    read = {cache for layer in manifest.layers for cache in layer.caches(written=False)}
     return {
-        cache: [f"keys-{block.number}", f"values-{block.number}"]
-        for block in manifest.blocks
-        for cache in block.caches(written=True)
+        cache: [f"keys-{layer.number}", f"values-{layer.number}"]
+        for layer in manifest.layers
+        for cache in layer.caches(written=True)
         if cache in read
     }

@@ -11,7 +11,7 @@ from shardline.backends.calibration import Matmuls
 from shardline.quantize import awq
 from shardline.quantize.gptq import Gptq
 from shardline.quantize.layers import DecoderLayer, Module
-from shardline.quantize.rounder import Nearest, Uncalibrated
+from shardline.quantize.rtn import Nearest, Uncalibrated
 from shardline.quantize.scale_sites import ScaleSite
 from shardline.quantize.spill import Kept, Spill
 from shardline.quantize.stored_form import ModuleWriter, StoredForm
@@ -46,37 +46,37 @@ class LayerWriter:
         # This has the report's entry for each module.
         self.facts: dict[str, dict[str, Any]] = {}
 
-    def round(self, matrix: Matrix, inputs: Sequence[Kept], prepared: bool = True) -> dict[str, Effect]:
+    def quantize(self, matrix: Matrix, inputs: Sequence[Kept], prepared: bool = True) -> dict[str, Effect]:
         """Quantizes each module of the matrix, guided by what it is multiplied with."""
         factors = self._input_factors(matrix, inputs)
         modules = self._layer.names.modules(matrix)
         if matrix.exact:
             return unchanged(modules, self._tools)
         return self._quantize_modules(
-            modules, self._rounder(modules[0].inputs, inputs, factors), inputs, prepared
+            modules, self._quantizer(modules[0].inputs, inputs, factors), inputs, prepared
         )
 
     def _quantize_modules(
-        self, modules: Sequence[Module], rounder: Nearest, inputs: Sequence[Kept], prepared: bool
+        self, modules: Sequence[Module], quantizer: Nearest, inputs: Sequence[Kept], prepared: bool
     ) -> dict[str, Effect]:
         tokens, probes = 0, []
         for x in (chunk() for chunk in inputs):
             tokens += len(x)
             probes.append(x[-max(1, PROBE_TOKENS // len(inputs)) :].clone())
-        probe = torch.cat(probes) if probes and rounder.facts["method"] != "rtn" else None
+        probe = torch.cat(probes) if probes and quantizer.facts["method"] != "rtn" else None
         effects = {}
         for module in modules:
             effects[module.name], error = self._quantize_module(
-                module, rounder, probe, bool(inputs), prepared
+                module, quantizer, probe, bool(inputs), prepared
             )
             counted = {} if self._tools.method == "rtn" else {"tokens": tokens}
-            self.facts[module.name] = rounder.facts | counted | {"error": float(f"{error:.3g}")}
+            self.facts[module.name] = quantizer.facts | counted | {"error": float(f"{error:.3g}")}
         return effects
 
-    def round_all(self) -> None:
+    def quantize_all(self) -> None:
         """Quantizes every module, for a method that needs no calibration."""
         for module in self._layer.modules.values():
-            self._quantize_modules([module], self._rounder(module.inputs, [], None), [], prepared=True)
+            self._quantize_modules([module], self._quantizer(module.inputs, [], None), [], prepared=True)
 
     def _input_factors(self, matrix: Matrix, inputs: Sequence[Kept]) -> Tensor | None:
         """Gives AWQ's factor for each input. A scale site's first reader settles them for all."""
@@ -92,7 +92,7 @@ class LayerWriter:
             self._factors[site] = factors[site.channels]
         return self._factors[site]
 
-    def _rounder(self, width: int, inputs: Sequence[Kept], factors: Tensor | None) -> Nearest:
+    def _quantizer(self, width: int, inputs: Sequence[Kept], factors: Tensor | None) -> Nearest:
         tools, fallback = self._tools, None
         scheme, device = tools.form.scheme, tools.matmuls.device
         try:
@@ -105,7 +105,7 @@ class LayerWriter:
         return Nearest(scheme, width, device, factors, fallback)
 
     def _quantize_module(
-        self, module: Module, rounder: Nearest, probe: Tensor | None, is_applied: bool, prepared: bool
+        self, module: Module, quantizer: Nearest, probe: Tensor | None, is_applied: bool, prepared: bool
     ) -> tuple[Effect, float]:
         """The error is relative: that of the probe's outputs, or without one, that of the weights."""
         matmuls = self._tools.matmuls
@@ -119,15 +119,15 @@ class LayerWriter:
         lost = whole = 0.0
         for rows in module.parts(matmuls.device):
             weights = module.read(rows, matmuls.device)
-            quantized = rounder.round(weights)
+            quantized = quantizer.quantize(weights)
             writer.add(rows, quantized)
-            dequantized = rounder.effect(quantized)
+            dequantized = quantizer.effect(quantized)
             whole = whole + energy(weights)
             lost = lost + energy(weights.sub_(dequantized))
             if is_applied:
                 dequantized = matmuls.prepare(dequantized, torch.bfloat16) if prepared else dequantized
                 effect.append((rows, self._tools.spill.keep(dequantized)))
-        writer.write(self._file, rounder.groups)
+        writer.write(self._file, quantizer.groups)
         return effect, (lost / whole) ** 0.5 if 0 < whole < torch.inf else 0.0
 
 

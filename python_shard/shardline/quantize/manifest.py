@@ -64,14 +64,14 @@ class Manifest:
         # Stacked experts are written one by one.
         self._stacks = checkpoint.tensor_index.stacks
         self.names = Names(checkpoint.tensor_index.tensors)
-        self.blocks = layers_of(model, self.names)
+        self.layers = layers_of(model, self.names)
         is_awq = options.method == "awq"
         scheme = Scheme(options.bits, self._group_size(options), not (is_awq or options.asymmetric))
         self.form = StoredForm(scheme, is_awq, options.act_order)
         # Other readers look for a stored divisor only in Falcon.
         stores_divisors = FAMILIES[family] is falcon.build
         self.sites: list[dict[Matrix, ScaleSite]] = [
-            scale_sites_of(layer, stores_divisors) if is_awq else {} for layer in self.blocks
+            scale_sites_of(layer, stores_divisors) if is_awq else {} for layer in self.layers
         ]
         *self.shards, self.rest = self._shards()
 
@@ -118,7 +118,7 @@ class Manifest:
         """GPTQ's layout names each input's group, so its last group may be short. AWQ's does not."""
         if options.method != "awq":
             return options.group_size or GROUP_SIZES[0]
-        widths = {module.inputs for layer in self.blocks for module in layer.modules.values()}
+        widths = {module.inputs for layer in self.layers for module in layer.modules.values()}
         working = [size for size in GROUP_SIZES if math.gcd(*widths) % size == 0]
         asked = options.group_size or GROUP_SIZES[0]
         if not (awkward := sorted(width for width in widths if width % asked)):
@@ -134,10 +134,10 @@ class Manifest:
 
     def _shards(self) -> Iterator[Shard]:
         tensors = self.names.tensors
-        quantized = {f"{name}.weight" for layer in self.blocks for name in layer.modules}
+        quantized = {f"{name}.weight" for layer in self.layers for name in layer.modules}
         tied = self.model.head is self.model.tokens
         table = f"{self.names.module_of(self.model.tokens.matrix.slices[0].tensor)}.weight"  # type: ignore[union-attr]
-        numbers = {layer.number for layer in self.blocks}
+        numbers = {layer.number for layer in self.layers}
         copied: dict[int | None, dict[str, StoredTensor]] = {number: {} for number in (*numbers, None)}
         # Adapter tensors get this far only under `--ignore-adapter`, and unwritable types only if unused.
         dropped = {*self._stacks, *adapter_tensors(self.loader.source)}
@@ -146,7 +146,7 @@ class Manifest:
             is_second_name = tied and name == "lm_head.weight" != table
             if not (name in quantized or name in dropped or is_second_name or NOT_NEEDED.search(name)):
                 copied[number if (number := layer_number(name)) in numbers else None][name] = tensor
-        layers: list[DecoderLayer | None] = [*self.blocks, None]
+        layers: list[DecoderLayer | None] = [*self.layers, None]
         for index, layer in enumerate(layers):
             own = copied[layer.number if layer else None]
             entries = {name: Entry(tensor.dtype, tensor.shape) for name, tensor in own.items()}

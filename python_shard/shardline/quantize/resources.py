@@ -34,9 +34,9 @@ class Needs:
     @staticmethod
     def of(manifest: Manifest, method: str, samples: int, length: int, device: torch.device) -> "Needs":
         tokens = 0 if method == "rtn" else samples * length
-        needs = [_of_layer(layer, manifest, method, tokens, length, device) for layer in manifest.blocks]
+        needs = [_of_layer(layer, manifest, method, tokens, length, device) for layer in manifest.layers]
         working, kept = (max(each) for each in zip(*needs, strict=True))
-        return Needs(working + SLACK_BYTES, kept, tokens * manifest.blocks[0].width * FLOAT_BYTES)
+        return Needs(working + SLACK_BYTES, kept, tokens * manifest.layers[0].width * FLOAT_BYTES)
 
     def check(
         self, manifest: Manifest, folder: Folder, budget: int, other_bytes: int, device: torch.device

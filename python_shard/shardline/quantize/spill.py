@@ -31,7 +31,7 @@ class Spill:
 
     def keep(self, tensor: Tensor) -> Kept:
         tensor, device = tensor.cpu().contiguous(), self._device
-        if not tensor.numel() or self._has_room():
+        if not tensor.numel() or self._fits_in_memory():
             return held(tensor, device)
         path = self._folder / str(next(self._numbers))
         shape = tensor.shape
@@ -50,7 +50,7 @@ class Spill:
         weakref.finalize(read, path.unlink, missing_ok=True)
         return read
 
-    def _has_room(self) -> bool:
+    def _fits_in_memory(self) -> bool:
         if host.resident_bytes() > self._limit_bytes:
             host.return_free_memory()
         return host.resident_bytes() <= self._limit_bytes

@@ -32,7 +32,7 @@ class Nearest:
         # These go into the report.
         self.facts: dict[str, Any] = {"method": "rtn"} | ({"fallback": fallback} if fallback else {})
 
-    def round(self, weights: Tensor) -> QuantizedRows:
+    def quantize(self, weights: Tensor) -> QuantizedRows:
         return self.scheme.nearest(weights if self._factors is None else weights * self._factors, self.cost)
 
     def effect(self, quantized: QuantizedRows) -> Tensor:
