@@ -97,7 +97,7 @@ def test_gguf_is_refused_by_name(tmp_path):
 
 @pytest.mark.parametrize("count", [1, 2, 16])
 def test_parts_are_resplit_for_any_shard_count(tmp_path, count, monkeypatch):
-    monkeypatch.setattr(stored, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(stored, "READ_BYTES", 1000)
     model = metaseq.opt(tmp_path / "whole")
     parts, expected = metaseq.split(model, tmp_path / "parts", count), Reference(model).distributions(PROMPT)
     listed = metaseq.describe_for_deepspeed(parts, tmp_path / "checkpoints.json")

@@ -3,6 +3,7 @@
 import gc
 import random
 import threading
+import weakref
 from queue import SimpleQueue
 
 import numpy as np
@@ -12,6 +13,7 @@ from on_triton import DEVICE, TritonBackend, assert_rows_close, device, needs_gp
 
 from in_memory import Drawn, Formula, Weights, host_sampler, loaded, sample
 from shardline.backends.triton import queue as queue_module
+from shardline.backends.triton import sampler as sampler_module
 from shardline.backends.triton.card import Card
 from shardline.backends.triton.sampler import DeviceSampler
 from shardline.distributed.collectives import Alone, Distributed
@@ -334,3 +336,25 @@ def test_ties_extremes_and_rows_that_are_not_finite():
     assert found[2:5] == [None] * 3
     assert_same_tokens([*found[:2], found[5]], [*expected[:2], expected[5]])
     assert 0 <= found[6].id < 5003
+
+
+def test_min_p_filters_a_few_rows_at_a_time_as_the_host_does(monkeypatch):
+    monkeypatch.setattr(sampler_module, "MAX_MIN_P_ROWS", 2)
+    samplings = [
+        Sampling(temperature=1, top_p=0.9, min_p=0.05, seed=seed, logprobs=Sampling.PROCESSED, top_n=3)
+        for seed in range(5)
+    ]
+    logits = 3 * torch.randn(len(samplings), 1009, generator=torch.Generator().manual_seed(0))
+    assert_same_tokens(*on_both(logits, samplings))
+
+
+def test_a_runner_frees_its_memory_without_a_collection():
+    weights = Weights()
+    graph = trace(Formula(small_model(weights)))
+    backend = triton_backend(weights, shipped_tiles=False)
+    gc.disable()
+    try:
+        runner = weakref.ref(backend.compile(graph, Capacity(24, 3, 32), {CacheGroup(): 8}))
+        assert runner() is None
+    finally:
+        gc.enable()

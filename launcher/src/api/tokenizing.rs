@@ -56,11 +56,13 @@ impl Job {
         encode: impl Fn(Range<usize>) -> Result<Vec<PlacedId>, String>,
     ) -> Result<Vec<PlacedId>> {
         let (mut tokens, mut held) = (Vec::new(), Vec::new());
+        // The text is tokenized in windows, each with the tokenizer's scratch memory reserved while it runs.
         let one_window = |span: Range<usize>| {
             let _scratch = self.reserve(span.len() * TOKENIZER_BYTES_PER_BYTE)?;
             encode(span).map_err(|cause| ApiError::invalid(field, format!("cannot be tokenized: {cause}")))
         };
         let (mut count, mut reserved) = (0, 0);
+        // This gets each window's new tokens, and the bytes done so far. It stops a text that is far too long.
         let take = |more: &[PlacedId], done: usize| {
             count += more.len();
             match wanted {

@@ -127,7 +127,7 @@ pub struct ServeFlags {
     /// Reuse the KV cache of prompts and answers that began alike
     #[arg(long, env, default_value = "true", action = ArgAction::Set, value_parser = BoolishValueParser::new(), help_heading = PREFIX_CACHING)]
     pub prefix_caching: bool,
-    /// Verify up to N draft tokens in each step, proposed by n-gram lookup where a text repeats itself; no answer changes
+    /// Verify up to N draft tokens in each step, proposed by n-gram lookup where a text repeats itself; on a CPU, no answer changes
     #[arg(long, env, default_value_t = 0, value_name = "N", help_heading = SPECULATION)]
     pub speculate: u32,
 

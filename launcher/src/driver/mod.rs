@@ -202,6 +202,7 @@ impl Driver {
             }
             self.publish();
             let links = self.links.as_mut().filter(|_| self.on_broken.is_some());
+            // An arm whose future is absent gives `None`, which does not match its pattern, and so is left out.
             tokio::select! {
                 command = commands.recv() => match command {
                     Some(command) => self.obey(command),

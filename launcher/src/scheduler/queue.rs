@@ -7,7 +7,7 @@ use std::{
 };
 
 /// How many tokens a sequence has left to compute, and its id. The lowest goes first.
-pub type Rank = (usize, SequenceId);
+pub type Turn = (usize, SequenceId);
 
 pub struct Waiting {
     pub sequence: Sequence,
@@ -39,7 +39,7 @@ struct Follower {
 pub struct Queue {
     /// All but the followers, oldest first.
     ready: BTreeMap<SequenceId, Waiting>,
-    ranks: BTreeSet<Rank>,
+    turns: BTreeSet<Turn>,
     followers: HashMap<SequenceId, Follower>,
     /// Each follower's leader, common blocks and own id.
     by_leader: BTreeSet<(SequenceId, usize, SequenceId)>,
@@ -57,7 +57,7 @@ impl Queue {
     /// A sequence that comes back takes its old place, since ids rise in the order of arrival.
     pub fn push(&mut self, sequence: Sequence, pools: &Pools) {
         let uncached = sequence.tokens_after(pools.cached(sequence.skippable()).len());
-        self.ranks.insert((uncached, sequence.id));
+        self.turns.insert((uncached, sequence.id));
         self.ready.insert(sequence.id, Waiting { sequence, uncached, shortage: None, last_ahead: None });
     }
 
@@ -67,7 +67,7 @@ impl Queue {
             return Some(follower.sequence);
         }
         let waiting = self.ready.remove(&id)?;
-        self.ranks.remove(&(waiting.uncached, id));
+        self.turns.remove(&(waiting.uncached, id));
         Some(waiting.sequence)
     }
 
@@ -91,9 +91,9 @@ impl Queue {
         self.ready.values().next()
     }
 
-    /// The lowest rank above `after`, or the lowest of all.
-    pub fn next_rank(&self, after: Option<Rank>) -> Option<Rank> {
-        self.ranks.range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded)).next().copied()
+    /// The first turn after `after`, or the first of all.
+    pub fn next_turn(&self, after: Option<Turn>) -> Option<Turn> {
+        self.turns.range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded)).next().copied()
     }
 
     /// Sets the sequence aside until the leader has published so many blocks, or has left.

@@ -29,7 +29,7 @@ pub type Shares = BTreeMap<SequenceId, usize>;
 
 enum Attempt {
     Admitted,
-    /// It now follows a leader, or has a later rank.
+    /// It now follows a leader, or has a later turn.
     Moved,
     Refused,
 }
@@ -152,8 +152,8 @@ impl<'a> Dealer<'a> {
                 1 => max_admitted_len.min(self.limits.step_tokens),
                 _ => max_admitted_len,
             };
-            let candidate = self.waiting.next_rank(last_tried).filter(|&(uncached, _)| uncached <= max_len);
-            if let Some((_, id)) = prompts.next_if(|&rank| candidate.is_none_or(|other| rank < other)) {
+            let candidate = self.waiting.next_turn(last_tried).filter(|&(uncached, _)| uncached <= max_len);
+            if let Some((_, id)) = prompts.next_if(|&turn| candidate.is_none_or(|other| turn < other)) {
                 self.give(id, usize::MAX);
                 continue;
             }

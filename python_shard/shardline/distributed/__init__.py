@@ -1,1 +1,1 @@
-"""How the ranks of a tensor-parallel group meet, and the collectives between them."""
+"""How the ranks of a tensor parallel group meet, and the collectives between them."""

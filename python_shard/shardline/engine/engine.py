@@ -1,7 +1,7 @@
 """Runs the launcher's steps on any back end. Every rank decides alike, so all enter the same collectives.
 
-A step is one forward pass over prompt chunks and decode tokens together (continuous batching with chunked
-prefill), and then sampling.
+A step is one forward pass over prompt chunks and decode tokens together, and then sampling. That is the
+shard's side of continuous batching and chunked prefill.
 
 On a GPU, `begin` only queues the step, so that the next can be queued while it runs. Ranks read their tokens
 at different moments, so no decision may depend on a token unless all ranks wait for it. They wait only to
@@ -89,8 +89,8 @@ class Engine:
             count=1,
             sample=True,
         )
-        self.run(protocol.Step(entries=[entry]), may_admit=True)
-        self.run(protocol.Step(entries=[protocol.Entry(start=1, count=1, sample=True)]), may_admit=False)
+        self._run_own(protocol.Step(entries=[entry]))
+        self._run_own(protocol.Step(entries=[protocol.Entry(start=1, count=1, sample=True)]))
         self._slots.clear()
 
     def run_largest_steps(self) -> None:
@@ -106,8 +106,14 @@ class Engine:
                 admission = protocol.Admission(tokens=[0] * count, sampling=sampling, score_until=score_until)
                 blocks = [protocol.Blocks(ids=[0] * ceil_div(count, self.block_size)) for _ in self._blocks]
                 step.entries.add(slot=slot, admission=admission, new_blocks=blocks, count=count, sample=True)
-            self.run(step, may_admit=True)
+            self._run_own(step)
         self._slots.clear()
+
+    def _run_own(self, step: protocol.Step) -> None:
+        """Runs a step of made-up tokens. Their logits need not be finite, but no entry may be refused."""
+        for outcome in self.run(step, may_admit=True).outcomes:
+            if outcome.error not in ("", NOT_FINITE):
+                raise RuntimeError(f"a warm-up step was refused: {outcome.error}")
 
     def _place_entries(
         self, step: protocol.Step, result: protocol.StepResult, may_admit: bool

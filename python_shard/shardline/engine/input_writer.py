@@ -48,7 +48,8 @@ class InputWriter:
             self._spans[index] = (entry.slot, start, count)
             self._positions[row:end_row] = positions
             self._token_ids[row : row + known] = slot.tokens[start : start + known]
-            if self._tokens_stay_on_device and start + known == slot.length > slot.admitted:
+            ends_with_sampled_token = slot.length > slot.admitted and start + known == slot.length
+            if self._tokens_stay_on_device and ends_with_sampled_token:
                 self._token_ids[placed.last_known_row] = last_sampled_by(entry.slot)
             if drafts:
                 self._token_ids[row + known : end_row] = drafts

@@ -5,6 +5,7 @@ verifies. Under multi-step decoding (`Entry.further`), the shard runs N more pas
 position is sampled exactly as a plain decode step would sample it, so no answer changes.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
@@ -35,10 +36,11 @@ def verify_drafts(
     for placed in drafting:
         pending.append((placed, first_row))
         first_row += len(placed.entry.guesses)
-    accepted = 0
-    while pending := [(placed, row) for placed, row in pending if _has_accepted(placed, accepted + 1)]:
+    for accepted in itertools.count():
+        pending = [(placed, row) for placed, row in pending if _has_accepted(placed, accepted + 1)]
+        if not pending:
+            return
         sample_now(logits[[row + accepted for _, row in pending]], [placed for placed, _ in pending])
-        accepted += 1
 
 
 def _has_accepted(placed: Placed, count: int) -> bool:

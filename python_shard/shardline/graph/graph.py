@@ -34,7 +34,7 @@ class EagerModel:
 class Graph:
     # A step runs them in this order. `logits` can run again afterwards, for other rows.
     entry_points: Mapping[EntryName, EntryPoint]
-    # The size of the tensor-parallel group that it was built for.
+    # The size of the tensor parallel group that it was built for.
     ranks: int
     # If this is set, the nodes only describe one rehearsed step, for planning and self-tests.
     eager: EagerModel | None = None

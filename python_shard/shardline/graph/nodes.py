@@ -279,7 +279,7 @@ class SelectRows(Node):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class AllReduce(Node):
-    """Sums `x` over the tensor-parallel ranks."""
+    """Sums `x` over the tensor parallel ranks."""
 
     x: Value
 

@@ -9,7 +9,7 @@ from shardline.graph.backend import BackendSpec
 class Devices:
     # This is `cpu` or `cuda`.
     kind: str
-    # This is the tensor-parallel size, on all hosts together.
+    # This is the tensor parallel size, on all hosts together.
     shards: int
     backend: BackendSpec
     collective: str

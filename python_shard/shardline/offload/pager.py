@@ -54,6 +54,8 @@ class DeviceBuffer(StagingBuffer):
             source = store.read(piece.holder, piece.offset, self.host[: piece.size])
         if not self._stream:
             return self._memory[: piece.size].copy_(source)
+        # Each thread starts out on the first GPU, and would open a context there.
+        torch.cuda.set_device(self._memory.device)
         with torch.cuda.stream(self._stream):
             self._memory[: piece.size].copy_(source, non_blocking=True)
         self._stream.synchronize()

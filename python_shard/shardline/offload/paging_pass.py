@@ -5,7 +5,7 @@ All other nodes stay as they are, so resident layers keep their fusion and their
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, cycle, islice, takewhile
+from itertools import chain, cycle, islice
 
 import torch
 from torch import Tensor
@@ -96,11 +96,14 @@ def _read_ahead(graph: Graph, pieces: Mapping[Matrix, Sequence[Piece]]) -> dict[
     turns: list[Sequence[Piece | None]] = [
         [None] if isinstance(node, nodes.MixExperts) else pieces[node.matrices[0]] for node in paged
     ]
-    following = {}
+    following: dict[Matrix, list[Piece]] = {}
     for index, node in enumerate(paged):
-        later = chain.from_iterable(islice(cycle(turns), index + 1, None))
-        known = takewhile(bool, islice(later, STAGING_BUFFERS))
-        following[node.matrices[0]] = list(filter(None, known))
+        ahead = following[node.matrices[0]] = []
+        # After a step's last paged node comes the next step's first.
+        for piece in chain.from_iterable(islice(cycle(turns), index + 1, None)):
+            if piece is None or len(ahead) == STAGING_BUFFERS:
+                break
+            ahead.append(piece)
     return following
 
 
@@ -174,7 +177,7 @@ class PagedExperts(HostNode):
 
     def compute(self, ops: Ops, tensors: Tensors) -> Tensor:
         experts, x = self.experts, tensors[self.x]
-        chosen, shares = tensors[self.routes].chunk(2, dim=1)  # Each is [rows, chosen].
+        chosen, route_weights = tensors[self.routes].chunk(2, dim=1)  # Each is [rows, chosen].
         local = chosen.long() - experts.first
         used = [index for index in local.unique().tolist() if 0 <= index < len(experts.downs)]
         pairs = [(experts.gates_and_ups[index], experts.downs[index]) for index in used]
@@ -188,7 +191,7 @@ class PagedExperts(HostNode):
             gate, up = ops.columns(both, [down.inputs] * 2)
             inner = ops.activate(gate, experts.activation, up)
             result = self.weights.linear(ops, inner, down, experts.biases.get(down))
-            total[rows] += ops.to_torch(result) * shares[rows, choices, None]
+            total[rows] += ops.to_torch(result) * route_weights[rows, choices, None]
         return total.to(x.dtype)
 
     def stubs(self) -> Sequence[Node]:

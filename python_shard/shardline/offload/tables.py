@@ -15,7 +15,7 @@ from shardline.offload import store
 from shardline.offload.pieces import slices_in
 from shardline.weights.handles import Matrix
 from shardline.weights.packed import GROUP, PANEL
-from shardline.weights.sources.stored import PIECE_BYTES
+from shardline.weights.sources.stored import READ_BYTES
 from shardline.weights.torch_matrix import StoredMatrix, array_specs_of, load
 
 # This bounds what a look-up holds beside its result.
@@ -40,7 +40,7 @@ def stored_bytes(table: Matrix, dtype: torch.dtype) -> int:
 
 def stored_pieces(table: Matrix, dtype: torch.dtype) -> Iterator[Tensor]:
     """Gives the table's bytes, a bounded number of rows at a time."""
-    step = max(1, PIECE_BYTES // (table.inputs * dtype.itemsize) // GROUP) * GROUP
+    step = max(1, READ_BYTES // (table.inputs * dtype.itemsize) // GROUP) * GROUP
     for first in range(0, table.outputs, step):
         rows = range(table.outputs)[first : first + step]
         (spec,) = array_specs_of(

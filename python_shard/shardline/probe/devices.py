@@ -1,4 +1,4 @@
-"""Turns `auto` into a device, a tensor-parallel size, a back end and a collective."""
+"""Turns `auto` into a device, a tensor parallel size, a back end and a collective."""
 
 import os
 import warnings

@@ -46,6 +46,8 @@ def measure_spare_bytes(
         check_collective(backend.collective, device)
         return spare_for_cache(first, now, deployment.gpu_budget_bytes, sharers, job.generation > 0)
 
+    # Nothing that the self-test left may count as in use.
+    gc.collect()
     torch.cuda.empty_cache()
     if not spec.measures_workspace:
         return spare_now() - spec.workspace_bytes(graph, capacity, bool(deployment.offloaded))

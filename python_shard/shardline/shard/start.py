@@ -1,4 +1,4 @@
-"""One shard, from fork to serving: join the tensor-parallel group, load its weights, and run steps."""
+"""One shard, from fork to serving: join the tensor parallel group, load its weights, and run steps."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path

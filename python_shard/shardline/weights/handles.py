@@ -9,7 +9,7 @@ from shardline.problems import Problem
 from shardline.weights.packed import planned_bytes
 from shardline.weights.quantized import CodeTile, Quantized
 from shardline.weights.sources.source import StoredTensor
-from shardline.weights.sources.stored import PIECE_BYTES
+from shardline.weights.sources.stored import READ_BYTES
 
 # Each piece is its first output, its first input, and its `[outputs, inputs]` values.
 Pieces = Iterator[tuple[int, int, torch.Tensor]]
@@ -77,7 +77,7 @@ class QuantizedSlice:
 
         Reading may hold each as several floats.
         """
-        step = max(64, PIECE_BYTES // 4 // len(self.inputs) // 64 * 64)
+        step = max(64, READ_BYTES // 4 // len(self.inputs) // 64 * 64)
         for first in range(0, len(self.outputs), step):
             yield first, self.module.read(self.outputs[first : first + step], self.inputs, groups)
 

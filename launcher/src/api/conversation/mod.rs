@@ -186,7 +186,7 @@ impl Rendered {
 
     /// Gives the request its prompt and its parser. Makes one constraint of the answer's format, the tools and
     /// the thinking.
-    pub fn direct(
+    pub fn apply_to(
         &self,
         service: &Service,
         request: &mut GenerationRequest,

@@ -41,7 +41,7 @@ pub fn translate(job: &Job, given: &GenerateRequest) -> Result<(GenerationReques
         Grammar::Regex(pattern) => structure::regex(job, "regex", pattern),
     });
     let constraint = match rendered {
-        Some(rendered) => rendered.direct(job, &mut request, constraint.transpose()?)?,
+        Some(rendered) => rendered.apply_to(job, &mut request, constraint.transpose()?)?,
         None => constraint.transpose()?,
     };
     Ok((request, constraint))

@@ -75,7 +75,7 @@ impl Common {
         {
             request.max_new_tokens = request.max_new_tokens.min(default as usize);
         }
-        self.constraint = rendered.direct(job, request, self.constraint.take())?;
+        self.constraint = rendered.apply_to(job, request, self.constraint.take())?;
         self.input.add(&rendered.text, &request.prompt);
         Ok(rendered.call_names)
     }

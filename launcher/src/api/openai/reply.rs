@@ -119,6 +119,7 @@ impl<C: Choice> Reply<C> {
             .into_iter()
             .enumerate()
             .map(|(index, pieces)| pieces.map_ok(move |piece| (index, piece)));
+        // The state is the reply, all choices' pieces and the workers' queue. It is `None` after the last event.
         let chunks =
             stream::unfold(Some((self, stream::select_all(numbered), queue)), move |open| async move {
                 let (mut reply, mut pieces, queue) = open?;

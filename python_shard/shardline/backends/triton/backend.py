@@ -8,7 +8,7 @@ import torch
 from loguru import logger
 
 from shardline.backends.triton import self_test
-from shardline.backends.triton.candidates import SAMPLING, KernelChoice, ops_of
+from shardline.backends.triton.candidates import PLAIN_TORCH, SAMPLING, KernelChoice, ops_of
 from shardline.backends.triton.queue import Queue
 from shardline.backends.triton.runner import TritonRunner
 from shardline.backends.triton.store import Store
@@ -84,7 +84,10 @@ class TritonBackend:
             hint = "`--kernels auto` replaces such a kernel with plain torch"
             raise Problem("kernels", "--kernels", f"the {failure}", hint)
         self.choice.step_down(op)
-        self._warn(f"The {failure}. Plain torch takes its place, which is much slower")
+        if (replacement := self.choice.of(op)) is PLAIN_TORCH:
+            self._warn(f"The {failure}. Plain torch takes its place, which is much slower")
+        else:
+            self._warn(f"The {failure}. `{replacement.name}` takes its place")
 
     def _obstacle_to_capture(self, graph: Graph) -> str | None:
         if self.choice.uses_plain_torch(ops_of(graph)):

@@ -19,6 +19,8 @@ SAMPLING = "sampling"
 
 @dataclass(frozen=True)
 class Candidate:
+    """Its kernels must read no value on the host, so that a CUDA graph can capture them."""
+
     # Its name in `/status`.
     name: str
     # Gives its kernels for one runner, which may build on that runner's own two sets.
@@ -28,7 +30,8 @@ class Candidate:
 
 
 OURS = Candidate("triton", lambda triton, reference: triton)
-# It is the last resort. It reads values on the host, so a step that uses it cannot be captured.
+# It is the last resort, and the one exception: it reads values on the host, so
+# a step that uses it cannot be captured.
 PLAIN_TORCH = Candidate("reference", lambda triton, reference: reference)
 CANDIDATES = (OURS, PLAIN_TORCH)
 

@@ -66,6 +66,10 @@ class DecodeGraphs:
         if not wanted:
             return
         self._inputs.send(0, 0, padded_to=self._batches[-1])
+        # All buffers exist before the first capture, so that none comes from the graphs' own memory.
+        for segment in segments:
+            if segment is not self._segments[-1]:
+                self._buffers_of(self._live_out(segment), self._batches[-1])
         inputs = [self._buffers_of(segment.live_in, batch) for batch, segment in wanted]
         works = [partial(self._run, *key, given) for key, given in zip(wanted, inputs, strict=True)]
         for key, given, (replay, outputs) in zip(wanted, inputs, self._queue.capture(works), strict=True):
@@ -109,11 +113,15 @@ class DecodeGraphs:
             # Holding the logits of every batch size would take gigabytes.
             tensors.held.pop(self._graph.logits.tensor)
             return dict(tensors.held)
-        outputs = self._buffers_of(list(tensors.held), batch)
+        outputs = self._buffers_of(self._live_out(segment), batch)
         for tensor, buffer in outputs.items():
             if tensor not in inputs:
                 Rowwise(self._queue).combine(tensors.held[tensor], out=buffer)
         return outputs
+
+    def _live_out(self, segment: Segment) -> list[TensorSpec]:
+        dead = {tensor for node in segment.nodes for tensor in self._liveness.dead_after[node]}
+        return [tensor for tensor in (*segment.live_in, *segment.written) if tensor not in dead]
 
     def _buffers_of(self, tensors: Sequence[TensorSpec], batch: int) -> dict[TensorSpec, Tensor]:
         buffers = {}

@@ -65,7 +65,8 @@ class DeviceInputs:
         self._host_slots[:tokens] = slot.repeat(count)
         table = self._host_spans.reshape(-1, SPAN_FIELDS)
         first_rows = count.cumsum() - count
-        table[: len(spans)] = np.column_stack([spans, first_rows])[np.argsort(count > 1, kind="stable")]
+        single_tokens_first = np.argsort(count > 1, kind="stable")
+        table[: len(spans)] = np.column_stack([spans, first_rows])[single_tokens_first]
         if padded_to:
             self._host_slots[tokens:padded_to] = NO_SLOT
             table[tokens:padded_to, :-1] = PADDING_SPAN
@@ -97,6 +98,7 @@ class DeviceInputs:
         counts = np.maximum(needed - copied[slots], 0)
         if not counts.any():
             return
+        # Each new block gets the row of its slot, and the next of that slot's columns from `copied` on.
         rows = slots.repeat(counts)
         columns = np.arange(len(rows)) + (needed - counts.cumsum()).repeat(counts)
         copied[slots] += counts

@@ -1,6 +1,7 @@
 """Runs steps: decode steps as CUDA graphs, and the others launch by launch."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ from shardline.backends.triton.fusion import fuse
 from shardline.backends.triton.inputs import DeviceInputs
 from shardline.backends.triton.node_kernels import TritonKernels
 from shardline.backends.triton.queue import Queue
+from shardline.backends.triton.rowwise import Rowwise
 from shardline.backends.triton.sampler import DeviceSampler
 from shardline.backends.triton.store import Store
 from shardline.distributed.collectives import Collective
@@ -59,6 +61,8 @@ class TritonRunner:
         self.graph = fuse(graph, may_fuse=lambda node: choice.of(node.op) is OURS)
         self._interpreter = Interpreter(self.graph, self.kernels)
         self._logits = queue.empty(capacity.logits_rows, graph.vocabulary, dtype=torch.float32)
+        # It is no method, since the graphs would then keep a runner alive until the next collection.
+        self._deliver_logits = partial(_deliver_logits, self.triton.rowwise, self._logits)
         liveness = self._interpreter.liveness
         self._decode_graphs = DecodeGraphs(
             queue, self.graph, self.kernels, liveness, self.device_inputs, store.dtype, self._deliver_logits
@@ -102,6 +106,7 @@ class TritonRunner:
             self.queue, self.graph.vocabulary, self.device_inputs.last_sampled, self.graph.ranks
         )
 
-    def _deliver_logits(self, logits: Tensor) -> None:
-        """Converts them to float32, in the buffer that the sampler is given."""
-        self.triton.rowwise.combine(logits, out=self._logits[: len(logits)])
+
+def _deliver_logits(rowwise: Rowwise, buffer: Tensor, logits: Tensor) -> None:
+    """Converts them to float32, in the buffer that the sampler is given."""
+    rowwise.combine(logits, out=buffer[: len(logits)])

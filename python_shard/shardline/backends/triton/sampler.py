@@ -27,6 +27,8 @@ SETTINGS = np.dtype(
 # A token's count is `SEEN` if it has occurred at all, plus `COUNTED` for each time since `count_from`.
 SEEN, COUNTED = 1, 2
 NO_MASK = -1
+# Min-p makes a few copies of the rows that it filters together, which must fit in the card's slack.
+MAX_MIN_P_ROWS = 32
 
 
 class DeviceSampler:
@@ -143,12 +145,12 @@ class DeviceSampler:
             if row.params.min_p:
                 alike[row.params.temperature, row.params.top_k, row.params.min_p].append(index)
         for (temperature, top_k, min_p), indexes in alike.items():
-            on_device = self._send_indexes(np.array(indexes, np.int64))
-            some = logits.index_select(0, on_device)
-            kept_mass = apply_min_p(some, temperature, top_k, min_p)
-            logits.index_copy_(0, on_device, some)
-            top_p = settings.view(torch.float32).view(len(rows), -1)[:, sampling.TOP_P.value]
-            top_p.index_copy_(0, on_device, top_p.index_select(0, on_device) / kept_mass)
+            for on_device in self._send_indexes(np.array(indexes, np.int64)).split(MAX_MIN_P_ROWS):
+                some = logits.index_select(0, on_device)
+                kept_mass = apply_min_p(some, temperature, top_k, min_p)
+                logits.index_copy_(0, on_device, some)
+                top_p = settings.view(torch.float32).view(len(rows), -1)[:, sampling.TOP_P.value]
+                top_p.index_copy_(0, on_device, top_p.index_select(0, on_device) / kept_mass)
 
     def _sample_tokens(self, logits: Tensor, settings: Tensor) -> Tensor:
         tokens = self._queue.empty(len(logits), dtype=torch.int32)

@@ -14,7 +14,7 @@ from shardline.problems import Problem, unreadable
 from shardline.progress import PROGRESS
 from shardline.weights.sources.source import StoredTensor
 
-PIECE_BYTES = 2 << 20
+READ_BYTES = 2 << 20
 # Reading across a shorter gap between rows costs less than another system call.
 GAP_BYTES = 8 << 10
 
@@ -37,7 +37,7 @@ class FileTensor:
         gap = (stride - len(columns)) * size
         together = gap < GAP_BYTES
         width = stride if together else len(columns)
-        buffer = torch.empty(min(len(rows), max(1, PIECE_BYTES // (width * size))), width, dtype=self.dtype)
+        buffer = torch.empty(min(len(rows), max(1, READ_BYTES // (width * size))), width, dtype=self.dtype)
         try:
             with pinned.open_file(self.path, buffering=0) as file:
                 for first in range(0, len(rows), len(buffer)):
@@ -159,5 +159,5 @@ def read_matrix(
 
 
 def _batches(rows: range, row_bytes: int) -> Iterator[tuple[int, range]]:
-    step = max(1, PIECE_BYTES // row_bytes)
+    step = max(1, READ_BYTES // row_bytes)
     return ((first, rows[first : first + step]) for first in range(0, len(rows), step))
