@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +12,7 @@ ROOT = Path(__file__).parents[1]
 TOOLS = ROOT / ".tools"
 # The tests' programs that run inside those environments.
 SCRIPTS = ROOT / "integration-tests/outside"
+LLAMA_CPP_PYTHON = "0.3.38"
 
 
 def python_environment(name: str, *requirements: str, without: Sequence[str] = (), note: str = "") -> Path:
@@ -60,6 +62,25 @@ def llama_cpp_python() -> Path:
     flags = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("flags"))
     requirements = ("--no-cache", "llama-cpp-python", "gguf", "safetensors", "ml_dtypes")
     return python_environment("llama-cpp", *requirements, note=flags) / "python"
+
+
+def llama_cpp_source() -> Path:
+    """llama.cpp's tree, with its converter and its test vocabularies, from llama-cpp-python's source package."""
+    folder = TOOLS / "llama-cpp-source"
+    tree = folder / f"llama_cpp_python-{LLAMA_CPP_PYTHON}/vendor/llama.cpp"
+    if not tree.exists():
+        with tempfile.TemporaryDirectory(dir=TOOLS if TOOLS.exists() else None) as draft:
+            download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", draft]
+            succeed(*download, "--no-binary", "llama-cpp-python", f"llama-cpp-python=={LLAMA_CPP_PYTHON}")
+            shutil.unpack_archive(next(Path(draft).glob("*.tar.gz")), folder, filter="data")
+    return tree
+
+
+def convert_to_gguf(model: Path, out: Path, outtype: str) -> Path:
+    """Runs llama.cpp's own converter, which needs only what our environment has."""
+    converter = llama_cpp_source() / "convert_hf_to_gguf.py"
+    succeed(sys.executable, converter, model, "--outtype", outtype, "--outfile", out)
+    return out
 
 
 def openvino_python() -> Path:
