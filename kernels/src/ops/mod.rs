@@ -15,6 +15,7 @@ mod recurrent;
 mod rowwise;
 mod sample;
 mod spans;
+mod superblocks;
 mod tiles;
 
 use crate::{
@@ -47,6 +48,8 @@ pub fn build<S: Simd>(simd: S, name: &str, arguments: &mut Arguments) -> Result<
         "linear" => for_element!(linear::linear, simd, arguments),
         "embed_quantized" => quantized::embed(simd, arguments),
         "linear_quantized" => quantized::linear(simd, arguments),
+        "embed_superblocks" => superblocks::embed(simd, arguments),
+        "linear_superblocks" => superblocks::linear(simd, arguments),
         "route" => experts::route(simd, arguments),
         "experts" => experts::experts(simd, arguments),
         "scale" => rowwise::scale(simd, arguments),

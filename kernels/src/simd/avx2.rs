@@ -85,6 +85,38 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn or(self, a: __m256, b: __m256) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm256_or_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn spread_sign(self, words: __m256) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe { lanes(_mm256_srai_epi32::<31>(ints(words))) }
+    }
+
+    #[inline(always)]
+    fn widen_f16(self, words: __m256) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            let low = ints(self.and(words, self.splat_word(0xffff)));
+            _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low)))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn look_up_halves(self, table: *const u16, _: usize, halves: __m256) -> __m256 {
+        // SAFETY: `self` proves the features, and the caller promises the entries.
+        unsafe {
+            let low = ints(self.and(halves, self.splat_word(0xffff)));
+            let low = _mm256_i32gather_epi32::<2>(table.cast(), low);
+            let high = _mm256_i32gather_epi32::<2>(table.cast(), _mm256_srli_epi32::<16>(ints(halves)));
+            lanes(_mm256_blend_epi16::<0xaa>(low, _mm256_slli_epi32::<16>(high)))
+        }
+    }
+
+    #[inline(always)]
     fn add_words(self, a: __m256, b: __m256) -> __m256 {
         // SAFETY: `self` proves the features.
         unsafe { lanes(_mm256_add_epi32(ints(a), ints(b))) }

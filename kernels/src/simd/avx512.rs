@@ -103,6 +103,59 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     }
 
     #[inline(always)]
+    fn or(self, a: __m512, b: __m512) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_or_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn spread_sign(self, words: __m512) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { lanes(_mm512_srai_epi32::<31>(ints(words))) }
+    }
+
+    #[inline(always)]
+    fn widen_f16(self, words: __m512) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_cvtph_ps(_mm512_cvtepi32_epi16(ints(words))) }
+    }
+
+    #[inline(always)]
+    unsafe fn look_up_halves(self, table: *const u16, entries: usize, halves: __m512) -> __m512 {
+        // SAFETY: `self` proves the features, and the caller promises the entries.
+        unsafe {
+            let halves = ints(halves);
+            // Permutes are quicker than gathers for all but the largest tables.
+            if entries > 2048 {
+                let low = _mm512_and_si512(halves, _mm512_set1_epi32(0xffff));
+                let low = _mm512_i32gather_epi32::<2>(low, table.cast());
+                let high = _mm512_i32gather_epi32::<2>(_mm512_srli_epi32::<16>(halves), table.cast());
+                return lanes(_mm512_mask_blend_epi16(0xaaaa_aaaa, low, _mm512_slli_epi32::<16>(high)));
+            }
+            let odd = _mm512_test_epi16_mask(halves, _mm512_set1_epi16(64));
+            let upper = _mm512_test_epi16_mask(halves, _mm512_set1_epi16(128));
+            macro_rules! among {
+                (64, $first:expr) => {{
+                    let both = table.add($first).cast::<__m512i>();
+                    _mm512_permutex2var_epi16(both.read_unaligned(), halves, both.add(1).read_unaligned())
+                }};
+                (128, $first:expr) => {
+                    _mm512_mask_blend_epi16(odd, among!(64, $first), among!(64, $first + 64))
+                };
+                (256, $first:expr) => {
+                    _mm512_mask_blend_epi16(upper, among!(128, $first), among!(128, $first + 128))
+                };
+            }
+            let mut found = among!(256, 0);
+            for page in 1..entries / 256 {
+                let reached = _mm512_cmpge_epu16_mask(halves, _mm512_set1_epi16(256 * page as i16));
+                found = _mm512_mask_blend_epi16(reached, found, among!(256, 256 * page));
+            }
+            lanes(found)
+        }
+    }
+
+    #[inline(always)]
     fn add_words(self, a: __m512, b: __m512) -> __m512 {
         // SAFETY: `self` proves the features.
         unsafe { lanes(_mm512_add_epi32(ints(a), ints(b))) }

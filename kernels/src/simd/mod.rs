@@ -19,6 +19,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const TILE_VECTORS: usize;
     /// Whether bf16 weights meet bf16-rounded activations in [`Self::dot_pairs`].
     const PAIR_DOT: bool = false;
+    /// Whether some CPUs with this instruction set have VNNI. Portable code has none, and few variants.
+    const MAY_HAVE_VNNI: bool = true;
     /// Columns across a register tile.
     const TILE_WIDTH: usize = Self::LANES * Self::TILE_VECTORS;
     /// Columns in one panel of a packed matrix. A wide tile spans several panels, because a core reads
@@ -41,10 +43,20 @@ pub trait Simd: Copy + Send + Sync + 'static {
 
     // From here on, lanes may hold 32-bit words instead of floats.
     fn and(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn or(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn add_words(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn shift_left(self, words: Self::Vector, bits: usize) -> Self::Vector;
     fn shift_right(self, words: Self::Vector, bits: usize) -> Self::Vector;
     fn to_floats(self, words: Self::Vector) -> Self::Vector;
+    /// Copies each word's top bit to all the others.
+    fn spread_sign(self, words: Self::Vector) -> Self::Vector;
+    /// The float16 in each word's low half.
+    fn widen_f16(self, words: Self::Vector) -> Self::Vector;
+    /// The entry that each half of a word chooses.
+    ///
+    /// # Safety
+    /// All must be below `entries`, a multiple of 256. The table must hold one entry more than that.
+    unsafe fn look_up_halves(self, table: *const u16, entries: usize, halves: Self::Vector) -> Self::Vector;
     /// The entry that each word's low four bits choose.
     fn look_up(self, table: &[f32; 16], words: Self::Vector) -> Self::Vector;
     /// The entry that each byte chooses. All are below 16.

@@ -11,6 +11,7 @@ impl<const N: usize, const TILE: usize, const DOT: bool> Simd for Portable<N, TI
     const LANES: usize = N;
     const TILE_VECTORS: usize = TILE;
     const PAIR_DOT: bool = DOT;
+    const MAY_HAVE_VNNI: bool = false;
 
     #[inline(never)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
@@ -66,6 +67,28 @@ impl<const N: usize, const TILE: usize, const DOT: bool> Simd for Portable<N, TI
     #[inline(always)]
     fn and(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
         from_words(|lane| a[lane].to_bits() & b[lane].to_bits())
+    }
+
+    #[inline(always)]
+    fn or(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
+        from_words(|lane| a[lane].to_bits() | b[lane].to_bits())
+    }
+
+    #[inline(always)]
+    fn spread_sign(self, words: [f32; N]) -> [f32; N] {
+        from_words(|lane| (words[lane].to_bits() as i32 >> 31) as u32)
+    }
+
+    #[inline(always)]
+    fn widen_f16(self, words: [f32; N]) -> [f32; N] {
+        from_fn(|lane| F16(words[lane].to_bits() as u16).widen())
+    }
+
+    #[inline(always)]
+    unsafe fn look_up_halves(self, table: *const u16, _: usize, halves: [f32; N]) -> [f32; N] {
+        // SAFETY: the caller promises the entries.
+        let entry = |index: u32| u32::from(unsafe { table.add(index as usize).read() });
+        from_words(|lane| entry(halves[lane].to_bits() & 0xffff) | entry(halves[lane].to_bits() >> 16) << 16)
     }
 
     #[inline(always)]

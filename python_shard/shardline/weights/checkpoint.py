@@ -12,8 +12,16 @@ from shardline.problems import Problems
 from shardline.weights.formats import Formats
 from shardline.weights.formats.on_load import QuantizedOnLoad
 from shardline.weights.formats.quantization_config import QuantizationConfig
-from shardline.weights.handles import Constant, Dequantized, Matrix, QuantizedSlice, Slice, Vector, Weight
-from shardline.weights.quantized import Quantized
+from shardline.weights.handles import (
+    Constant,
+    Dequantized,
+    Matrix,
+    QuantizedModule,
+    QuantizedSlice,
+    Slice,
+    Vector,
+    Weight,
+)
 from shardline.weights.sharding import ShardPlan
 from shardline.weights.sources.source import Source
 from shardline.weights.tensor_index import FLOATS, TensorIndex
@@ -88,7 +96,7 @@ class Checkpoint:
         slices: list[Slice | Dequantized | QuantizedSlice] = []
         for shard in shards:
             found = self.formats.open(shard.module, shard.size, size, transposed, role is Role.LINEAR)
-            if isinstance(found, Quantized):
+            if isinstance(found, QuantizedModule):
                 slices.append(QuantizedSlice(found, shard.local, local))
             elif found:
                 self._dense_elements[found.dtype] += math.prod(found.shape)
@@ -110,7 +118,7 @@ class Checkpoint:
         ranges = [(columns, some) if transposed else (some, columns) for some in rows]
         slices = tuple(
             Dequantized(found, *both, transposed)
-            if isinstance(found, Quantized)
+            if isinstance(found, QuantizedModule)
             else Slice(found, *both, transposed)
             for both in ranges
             if found

@@ -6,13 +6,17 @@ from dataclasses import dataclass
 import torch
 
 from shardline.problems import Problem
-from shardline.weights.packed import planned_bytes
-from shardline.weights.quantized import CodeTile, Quantized
+from shardline.weights.packed import Layout, planned_bytes
+from shardline.weights.quantized import Indexes, Quantized
 from shardline.weights.sources.source import StoredTensor
 from shardline.weights.sources.stored import READ_BYTES
+from shardline.weights.superblocks import SuperblockLayout, SuperblockQuantized
 
 # Each piece is its first output, its first input, and its `[outputs, inputs]` values.
 Pieces = Iterator[tuple[int, int, torch.Tensor]]
+# There are two packed layouts, and each has its kind of module.
+PackedLayout = Layout | SuperblockLayout
+QuantizedModule = Quantized | SuperblockQuantized
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,28 +69,42 @@ def _is_finite(values: torch.Tensor) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class QuantizedSlice:
-    module: Quantized
+    module: QuantizedModule
     outputs: range
     inputs: range
 
     def bytes(self, dtype: torch.dtype) -> int:
+        if isinstance(self.module, SuperblockQuantized):
+            return self.module.planned_bytes(len(self.outputs), self.inputs)
         return planned_bytes(self.module, len(self.outputs), self.inputs)
 
-    def tiles(self, groups: range) -> Iterator[tuple[int, CodeTile]]:
-        """Gives a few outputs at a time, each tile with its offset.
+    def layout(self) -> PackedLayout:
+        if isinstance(self.module, SuperblockQuantized):
+            return self.module.layout(self.inputs)
+        return Layout.of(self.module, self.inputs)
 
-        Reading may hold each as several floats.
-        """
+    def tiles(self) -> Iterator[tuple[int, range]]:
+        """Gives a few outputs at a time, with their offset. Reading may hold a weight as several floats."""
         step = max(64, READ_BYTES // 4 // len(self.inputs) // 64 * 64)
-        for first in range(0, len(self.outputs), step):
-            yield first, self.module.read(self.outputs[first : first + step], self.inputs, groups)
+        return ((first, self.outputs[first : first + step]) for first in range(0, len(self.outputs), step))
+
+    def pack(self, layout: PackedLayout, panels: Indexes, offset: int) -> None:
+        """Adds the slice to panels that started out as zeros, from their output `offset` on."""
+        for first, outputs in self.tiles():
+            if isinstance(self.module, SuperblockQuantized):
+                assert isinstance(layout, SuperblockLayout)
+                layout.write(panels, offset + first, self.module.read(outputs, self.inputs))
+            else:
+                assert isinstance(layout, Layout)
+                tile = self.module.read(outputs, self.inputs, layout.group_range())
+                layout.write(panels, offset + first, tile)
 
 
 @dataclass(frozen=True, slots=True)
 class Dequantized:
     """A slice of a quantized module as dense weights, for where it is needed transposed or head by head."""
 
-    module: Quantized
+    module: QuantizedModule
     outputs: range
     inputs: range
     transposed: bool
@@ -96,14 +114,14 @@ class Dequantized:
 
     def pieces(self, dtype: torch.dtype) -> Pieces:
         rows, columns = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
-        coding = self.module.coding()
-        groups = self.module.groups(columns)
-        used = range(int(groups.min()), int(groups.max()) + 1)
-        for first, (codes, scales, zeros, _) in QuantizedSlice(self.module, rows, columns).tiles(used):
-            zero = coding.zero if coding.zero is not None or zeros is None else zeros[:, groups - used.start]
-            values = torch.from_numpy(
-                (coding.values().numpy()[codes] - zero) * scales[:, groups - used.start]
-            )
+        whole = QuantizedSlice(self.module, rows, columns)
+        layout = whole.layout()
+        for first, some in whole.tiles():
+            panels = torch.zeros(layout.shape(len(some)), dtype=torch.int32)
+            QuantizedSlice(self.module, some, columns).pack(layout, panels.numpy(), 0)
+            values = layout.dequantize(panels.mT.flatten(0, 1)[: len(some)])
+            if layout.order is not None:
+                values = values[:, layout.order.argsort()]
             piece = (values.T if self.transposed else values).to(dtype).contiguous()
             yield (0, first, piece) if self.transposed else (first, 0, piece)
 
@@ -119,6 +137,11 @@ class Matrix:
     exact: bool = False
     # If set, each slice is one head's own matrix.
     heads: int = 0
+
+    @property
+    def has_superblocks(self) -> bool:
+        modules = (each.module for each in self.slices if isinstance(each, QuantizedSlice))
+        return any(isinstance(module, SuperblockQuantized) for module in modules)
 
     def kept_as(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32 if self.exact else dtype

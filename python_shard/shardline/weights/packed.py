@@ -1,4 +1,4 @@
-"""The one layout that quantized weights are kept in, on every back end.
+"""The packed layout for codes of 4 and 8 bits, on every back end. `superblocks.py` has the other.
 
 Inputs are sorted by group and cut into runs of at most 128, so act-order and a shard's cut inside a group
 are only runs of other lengths. A matrix is int32 `[panels, lines, 16]`: a panel has 16 outputs, one for
@@ -51,8 +51,10 @@ class Layout:
         ]
         return Layout(module.coding(), tuple(runs), present.repeat(ceil_div(sizes, MAX_RUN_LENGTH)), order)
 
-    def matches(self, other: "Layout") -> bool:
+    def matches(self, other: object) -> bool:
         """Says whether two modules can be fused into one matmul."""
+        if not isinstance(other, Layout):
+            return False
         if self.order is None or other.order is None:
             same_order = self.order is other.order
         else:

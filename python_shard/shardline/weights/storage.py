@@ -10,8 +10,7 @@ from typing import Protocol
 
 import torch
 
-from shardline.weights.handles import Dequantized, Matrix, Pieces, QuantizedSlice, Slice
-from shardline.weights.packed import Layout
+from shardline.weights.handles import Dequantized, Matrix, PackedLayout, Pieces, QuantizedSlice, Slice
 
 ALIGNMENT = 256
 
@@ -21,7 +20,7 @@ class Submatrix:
     """Neighbouring outputs that are all dense, or all packed in one layout."""
 
     first: int
-    layout: Layout | None
+    layout: PackedLayout | None
     slices: list[Slice | Dequantized | QuantizedSlice] = field(default_factory=list)
     outputs: int = 0
 
@@ -34,8 +33,7 @@ class Submatrix:
         """Fills zeros of the layout's shape."""
         for offset, each in self._stacked():
             assert self.layout and isinstance(each, QuantizedSlice)
-            for first, tile in each.tiles(self.layout.group_range()):
-                self.layout.write(panels.numpy(), offset + first, tile)
+            each.pack(self.layout, panels.numpy(), offset)
 
     def _stacked(self) -> Iterator[tuple[int, Slice | Dequantized | QuantizedSlice]]:
         offset = 0
@@ -47,7 +45,7 @@ class Submatrix:
 def submatrices_of(matrix: Matrix, by_head: bool) -> list[Submatrix]:
     submatrices: list[Submatrix] = []
     for each in matrix.slices:
-        layout = Layout.of(each.module, each.inputs) if isinstance(each, QuantizedSlice) else None
+        layout = each.layout() if isinstance(each, QuantizedSlice) else None
         if not submatrices or (by_head and matrix.heads) or not _fuse(submatrices[-1].layout, layout):
             submatrices.append(Submatrix(sum(submatrix.outputs for submatrix in submatrices), layout))
         submatrices[-1].slices.append(each)
@@ -55,7 +53,7 @@ def submatrices_of(matrix: Matrix, by_head: bool) -> list[Submatrix]:
     return submatrices
 
 
-def _fuse(one: Layout | None, other: Layout | None) -> bool:
+def _fuse(one: PackedLayout | None, other: PackedLayout | None) -> bool:
     return one.matches(other) if one and other else one is other
 
 

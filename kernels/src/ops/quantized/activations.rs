@@ -7,7 +7,7 @@
 pub const HEADER_FLOATS: usize = 3;
 /// A run whose bytes beside the largest are smaller than this on average gets a second pass. Against
 /// unquantized activations, SmolLM2's perplexity rises by 1.5% without any, and by 0.9% at half of this.
-const MIN_MEAN_BYTE: usize = 8;
+pub const MIN_MEAN_BYTE: usize = 8;
 
 /// Fills the first pass's body and returns its header. `second` is that pass's header and body.
 #[inline(always)]
@@ -28,7 +28,7 @@ pub fn quantize_twice(values: &[f32], body: &mut [f32], second: &mut [f32]) -> [
 }
 
 /// Adding 1.5 × 2^23 rounds to an integer, and leaves that integer in the low bits.
-const ROUNDER: f32 = 12_582_912.0;
+pub const ROUNDER: f32 = 12_582_912.0;
 
 /// `scaled` gives numbers from -127 to 127. Returns the bytes' sum, and the sum of their sizes.
 #[inline(always)]

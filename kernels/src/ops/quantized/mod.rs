@@ -1,7 +1,7 @@
 //! Quantized matrices of 4- and 8-bit codes: their matmul, and dequantizing single rows as embeddings.
 //! `shardline.weights.packed` writes them, and describes the layout.
 
-mod activations;
+pub mod activations;
 mod direct;
 mod matmul;
 mod unpacked;

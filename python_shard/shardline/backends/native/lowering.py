@@ -49,7 +49,7 @@ class Emitter:
         if packed.is_quantized:
             may_quantize_activations = self._store.dtype != torch.float32
             numbers = [*packed.numbers, may_quantize_activations, epilogue]
-            self.push("linear_quantized", [*packed.arrays, *operands], numbers)
+            self.push(f"linear{packed.op_suffix}", [*packed.arrays, *operands], numbers)
         else:
             self.push("linear", [*packed.arrays, *operands], [epilogue])
 
@@ -82,7 +82,7 @@ class Lowering:
                 (packed,) = self.store.matrices[node.table]
                 arrays = [*packed.arrays, out, self.inputs.named[node.indexes]]
                 numbers = [*packed.numbers, node.first, node.table.outputs]
-                emit.push("embed_quantized" if packed.is_quantized else "embed", arrays, numbers)
+                emit.push(f"embed{packed.op_suffix}", arrays, numbers)
             case nodes.Linear():
                 emit.linear(out, tensors[node.x], node.matrix, node.bias)
             case LinearWithEpilogue():

@@ -11,6 +11,7 @@ from shardline.backends.native.store import Packed, packed_shape
 from shardline.problems import Problem
 from shardline.weights.packed import Layout
 from shardline.weights.quantized import CodeTile, CodeType, Coding
+from shardline.weights.superblocks import UNIT, Factors, Grid, SuperblockCoding, SuperblockLayout
 
 FASTEST_FIRST = ("avx512", "avx2", "portable")
 VARIABLE = "SHARDLINE_CPU"
@@ -20,6 +21,19 @@ CODINGS = (
     Coding(4, 0, CodeType.TABLE, tuple(range(8, -8, -1))),
     Coding(8, 0, CodeType.FP8),
     Coding(4, 0, CodeType.NVFP4),
+)
+# Between them, these use every instruction that superblocks are unpacked and multiplied with.
+SUPERBLOCK_CODINGS = (
+    SuperblockCoding(4, Factors.SCALE_AND_OFFSET, scale_bits=6, offset_bits=6),
+    SuperblockCoding(8, Factors.NONE, zero=128, scale_bits=16),
+    SuperblockCoding(
+        4,
+        Factors.SCALE,
+        group_size=16,
+        scale_bits=3,
+        table=tuple(range(-24, 24, 3)),
+        grid=Grid.of(np.random.default_rng(0).integers(4, size=(512, 8)), signs=4),
+    ),
 )
 
 
@@ -63,8 +77,9 @@ def _exercise(machine: Machine, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     packed = torch.zeros(packed_shape(outputs, width), dtype=dtype)
     machine.run_once("pack", [packed, weights], [0, 0], rows=outputs)
     names = ("linear", "attend", "rms_norm", "silu")
-    results: dict[str, list[torch.Tensor]] = {name: [] for name in (*names, "linear_quantized")}
+    results: dict[str, list[torch.Tensor]] = {name: [] for name in names}
     quantized = [_quantized(coding, outputs, width) for coding in CODINGS]
+    quantized += [_in_superblocks(coding, outputs, width) for coding in SUPERBLOCK_CODINGS]
     cache = torch.zeros(3, 16 * 2 * width, dtype=dtype)
     table = torch.tensor([[2, 0, 1]], dtype=torch.int32)
 
@@ -85,9 +100,10 @@ def _exercise(machine: Machine, dtype: torch.dtype) -> dict[str, torch.Tensor]:
         for name, result in zip(names, (multiplied, attended, normed, activated), strict=True):
             results[name].append(result)
         for matrix in quantized:
-            results["linear_quantized"].append(multiplied := torch.zeros(rows, outputs))
+            op = f"linear{matrix.op_suffix}"
+            results.setdefault(op, []).append(multiplied := torch.zeros(rows, outputs))
             numbers = [*matrix.numbers, dtype != torch.float32]
-            machine.run_once("linear_quantized", [*matrix.arrays, multiplied, x], numbers, rows=rows)
+            machine.run_once(op, [*matrix.arrays, multiplied, x], numbers, rows=rows)
     return {name: torch.cat(parts) for name, parts in results.items()}
 
 
@@ -101,3 +117,12 @@ def _quantized(coding: Coding, outputs: int, inputs: int) -> Packed:
     scales = random.random((outputs, 4), np.float32) / np.float32(100)
     layout.write(panels.numpy(), 0, CodeTile(codes, scales, zeros, scales.max(1)))
     return Packed.quantized(0, outputs, panels, layout)
+
+
+def _in_superblocks(coding: SuperblockCoding, outputs: int, inputs: int) -> Packed:
+    lanes = np.arange(inputs + -inputs % UNIT, dtype=np.int32)
+    layout = SuperblockLayout.of(coding, (len(lanes) // UNIT,), np.where(lanes < inputs, lanes, -1))
+    words = np.random.default_rng(0).integers(1 << 32, size=layout.shape(outputs), dtype=np.uint32)
+    # The header's first word holds float16s, which must be small and finite.
+    words[:, 0] &= 0x8FFF8FFF
+    return Packed.quantized(0, outputs, torch.from_numpy(words.view(np.int32)), layout)

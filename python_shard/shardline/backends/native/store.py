@@ -4,15 +4,17 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from shardline.arithmetic import ceil_div
 from shardline.backends.native.library import Machine
-from shardline.weights.handles import Matrix, Vector, Weight
-from shardline.weights.packed import GROUP, Layout
+from shardline.weights.handles import Matrix, PackedLayout, Vector, Weight
+from shardline.weights.packed import GROUP
 from shardline.weights.storage import ArraySpec, bytes_of, carve, submatrices_of, zero_pages
+from shardline.weights.superblocks import Grid, SuperblockLayout
 
 # Each holds a few pieces of weights, in memory that the workspace will need only later.
 MAX_LOADERS = 4
@@ -26,19 +28,44 @@ class Packed:
     outputs: int
     arrays: Sequence[Tensor]
     numbers: Sequence[float] = ()
+    # The names of the ops that read this layout end in this.
+    op_suffix: str = ""
 
     @property
     def is_quantized(self) -> bool:
         return bool(self.numbers)
 
     @staticmethod
-    def quantized(first: int, outputs: int, panels: Tensor, layout: Layout) -> "Packed":
+    def quantized(first: int, outputs: int, panels: Tensor, layout: PackedLayout) -> "Packed":
+        if isinstance(layout, SuperblockLayout):
+            return Packed(first, outputs, *_superblock_arguments(panels, layout), "_superblocks")
         arrays = [panels.flatten(1), torch.tensor([layout.runs], dtype=torch.int32)]
         coding = layout.coding
         if layout.order is not None:
             arrays.append(torch.from_numpy(layout.order)[None])
         zero = -1 if coding.zero is None else coding.zero
-        return Packed(first, outputs, arrays, [coding.bits, coding.code_type, zero, *coding.table])
+        return Packed(
+            first, outputs, arrays, [coding.bits, coding.code_type, zero, *coding.table], "_quantized"
+        )
+
+
+def _superblock_arguments(panels: Tensor, layout: SuperblockLayout) -> tuple[list[Tensor], list[float]]:
+    """`Matrix::take` in `kernels/src/ops/superblocks/mod.rs` lists them."""
+    coding, grid = layout.coding, layout.coding.grid
+    arrays = [panels.flatten(1), torch.tensor([layout.sizes], dtype=torch.int32)]
+    if grid:
+        arrays.append(_entries(grid))
+    if layout.sources is not None:
+        arrays.append(torch.from_numpy(layout.sources)[None])
+    numbers: list[float] = [coding.factors, coding.groups, coding.scale_bits, coding.offset_bits]
+    numbers += [coding.scale_base, coding.scale_step, coding.bits, coding.zero]
+    numbers += [grid.width, grid.index_bits, grid.signs] if grid else [0, 0, 0]
+    return arrays, [*numbers, len(coding.table), *coding.table]
+
+
+@cache
+def _entries(grid: Grid) -> Tensor:
+    return torch.frombuffer(bytearray(grid.entries), dtype=torch.int32).clone()[None]
 
 
 def packed_shape(outputs: int, inputs: int) -> tuple[int, int]:

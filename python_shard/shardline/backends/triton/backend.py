@@ -8,7 +8,13 @@ import torch
 from loguru import logger
 
 from shardline.backends.triton import self_test
-from shardline.backends.triton.candidates import PLAIN_TORCH, SAMPLING, KernelChoice, ops_of
+from shardline.backends.triton.candidates import (
+    PLAIN_TORCH,
+    SAMPLING,
+    KernelChoice,
+    ops_of,
+    ops_on_superblocks,
+)
 from shardline.backends.triton.queue import Queue
 from shardline.backends.triton.runner import TritonRunner
 from shardline.backends.triton.store import Store
@@ -46,6 +52,7 @@ class TritonBackend:
         """All ranks come to the same choices, since they share their faults."""
         began = time.monotonic()
         ops = [*ops_of(graph), SAMPLING]
+        self._leave_superblocks_to_torch(graph, ops)
         faults = {SAMPLING: self_test.sampling_fault(self.queue, graph.vocabulary)}
         # Replacing an op undoes its fusions, which brings other kernels into use.
         while faults := self._of_any_rank(ops, faults | self.find_faults(graph, capacity.tokens)):
@@ -77,6 +84,14 @@ class TritonBackend:
             for op, count in zip(ops, counts, strict=True)
             if count
         }
+
+    def _leave_superblocks_to_torch(self, graph: Graph, ops: Sequence[str]) -> None:
+        for op in self._of_any_rank(ops, dict.fromkeys(ops_on_superblocks(graph), "it has no kernel")):
+            self.choice.step_down(op)
+            self._warn(
+                f"No Triton kernel reads GGUF's quantized types, so plain torch computes `{op}`, "
+                "which is much slower"
+            )
 
     def _step_down(self, op: str, fault: str) -> None:
         failure = f"Triton kernel for `{op}` failed its self-test: {fault}"

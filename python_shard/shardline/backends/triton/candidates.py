@@ -42,6 +42,14 @@ def ops_of(graph: Graph) -> list[str]:
     return sorted({*graph.op_names(), *inner})
 
 
+def ops_on_superblocks(graph: Graph) -> list[str]:
+    """Gives the ops that only plain torch can compute, since no Triton kernel reads that layout."""
+    nodes = (
+        each for node in graph.nodes for each in (node.stubs() if isinstance(node, HostNode) else [node])
+    )
+    return sorted({node.op for node in nodes if any(matrix.has_superblocks for matrix in node.matrices)})
+
+
 class KernelChoice:
     def __init__(self) -> None:
         self._failed: set[tuple[str, Candidate]] = set()

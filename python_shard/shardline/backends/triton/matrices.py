@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shardline.backends.triton.card import Card, tile_of
 from shardline.backends.triton.kernels import matmuls
-from shardline.weights.packed import PANEL
+from shardline.weights.packed import PANEL, Layout
 from shardline.weights.quantized import CodeType, Coding, Indexes
 from shardline.weights.torch_matrix import Dense, Packed, StoredMatrix
 
@@ -122,6 +122,7 @@ def _distance(array: Tensor | None, origin: Tensor | None) -> int:
 
 def _from_packed(submatrix: Packed, first: int, inputs: int, quads: bool) -> DeviceSubmatrix:
     layout, panels = submatrix.layout, submatrix.panels
+    assert isinstance(layout, Layout)
     coding, run = layout.coding, tile_of(max(layout.runs), CHUNK)
     ragged = min(layout.runs) < run
     # FP4's codes cannot be put in the lanes' order, since they would leave their groups.
@@ -158,6 +159,7 @@ def _put_in_lane_order(submatrix: Packed, kind: Kind) -> None:
     """Activations can then be read as they lie. To the reference, it is one more order of the inputs."""
     panels = submatrix.panels
     order, submatrix.order = _lane_order(kind.inputs, kind.quads, panels.device)
+    assert isinstance(submatrix.layout, Layout)
     submatrix.layout = replace(submatrix.layout, order=order)
     index = torch.arange(8, dtype=torch.int32, device=panels.device)[:, None]
     shifts = 8 * (index % 4) + 4 * (index // 4)

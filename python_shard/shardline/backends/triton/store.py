@@ -32,11 +32,12 @@ class Store(TorchStore):
 
     def hold(self, matrix: Matrix, specs: Sequence[ArraySpec], arrays: Sequence[Tensor]) -> None:
         super().hold(matrix, specs, arrays)
-        self.submatrices[matrix] = device_submatrices(self.matrices[matrix], matrix.inputs, self._card)
+        if not matrix.has_superblocks:
+            self.submatrices[matrix] = device_submatrices(self.matrices[matrix], matrix.inputs, self._card)
 
     def drop(self, matrix: Matrix) -> None:
         super().drop(matrix)
-        del self.submatrices[matrix]
+        self.submatrices.pop(matrix, None)
 
     def experts(self, experts: Experts) -> tuple[list[ExpertSubmatrices], list[ExpertSubmatrices]]:
         """Gives their gates and ups, and their downs. The first call copies to the device, and waits."""

@@ -4,10 +4,11 @@ from collections import Counter
 
 import torch
 
-from shardline.weights.formats import awq, bitsandbytes, fp4, gptq, scaled
+from shardline.weights.formats import awq, bitsandbytes, fp4, ggml, gptq, scaled
 from shardline.weights.formats.module import Module
 from shardline.weights.formats.quantization_config import QuantizationConfig
-from shardline.weights.quantized import Quantized
+from shardline.weights.handles import QuantizedModule
+from shardline.weights.sources.ggml_tensor import GgmlTensor
 from shardline.weights.sources.source import StoredTensor
 from shardline.weights.tensor_index import TensorIndex
 
@@ -37,18 +38,21 @@ class Formats:
 
     def open(
         self, name: str, outputs: int, inputs: int, transposed: bool = False, usually_quantized: bool = True
-    ) -> Quantized | StoredTensor | None:
+    ) -> QuantizedModule | StoredTensor | None:
         """A dense module is its tensor. `None` means that a problem has been noted."""
         module = Module(self._tensor_index, self._quantization, name, outputs, inputs)
         method = self._quantization.method
         weight = module.peek("weight")
+        if isinstance(weight, GgmlTensor) and not transposed:
+            self.used["gguf"] += 1
+            return ggml.open_module(weight) if module.find("weight", (outputs, inputs)) else None
         packed = module.has("qweight") or module.has("qzeros") or module.has("weight_packed")
         if weight and weight.dtype.itemsize > 1 and not packed and not module.has("weight.absmax"):
             return module.find("weight", (inputs, outputs) if transposed else (outputs, inputs))
         if not module.has("qweight") and (role := next(filter(module.has, FOREIGN), None)):
             module.refuse_layout(role, FOREIGN[role])
             return None
-        found: Quantized | None
+        found: QuantizedModule | None
         if fp4.is_fp4(module):
             method, found = fp4.open_module(module)
         elif module.has("weight_packed") or (not weight and module.has("weight_shape")):

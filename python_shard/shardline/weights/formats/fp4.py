@@ -12,7 +12,7 @@ import torch
 from shardline.arithmetic import ceil_div
 from shardline.weights.formats.module import Module, read_floats, unpack
 from shardline.weights.handles import not_finite
-from shardline.weights.quantized import FP4_GROUPS, CodeTile, CodeType, Coding, Floats, Quantized
+from shardline.weights.quantized import FP4_GROUPS, Bytes, CodeTile, CodeType, Coding, Floats, Quantized
 from shardline.weights.sources.source import StoredTensor
 from shardline.weights.sources.stored import read_matrix
 
@@ -48,12 +48,19 @@ class Fp4(Quantized):
         return read_floats(self.scales, outputs, range(self.scales.shape[1])) * factors[:, None], factors
 
     def _mxfp4_scales(self, outputs: range) -> tuple[Floats, Floats]:
-        """FP8 holds them exactly down to 2^-17 of the output's largest, and the rest as zero."""
-        powers = read_matrix(self.scales, outputs).view(torch.uint8).numpy().astype(np.int32) - BIAS
-        if powers.max() > BIAS:
-            raise not_finite(self.scales)
-        factors = np.ldexp(np.float32(1), np.maximum(powers.max(1) - TOP_POWER, 1 - BIAS))
-        return np.ldexp(np.float32(1), powers), factors
+        return power_scales(read_matrix(self.scales, outputs).view(torch.uint8).numpy(), self.scales)
+
+
+def power_scales(stored: Bytes, tensor: StoredTensor) -> tuple[Floats, Floats]:
+    """Gives MXFP4's scales, `[outputs, groups]`, and each output's factor.
+
+    FP8 holds them exactly down to 2^-17 of the output's largest, and the rest as zero.
+    """
+    powers = stored.astype(np.int32) - BIAS
+    if powers.max() > BIAS:
+        raise not_finite(tensor)
+    factors = np.ldexp(np.float32(1), np.maximum(powers.max(1) - TOP_POWER, 1 - BIAS))
+    return np.ldexp(np.float32(1), powers), factors
 
 
 def is_fp4(module: Module) -> bool:

@@ -1,0 +1,207 @@
+//! The matmul for several rows, as in prefill. The rows share the work of unpacking: a superblock goes into
+//! the first-level cache as bytes and float scales, ready to multiply.
+
+use super::{
+    Lines, MAX_UNITS, Matrix, PANEL, STEPS, Superblock,
+    codes::with_kind,
+    headers::Scales,
+    matmul::{Bytes, FLOATS, Matmul, Unit},
+};
+use crate::{
+    ops::{
+        matrix::GROUP,
+        output::Deliver,
+        tiles::{LINE_BYTES, Tiling},
+    },
+    simd::Simd,
+};
+use std::{mem::MaybeUninit, ops::Range};
+
+/// One superblock of a group of outputs.
+#[repr(C, align(64))]
+pub struct Unpacked {
+    pub scales: Scales,
+    /// Each word holds the four bytes of a step.
+    pub bytes: [[f32; GROUP]; MAX_UNITS * STEPS],
+}
+
+/// This fetches the next group's weights at an even pace: `lines` of them for each unit that is worked on.
+#[derive(Clone, Copy)]
+struct Prefetch {
+    next: *const u8,
+    lines: usize,
+}
+
+impl Prefetch {
+    #[inline(always)]
+    fn advance<S: Simd>(&mut self, simd: S) {
+        for _ in 0..self.lines {
+            simd.prefetch_far(self.next);
+            self.next = self.next.wrapping_add(LINE_BYTES);
+        }
+    }
+
+    fn after(self, units: usize) -> Self {
+        Self { next: self.next.wrapping_add(units * self.lines * LINE_BYTES), ..self }
+    }
+}
+
+impl Matrix {
+    /// # Safety
+    /// The lines and the superblock must be this matrix's, and `out` must be writable.
+    pub unsafe fn unpack<S: Simd>(&self, simd: S, lines: Lines, superblock: &Superblock, out: *mut Unpacked) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.unpack_and_prefetch(simd, lines, superblock, out, Prefetch { next: out.cast(), lines: 0 })
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::unpack`].
+    unsafe fn unpack_and_prefetch<S: Simd>(
+        &self,
+        simd: S,
+        lines: Lines,
+        superblock: &Superblock,
+        out: *mut Unpacked,
+        mut prefetch: Prefetch,
+    ) {
+        let (codes, Superblock { codes: first_line, units, .. }) = (self.codes, *superblock);
+        // SAFETY: the caller's promise. `decode_header` writes the records that a grid's codes read.
+        unsafe {
+            self.decode_header(simd, lines, superblock, &raw mut (*out).scales);
+            let records = (&raw const (*out).scales.records).cast::<f32>();
+            let steps = (&raw mut (*out).bytes).cast::<f32>();
+            with_kind!(codes.kind, KIND => simd.enter(
+                #[inline(always)]
+                move || {
+                    for unit in 0..units {
+                        prefetch.advance(simd);
+                        for column in (0..GROUP).step_by(S::LANES) {
+                            let words = lines.at(first_line + unit * codes.lines, column);
+                            let bytes = codes.unpack::<S, KIND>(simd, words, records.add(unit * GROUP + column));
+                            for (step, bytes) in bytes.into_iter().enumerate() {
+                                simd.store(steps.add((unit * STEPS + step) * GROUP + column), bytes);
+                            }
+                        }
+                    }
+                }
+            ))
+        }
+    }
+}
+
+/// This is one tile's work on a superblock.
+struct Tile {
+    units: usize,
+    weights: *const Unpacked,
+    x: Unit,
+    sums: *mut f32,
+    prefetch: Prefetch,
+}
+
+impl<S: Simd, const MODE: u8> Matmul<S, MODE> {
+    /// `sums` is `[rows, GROUP]`, for the rows of these tiles.
+    pub fn multiply_unpacked(
+        &self,
+        first: Unit,
+        tiling: Tiling,
+        tiles: Range<usize>,
+        group: usize,
+        sums: &mut [f32],
+        deliver: Deliver,
+    ) {
+        let (matrix, mut buffer) = (&self.matrix, MaybeUninit::<Unpacked>::uninit());
+        let (lines, first_row) = (matrix.group(group), tiling.rows_of(tiles.clone()).start);
+        let group_lines = GROUP / PANEL * matrix.lines();
+        // Unpacking takes about as long as a tile does.
+        let pace = group_lines.div_ceil(matrix.units * (tiles.len() + 1));
+        let mut prefetch = Prefetch { next: lines.at(group_lines, 0).cast(), lines: pace };
+        let mut units_done = 0;
+        for superblock in &matrix.superblocks {
+            let (units, weights) = (superblock.units, buffer.as_mut_ptr());
+            // SAFETY: they are the matrix's own, and the buffer is an `Unpacked`.
+            unsafe { matrix.unpack_and_prefetch(self.simd, lines, superblock, weights, prefetch) };
+            prefetch = prefetch.after(units);
+            for rows in tiles.clone().map(|tile| tiling.rows_of(tile..tile + 1)) {
+                let sums = &mut sums[(rows.start - first_row) * GROUP..][..rows.len() * GROUP];
+                let x = first.after((rows.start * matrix.units + units_done * rows.len()) * Self::UNIT_WORDS);
+                let tile = Tile { units, weights, x, sums: sums.as_mut_ptr(), prefetch };
+                // SAFETY: the pointers were just derived for these rows and units.
+                unsafe {
+                    match rows.len() {
+                        1 => self.unpacked_tile::<1>(&tile),
+                        2 => self.unpacked_tile::<2>(&tile),
+                        3 if const { Self::TILE_ROWS >= 3 } => self.unpacked_tile::<3>(&tile),
+                        4 if const { Self::TILE_ROWS >= 4 } => self.unpacked_tile::<4>(&tile),
+                        5 if const { Self::TILE_ROWS >= 5 } => self.unpacked_tile::<5>(&tile),
+                        6 if const { Self::TILE_ROWS >= 6 } => self.unpacked_tile::<6>(&tile),
+                        _ => unreachable!("no tile is higher"),
+                    }
+                }
+                prefetch = prefetch.after(units);
+                if units_done + units == matrix.units {
+                    deliver(sums, rows);
+                }
+            }
+            units_done += units;
+        }
+    }
+
+    /// # Safety
+    /// The tile's pointers must cover `ROWS` rows and its units.
+    unsafe fn unpacked_tile<const ROWS: usize>(&self, tile: &Tile) {
+        let Tile { units, weights, mut x, sums, mut prefetch } = *tile;
+        let (simd, groups, has_offsets) =
+            (self.simd, self.matrix.header.groups, self.matrix.header.has_offsets());
+        let steps = STEPS / groups;
+        self.enter(
+            #[inline(always)]
+            // SAFETY: the caller's promise.
+            move || unsafe {
+                for unit in 0..units {
+                    prefetch.advance(simd);
+                    for column in (0..GROUP).step_by(S::TILE_WIDTH) {
+                        let words =
+                            (&raw const (*weights).bytes).cast::<f32>().add(unit * STEPS * GROUP + column);
+                        let scales = (&raw const (*weights).scales.scales).cast::<f32>().add(column);
+                        macro_rules! add {
+                            ($rows:expr, $x:expr, $sums:expr) => {
+                                for half in 0..groups {
+                                    Self::add_group::<{ $rows }>(
+                                        simd,
+                                        $x,
+                                        (half, half * steps..(half + 1) * steps),
+                                        (&InCache { simd, words }, S::TILE_VECTORS),
+                                        (scales.add((unit * groups + half) * GROUP), has_offsets),
+                                        $sums,
+                                    );
+                                }
+                            };
+                        }
+                        add!(ROWS, x.words, sums.add(column));
+                        for row in 0..if MODE == FLOATS { 0 } else { ROWS } {
+                            if let Some(second) = x.after(row * Self::UNIT_WORDS).second_pass() {
+                                add!(1, second, sums.add(row * GROUP + column));
+                            }
+                        }
+                    }
+                    x = x.after(ROWS * Self::UNIT_WORDS);
+                }
+            },
+        )
+    }
+}
+
+struct InCache<S> {
+    simd: S,
+    words: *const f32,
+}
+
+impl<S: Simd> Bytes<S> for InCache<S> {
+    #[inline(always)]
+    unsafe fn get(&self, step: usize, vector: usize) -> S::Vector {
+        // SAFETY: the caller's promise.
+        unsafe { self.simd.load(self.words.add(step * GROUP + vector * S::LANES)) }
+    }
+}
