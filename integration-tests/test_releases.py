@@ -20,9 +20,10 @@ from root_file_system import Builder, Stage, copy_context, install_debootstrap, 
 def test_x86_code_stays_in_its_own_modules():
     sources = [*(ROOT / "launcher").rglob("*.rs"), *(ROOT / "kernels").rglob("*.rs")]
     pattern = re.compile(r"arch::x86|is_x86_feature_detected|target_feature|\b_mm\d*_\w+|\basm!")
-    assert {path.name for path in sources if pattern.search(path.read_text())} == {"avx2.rs", "avx512.rs"}
+    found = {f"{path.parent.name}/{path.stem}" for path in sources if pattern.search(path.read_text())}
+    assert found == {"simd/amx", "simd/avx2", "simd/avx512"}
     gated = re.findall(r'"x86_64"\)\]\n(?:pub )?mod (\w+);', (ROOT / "kernels/src/simd/mod.rs").read_text())
-    assert gated == ["avx2", "avx512"]
+    assert gated == ["amx", "avx2", "avx512"]
 
 
 @pytest.mark.slow

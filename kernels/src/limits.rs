@@ -34,6 +34,14 @@ pub fn read<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
 /// Runs the instruction that matmuls of bf16 or of `bytes` are made of, and returns the operations done.
 pub fn spend_flops<S: Simd>(simd: S, pool: &mut Pool, bytes: bool) -> u64 {
     let tasks = 16 * pool.threads();
+    #[cfg(target_arch = "x86_64")]
+    if let Some(amx) = simd.amx().filter(|_| bytes) {
+        pool.run(tasks, &|_, _| {
+            let tiles = amx.configure(16, 64);
+            (0..ROUNDS / 4).for_each(|_| tiles.repeat());
+        });
+        return (tasks * ROUNDS / 4 * 2 * 16 * 16 * 64 * 2) as u64;
+    }
     pool.run(tasks, &|_, _| match (bytes, simd.has_vnni()) {
         (true, true) => simd.enter_vnni(
             #[inline(always)]

@@ -17,7 +17,7 @@ from shardline.weights.handles import Dequantized
 from shardline.weights.sources.stored import read_matrix
 from shardline.weights.storage import submatrices_of
 
-ISAS = [isa for isa in ("avx512", "avx512-plain", "avx512-model", "avx2", "portable") if supports(isa)]
+ISAS = [isa for isa in ("amx", "avx512", "avx512-plain", "avx512-model", "avx2", "portable") if supports(isa)]
 EVERY_TYPE = pytest.mark.parametrize("name", TYPE_NAMES)
 # These are all of a matrix's inputs, and a shard's whose cuts fall inside units.
 CUTS = [range(768), range(171, 555)]
@@ -62,7 +62,7 @@ def test_a_matrix_takes_about_what_the_file_does_and_what_was_planned(name):
 @EVERY_TYPE
 @pytest.mark.parametrize("inputs", [pytest.param(CUTS[0], marks=pytest.mark.slow), CUTS[1]], ids=str)
 def test_matmuls_are_right_and_give_the_same_bits_in_any_batch(name, inputs):
-    tensor, weights, rows = random_tensor(name, 70, 768), Weights(), 29
+    tensor, weights, rows = random_tensor(name, 70, 768), Weights(), 45
     table, matrix, bias = weights.matrix(rows, len(inputs)), matrix_of(tensor, inputs), weights.vector(70)
     weights.all.append(matrix)
     # Rows with and without outliers share tiles.
@@ -78,7 +78,9 @@ def test_matmuls_are_right_and_give_the_same_bits_in_any_batch(name, inputs):
         for dtype, tolerance in ((torch.float32, 3e-6), (torch.bfloat16, 1.5e-2)):
             backend = loaded(weights, isa, dtype)
             (whole,) = run_steps(backend, hidden, [range(rows)], [[rows]])
-            (chunked,) = run_steps(backend, hidden, [range(rows)], [[n] for n in (1, 1, 2, 3, 4, 5, 6, 7)])
+            (chunked,) = run_steps(
+                backend, hidden, [range(rows)], [[n] for n in (1, 1, 2, 3, 4, 5, 6, 7, 16)]
+            )
             errors = (whole - expected).norm(dim=1)
             assert (errors / expected.norm(dim=1)).max() < tolerance, (isa, dtype)
             assert torch.equal(whole, chunked), (isa, dtype)

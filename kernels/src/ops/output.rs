@@ -39,6 +39,9 @@ pub struct Output {
 }
 
 impl Output {
+    /// A task multiplies at most this many tiles.
+    pub const MAX_TILES: usize = 16;
+
     /// Takes a matmul's output and epilogue, and returns x too.
     ///
     /// Arrays: out `[rows, outputs]` (half as wide with a gate), x `[rows, inputs]`, a residual
@@ -77,7 +80,7 @@ impl Output {
         multiply: Multiply,
     ) {
         let tile_bytes = tiling.rows.div_ceil(tiling.tiles) * row_floats * size_of::<f32>();
-        let chunks = tiling.tiles.div_ceil((CHUNK_BYTES / tile_bytes).clamp(8, 16));
+        let chunks = tiling.tiles.div_ceil((CHUNK_BYTES / tile_bytes).clamp(8, Self::MAX_TILES));
         let groups = self.out.width.div_ceil(GROUP);
         pool.run(chunks * groups, &|task, scratch| {
             let (chunk, group) = (task / groups, task % groups);

@@ -18,6 +18,7 @@ impl Avx2 {
 
 impl Simd for Avx2 {
     type Vector = __m256;
+    type Plain = Self;
     const LANES: usize = 8;
     const TILE_VECTORS: usize = 2;
 
@@ -30,6 +31,10 @@ impl Simd for Avx2 {
         }
         // SAFETY: `self` exists only where `detect` found these features.
         unsafe { compiled(body) }
+    }
+
+    fn plain(self) -> Self {
+        self
     }
 
     #[inline(always)]

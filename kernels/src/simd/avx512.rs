@@ -1,4 +1,4 @@
-use super::Simd;
+use super::{Simd, amx::Amx};
 use crate::element::{Bf16, F16};
 use std::{
     arch::x86_64::{_mm512_castps_si512 as ints, _mm512_castsi512_ps as lanes, *},
@@ -9,6 +9,7 @@ use std::{
 #[derive(Clone, Copy)]
 pub struct Avx512<const BF16: bool> {
     vnni: bool,
+    amx: Option<Amx>,
 }
 
 impl<const BF16: bool> Avx512<BF16> {
@@ -18,20 +19,26 @@ impl<const BF16: bool> Avx512<BF16> {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && (!BF16 || is_x86_feature_detected!("avx512bf16"));
-        present.then_some(Self { vnni: is_x86_feature_detected!("avx512vnni") })
+        present.then_some(Self { vnni: is_x86_feature_detected!("avx512vnni"), amx: None })
     }
 
     /// Lets a newer CPU test what the first ones with AVX-512 run.
     pub fn without_vnni(self) -> Self {
-        Self { vnni: false }
+        Self { vnni: false, amx: None }
+    }
+
+    pub fn with_amx(self) -> Option<Self> {
+        Some(Self { amx: Some(Amx::detect()?), ..self })
     }
 }
 
 impl<const BF16: bool> Simd for Avx512<BF16> {
     type Vector = __m512;
+    type Plain = Avx512<false>;
     const LANES: usize = 16;
     const TILE_VECTORS: usize = 4;
     const PAIR_DOT: bool = BF16;
+    const MAY_HAVE_AMX: bool = true;
 
     #[inline(always)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
@@ -47,6 +54,10 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         }
         // SAFETY: `self` exists only where `detect` found these features.
         unsafe { if BF16 { compiled_with_bf16(body) } else { compiled(body) } }
+    }
+
+    fn plain(self) -> Avx512<false> {
+        Avx512 { vnni: self.vnni, amx: self.amx }
     }
 
     #[inline(always)]
@@ -218,6 +229,16 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
                 ints(bytes),
             ))
         }
+    }
+
+    fn amx(self) -> Option<Amx> {
+        self.amx
+    }
+
+    #[inline(always)]
+    fn subtract_from_bytes(self, bytes: __m512, value: u8) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { lanes(_mm512_sub_epi8(ints(bytes), _mm512_set1_epi8(value as i8))) }
     }
 
     fn has_vnni(self) -> bool {

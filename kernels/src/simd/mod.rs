@@ -1,6 +1,8 @@
 //! The thin vector type that the matmuls are written over, once for all instruction sets.
 
 #[cfg(target_arch = "x86_64")]
+pub mod amx;
+#[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
@@ -14,6 +16,8 @@ pub use {avx2::Avx2, avx512::Avx512};
 /// An instruction set. Holding a value proves that the CPU has it.
 pub trait Simd: Copy + Send + Sync + 'static {
     type Vector: Copy;
+    /// The same without bf16's instructions. Kernels that use none are then compiled once for both.
+    type Plain: Simd;
     const LANES: usize;
     /// Vectors across a register tile of six rows: 2 with 16 registers, 4 with 32.
     const TILE_VECTORS: usize;
@@ -21,6 +25,9 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const PAIR_DOT: bool = false;
     /// Whether some CPUs with this instruction set have VNNI. Portable code has none, and few variants.
     const MAY_HAVE_VNNI: bool = true;
+    /// Whether some have AMX. A vector is then as wide as a tile.
+    #[cfg(target_arch = "x86_64")]
+    const MAY_HAVE_AMX: bool = false;
     /// Columns across a register tile.
     const TILE_WIDTH: usize = Self::LANES * Self::TILE_VECTORS;
     /// Columns in one panel of a packed matrix. A wide tile spans several panels, because a core reads
@@ -30,6 +37,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Runs `body` in a function of its own, compiled for this instruction set. Mark the closure
     /// `#[inline(always)]`: plain loops in it are then vectorised too.
     fn enter<R>(self, body: impl FnOnce() -> R) -> R;
+    fn plain(self) -> Self::Plain;
     fn splat(self, value: f32) -> Self::Vector;
     /// `a * b + sum`
     fn mul_add(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
@@ -87,6 +95,16 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// [`Self::has_vnni`] must be true.
     unsafe fn dot_vnni(self, _codes: Self::Vector, _x: Self::Vector, _sum: Self::Vector) -> Self::Vector {
         unreachable!("this instruction set has no VNNI")
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    fn amx(self) -> Option<amx::Amx> {
+        None
+    }
+
+    /// Subtracts from each byte. Only AMX's kernels need it.
+    fn subtract_from_bytes(self, _bytes: Self::Vector, _value: u8) -> Self::Vector {
+        unreachable!("this instruction set has no AMX")
     }
 
     #[inline(always)]
@@ -179,6 +197,8 @@ impl Isa {
     /// `None` if the name is unknown or this CPU cannot run it.
     pub fn named(name: &str) -> Option<Self> {
         match name {
+            #[cfg(target_arch = "x86_64")]
+            "amx" => Avx512::detect().and_then(Avx512::with_amx).map(Self::Avx512Bf16),
             #[cfg(target_arch = "x86_64")]
             "avx512" => Avx512::detect().map(Self::Avx512Bf16).or(Avx512::detect().map(Self::Avx512)),
             #[cfg(target_arch = "x86_64")]

@@ -8,6 +8,7 @@ pub struct Portable<const LANES: usize, const TILE_VECTORS: usize, const PAIR_DO
 
 impl<const N: usize, const TILE: usize, const DOT: bool> Simd for Portable<N, TILE, DOT> {
     type Vector = [f32; N];
+    type Plain = Self;
     const LANES: usize = N;
     const TILE_VECTORS: usize = TILE;
     const PAIR_DOT: bool = DOT;
@@ -16,6 +17,10 @@ impl<const N: usize, const TILE: usize, const DOT: bool> Simd for Portable<N, TI
     #[inline(never)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
         body()
+    }
+
+    fn plain(self) -> Self {
+        self
     }
 
     #[inline(always)]

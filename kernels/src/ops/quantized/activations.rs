@@ -7,7 +7,7 @@
 pub const HEADER_FLOATS: usize = 3;
 /// A run whose bytes beside the largest are smaller than this on average gets a second pass. Against
 /// unquantized activations, SmolLM2's perplexity rises by 1.5% without any, and by 0.9% at half of this.
-pub const MIN_MEAN_BYTE: usize = 8;
+const MIN_MEAN_BYTE: usize = 8;
 
 /// Fills the first pass's body and returns its header. `second` is that pass's header and body.
 #[inline(always)]

@@ -4,10 +4,12 @@
 //! pass.
 
 use super::UNIT;
-use crate::{
-    math,
-    ops::quantized::activations::{MIN_MEAN_BYTE, ROUNDER},
-};
+use crate::{math, ops::quantized::activations::ROUNDER};
+
+/// A unit whose bytes beside the largest are smaller than this on average gets a second pass. SmolLM2-135M's
+/// KL divergence from unquantized activations is 0.0030 without any, 0.0018 with this, and 0.0008 with twice
+/// this, at which a fifth of AMX's tiles take two passes.
+const MIN_MEAN_BYTE: usize = 4;
 
 /// This comes before the unit's floats or bytes.
 #[repr(C)]
@@ -25,8 +27,8 @@ pub const HEAD_WORDS: usize = size_of::<Head>() / size_of::<f32>();
 
 #[repr(C)]
 pub struct Packed<T> {
-    head: Head,
-    body: [T; UNIT],
+    pub head: Head,
+    pub body: [T; UNIT],
 }
 
 #[inline(always)]
@@ -40,10 +42,9 @@ pub fn keep_floats(values: &[f32; UNIT], groups: usize, zero: i32) -> Packed<f32
     Packed { head: Head { scale: 1.0, has_second_pass: 0, starts, sums }, body: *values }
 }
 
-/// # Safety
-/// Both passes must be writable.
+/// Gives the first pass, and perhaps a second.
 #[inline(always)]
-pub unsafe fn quantize(values: &[f32; UNIT], groups: usize, zero: i32, passes: [*mut Packed<i8>; 2]) {
+pub fn quantize(values: &[f32; UNIT], groups: usize, zero: i32) -> (Packed<i8>, Option<Packed<i8>>) {
     // As integers, sizes keep their order and NaN is the largest, so that it reaches the result.
     let largest = f32::from_bits(values.iter().fold(0, |largest, value| value.abs().to_bits().max(largest)));
     let (scale, factor) = (largest / 127.0, if largest > 1e-30 { 127.0 / largest } else { 0.0 });
@@ -52,11 +53,9 @@ pub unsafe fn quantize(values: &[f32; UNIT], groups: usize, zero: i32, passes: [
     if factor > 0.0 && (size as usize) < 127 + MIN_MEAN_BYTE * (UNIT - 1) {
         first.head.has_second_pass = 1;
         let lost = |value: f32| (value * factor - (value * factor + ROUNDER - ROUNDER)) * 254.0;
-        // SAFETY: the caller's promise.
-        unsafe { passes[1].write(round(values, scale / 254.0, groups, zero, lost)) };
+        return (first, Some(round(values, scale / 254.0, groups, zero, lost)));
     }
-    // SAFETY: the caller's promise.
-    unsafe { passes[0].write(first) };
+    (first, None)
 }
 
 /// `scaled` gives numbers from -127 to 127.

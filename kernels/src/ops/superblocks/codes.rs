@@ -14,6 +14,11 @@ pub const TABLE: u8 = 9;
 pub const GRID_OF_4: u8 = 10;
 pub const GRID_OF_8: u8 = 11;
 
+/// Says whether a unit of this kind may have two groups, so that no other such kernel is compiled.
+pub const fn can_halve(kind: u8) -> bool {
+    matches!(kind, 2 | 3 | 6 | GRID_OF_8)
+}
+
 /// Evaluates `$body` with the constant `$name` bound to the kind.
 macro_rules! with_kind {
     ($kind:expr, $name:ident => $body:expr) => {
@@ -99,6 +104,12 @@ impl Codes {
     #[inline(always)]
     pub fn has_grid(&self) -> bool {
         self.grid.is_some()
+    }
+
+    /// Says whether every byte, less the zero point, is an `i8`.
+    #[cfg(target_arch = "x86_64")]
+    pub fn fit_signed_bytes(&self) -> bool {
+        self.zero <= 128 && i32::from(self.max_byte) - self.zero < 128
     }
 
     /// Gives the bytes of each step, for a vector of outputs.

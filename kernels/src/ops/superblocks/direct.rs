@@ -1,8 +1,8 @@
-//! The matmul for one row, as in decode: codes are unpacked in registers as they stream from memory.
+//! The matmul for a few rows, as in decode: codes are unpacked in registers as they stream from memory.
 
 use super::{
     Lines, PANEL, STEPS,
-    codes::{TABLE, with_kind},
+    codes::{TABLE, can_halve, with_kind},
     headers::Scales,
     matmul::{ANY_BYTES, BELOW_16, BELOW_128, Bytes, Matmul, Unit},
 };
@@ -23,17 +23,23 @@ const fn can_meet(kind: u8, mode: u8) -> bool {
 }
 
 impl<S: Simd, const MODE: u8> Matmul<S, MODE> {
-    /// `sums` is `[GROUP]`.
+    /// Beyond this many rows, unpacking once is faster. They make one tile.
+    pub const MAX_DIRECT_ROWS: usize = 3;
+
+    /// `sums` is `[rows, GROUP]`.
     pub fn multiply_directly(&self, first: Unit, group: usize, sums: &mut [f32]) {
-        with_kind!(self.matrix.codes.kind, KIND => match const { can_meet(KIND, MODE) } {
-            true => self.direct_row::<KIND>(first, self.matrix.group(group), sums[..GROUP].as_mut_ptr()),
-            false => unreachable!("the mode follows from the largest byte"),
+        let lines = self.matrix.group(group);
+        with_kind!(self.matrix.codes.kind, KIND => match self.matrix.header.groups {
+            _ if const { !can_meet(KIND, MODE) } => unreachable!("the mode follows from the largest byte"),
+            1 => self.direct_rows::<KIND, 1>(first, lines, sums),
+            _ if const { can_halve(KIND) } => self.direct_rows::<KIND, 2>(first, lines, sums),
+            _ => unreachable!("`Matrix::take` refuses such groups"),
         })
     }
 
-    fn direct_row<const KIND: u8>(&self, mut x: Unit, lines: Lines, sums: *mut f32) {
+    fn direct_rows<const KIND: u8, const GROUPS: usize>(&self, mut x: Unit, lines: Lines, sums: &mut [f32]) {
         let (simd, matrix, codes) = (self.simd, &self.matrix, self.matrix.codes);
-        let (is_halved, has_offsets) = (matrix.header.groups == 2, matrix.header.has_offsets());
+        let (rows, sums, has_offsets) = (sums.len() / GROUP, sums.as_mut_ptr(), matrix.header.has_offsets());
         let (all_lines, mut buffer) = (matrix.lines(), MaybeUninit::<Scales>::uninit());
         let (decoded, near) = (buffer.as_mut_ptr(), AHEAD_LINES.min(all_lines));
         let unit_lines = match KIND {
@@ -48,9 +54,11 @@ impl<S: Simd, const MODE: u8> Matmul<S, MODE> {
         };
         self.enter(
             #[inline(always)]
-            // SAFETY: the row holds each unit in turn, the matrix has whole groups of outputs, and
+            // SAFETY: the rows hold each unit in turn, the matrix has whole groups of outputs, and
             // `decode_header` writes what the units read.
             move || unsafe {
+                let scales = (&raw const (*decoded).scales).cast::<f32>();
+                let records = (&raw const (*decoded).records).cast::<f32>();
                 for superblock in &matrix.superblocks {
                     for line in superblock.header..superblock.codes {
                         for column in (0..GROUP).step_by(PANEL) {
@@ -60,47 +68,34 @@ impl<S: Simd, const MODE: u8> Matmul<S, MODE> {
                     matrix.decode_header(simd, lines, superblock, decoded);
                     for unit in 0..superblock.units {
                         let line = superblock.codes + unit * unit_lines;
-                        let (later, second_pass) = (ahead(line), x.second_pass());
-                        for column in (0..GROUP).step_by(S::LANES) {
-                            for line in
-                                later..later + if column.is_multiple_of(PANEL) { unit_lines } else { 0 }
-                            {
-                                simd.prefetch_far(lines.at(line, column).cast());
-                            }
-                            let record =
-                                (&raw const (*decoded).records).cast::<f32>().add(unit * GROUP + column);
-                            let bytes = InRegisters::<S>(codes.unpack::<S, KIND>(
-                                simd,
-                                lines.at(line, column),
-                                record,
-                            ));
-                            let scales = (&raw const (*decoded).scales).cast::<f32>().add(column);
-                            macro_rules! add {
-                                ($x:expr, $half:expr, $steps:expr, $group:expr) => {
-                                    Self::add_group::<1>(
-                                        simd,
-                                        $x,
-                                        ($half, $steps),
-                                        (&bytes, 1),
-                                        (scales.add(($group) * GROUP), has_offsets),
-                                        sums.add(column),
-                                    )
-                                };
-                                ($x:expr) => {
-                                    if is_halved {
-                                        add!($x, 0, 0..STEPS / 2, 2 * unit);
-                                        add!($x, 1, STEPS / 2..STEPS, 2 * unit + 1);
-                                    } else {
-                                        add!($x, 0, 0..STEPS, unit);
+                        let (later, is_plain) = (ahead(line), rows == 1 && x.second_pass().is_none());
+                        macro_rules! each_vector {
+                            ($weights:ident => $body:expr) => {
+                                for column in (0..GROUP).step_by(S::LANES) {
+                                    for line in 0..if column.is_multiple_of(PANEL) { unit_lines } else { 0 } {
+                                        simd.prefetch_far(lines.at(later + line, column).cast());
                                     }
-                                };
-                            }
-                            add!(x.words);
-                            if let Some(words) = second_pass {
-                                add!(words);
-                            }
+                                    let record = records.add(unit * GROUP + column);
+                                    let bytes = codes.unpack::<S, KIND>(simd, lines.at(line, column), record);
+                                    let scales = scales.add(unit * GROUPS * GROUP + column);
+                                    let sums = sums.add(column);
+                                    let $weights = InRegisters::<S> { bytes, scales, has_offsets, sums };
+                                    $body
+                                }
+                            };
                         }
-                        x = x.after(Self::UNIT_WORDS);
+                        if is_plain {
+                            each_vector!(weights => weights.add::<MODE, GROUPS>(simd, x.words, 0))
+                        } else {
+                            each_vector!(weights => for row in 0..rows {
+                                let own = x.after(row * Self::UNIT_WORDS);
+                                for pass in 0..1 + usize::from(own.second_pass().is_some()) {
+                                    let words = own.words.add(pass * own.to_second_pass);
+                                    weights.add::<MODE, GROUPS>(simd, words, row);
+                                }
+                            })
+                        }
+                        x = x.after(rows * Self::UNIT_WORDS);
                     }
                 }
             },
@@ -108,11 +103,38 @@ impl<S: Simd, const MODE: u8> Matmul<S, MODE> {
     }
 }
 
-struct InRegisters<S: Simd>([S::Vector; STEPS]);
+/// One unit of a vector of outputs, with their first row's sums.
+struct InRegisters<S: Simd> {
+    bytes: [S::Vector; STEPS],
+    scales: *const f32,
+    has_offsets: bool,
+    sums: *mut f32,
+}
+
+impl<S: Simd> InRegisters<S> {
+    /// # Safety
+    /// `x` must be a pass over this unit, and the sums must have this row.
+    #[inline(always)]
+    unsafe fn add<const MODE: u8, const GROUPS: usize>(&self, simd: S, x: *const f32, row: usize) {
+        for half in 0..GROUPS {
+            // SAFETY: the caller's promise.
+            unsafe {
+                Matmul::<S, MODE>::add_group::<1>(
+                    simd,
+                    x,
+                    (half, half * STEPS / GROUPS..(half + 1) * STEPS / GROUPS),
+                    (self, 1),
+                    (self.scales.add(half * GROUP), self.has_offsets),
+                    self.sums.add(row * GROUP),
+                )
+            }
+        }
+    }
+}
 
 impl<S: Simd> Bytes<S> for InRegisters<S> {
     #[inline(always)]
     unsafe fn get(&self, step: usize, _: usize) -> S::Vector {
-        self.0[step]
+        self.bytes[step]
     }
 }

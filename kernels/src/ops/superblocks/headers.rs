@@ -111,15 +111,16 @@ impl Matrix {
                     macro_rules! put {
                         ($place:expr, $vector:ident => $value:expr) => {
                             for $vector in 0..VECTORS {
-                                simd.store((&raw mut $place).cast::<f32>().add(column + $vector * S::LANES), $value);
+                                let first = (&raw mut $place).cast::<f32>();
+                                simd.store(first.add(column + $vector * S::LANES), $value);
                             }
                         };
                     }
                     let (factor, offset_factor);
                     if header.factors == Factors::ScaleAndZeroPoint {
                         factor = each!(at => simd.and(line!(0, at), simd.splat_word(!0xff)));
-                        let zeros = each!(at => simd.to_floats(simd.and(line!(0, at), simd.splat_word(0xff))));
-                        offset_factor = each!(at => simd.mul(factor[at], zeros[at]));
+                        let zeros = each!(at => simd.and(line!(0, at), simd.splat_word(0xff)));
+                        offset_factor = each!(at => simd.mul(factor[at], simd.to_floats(zeros[at])));
                     } else {
                         factor = each!(at => simd.widen_f16(line!(0, at)));
                         offset_factor = each!(at => simd.widen_f16(simd.shift_right(line!(0, at), HALF)));
@@ -134,7 +135,8 @@ impl Matrix {
                         let (line, shift) = (bit / 32, bit % 32);
                         let mut fields = each!(at => simd.shift_right(line!(line, at), shift));
                         if shift + record_bits > 32 {
-                            fields = each!(at => simd.or(fields[at], simd.shift_left(line!(line + 1, at), 32 - shift)));
+                            let rest = each!(at => simd.shift_left(line!(line + 1, at), 32 - shift));
+                            fields = each!(at => simd.or(fields[at], rest[at]));
                         }
                         if has_grid {
                             put!((*out).records[unit], at => fields[at]);

@@ -85,6 +85,15 @@ impl<S: Simd, const MODE: u8> Matmul<S, MODE> {
 
     /// A tile's activations lie together, unit by unit. All second passes come after all first ones.
     fn run(&self, machine: &mut Machine, rows: usize) {
+        #[cfg(target_arch = "x86_64")]
+        if const { MODE == VNNI && S::MAY_HAVE_AMX }
+            && let Some(amx) = self.simd.amx()
+            && super::amx::is_faster(rows)
+            && self.matrix.codes.fit_signed_bytes()
+        {
+            let matmul = super::amx::Matmul { simd: self.simd, amx, matrix: &self.matrix };
+            return matmul.run(machine, &self.x, &self.output, rows);
+        }
         let (tiling, row_words) = (Tiling::new(rows, Self::TILE_ROWS), self.matrix.units * Self::UNIT_WORDS);
         let (to_second_pass, passes) = (rows * row_words, if MODE == FLOATS { 1 } else { 2 });
         let activations = Activations(machine.packed_rows.floats(passes * rows * row_words).as_mut_ptr());
@@ -101,9 +110,9 @@ impl<S: Simd, const MODE: u8> Matmul<S, MODE> {
         self.output.fill(self.simd, &mut machine.pool, tiling, row_words, &|tiles, group, sums, deliver| {
             let first = Unit { words: activations.at(0), to_second_pass };
             sums.fill(0.0);
-            if const { MODE != FLOATS && S::MAY_HAVE_VNNI } && rows == 1 {
+            if const { MODE != FLOATS && S::MAY_HAVE_VNNI } && rows <= Self::MAX_DIRECT_ROWS {
                 self.multiply_directly(first, group, sums);
-                deliver(sums, 0..1)
+                deliver(sums, 0..rows)
             } else {
                 self.multiply_unpacked(first, tiling, tiles, group, sums, deliver)
             }
@@ -121,23 +130,18 @@ impl<S: Simd, const MODE: u8> Matmul<S, MODE> {
         for (place, x) in rows.map(|row| self.x.row(row)).enumerate() {
             let mut gathered = [0.0; UNIT];
             for unit in 0..matrix.units {
-                let values = match &matrix.sources {
-                    Some(sources) => {
-                        for (value, &source) in
-                            gathered.iter_mut().zip(&sources.row(0).as_chunks::<UNIT>().0[unit])
-                        {
-                            *value = x.get(source as usize).copied().unwrap_or(0.0);
-                        }
-                        &gathered
-                    }
-                    None => &x.as_chunks().0[unit],
-                };
+                let values = matrix.unit_of(x, unit, &mut gathered);
                 // SAFETY: the caller's promise.
                 unsafe {
                     let own = packed.add((unit * height + place) * Self::UNIT_WORDS);
-                    match MODE {
-                        FLOATS => own.cast::<Packed<f32>>().write(keep_floats(values, groups, zero)),
-                        _ => quantize(values, groups, zero, [own.cast(), own.add(to_second_pass).cast()]),
+                    if MODE == FLOATS {
+                        own.cast::<Packed<f32>>().write(keep_floats(values, groups, zero));
+                        continue;
+                    }
+                    let (first, second) = quantize(values, groups, zero);
+                    own.cast::<Packed<i8>>().write(first);
+                    if let Some(second) = second {
+                        own.add(to_second_pass).cast::<Packed<i8>>().write(second);
                     }
                 }
             }

@@ -6,6 +6,8 @@
 //! 32 inputs shares the scale and the offset.
 
 mod activations;
+#[cfg(target_arch = "x86_64")]
+mod amx;
 mod codes;
 mod direct;
 mod headers;
@@ -45,6 +47,8 @@ struct Matrix {
     units: usize,
     /// This gives each lane's input, or -1 for padding, unless the lanes are just the inputs.
     sources: Option<View<i32>>,
+    /// With `sources`, this has the first input of each unit whose lanes are neighbouring inputs.
+    first_inputs: Vec<Option<usize>>,
     header: Header,
     codes: Codes,
 }
@@ -58,6 +62,7 @@ impl Matrix {
         let header = Header::take(arguments)?;
         let codes = Codes::take(arguments, header.scale_bits_of_a_unit())?;
         require!(codes.record_bits <= 32, "a unit's record has {} bits", codes.record_bits);
+        require!(header.groups == 1 || codes::can_halve(codes.kind), "these codes have no groups of 16");
         let (mut lines, mut superblocks) = (0, Vec::new());
         for units in sizes.row(0).iter().map(|&units| units as usize) {
             require!((1..=MAX_UNITS).contains(&units), "a superblock cannot have {units} units");
@@ -71,7 +76,13 @@ impl Matrix {
         );
         let units = superblocks.iter().map(|superblock| superblock.units).sum::<usize>();
         let sources = arguments.optional::<i32>(Some(units * UNIT))?;
-        Ok(Self { panels, superblocks, units, sources, header, codes })
+        let first_input = |lanes: &[i32; UNIT]| {
+            let in_order = lanes.windows(2).all(|pair| pair[0].checked_add(1) == Some(pair[1]));
+            usize::try_from(lanes[0]).ok().filter(|_| in_order)
+        };
+        let first_inputs =
+            sources.iter().flat_map(|sources| sources.row(0).as_chunks().0).map(first_input).collect();
+        Ok(Self { panels, superblocks, units, sources, first_inputs, header, codes })
     }
 
     fn check_shape(&self, outputs: usize, inputs: usize) -> Result<()> {
@@ -87,6 +98,19 @@ impl Matrix {
     #[inline(always)]
     fn lines(&self) -> usize {
         self.panels.width / PANEL
+    }
+
+    /// Gives the activations that a unit's lanes meet, which it may have to gather.
+    #[inline(always)]
+    fn unit_of<'a>(&self, x: &'a [f32], unit: usize, gathered: &'a mut [f32; UNIT]) -> &'a [f32; UNIT] {
+        let Some(sources) = &self.sources else { return &x.as_chunks().0[unit] };
+        if let Some(first) = self.first_inputs[unit] {
+            return &x[first..].as_chunks().0[0];
+        }
+        for (value, &source) in gathered.iter_mut().zip(&sources.row(0).as_chunks::<UNIT>().0[unit]) {
+            *value = x.get(source as usize).copied().unwrap_or(0.0);
+        }
+        gathered
     }
 
     /// Returns the lines of one group of outputs.

@@ -25,24 +25,29 @@ pub struct Unpacked {
     pub bytes: [[f32; GROUP]; MAX_UNITS * STEPS],
 }
 
-/// This fetches the next group's weights at an even pace: `lines` of them for each unit that is worked on.
+/// This fetches the next group's weights at an even pace: `lines` of them at each turn.
 #[derive(Clone, Copy)]
-struct Prefetch {
-    next: *const u8,
-    lines: usize,
+pub struct Prefetch {
+    pub next: *const u8,
+    pub lines: usize,
 }
 
 impl Prefetch {
+    pub fn of_next_group(matrix: &Matrix, lines: Lines, turns: usize) -> Self {
+        let group_lines = GROUP / PANEL * matrix.lines();
+        Self { next: lines.at(group_lines, 0).cast(), lines: group_lines.div_ceil(turns) }
+    }
+
     #[inline(always)]
-    fn advance<S: Simd>(&mut self, simd: S) {
+    pub fn advance<S: Simd>(&mut self, simd: S) {
         for _ in 0..self.lines {
             simd.prefetch_far(self.next);
             self.next = self.next.wrapping_add(LINE_BYTES);
         }
     }
 
-    fn after(self, units: usize) -> Self {
-        Self { next: self.next.wrapping_add(units * self.lines * LINE_BYTES), ..self }
+    pub fn after(self, turns: usize) -> Self {
+        Self { next: self.next.wrapping_add(turns * self.lines * LINE_BYTES), ..self }
     }
 }
 
@@ -52,13 +57,21 @@ impl Matrix {
     pub unsafe fn unpack<S: Simd>(&self, simd: S, lines: Lines, superblock: &Superblock, out: *mut Unpacked) {
         // SAFETY: the caller's promise.
         unsafe {
-            self.unpack_and_prefetch(simd, lines, superblock, out, Prefetch { next: out.cast(), lines: 0 })
+            self.unpack_and_prefetch::<S, false>(
+                simd,
+                lines,
+                superblock,
+                out,
+                Prefetch { next: out.cast(), lines: 0 },
+            )
         }
     }
 
+    /// With `SIGNED`, it subtracts the zero point from the bytes. Each unit is one turn of `prefetch`.
+    ///
     /// # Safety
     /// As for [`Self::unpack`].
-    unsafe fn unpack_and_prefetch<S: Simd>(
+    pub unsafe fn unpack_and_prefetch<S: Simd, const SIGNED: bool>(
         &self,
         simd: S,
         lines: Lines,
@@ -79,8 +92,12 @@ impl Matrix {
                         prefetch.advance(simd);
                         for column in (0..GROUP).step_by(S::LANES) {
                             let words = lines.at(first_line + unit * codes.lines, column);
-                            let bytes = codes.unpack::<S, KIND>(simd, words, records.add(unit * GROUP + column));
-                            for (step, bytes) in bytes.into_iter().enumerate() {
+                            let record = records.add(unit * GROUP + column);
+                            let bytes = codes.unpack::<S, KIND>(simd, words, record);
+                            for (step, mut bytes) in bytes.into_iter().enumerate() {
+                                if SIGNED {
+                                    bytes = simd.subtract_from_bytes(bytes, codes.zero as u8);
+                                }
                                 simd.store(steps.add((unit * STEPS + step) * GROUP + column), bytes);
                             }
                         }
@@ -113,15 +130,15 @@ impl<S: Simd, const MODE: u8> Matmul<S, MODE> {
     ) {
         let (matrix, mut buffer) = (&self.matrix, MaybeUninit::<Unpacked>::uninit());
         let (lines, first_row) = (matrix.group(group), tiling.rows_of(tiles.clone()).start);
-        let group_lines = GROUP / PANEL * matrix.lines();
         // Unpacking takes about as long as a tile does.
-        let pace = group_lines.div_ceil(matrix.units * (tiles.len() + 1));
-        let mut prefetch = Prefetch { next: lines.at(group_lines, 0).cast(), lines: pace };
+        let mut prefetch = Prefetch::of_next_group(matrix, lines, matrix.units * (tiles.len() + 1));
         let mut units_done = 0;
         for superblock in &matrix.superblocks {
             let (units, weights) = (superblock.units, buffer.as_mut_ptr());
             // SAFETY: they are the matrix's own, and the buffer is an `Unpacked`.
-            unsafe { matrix.unpack_and_prefetch(self.simd, lines, superblock, weights, prefetch) };
+            unsafe {
+                matrix.unpack_and_prefetch::<S, false>(self.simd, lines, superblock, weights, prefetch)
+            };
             prefetch = prefetch.after(units);
             for rows in tiles.clone().map(|tile| tiling.rows_of(tile..tile + 1)) {
                 let sums = &mut sums[(rows.start - first_row) * GROUP..][..rows.len() * GROUP];

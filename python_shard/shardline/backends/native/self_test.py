@@ -13,7 +13,7 @@ from shardline.weights.packed import Layout
 from shardline.weights.quantized import CodeTile, CodeType, Coding
 from shardline.weights.superblocks import UNIT, Factors, Grid, SuperblockCoding, SuperblockLayout
 
-FASTEST_FIRST = ("avx512", "avx2", "portable")
+FASTEST_FIRST = ("amx", "avx512", "avx2", "portable")
 VARIABLE = "SHARDLINE_CPU"
 CODINGS = (
     Coding(4, None),
