@@ -48,6 +48,7 @@ LAYOUTS = {
     "gptq-v2-8-bits": lambda: ([gptq(8, 32, stored_less=0)], GPTQ | {"bits": 8, "format": "gptq_v2"}),
     "gptq-3-bits-one-group": lambda: ([gptq(3, 1000)], GPTQ | {"bits": 3, "group_size": -1}),
     "gptq-2-bits": lambda: ([gptq(2, 16, scattered=True)], GPTQ | {"bits": 2, "group_size": 16}),
+    "gptq-2-bits-act-order": lambda: ([gptq(2, 32, scattered=True)], GPTQ | {"bits": 2, "desc_act": True}),
     "gptq-old-unlabelled": lambda: ([gptq(4, 64, indexed=False)], None),
     "awq": lambda: ([awq(32)], {"quant_method": "awq", "version": "GEMM"}),
     "awq-unlabelled": lambda: ([awq(64)], None),
@@ -297,6 +298,23 @@ def test_the_plan_bounds_the_packed_size_and_only_matching_modules_are_fused(den
         if segments[0].layout:
             packed_bytes = sum(4 * each.outputs * each.layout.shape(1)[1] for each in segments)
             assert packed_bytes <= matrix.bytes(torch.float16) <= 2 * packed_bytes
+
+
+@pytest.mark.parametrize(("bits", "group", "scattered"), [(2, 64, False), (3, 128, True), (3, 512, False)])
+def test_narrow_codes_take_what_their_files_do_on_the_native_kernels(tmp_path, bits, group, scattered):
+    sizes = SIZES | {"hidden_size": 96, "intermediate_size": 512, "num_hidden_layers": 1}
+    dense, quantization = tiny_models.llama(tmp_path / "dense", **sizes), {"bits": bits, "group_size": group}
+    writer = gptq(bits, group, scattered=scattered)
+    model = quantize(dense, tmp_path / "model", writer, quantization=GPTQ | quantization)
+    assert_close(logits_of(model, ranks=2), Reference(dense).distributions(PROMPT), 1e-3)
+    loader = loader_of(model, Problems())
+    loader.prefers_superblocks = True
+    weights = loader.build(ShardPlan(0, 1), Problems())[1].weights
+    (down,) = (each for each in weights if isinstance(each, Matrix) and each.inputs == 512)
+    (submatrix,) = submatrices_of(down, by_head=False)
+    words = submatrix.layout.shape(96)[1]
+    assert words == 512 * bits // 32 + 512 // min(group, 256)
+    assert 4 * 96 * words <= down.bytes(torch.float16) <= 4 * (96 * words + 512)
 
 
 @needs_shared

@@ -93,6 +93,8 @@ class BackendSpec(ABC):
     uses_multi_step_decoding = False
     # Whether a shard on a GPU runs its largest steps to measure the workspace, or trusts the formula.
     measures_workspace = False
+    # Whether it has kernels for `weights/superblocks.py`'s layout, which keeps narrow codes at their width.
+    prefers_superblocks = False
 
     def problems(self, target: Target) -> Iterator[Problem]:
         """Gives each reason why it cannot run there."""

@@ -1,6 +1,7 @@
 """The check that runs before every start. It builds the model exactly as a shard does, and loads nothing."""
 
 import os
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -133,6 +134,7 @@ def _plan(
     problems: Problems,
 ) -> None:
     deployment = findings.deployment
+    loader = replace(loader, prefers_superblocks=devices.backend.prefers_superblocks)
 
     # One rank alone meets every tensor, even where the shard count is a problem too.
     model, whole = loader.build(ShardPlan(0, 1), problems)

@@ -10,6 +10,7 @@ import torch
 
 from shardline.problems import Problems
 from shardline.weights.formats import Formats
+from shardline.weights.formats.gptq import Gptq
 from shardline.weights.formats.on_load import QuantizedOnLoad
 from shardline.weights.formats.quantization_config import QuantizationConfig
 from shardline.weights.handles import (
@@ -22,6 +23,7 @@ from shardline.weights.handles import (
     Vector,
     Weight,
 )
+from shardline.weights.narrow import narrowed
 from shardline.weights.sharding import ShardPlan
 from shardline.weights.sources.source import Source
 from shardline.weights.tensor_index import FLOATS, TensorIndex
@@ -61,10 +63,12 @@ class Checkpoint:
         quantization: QuantizationConfig,
         on_load_bits: int | None = None,
         cache_dtype: torch.dtype | None = None,
+        prefers_superblocks: bool = False,
     ) -> None:
         self.plan = plan
         self.problems = problems
         self._on_load_bits = on_load_bits
+        self._prefers_superblocks = prefers_superblocks
         self.cache_dtype = cache_dtype
         self.tensor_index = TensorIndex(source, problems)
         self.formats = Formats(self.tensor_index, quantization)
@@ -96,6 +100,8 @@ class Checkpoint:
         slices: list[Slice | Dequantized | QuantizedSlice] = []
         for shard in shards:
             found = self.formats.open(shard.module, shard.size, size, transposed, role is Role.LINEAR)
+            if isinstance(found, Gptq) and found.stored_bits < found.bits and self._prefers_superblocks:
+                found = narrowed(found, found.stored_bits, local, size)
             if isinstance(found, QuantizedModule):
                 slices.append(QuantizedSlice(found, shard.local, local))
             elif found:

@@ -24,6 +24,7 @@ class NativeSpec(BackendSpec):
     name = NAME
     block_size = kv_cache.BLOCK_SIZE
     uses_multi_step_decoding = True
+    prefers_superblocks = True
 
     def problems(self, target: Target) -> Iterator[Problem]:
         if target.kind == "cuda":
@@ -35,8 +36,9 @@ class NativeSpec(BackendSpec):
             yield problem
 
     def identity(self) -> dict[str, str]:
-        # Each rank samples the next token for itself, and all must sample the same.
-        return {f"the instruction set (`{self_test.VARIABLE}`)": self_test.candidates()[0]}
+        # Each rank samples the next token for itself, and all must sample the same. AMX changes no bit.
+        isa = next(isa for isa in self_test.candidates() if isa != "amx")
+        return {f"the instruction set (`{self_test.VARIABLE}`)": isa}
 
     def block_bytes(self, layers: Sequence[CacheSpec], dtype: torch.dtype) -> int:
         return kv_cache.block_stride(layers, dtype)
@@ -47,8 +49,10 @@ class NativeSpec(BackendSpec):
         if graph.eager or offloaded:
             # An op that is not replayed allocates as it goes, and holds temporaries beside its result.
             floats *= 2
-        # A matmul packs its activations.
-        floats += capacity.tokens * max(node.x.width for node in graph.nodes if isinstance(node, Linear))
+        # A matmul packs its activations. Superblocks add a header of 6 floats to each 32.
+        linears = [node for node in graph.nodes if isinstance(node, Linear)]
+        widths = (node.x.width * 5 // 4 if node.matrix.has_superblocks else node.x.width for node in linears)
+        floats += capacity.tokens * max(widths)
         return FLOAT_BYTES * floats
 
     def start(self, setup: BackendSetup) -> Backend:
