@@ -11,6 +11,7 @@ import transformers
 
 import families
 import full_size
+import gguf_files
 import metaseq
 import tiny_models
 from harness import Server, completion, in_parallel, injecting, model_flags, run
@@ -41,6 +42,11 @@ def awq_llama(folder):
     return quantize(dense, folder / "model", awq(64)), ["--num-shard", 2]
 
 
+def gguf_llama(folder):
+    dense = gguf_files.llama(folder / "dense", intermediate_size=512, **WIDE)
+    return gguf_files.write(dense, folder / "model.gguf", "Q5_1"), ["--num-shard", 2]
+
+
 def metaseq_parts(folder):
     return metaseq.split(metaseq.opt(folder / "whole", ffn_dim=512, **WIDE), folder / "parts", 2), [
         "--num-shard",
@@ -56,7 +62,11 @@ def short_opt(folder):
 
 
 @pytest.mark.parametrize(
-    "make", [awq_llama, *(pytest.param(each, marks=pytest.mark.slow) for each in (metaseq_parts, short_opt))]
+    "make",
+    [
+        awq_llama,
+        *(pytest.param(each, marks=pytest.mark.slow) for each in (gguf_llama, metaseq_parts, short_opt)),
+    ],
 )
 def test_answers_are_those_of_the_resident_model_also_through_a_crash(tmp_path, make):
     model, flags = make(tmp_path)

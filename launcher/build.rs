@@ -10,6 +10,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .type_attribute(".shardline.control.MemoryPlan", "#[derive(serde::Serialize)]")
         .type_attribute(".shardline.control.RankPlan", "#[derive(serde::Serialize)]")
         .type_attribute(".shardline.control.Placed", "#[derive(serde::Serialize)]")
+        .type_attribute(".shardline.control.Variant", "#[derive(serde::Serialize)]")
         // Only shards read it.
         .type_attribute(".shardline.control.StoreReply", "#[allow(dead_code)]")
         .compile_fds(files)?;

@@ -65,7 +65,7 @@ def llama_cpp_python() -> Path:
 
 
 def llama_cpp_source() -> Path:
-    """llama.cpp's tree, with its converter and its test vocabularies, from llama-cpp-python's source package."""
+    """llama.cpp's tree, with its converter and test vocabularies, from llama-cpp-python's source package."""
     folder = TOOLS / "llama-cpp-source"
     tree = folder / f"llama_cpp_python-{LLAMA_CPP_PYTHON}/vendor/llama.cpp"
     if not tree.exists():

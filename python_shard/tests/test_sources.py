@@ -89,10 +89,10 @@ def test_pickles_that_cannot_be_sliced_say_why(tmp_path):
     assert "state_dict()" in problems_of(tmp_path)[BIN].hint
 
 
-def test_gguf_is_refused_by_name(tmp_path):
-    (tiny_models.llama(tmp_path) / "model.safetensors").rename(tmp_path / "m.Q4_0.gguf")
-    for path in (tmp_path, tmp_path / "m.Q4_0.gguf"):
-        assert "is in GGUF" in problems_of(path)["m.Q4_0.gguf"].message
+def test_another_format_is_refused_by_name(tmp_path):
+    (tiny_models.llama(tmp_path) / "model.safetensors").rename(tmp_path / "m.onnx")
+    for path in (tmp_path, tmp_path / "m.onnx"):
+        assert "is in ONNX" in problems_of(path)["m.onnx"].message
 
 
 @pytest.mark.parametrize("count", [1, 2, 16])

@@ -33,7 +33,7 @@ pub struct HubFlags {
 
 #[derive(Args)]
 pub struct ServeFlags {
-    /// A hub id, a folder, or DeepSpeed's JSON list of model-parallel parts
+    /// A hub id, a folder, a GGUF file, `REPO:QUANT`, or DeepSpeed's JSON list of model-parallel parts
     #[arg(long, env, help_heading = MODEL)]
     pub model_id: String,
     #[command(flatten)]

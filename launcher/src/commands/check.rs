@@ -5,7 +5,7 @@ use crate::{
     failure::{self, Failure},
     observe::logs::size,
     ports,
-    proto::control::{Deployment, Findings, MemoryPlan},
+    proto::control::{Deployment, Findings, MemoryPlan, Variant},
     supervisor::{self, Processes, Sockets},
     text::Text,
 };
@@ -41,7 +41,7 @@ pub async fn check(mut settings: Settings, as_json: bool) -> Result<(), Failure>
     let mut processes = Processes::default();
     let inspection = inspect(&mut processes, &settings).await;
     processes.stop().await;
-    let Findings { mut problems, deployment, plan, .. } = inspection?.findings;
+    let Findings { mut problems, deployment, plan, variants, .. } = inspection?.findings;
     let addresses = [(Some(settings.address), "--port"), (settings.grpc_address, "--grpc-port")];
     let opened = addresses.map(|(address, flag)| address.map(|address| ports::bind(address, flag)));
     problems.extend(opened.into_iter().filter_map(|listener| listener?.err()));
@@ -63,12 +63,15 @@ pub async fn check(mut settings: Settings, as_json: bool) -> Result<(), Failure>
                 "max_batch_prefill_tokens": chosen.max_step_tokens, "max_batch_size": chosen.max_sequences,
             })
         });
-        vec![format!(
-            "{:#}",
-            json!({"ok": problems.is_empty(), "problems": problems, "settings": chosen, "plan": plan})
-        )]
+        let mut report =
+            json!({"ok": problems.is_empty(), "problems": problems, "settings": chosen, "plan": plan});
+        if !variants.is_empty() {
+            report["variants"] = json!(variants);
+        }
+        vec![format!("{report:#}")]
     } else {
-        let mut lines = planned.map(|(deployment, plan)| describe(deployment, plan)).unwrap_or_default();
+        let mut lines = describe_variants(&variants);
+        lines.extend(planned.into_iter().flat_map(|(deployment, plan)| describe(deployment, plan)));
         lines.extend(
             problems.is_empty().then(|| format!("`{}` would start.", settings.model_id.escape_debug())),
         );
@@ -79,6 +82,24 @@ pub async fn check(mut settings: Settings, as_json: bool) -> Result<(), Failure>
         let _ = writeln!(std::io::stdout(), "{line}");
     }
     if problems.is_empty() { Ok(()) } else { Err(failure::from_problems(&problems)) }
+}
+
+fn describe_variants(variants: &[Variant]) -> Vec<String> {
+    let width = variants.iter().map(|variant| variant.name.chars().count()).max().unwrap_or(0);
+    let line = |variant: &Variant| {
+        let verdict = match &variant.problem {
+            Some(problem) => format!("cannot be served: {problem}"),
+            None => format!(
+                "{} on disk, needs {}: {}",
+                size(variant.file_bytes),
+                size(variant.needed_bytes),
+                if variant.fits { "fits" } else { "does not fit" }
+            ),
+        };
+        let chosen = if variant.chosen { " (chosen)" } else { "" };
+        format!("{:width$}  {verdict}{chosen}", variant.name.escape_debug().to_string())
+    };
+    variants.iter().map(line).collect()
 }
 
 /// What counts against the budget when the cache is full: everything on a CPU, or the fullest GPU.

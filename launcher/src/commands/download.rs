@@ -5,8 +5,11 @@ use std::path::Path;
 use tracing::info;
 
 pub async fn download(source: ModelSource) -> Result<(), Failure> {
-    if Path::new(&source.model_id).is_dir() {
-        info!("`{}` is a folder, so there is nothing to download", source.model_id.escape_debug());
+    // A folder's variant of a GGUF model is written `FOLDER:QUANT`.
+    let places = [Some(source.model_id.as_str()), source.model_id.rsplit_once(':').map(|(place, _)| place)];
+    if let Some(place) = places.into_iter().flatten().find(|place| Path::new(place).exists()) {
+        let kind = if Path::new(place).is_dir() { "folder" } else { "file" };
+        info!("`{}` is a {kind}, so there is nothing to download", place.escape_debug());
         return Ok(());
     }
     let mut processes = Processes::default();

@@ -60,11 +60,13 @@ class ModelLoader:
         problems: Problems,
     ) -> "ModelLoader":
         # Weights that describe themselves need no config, and know better than one.
-        needed = source.config is None or pinned.exists(folder / FILE)
+        needed = source.config is None or (not source.gguf and pinned.exists(folder / FILE))
         config = (read_json(folder / FILE, "config") if needed else {}) | (source.config or {})
         if source.config == {}:
             problems.raise_first()
-        quantization = read_quantization_config(config, [folder, weights_folder], problems)
+        quantization = read_quantization_config(
+            config, [] if source.gguf else [folder, weights_folder], problems
+        )
         file = FILE if needed else source.paths[0].name
         loader = ModelLoader(source, folder, config, file, quantization, options)
         if options.rope_scaling:

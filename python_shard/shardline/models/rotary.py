@@ -12,6 +12,7 @@ from torch import Tensor
 from shardline.graph.attributes import Rotary, RotaryLimit
 from shardline.models.config import Config
 from shardline.problems import Problem
+from shardline.weights.sources.gguf.config import FREQUENCY_DIVISORS
 
 # This marks the section that `--rope-scaling` writes, whose `dynamic` is fixed for the longest request.
 FROM_FLAG = "from_flag"
@@ -28,6 +29,9 @@ class Unscaled:
     def periods(self, stretch: float = 1.0) -> Tensor:
         """Gives each pair's positions per radian."""
         periods: Tensor = (self.theta * stretch) ** (torch.arange(0, self.width, 2).float() / self.width)
+        if FREQUENCY_DIVISORS in self.section.values:
+            # This is all that a GGUF file keeps of Llama 3's scaling.
+            return periods * torch.tensor(self.section.numbers(FREQUENCY_DIVISORS, self.width // 2))
         return periods
 
     def frequencies(self, stretch: float = 1.0) -> Tensor:

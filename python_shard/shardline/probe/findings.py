@@ -1,7 +1,9 @@
 """The check that runs before every start. It builds the model exactly as a shard does, and loads nothing."""
 
 import os
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,14 +19,26 @@ from shardline.memory import plan as memory
 from shardline.memory.devices import Devices
 from shardline.memory.request_share import RequestShare
 from shardline.models.loader import ModelLoader, ServedModel
+from shardline.probe import variants
 from shardline.probe.devices import choose_devices, graph_batches
-from shardline.probe.generation import read_generation
-from shardline.probe.text import read_text_files
+from shardline.probe.generation import Generation, read_generation, read_gguf_generation
+from shardline.probe.text import read_gguf_text, read_text_files, use_gguf_templates
+from shardline.probe.tokenizer.gguf_vocabulary import GgufVocabulary
 from shardline.problems import Problem, Problems, problem_message, read_file
 from shardline.proto import control_pb2 as control
 from shardline.weights.checkpoint import Checkpoint
 from shardline.weights.sharding import ShardPlan
-from shardline.weights.sources.files import Files, Folder, Listed, is_hub_id, open_local
+from shardline.weights.sources.files import (
+    Files,
+    Folder,
+    Listed,
+    gguf_variants,
+    is_hub_id,
+    open_local,
+    split_quant,
+)
+from shardline.weights.sources.gguf.model import open_gguf
+from shardline.weights.sources.gguf.variants import Variant
 from shardline.weights.sources.headers import open_source
 from shardline.weights.sources.source import Source
 from shardline.weights.sources.wrappers import refuse_adapter
@@ -34,38 +48,120 @@ if TYPE_CHECKING:
 
 # Measured: what the launcher's parsed tokenizer holds for each byte of its JSON.
 TOKENIZER_BYTES_PER_BYTE = 18
+# This has an entry for each `_quietly` that is open.
+_QUIET: list[bool] = []
+
+
+@dataclass(frozen=True)
+class _Machine:
+    devices: Devices
+    resting_bytes: int
+    # It is measured once, so that the variant that is found to fit does fit.
+    budget: Callable[[], int]
 
 
 def examine(settings: control.Settings, resting_bytes: int) -> control.Findings:
     """`resting_bytes` is what our processes hold already."""
     findings, problems = control.Findings(), Problems()
     devices = choose_devices(settings, problems)
+    machine = _Machine(devices, resting_bytes, cache(lambda: _budget(settings, devices, resting_bytes)))
     with problems.collecting():
         files = _open(settings.model)
         if not isinstance(files, Folder):
             findings.listing.CopyFrom(files.listing)
-        weights: Files = (
-            Folder(Path(settings.weights_folder).absolute()) if settings.weights_folder else files
-        )
+        weights: Files = files
+        if settings.weights_folder:
+            weights = Folder(Path(settings.weights_folder).absolute(), files.quant)
+        _choose_variant(settings, machine, weights, findings)
         with pinned.recording() as opened:
             source, loader = _read_model(settings, files, weights, problems)
         _list_files(source, opened, findings)
-        with problems.collecting():
-            family = str(loader.text_config.get("model_type")) if loader else ""
-            findings.text.CopyFrom(read_text_files(settings, family, _tokenizer(settings, files), problems))
-        generation = read_generation(settings, files.folder, loader.config if loader else {}, problems)
-        findings.text.end_ids.extend(generation.end_ids)
-        findings.text.sampling_defaults.update(generation.request_defaults)
-        findings.generation_rules.CopyFrom(generation.rules)
         deployment = findings.deployment
         deployment.config_folder = str(files.folder)
         deployment.weights_path = str(weights.description if isinstance(weights, Listed) else weights.folder)
         deployment.listed_files.extend(map(str, weights.paths) if isinstance(weights, Listed) else ())
         deployment.model_options.CopyFrom(settings.model_options)
+        if weights.gguf_files:
+            deployment.is_gguf = True
+            deployment.weights_path = str(weights.folder / weights.gguf_files[0])
+            generation = _read_gguf_text(settings, files, source, findings, problems)
+        else:
+            with problems.collecting():
+                family = str(loader.text_config.get("model_type")) if loader else ""
+                findings.text.CopyFrom(
+                    read_text_files(settings, family, _tokenizer(settings, files), problems)
+                )
+            generation = read_generation(settings, files.folder, loader.config if loader else {}, problems)
+        findings.text.end_ids.extend(generation.end_ids)
+        findings.text.sampling_defaults.update(generation.request_defaults)
+        findings.generation_rules.CopyFrom(generation.rules)
         if loader:
-            _plan(settings, devices, loader, resting_bytes, findings, problems)
+            _plan(settings, machine, loader, findings, problems)
     findings.problems.extend(map(problem_message, problems))
     return findings
+
+
+def _choose_variant(
+    settings: control.Settings, machine: _Machine, weights: Files, findings: control.Findings
+) -> None:
+    """Sets `weights.gguf_files`, if there are GGUF variants to choose among."""
+    if weights.gguf_files or not ((offered := gguf_variants(weights)) or weights.quant):
+        return
+    tokenizer_bytes: list[int] = []
+
+    def read(variant: Variant) -> variants.Candidate:
+        problems = Problems()
+        with _quietly():
+            source = open_gguf(weights, variant.files, problems)
+        assert source.gguf and source.config
+        metadata = source.gguf.metadata
+
+        def plan() -> variants.Needs:
+            with _quietly():
+                if not tokenizer_bytes:
+                    # All variants have one tokenizer, whose problems are reported for the chosen one.
+                    with_text = control.Findings()
+                    _read_gguf_text(settings, weights, source, with_text, Problems())
+                    tokenizer_bytes.append(len(with_text.text.tokenizer_json))
+                loader = ModelLoader.read(
+                    source, weights.folder, weights.folder, settings.model_options, problems
+                )
+                _, planned, build_ranks = _prepare(settings, machine, loader, tokenizer_bytes[0], problems)
+                problems.raise_first()
+                found = memory.make_plan(planned, build_ranks(machine.devices.shards, planned.quantize))
+            return variants.Needs(found.needed_bytes, found.fits)
+
+        # A repository is one model's, whatever its files call it. A folder may hold fine-tunes side by side.
+        name = str(metadata.get("general.name")) if isinstance(weights, Folder) else ""
+        sizes = [source.config[key] for key in ("model_type", "num_hidden_layers", "hidden_size")]
+        return variants.Candidate((name, *sizes), plan)
+
+    chosen, compared = variants.choose(weights, offered, read, lists_all=settings.plan_only)
+    weights.gguf_files = chosen.files
+    findings.variants.extend(compared)
+    if not isinstance(weights, Folder):
+        findings.listing.gguf_files.extend(chosen.files)
+
+
+def _read_gguf_text(
+    settings: control.Settings, files: Files, source: Source, findings: control.Findings, problems: Problems
+) -> Generation:
+    if not source.gguf or not source.config:
+        return Generation([], {}, control.GenerationRules())
+    metadata, end_ids = source.gguf.metadata, []
+    with problems.collecting():
+        vocabulary = GgufVocabulary(metadata)
+        if settings.tokenizer:
+            family = source.config["model_type"]
+            findings.text.CopyFrom(read_text_files(settings, family, _tokenizer(settings, files), problems))
+            if not findings.text.HasField("chat_template"):
+                use_gguf_templates(findings.text, metadata)
+        else:
+            findings.text.CopyFrom(read_gguf_text(settings, metadata, vocabulary, problems))
+        # `--tokenizer` is the way around a vocabulary that cannot be read.
+        with suppress(Problem) if settings.tokenizer else nullcontext():
+            end_ids = vocabulary.end_ids()
+    return read_gguf_generation(settings, metadata, end_ids, problems)
 
 
 def _read_model(
@@ -75,8 +171,10 @@ def _read_model(
     source, loader = Source(lost=None), None
     with problems.collecting():
         source = open_source(weights, problems, files.folder)
-        if not settings.model_options.ignore_adapter:
+        if not settings.model_options.ignore_adapter and not source.gguf:
             refuse_adapter(source, [files, weights])
+    if weights.gguf_files and not source.gguf:
+        return source, None
     with problems.collecting():
         loader = ModelLoader.read(source, files.folder, weights.folder, settings.model_options, problems)
         if loader.options.trust_remote_code and not loader.is_built_in:
@@ -102,14 +200,14 @@ def _open(source: control.ModelSource, needs_weights: bool = True) -> "Folder | 
         from shardline.weights.sources.hub import HubModel
 
         return HubModel(source, needs_weights)
-    path = Path(source.model_id).expanduser()
+    place, quant = split_quant(source.model_id)
+    path = Path(place).expanduser()
     if not path.exists():
-        raise Problem(
-            "file", str(path), f"the {'file' if path.suffix == '.json' else 'folder'} `{path}` does not exist"
-        )
+        kind = "file" if path.suffix in (".json", ".gguf") else "folder"
+        raise Problem("file", str(path), f"the {kind} `{path}` does not exist")
     if source.revision:
         logger.warning(f"`--revision` has no effect, since `{path}` is not on the hub")
-    return open_local(path)
+    return open_local(path, quant)
 
 
 def _tokenizer(settings: control.Settings, files: Files) -> Path:
@@ -125,20 +223,31 @@ def _tokenizer(settings: control.Settings, files: Files) -> Path:
     return _open(source, needs_weights=False).folder
 
 
-def _plan(
-    settings: control.Settings,
-    devices: Devices,
-    loader: ModelLoader,
-    resting_bytes: int,
-    findings: control.Findings,
-    problems: Problems,
-) -> None:
-    deployment = findings.deployment
-    loader = replace(loader, prefers_superblocks=devices.backend.prefers_superblocks)
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Drops the log lines of a model that is built only to be measured."""
+    _QUIET.append(True)
+    logger.disable("shardline")
+    try:
+        yield
+    finally:
+        _QUIET.pop()
+        if not _QUIET:
+            logger.enable("shardline")
 
+
+def _prepare(
+    settings: control.Settings,
+    machine: _Machine,
+    loader: ModelLoader,
+    tokenizer_bytes: int,
+    problems: Problems,
+) -> tuple[ServedModel, memory.PlanSettings, Callable[[int, str], list[memory.Rank]]]:
+    """Gives the model, the plan's settings, and a maker of ranks by shard count and `--quantize`."""
+    devices, resting_bytes = machine.devices, machine.resting_bytes
+    loader = replace(loader, prefers_superblocks=devices.backend.prefers_superblocks)
     # One rank alone meets every tensor, even where the shard count is a problem too.
     model, whole = loader.build(ShardPlan(0, 1), problems)
-    findings.vocabulary = model.vocabulary
     with problems.collecting():
         _check_limits(settings, model)
 
@@ -150,25 +259,22 @@ def _plan(
             raise Problem("arguments", "--num-shard", f"{settings.hosts} hosts cannot share {shards} shards")
         if (shards, quantize) == (1, loader.options.quantize):
             return [memory.Rank(whole.weights, trace(model, 1))]
-        logger.disable("shardline")
-        try:
+        with _quietly():
             built = (
                 loader.with_quantize(quantize).build(ShardPlan(rank, shards), Problems())
                 for rank in range(settings.host * here, (settings.host + 1) * here)
             )
             return [memory.Rank(checkpoint.weights, trace(part, shards)) for part, checkpoint in built]
-        finally:
-            logger.enable("shardline")
 
     planned = memory.PlanSettings(
         devices=devices,
         quantize=loader.options.quantize,
         may_quantize=not whole.formats.used,
-        dtype=_dtype(settings, devices, whole),
+        dtype=_dtype(settings, devices, whole, loader),
         context=max(model.context, settings.max_input_tokens + 1),
-        budget=_budget(settings, devices, resting_bytes),
+        budget=machine.budget(),
         host_budget=settings.max_cpu_memory or host.free_bytes() + resting_bytes,
-        shared_bytes=resting_bytes + TOKENIZER_BYTES_PER_BYTE * len(findings.text.tokenizer_json),
+        shared_bytes=resting_bytes + TOKENIZER_BYTES_PER_BYTE * tokenizer_bytes,
         request_share=RequestShare(
             0 if settings.host else settings.max_request_memory or None,
             settings.max_concurrent_requests,
@@ -181,6 +287,21 @@ def _plan(
         step_tokens=settings.max_step_tokens or None,
         cache_tokens=settings.max_cache_tokens or None,
     )
+    return model, planned, build_ranks
+
+
+def _plan(
+    settings: control.Settings,
+    machine: _Machine,
+    loader: ModelLoader,
+    findings: control.Findings,
+    problems: Problems,
+) -> None:
+    deployment, devices = findings.deployment, machine.devices
+    model, planned, build_ranks = _prepare(
+        settings, machine, loader, len(findings.text.tokenizer_json), problems
+    )
+    findings.vocabulary = model.vocabulary
     ranks = build_ranks(devices.shards, loader.options.quantize)
     if limit := ranks[0].graph.rotary_limit:
         findings.rotary_limit.tokens = limit.tokens
@@ -260,8 +381,14 @@ def _check_limits(settings: control.Settings, model: ServedModel) -> None:
     logger.warning(f"{message}: answers may degrade beyond that")
 
 
-def _dtype(settings: control.Settings, devices: Devices, checkpoint: Checkpoint) -> torch.dtype:
+def _dtype(
+    settings: control.Settings, devices: Devices, checkpoint: Checkpoint, loader: ModelLoader
+) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, settings.dtype) if settings.dtype else checkpoint.dtype()
+    # GGUF's F16 is the converter's default, whatever the model was trained in. Gemma overflows it on a GPU.
+    is_gemma = loader.source.gguf and str(loader.config["model_type"]).startswith("gemma")
+    if dtype == torch.float16 and is_gemma and not settings.dtype:
+        dtype = torch.bfloat16
     if dtype == torch.bfloat16 and not settings.dtype and not devices.has_bfloat16:
         return torch.float16
     return dtype

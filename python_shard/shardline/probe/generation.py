@@ -12,6 +12,7 @@ from shardline.models.config import FILE as CONFIG_FILE
 from shardline.models.config import Config
 from shardline.problems import Problem, Problems, read_json
 from shardline.proto import control_pb2 as control
+from shardline.weights.sources.gguf.metadata import Metadata
 
 FILE = "generation_config.json"
 HINT = "Pass `--generation-config none` to do without the model's settings, or the path of an edited copy"
@@ -57,6 +58,15 @@ LEFT_TO_REQUESTS = {"max_length": "`max_tokens`", "max_time": "timeout", "num_re
 # transformers 4 wrote its own defaults into many a `config.json`, where they say nothing of the model.
 OLD_DEFAULTS = {"do_sample": False, "top_k": 50, "max_length": 20}
 MAX_ID = 2**31 - 1
+# This is what a GGUF file keeps of a generation config, under which keys.
+GGUF_KEYS = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+    "suppress_tokens": "tokenizer.ggml.suppress_tokens",
+}
 
 
 @dataclass
@@ -75,6 +85,22 @@ def read_generation(
     files = [Config((text_config if isinstance(text_config, dict) else {}) | stated, CONFIG_FILE, problems)]
     if (folder / FILE).exists() or (folder / FILE).is_symlink():
         files.append(_read(folder / FILE, problems))
+    custom_code = folder / "custom_generate" / "generate.py"
+    if settings.model_options.trust_remote_code and not settings.generation_config and custom_code.exists():
+        message = "`custom_generate/generate.py` replaces the way that tokens are chosen, and cannot run here"
+        problems.add(Problem("config", "custom_generate", message, HINT))
+    return _combine(settings, files, problems)
+
+
+def read_gguf_generation(
+    settings: control.Settings, metadata: Metadata, end_ids: list[int], problems: Problems
+) -> Generation:
+    values = {name: metadata.get(key) for name, key in GGUF_KEYS.items()} | {"eos_token_id": end_ids}
+    return _combine(settings, [Config({}), Config(values, metadata.path.name, problems)], problems)
+
+
+def _combine(settings: control.Settings, files: list[Config], problems: Problems) -> Generation:
+    """`files` are `config.json` and, if the model has one, its generation config."""
     if settings.generation_config not in ("", "none"):
         path = Path(settings.generation_config).expanduser()
         files.append(_read(path / FILE if path.is_dir() else path, problems))
@@ -88,10 +114,6 @@ def read_generation(
         config = config.with_values(
             **{k: None for k, old in OLD_DEFAULTS.items() if config.values.get(k) == old}
         )
-    custom_code = folder / "custom_generate" / "generate.py"
-    if settings.model_options.trust_remote_code and not settings.generation_config and custom_code.exists():
-        message = "`custom_generate/generate.py` replaces the way that tokens are chosen, and cannot run here"
-        problems.add(Problem("config", "custom_generate", message, HINT))
     _refuse_unsupported(config)
     return Generation(end_ids, _request_defaults(config), _rules(config, end_ids))
 

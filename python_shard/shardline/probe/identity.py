@@ -41,7 +41,7 @@ def describe(deployment: control.Deployment) -> dict[str, str]:
 
 
 def _side_files(deployment: control.Deployment, config: dict[str, Any]) -> str:
-    folders = [Path(deployment.config_folder), Path(deployment.weights_path)]
+    folders = [] if deployment.is_gguf else [Path(deployment.config_folder), Path(deployment.weights_path)]
     paths = [folder / name for folder in folders for name in SIDE_FILES]
     if deployment.model_options.trust_remote_code and "auto_map" in config:
         paths += (path for path in pinned.files_in(folders[0]) if path.suffix == ".py")

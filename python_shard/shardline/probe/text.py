@@ -7,8 +7,10 @@ from typing import Any
 from loguru import logger
 
 from shardline.probe import tokenizer
+from shardline.probe.tokenizer.gguf_vocabulary import GgufVocabulary
 from shardline.problems import Problem, Problems, read_file, read_json
 from shardline.proto import control_pb2 as control
+from shardline.weights.sources.gguf.metadata import Metadata
 
 
 def read_text_files(
@@ -31,12 +33,43 @@ def read_text_files(
         text.response_template = json.dumps(config["response_template"])
 
     with problems.collecting():
-        source, named = _find_chat_templates(settings, path.parent, config_path, config)
-        text.chat_template_path = str(source)
-        text.MergeFrom(
-            control.TextFiles(chat_template=named.get("default"), tool_template=named.get("tool_use"))
-        )
+        _set_templates(text, *_find_chat_templates(settings, path.parent, config_path, config))
     return text
+
+
+def read_gguf_text(
+    settings: control.Settings, metadata: Metadata, vocabulary: GgufVocabulary, problems: Problems
+) -> control.TextFiles:
+    """Flags replace what the file holds."""
+    text = control.TextFiles(tokenizer_path=str(metadata.path))
+    config = {}
+    with problems.collecting():
+        config = read_json(Path(settings.tokenizer_config), "tokenizer") if settings.tokenizer_config else {}
+    with problems.collecting():
+        loaded = tokenizer.from_gguf(metadata.path, vocabulary, config)
+        text.tokenizer_json = loaded.json
+        text.special_tokens.update(loaded.special_tokens)
+    if config.get("response_template") is not None:
+        text.response_template = json.dumps(config["response_template"])
+    with problems.collecting():
+        if settings.chat_template or config.get("chat_template") is not None:
+            config_path = Path(settings.tokenizer_config)
+            _set_templates(text, *_find_chat_templates(settings, config_path.parent, config_path, config))
+        else:
+            use_gguf_templates(text, metadata)
+    return text
+
+
+def use_gguf_templates(text: control.TextFiles, metadata: Metadata) -> None:
+    keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+    _set_templates(
+        text, metadata.path, {name: metadata.text(key) for name, key in keys.items() if metadata.has(key)}
+    )
+
+
+def _set_templates(text: control.TextFiles, source: Path, named: dict[str, str]) -> None:
+    text.chat_template_path = str(source)
+    text.MergeFrom(control.TextFiles(chat_template=named.get("default"), tool_template=named.get("tool_use")))
 
 
 def _find_chat_templates(

@@ -54,18 +54,20 @@ class ModelSource(_message.Message):
     def __init__(self, model_id: _Optional[str] = ..., revision: _Optional[str] = ..., hub_cache: _Optional[str] = ..., fetches_code: bool = ..., listing: _Optional[_Union[HubListing, _Mapping]] = ...) -> None: ...
 
 class HubListing(_message.Message):
-    __slots__ = ("commit", "names", "pipeline_tag", "offline", "problem")
+    __slots__ = ("commit", "names", "pipeline_tag", "offline", "problem", "gguf_files")
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
     PIPELINE_TAG_FIELD_NUMBER: _ClassVar[int]
     OFFLINE_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    GGUF_FILES_FIELD_NUMBER: _ClassVar[int]
     commit: str
     names: _containers.RepeatedScalarFieldContainer[str]
     pipeline_tag: str
     offline: str
     problem: Problem
-    def __init__(self, commit: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ..., pipeline_tag: _Optional[str] = ..., offline: _Optional[str] = ..., problem: _Optional[_Union[Problem, _Mapping]] = ...) -> None: ...
+    gguf_files: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, commit: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ..., pipeline_tag: _Optional[str] = ..., offline: _Optional[str] = ..., problem: _Optional[_Union[Problem, _Mapping]] = ..., gguf_files: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ModelOptions(_message.Message):
     __slots__ = ("quantize", "kv_cache_dtype", "rope_scaling", "rope_factor", "trust_remote_code", "ignore_adapter")
@@ -150,7 +152,7 @@ class Settings(_message.Message):
     def __init__(self, model: _Optional[_Union[ModelSource, _Mapping]] = ..., model_options: _Optional[_Union[ModelOptions, _Mapping]] = ..., weights_folder: _Optional[str] = ..., tokenizer: _Optional[str] = ..., tokenizer_config: _Optional[str] = ..., chat_template: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., must_shard: bool = ..., cores: _Optional[int] = ..., max_input_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_cache_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_cpu_memory: _Optional[int] = ..., max_request_memory: _Optional[int] = ..., max_concurrent_requests: _Optional[int] = ..., max_gpu_memory: _Optional[int] = ..., cuda_memory_fraction: _Optional[float] = ..., plan_only: bool = ..., input_flag: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., generation_config: _Optional[str] = ..., offload: bool = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ...) -> None: ...
 
 class Deployment(_message.Message):
-    __slots__ = ("config_folder", "weights_path", "listed_files", "model_options", "device", "dtype", "kernels", "collective", "shards", "cores", "max_total_tokens", "max_step_tokens", "max_sequences", "max_outputs", "cache_blocks", "gpus", "kernels_named", "multi_step_decoding", "graph_batches", "gpu_budget_bytes", "warnings", "offloaded", "offload_dir", "hosts", "host")
+    __slots__ = ("config_folder", "weights_path", "is_gguf", "listed_files", "model_options", "device", "dtype", "kernels", "collective", "shards", "cores", "max_total_tokens", "max_step_tokens", "max_sequences", "max_outputs", "cache_blocks", "gpus", "kernels_named", "multi_step_decoding", "graph_batches", "gpu_budget_bytes", "warnings", "offloaded", "offload_dir", "hosts", "host")
     class OffloadedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -160,6 +162,7 @@ class Deployment(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     CONFIG_FOLDER_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_PATH_FIELD_NUMBER: _ClassVar[int]
+    IS_GGUF_FIELD_NUMBER: _ClassVar[int]
     LISTED_FILES_FIELD_NUMBER: _ClassVar[int]
     MODEL_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -185,6 +188,7 @@ class Deployment(_message.Message):
     HOST_FIELD_NUMBER: _ClassVar[int]
     config_folder: str
     weights_path: str
+    is_gguf: bool
     listed_files: _containers.RepeatedScalarFieldContainer[str]
     model_options: ModelOptions
     device: str
@@ -208,10 +212,10 @@ class Deployment(_message.Message):
     offload_dir: str
     hosts: int
     host: int
-    def __init__(self, config_folder: _Optional[str] = ..., weights_path: _Optional[str] = ..., listed_files: _Optional[_Iterable[str]] = ..., model_options: _Optional[_Union[ModelOptions, _Mapping]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., cores: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_outputs: _Optional[int] = ..., cache_blocks: _Optional[int] = ..., gpus: _Optional[int] = ..., kernels_named: bool = ..., multi_step_decoding: bool = ..., graph_batches: _Optional[_Iterable[int]] = ..., gpu_budget_bytes: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., offloaded: _Optional[_Mapping[str, str]] = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ...) -> None: ...
+    def __init__(self, config_folder: _Optional[str] = ..., weights_path: _Optional[str] = ..., is_gguf: bool = ..., listed_files: _Optional[_Iterable[str]] = ..., model_options: _Optional[_Union[ModelOptions, _Mapping]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., cores: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_outputs: _Optional[int] = ..., cache_blocks: _Optional[int] = ..., gpus: _Optional[int] = ..., kernels_named: bool = ..., multi_step_decoding: bool = ..., graph_batches: _Optional[_Iterable[int]] = ..., gpu_budget_bytes: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., offloaded: _Optional[_Mapping[str, str]] = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ...) -> None: ...
 
 class Findings(_message.Message):
-    __slots__ = ("problems", "deployment", "plan", "text", "vocabulary", "listing", "needs_download", "files", "file_stamps", "page_cache_bytes", "rotary_limit", "generation_rules", "identity")
+    __slots__ = ("problems", "deployment", "plan", "text", "vocabulary", "listing", "needs_download", "files", "file_stamps", "page_cache_bytes", "rotary_limit", "generation_rules", "identity", "variants")
     class FileStampsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -239,6 +243,7 @@ class Findings(_message.Message):
     ROTARY_LIMIT_FIELD_NUMBER: _ClassVar[int]
     GENERATION_RULES_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    VARIANTS_FIELD_NUMBER: _ClassVar[int]
     problems: _containers.RepeatedCompositeFieldContainer[Problem]
     deployment: Deployment
     plan: MemoryPlan
@@ -252,7 +257,26 @@ class Findings(_message.Message):
     rotary_limit: RotaryLimit
     generation_rules: GenerationRules
     identity: _containers.ScalarMap[str, str]
-    def __init__(self, problems: _Optional[_Iterable[_Union[Problem, _Mapping]]] = ..., deployment: _Optional[_Union[Deployment, _Mapping]] = ..., plan: _Optional[_Union[MemoryPlan, _Mapping]] = ..., text: _Optional[_Union[TextFiles, _Mapping]] = ..., vocabulary: _Optional[int] = ..., listing: _Optional[_Union[HubListing, _Mapping]] = ..., needs_download: bool = ..., files: _Optional[_Iterable[str]] = ..., file_stamps: _Optional[_Mapping[str, FileStamp]] = ..., page_cache_bytes: _Optional[int] = ..., rotary_limit: _Optional[_Union[RotaryLimit, _Mapping]] = ..., generation_rules: _Optional[_Union[GenerationRules, _Mapping]] = ..., identity: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    variants: _containers.RepeatedCompositeFieldContainer[Variant]
+    def __init__(self, problems: _Optional[_Iterable[_Union[Problem, _Mapping]]] = ..., deployment: _Optional[_Union[Deployment, _Mapping]] = ..., plan: _Optional[_Union[MemoryPlan, _Mapping]] = ..., text: _Optional[_Union[TextFiles, _Mapping]] = ..., vocabulary: _Optional[int] = ..., listing: _Optional[_Union[HubListing, _Mapping]] = ..., needs_download: bool = ..., files: _Optional[_Iterable[str]] = ..., file_stamps: _Optional[_Mapping[str, FileStamp]] = ..., page_cache_bytes: _Optional[int] = ..., rotary_limit: _Optional[_Union[RotaryLimit, _Mapping]] = ..., generation_rules: _Optional[_Union[GenerationRules, _Mapping]] = ..., identity: _Optional[_Mapping[str, str]] = ..., variants: _Optional[_Iterable[_Union[Variant, _Mapping]]] = ...) -> None: ...
+
+class Variant(_message.Message):
+    __slots__ = ("name", "files", "file_bytes", "needed_bytes", "fits", "chosen", "problem")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    FILE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    NEEDED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FITS_FIELD_NUMBER: _ClassVar[int]
+    CHOSEN_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    files: _containers.RepeatedScalarFieldContainer[str]
+    file_bytes: int
+    needed_bytes: int
+    fits: bool
+    chosen: bool
+    problem: str
+    def __init__(self, name: _Optional[str] = ..., files: _Optional[_Iterable[str]] = ..., file_bytes: _Optional[int] = ..., needed_bytes: _Optional[int] = ..., fits: bool = ..., chosen: bool = ..., problem: _Optional[str] = ...) -> None: ...
 
 class FileStamp(_message.Message):
     __slots__ = ("bytes", "modified_ns", "changed_ns")

@@ -18,7 +18,7 @@ from shardline.backends.calibration import Matmuls
 from shardline.graph.cache import LayerCache
 from shardline.memory import host
 from shardline.probe.findings import examine
-from shardline.problems import Problems, size_text
+from shardline.problems import Problem, Problems, size_text
 from shardline.proto import control_pb2 as control
 from shardline.quantize.calibration import HELD_OUT_SAMPLES, Samples, Vocabulary, read_samples
 from shardline.quantize.calibration_pass import Carried, Chunks, embeddings, pass_through
@@ -123,6 +123,9 @@ class Job:
             offload_dir=str(self._folder.scratch),
         )
         findings = examine(settings, self._other_bytes + host.resident_bytes())
+        if findings.deployment.is_gguf:
+            message = f"`{source.model_id}` is in GGUF, from which no quantized checkpoint can be written"
+            raise Problem("file", source.model_id, message, "Quantize the checkpoint that it was made from")
         problems = [each for each in findings.problems if length or each.kind != "disk"]
         for problem in problems:
             # The usual hints name flags that only `serve` has.

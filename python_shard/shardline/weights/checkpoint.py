@@ -175,4 +175,6 @@ class Checkpoint:
 
     def dtype(self) -> torch.dtype:
         """Gives the type that most of the dense weights are stored in."""
-        return max(FLOATS[:3], key=lambda dtype: self._dense_elements[dtype])
+        # A quantized GGUF file has its routers in float32, whatever the model was trained in.
+        candidates = FLOATS[:2] if "gguf" in self.formats.used else FLOATS[:3]
+        return max(candidates, key=lambda dtype: self._dense_elements[dtype])

@@ -63,8 +63,11 @@ class TensorIndex:
             self.refuse(name, message, "It belongs to a quantized layout that is not supported")
             return None
         elif shape is not None and tensor.shape != shape:
-            message = f"`{name}` has the shape {list(tensor.shape)}, but the config implies {list(shape)}"
-            self.refuse(name, message, OTHER_MODEL)
+            shapes = f"has the shape {list(tensor.shape)}, but the config implies {list(shape)}"
+            if self.source.gguf:
+                self._refuse_in_gguf(name, shapes.replace("the config", "the metadata"))
+            else:
+                self.refuse(name, f"`{name}` {shapes}", OTHER_MODEL)
             return None
         self._asked.add(name)
         return tensor
@@ -81,6 +84,13 @@ class TensorIndex:
         """Call this once the model is built, when it is known which stored names nothing asked for."""
         candidates = self.tensors if unused_too else ()
         unused = [name for name in candidates if name not in self._asked and not NOT_NEEDED.search(name)]
+        if self.source.gguf:
+            # The converter writes only what llama.cpp computes with, so a tensor that is left over matters.
+            for name in self._missing:
+                self._refuse_in_gguf(name, "is missing")
+            for name in unused:
+                self._refuse_in_gguf(name, "is not one that this architecture computes with here")
+            return
         for count, name in enumerate(self._missing):
             self.problems.add(self._missing_problem(name, unused if count < MAX_SUGGESTIONS else []))
         modules = {name.rpartition(".")[0] for name in self._asked & self.tensors.keys()} if unused else ()
@@ -91,6 +101,15 @@ class TensorIndex:
                 self.problems.add(Problem("tensor", name, message, OTHER_MODEL))
         if unused and not self.problems:
             logger.warning(f"{len(unused)} tensors of the checkpoint are not used, such as `{unused[0]}`")
+
+    def _refuse_in_gguf(self, name: str, what: str) -> None:
+        assert self.source.gguf
+        self._asked.add(name)
+        tensor = self.tensors.get(name)
+        stored = tensor.name if tensor else self.source.gguf.stored_name(name)
+        file = tensor.path if tensor else self.source.paths[0]
+        hint = "The file is damaged, or holds a variation of the architecture that cannot be served"
+        self.problems.add(Problem("tensor", stored, f"`{stored}` of `{file.name}` {what}", hint))
 
     def _missing_problem(self, name: str, unused: list[str]) -> Problem:
         if place := self.source.promised.get(name):

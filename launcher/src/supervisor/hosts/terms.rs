@@ -94,6 +94,7 @@ pub(super) fn localize(agreed: Deployment, own: &Deployment) -> Deployment {
         host: own.host,
         config_folder: own.config_folder,
         weights_path: own.weights_path,
+        is_gguf: own.is_gguf,
         cores: own.cores,
         gpus: own.gpus,
         gpu_budget_bytes: own.gpu_budget_bytes,

@@ -9,8 +9,8 @@ from shardline.layers.norm import LayerNorm
 from shardline.models.config import ACTIVATIONS, MAX_LAYERS, Config
 from shardline.models.decoder import Decoder, Residual
 from shardline.weights.checkpoint import Checkpoint, Role
+from shardline.weights.sources.gguf.config import LINEAR_LAYOUT
 
-STORAGE = StoredAs(bias=True, transposed=True)
 ALIASES = {
     "n_embd": "hidden_size",
     "n_head": "num_attention_heads",
@@ -33,6 +33,7 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
     activation = config.choice("activation_function", "gelu_new", ACTIVATIONS)
     scaled = config.flag("scale_attn_weights", True)
     scaled_by_depth = config.flag("scale_attn_by_inverse_layer_idx", False)
+    stored_as = StoredAs(bias=True, transposed=not config.flag(LINEAR_LAYOUT, False))
     config.finish()
 
     root = checkpoint.prefix("transformer.")
@@ -41,9 +42,9 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
     def decoder_layer(index: int, at: str) -> list[Residual]:
         scoring = Scoring((shape.head_dim**-0.5 if scaled else 1.0) / (index + 1 if scaled_by_depth else 1))
         attention = Attention(
-            checkpoint, f"{at}.attn.c_attn", f"{at}.attn.c_proj", shape, STORAGE, scoring=scoring
+            checkpoint, f"{at}.attn.c_attn", f"{at}.attn.c_proj", shape, stored_as, scoring=scoring
         )
-        mlp = Mlp(checkpoint, [f"{at}.mlp.c_fc"], f"{at}.mlp.c_proj", hidden, inner, activation, STORAGE)
+        mlp = Mlp(checkpoint, [f"{at}.mlp.c_fc"], f"{at}.mlp.c_proj", hidden, inner, activation, stored_as)
         norms = [LayerNorm(checkpoint, f"{at}.ln_{number}", hidden, epsilon) for number in (1, 2)]
         return [Residual(norms[0], attention), Residual(norms[1], mlp)]
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from shardline.probe.tokenizer import added_tokens, classes, converted, tiktoken_file
+from shardline.probe.tokenizer.gguf_vocabulary import GgufVocabulary
 from shardline.problems import Problem, read_json
 
 FILE = "tokenizer.json"
@@ -45,6 +46,16 @@ def load(path: Path, config: dict[str, Any], family: str, trust_remote_code: boo
         message = f"`{FILE}` is missing from `{folder}`, which has no other tokenizer either"
         raise Problem("tokenizer", FILE, message, HINT)
     return _from_transformers(*found)
+
+
+def from_gguf(path: Path, vocabulary: GgufVocabulary, config: dict[str, Any]) -> Loaded:
+    """`config` is empty, unless `--tokenizer-config-path` gives one."""
+    tokenizer, special_tokens = vocabulary.tokenizer()
+    # With this key, no older file in the folder is looked for.
+    special_tokens |= added_tokens.add(
+        tokenizer, path.parent, {"added_tokens_decoder": {}} | config, classes.PLAIN
+    )
+    return Loaded(path, json.dumps(tokenizer), special_tokens)
 
 
 def _from_json(file: Path, config: dict[str, Any], trust_remote_code: bool, keep_steps: bool) -> Loaded:

@@ -51,12 +51,17 @@ def _bpe(tokenizer: Json, **options: object) -> Json:
     return {"type": "BPE", **options, **{key: tokenizer["model"][key] for key in ("vocab", "merges")}}
 
 
-def _replace(old: str, new: str) -> Json:
+def replace(old: str, new: str) -> Json:
     return {"type": "Replace", "pattern": {"String": old}, "content": new}
 
 
-def _piece_decoder(*last: Json) -> Json:
-    steps = [_replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}, *last]
+def metaspace(scheme: str) -> Json:
+    return {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": False}
+
+
+def piece_decoder(strips_prefix: bool) -> Json:
+    strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] if strips_prefix else []
+    steps = [replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}, *strip]
     return {"type": "Sequence", "decoders": steps}
 
 
@@ -81,17 +86,11 @@ def _qwen(letters: str, resets_special_tokens: bool) -> TokenizerClass:
 def _llama(tokenizer: Json, config: Json) -> Json:
     prefixed = config.get("add_prefix_space") in (None, True)
     scheme = "never" if not prefixed else "always" if config.get("legacy") else "first"
-    strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] if prefixed else []
     return {
         "model": _bpe(tokenizer, fuse_unk=True, byte_fallback=True),
         "normalizer": None,
-        "pre_tokenizer": {
-            "type": "Metaspace",
-            "replacement": SPACE,
-            "prepend_scheme": scheme,
-            "split": False,
-        },
-        "decoder": _piece_decoder(*strip),
+        "pre_tokenizer": metaspace(scheme),
+        "decoder": piece_decoder(prefixed),
     }
 
 
@@ -99,10 +98,10 @@ def _gemma(tokenizer: Json, config: Json) -> Json:
     unknown = tokenizer["model"].get("unk_token")
     return {
         "model": _bpe(tokenizer, fuse_unk=True, byte_fallback=True, unk_token=unknown),
-        "normalizer": _replace(" ", SPACE),
+        "normalizer": replace(" ", SPACE),
         # The class splits at spaces, and the normalizer has left none.
         "pre_tokenizer": None,
-        "decoder": _piece_decoder(),
+        "decoder": piece_decoder(strips_prefix=False),
     }
 
 

@@ -1,15 +1,19 @@
 """A model's files, wherever they are, and which of them hold its weights."""
 
+import io
 import json
+import os
 import posixpath
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, Protocol, TypeGuard
 
 from shardline import pinned
-from shardline.problems import Problem, read_json, unreadable
+from shardline.problems import LFS_HINT, LFS_SIGNATURE, Problem, read_json, size_text, unreadable
 from shardline.proto import control_pb2 as control
+from shardline.weights.sources.gguf.variants import Variant, is_gguf_name, parts_of, select, variants_among
 
 CONFIG_FILE = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -32,9 +36,9 @@ OTHER_NAMES = (r".*model_part-\d+.*\.pt", r".*\.safetensors", r".*\.(bin|pt|pth)
 # This matches a trainer's state, adapters, and the `._` file that macOS leaves beside each one that it
 # copies.
 NOT_WEIGHTS = re.compile(r"\._|(training_args|optimizer|scheduler|scaler|rng_state|adapter_model|openvino_)")
-GGUF_HINT = "Serve the model that it was made from; `--quantize int4` makes that about as small"
+GGUF_MAGIC = b"GGUF"
+HEADERS_AT_ONCE = 8
 OTHER_FORMATS = {
-    ".gguf": ("GGUF", GGUF_HINT),
     ".onnx": ("ONNX", "Serve the model that it was exported from"),
     ".h5": ("TensorFlow's format", "Use a copy of the model in safetensors"),
     ".msgpack": ("Flax's format", "Use a copy of the model in safetensors"),
@@ -45,17 +49,34 @@ class Files(Protocol):
     """Small files are in `folder`. Weight files may still be elsewhere."""
 
     folder: Path
+    # This is the hub id or the folder, as messages name it.
+    id: str
+    # This is what follows the colon in `REPO:QUANT`.
+    quant: str
+    # Once a GGUF variant has been chosen, these are its files.
+    gguf_files: Sequence[str]
 
     def names(self) -> list[str]:
         """Gives the files' names. Those in subfolders may be left out."""
+
+    def gguf_names(self) -> list[str]:
+        """Gives the GGUF files' names. A split set often has a subfolder of its own."""
 
     def open(self, name: str) -> BinaryIO:
         """Gives a seekable file. A remote file is fetched only where it is read."""
 
 
 class Folder:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, quant: str = "", gguf_files: Sequence[str] = ()) -> None:
         self.folder = folder
+        self.id = str(folder)
+        self.quant = quant
+        self.gguf_files = gguf_files
+
+    @staticmethod
+    def of_gguf(path: Path) -> "Folder":
+        """`path` is the file, or any part of a split set."""
+        return Folder(path.parent, gguf_files=parts_of(path.name))
 
     def names(self) -> list[str]:
         try:
@@ -63,6 +84,10 @@ class Folder:
         except OSError as error:
             message = f"the folder `{self.folder}` cannot be read: {error.strerror}"
             raise Problem("file", str(self.folder), message) from error
+
+    def gguf_names(self) -> list[str]:
+        own = [name for name in self.names() if is_gguf_name(name) and not (self.folder / name).is_dir()]
+        return own + [str(path.relative_to(self.folder)) for path in sorted(self.folder.glob("[!.]*/*.gguf"))]
 
     def open(self, name: str) -> BinaryIO:
         try:
@@ -99,19 +124,44 @@ class Listed(Folder):
         return Listed(path, paths, folder)
 
 
+def split_quant(model_id: str) -> tuple[str, str]:
+    """Splits `REPO:QUANT` or `FOLDER:QUANT`. A path that exists may have colons of its own."""
+    place, colon, quant = model_id.rpartition(":")
+    if not (colon and place and quant) or os.path.lexists(Path(model_id).expanduser()):
+        return model_id, ""
+    return place, quant
+
+
 def is_hub_id(model_id: str) -> bool:
-    path = Path(model_id).expanduser()
-    return not (path.exists() or model_id.startswith(("/", ".", "~")) or path.suffix == ".json")
+    place, quant = split_quant(model_id)
+    path = Path(place).expanduser()
+    names_a_file = path.suffix == ".json" or (is_gguf_name(place) and not quant)
+    return not (path.exists() or place.startswith(("/", ".", "~")) or names_a_file)
 
 
-def open_local(path: Path) -> Folder:
+def open_local(path: Path, quant: str = "") -> Folder:
     if path.is_dir():
-        return Folder(path.absolute())
+        return Folder(path.absolute(), quant)
+    if quant:
+        message = f"`{path}` is one file, so `:{quant}` has nothing to choose from"
+        raise Problem("file", str(path), message, f"Leave `:{quant}` out, or name the folder")
     if path.suffix == ".json":
         return Listed.read(path.absolute())
+    if is_gguf_name(path.name) or _starts_as_gguf(path):
+        return Folder.of_gguf(path.absolute())
     _refuse_other_format(path.name)
-    message = f"`{path}` is a file, and a model is a folder, a hub id or DeepSpeed's checkpoint JSON"
+    message = (
+        f"`{path}` is a file, and a model is a folder, a hub id, a GGUF file or DeepSpeed's checkpoint JSON"
+    )
     raise Problem("file", str(path), message, "Name the folder that holds it")
+
+
+def _starts_as_gguf(path: Path) -> bool:
+    """Ollama's files, for one, are named after their hashes."""
+    if not path.is_file():
+        return False
+    with Folder(path.parent).open(path.name) as file:
+        return file.read(len(GGUF_MAGIC)) == GGUF_MAGIC
 
 
 def open_deployed(deployment: control.Deployment) -> Folder:
@@ -119,7 +169,25 @@ def open_deployed(deployment: control.Deployment) -> Folder:
     path = Path(deployment.weights_path)
     if deployment.listed_files:
         return Listed(path, list(map(Path, deployment.listed_files)), Path(deployment.config_folder))
-    return Folder(path.absolute())
+    return Folder.of_gguf(path) if deployment.is_gguf else Folder(path.absolute())
+
+
+def offers_gguf(names: Sequence[str], quant: str) -> bool:
+    """Where a checkpoint lies beside GGUF files, it is the model, unless `:QUANT` asks for one of those."""
+    weights = (name for name in names if not NOT_WEIGHTS.match(name))
+    has_checkpoint = any(name in STANDARD_FILES or PART_NUMBER.search(name) for name in names) or (
+        CONFIG_FILE in names and any(re.fullmatch("|".join(OTHER_NAMES), name) for name in weights)
+    )
+    return bool(quant) or not has_checkpoint
+
+
+def gguf_variants(files: Files) -> list[Variant]:
+    """Gives the variants to choose among. There are none if the model is in another format."""
+    if isinstance(files, Listed) or not offers_gguf(files.names(), files.quant):
+        return []
+    if not files.quant and _setting(files.folder / CONFIG_FILE, WEIGHTS_KEY):
+        return []
+    return variants_among(files.gguf_names())
 
 
 @dataclass(frozen=True)
@@ -128,12 +196,18 @@ class WeightFiles:
     # If an index chose the files, these are its name and its file for each tensor.
     index: str = ""
     weight_map: dict[str, str] = field(default_factory=dict)
+    is_gguf: bool = False
 
 
 def weight_files(files: Files, config_folder: Path | None = None) -> WeightFiles:
     """`config_folder` is needed only where the config is not among the files."""
     if isinstance(files, Listed):
         return WeightFiles(list(map(str, files.paths)))
+    if files.gguf_files:
+        return WeightFiles(list(files.gguf_files), is_gguf=True)
+    # The probe has made any choice of a variant before files are pinned.
+    if not pinned.are_in_use() and ((variants := gguf_variants(files)) or files.quant):
+        return WeightFiles(list(select(variants, files.quant, files.id).files), is_gguf=True)
     names = [name for name in files.names() if "/" not in name]
     standard = (name for name in STANDARD_FILES if name in names)
     if chosen := configured_weights(config_folder or files.folder) or next(standard, None):
@@ -200,6 +274,19 @@ def _only_an_adapter(folder: Path) -> Problem:
     message = f"this is only an adapter for {owner} (`{ADAPTER_CONFIG}`), and adapters cannot be served"
     hint = "Merge it into its base model with PEFT's `merge_and_unload()`, and serve the result"
     return Problem("adapter", ADAPTER_CONFIG, message, hint)
+
+
+def check_start(file: BinaryIO, path: Path) -> bytes:
+    """Refuses what stands in a weight file's place after a failed download. Gives the first bytes."""
+    start, size = file.read(256), file.seek(0, io.SEEK_END)
+    if size == 0:
+        raise damaged(path, "is empty (0 bytes)")
+    if start.startswith(LFS_SIGNATURE):
+        stated = re.search(rb"^size (\d+)", start, re.MULTILINE)
+        real = f"the {size_text(int(stated[1]))} of weights" if stated else "the weights"
+        message = f"`{path.name}` is a git-lfs pointer of {size} bytes, not {real}"
+        raise Problem("file", path.name, message, LFS_HINT)
+    return start
 
 
 def damaged(path: Path, how: str) -> Problem:

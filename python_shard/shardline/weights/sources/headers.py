@@ -8,27 +8,29 @@ from pathlib import Path
 
 from loguru import logger
 
-from shardline.problems import LFS_HINT, LFS_SIGNATURE, Problem, Problems, size_text, unreadable
+from shardline.problems import Problem, Problems, unreadable
 from shardline.weights.sources import metaseq, pickles, safetensors, wrappers
 from shardline.weights.sources.files import (
     CONFIG_FILE,
-    GGUF_HINT,
+    GGUF_MAGIC,
+    HEADERS_AT_ONCE,
     INDEX_FILES,
     WEIGHTS_KEY,
     Files,
+    check_start,
     configured_weights,
-    damaged,
     weight_files,
 )
+from shardline.weights.sources.gguf.model import open_gguf
 from shardline.weights.sources.source import Header, Source
-
-HEADERS_AT_ONCE = 8
 
 
 def open_source(files: Files, problems: Problems, config_folder: Path | None = None) -> Source:
     """The headers are the truth; an index only says which files to look at."""
     chosen = weight_files(files, config_folder)
     names = chosen.names
+    if chosen.is_gguf:
+        return open_gguf(files, names, problems)
     index = chosen.index
     places = chosen.weight_map
     source = Source(paths=[files.folder / name for name in names])
@@ -74,16 +76,10 @@ def open_source(files: Files, problems: Problems, config_folder: Path | None = N
 def _read_header(files: Files, name: str) -> Header:
     path = files.folder / name
     with files.open(name) as file:
-        start, size = file.read(256), file.seek(0, io.SEEK_END)
-        if size == 0:
-            raise damaged(path, "is empty (0 bytes)")
-        if start.startswith(LFS_SIGNATURE):
-            stated = re.search(rb"^size (\d+)", start, re.MULTILINE)
-            real = f"the {size_text(int(stated[1]))} of weights" if stated else "the weights"
-            message = f"`{path.name}` is a git-lfs pointer of {size} bytes, not {real}"
-            raise Problem("file", path.name, message, LFS_HINT)
-        if start.startswith(b"GGUF"):
-            raise Problem("file", path.name, f"`{path.name}` is in GGUF, which cannot be served", GGUF_HINT)
+        if check_start(file, path).startswith(GGUF_MAGIC):
+            message = f"`{path.name}` is a GGUF file under another format's name"
+            raise Problem("file", path.name, message, "Name the file itself as `--model-id`")
+        size = file.seek(0, io.SEEK_END)
         file.seek(0)
         read = safetensors.read_header if path.suffix == ".safetensors" else pickles.read_header
         return read(file, size, path)

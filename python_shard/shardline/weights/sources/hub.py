@@ -3,6 +3,7 @@
 import io
 import os
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -22,9 +23,13 @@ from shardline.weights.sources.files import (
     SINGLE_FILE,
     Folder,
     configured_weights,
+    gguf_variants,
     is_inside,
+    offers_gguf,
+    split_quant,
     weight_files,
 )
+from shardline.weights.sources.gguf.variants import is_gguf_name, select, variants_among
 from shardline.weights.sources.hub_client import (
     READ_AHEAD_BYTES,
     HubClient,
@@ -62,7 +67,7 @@ class HubModel:
     """As in the hub's client, the cached copy is used whenever the hub does not give the model."""
 
     def __init__(self, source: control.ModelSource, needs_weights: bool = True) -> None:
-        self.id = source.model_id
+        self.id, self.quant = split_quant(source.model_id)
         self._revision = source.revision or "main"
         self._fetches_code = source.fetches_code
         self._needs_weights = needs_weights
@@ -76,10 +81,14 @@ class HubModel:
             found = self.listing.problem
             raise Problem(found.kind, found.subject, found.message, found.hint)
         self.commit = self.listing.commit
+        self.gguf_files: Sequence[str] = list(self.listing.gguf_files)
         self.folder = self._snapshot(self.commit).folder
 
     def names(self) -> list[str]:
         return list(self.listing.names)
+
+    def gguf_names(self) -> list[str]:
+        return list(filter(is_gguf_name, self.listing.names))
 
     def has(self, name: str) -> bool:
         return (self.folder / name).exists()
@@ -127,6 +136,7 @@ class HubModel:
         commit = self._cached_commit()
         cached = self._snapshot(commit)
         is_usable = cached.has_tokenizer() and (cached.has_weights() or not self._needs_weights)
+        is_usable |= self._needs_weights and cached.has_gguf()
         try:
             listing = self._list_online(patient=not is_usable)
             if is_usable and self._needs_weights:
@@ -141,7 +151,9 @@ class HubModel:
             if is_deleted or (is_refused and not is_usable and not cached.has_weights()):
                 raise
             return self._list_cached(cached, cause)
-        if not cached.has_weights() or self._snapshot(listing.commit).has_weights():
+        # Another variant than the one asked for is worth keeping too.
+        had_weights = cached.has_weights() or Snapshot(cached.folder).has_weights()
+        if not had_weights or self._snapshot(listing.commit).has_weights():
             self.record_revision(listing.commit)
         return listing
 
@@ -151,11 +163,16 @@ class HubModel:
         patterns = SMALL_FILES + (() if TOKENIZER_FILE in names else OLD_TOKENIZER_FILES)
         patterns += CODE_FILES if self._fetches_code else ()
         wanted = [name for pattern in patterns for name in names if fnmatchcase(name, pattern)]
+        variants = variants_among(names) if self._needs_weights and offers_gguf(names, self.quant) else []
+        if variants and self.quant:
+            variants = [select(variants, self.quant, self.id)]
         commit = str(info.sha)
-        if wanted and commit != self._revision:
+        listed = [name for variant in variants for name in variant.files if name in names] or wanted
+        if listed and commit != self._revision:
             # A mirror's listing can lag behind its files. The client goes by the files.
-            commit = str(self.client.metadata(wanted[0], self._revision, patient).commit_hash)
-        for name in wanted:
+            commit = str(self.client.metadata(listed[0], self._revision, patient).commit_hash)
+        # A GGUF file needs no other.
+        for name in () if variants else wanted:
             self.client.download(name, commit)
         index = configured_weights(self._snapshot(commit).folder) if self._needs_weights else None
         if index and index.endswith(".json") and index in names:
@@ -164,7 +181,8 @@ class HubModel:
 
     def _ask_for_weights(self, listing: control.HubListing) -> None:
         """The hub may give a newer commit's small files and refuse its weights. Then the cache stands in."""
-        name = next((name for name in listing.names if name.endswith((".safetensors", ".bin"))), None)
+        suffixes = (".gguf",) if offers_gguf(listing.names, self.quant) else (".safetensors", ".bin")
+        name = next((name for name in listing.names if name.endswith(suffixes)), None)
         if name and not self._snapshot(listing.commit).has_weights():
             self.client.metadata(name, listing.commit, patient=False)
 
@@ -175,12 +193,18 @@ class HubModel:
             raise Problem(
                 "download", self.id, message, ". ".join(filter(None, [cause.hint, hint]))
             ) from cause
+        if self.quant and not cached.has_gguf():
+            message = f"`{self.id}:{self.quant}` is not in the cache at `{self.cache}`, and {cause}"
+            cached_ones = ", ".join(f"`{variant.name}`" for variant in gguf_variants(cached))
+            raise Problem(
+                "download", self.id, message, f"The cache has {cached_ones or 'no GGUF file of it'}"
+            )
         level = "INFO" if constants.HF_HUB_OFFLINE else "WARNING"
         logger.log(level, f"Using the cached copy of `{self.id}`, because {cause}")
         # Weights that were never fetched should be reported as that, and not as a damaged model.
         is_adapter = ADAPTER_CONFIG in names and CONFIG_FILE not in names
         if not is_adapter and not any(
-            kind in name for name in names for kind in (".safetensors", ".bin", ".pt")
+            kind in name for name in names for kind in (".safetensors", ".bin", ".pt", ".gguf")
         ):
             names.append(SINGLE_FILE)
         return control.HubListing(commit=cached.folder.name, names=names, offline=cause.message)
@@ -193,7 +217,7 @@ class HubModel:
             return self._revision
 
     def _snapshot(self, commit: str) -> "Snapshot":
-        return Snapshot(self.storage / "snapshots" / commit)
+        return Snapshot(self.storage / "snapshots" / commit, self.quant)
 
 
 class Snapshot(Folder):
@@ -206,8 +230,23 @@ class Snapshot(Folder):
     def has_tokenizer(self) -> bool:
         return any(os.access(self.folder / name, os.R_OK) for name in (TOKENIZER_FILE, *OLD_TOKENIZER_FILES))
 
-    def has_weights(self) -> bool:
+    def gguf_names(self) -> list[str]:
+        return list(filter(is_gguf_name, self.names()))
+
+    def has_gguf(self) -> bool:
+        """Says whether the variant that is asked for is complete or, if none is asked for, any variant."""
+        variants = gguf_variants(self)
         try:
-            return all(os.access(self.folder / name, os.R_OK) for name in weight_files(self).names)
+            wanted = [select(variants, self.quant, self.id)] if self.quant else variants
         except Problem:
             return False
+        return any(self._has_all(variant.files) for variant in wanted)
+
+    def has_weights(self) -> bool:
+        try:
+            return self.has_gguf() or self._has_all(weight_files(self).names)
+        except Problem:
+            return False
+
+    def _has_all(self, names: Sequence[str]) -> bool:
+        return all(os.access(self.folder / name, os.R_OK) for name in names)

@@ -1,13 +1,16 @@
 """A source yields named tensors, which are read later and in slices."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
 from shardline.problems import Problem
+
+if TYPE_CHECKING:
+    from shardline.weights.sources.gguf.metadata import Metadata
 
 
 class StoredTensor(Protocol):
@@ -30,6 +33,15 @@ class StoredTensor(Protocol):
         """
 
 
+@dataclass(frozen=True)
+class GgufOrigin:
+    """A GGUF file describes the whole model, tokenizer included, so no file beside it is read."""
+
+    metadata: "Metadata"
+    # This gives a tensor's name in the file, from the one that its family asks for.
+    stored_name: Callable[[str], str]
+
+
 @dataclass
 class Source:
     tensors: dict[str, StoredTensor] = field(default_factory=dict)
@@ -41,6 +53,7 @@ class Source:
     promised: dict[str, str] = field(default_factory=dict)
     # Where the weight files describe the model themselves, this is that description in `config.json`'s terms.
     config: dict[str, Any] | None = None
+    gguf: GgufOrigin | None = None
 
 
 @dataclass

@@ -84,7 +84,7 @@ class Excerpt(View):
 @dataclass(frozen=True)
 class Transposed(View):
     def read(self, rows: range, columns: range) -> Pieces:
-        for first, some in _batches(rows, len(columns) * self.dtype.itemsize):
+        for first, some in batches(rows, len(columns) * self.dtype.itemsize):
             yield first, read_matrix(self.base, columns, some).T
 
 
@@ -100,7 +100,7 @@ class Alternate(View):
             for at, piece in self.base.read(rows, range(2 * columns.start, 2 * columns.stop)):
                 yield at, piece[:, self.first :: 2]
             return
-        for at, some in _batches(rows, 2 * len(columns) * self.dtype.itemsize):
+        for at, some in batches(rows, 2 * len(columns) * self.dtype.itemsize):
             yield at, read_matrix(self.base, range(2 * some.start, 2 * some.stop), columns)[self.first :: 2]
 
 
@@ -110,7 +110,7 @@ class Flattened(View):
 
     def read(self, rows: range, columns: range) -> Pieces:
         lines = self.base.shape[-2]
-        for at, some in _batches(rows, self.shape[-1] * self.dtype.itemsize):
+        for at, some in batches(rows, self.shape[-1] * self.dtype.itemsize):
             whole = read_matrix(self.base, range(some.start * lines, some.stop * lines)).view(len(some), -1)
             yield at, whole[:, columns.start : columns.stop]
 
@@ -127,7 +127,7 @@ class Joined(View):
             for offset, part, wanted in self._overlaps(rows, self.base.shape[0]):
                 yield from ((offset + first, piece) for first, piece in part.read(wanted, columns))
             return
-        for first, some in _batches(rows, len(columns) * self.dtype.itemsize):
+        for first, some in batches(rows, len(columns) * self.dtype.itemsize):
             overlaps = self._overlaps(columns, self.base.shape[-1])
             yield first, torch.cat([read_matrix(part, some, wanted) for _, part, wanted in overlaps], dim=1)
 
@@ -158,6 +158,7 @@ def read_matrix(
     return matrix
 
 
-def _batches(rows: range, row_bytes: int) -> Iterator[tuple[int, range]]:
+def batches(rows: range, row_bytes: int) -> Iterator[tuple[int, range]]:
+    """Cuts rows into bounded runs, each with its offset in `rows`."""
     step = max(1, READ_BYTES // row_bytes)
     return ((first, rows[first : first + step]) for first in range(0, len(rows), step))
