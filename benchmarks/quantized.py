@@ -9,7 +9,8 @@ from engines import TEXT, perplexity, score_over_http
 from serving import SMOL, serving
 from tables import table
 
-SETTINGS = ["", "--quantize int8", "--quantize int4", "--kv-cache-dtype fp8_e4m3fn"]
+CACHES = ["fp8_e4m3fn", "int8", "int4"]
+SETTINGS = ["", "--quantize int8", "--quantize int4", *(f"--kv-cache-dtype {each}" for each in CACHES)]
 
 
 def perplexities(texts: Sequence[list[int]], model: str, *flags: str) -> list[float]:

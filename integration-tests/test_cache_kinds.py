@@ -1,10 +1,11 @@
-"""Recurrent, windowed and FP8 caches, through the real binary."""
+"""Recurrent, windowed, FP8 and integer caches, through the real binary."""
 
 import json
 import os
 import random
 import signal
 
+import pytest
 import torch
 
 import families
@@ -68,6 +69,39 @@ def test_a_windowed_layer_holds_its_window_and_one_step(tmp_path):
         stream.close()
         assert answer(server, prompt, 1)[0] == answer(server, prompt, 1)[0]
         assert answer(server, prompt, 1)[1] == 10 * window - 16
+
+
+@pytest.mark.parametrize(
+    ("dtype", "share", "error"),
+    [("int8", 132 / 256, 0.03), pytest.param("int4", 84 / 256, 0.3, marks=pytest.mark.slow)],
+)
+def test_an_integer_cache_is_small_and_keeps_its_bits_through_the_prefix_cache(tmp_path, dtype, share, error):
+    model, prompt = (
+        families.make("mistral", tmp_path, torch.bfloat16, sliding_window=None, head_dim=64),
+        tokens(0, 100),
+    )
+    flag = ["--kv-cache-dtype", dtype]
+    usual, small = (
+        json.loads(run("check", "--json", *model_flags(model, *flags)).stdout)["plan"]["ranks"][0][
+            "cache_bytes"
+        ]
+        for flags in ([], flag)
+    )
+    assert small == usual * share
+    with Server(model, *flag, "--num-shard", 2) as server:
+        first, cached = answer(server, prompt, 20)
+        assert (cached, answer(server, prompt, 20)) == (0, (first, 96))
+        found = echoed_logprobs(server.complete(prompt, 0, echo=True))
+    assert (found - Reference(model).logprobs(prompt)).abs().mean() < error
+
+
+@pytest.mark.slow
+def test_an_integer_cache_is_refused_where_nothing_computes_it(tmp_path):
+    flag = ["--kv-cache-dtype", "int8"]
+    latent, plain = (families.make(name, tmp_path / name) for name in ("deepseek_v3", "mistral"))
+    assert "whose cache is latent (MLA)" in run("check", *model_flags(latent, *flag)).last_line
+    refused = run("check", *model_flags(plain, *flag, "--kernels", "triton"))
+    assert "`--kv-cache-dtype int8` is not supported by the `triton` kernels" in refused.last_line
 
 
 def test_the_fp8_cache_takes_half_and_answers_nearly_alike(tmp_path):

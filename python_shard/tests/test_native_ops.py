@@ -220,6 +220,32 @@ def test_attention(isa, dtype, group, kv_heads, rank, dims, steps):
     torch.testing.assert_close(found, expected, atol=attention_slack(isa, dtype, dims[0]), rtol=0)
 
 
+@pytest.mark.parametrize("kept_as", [torch.int8, torch.int4], ids=str)
+@pytest.mark.parametrize(
+    ("heads", "dims", "options"),
+    [((7, 1), (6, 22), {"window": 41}), ((2, 2), (64, 64), {}), ((6, 2), (80, 128), {"cap": 0.8})],
+)
+def test_attention_over_an_integer_cache(isa, kept_as, heads, dims, options):
+    steps, sequences = [(1, 50), (33, 1), (1, 1), (0, 17), (45, 2)], [range(80), range(71)]
+    weights, window = Weights(), options.get("window")
+    hidden = attention(weights, ShardPlan(0, 1).heads(*heads), *dims, kept_as=kept_as, **options)
+    found, expected = both(isa, torch.float32, weights, hidden, sequences, steps, window)
+    torch.testing.assert_close(found, expected, atol=5e-5, rtol=0)
+    whole = run_steps(loaded(weights, isa, threads=1), hidden, sequences, [(80, 71)], window)
+    assert torch.equal(found, torch.cat(whole))
+
+
+@pytest.mark.parametrize(("kept_as", "error"), [(torch.int8, 0.015), (torch.int4, 0.15)], ids=str)
+def test_an_integer_cache_is_as_exact_as_its_bits_allow(kept_as, error):
+    def attended(kept_as):
+        weights = Weights()
+        hidden = attention(weights, ShardPlan(0, 1).heads(4, 2), 64, 64, kept_as=kept_as)
+        return torch.cat(run_steps(loaded(weights), hidden, [range(90)], [[90]]))
+
+    exact = attended(None)
+    assert error / 3 < (attended(kept_as) - exact).norm() / exact.norm() < error
+
+
 @pytest.mark.parametrize(("key_dim", "value_dim", "taps"), [(5, 3, 2), (128, 128, 4), (16, 70, 5)])
 def test_the_recurrent_ops(isa, key_dim, value_dim, taps):
     weights, sequences = Weights(), [range(40), range(50, 71)]

@@ -59,6 +59,7 @@ pub fn build<S: Simd>(simd: S, name: &str, arguments: &mut Arguments) -> Result<
         "convolve" => recurrent::convolve(simd, arguments),
         "recur" => recurrent::recur(simd, arguments),
         "attend" if arguments.next_dtype() == Some(Fp8::CODE) => attention::attend::<S, Fp8>(simd, arguments),
+        "attend" if arguments.next_dtype() == Some(i32::CODE) => attention::integer::attend(simd, arguments),
         "attend" => for_element!(attention::attend, simd, arguments),
         "add" => rowwise::add(simd, arguments),
         "rms_norm" => rowwise::rms_norm(simd, arguments),

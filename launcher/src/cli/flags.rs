@@ -47,8 +47,8 @@ pub struct ServeFlags {
     /// The type that weights and the KV cache are kept in [default: the checkpoint's]
     #[arg(long, env, value_parser = ["bfloat16", "float16", "float32"], help_heading = MODEL)]
     pub dtype: Option<String>,
-    /// Keep keys and values in 8-bit floats, which halves their memory [default: as --dtype]
-    #[arg(long, env, value_parser = ["fp8_e4m3fn"], value_name = "DTYPE", help_heading = MODEL)]
+    /// Quantize keys and values: 8 bits halve their memory, and `int4` leaves a third [default: as --dtype]
+    #[arg(long, env, value_parser = ["fp8_e4m3fn", "int8", "int4"], value_name = "DTYPE", help_heading = MODEL)]
     pub kv_cache_dtype: Option<String>,
     /// `int8` or `int4` quantizes as the model loads; a quantized checkpoint needs no flag
     #[arg(long, env, value_name = "METHOD", help_heading = MODEL)]

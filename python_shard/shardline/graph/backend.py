@@ -88,6 +88,8 @@ class BackendSpec(ABC):
     name: str
     # The tokens in one block of its KV cache.
     block_size: int
+    # Whether its attention takes `--kv-cache-dtype int8` and `int4`.
+    has_integer_cache = False
     captures_cuda_graphs = False
     # Whether the launcher may ask for several tokens in one step, to save its round trips.
     uses_multi_step_decoding = False

@@ -3,8 +3,11 @@
 import math
 from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
 
 import torch
+
+from shardline.arithmetic import ceil_div
 
 
 class CacheKind(Enum):
@@ -26,6 +29,23 @@ class CacheGroup:
 RECURRENT = CacheGroup(CacheKind.RECURRENT)
 
 
+class CodeBits(NamedTuple):
+    keys: int
+    values: int
+
+
+INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]
+# These are the integer caches. Keys of 4 bits would cost SmolLM2-135M 8% in perplexity, and values cost 1%.
+CODE_BITS = {torch.int8: CodeBits(8, 8), INT4: CodeBits(6, 4)}
+# A head's codes are padded to a multiple of this.
+CODE_GROUP = 16
+
+
+def quantized_bytes(dim: int, bits: int) -> int:
+    """One head's key or value in an integer cache is its codes, and a scale in bfloat16."""
+    return ceil_div(dim, CODE_GROUP) * CODE_GROUP * bits // 8 + torch.bfloat16.itemsize
+
+
 @dataclass(frozen=True, eq=False)
 class LayerCache:
     """One layer's keys and values on this rank. A block of it holds `[block_size, heads, width]`."""
@@ -43,11 +63,22 @@ class LayerCache:
     def width(self) -> int:
         return self.key_dim + (0 if self.latent else self.value_dim)
 
+    @property
+    def code_bits(self) -> CodeBits | None:
+        return CODE_BITS.get(self.dtype) if self.dtype else None
+
+    @property
+    def stored_width(self) -> int:
+        """The elements of `kept_as` that hold one head of one token."""
+        if bits := self.code_bits:
+            return quantized_bytes(self.key_dim, bits.keys) + quantized_bytes(self.value_dim, bits.values)
+        return self.width
+
     def kept_as(self, dtype: torch.dtype) -> torch.dtype:
-        return self.dtype or dtype
+        return torch.uint8 if self.code_bits else self.dtype or dtype
 
     def block_bytes(self, block_size: int, dtype: torch.dtype) -> int:
-        return block_size * self.heads * self.width * self.kept_as(dtype).itemsize
+        return block_size * self.heads * self.stored_width * self.kept_as(dtype).itemsize
 
 
 @dataclass(frozen=True, eq=False)

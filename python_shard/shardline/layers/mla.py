@@ -12,6 +12,7 @@ from shardline.graph.nodes import Value
 from shardline.graph.ops import Ops
 from shardline.layers.linear import ColumnParallelLinear, RowParallelLinear, StoredAs
 from shardline.layers.norm import RmsNorm
+from shardline.problems import Problem
 from shardline.weights.checkpoint import Checkpoint, OutputShard
 from shardline.weights.sharding import columns_of
 
@@ -82,6 +83,11 @@ class MultiHeadLatentAttention:
             checkpoint, f"{at}.o_proj", shape.heads * shape.value_dim, inputs, shape.hidden, stored_as
         )
         self.cache = LayerCache(1, key_dim, shape.rank, latent=True, dtype=checkpoint.cache_dtype)
+        if self.cache.code_bits:
+            message = (
+                "`--kv-cache-dtype` cannot be `int8` or `int4` for this model, whose cache is latent (MLA)"
+            )
+            raise Problem("arguments", "--kv-cache-dtype", message, "Use `--kv-cache-dtype fp8_e4m3fn`")
 
     def __call__(self, ops: Ops, x: Value) -> Value:
         """Takes `[tokens, hidden]`, and gives the same shape. All heads below are the local ones."""

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from shardline import pinned
+from shardline.graph.cache import INT4
 from shardline.graph.ops import Model
 from shardline.models.config import FILE, Config
 from shardline.models.families import gemma4
@@ -20,7 +21,7 @@ from shardline.weights.formats.quantization_config import QuantizationConfig, re
 from shardline.weights.sharding import ShardPlan
 from shardline.weights.sources.source import Source
 
-CACHE_DTYPES = {"": None, "fp8_e4m3fn": torch.float8_e4m3fn}
+CACHE_DTYPES = {"": None, "fp8_e4m3fn": torch.float8_e4m3fn, "int8": torch.int8, "int4": INT4}
 ON_LOAD_BITS = {"int8": 8, "int4": 4}
 
 

@@ -19,29 +19,31 @@ pub struct History<'a, S, E, const IN_LANE: usize> {
 /// A stream is prefetched this many blocks ahead.
 pub const AHEAD: usize = 8;
 
-impl<S: Simd, E: Element, const IN_LANE: usize> History<'_, S, E, IN_LANE> {
+impl<S: Simd, E, const IN_LANE: usize> History<'_, S, E, IN_LANE> {
     /// Few rows take more vectors at once, to have enough independent sums.
-    const fn vectors(rows: usize) -> usize {
+    pub const fn vectors(rows: usize) -> usize {
         if rows <= 2 { MAX_VECTORS } else { S::TILE_VECTORS }
     }
 
     /// Returns the start of this head's data in the `index`th block, or in the last block.
     #[inline(always)]
-    fn block(&self, index: usize) -> *const E {
+    pub fn block(&self, index: usize) -> *const E {
         let block = self.blocks[index.min(self.blocks.len() - 1)];
         self.cache.row_ptr(block as usize).wrapping_add(self.shape.head_offset(self.kv_head))
     }
 
     /// Blocks lie anywhere, so the hardware cannot guess the next one.
     #[inline(always)]
-    fn prefetch(&self, place: usize, bytes: Range<usize>) {
+    pub fn prefetch(&self, place: usize, bytes: Range<usize>) {
         if let Some(block) = self.stream.get(place + AHEAD) {
             for at in bytes.step_by(LINE_BYTES) {
                 self.simd.prefetch_far(block.wrapping_byte_add(at).cast());
             }
         }
     }
+}
 
+impl<S: Simd, E: Element, const IN_LANE: usize> History<'_, S, E, IN_LANE> {
     /// # Safety
     /// `from` must point to a vector's worth of lanes.
     #[inline(always)]

@@ -7,7 +7,10 @@
 //!
 //! Where bf16 is multiplied in pairs, a lane holds two neighbouring dimensions of a key, or one dimension
 //! of two neighbouring values. Queries and weights are then rounded to bf16.
+//!
+//! [`integer`] has the layout of an integer cache.
 
+pub mod integer;
 mod matmuls;
 mod scoring;
 
@@ -49,35 +52,31 @@ const MAX_VECTORS: usize = 4;
 /// belong to another shard, the scale, the sliding window and the scores' soft cap (0 for none), and whether
 /// the cache is latent.
 pub fn attend<S: Simd, E: Element>(simd: S, arguments: &mut Arguments) -> Result<Op> {
-    let (cache, out) = (arguments.state::<E>()?, arguments.output()?);
-    let queries = arguments.input(None)?;
-    let writes = arguments.next_dtype() != Some(i32::CODE);
-    let new = if writes { Some((arguments.input(None)?, arguments.input(None)?)) } else { None };
-    let (spans, sinks) = (arguments.table(Some(3))?, arguments.optional(None)?);
-    let (tables, bias) = (arguments.table(None)?, arguments.optional(None)?);
-    let (heads, kv_heads) = (arguments.count()?, arguments.count()?);
-    let (group, skipped, scale) = (arguments.count()?, arguments.count()?, arguments.number()? as f32);
-    let (window, cap, latent) = (arguments.count()?, arguments.number()? as f32, arguments.flag()?);
-    let grouped = heads > 0 && skipped < group && (skipped + heads).div_ceil(group) == kv_heads;
-    require!(grouped, "{heads} query heads do not use {kv_heads} KV heads");
-    require!(bias.is_none_or(|bias| bias.rows == heads), "the bias lacks a row for each head");
-    require!(sinks.is_none_or(|sinks| sinks.width == heads), "the sinks are not one for each head");
-    let (key_dim, value_dim) = (queries.width / heads, out.width / heads);
-    let (own_key_dim, padded_dim) =
-        (key_dim.saturating_sub(usize::from(latent) * value_dim), value_dim.next_multiple_of(16));
-    let paired = S::PAIR_DOT && E::PAIRED && !latent && key_dim.is_multiple_of(2);
-    let shape = Shape { heads, kv_heads, group, skipped, key_dim, value_dim, padded_dim, latent, paired };
-    let kept = (kv_heads * own_key_dim, kv_heads * value_dim);
-    let (keys, values) = new.map_or(kept, |(keys, values)| (keys.width, values.width));
-    let widths = [queries.width, keys, values, out.width, cache.width];
-    let expected = [heads * key_dim, kept.0, kept.1, heads * value_dim, shape.head_offset(kv_heads)];
-    require!(widths == expected, "the widths are {widths:?}, not {expected:?}");
-    let scoring = Scoring { scale, window: if window == 0 { usize::MAX } else { window }, cap, bias, sinks };
-    let attention = Attention { simd, cache, out, queries, new, spans, tables, shape, scoring };
-    Ok(Box::new(move |machine, rows| attention.run(machine, rows)))
+    let attention = Attention::<S, E>::new(simd, arguments, |shape| {
+        let Shape { key_dim, padded_dim, latent, .. } = *shape;
+        shape.paired = S::PAIR_DOT && E::PAIRED && !latent && key_dim.is_multiple_of(2);
+        shape.values_offset = if latent { 0 } else { BLOCK_TOKENS * key_dim };
+        shape.head_elements = BLOCK_TOKENS * (key_dim + if latent { 0 } else { padded_dim });
+    })?;
+    Ok(Box::new(move |machine, rows| {
+        let write = |span: &Span, positions: Range<usize>| {
+            simd.enter(
+                #[inline(always)]
+                || attention.write(span, positions),
+            )
+        };
+        attention.run(machine, rows, &write, &|task, stream, scratch| {
+            // The constant spares other types this code.
+            if const { S::PAIR_DOT && E::PAIRED } && attention.shape.paired {
+                attention.any_tile::<2>(task, stream, scratch)
+            } else {
+                attention.any_tile::<1>(task, stream, scratch)
+            }
+        })
+    }))
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Shape {
     heads: usize,
     kv_heads: usize,
@@ -88,13 +87,16 @@ struct Shape {
     padded_dim: usize,
     latent: bool,
     paired: bool,
+    /// A KV head has this many elements in a block, and its values start at `values_offset` among them.
+    head_elements: usize,
+    values_offset: usize,
 }
 
 impl Shape {
     /// Returns where a KV head's keys start in a block. Its values follow them.
     #[inline(always)]
     fn head_offset(&self, kv_head: usize) -> usize {
-        kv_head * BLOCK_TOKENS * (self.key_dim + if self.latent { 0 } else { self.padded_dim })
+        kv_head * self.head_elements
     }
 
     fn heads_of(&self, kv_head: usize) -> Range<usize> {
@@ -110,6 +112,24 @@ struct Task<'a> {
     queries: Range<usize>,
 }
 
+/// Stores a span's positions that lie in one block.
+type Write<'a> = dyn Fn(&Span, Range<usize>) + Sync + 'a;
+/// Computes a task, given what to prefetch.
+type Compute<'a, E> = dyn Fn(&Task, &[*const E], &mut Scratch) + Sync + 'a;
+
+/// A tile is a task's queries, with the part of the history that they see.
+struct Tile<'a, S, E, const ROWS: usize, const IN_LANE: usize> {
+    /// Each row's token within the span, and its query head.
+    places: [(usize, usize); ROWS],
+    history: History<'a, S, E, IN_LANE>,
+    /// The history starts at this position, and the last row sees `longest` tokens of it.
+    first: usize,
+    longest: usize,
+    /// A row of scores has space for a last pass of whole vectors. An extra line spreads the rows over the CPU
+    /// cache's sets.
+    stride: usize,
+}
+
 struct Attention<S, E> {
     simd: S,
     cache: View<E>,
@@ -123,8 +143,48 @@ struct Attention<S, E> {
     scoring: Scoring,
 }
 
-impl<S: Simd, E: Element> Attention<S, E> {
-    fn run(&self, machine: &mut Machine, rows: usize) -> Result<()> {
+impl<S: Simd, E: Scalar> Attention<S, E> {
+    /// `lay_out` fills in the fields of the shape that depend on the cache's type.
+    fn new(simd: S, arguments: &mut Arguments, lay_out: impl FnOnce(&mut Shape)) -> Result<Self> {
+        let (cache, out) = (arguments.state::<E>()?, arguments.output()?);
+        let queries = arguments.input(None)?;
+        let writes = arguments.next_dtype() != Some(i32::CODE);
+        let new = if writes { Some((arguments.input(None)?, arguments.input(None)?)) } else { None };
+        let (spans, sinks) = (arguments.table(Some(3))?, arguments.optional(None)?);
+        let (tables, bias) = (arguments.table(None)?, arguments.optional(None)?);
+        let (heads, kv_heads) = (arguments.count()?, arguments.count()?);
+        let (group, skipped, scale) = (arguments.count()?, arguments.count()?, arguments.number()? as f32);
+        let (window, cap, latent) = (arguments.count()?, arguments.number()? as f32, arguments.flag()?);
+        let grouped = heads > 0 && skipped < group && (skipped + heads).div_ceil(group) == kv_heads;
+        require!(grouped, "{heads} query heads do not use {kv_heads} KV heads");
+        require!(bias.is_none_or(|bias| bias.rows == heads), "the bias lacks a row for each head");
+        require!(sinks.is_none_or(|sinks| sinks.width == heads), "the sinks are not one for each head");
+        let (key_dim, value_dim) = (queries.width / heads, out.width / heads);
+        let (own_key_dim, padded_dim) =
+            (key_dim.saturating_sub(usize::from(latent) * value_dim), value_dim.next_multiple_of(16));
+        let mut shape = Shape {
+            heads,
+            kv_heads,
+            group,
+            skipped,
+            key_dim,
+            value_dim,
+            padded_dim,
+            latent,
+            ..Shape::default()
+        };
+        lay_out(&mut shape);
+        let kept = (kv_heads * own_key_dim, kv_heads * value_dim);
+        let (keys, values) = new.map_or(kept, |(keys, values)| (keys.width, values.width));
+        let widths = [queries.width, keys, values, out.width, cache.width];
+        let expected = [heads * key_dim, kept.0, kept.1, heads * value_dim, shape.head_offset(kv_heads)];
+        require!(widths == expected, "the widths are {widths:?}, not {expected:?}");
+        let scoring =
+            Scoring { scale, window: if window == 0 { usize::MAX } else { window }, cap, bias, sinks };
+        Ok(Self { simd, cache, out, queries, new, spans, tables, shape, scoring })
+    }
+
+    fn run(&self, machine: &mut Machine, rows: usize, write: &Write, compute: &Compute<E>) -> Result<()> {
         let spans = self.checked_spans(rows)?;
         let mut writes = Vec::new();
         for span in spans.iter().filter(|_| self.new.is_some()) {
@@ -138,10 +198,7 @@ impl<S: Simd, E: Element> Attention<S, E> {
         )?;
         machine.pool.run(writes.len(), &|task, _| {
             let (span, positions) = &writes[task];
-            self.simd.enter(
-                #[inline(always)]
-                || self.write(span, positions.clone()),
-            )
+            write(span, positions.clone())
         });
 
         let mut tasks = Vec::new();
@@ -154,12 +211,7 @@ impl<S: Simd, E: Element> Attention<S, E> {
         }
         machine.pool.run(tasks.len(), &|task, scratch| {
             let stream = self.stream(&tasks[task], tasks.get(task + 1));
-            // The constant spares other types this code.
-            if const { S::PAIR_DOT && E::PAIRED } && self.shape.paired {
-                self.any_tile::<2>(&tasks[task], &stream, scratch)
-            } else {
-                self.any_tile::<1>(&tasks[task], &stream, scratch)
-            }
+            compute(&tasks[task], &stream, scratch)
         });
         Ok(())
     }
@@ -177,6 +229,43 @@ impl<S: Simd, E: Element> Attention<S, E> {
         Ok(spans)
     }
 
+    /// Lists what to prefetch, for [`History::stream`]. A head's later tasks find it in the CPU's caches.
+    fn stream<'a>(&self, task: &Task<'a>, next: Option<&Task<'a>>) -> Vec<*const E> {
+        let parts = |task: &Task<'a>, skipped: usize| {
+            let Span { positions, blocks, .. } = task.span;
+            let first = self.scoring.visible_from(positions.start).start / BLOCK_TOKENS;
+            let (cold, offset) = (task.queries.start == 0, self.shape.head_offset(task.kv_head) + skipped);
+            let blocks = if cold { &blocks[first..=positions.start / BLOCK_TOKENS] } else { &[] };
+            blocks
+                .iter()
+                .map(move |&block| self.cache.row_ptr(block as usize).wrapping_add(offset).cast_const())
+        };
+        let next =
+            next.filter(|_| task.queries.start == 0).into_iter().flat_map(|next| parts(next, 0).take(AHEAD));
+        parts(task, 0).chain(parts(task, self.shape.values_offset)).chain(next).collect()
+    }
+
+    fn tile_of<'a, const ROWS: usize, const IN_LANE: usize>(
+        &self,
+        task: &Task<'a>,
+        stream: &'a [*const E],
+    ) -> Tile<'a, S, E, ROWS, IN_LANE> {
+        let Task { span, kv_head, .. } = *task;
+        let heads = self.shape.heads_of(kv_head);
+        let places: [_; ROWS] = std::array::from_fn(|row| {
+            let query = task.queries.start + row;
+            (query / heads.len(), heads.start + query % heads.len())
+        });
+        let first_block = self.scoring.visible_from(span.positions.start + places[0].0).start / BLOCK_TOKENS;
+        let (first, blocks) = (first_block * BLOCK_TOKENS, &span.blocks[first_block..]);
+        let history =
+            History { simd: self.simd, cache: self.cache, blocks, kv_head, shape: self.shape, stream };
+        let longest = span.positions.start + places[ROWS - 1].0 + 1 - first;
+        Tile { places, history, first, longest, stride: longest.next_multiple_of(MAX_VECTORS * 16) + 16 }
+    }
+}
+
+impl<S: Simd, E: Element> Attention<S, E> {
     /// Stores positions that lie in one block.
     #[inline(always)]
     fn write(&self, span: &Span, positions: Range<usize>) {
@@ -226,23 +315,6 @@ impl<S: Simd, E: Element> Attention<S, E> {
         }
     }
 
-    /// Lists what to prefetch, for [`History::stream`]. A head's later tasks find it in the CPU's caches.
-    fn stream<'a>(&self, task: &Task<'a>, next: Option<&Task<'a>>) -> Vec<*const E> {
-        let parts = |task: &Task<'a>, skipped: usize| {
-            let Span { positions, blocks, .. } = task.span;
-            let first = self.scoring.visible_from(positions.start).start / BLOCK_TOKENS;
-            let (cold, offset) = (task.queries.start == 0, self.shape.head_offset(task.kv_head) + skipped);
-            let blocks = if cold { &blocks[first..=positions.start / BLOCK_TOKENS] } else { &[] };
-            blocks
-                .iter()
-                .map(move |&block| self.cache.row_ptr(block as usize).wrapping_add(offset).cast_const())
-        };
-        let values = if self.shape.latent { 0 } else { BLOCK_TOKENS * self.shape.key_dim };
-        let next =
-            next.filter(|_| task.queries.start == 0).into_iter().flat_map(|next| parts(next, 0).take(AHEAD));
-        parts(task, 0).chain(parts(task, values)).chain(next).collect()
-    }
-
     fn any_tile<const IN_LANE: usize>(&self, task: &Task, stream: &[*const E], scratch: &mut Scratch) {
         match task.queries.len() {
             1 => self.tile::<1, IN_LANE>(task, stream, scratch),
@@ -260,28 +332,9 @@ impl<S: Simd, E: Element> Attention<S, E> {
         stream: &[*const E],
         scratch: &mut Scratch,
     ) {
-        let Task { span, kv_head, .. } = *task;
-        let Shape { key_dim, value_dim, padded_dim, .. } = self.shape;
-        let heads = self.shape.heads_of(kv_head);
-        let places: [_; ROWS] = std::array::from_fn(|row| {
-            let query = task.queries.start + row;
-            (query / heads.len(), heads.start + query % heads.len())
-        });
+        let (span, Shape { key_dim, value_dim, padded_dim, .. }) = (task.span, self.shape);
+        let Tile { places, history, first, longest, stride } = self.tile_of::<ROWS, IN_LANE>(task, stream);
         let position = |row: usize| span.positions.start + places[row].0;
-        let first_block = self.scoring.visible_from(position(0)).start / BLOCK_TOKENS;
-        let (first, blocks) = (first_block * BLOCK_TOKENS, &span.blocks[first_block..]);
-        let history = History::<S, E, IN_LANE> {
-            simd: self.simd,
-            cache: self.cache,
-            blocks,
-            kv_head,
-            shape: self.shape,
-            stream,
-        };
-        let longest = position(ROWS - 1) + 1 - first;
-        // A row has space for a last pass of whole vectors. The extra line spreads the rows over the CPU
-        // cache's sets.
-        let stride = longest.next_multiple_of(MAX_VECTORS * 16) + 16;
         let floats = scratch.floats(ROWS * (stride + padded_dim + key_dim / IN_LANE));
         let (scores, rest) = floats.split_at_mut(ROWS * stride);
         let (results, queries) = rest.split_at_mut(ROWS * padded_dim);

@@ -16,7 +16,7 @@ VECTOR_LANES = 16
 def layer_bytes(layer: CacheSpec, dtype: torch.dtype) -> int:
     """One layer's part of a block. Values are padded to whole vectors, which usual head sizes are."""
     size = layer.block_bytes(BLOCK_SIZE, dtype)
-    if isinstance(layer, LayerCache) and not layer.latent:
+    if isinstance(layer, LayerCache) and not layer.latent and not layer.code_bits:
         padding = -layer.value_dim % VECTOR_LANES
         size += BLOCK_SIZE * layer.heads * padding * layer.kept_as(dtype).itemsize
     return size
@@ -43,7 +43,9 @@ class KvCache:
             memory = zero_pages(blocks[group] * stride, torch.uint8, huge=True)
             self._pools[group] = memory.view(blocks[group], stride)[:, : sum(sizes)]
             for layer, columns in zip(layers, self._pools[group].split(sizes, dim=1), strict=True):
-                self.layers[layer] = columns.view(layer.kept_as(dtype))
+                # The kernels pack an integer cache's codes into words.
+                is_integer = isinstance(layer, LayerCache) and layer.code_bits
+                self.layers[layer] = columns.view(torch.int32 if is_integer else layer.kept_as(dtype))
 
     def copy_state(self, source: int, target: int) -> None:
         self._pools[RECURRENT][target] = self._pools[RECURRENT][source]

@@ -145,7 +145,8 @@ class Lowering:
         block_tables = self.inputs.block_tables[cache.group]
         alibi = self.position_tables[scoring.alibi] if scoring.alibi else None
         arrays = [self.cache.layers[cache], tensors.held[node.out], *qkv, self.inputs.spans]
-        numbers: list[float] = [len(heads.queries), cache.heads, heads.group, heads.skipped]
+        numbers: list[float] = list(cache.code_bits or ())
+        numbers += [len(heads.queries), cache.heads, heads.group, heads.skipped]
         numbers += [scoring.scale, cache.group.window, scoring.cap, cache.latent]
         emit.push("attend", [*arrays, scoring.sinks, block_tables, alibi], numbers)
 

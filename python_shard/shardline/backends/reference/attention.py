@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shardline.backends.reference import integer_cache
 from shardline.graph.attributes import Scoring
 from shardline.graph.nodes import Attend
 from shardline.progress import PROGRESS
@@ -33,8 +34,9 @@ def write_cache(
     node: Attend, k: Tensor, v: Tensor, cache: Tensor, spans: Sequence[Span], cache_rows: Sequence[Tensor]
 ) -> None:
     halves = (v, k) if node.cache.latent else (k, v)
-    new = torch.cat([half.reshape(len(half), node.cache.heads, -1) for half in halves], dim=2)
-    if cache.dtype.itemsize == 1:
+    by_head = [half.reshape(len(half), node.cache.heads, -1) for half in halves]
+    new = integer_cache.quantize(node.cache, *by_head) if node.cache.code_bits else torch.cat(by_head, dim=2)
+    if cache.dtype == torch.float8_e4m3fn:
         # FP8 has no infinity, so what is too large for it is held at its largest.
         largest = torch.finfo(cache.dtype).max
         new = new.clamp(-largest, largest)
@@ -61,7 +63,9 @@ def paged_attention(
     first_row = 0
     for (_, start, count), rows in zip(spans, cache_rows, strict=True):
         oldest = max(0, start + 1 - window) if window else 0
-        seen = cache[rows[oldest:]].to(q.dtype).transpose(0, 1)  # [kv heads, keys, width]
+        seen = cache[rows[oldest:]]
+        seen = integer_cache.dequantize(spec, seen, q.dtype) if spec.code_bits else seen.to(q.dtype)
+        seen = seen.transpose(0, 1)  # [kv heads, keys, width]
         seen = seen.expand(heads, -1, -1) if spec.heads == 1 else seen[kv_head]
         keys = seen[:, :, : spec.key_dim]
         values = seen[:, :, : spec.value_dim] if spec.latent else seen[:, :, spec.key_dim :]

@@ -54,7 +54,7 @@ class ReferenceKernels:
 
     def empty_cache(self, cache: CacheSpec, blocks: int) -> Tensor:
         if isinstance(cache, LayerCache):
-            shape: tuple[int, ...] = (blocks * self._inputs.block_size, cache.heads, cache.width)
+            shape: tuple[int, ...] = (blocks * self._inputs.block_size, cache.heads, cache.stored_width)
         else:
             shape = (blocks, *cache.shape)
         return torch.empty(shape, dtype=cache.kept_as(self._store.dtype), device=self._store.device)
