@@ -48,28 +48,45 @@ def score_over_http(server: Server, ids: list[int]) -> list[float]:
     return list(post(server, "/v1/completions", body)["choices"][0]["logprobs"]["token_logprobs"][1:])
 
 
+def gguf_file(model: Path, ggml_type: str, converted: Path) -> Path:
+    """llama.cpp's own converter and quantizer write it, without an importance matrix."""
+    path, draft = converted / f"{ggml_type}.gguf", converted / f"{ggml_type}.draft"
+    if path.exists():
+        return path
+    converted.mkdir(parents=True, exist_ok=True)
+    if ggml_type == "BF16":
+        outside_tools.convert_to_gguf(model, draft, "bf16")
+    else:
+        quantizer = outside_tools.conda_program("llama-quantize", "llama.cpp")
+        outside_tools.succeed(quantizer, gguf_file(model, "BF16", converted), draft, ggml_type)
+    return draft.replace(path)
+
+
 @contextmanager
-def shardline(model: Path, bits: int, shards: int = 1) -> Iterator[Engine]:
+def shardline(model: Path, bits: int = 16, shards: int = 1) -> Iterator[Engine]:
+    """Below 16 `bits`, it quantizes the model as it loads."""
     flags = ["--num-shard", str(shards), *(["--quantize", f"int{bits}"] if bits < 16 else [])]
     with serving(str(model), *flags) as server:
         weight_bytes = sum(shard["weight_bytes"] for shard in server.status()["shards"])
         yield Engine(over_http(server.url), weight_bytes, partial(score_over_http, server))
 
 
-def llama_cpp(model: Path, bits: int, converted: Path) -> Any:
-    return _worker(outside_tools.llama_cpp_python(), "llama_cpp_worker.py", model, bits, converted)
+def llama_cpp(model: Path, ggml_type: str, converted: Path) -> Any:
+    path = gguf_file(model, ggml_type, converted)
+    return _worker(outside_tools.llama_cpp_python(), "llama_cpp_worker.py", model, path.name, converted)
 
 
 def openvino(model: Path, bits: int, converted: Path) -> Any:
-    return _worker(outside_tools.openvino_python(), "openvino_worker.py", model, bits, converted)
+    return _worker(outside_tools.openvino_python(), "openvino_worker.py", model, str(bits), converted)
 
 
 @contextmanager
-def _worker(python: Path, script: str, model: Path, bits: int, converted: Path) -> Iterator[Engine]:
+def _worker(python: Path, script: str, model: Path, weights: str, converted: Path) -> Iterator[Engine]:
     """`outside/worker.py` is the other side. `converted` keeps the peer's own files between runs."""
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model)
     converted.mkdir(parents=True, exist_ok=True)
-    command = list(map(str, (python, SCRIPTS / script, model, bits, converted, len(os.sched_getaffinity(0)))))
+    threads = len(os.sched_getaffinity(0))
+    command = list(map(str, (python, SCRIPTS / script, model, weights, converted, threads)))
     log = converted / f"{script}.log"
     pipe = subprocess.PIPE
     with (

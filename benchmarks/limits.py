@@ -14,6 +14,7 @@ from shardline.backends.native.library import Machine
 from shardline.weights.storage import zero_pages
 
 READ_BYTES = 1 << 30
+SECONDS = 1.5
 
 
 class Limits:
@@ -31,7 +32,7 @@ class Limits:
             partial(self.machine.spend_flops, True),
         ]
         for rates, work in zip(self._rates.values(), works, strict=True):
-            rates.append(_best_rate(work))
+            rates.append(_sustained_rate(work))
 
     @property
     def bandwidth(self) -> float:
@@ -52,9 +53,9 @@ class Limits:
         return READ_BYTES
 
 
-def _best_rate(work: Callable[[], int]) -> float:
-    rates = []
-    for _ in range(8):
-        start = time.perf_counter()
-        rates.append(work() / (time.perf_counter() - start))
-    return max(rates)
+def _sustained_rate(work: Callable[[], int]) -> float:
+    """A shared machine allows short bursts that no model's steps could keep up."""
+    start, done = time.perf_counter(), 0
+    while (seconds := time.perf_counter() - start) < SECONDS:
+        done += work()
+    return done / seconds

@@ -43,18 +43,6 @@ class Arithmetic:
         return 4 * self.attention_width * count * (start + count / 2)
 
 
-def the_1b_shape() -> Path:
-    if not (folder := CONVERTED / "1b-shape").exists():
-        save_1b_shape(folder.with_suffix(".draft")).replace(folder)
-    return folder
-
-
-def save_1b_shape(folder: Path) -> Path:
-    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "head_dim": 64}
-    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
-    return save(transformers.AutoConfig.from_pretrained(SMOL, **sizes, **heads), folder)
-
-
 def save_4gb_falcon(folder: Path) -> Path:
     """Saves a model with Falcon-40B's kind of decoder layer, a quarter as wide."""
     sizes = {"hidden_size": 2048, "num_hidden_layers": 43, "num_attention_heads": 32, "num_kv_heads": 8}

@@ -17,6 +17,7 @@ from huggingface_hub import snapshot_download
 
 BINARY = str(Path(sys.executable).with_name("shardline"))
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 GPT2 = "openai-community/gpt2"
 
 
@@ -68,8 +69,8 @@ def post(server: Server, path: str, body: object) -> Any:
         return json.load(response)
 
 
-def smol_folder() -> Path:
-    return Path(snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+def smol_folder(model: str = SMOL) -> Path:
+    return Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
 
 
 def cpu_name() -> str:

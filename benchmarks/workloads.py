@@ -29,10 +29,15 @@ def first_token(stream: Stream) -> Figures:
     return {"ttft_ms": 1000 * (stream.arrivals[0] - stream.start)}
 
 
-def single(complete: Complete, rng: random.Random, tokens: int = 128) -> Figures:
-    (stream,) = complete([words(rng, 32)], tokens)
+def single(complete: Complete, rng: random.Random, tokens: int = 128, context: int = 32) -> Figures:
+    (stream,) = complete([words(rng, context)], tokens)
     assert len(stream.arrivals) == tokens
     return {"decode_tok_s": (tokens - 1) / (stream.end - stream.arrivals[0])}
+
+
+def long(complete: Complete, rng: random.Random) -> Figures:
+    """Decodes one stream after 4,096 tokens."""
+    return single(complete, rng, 64, context=4096)
 
 
 def batch(complete: Complete, rng: random.Random, count: int = 16) -> Figures:
@@ -49,5 +54,5 @@ def prefill(complete: Complete, rng: random.Random) -> Figures:
 
 
 WORKLOADS: dict[str, Callable[[Complete, random.Random], Figures]] = {
-    workload.__name__: workload for workload in (single, batch, prefill)
+    workload.__name__: workload for workload in (single, batch, prefill, long)
 }

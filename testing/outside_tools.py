@@ -60,7 +60,7 @@ def frameworks_python() -> Path:
 def llama_cpp_python() -> Path:
     """llama.cpp is compiled for this CPU as it installs, so no build for another will do."""
     flags = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("flags"))
-    requirements = ("--no-cache", "llama-cpp-python", "gguf", "safetensors", "ml_dtypes")
+    requirements = ("--no-cache", f"llama-cpp-python=={LLAMA_CPP_PYTHON}")
     return python_environment("llama-cpp", *requirements, note=flags) / "python"
 
 

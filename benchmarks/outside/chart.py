@@ -1,4 +1,4 @@
-"""Draws `{model: {workload: {bits: {engine: figures}}}}` from standard input, as medians and ranges."""
+"""Draws `{model: {workload: {weights: {engine: figures}}}}` from standard input, as medians and ranges."""
 
 import json
 import sys
@@ -10,7 +10,7 @@ COLOURS = {"Shardline": "#0b6bcb", "llama.cpp": "#e39a2d", "OpenVINO": "#6aa36f"
 
 models = json.load(sys.stdin)
 figure, rows = plot.subplots(
-    len(models), 3, figsize=(11, 2.9 * len(models) + 0.4), squeeze=False, layout="constrained"
+    len(models), 4, figsize=(16, 2.9 * len(models) + 0.4), squeeze=False, layout="constrained"
 )
 legend = {}
 for row, (model, workloads) in zip(rows, models.items(), strict=True):
@@ -23,7 +23,7 @@ for row, (model, workloads) in zip(rows, models.items(), strict=True):
                 legend[name] = axes.bar(
                     place + 0.21 * (offset - 1), middle, 0.2, yerr=errors, color=COLOURS[name]
                 )
-        axes.set_xticks(range(len(widths)), [f"{bits} bits" for bits in widths])
+        axes.set_xticks(range(len(widths)), list(widths), fontsize=8)
         axes.set_title(workload + (" (lower is better)" if workload.endswith("ms") else ""), fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
 figure.legend(legend.values(), legend, loc="outside lower center", ncols=len(legend), frameon=False)

@@ -11,11 +11,11 @@ import openvino  # type: ignore[import-not-found]
 import openvino_genai as genai  # type: ignore[import-not-found]
 from worker import logprobs, serve
 
-FORMATS = {16: ["fp16"], 8: ["int8"], 4: ["int4", "--group-size", "64", "--ratio", "1.0"]}
+FORMATS = {"16": ["fp16"], "8": ["int8"], "4": ["int4", "--group-size", "64", "--ratio", "1.0"]}
 
 
 class OpenVino:
-    def __init__(self, model: Path, bits: int, converted: Path, threads: int) -> None:
+    def __init__(self, model: Path, bits: str, converted: Path, threads: int) -> None:
         self._folder, self._ids = converted / f"openvino-{bits}", count()
         if not self._folder.exists():
             export = [

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 
-def serve(start: Callable[[Path, int, Path, int], Any]) -> None:
+def serve(start: Callable[[Path, str, Path, int], Any]) -> None:
     # The libraries print too.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    model, bits, converted, threads = sys.argv[1:]
-    peer = start(Path(model), int(bits), Path(converted), int(threads))
+    model, weights, converted, threads = sys.argv[1:]
+    peer = start(Path(model), weights, Path(converted), int(threads))
     for line in sys.stdin:
         method, *arguments = json.loads(line)
         print(json.dumps(getattr(peer, method)(*arguments)), file=replies, flush=True)
