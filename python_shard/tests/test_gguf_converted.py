@@ -1,9 +1,12 @@
 """Files from llama.cpp's own converter and quantizer, against transformers and the real tokenizers."""
 
 import json
+import struct
 import subprocess
 import sys
 
+import gguf
+import numpy as np
 import pytest
 import tokenizers
 import transformers
@@ -12,6 +15,7 @@ from in_process import PROMPT, assert_close, loader_of, logits_of, problems_of
 import families
 import tiny_models
 from families import rope
+from ggml_blocks import TYPE_NAMES
 from outside_tools import SCRIPTS, conda_program, llama_cpp_source, succeed
 from quantized_models import gpt_oss_mxfp4
 from shardline.probe.tokenizer.gguf_vocabulary import GgufVocabulary
@@ -127,9 +131,9 @@ def make(case, folder, **more):
     return families.make(name, folder, **changes), flags
 
 
-def quantize(source, kind):
+def quantize(source, kind, *flags):
     out = source.with_name(f"{source.stem}-{kind}.gguf")
-    succeed(conda_program("llama-quantize", "llama.cpp"), "--allow-requantize", source, out, kind, 1)
+    succeed(conda_program("llama-quantize", "llama.cpp"), "--allow-requantize", *flags, source, out, kind, 1)
     return out
 
 
@@ -183,6 +187,33 @@ def test_every_family_stays_quantized_and_matches_its_dequantized_weights(tmp_pa
     expected = logits_of(quantize(file, "F32"))
     for ranks in (1, 3):
         assert_close(logits_of(file, ranks=ranks), expected, 1e-3)
+    _, checkpoint = loader_of(file, Problems()).build(ShardPlan(0, 1), Problems())
+    assert total_bytes(checkpoint.weights, checkpoint.dtype()) <= 1.1 * file.stat().st_size
+
+
+@pytest.fixture(scope="module")
+def with_importance(tmp_path_factory, convert):
+    """Gives a Llama's file and an importance matrix, without which llama.cpp writes no low I-quant."""
+    folder = tmp_path_factory.mktemp("types")
+    file = convert(make("llama3", folder, **WIDE, num_hidden_layers=1)[0])
+    matrices = [each for each in gguf.GGUFReader(file).tensors if len(each.shape) == 2]
+    entries = [struct.pack("<i", len(matrices))]
+    for each in matrices:
+        name, inputs = each.name.encode(), int(each.shape[0])
+        entries.append(struct.pack(f"<i{len(name)}sii", len(name), name, 1, inputs))
+        entries.append(np.linspace(1, 2, inputs, dtype=np.float32).tobytes())
+    (folder / "imatrix").write_bytes(b"".join(entries))
+    return file, folder / "imatrix"
+
+
+@pytest.mark.parametrize("name", TYPE_NAMES)
+def test_every_type_of_the_quantizer_matches_its_dequantized_weights(with_importance, name):
+    source, importance = with_importance
+    file = quantize(source, "Q8_0", "--imatrix", importance, "--tensor-type", f"blk={name}")
+    assert sum(each.tensor_type.name == name for each in gguf.GGUFReader(file).tensors) >= 7
+    expected = logits_of(quantize(file, "F32"))
+    for ranks, kernels in [(1, "native"), (3, "native"), (3, "reference")]:
+        assert_close(logits_of(file, ranks=ranks, kernels=kernels), expected, 1e-3)
     _, checkpoint = loader_of(file, Problems()).build(ShardPlan(0, 1), Problems())
     assert total_bytes(checkpoint.weights, checkpoint.dtype()) <= 1.1 * file.stat().st_size
 

@@ -12,6 +12,7 @@ import torch
 from in_process import PROMPT, assert_close, logits_of
 
 import families
+import gguf_files
 import metaseq
 import quantized_models as formats
 import tiny_models
@@ -64,6 +65,12 @@ def assert_same_bits(model, dtype=torch.bfloat16, tiers=(DISK,), folder="", **op
 @pytest.mark.parametrize("name", [*families.OURS, "starcoder2", "olmoe"])
 def test_every_family_keeps_its_bits(tmp_path, name):
     assert_same_bits(families.make(name, tmp_path / "model"))
+
+
+@pytest.mark.parametrize(("kind", "ranks"), [("Q5_1", 1), ("Q8_0", 3)])
+def test_a_gguf_file_keeps_its_bits(tmp_path, kind, ranks):
+    file = gguf_files.write(gguf_files.llama(tmp_path / "model"), tmp_path / "gguf/tiny.gguf", kind)
+    assert_same_bits(file, ranks=ranks)
 
 
 @pytest.mark.parametrize(
