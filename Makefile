@@ -16,6 +16,8 @@ UV_INSTALL := $(UV) pip install --python .venv --compile-bytecode --constraint r
 SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find launcher kernels proto/. python_shard/shardline -name __pycache__ -prune -o -print)
 GENERATED := python_shard/shardline/proto
+# The oldest Triton that we support brings another assembler, and emits other machine code.
+OLDEST_TRITON := .tools/triton-3.6
 
 .PHONY: run install dist lint quick test test-full soak bench gpu-bundle gpu-check gpu-compile proto flags lock toolchain
 
@@ -48,6 +50,7 @@ quick: install .venv/.test-$(TORCH)
 test: MARKS = not slow and not thorough
 test: CARGO_ARGS = -- --skip ::slow_
 test-full: MARKS = not thorough
+test-full: $(OLDEST_TRITON)
 test test-full: install lint
 	cargo test --locked $(CARGO_ARGS)
 	$(PYTEST) -m '$(MARKS)' $(ARGS)
@@ -67,6 +70,7 @@ bench: install .venv/.test-$(TORCH)
 	$(BIN)/python benchmarks/quantized.py
 	$(BIN)/python benchmarks/offload.py
 	$(BIN)/python benchmarks/quantizer.py
+	$(BIN)/python benchmarks/gpu_host.py
 
 gpu-bundle: install .venv/.test-$(TORCH)
 	rm -rf gpu-bundle
@@ -77,8 +81,12 @@ gpu-bundle: install .venv/.test-$(TORCH)
 gpu-check: $(and $(filter cpu,$(DEVICE)),$(shell command -v cargo),gpu-bundle)
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) scripts/gpu_check.py --device $(DEVICE) $(ARGS)
 
-gpu-compile: install .venv/.test-$(TORCH)
+gpu-compile: install .venv/.test-$(TORCH) $(OLDEST_TRITON)
 	$(BIN)/python scripts/gpu_compile.py $(ARGS)
+	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/python scripts/gpu_compile.py $(ARGS)
+
+$(OLDEST_TRITON): | .venv/.runtime-$(TORCH)
+	$(UV) pip install --quiet --python .venv --no-deps --target $@ triton==3.6.0
 
 # Generated code refuses a runtime older than its generator, so the generator is an old one.
 PROTOC := $(UV) tool run --python $(PYTHON) --from grpcio-tools==1.62.3 --with 'setuptools<80' python -W ignore \

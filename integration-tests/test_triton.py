@@ -120,41 +120,32 @@ def test_guesses_and_a_cached_prefix_change_no_token(llama):
         assert found["logprobs"]["token_logprobs"] == pytest.approx(logprobs, abs=1e-4)
 
 
-@slow
-def test_a_kernel_that_fails_on_one_rank_is_replaced_on_all_with_a_warning(llama):
-    faults = injecting(wrong_kernels=["attend", "sample"], rank=1, kernels_as_if_auto=True)
-    with Server(llama, *sharded(2), *TRITON, env=faults) as server:
-        assert_matches(server, Reference(llama), PROMPT[:20], 3)
-        status = server.status()
-    assert {op for op, kernels in status["kernels"].items() if kernels != "triton"} == {"attend", "rotate"}
-    for op in ("attend", "sampling"):
-        (warning,) = (each for each in status["warnings"] if f"`{op}` failed its self-test" in each)
-        assert warning in server.log
-    assert any("No CUDA graphs" in each for each in status["warnings"])
-
-
-@slow
-def test_kernels_asked_for_by_name_are_not_replaced(llama):
-    ended = run(*model_flags(llama, *sharded(1), *TRITON), env=injecting(wrong_kernels=["matmul"]))
-    assert ended.status == 1
-    assert ended.last_line.startswith("Error: ShardCannotStart:")
-    assert "the Triton kernel for `linear` failed its self-test: on " in ended.last_line
-
-
-@slow
-@pytest.mark.parametrize("blocks", [7, 3])
-def test_the_cache_gets_what_the_card_has_left_after_the_largest_steps(llama, blocks):
+def card_with_room_for(blocks):
     """The card's readings are made up. A block has 2 layers and 2 heads, with 16 tokens of 26 floats."""
-    card = injecting(card_has_free=(512 << 20) + blocks * 2 * 2 * 16 * 26 * 4)
-    flags = [*TRITON, "--num-shard", 1, "--max-total-tokens", 64, "--max-batch-prefill-tokens", 20]
-    if blocks * 16 < 64:
-        assert (
-            "holds 48 tokens, and one request may have 64"
-            in run(*model_flags(llama, *flags), env=card).last_line
-        )
-        return
-    with Server(llama, *flags, env=card) as server:
-        assert server.status()["kv_blocks"]["total"] == blocks
+    return injecting(card_has_free=(512 << 20) + blocks * 2 * 2 * 16 * 26 * 4)
+
+
+SMALL_STEPS = [*TRITON, "--num-shard", 1, "--max-batch-prefill-tokens", 20]
+
+
+@slow
+def test_a_context_that_was_asked_for_must_fit_what_the_card_has_left(llama):
+    flags = [*SMALL_STEPS, "--max-total-tokens", 64]
+    refusal = run(*model_flags(llama, *flags), env=card_with_room_for(3)).last_line
+    assert "holds 48 tokens, and one request may have 64" in refusal
+    with Server(llama, *flags, env=card_with_room_for(7)) as server:
+        assert server.status()["kv_blocks"]["total"] == 7
+        assert_matches(server, Reference(llama), PROMPT[:9], 2)
+
+
+@slow
+def test_a_context_that_nobody_set_follows_what_the_card_has_left(llama):
+    with Server(llama, *SMALL_STEPS, env=card_with_room_for(17)) as server:
+        assert server.ok("/info")["max_total_tokens"] == 17 * 16
+        assert any("Requests may have 272 tokens" in each for each in server.status()["warnings"])
+        assert "272" in server.request("/v1/completions", {"prompt": [1] * 272}).json["error"]["message"]
+        os.kill(server.shard_pid(0), signal.SIGKILL)
+        server.wait_for_restarts(1)
         assert_matches(server, Reference(llama), PROMPT[:9], 2)
 
 

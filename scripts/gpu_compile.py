@@ -7,12 +7,11 @@ where it would launch. So these are the kernels and settings that a server would
 import argparse
 import os
 import re
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib import import_module
+from itertools import starmap
 from pathlib import Path
 from pkgutil import iter_modules
 from types import SimpleNamespace
@@ -22,13 +21,15 @@ os.environ["TRITON_INTERPRET"] = "0"
 ROOT = Path(__file__).resolve().parents[1]
 sys.path += [str(ROOT / "testing")]
 
+import machine_code
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from in_memory import Drawn, Weights, attention, recurrence, run_steps
+from in_memory import Drawn, Weights, attention, latent_attention, recurrence, run_steps
 from shardline.backends.triton import kernels
 from shardline.backends.triton.backend import TritonBackend
+from shardline.backends.triton.candidates import SAFE, TILED_OPS
 from shardline.backends.triton.card import SHARED_BYTES, Card
 from shardline.backends.triton.inputs import recall_tokens
 from shardline.backends.triton.queue import Queue
@@ -42,7 +43,9 @@ from shardline.weights.handles import Matrix
 from shardline.weights.quantized import CodeType, Coding
 from shardline.weights.sharding import ShardPlan
 
-MULTIPLYING = ("matmul", "matmul_by_head", "attend")
+MULTIPLYING = ("matmul", "matmul_by_head", "attend", "recur_in_chunks")
+# In an iteration of a matmul's loop, bank conflicts may cost a warp this many passes through shared memory.
+MAX_CONFLICTS = 48
 INT4, FP8 = Coding(4, None), Coding(8, 0, CodeType.FP8)
 NF4 = Coding(4, 0, CodeType.TABLE, tuple(range(16)))
 
@@ -57,21 +60,44 @@ class Compiled:
     stack_bytes: int
     tensor_cores: str
     in_float32: bool
+    races: int
+    early_accesses: int
+    # This is of the loop that has the most bank conflicts.
+    wavefronts: machine_code.Wavefronts
+    # So many tiles of keys or weights can be on their way at once.
+    buffers: int
+    is_safe_tile: bool
 
     def faults(self, capability: int) -> Iterator[str]:
         if self.shared_bytes > SHARED_BYTES[capability]:
             yield "needs too much shared memory"
-        # float32 is for checking answers: tensor cores would round it, and its speed is of no concern.
-        if self.stack_bytes and not self.in_float32:
+        if self.races:
+            yield f"{self.races} instructions overwrite the operand of a wgmma in flight"
+        if self.early_accesses:
+            yield "touches memory before it waits for the last kernel"
+        # float32 is for checking answers, and a safe tile is the last resort: neither needs to be fast.
+        if self.in_float32 or self.is_safe_tile:
+            return
+        if self.stack_bytes:
             yield "spills registers"
-        if self.name in MULTIPLYING and not self.tensor_cores and not self.in_float32:
+        if self.name in MULTIPLYING and not self.tensor_cores:
             yield "uses no tensor cores"
+        if self.name == "matmul" and self.wavefronts.made - self.wavefronts.ideal > MAX_CONFLICTS:
+            yield "has bank conflicts"
+        if (
+            self.name == "attend"
+            and "ROWS=16 " in self.settings
+            and "LATENT" not in self.settings
+            and self.buffers < 2
+        ):
+            yield "loads keys only after it has computed"
 
 
 class CompilingQueue(Queue):
     def __init__(self, capability: int) -> None:
         super().__init__(Card(capability, 132, SHARED_BYTES[capability]), torch.device("cpu"))
-        self.compiled: dict[str, Any] = {}
+        # Each kernel comes with whether it is in a safe tile.
+        self.compiled: dict[str, tuple[Any, bool]] = {}
         # Triton keeps a cache for each device, so each capability passes for a device of its own.
         driver = SimpleNamespace(
             get_current_target=lambda: GPUTarget("cuda", capability, 32),
@@ -83,16 +109,13 @@ class CompilingQueue(Queue):
     def launch(self, kernel: Any, grid: Sequence[int], *arguments: object, **settings: object) -> None:
         def compile_for(*given: object, **named: object) -> None:
             found = kernel.warmup(*given, grid=grid, **named)
-            self.compiled[found.hash] = found
+            self.compiled[found.hash] = (found, self.card.safe_tiles)
 
         super().launch({tuple(grid): compile_for}, grid, *arguments, **settings)
 
 
-def describe(kernel: Any) -> Compiled:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        Path(file.name).write_bytes(kernel.asm["cubin"])
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+def describe(kernel: Any, is_safe_tile: bool) -> Compiled:
+    usage = machine_code.cuobjdump(kernel.asm["cubin"], "-res-usage")
     registers, stack = (int(re.findall(rf"{field}:(\d+)", usage)[0]) for field in ("REG", "STACK"))
     names = kernel.src.fn.arg_names
     fixed = {names[at]: getattr(value, "value", value) for (at, *_), value in kernel.src.constants.items()}
@@ -106,7 +129,23 @@ def describe(kernel: Any) -> Compiled:
         kernel.src.signature.get("q"),
     )
     cores = "+".join(sorted(set(instructions)))
-    return Compiled(kernel.name, shown, kernel.metadata.shared, registers, stack, cores, in_float32)
+    sass = machine_code.instructions_of(machine_code.cuobjdump(kernel.asm["cubin"], "-sass"))
+    early_accesses = machine_code.accesses_before_wait(sass) if fixed["OVERLAP"] else 0
+    loops = machine_code.wavefronts_of_matmul_loops(kernel.asm["ptx"])
+    wavefronts = max(
+        loops, key=lambda each: (each.made - each.ideal, each.made), default=machine_code.Wavefronts(0, 0)
+    )
+    buffers = re.findall(r"local_alloc\s+: \(\) -> !ttg.memdesc<(\d+)x\d+x\d+x", kernel.asm["ttgir"])
+    return Compiled(
+        *(kernel.name, shown, kernel.metadata.shared, registers, stack, cores, in_float32),
+        *(
+            len(machine_code.wgmma_races(sass)),
+            early_accesses,
+            wavefronts,
+            max(map(int, buffers), default=0),
+            is_safe_tile,
+        ),
+    )
 
 
 # A case makes a model's `hidden`, and says how many tokens each sequence gets in each step.
@@ -149,7 +188,7 @@ def mixture(coding: Coding | None, routing: Routing, count: int, size: int = 128
 
 def attending(heads: int, kv_heads: int, key_dim: int, value_dim: int, **options: Any) -> Case:
     share = ShardPlan(0, 1).heads(heads, kv_heads)
-    return lambda weights: (attention(weights, share, key_dim, value_dim, **options), [[1, 40]])
+    return lambda weights: (attention(weights, share, key_dim, value_dim, **options), [[1, 300]])
 
 
 def layer(weights: Any) -> Any:
@@ -166,7 +205,7 @@ def layer(weights: Any) -> Any:
         x = ops.attend(q, k, v, cache, ShardPlan(0, 1).heads(32, 8), Scoring(1.0))
         return ops.activate(ops.rms_norm(ops.add(x, x), norm, 1e-6), "silu", x)
 
-    return hidden, [[1, 40]]
+    return hidden, [[1, 300]]
 
 
 def other_row_ops(weights: Any) -> Any:
@@ -197,13 +236,17 @@ CASES: dict[str, Case] = {
     "int4": matmul(INT4),
     "int4-groups-of-32": matmul(Coding(4, 8), 32),
     "int4-act-order-uneven": matmul(INT4, 100),
+    "int4-symmetric": matmul(Coding(4, 8)),
     "int8": matmul(Coding(8, 128)),
+    "int8-zero-points": matmul(Coding(8, None)),
     "nf4": matmul(NF4, 64),
     "fp8": matmul(FP8),
     "experts-dense": mixture(None, Routing(2, True), 8),
     "experts-int4-act-order": mixture(INT4, Routing(2, False, False, 8, 3), 160, 100),
     "experts-fp8": mixture(FP8, Routing(8, True, True, 8, 4, 2), 256),
     "nvfp4": matmul(Coding(4, 0, CodeType.NVFP4)),
+    "mxfp4": matmul(Coding(4, 0, CodeType.MXFP4)),
+    "experts-int4-symmetric": mixture(Coding(4, 8), Routing(2, True), 8),
     "experts-mxfp4": mixture(Coding(4, 0, CodeType.MXFP4), Routing(4, True), 32),
     "attention-fp8-cache": attending(32, 8, 128, 128, kept_as=torch.float8_e4m3fn),
     "attention-sinks": lambda weights: attending(64, 8, 64, 64, sinks=weights.vector(64))(weights),
@@ -215,10 +258,15 @@ CASES: dict[str, Case] = {
     "heads-of-256-capped": attending(8, 4, 256, 256, cap=50.0),
     "latent": attending(128, 1, 64, 512, latent=True),
     "latent-few-heads": attending(16, 1, 64, 512, latent=True),
+    "latent-expanded": lambda weights: (latent_attention(weights, 16, 512, 128, 64, 128), [[1, 300]]),
 }
 
 
 SAMPLING = "sampling"
+# Each of these is also compiled as it runs once it has stepped down as far as our kernels go.
+CASES |= {
+    f"safe-{name}": CASES[name] for name in ("layer", "int4", "fp8", "experts-mxfp4", "latent", "recurrent")
+}
 
 
 def compile_sampling(queue: CompilingQueue) -> None:
@@ -227,7 +275,9 @@ def compile_sampling(queue: CompilingQueue) -> None:
     recall_tokens(queue, integers, integers)
     for vocabulary in (50257, 128256):
         row = SampleRow(0, SamplingParams.of(Sampling()), integers.numpy(), allowed=b"\xff")
-        DeviceSampler(queue, vocabulary, integers).sample(torch.zeros(1, vocabulary), [row])
+        sampler = DeviceSampler(queue, vocabulary, integers)
+        sampler.admit(row.slot, row.params, row.tokens)
+        sampler.sample(torch.zeros(1, vocabulary), [row])
 
 
 def compile_case(name: str, queue: CompilingQueue, dtype: torch.dtype) -> None:
@@ -235,6 +285,8 @@ def compile_case(name: str, queue: CompilingQueue, dtype: torch.dtype) -> None:
         return compile_sampling(queue)
     weights = Weights()
     backend = TritonBackend(queue, dtype, Alone())
+    if name.startswith("safe-"):
+        backend.choice.by_op = dict.fromkeys(TILED_OPS, SAFE)
     hidden, steps = CASES[name](weights)
     backend.load(weights.all, lambda _: None)
     sequences = [[0] * sum(counts) for counts in zip(*steps, strict=True)]
@@ -243,7 +295,7 @@ def compile_case(name: str, queue: CompilingQueue, dtype: torch.dtype) -> None:
         hidden,
         sequences,
         steps,
-        RECURRENT if name == "recurrent" else 2047 if "windowed" in name else 0,
+        RECURRENT if "recurrent" in name else 2047 if "windowed" in name else 0,
     )
 
 
@@ -263,6 +315,7 @@ def main() -> int:
     parser.add_argument("--cards", nargs="+", type=int, choices=SHARED_BYTES, default=list(SHARED_BYTES))
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float16", "float32"])
     parser.add_argument("--cases", nargs="+", choices=[*CASES, SAMPLING], default=[*CASES, SAMPLING])
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="write each kernel's IR and PTX here")
     arguments = parser.parse_args()
     faults = count = 0
     missing = launched_kernels()
@@ -272,19 +325,27 @@ def main() -> int:
             for name in arguments.cases:
                 known = len(queue.compiled)
                 compile_case(name, queue, getattr(torch, dtype))
-                for kernel in map(describe, list(queue.compiled.values())[known:]):
+                for kernel in starmap(describe, list(queue.compiled.values())[known:]):
                     missing.discard(kernel.name)
                     found = list(kernel.faults(capability))
                     faults, count = faults + len(found), count + 1
                     print(
                         f"sm_{capability} {dtype} {name}: {kernel.name}, {kernel.registers} registers,",
                         f"{kernel.stack_bytes} B stack, {kernel.shared_bytes / 1024:.0f} KiB shared",
+                        *(
+                            ["{}/{} wavefronts".format(*kernel.wavefronts), f"{kernel.buffers} buffers"]
+                            if kernel.tensor_cores
+                            else []
+                        ),
                         *filter(
                             None,
                             [kernel.tensor_cores, kernel.settings, *(f"FAULT: {each}" for each in found)],
                         ),
                         flush=True,
                     )
+        for kernel, _ in queue.compiled.values() if arguments.keep else ():
+            for stage in ("ttgir", "ptx"):
+                (arguments.keep / f"{kernel.name}-{kernel.hash[:8]}.{stage}").write_text(kernel.asm[stage])
     if (
         missing
         and len(set(arguments.cases)) > len(CASES)

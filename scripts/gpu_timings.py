@@ -1,5 +1,8 @@
 """The timings of `make gpu-check`: random weights in Llama-3.1-8B's shape, beside the card's own limits.
 
+It times a whole server over HTTP, and transformers. `shardline selftest` times more traffic, on the engine
+alone.
+
 On a CPU it rehearses with a tiny model, and its figures mean nothing.
 """
 
@@ -8,7 +11,6 @@ import json
 import os
 import random
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -27,6 +29,7 @@ import transformers
 from safetensors.torch import save_file
 
 from harness import Server, completion, in_parallel
+from shardline.backends.triton.arena import Arena
 from shardline.backends.triton.matmuls import Matmuls
 from shardline.backends.triton.matrices import DeviceSubmatrix, Kind
 from shardline.backends.triton.queue import queue_for
@@ -110,7 +113,10 @@ def matmul_rows() -> Iterator[str]:
     matmuls = Matmuls(queue, torch.bfloat16)
 
     def rate(multiply: Callable[[DeviceSubmatrix], object], submatrices: list[DeviceSubmatrix]) -> str:
-        ((replay, _),) = queue.capture([lambda: [multiply(submatrix) for submatrix in submatrices]])
+        with queue.recording(Arena(DEVICE)) as launches:
+            for submatrix in submatrices:
+                multiply(submatrix)
+        (replay,) = queue.capture([launches])
         return f"{sum(submatrix.weights.nbytes for submatrix in submatrices) / seconds(replay) / 1e9:.0f}"
 
     def row(name: str, outputs: int, inputs: int) -> str:
@@ -221,18 +227,9 @@ def free_bytes() -> int:
     return torch.cuda.mem_get_info()[0] if ON_GPU else 0
 
 
-def serve(model: Path, say: Callable[[str], None]) -> tuple[Speeds, torch.Tensor]:
+def serve(model: Path) -> tuple[Speeds, torch.Tensor]:
     before, began = free_bytes(), time.monotonic()
-    flags = [
-        "--kernels",
-        "triton",
-        "--num-shard",
-        1,
-        "--max-concurrent-requests",
-        2 * STREAMS,
-        "--max-batch-size",
-        STREAMS,
-    ]
+    flags = ["--num-shard", 1, *([] if ON_GPU else ["--kernels", "triton"])]
     budget = before * 9 // 10
     with Server(model, *flags, *(["--max-gpu-memory", f"{budget >> 20}MiB"] if ON_GPU else [])) as server:
         started = time.monotonic() - began
@@ -249,13 +246,11 @@ def serve(model: Path, say: Callable[[str], None]) -> tuple[Speeds, torch.Tensor
     return found, torch.tensor(scored)
 
 
-def main(report: Path) -> None:
-    def say(*lines: str) -> None:
-        """At once, so that a run that fails later keeps its figures."""
-        print(*lines, sep="\n")
-        with report.open("a") as file:
-            print(*lines, sep="\n", file=file)
+def say(*lines: str) -> None:
+    print(*lines, sep="\n", flush=True)
 
+
+def main() -> None:
     if not ON_GPU:
         say("A rehearsal with a tiny model. These figures mean nothing.", "")
     bandwidth, flops = limits()
@@ -273,8 +268,8 @@ def main(report: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
         dense, packed = Path(folder, "bfloat16"), Path(folder, "4-bit")
         transformers_speeds, their_logprobs, exact = with_transformers(dense, packed)
-        (dense_speeds, our_logprobs) = serve(dense, say)
-        (packed_speeds, _) = serve(packed, say)
+        dense_speeds, our_logprobs = serve(dense)
+        packed_speeds, _ = serve(packed)
 
     columns = f"One stream, tok/s | {PROMPT} tokens to the first, ms | {STREAMS} streams, tok/s"
     say("", f"| | {columns} |", "|---|---|---|---|")
@@ -287,9 +282,9 @@ def main(report: Path) -> None:
     say("", "| On an H100 | Target | Measured | |", "|---|---|---|---|")
     for name, target, measured in (
         ("One stream's share of the copy bandwidth", 0.8, dense_speeds.stream * DENSE_BYTES / bandwidth),
-        ("4 bits against bfloat16", 2.3, packed_speeds.stream / dense_speeds.stream),
+        ("4 bits against bfloat16", 2.5, packed_speeds.stream / dense_speeds.stream),
         ("Prefill's share of the matrix speed", 0.65, PREFILL_FLOPS / dense_speeds.prefill_seconds / flops),
-        (f"{STREAMS} streams, output tok/s", 12000, dense_speeds.large_batch),
+        (f"{STREAMS} streams, output tok/s", 14000, dense_speeds.large_batch),
     ):
         say(f"| {name} | {target} | {measured:.2f} | {'met' if measured >= target else 'missed'} |")
     if exact is not None:
@@ -302,4 +297,4 @@ def main(report: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main()

@@ -46,9 +46,9 @@ class Ended:
         return self.stderr.splitlines()[-1]
 
 
-def run(*arguments, env=None, prefix=(), binary=BINARY):
+def run(*arguments, env=None, prefix=(), binary=BINARY, timeout=PATIENCE):
     command = [*prefix, binary, *map(str, arguments)]
-    done = subprocess.run(command, env=environment(env), capture_output=True, text=True, timeout=PATIENCE)
+    done = subprocess.run(command, env=environment(env), capture_output=True, text=True, timeout=timeout)
     return Ended(done.returncode, done.stdout, done.stderr)
 
 

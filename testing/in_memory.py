@@ -22,6 +22,7 @@ from shardline.graph.trace import trace
 from shardline.layers.attention import cache_group
 from shardline.weights.handles import Matrix, QuantizedSlice, Slice, Vector
 from shardline.weights.quantized import CodeTile, CodeType, Quantized
+from shardline.weights.sharding import ShardPlan
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,6 +124,26 @@ def attention(weights, heads, key_dim, value_dim, window=0, latent=False, kept_a
     table, scoring = weights.matrix(97, sum(widths)), Scoring(query_dim**-0.5, **scoring)
     cache = LayerCache(kv_heads, query_dim, value_dim, cache_group(window), latent, kept_as)
     return lambda ops: ops.attend(*ops.columns(ops.embed(table, 0), widths), cache, heads, scoring)
+
+
+def latent_attention(weights, heads, rank, nope_dim, rotary_dim, value_dim):
+    """MLA with the matrices on both of its sides."""
+
+    def by_head(outputs, inputs):
+        slices = tuple(weights.matrix(outputs, inputs, scale=inputs**-0.5).slices[0] for _ in range(heads))
+        weights.all[-heads:] = [Matrix(slices, heads * outputs, inputs, heads=heads)]
+        return weights.all[-1]
+
+    widths = [heads * (nope_dim + rotary_dim), rotary_dim, rank]
+    table, keys, values = weights.matrix(97, sum(widths)), by_head(rank, nope_dim), by_head(value_dim, rank)
+    cache, share = LayerCache(1, rank + rotary_dim, rank, latent=True), ShardPlan(0, 1).heads(heads, 1)
+
+    def hidden(ops):
+        q, k, latent = ops.columns(ops.embed(table, 0), widths)
+        attended = ops.attend(ops.linear_by_head(q, keys), k, latent, cache, share, Scoring(rank**-0.5))
+        return ops.linear_by_head(attended, values)
+
+    return hidden
 
 
 def recurrence(weights, heads, key_dim, value_dim, taps=4):

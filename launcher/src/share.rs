@@ -126,6 +126,10 @@ impl Share {
         state.settle();
     }
 
+    pub fn set_max_waiters(&self, max_waiters: usize) {
+        self.state().max_waiters = max_waiters;
+    }
+
     pub fn open(&self) -> Account {
         let mut state = self.state();
         let id = state.next_id();

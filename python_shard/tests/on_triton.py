@@ -48,6 +48,16 @@ def for_a_thread(dtype, collective):
     return TritonBackend(queue, dtype, collective)
 
 
+def launches_of(backend):
+    """Gives a list that gets the name of each kernel that is launched or recorded from now on."""
+    seen, launch = [], backend.queue.launch
+    backend.queue.launch = lambda kernel, *given, **named: (
+        seen.append(kernel.fn.__name__),
+        launch(kernel, *given, **named),
+    )
+    return seen
+
+
 def rows_of(backend, *run):
     return torch.cat([rows.cpu() for rows in run_steps(backend, *run) if rows is not None])
 

@@ -95,10 +95,10 @@ def test_slots_share_the_models_bans_and_a_bias_takes_eight_bytes_a_token():
     bans = [Ban(ids=[word], after=[word, 1]) for word in range(2000)]
     settings = Sampling(bans=bans, logit_bias=dict.fromkeys(range(20_000), 1))
     admission = Admission(tokens=[1], sampling=settings)
-    slots = [Slot(admission, 1, 1)]
+    slots = [Slot(0, admission, 1, 1)]
     tracemalloc.start()
     try:
-        slots += [Slot(admission, 1, 1) for _ in range(4)]
+        slots += [Slot(0, admission, 1, 1) for _ in range(4)]
         held, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -6,6 +6,7 @@ import torch
 import tiny_models
 from shardline.backends.triton import host
 from shardline.memory.gpu import CONTEXT_BYTES, CUDA_SLACK_BYTES, Reading, spare_for_cache
+from shardline.memory.plan import GPU_SHARD_BYTES
 from shardline.probe import devices, findings
 from shardline.proto.control_pb2 import ModelSource, Settings
 
@@ -43,6 +44,17 @@ def test_each_gpu_gets_a_shard_on_triton_with_graphs(examine):
     assert chosen.gpu_budget_bytes == 8 * GIB
     assert examine(9, max_gpu_memory=3 * GIB).deployment.gpu_budget_bytes == 3 * GIB
     assert examine(9, max_cache_tokens=1600).deployment.cache_blocks == 100
+
+
+def test_a_gpu_takes_512_requests_and_large_steps_where_they_fit(examine):
+    def limits(**fields):
+        chosen = examine(9, max_sequences=0, **fields).deployment
+        return chosen.max_concurrent_requests, chosen.max_sequences, chosen.max_step_tokens
+
+    assert limits() == (512, 512, 8192)
+    assert limits(max_gpu_memory=GPU_SHARD_BYTES + (24 << 20)) == (512, 128, 4096)
+    assert limits(max_step_tokens=1000) == (512, 512, 1000)
+    assert limits(device="cpu") == (128, 128, 512)
 
 
 def test_too_few_gpus_are_a_problem(examine):

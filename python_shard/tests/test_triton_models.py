@@ -8,8 +8,9 @@ from on_triton import for_a_thread
 
 import families
 import quantized_models as formats
-from shardline.backends.triton import self_test
+from shardline.backends.triton.self_test import ops as op_test
 from shardline.distributed.collectives import Alone
+from shardline.graph.inputs import Capacity
 from shardline.graph.trace import trace
 from shardline.problems import Problems
 from tiny_models import Reference
@@ -54,7 +55,9 @@ def test_the_self_test_passes_the_hybrid_families_ops(tmp_path, name):
     model, checkpoint = loader.build(Alone.plan, Problems())
     backend = for_a_thread(torch.bfloat16, Alone())
     backend.load(checkpoint.weights, lambda count: None)
-    assert not backend.find_faults(trace(model), 64)
+    backend.graph_batches = [2]
+    backend.choose_kernels(trace(model), Capacity(64, 4, 64))
+    assert backend.warnings == []
 
 
 WRITERS = {
@@ -114,7 +117,7 @@ def test_formats_on_uneven_shards(tmp_path, family, writers, dtype):
 def test_the_self_test_at_every_row_count_blames_only_the_wrong_kernel(
     tmp_path, monkeypatch, family, writer, dtype, wrong, blamed
 ):
-    monkeypatch.setattr(self_test, "INTERPRETED_ROWS", None)
+    monkeypatch.setattr(op_test, "INTERPRETED_ROWS", None)
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
     sizes |= {"hidden_size": 64, "intermediate_size": 32}
     sizes |= {"num_key_value_heads": 2} if family == "deepseek_v3" else {"head_dim": 16}
@@ -133,6 +136,6 @@ def test_the_self_test_at_every_row_count_blames_only_the_wrong_kernel(
             out[:, ::2] = 0
 
     backend.queue.launch = launch_wrongly
-    faults = backend.find_faults(trace(model), 700)
-    assert set(faults) == blamed
-    assert all("is off by" in fault for fault in faults.values())
+    kernels = backend.choose_kernels(trace(model), Capacity(700, 4, 700))
+    assert {op for op, name in kernels.items() if name != "triton"} == blamed
+    assert all("is off by" in warning for warning in backend.warnings)

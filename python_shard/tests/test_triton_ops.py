@@ -10,13 +10,16 @@ from on_triton import (
     TOLERANCES,
     assert_like_reference,
     assert_rows_close,
+    launches_of,
     rows_of,
     triton_backend,
 )
 
-from in_memory import Drawn, Weights, attention, loaded, recurrence
+from in_memory import Drawn, Weights, attention, latent_attention, loaded, recurrence
 from shardline.backends.native.self_test import CODINGS
+from shardline.backends.triton import latent_attention as latent_module
 from shardline.backends.triton import matmuls
+from shardline.backends.triton.candidates import PLAIN_TORCH, SAFE, TILED_OPS
 from shardline.graph.attributes import Alibi, Experts, Rotary, Routing, Scoring
 from shardline.graph.cache import RECURRENT, LayerCache
 from shardline.layers.attention import cache_group
@@ -123,7 +126,7 @@ def test_the_reference_reads_codes_that_were_put_in_the_kernels_order():
     weights = Weights()
     hidden = product_of(weights, 3, weights.quantized(Drawn(20, 256, Coding(4, None), 64, False)))
     backend = triton_backend(weights)
-    backend.choice.step_down("linear")
+    backend.choice.by_op["linear"] = PLAIN_TORCH
     found, expected = (rows_of(each, hidden, [range(3)], [[3]]) for each in (backend, loaded(weights)))
     assert_rows_close(found, expected, 1e-5)
 
@@ -303,8 +306,58 @@ def test_a_long_context_is_split(case, dtype):
     weights, length = Weights(), 4000 if DEVICE == "cuda" else 150
     hidden = attention(weights, ShardPlan(0, 1).heads(1, 1), 24, 24, window=case)
     run = (hidden, [[at * at % 97 for at in range(length + 2)]], [[length], [1], [1]], case)
-    assert triton_backend(weights).queue.card.key_splits(1) > 1
     assert_like_reference(weights, dtype, *run)
+
+
+@each_dtype(["sinks", "plain"], quick=[0])
+def test_a_short_turn_on_a_long_prefix_is_split_beside_short_sequences(case, dtype):
+    weights, length = Weights(), 4000 if DEVICE == "cuda" else 140 if dtype == torch.float32 else 270
+    sinks = weights.vector(2, scale=3) if case == "sinks" else None
+    hidden = attention(weights, ShardPlan(0, 1).heads(2, 1), 16, 16, sinks=sinks)
+    sequences = [[at * at % 97 for at in range(length + 16)], range(4)]
+    assert_like_reference(weights, dtype, hidden, sequences, [(length, 2), (12, 1), (4, 1)])
+
+
+@each_dtype([2, 3], quick=[0])
+def test_mla_expands_a_prompts_own_keys_and_keeps_the_earlier_ones_absorbed(case, dtype, monkeypatch):
+    monkeypatch.setattr(latent_module, "MIN_EXPANDED_TOKENS", 10)
+    weights, steps = Weights(), [(70, 1, 0), (1, 20, 2), (23, 1, 1), (1, 3, 1)]
+    run = (latent_attention(weights, case, 32, 16, 6, 20), [range(95), range(25), range(4)], steps)
+    backend = triton_backend(weights, dtype)
+    launches = launches_of(backend)
+    assert_rows_close(
+        rows_of(backend, *run), rows_of(loaded(weights, None, dtype), *run), 2 * TOLERANCES[dtype]
+    )
+    # The last step is too small to be expanded.
+    assert launches.count("attend") == 3 * 3 + 2
+
+
+@each_dtype(["random", "repeated"], quick=[1])
+def test_deltanets_chunked_prefill_carries_its_state_on(case, dtype):
+    """Where tokens repeat, all keys of a chunk are the same, which is hardest on its triangular system."""
+    weights = Weights()
+    hidden = recurrence(weights, ShardPlan(0, 1).heads(2, 1), 16, 24)
+    # Hardly anything fades.
+    weights.all[1].slices[0].tensor.values.mul_(0.01)
+    tokens = [at * at % 97 if case == "random" else 5 for at in range(110)]
+    steps = [(70, 3), (1, 33), (39, 1)]
+    assert_like_reference(
+        weights, dtype, hidden, [tokens, tokens], steps, RECURRENT, tolerance=4 * TOLERANCES[dtype]
+    )
+
+
+@each_dtype(["packed", "attention", "recurrence"], quick=[0])
+def test_the_safe_tiles(case, dtype):
+    weights, group = Weights(), RECURRENT if case == "recurrence" else 0
+    if case == "packed":
+        hidden = product_of(weights, 97, weights.quantized(Drawn(70, 256, Coding(4, 8), 128, False)))
+    else:
+        hidden = {"attention": attention, "recurrence": recurrence}[case](
+            weights, ShardPlan(0, 1).heads(2, 1), 16, 16
+        )
+    backend, run = triton_backend(weights, dtype), (hidden, [range(37), range(3)], [(36, 1), (1, 2)], group)
+    backend.choice.by_op = dict.fromkeys(TILED_OPS, SAFE)
+    assert_rows_close(rows_of(backend, *run), rows_of(loaded(weights, None, dtype), *run), TOLERANCES[dtype])
 
 
 @each_dtype([(8, False), (3, False), (4, True)])

@@ -4,27 +4,45 @@ import gc
 import random
 import threading
 import weakref
+from collections import defaultdict
+from itertools import pairwise
 from queue import SimpleQueue
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from on_triton import DEVICE, TritonBackend, assert_rows_close, device, needs_gpu, rows_of, triton_backend
+from on_triton import (
+    DEVICE,
+    TritonBackend,
+    assert_rows_close,
+    device,
+    launches_of,
+    needs_gpu,
+    rows_of,
+    triton_backend,
+)
 
 from in_memory import Drawn, Formula, Weights, host_sampler, loaded, sample
 from shardline.backends.triton import queue as queue_module
 from shardline.backends.triton import sampler as sampler_module
-from shardline.backends.triton.card import Card
+from shardline.backends.triton.arena import Arena
+from shardline.backends.triton.attention_plans import NO_LIMIT, Plans, PlanSettings
+from shardline.backends.triton.candidates import PLAIN_TORCH
+from shardline.backends.triton.card import AttentionTile, Card
+from shardline.backends.triton.inputs import DeviceInputs
 from shardline.backends.triton.sampler import DeviceSampler
+from shardline.backends.triton.step_sizes import buckets
 from shardline.distributed.collectives import Alone, Distributed
 from shardline.engine.engine import NOT_FINITE, Engine
 from shardline.graph.attributes import Experts, Rotary, Routing, Scoring
 from shardline.graph.cache import CacheGroup, LayerCache
-from shardline.graph.inputs import Capacity
+from shardline.graph.inputs import Capacity, StepInputs
 from shardline.graph.trace import trace
 from shardline.probe.devices import graph_batches
 from shardline.proto.shard_pb2 import Admission, Blocks, Entry, InfoResponse, Sampling, Step
 from shardline.shard.service import Arrival, ShardService
+from shardline.weights import upload
 from shardline.weights.quantized import Coding
 from shardline.weights.sharding import ShardPlan
 
@@ -54,19 +72,15 @@ def small_model(weights, with_experts=False):
     return hidden
 
 
-def launches_of(backend):
-    seen, launch = [], backend.queue.launch
-    backend.queue.launch = lambda kernel, *given, **named: (
-        seen.append(kernel.fn.__name__),
-        launch(kernel, *given, **named),
-    )
-    return seen
-
-
-def test_a_decode_step_is_replayed_from_the_next_batch_size_up():
+@pytest.mark.parametrize("max_graph_tokens", [1024, 8], ids=["graphs", "launch-lists"])
+def test_every_step_is_replayed_from_the_next_size_up(max_graph_tokens):
     weights, draw = Weights(), random.Random(0)
-    hidden, sequences = small_model(weights), [draw.choices(range(VOCABULARY), k=24) for _ in range(5)]
-    # Batches that fit, that are padded and that are too large, over stale rows, and into a new block.
+    hidden, sequences = (
+        small_model(weights, with_experts=True),
+        [draw.choices(range(VOCABULARY), k=24) for _ in range(5)],
+    )
+    # Steps that fit, that are padded and that are too large for a decode step's graph, over stale rows, and
+    # into a new block.
     steps = [
         (15, 2, 1, 1, 1),
         (1, 1, 1, 1, 0),
@@ -76,12 +90,74 @@ def test_a_decode_step_is_replayed_from_the_next_batch_size_up():
         (0, 0, 2, 0, 0),
         (1, 0, 0, 0, 1),
     ]
-    backend = triton_backend(weights, shipped_tiles=False, batches=[2, 4])
+    backend = triton_backend(weights, shipped_tiles=False, batches=[2, 4], max_graph_tokens=max_graph_tokens)
     seen, compile_graph = launches_of(backend), backend.compile
     backend.compile = lambda *given: (compile_graph(*given), seen.clear())[0]
     found = rows_of(backend, hidden, sequences, steps)
-    assert seen.count("write_cache") == 3
+    # This model's `logits` has no matmul, and so is not worth recording.
+    assert set(seen) == {"take_rows"}
     assert_rows_close(found, rows_of(loaded(weights), hidden, sequences, steps), 2e-5)
+
+
+def test_an_op_in_plain_torch_costs_the_others_no_replay():
+    weights = Weights()
+    run = (small_model(weights, with_experts=True), [range(5), range(3)], [(3, 1), (1, 1), (0, 1), (1, 0)])
+    backend = triton_backend(weights, shipped_tiles=False, batches=[2])
+    backend.choice.by_op["attend"] = PLAIN_TORCH
+    seen = launches_of(backend)
+    assert_rows_close(rows_of(backend, *run), rows_of(loaded(weights), *run), 2e-5)
+    # It is launched for the recording and for the mixed step, and not for the three decode steps.
+    assert seen.count("route") == 2
+
+
+def test_the_arena_reuses_only_what_nothing_holds():
+    arena = Arena(device)
+    first, second, third = (arena.empty((size, 1024), torch.float32) for size in (100, 300, 50))
+    arena.keep_only([first[7:, 3:], third.view(torch.int32)])
+    smaller, larger = arena.empty((200, 1024), torch.float32), arena.empty((101, 1024), torch.float32)
+    assert smaller.data_ptr() == second.data_ptr()
+    for number, tensor in enumerate([first, third, smaller, larger]):
+        tensor.fill_(number)
+    assert [each.unique().tolist() for each in (first, third, smaller, larger)] == [[0], [1], [2], [3]]
+
+
+def test_padding_adds_at_most_an_eighth_to_a_step_that_it_slows():
+    sizes = buckets(8192, first=4)
+    assert (sizes[:4], sizes[-1], buckets(3, first=4)) == ([4, 8, 16, 32], 8192, [3])
+    assert all(above / below <= 1.125 for below, above in pairwise(sizes) if below >= 256)
+    assert len(sizes) < 80
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_attentions_plan_covers_each_key_once_in_items_of_like_size(seed):
+    draw, queue = random.Random(seed), triton_backend(Weights()).queue
+    spans = [(slot, draw.choice([0, 5, 200, 900]), draw.choice([1, 1, 3, 40, 300])) for slot in range(31)]
+    spans.append((31, 64000, draw.choice([1, 50])))
+    inputs = StepInputs(Capacity(8192, 32, 70000), [], 16)
+    inputs.spans[:] = torch.tensor(spans)
+    step = DeviceInputs(queue, inputs)
+    step.send(sum(count for *_, count in spans), 0)
+    tile, group, spare = AttentionTile(128, 8, 2, 64), 4, 33
+    counts = range(5, NO_LIMIT) if spans[-1][2] > 1 else range(1, 5)
+    plan = Plans(queue, step).of(PlanSettings(tile, group, NO_LIMIT, counts, 0, spare, 64))
+    item_count, join_count = plan.totals.tolist()
+    items = plan.items.view(-1, 10)[:item_count].tolist()
+    keys_of_tiles, partials = defaultdict(list), []
+    for slot, _, _, _, number, first_key, end_key, split, splits, partial in items:
+        keys_of_tiles[slot, number] += range(first_key, end_key)
+        partials += [partial + split] if splits > 1 else []
+    assert keys_of_tiles == {
+        (slot, first // 32): list(range(start + min(count, first + 32)))
+        for slot, start, count in spans
+        if count in counts
+        for first in range(0, count, 32)
+    }
+    assert sorted(partials) == list(range(len(partials)))
+    assert len(partials) <= 2 * spare
+    assert plan.joins[:join_count].tolist() == [
+        at for at, item in enumerate(items) if item[8] > 1 and not item[7]
+    ]
+    assert max(end_key - first_key for *_, first_key, end_key, _, _, _ in items) < 64000 / 8
 
 
 def test_neighbouring_ops_are_fused():
@@ -90,16 +166,8 @@ def test_neighbouring_ops_are_fused():
     backend = triton_backend(weights, shipped_tiles=False)
     seen = launches_of(backend)
     rows_of(backend, hidden, [[1, 2]], [[2]])
-    assert seen == [
-        "take_rows",
-        "write_cache",
-        "attend",
-        "arrange",
-        "matmul",
-        "norm",
-        "take_rows",
-        "elementwise",
-    ]
+    attention = ["plan_attention", "attend"] * 2
+    assert seen == ["take_rows", "write_cache", *attention, "arrange", "matmul", "norm", "take_rows"]
 
 
 def test_the_batch_sizes_to_capture():
@@ -202,10 +270,11 @@ def test_no_step_reads_a_device_value_on_the_host(batches):
             small_model(weights, with_experts=True),
             TritonBackend(Unreadable(), torch.bfloat16, Alone()),
         )
-        backend.load(weights.all, lambda count: None)
+        with mock.patch.object(upload, "_check_finite"):
+            backend.load(weights.all, lambda count: None)
         backend.graph_batches = batches
         for op in replaced:
-            backend.choice.step_down(op)
+            backend.choice.by_op[op] = PLAIN_TORCH
         engine = engine_of(backend, hidden)
         return [engine.begin(step, may_admit=True) for step in traffic()]
 
@@ -246,7 +315,8 @@ def test_a_cuda_graph_holds_the_collective(tmp_path):
     finally:
         gc.collect()
         torch.distributed.destroy_process_group()
-    assert sorted(sums) == [1, 1, 3]
+    # A CUDA graph's all-reduce is called only as it is captured.
+    assert sums == ([3, 1, 1] if DEVICE == "cpu" else [3, 1, 3, 1])
     assert_rows_close(found, rows_of(loaded(weights), hidden, *run), 2e-5)
 
 

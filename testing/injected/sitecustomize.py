@@ -20,7 +20,7 @@ from shardline.probe import findings
 from shardline.shard import gpu
 
 FAULTS = json.loads(os.environ["FAULTS"])
-RANK = []
+RANK = [0] if FAULTS.get("outside_a_shard") else []
 
 time.sleep(FAULTS.get("import_takes_seconds", 0))
 if "import_freezes_if" in FAULTS and Path(FAULTS["import_freezes_if"]).exists():
@@ -69,15 +69,26 @@ def note_rank(job, *_):
 
 def start_triton(spec, setup, start=TritonSpec.start):
     backend = start(spec, setup)
-    queue, launch = backend.queue, backend.queue.launch
+    queue_type = type(backend.queue)
+    launch, capture = queue_type.launch, queue_type.capture
 
-    def launch_wrongly(kernel, grid, out, *arguments, **settings):
-        launch(kernel, grid, out, *arguments, **settings)
-        if kernel.fn.__name__ in FAULTS["wrong_kernels"]:
-            out.view(-1)[-max(1, out.shape[-1] // 2) :] += 1
+    def launch_wrongly(queue, kernel, grid, out, *arguments, **settings):
+        name, is_safe = kernel.fn.__name__, queue.card.safe_tiles
+        if name in FAULTS.get("crashing_kernels", ()):
+            ctypes.string_at(0)
+        if name in FAULTS.get("hanging_kernels", ()) and not is_safe:
+            time.sleep(3600)
+        launch(queue, kernel, grid, out, *arguments, **settings)
+        if name in FAULTS.get("wrong_kernels", ()) or (name in FAULTS.get("wrong_tiles", ()) and not is_safe):
+            queue.call(out.view(-1)[-max(1, out.shape[-1] // 2) :].add_, 1)
 
-    if is_faulty() and "wrong_kernels" in FAULTS:
-        queue.launch = launch_wrongly
+    def capture_wrongly(queue, lists):
+        if FAULTS.get("capture") == "raises":
+            raise RuntimeError("operation not permitted when stream is capturing")
+        return [lambda: None] * len(lists) if FAULTS.get("capture") == "is empty" else capture(queue, lists)
+
+    if is_faulty():
+        queue_type.launch, queue_type.capture = launch_wrongly, capture_wrongly
     return backend
 
 

@@ -141,7 +141,7 @@ pub async fn info(State(app): State<App>, headers: HeaderMap) -> Result<Json<Inf
         model_dtype: service.dtype.clone(),
         has_chat_template: service.text.chat.is_some(),
         chat_format: service.text.chat.as_ref().map(|chat| chat.format(true).summary()),
-        max_concurrent_requests: options.max_concurrent_requests,
+        max_concurrent_requests: service.max_requests,
         max_best_of: options.max_best_of,
         max_stop_sequences: options.max_stop_sequences,
         max_input_tokens: service.max_input_tokens,

@@ -1,6 +1,6 @@
 //! Accepts connections, gives each request an id and an account, and closes the connections that stall or rest too long.
 
-use super::{App, Options, Peer, activity::Registry, outgoing::Outgoing};
+use super::{App, Peer, activity::Registry, outgoing::Outgoing};
 use crate::observe::traces::{REQUEST_ID, request_log};
 use axum::{
     Router,
@@ -56,13 +56,13 @@ pub struct Connections {
 
 /// How many connections may be open, if requests have a share of so many bytes, and the supervisor holds so
 /// many descriptors besides the shards'.
-pub fn limit(options: &Options, share: usize, shards: usize, held: usize) -> usize {
-    let wanted = (share / 4 / CONNECTION_BYTES).max(options.max_concurrent_requests + SPARE_CONNECTIONS);
+pub fn limit(requests: usize, share: usize, shards: usize, held: usize) -> usize {
+    let wanted = (share / 4 / CONNECTION_BYTES).max(requests + SPARE_CONNECTIONS);
     let by_memory = wanted.min((share - MIN_WORK_BYTES.min(share / 4 * 3)) / CONNECTION_BYTES);
     let descriptors = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
     let free = descriptors.saturating_sub(RESERVED_DESCRIPTORS + shards * DESCRIPTORS_PER_SHARD + held);
     // A request with a grammar needs one more descriptor.
-    by_memory.min(free - options.max_concurrent_requests.min(free / 2)).max(1)
+    by_memory.min(free - requests.min(free / 2)).max(1)
 }
 
 impl Connections {

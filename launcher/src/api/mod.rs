@@ -71,6 +71,7 @@ pub use workers::Workers;
 
 /// Until the plan is made, only probes are answered.
 const SHARE_BEFORE_PLAN: usize = 24 << 20;
+const REQUESTS_BEFORE_PLAN: usize = 128;
 
 pub type App = Arc<AppState>;
 
@@ -84,6 +85,7 @@ pub struct AppState {
     metrics: PrometheusHandle,
     share: Share,
     max_connections: AtomicUsize,
+    max_requests: AtomicUsize,
 }
 
 /// A request that the server has taken on. A shutdown waits until every clone is dropped.
@@ -105,23 +107,32 @@ struct Accepted {
 
 impl AppState {
     pub fn new(model_id: String, options: Options) -> App {
+        let requests = options.max_concurrent_requests.unwrap_or(REQUESTS_BEFORE_PLAN);
         Arc::new(Self {
             model_id,
+            max_requests: requests.into(),
             status: watch::Sender::new(Status::default()),
             service: OnceLock::new(),
             accepted: TaskTracker::new(),
             metrics: observe::metrics::start(),
-            share: Share::new(SHARE_BEFORE_PLAN, options.max_concurrent_requests),
-            max_connections: connections::limit(&options, SHARE_BEFORE_PLAN, 1, 0).into(),
+            share: Share::new(SHARE_BEFORE_PLAN, requests),
+            max_connections: connections::limit(requests, SHARE_BEFORE_PLAN, 1, 0).into(),
             options,
         })
     }
 
     /// Divides the plan's share for requests between the connections and the work.
-    pub fn grant(&self, bytes: usize, shards: usize, held_descriptors: usize) {
-        let connections = connections::limit(&self.options, bytes, shards, held_descriptors);
+    pub fn grant(&self, requests: usize, bytes: usize, shards: usize, held_descriptors: usize) {
+        self.max_requests.store(requests, Relaxed);
+        self.share.set_max_waiters(requests);
+        let connections = connections::limit(requests, bytes, shards, held_descriptors);
         self.max_connections.store(connections, Relaxed);
         self.share.set_capacity(bytes - connections * connections::CONNECTION_BYTES);
+    }
+
+    /// `--max-concurrent-requests`, whose default depends on the device that the plan finds.
+    pub fn max_requests(&self) -> usize {
+        self.max_requests.load(Relaxed)
     }
 
     fn service(&self) -> Result<&Arc<Service>> {
@@ -170,7 +181,7 @@ impl AppState {
         let (service, status) = (self.service()?.clone(), self.status.clone());
         // The scheduler counts generations too, but only once they have been tokenized.
         // Those that wait for memory have a limit of their own, so that they keep no small request out.
-        if self.accepted.len() >= self.options.max_concurrent_requests + self.share.usage().waiters {
+        if self.accepted.len() >= self.max_requests() + self.share.usage().waiters {
             return Err(Rejection::Refused(Refusal::Overloaded).into());
         }
         let trace = traces::Request::begin(route, headers);

@@ -8,7 +8,8 @@ use std::{sync::Arc, time::Duration};
 /// The flags that concern requests.
 #[derive(Clone)]
 pub struct Options {
-    pub max_concurrent_requests: usize,
+    /// As the flag gives it. `Service::max_requests` is what holds.
+    pub max_concurrent_requests: Option<usize>,
     pub max_input_tokens: Option<usize>,
     pub max_best_of: usize,
     pub max_choices: usize,
@@ -41,6 +42,7 @@ pub struct Service {
     pub options: Options,
     pub max_input_tokens: usize,
     pub max_total_tokens: usize,
+    pub max_requests: usize,
     pub model_vocabulary: u32,
     pub model_bans: Arc<ModelBans>,
     /// The stop strings of the model's generation config.

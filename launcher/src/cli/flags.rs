@@ -131,9 +131,9 @@ pub struct ServeFlags {
     #[arg(long, env, default_value_t = 0, value_name = "N", help_heading = SPECULATION)]
     pub speculate: u32,
 
-    /// Queued and running generations; more are answered with 429
-    #[arg(long, env, default_value_t = 128, value_name = "N", help_heading = LIMITS)]
-    pub max_concurrent_requests: u32,
+    /// Queued and running generations; more are answered with 429 [default: 128 on a CPU, 512 on GPUs]
+    #[arg(long, env, value_name = "N", help_heading = LIMITS)]
+    pub max_concurrent_requests: Option<u32>,
     /// The longest prompt [default: one less than --max-total-tokens]
     #[arg(long, env, value_name = "N", help_heading = LIMITS)]
     pub max_input_tokens: Option<u32>,
@@ -143,13 +143,13 @@ pub struct ServeFlags {
     /// The context length: prompt and output of one request [default: the model's, or what fits]
     #[arg(long, env, value_name = "N", help_heading = LIMITS)]
     pub max_total_tokens: Option<u32>,
-    /// Tokens in one step; chunked prefill spreads a longer prompt over several [default: 512 on a CPU, 4096 on GPUs]
+    /// Tokens in one step; chunked prefill spreads a longer prompt over several [default: 512 on a CPU; 8192 on GPUs, or 4096 where memory is short]
     #[arg(long, env, value_name = "N", help_heading = LIMITS)]
     pub max_batch_prefill_tokens: Option<u32>,
     /// The maximum number of tokens in the paged KV cache [default: what fits]
     #[arg(long, env, value_name = "N", help_heading = LIMITS)]
     pub max_batch_total_tokens: Option<u32>,
-    /// Sequences in one step of continuous batching [default: --max-concurrent-requests]
+    /// Sequences in one step of continuous batching [default: --max-concurrent-requests; without that, 128 on a GPU where memory is short]
     #[arg(long, env, value_name = "N", help_heading = LIMITS)]
     pub max_batch_size: Option<u32>,
     /// The cap on `best_of`

@@ -72,9 +72,12 @@ pub fn name_variables(failure: Failure) -> Failure {
 
 fn command(matches: &ArgMatches, log_level: Option<String>) -> Result<Command, Failure> {
     match matches.subcommand() {
-        Some(("bench", matches)) => {
+        Some((name @ ("bench" | "selftest"), matches)) => {
             let arguments = matches.get_many("arguments").into_iter().flatten().cloned().collect();
-            Ok(Command::Python("shardline.bench", arguments))
+            Ok(Command::Python(
+                if name == "bench" { "shardline.bench" } else { "shardline.selftest" },
+                arguments,
+            ))
         }
         Some(("quantize", matches)) => {
             let flags = QuantizeFlags::from_arg_matches(matches).map_err(usage)?;
@@ -153,6 +156,12 @@ fn definition() -> clap::Command {
         .subcommand(
             tidy(HubFlags::augment_args(named("download-weights").arg(model)))
                 .about("Fetch a hub model ahead of time"),
+        )
+        .subcommand(
+            named("selftest")
+                .arg(passed_on.clone())
+                .disable_help_flag(true)
+                .about("Check and time this host's kernels, with no model or network"),
         )
         .subcommand(
             named("bench")

@@ -106,10 +106,15 @@ impl TryFrom<ServeFlags> for Settings {
             max_total_tokens: flags.max_total_tokens,
             max_step_tokens: flags.max_batch_prefill_tokens,
             max_cache_tokens: flags.max_batch_total_tokens,
-            max_sequences: flags.max_concurrent_requests.min(flags.max_batch_size.unwrap_or(u32::MAX)),
+            max_sequences: flags
+                .max_concurrent_requests
+                .into_iter()
+                .chain(flags.max_batch_size)
+                .min()
+                .unwrap_or(0),
             max_cpu_memory: flags.max_cpu_memory.map(|size| size.0),
             max_request_memory: flags.max_request_memory.map(|size| size.0),
-            max_concurrent_requests: flags.max_concurrent_requests,
+            max_concurrent_requests: flags.max_concurrent_requests.unwrap_or(0),
             max_gpu_memory: flags.max_gpu_memory.map(|size| size.0),
             cuda_memory_fraction: flags.cuda_memory_fraction,
             cuda_graphs: flags.cuda_graphs,
@@ -126,7 +131,7 @@ impl TryFrom<ServeFlags> for Settings {
             .into(),
         };
         let options = api::Options {
-            max_concurrent_requests: flags.max_concurrent_requests as usize,
+            max_concurrent_requests: flags.max_concurrent_requests.map(|requests| requests as usize),
             max_input_tokens: max_input_tokens.map(|tokens| tokens as usize),
             max_stop_sequences: flags.max_stop_sequences,
             max_top_n_tokens: flags.max_top_n_tokens,
@@ -181,7 +186,7 @@ fn check_ranges(flags: &ServeFlags) -> Result<(), Failure> {
     let counts = [
         ("num-shard", flags.num_shard, 1..=MAX_SHARDS),
         ("nnodes", Some(flags.nnodes), 1..=MAX_SHARDS),
-        ("max-concurrent-requests", Some(flags.max_concurrent_requests), 1..=MAX_TOKENS),
+        ("max-concurrent-requests", flags.max_concurrent_requests, 1..=MAX_TOKENS),
         ("max-input-tokens", flags.max_input_tokens, 1..=MAX_TOKENS),
         ("max-input-length", flags.max_input_length, 1..=MAX_TOKENS),
         ("max-total-tokens", flags.max_total_tokens, 2..=MAX_TOKENS),

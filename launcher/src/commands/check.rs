@@ -61,6 +61,7 @@ pub async fn check(mut settings: Settings, as_json: bool) -> Result<(), Failure>
                 "device": chosen.device, "dtype": chosen.dtype, "kernels": chosen.kernels, "collective": chosen.collective,
                 "num_shard": chosen.shards, "max_total_tokens": chosen.max_total_tokens,
                 "max_batch_prefill_tokens": chosen.max_step_tokens, "max_batch_size": chosen.max_sequences,
+                "max_concurrent_requests": chosen.max_concurrent_requests,
             })
         });
         let mut report =

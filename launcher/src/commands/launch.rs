@@ -38,15 +38,15 @@ pub struct Prepared {
 }
 
 impl Launch {
-    /// Returns only to give up. `queue_limit` bounds the generations that are open at once.
+    /// Returns only to give up.
     pub async fn run(
         &mut self,
         settings: &Settings,
         app: &App,
-        queue_limit: usize,
         announce: impl FnOnce(&Service, &Sockets),
     ) -> Result<Infallible, Failure> {
         let prepared = self.check(settings, app).await?;
+        let queue_limit = prepared.deployment.max_concurrent_requests as usize;
         self.serve(prepared, settings, app, queue_limit, announce).await
     }
 
@@ -66,7 +66,7 @@ impl Launch {
         self.processes.pinned_paths()
     }
 
-    /// The second half of [`Self::run`].
+    /// The second half of [`Self::run`]. `queue_limit` bounds the generations that are open at once.
     pub async fn serve(
         &mut self,
         prepared: Prepared,
@@ -81,6 +81,7 @@ impl Launch {
         roster.inspect(|roster| roster.admit_on(terms));
         let held_descriptors = findings.files.len() + self.roster.as_ref().map_or(0, Roster::max_callers);
         app.grant(
+            deployment.max_concurrent_requests as usize,
             (plan.request_bytes + plan.spare_request_bytes) as usize,
             deployment.shards as usize,
             held_descriptors,
@@ -119,7 +120,7 @@ impl Launch {
         let model_bans = Arc::new(ModelBans { rules, end_ids: text.end_ids.clone() });
         // Under `--shards-only` it is never given a request, and only notices a link that breaks.
         let (driver, driving) = driver::spawn(limits, app.status.clone());
-        let (options, max_total_tokens) = (app.options.clone(), deployment.max_total_tokens as usize);
+        let (options, max_total_tokens) = (app.options.clone(), supervisor.max_total_tokens as usize);
         let service = app.service.get_or_init(|| {
             Arc::new(Service {
                 model_id: settings.model_id.clone(),
@@ -131,6 +132,7 @@ impl Launch {
                 speculates: settings.max_draft_tokens > 0,
                 max_input_tokens: options.max_input_tokens.unwrap_or(usize::MAX).min(max_total_tokens - 1),
                 max_total_tokens,
+                max_requests: app.max_requests(),
                 model_vocabulary: findings.vocabulary,
                 model_stops,
                 model_bans,

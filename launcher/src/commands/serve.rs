@@ -50,7 +50,7 @@ pub async fn serve(settings: Settings) -> Result<(), Failure> {
     };
     let mut launch = Launch::default();
     let outcome = tokio::select! {
-        failure = launch.run(&settings, &app, app.options.max_concurrent_requests, announce) => failure.map(|never| match never {}),
+        failure = launch.run(&settings, &app, announce) => failure.map(|never| match never {}),
         () = drain(&mut signals, &app, settings.drain_timeout, || ()) => Ok(()),
     };
     let _ = tokio::join!(biased; launch.stop(&app, &outcome), timeout(FLUSH_TIMEOUT, connections.close()));

@@ -45,6 +45,9 @@ pub struct Facts {
     /// A whole host has gone, which is waited for and not counted.
     #[serde(skip)]
     pub host_is_lost: bool,
+    /// The kernel that a shard was trying out as it crashed or hung. A start without it may succeed.
+    #[serde(skip)]
+    pub trial: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -72,6 +75,7 @@ impl Failure {
             status: 1,
             permanent: false,
             host_is_lost: false,
+            trial: None,
         }))
     }
 

@@ -16,6 +16,16 @@ pub const CRASH_HINT: &str =
 const STOP_HINT: &str = "Look for whatever stopped the process: SIGSTOP, a debugger, or a frozen cgroup";
 pub const BUG_HINT: &str = "This may be a bug in Shardline: please report it, with the lines above";
 
+const CRASH_SIGNALS: [&str; 5] = ["SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT"];
+
+/// Whether what the shard was doing ended it, and not a refusal of its own or a signal from outside.
+pub fn is_crash(exit: &Exit) -> bool {
+    match &exit.fault {
+        Some(fault) => !fault.permanent,
+        None => exit.signal().is_some_and(|signal| CRASH_SIGNALS.contains(&signal.as_str())),
+    }
+}
+
 pub fn exit(who: &str, phase: &str, exit: &Exit, oom_killed: bool) -> Failure {
     let signal = exit.signal();
     let mut cause = format!("{who} {} while {}", exit.verb_phrase(), phase.replace('_', " "));
@@ -28,7 +38,7 @@ pub fn exit(who: &str, phase: &str, exit: &Exit, oom_killed: bool) -> Failure {
             cause += ": the kernel ran out of memory and chose it";
             OOM_HINT
         }
-        (None, Some("SIGSEGV" | "SIGBUS" | "SIGILL" | "SIGFPE" | "SIGABRT")) => CRASH_HINT,
+        (None, Some(signal)) if CRASH_SIGNALS.contains(&signal) => CRASH_HINT,
         (None, None) if exit.status.is_some() => {
             cause.extend((!exit.last_output.is_empty()).then(|| format!(": {}", exit.last_output)));
             BUG_HINT

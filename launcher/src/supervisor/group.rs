@@ -42,6 +42,8 @@ struct Shard {
     phase_began: Instant,
     /// Bytes read, and to read.
     loading: (u64, u64),
+    /// The kernel that it is trying out, or nothing.
+    trial: String,
     exited: bool,
 }
 
@@ -72,6 +74,13 @@ impl Inbox {
             _ = self.ticks.tick() => Happening::Tick,
         }
     }
+}
+
+pub struct Started {
+    pub links: Links,
+    pub pools: Vec<PoolSpec>,
+    /// The longest sequence that every rank has room for.
+    pub max_total_tokens: u32,
 }
 
 pub struct Group {
@@ -128,6 +137,7 @@ impl Group {
             phase: ranks::STARTING.into(),
             phase_began: Instant::now(),
             loading: (0, 0),
+            trial: String::new(),
             exited: false,
         };
         let mut ticks = interval(watchdog.period());
@@ -152,7 +162,7 @@ impl Group {
         &mut self,
         sockets: &Sockets,
         earlier: Option<&[PoolSpec]>,
-    ) -> Result<(Links, Vec<PoolSpec>), Failure> {
+    ) -> Result<Started, Failure> {
         while self.shards.iter().any(|shard| shard.phase != LOADED) {
             let happening = self.inbox.next().await;
             self.handle(happening).await?;
@@ -201,7 +211,8 @@ impl Group {
         ranks.for_each(|rank| self.enter(rank, SERVING));
         let weight_bytes: Vec<_> = infos.iter().map(|info| info.weight_bytes).collect();
         self.workers.iter().for_each(|worker| worker.announce_serving(weight_bytes.clone()));
-        Ok((Links::open(self.generation, clients), pools))
+        let max_total_tokens = infos.iter().map(|info| info.max_total_tokens).min().unwrap_or(0);
+        Ok(Started { links: Links::open(self.generation, clients), pools, max_total_tokens })
     }
 
     /// Watches the shards while `work` runs.
@@ -272,6 +283,7 @@ impl Group {
             Report::Heartbeat(heartbeat) => self.watchdog.hear(rank, heartbeat),
             // The launcher may have seen the warm-up end before it hears that it began.
             Report::Phase(phase) if self.shards[rank as usize].phase != SERVING => self.enter(rank, &phase),
+            Report::Trial(trial) => self.shards[rank as usize].trial = trial,
             Report::Listening(_) => self.enter(rank, LOADED),
             Report::Transfer(transfer) => {
                 self.shards[rank as usize].loading = (transfer.done_bytes, transfer.total_bytes);
@@ -317,9 +329,14 @@ impl Group {
         let patience = if joining { self.step_timeout.max(SILENT_WORK) } else { self.step_timeout };
         match self.watchdog.tick(working, patience) {
             Some(stall @ (Stall::Silent(rank) | Stall::Stuck(rank))) => {
-                Err(self.pin_on(rank, blame::stall(&stall, &self.name(rank), phase_of(rank), patience)))
+                let failure =
+                    self.pin_on(rank, blame::stall(&stall, &self.name(rank), phase_of(rank), patience));
+                // A shard that is silent was stopped from outside.
+                Err(if matches!(stall, Stall::Stuck(_)) { self.blame_trial(rank, failure) } else { failure })
             }
-            Some(stall) => Err(self.blame_network(blame::stall(&stall, "", phase_of(0), patience))),
+            Some(stall) => {
+                Err(self.blame_trial(0, self.blame_network(blame::stall(&stall, "", phase_of(0), patience))))
+            }
             None => {
                 let leaving = self.leaving.first().map(|host| format!("host {host} is shutting down"));
                 let worry = self.watchdog.worry(|rank| self.name(rank)).or(leaving);
@@ -360,7 +377,13 @@ impl Group {
         let failure = blame::exit(&self.name(rank), phase.unwrap_or("loading"), exit, oom_killed);
         let is_knock_on = exit.fault.as_ref().is_some_and(|fault| fault.knock_on);
         let failure = if is_knock_on { self.blame_network(failure) } else { failure };
+        let failure = if blame::is_crash(exit) { self.blame_trial(rank, failure) } else { failure };
         Death { failure: self.pin_on(rank, failure), is_knock_on }
+    }
+
+    fn blame_trial(&self, rank: u32, failure: Failure) -> Failure {
+        let trial = &self.shards[rank as usize].trial;
+        failure.with(|facts| facts.trial = (!trial.is_empty()).then(|| trial.clone()))
     }
 
     fn host_of(&self, rank: u32) -> u32 {

@@ -25,7 +25,7 @@ use crate::{
     status::{SharedStatus, State},
 };
 pub use fork_parent::{no_python, python};
-use group::Group;
+use group::{Group, Started};
 pub use hosts::{Cluster, Roster, TOKEN_VARIABLE, Token, Worker, check_interface, report_to_leader, terms};
 pub use processes::Processes;
 pub use quantizer::{Quantizer, RESUME_HINT};
@@ -62,6 +62,8 @@ pub struct Supervisor<'a> {
     status: SharedStatus,
     group: Option<Group>,
     pools: Option<Vec<PoolSpec>>,
+    /// The deployment's, or less if a GPU had less room than planned. It is known once the shards have started.
+    pub max_total_tokens: u32,
 }
 
 impl<'a> Supervisor<'a> {
@@ -73,10 +75,21 @@ impl<'a> Supervisor<'a> {
         policy: Policy,
         status: SharedStatus,
     ) -> Self {
-        Self { processes, deployment, sockets, roster, policy, status, group: None, pools: None }
+        Self {
+            processes,
+            deployment,
+            sockets,
+            roster,
+            policy,
+            status,
+            group: None,
+            pools: None,
+            max_total_tokens: 0,
+        }
     }
 
-    /// The first start is not retried, unless a host was lost or a file touched: what else fails now would fail again.
+    /// The first start is not retried, unless a host was lost, a file touched, or a kernel crashed in its trial.
+    /// What else fails now would fail again.
     pub async fn start(&mut self) -> Result<(Links, Vec<PoolSpec>), Failure> {
         let mut started = self.start_patiently().await;
         while let Some(lost) = started.as_ref().err().filter(|failure| failure.host_is_lost) {
@@ -159,6 +172,18 @@ impl<'a> Supervisor<'a> {
                 Ok(links) => return Ok(links),
                 Err(failure) => failure,
             };
+            if let Some(trial) =
+                failure.trial.as_ref().filter(|trial| !self.deployment.crashed_trials.contains_key(*trial))
+            {
+                failure.details.iter().for_each(|line| warn!("{}", crate::observe::logs::printable(line)));
+                warn!(
+                    "Starting the shards again without `{trial}`, because {} as it was tried",
+                    failure.cause
+                );
+                self.deployment.crashed_trials.insert(trial.clone(), failure.cause.clone());
+                self.end_generation(Duration::ZERO).await;
+                continue;
+            }
             let shortage = shortage::hint(&failure.cause).filter(|_| self.pools.is_some());
             if shortage.is_none() && !pinned::was_touched(&failure) {
                 return Err(failure);
@@ -216,8 +241,20 @@ impl<'a> Supervisor<'a> {
         let started = self.group.insert(group.await?).start(self.sockets, self.pools.as_deref()).await;
         // This comes first, since a file that is being written also makes shards fail.
         self.processes.files.confirm_untouched().await?;
-        let (links, pools) = started?;
-        self.pools = Some(pools);
+        let Started { links, pools, max_total_tokens } = started?;
+        if self.pools.replace(pools).is_none() {
+            self.max_total_tokens = max_total_tokens;
+            self.deployment.has_served = true;
+        }
+        let planned = self.deployment.max_total_tokens;
+        if self.max_total_tokens < planned {
+            let warning = format!(
+                "Requests may have {} tokens, and not the {planned} of the plan: no more fit on the GPU",
+                self.max_total_tokens
+            );
+            warn!("{warning}");
+            self.status.send_modify(|status| status.warnings.push(warning));
+        }
         Ok(links)
     }
 

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shardline.graph.sampling import SampleRow, SamplingParams, Tokens, allowed_tokens
+from shardline.graph.sampling import NOISE_KEYS, SampleRow, SamplingParams, Tokens, allowed_tokens
 from shardline.proto import shard_pb2 as protocol
 
 LARGEST = torch.finfo(torch.float32).max
@@ -84,9 +84,8 @@ def _adjust(logits: Tensor, index: int, row: SampleRow) -> Filters:
     if params.min_p:
         kept_mass = apply_min_p(logits[index : index + 1], params.temperature, params.top_k, params.min_p)
         top_p = min(1.0, top_p / kept_mass.item())
-    return Filters(
-        params.temperature, params.top_k, top_p, params.typical_p, *params.noise_keys(row.position)
-    )
+    keys = NOISE_KEYS.unpack(params.noise_keys(row.position))
+    return Filters(params.temperature, params.top_k, top_p, params.typical_p, *keys)
 
 
 def _apply_penalties(logits: Tensor, params: SamplingParams, tokens: Tokens) -> None:

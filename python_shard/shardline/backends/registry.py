@@ -6,6 +6,8 @@ from shardline.backends.triton.spec import TritonSpec
 from shardline.graph.backend import BackendSpec, Target
 
 BACKENDS: dict[str, BackendSpec] = {spec.name: spec for spec in (NativeSpec(), ReferenceSpec(), TritonSpec())}
+# This one is plain torch, and the others are checked against it.
+REFERENCE = BACKENDS[ReferenceSpec.name]
 
 
 def choose_backend(name: str, target: Target) -> BackendSpec:

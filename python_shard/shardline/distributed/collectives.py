@@ -78,6 +78,7 @@ class Distributed:
     ) -> None:
         """A `rendezvous` on one host is the path of a file."""
         self.plan, self.transport = plan, transport
+        self.is_on_one_host = isinstance(rendezvous, str)
         self._wire = device if transport == "nccl" else torch.device("cpu")
         interfaces = {name: _choose_interface(name, rendezvous) for name in INTERFACE_VARIABLES}
         if not isinstance(rendezvous, str):

@@ -123,72 +123,79 @@ class Engine:
         resumed: list[tuple[Placed, Tensor]] = []
         taken_slots: set[int] = set()
         rows = 0
-        spare_logits_rows = self._capacity.logits_rows - sum(entry.sample for entry in step.entries)
-        for entry in step.entries:
-            outcome = result.outcomes.add()
+        entries = list(step.entries)
+        spare_logits_rows = self._capacity.logits_rows - sum([entry.sample for entry in entries])
+        validator, add_outcome = self._validator, result.outcomes.add
+        for entry in entries:
+            outcome, number = add_outcome(), entry.slot
             try:
-                if entry.slot in taken_slots:
-                    raise BadEntry(f"slot {entry.slot} is in this step twice")
-                slot = self._update_slot(entry, may_admit)
-                placed = Placed(entry, slot, rows, outcome, entry.allowed)
-                self._validator.check_mask(entry)
-                if entry.count == 0 and slot.kept_logits is not None:
-                    self._validator.check_resumption(entry, slot)
+                if number in taken_slots:
+                    raise BadEntry(f"slot {number} is in this step twice")
+                slot = self._update_slot(number, entry, may_admit)
+                placed = Placed(entry, slot, rows, outcome)
+                drafts = len(placed.drafts)
+                if placed.allowed or placed.mask_follows:
+                    validator.check_mask(placed)
+                if placed.count == 0 and slot.kept_logits is not None:
+                    validator.check_resumption(placed)
                     resumed.append((placed, slot.kept_logits))
                 else:
-                    self._validator.check_lookahead(entry, spare_logits_rows)
-                    self._validator.check_snapshots(entry)
-                    self._validator.check_positions(entry, slot, rows)
+                    if drafts or placed.further:
+                        validator.check_lookahead(placed, spare_logits_rows)
+                    if placed.copies_state:
+                        validator.check_snapshots(entry)
+                    validator.check_positions(placed, placed.count + drafts)
                     batch.append(placed)
             except BadEntry as error:
                 outcome.error = str(error)
                 continue
             slot.kept_logits = None
-            taken_slots.add(entry.slot)
-            rows += entry.count + len(entry.guesses)
-            spare_logits_rows -= len(entry.guesses)
+            taken_slots.add(number)
+            rows += placed.count + drafts
+            spare_logits_rows -= drafts
         return batch, resumed
 
-    def _update_slot(self, entry: protocol.Entry, may_admit: bool) -> Slot:
+    def _update_slot(self, number: int, entry: protocol.Entry, may_admit: bool) -> Slot:
         if entry.HasField("admission"):
-            self._slots.pop(entry.slot, None)
+            self._slots.pop(number, None)
             self._validator.check_admission(entry, may_admit)
-            new = self._slots[entry.slot] = Slot(entry.admission, self._capacity.positions, len(self._blocks))
-            self._inputs.reset_block_tables(entry.slot)
-            self._sampler.admit(entry.slot, new.params, new.tokens)
-        slot = self._slots.get(entry.slot)
+            new = Slot(number, entry.admission, self._capacity.positions, len(self._blocks))
+            self._slots[number] = new
+            self._inputs.reset_block_tables(number)
+            self._sampler.admit(number, new.params, new.tokens)
+        slot = self._slots.get(number)
         if slot is None:
-            raise BadEntry(f"slot {entry.slot} holds no sequence")
+            raise BadEntry(f"slot {number} holds no sequence")
         if entry.new_blocks:
             self._validator.check_new_blocks(entry, slot)
             self._inputs.append_blocks(entry, slot)
         return slot
 
     def _run_batch(self, batch: Sequence[Placed], await_masks: AwaitMasks) -> None:
-        for placed in batch:
-            if placed.entry.HasField("restore_state"):
-                self._runner.copy_state(
-                    placed.entry.restore_state, self._inputs.state_block(placed.entry.slot)
-                )
+        copying = [placed.entry for placed in batch if placed.copies_state]
+        for entry in copying:
+            if entry.HasField("restore_state"):
+                self._runner.copy_state(entry.restore_state, self._inputs.state_block(entry.slot))
         self._forward_and_sample(batch, await_masks)
+        for entry in copying:
+            if entry.HasField("save_state"):
+                self._runner.copy_state(self._inputs.state_block(entry.slot), entry.save_state)
         for placed in batch:
-            if placed.entry.HasField("save_state"):
-                self._runner.copy_state(self._inputs.state_block(placed.entry.slot), placed.entry.save_state)
-            if placed.entry.start < placed.slot.scored.stop:
+            if placed.start < placed.slot.scored.stop:
                 self._score(placed)
         for further in lookahead.further_passes(batch):
             self._forward_and_sample(further, await_masks)
 
     def _forward_and_sample(self, batch: Sequence[Placed], await_masks: AwaitMasks) -> None:
-        sampling = [placed for placed in batch if placed.entry.sample]
-        drafting = [placed for placed in sampling if placed.entry.guesses]
+        sampling = [placed for placed in batch if placed.samples]
+        drafting = [placed for placed in sampling if placed.drafts]
         # The logits have a row for each entry that samples, and then one for each draft token.
         logits_indices = [placed.last_known_row for placed in sampling]
         first_draft = len(logits_indices)
         logits_indices += (row for placed in drafting for row in lookahead.draft_rows(placed))
         self._inputs.write_logits_indices(logits_indices)
         logits = self._runner.step(self._inputs.write_batch(batch), len(logits_indices))
-        if any(placed.entry.mask_follows for placed in sampling):
+        if any(placed.mask_follows for placed in sampling):
             sampling = self._take_masks(logits, sampling, await_masks())
         if sampling:
             self._sample(logits[: len(sampling)] if len(sampling) < len(logits_indices) else logits, sampling)
@@ -206,11 +213,11 @@ class Engine:
         """
         ready: list[Placed] = []
         for row, placed in enumerate(sampling):
-            if placed.entry.mask_follows:
-                if placed.entry.slot not in masks:
+            if placed.mask_follows:
+                if placed.slot.number not in masks:
                     placed.slot.kept_logits = logits[row : row + 1].clone()
                     continue
-                placed.allowed = masks[placed.entry.slot]
+                placed.allowed = masks[placed.slot.number]
                 if self._validator.allows_nothing(placed.allowed):
                     placed.outcome.error = NOTHING_ALLOWED
                     continue
@@ -222,10 +229,14 @@ class Engine:
     def _sample(self, logits: Tensor, sampling: Sequence[Placed]) -> None:
         """Samples a token for each entry from its row of the `[entries, vocabulary]` logits."""
         rows = []
+        must_wait = not self._sampler.is_asynchronous
         for placed in sampling:
-            slot, tokens = placed.slot, placed.slot.tokens
-            banned = slot.bans.after(tokens, placed.allowed, self._vocabulary) if slot.bans else None
-            rows.append(SampleRow(placed.entry.slot, slot.params, tokens, placed.allowed, banned))
+            slot = placed.slot
+            row = SampleRow(slot.number, slot.params, slot.tokens, placed.allowed)
+            if slot.bans:
+                row.banned = slot.bans.after(row.tokens, placed.allowed, self._vocabulary)
+                must_wait |= slot.bans.reads_tokens
+            rows.append(row)
             slot.reserve_token()
         sampled = self._sampler.sample(logits, rows)
 
@@ -236,11 +247,11 @@ class Engine:
                     placed.slot.failed = True
                     placed.outcome.error = NOT_FINITE
                 else:
-                    placed.slot.tokens[row.position] = token.id
+                    placed.slot.fill_in_token(row.position, token.id)
                     placed.outcome.tokens.append(token)
 
         self._readers.append(read)
-        if not self._sampler.is_asynchronous or any(placed.slot.bans.reads_tokens for placed in sampling):
+        if must_wait:
             self._read_tokens()
 
     def _sample_now(self, logits: Tensor, sampling: Sequence[Placed]) -> None:
@@ -254,16 +265,16 @@ class Engine:
 
     def _score(self, placed: Placed) -> None:
         """Gives known tokens their log-probabilities (prompt logprobs), a few rows of logits at a time."""
-        entry, scored = placed.entry, placed.slot.scored
+        start, scored = placed.start, placed.slot.scored
         # A token is scored by the logits of the one before it.
-        wanted = range(max(scored.start, entry.start + 1), min(scored.stop, entry.start + entry.count + 1))
+        wanted = range(max(scored.start, start + 1), min(scored.stop, start + placed.count + 1))
         at_once = self._capacity.logits_rows
         for first in range(0, len(wanted), at_once):
             self._score_positions(placed, wanted[first : first + at_once])
 
     def _score_positions(self, placed: Placed, positions: range) -> None:
         slot = placed.slot
-        first_row = placed.first_row + positions.start - 1 - placed.entry.start
+        first_row = placed.first_row + positions.start - 1 - placed.start
         self._inputs.write_logits_indices(range(first_row, first_row + len(positions)))
         logits = self._runner.more_logits(len(positions))
         scored = self._sampler.score(logits, slot.tokens[positions], slot.params.top_n)

@@ -11,17 +11,12 @@ from collections.abc import Callable, Iterator, Sequence
 from torch import Tensor
 
 from shardline.engine.slot import Placed
-from shardline.proto import shard_pb2 as protocol
-
-
-def reserved_positions(entry: protocol.Entry) -> int:
-    return len(entry.guesses) + entry.further
 
 
 def draft_rows(placed: Placed) -> range:
     """The step's rows that hold this entry's draft tokens."""
     first = placed.last_known_row + 1
-    return range(first, first + len(placed.entry.guesses))
+    return range(first, first + len(placed.drafts))
 
 
 def verify_drafts(
@@ -35,7 +30,7 @@ def verify_drafts(
     first_row = 0
     for placed in drafting:
         pending.append((placed, first_row))
-        first_row += len(placed.entry.guesses)
+        first_row += len(placed.drafts)
     for accepted in itertools.count():
         pending = [(placed, row) for placed, row in pending if _has_accepted(placed, accepted + 1)]
         if not pending:
@@ -46,16 +41,15 @@ def verify_drafts(
 def _has_accepted(placed: Placed, count: int) -> bool:
     """Whether the entry has sampled so many tokens, and they are its first draft tokens."""
     sampled = [token.id for token in placed.outcome.tokens]
-    return len(sampled) == count and sampled == placed.entry.guesses[:count]
+    return len(sampled) == count and sampled == placed.drafts[:count]
 
 
 def further_passes(batch: Sequence[Placed]) -> Iterator[list[Placed]]:
     """Gives the batch of each further pass, in which every entry computes the token that it just sampled."""
-    while batch := [placed for placed in batch if placed.entry.further]:
+    while batch := [placed for placed in batch if placed.further]:
         for row, placed in enumerate(batch):
-            done = placed.entry
             placed.first_row = row
-            placed.entry = protocol.Entry(
-                slot=done.slot, start=done.start + done.count, count=1, sample=True, further=done.further - 1
-            )
+            placed.start += placed.count
+            placed.count = 1
+            placed.further -= 1
         yield batch

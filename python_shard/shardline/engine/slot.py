@@ -1,6 +1,6 @@
 """What a shard keeps of a sequence: nothing that the launcher could not send again."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor
@@ -11,11 +11,14 @@ from shardline.proto import shard_pb2 as protocol
 
 
 class Slot:
-    def __init__(self, admission: protocol.Admission, context_length: int, cache_groups: int) -> None:
+    def __init__(
+        self, number: int, admission: protocol.Admission, context_length: int, cache_groups: int
+    ) -> None:
+        self.number = number
         self.length = self.admitted = len(admission.tokens)
         self.rotary_length = admission.rotary_length or self.length
         self.params = SamplingParams.of(admission.sampling)
-        self.bans = Bans(admission.sampling)
+        self.bans = Bans(admission.sampling) or None
         # The positions whose tokens get their log-probabilities.
         self.scored = range(admission.score_from, min(admission.score_until, self.length))
         # Whether sampling has met logits that are not finite. Later steps may have been queued by then.
@@ -24,6 +27,8 @@ class Slot:
         self.kept_logits: Tensor | None = None
         # How much of each of its block tables is filled.
         self.block_counts = [0] * cache_groups
+        # Its blocks are known to hold so many positions, which saves counting them in each step.
+        self.positions_held = 0
         # There is space for one more token than can be computed, since the last one sampled never is.
         self._tokens = np.empty(context_length + 1, dtype=np.int32)
         self._tokens[: self.length] = admission.tokens
@@ -37,19 +42,34 @@ class Slot:
         self._tokens[self.length] = 0
         self.length += 1
 
+    def fill_in_token(self, position: int, token: int) -> None:
+        self._tokens[position] = token
 
-@dataclass(slots=True)
+
 class Placed:
-    """An entry that has been given rows of the step."""
+    """An entry that has been given rows of the step. It copies the fields, which are slow to read."""
 
-    entry: protocol.Entry
-    slot: Slot
-    first_row: int
-    outcome: protocol.Outcome
-    # The entry's own mask, or the one that followed it.
-    allowed: bytes
+    def __init__(self, entry: protocol.Entry, slot: Slot, first_row: int, outcome: protocol.Outcome) -> None:
+        self.entry = entry
+        self.slot = slot
+        self.first_row = first_row
+        self.outcome = outcome
+        self.start = entry.start
+        self.count = entry.count
+        self.samples = entry.sample
+        # This is the entry's own mask, or the one that followed it.
+        self.allowed = entry.allowed
+        self.mask_follows = entry.mask_follows
+        self.drafts: Sequence[int] = entry.guesses or ()
+        self.further = entry.further
+        self.copies_state = entry.HasField("restore_state") or entry.HasField("save_state")
+
+    @property
+    def reserved_positions(self) -> int:
+        """This is its lookahead."""
+        return len(self.drafts) + self.further
 
     @property
     def last_known_row(self) -> int:
         """The row of the last known token. Draft tokens take the rows after it."""
-        return self.first_row + self.entry.count - 1
+        return self.first_row + self.count - 1

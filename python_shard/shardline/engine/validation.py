@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from shardline.arithmetic import ceil_div
-from shardline.engine.lookahead import reserved_positions
-from shardline.engine.slot import Slot
+from shardline.engine.slot import Placed, Slot
 from shardline.graph.attributes import RotaryLimit
 from shardline.graph.cache import RECURRENT, CacheGroup, CacheKind
 from shardline.graph.inputs import Capacity
@@ -49,36 +48,35 @@ class Validator:
                     f"`new_blocks` overfills the table, or names a block past the {pool} there are"
                 )
 
-    def check_mask(self, entry: protocol.Entry) -> None:
-        if entry.mask_follows and (entry.allowed or reserved_positions(entry) or not entry.sample):
+    def check_mask(self, placed: Placed) -> None:
+        if placed.mask_follows and (placed.allowed or placed.reserved_positions or not placed.samples):
             raise BadEntry(
                 "`mask_follows` needs `sample`, and cannot go with `allowed`, `guesses` or `further`"
             )
-        if self.allows_nothing(entry.allowed):
+        if self.allows_nothing(placed.allowed):
             raise BadEntry(NOTHING_ALLOWED)
 
     def allows_nothing(self, mask: bytes) -> bool:
         return bool(mask) and not allowed_tokens(mask, self.vocabulary).any()
 
-    def check_resumption(self, entry: protocol.Entry, slot: Slot) -> None:
+    def check_resumption(self, placed: Placed) -> None:
         """Checks an entry that samples from the logits which its slot has kept."""
-        has_state_copy = entry.HasField("restore_state") or entry.HasField("save_state")
-        does_more = reserved_positions(entry) or entry.mask_follows or has_state_copy
-        if entry.start != slot.length or not entry.sample or does_more:
-            raise BadEntry(f"an entry with no positions can only `sample`, from `start` {slot.length}")
+        length = placed.slot.length
+        does_more = placed.reserved_positions or placed.mask_follows or placed.copies_state
+        if placed.start != length or not placed.samples or does_more:
+            raise BadEntry(f"an entry with no positions can only `sample`, from `start` {length}")
 
-    def check_lookahead(self, entry: protocol.Entry, spare_logits_rows: int) -> None:
-        if entry.guesses:
+    def check_lookahead(self, placed: Placed, spare_logits_rows: int) -> None:
+        if placed.drafts:
             if RECURRENT in self.blocks:
                 raise BadEntry("a model with recurrent layers takes no `guesses`")
-            if entry.allowed or not entry.sample:
+            if placed.allowed or not placed.samples:
                 raise BadEntry("`guesses` need `sample`, and cannot go with `allowed`")
-            if len(entry.guesses) > spare_logits_rows:
+            if len(placed.drafts) > spare_logits_rows:
                 raise BadEntry(f"the step samples and guesses more than {self.capacity.logits_rows} tokens")
-            self._check_token(max(entry.guesses))
-        if entry.further and (
-            entry.allowed or entry.guesses or entry.HasField("save_state") or not entry.sample
-        ):
+            self._check_token(max(placed.drafts))
+        saves_state = placed.entry.HasField("save_state")
+        if placed.further and (placed.allowed or placed.drafts or saves_state or not placed.samples):
             raise BadEntry(
                 "`further` needs `sample`, and cannot go with `allowed`, `guesses` or `save_state`"
             )
@@ -88,22 +86,28 @@ class Validator:
             if entry.HasField(name) and getattr(entry, name) >= (states := self.blocks.get(RECURRENT, 0)):
                 raise BadEntry(f"`{name}` names a block past the {states} recurrent ones there are")
 
-    def check_positions(self, entry: protocol.Entry, slot: Slot, first_row: int) -> None:
-        known_end = entry.start + entry.count
-        end = known_end + reserved_positions(entry)
-        is_known = entry.count > 0 and (
-            known_end == slot.length if entry.sample else known_end <= slot.length
-        )
-        if not is_known or end > self.capacity.positions:
-            raise BadEntry(f"positions {entry.start} to {end} do not fit a sequence of {slot.length} tokens")
-        if first_row + entry.count + len(entry.guesses) > self.capacity.tokens:
+    def check_positions(self, placed: Placed, rows: int) -> None:
+        """`rows` counts the entry's known tokens and its draft tokens."""
+        slot = placed.slot
+        known_end = placed.start + placed.count
+        end = placed.start + rows + placed.further
+        is_known = known_end == slot.length if placed.samples else known_end <= slot.length
+        if not (is_known and placed.count) or end > self.capacity.positions:
+            raise BadEntry(f"positions {placed.start} to {end} do not fit a sequence of {slot.length} tokens")
+        if placed.first_row + rows > self.capacity.tokens:
             raise BadEntry(f"the step has more than {self.capacity.tokens} tokens")
-        for group, held in zip(self.blocks, slot.block_counts, strict=True):
-            if held < (1 if group.kind is CacheKind.RECURRENT else ceil_div(end, self.block_size)):
-                raise BadEntry(f"{held} blocks do not hold {end} tokens")
+        if end > slot.positions_held:
+            self._check_blocks_hold(slot, end)
         limit = self.rotary_limit
         if limit and limit.recomputes and slot.rotary_length <= limit.tokens < end:
             raise BadEntry(f"a sequence that outgrows {limit.tokens} tokens must be admitted again")
+
+    def _check_blocks_hold(self, slot: Slot, positions: int) -> None:
+        needed = ceil_div(positions, self.block_size)
+        for group, held in zip(self.blocks, slot.block_counts, strict=True):
+            if held < (1 if group.kind is CacheKind.RECURRENT else needed):
+                raise BadEntry(f"{held} blocks do not hold {positions} tokens")
+        slot.positions_held = needed * self.block_size
 
     def _check_token(self, token: int) -> None:
         if token >= self.vocabulary:

@@ -107,3 +107,10 @@ class Experts:
     downs: Sequence[Matrix]
     activation: Activation
     biases: Mapping[Matrix, Vector] = field(default_factory=dict)
+    # Under expert parallelism, the other ranks hold so many more.
+    elsewhere: int = 0
+
+    @property
+    def count(self) -> int:
+        """Counts those of all ranks."""
+        return len(self.downs) + self.elsewhere

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
@@ -67,6 +67,20 @@ class Target:
 
 
 @dataclass(frozen=True)
+class TrialSetup:
+    """A trial runs one candidate kernel for one op, which may kill or hang the shard."""
+
+    # This tells the launcher which trial begins. An empty name says that it has ended.
+    announce: Callable[[str], None] = lambda name: None
+    # For each trial that ended one of this launcher's earlier starts, this says how.
+    crashed: Mapping[str, str] = field(default_factory=dict)
+    # Whether verdicts are read from the disk, and kept there.
+    remembers: bool = False
+    # How often a kernel must give the same bits. 0 leaves that to the back end.
+    repeats: int = 0
+
+
+@dataclass(frozen=True)
 class BackendSetup:
     device: torch.device
     dtype: torch.dtype
@@ -79,6 +93,7 @@ class BackendSetup:
     graph_batches: Sequence[int] = ()
     # Whether `--kernels` named this back end, so that no other's kernel may stand in.
     is_named: bool = False
+    trials: TrialSetup = field(default_factory=TrialSetup)
 
 
 class BackendSpec(ABC):
@@ -105,6 +120,10 @@ class BackendSpec(ABC):
     def identity(self) -> dict[str, str]:
         """Gives whatever else its results depend on, which must be the same on every host."""
         return {}
+
+    def first_contact(self, device: torch.device) -> Iterator[str]:
+        """For `shardline selftest`: tries the simplest things that it needs, and says each as it works."""
+        return iter(())
 
     def block_bytes(self, layers: Sequence[CacheSpec], dtype: torch.dtype) -> int:
         """The memory that one block takes, across the layers of its group."""

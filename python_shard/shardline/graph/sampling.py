@@ -14,6 +14,8 @@ from shardline.proto import shard_pb2 as protocol
 
 Tokens = NDArray[np.int32]
 TokenIndexes = NDArray[np.int64]
+NOISE_KEYS = struct.Struct("<II")
+_SEED_AND_POSITION = struct.Struct("<QQ")
 
 
 class LogitBias(NamedTuple):
@@ -68,13 +70,11 @@ class SamplingParams:
     def is_penalised(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
 
-    def noise_keys(self, position: int) -> tuple[int, int]:
+    def noise_keys(self, position: int) -> bytes:
         """Gives the two 32-bit keys from which every back end makes the same noise for this position."""
         if self.temperature == 0:
-            return 0, 0
-        digest = hashlib.blake2b(struct.pack("<QQ", self.seed, position), digest_size=8).digest()
-        first_key, second_key = struct.unpack("<II", digest)
-        return first_key, second_key
+            return bytes(NOISE_KEYS.size)
+        return hashlib.blake2b(_SEED_AND_POSITION.pack(self.seed, position), digest_size=8).digest()
 
 
 @dataclass(slots=True)

@@ -42,6 +42,9 @@ class Channel:
     def begin(self, phase: str) -> None:
         self.send(control.Report(phase=phase))
 
+    def begin_trial(self, name: str) -> None:
+        self.send(control.Report(trial=name))
+
     def transfer(self, label: str, total: int) -> Callable[[int], None]:
         """Starts a progress bar, and returns the function that adds bytes to it from any thread."""
         return self._track(

@@ -52,7 +52,10 @@ def read_experts(
         )
     biases = {each.matrix: each.bias for each in (*ups, *downs) if each.bias}
     gates_and_ups = [each.matrix for each in ups]
-    return Experts(local.start, gates_and_ups, [each.matrix for each in downs], shape.activation, biases)
+    elsewhere = shape.experts - len(local)
+    return Experts(
+        local.start, gates_and_ups, [each.matrix for each in downs], shape.activation, biases, elsewhere
+    )
 
 
 def _unstack(checkpoint: Checkpoint, at: str, shape: MoeShape, names: tuple[str, str, str]) -> StoredAs:

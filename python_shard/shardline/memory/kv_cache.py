@@ -53,17 +53,23 @@ class CacheSizes:
     def bytes(self, blocks: int) -> int:
         return self._bytes(self.pools(blocks))
 
-    def blocks_in(self, spare_bytes: int) -> int:
-        """Gives the maximum number of blocks that fit in what a shard has found free on its GPU."""
+    def blocks_in(self, spare_bytes: int, min_tokens: int, is_asked_for: bool) -> int:
+        """Gives the maximum number of blocks that fit in what a shard has found free on its GPU.
+
+        They must hold one request of `min_tokens`, which `--max-total-tokens` may have asked for.
+        """
         blocks = max_blocks(lambda blocks: self.bytes(blocks) <= spare_bytes)
         tokens = blocks * self._block_size
-        if tokens < self._capacity.positions:
+        if tokens < min_tokens:
             message = (
                 f"out of GPU memory: {size_text(max(0, spare_bytes))} are left beside the weights and the "
-                f"workspace, which holds {tokens} tokens, and one request may have {self._capacity.positions}"
+                f"workspace, which holds {tokens} tokens, and one request may have {min_tokens}"
             )
-            hint = "Lower `--max-total-tokens` or `--max-batch-prefill-tokens`, or free the GPU"
-            raise Problem("memory", "--max-total-tokens", message, hint)
+            flags = "`--max-total-tokens`" if is_asked_for else "`--max-batch-size`"
+            hint = f"Lower {flags} or `--max-batch-prefill-tokens`, or free the GPU"
+            raise Problem(
+                "memory", "--max-total-tokens" if is_asked_for else "--max-gpu-memory", message, hint
+            )
         return blocks
 
     def _windowed_pool(self, window_tokens: int, blocks: int) -> int:

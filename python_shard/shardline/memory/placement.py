@@ -8,7 +8,7 @@ from itertools import groupby
 
 from shardline.arithmetic import ceil_div
 from shardline.graph.nodes import Route
-from shardline.memory.plan import Plan, PlanSettings, Rank, make_plan
+from shardline.memory.plan import DEFAULT_SEQUENCES, Plan, PlanSettings, Rank, make_plan
 from shardline.offload.pieces import DISK, EMBEDDING, RAM, offloaded_tables
 from shardline.offload.store import DISK_HINT, file_name, folder_of
 from shardline.problems import Problem, size_text
@@ -27,6 +27,8 @@ GPU_HOST_BYTES = 1 << 30
 
 def place(settings: PlanSettings, ranks: Sequence[Rank]) -> Plan:
     """If the result does not fit, it is the smallest plan that there is."""
+    # Larger batches would take memory from the weights.
+    settings = replace(settings, sequences=settings.sequences or DEFAULT_SEQUENCES)
     groups = list(ranks[0].group_bytes(settings.dtype))
     on_cpu = settings.devices.kind == "cpu"
     bare = [replace(rank, offloaded=frozenset(groups)) for rank in ranks]

@@ -27,6 +27,10 @@ TRANSFORMERS_BYTES = 150 << 20
 GPU_SHARD_BYTES = (1 << 30) + CUDA_SLACK_BYTES
 # A step on a CPU is kept short, since running streams wait for it.
 DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 4096}
+DEFAULT_SEQUENCES = 128
+DEFAULT_CONCURRENT_REQUESTS = {"cpu": 128, "cuda": 512}
+# A GPU takes steps of this size instead, if they leave it this share of its KV cache.
+LARGE_STEP_TOKENS, LARGE_STEP_SEQUENCES, SHARE_KEPT = 8192, 512, 0.85
 # Left to itself, the context length shrinks to what fits, but not below this.
 MIN_DEFAULT_CONTEXT = 256
 
@@ -79,7 +83,7 @@ class PlanSettings:
     host_budget: int
     shared_bytes: int
     request_share: RequestShare
-    sequences: int
+    sequences: int | None
     input_flag: str
     input_tokens: int | None
     total_tokens: int | None
@@ -107,11 +111,25 @@ class Plan:
 
 
 def make_plan(settings: PlanSettings, ranks: Sequence[Rank]) -> Plan:
+    plan = _plan_for_steps(settings, ranks)
+    if settings.devices.kind == "cpu" or (settings.step_tokens and settings.sequences) or not plan.fits:
+        return plan
+    step_tokens = settings.step_tokens or LARGE_STEP_TOKENS
+    large = _plan_for_steps(
+        replace(settings, step_tokens=step_tokens, sequences=settings.sequences or LARGE_STEP_SEQUENCES),
+        ranks,
+    )
+    return large if large.fits and large.blocks >= SHARE_KEPT * plan.blocks else plan
+
+
+def _plan_for_steps(settings: PlanSettings, ranks: Sequence[Rank]) -> Plan:
     plan = _plan_for_context(settings, ranks)
     if settings.total_tokens or plan.capacity.positions == settings.context:
         return plan
     # Tables grow with the context length, so one that is too long takes memory from the cache for nothing.
-    return make_plan(replace(settings, context=max(plan.capacity.positions, settings.context // 2)), ranks)
+    return _plan_for_steps(
+        replace(settings, context=max(plan.capacity.positions, settings.context // 2)), ranks
+    )
 
 
 def _plan_for_context(settings: PlanSettings, ranks: Sequence[Rank]) -> Plan:
@@ -125,7 +143,7 @@ def _plan_for_context(settings: PlanSettings, ranks: Sequence[Rank]) -> Plan:
         context_length, max(MIN_DEFAULT_CONTEXT, (settings.input_tokens or 0) + 1)
     )
     step_tokens = settings.step_tokens or DEFAULT_STEP_TOKENS[settings.devices.kind]
-    sequences = min(settings.sequences, step_tokens)
+    sequences = min(settings.sequences or DEFAULT_SEQUENCES, step_tokens)
     capacity = Capacity(min(step_tokens, sequences * context_length), sequences, context_length)
     on_cpu = settings.devices.kind == "cpu"
     runtime = CPU_SHARD_BYTES if on_cpu else GPU_SHARD_BYTES

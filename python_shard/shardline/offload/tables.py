@@ -46,7 +46,7 @@ def stored_pieces(table: Matrix, dtype: torch.dtype) -> Iterator[Tensor]:
         (spec,) = array_specs_of(
             replace(table, slices=tuple(slices_in(table, rows)), outputs=len(rows)), dtype
         )
-        yield load(spec, torch.device("cpu")).flatten().view(torch.uint8)
+        yield load(spec).flatten().view(torch.uint8)
 
 
 class StoredTable:

@@ -266,6 +266,7 @@ def _prepare(
             )
             return [memory.Rank(checkpoint.weights, trace(part, shards)) for part, checkpoint in built]
 
+    requests = settings.max_concurrent_requests or memory.DEFAULT_CONCURRENT_REQUESTS[devices.kind]
     planned = memory.PlanSettings(
         devices=devices,
         quantize=loader.options.quantize,
@@ -277,10 +278,10 @@ def _prepare(
         shared_bytes=resting_bytes + TOKENIZER_BYTES_PER_BYTE * tokenizer_bytes,
         request_share=RequestShare(
             0 if settings.host else settings.max_request_memory or None,
-            settings.max_concurrent_requests,
+            requests,
             model.vocabulary,
         ),
-        sequences=settings.max_sequences,
+        sequences=min(settings.max_sequences, requests) or None,
         input_flag=settings.input_flag,
         input_tokens=settings.max_input_tokens or None,
         total_tokens=settings.max_total_tokens or None,
@@ -329,6 +330,8 @@ def _plan(
     deployment.dtype = str(planned.dtype).removeprefix("torch.")
     deployment.cores = min(settings.cores, host.cores())
     deployment.max_total_tokens = plan.capacity.positions
+    deployment.min_total_tokens = 0 if planned.total_tokens else plan.min_tokens
+    deployment.max_concurrent_requests = requests
     deployment.max_step_tokens = plan.capacity.tokens
     deployment.max_sequences = plan.capacity.sequences
     deployment.cache_blocks = plan.blocks

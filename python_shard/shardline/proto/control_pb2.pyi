@@ -152,7 +152,14 @@ class Settings(_message.Message):
     def __init__(self, model: _Optional[_Union[ModelSource, _Mapping]] = ..., model_options: _Optional[_Union[ModelOptions, _Mapping]] = ..., weights_folder: _Optional[str] = ..., tokenizer: _Optional[str] = ..., tokenizer_config: _Optional[str] = ..., chat_template: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., must_shard: bool = ..., cores: _Optional[int] = ..., max_input_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_cache_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_cpu_memory: _Optional[int] = ..., max_request_memory: _Optional[int] = ..., max_concurrent_requests: _Optional[int] = ..., max_gpu_memory: _Optional[int] = ..., cuda_memory_fraction: _Optional[float] = ..., plan_only: bool = ..., input_flag: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., generation_config: _Optional[str] = ..., offload: bool = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ...) -> None: ...
 
 class Deployment(_message.Message):
-    __slots__ = ("config_folder", "weights_path", "is_gguf", "listed_files", "model_options", "device", "dtype", "kernels", "collective", "shards", "cores", "max_total_tokens", "max_step_tokens", "max_sequences", "max_outputs", "cache_blocks", "gpus", "kernels_named", "multi_step_decoding", "graph_batches", "gpu_budget_bytes", "warnings", "offloaded", "offload_dir", "hosts", "host")
+    __slots__ = ("config_folder", "weights_path", "is_gguf", "listed_files", "model_options", "device", "dtype", "kernels", "collective", "shards", "cores", "max_total_tokens", "min_total_tokens", "max_step_tokens", "max_sequences", "max_concurrent_requests", "max_outputs", "cache_blocks", "gpus", "kernels_named", "multi_step_decoding", "graph_batches", "gpu_budget_bytes", "warnings", "crashed_trials", "has_served", "offloaded", "offload_dir", "hosts", "host")
+    class CrashedTrialsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     class OffloadedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -172,8 +179,10 @@ class Deployment(_message.Message):
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     CORES_FIELD_NUMBER: _ClassVar[int]
     MAX_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MIN_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    MAX_CONCURRENT_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     MAX_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     CACHE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     GPUS_FIELD_NUMBER: _ClassVar[int]
@@ -182,6 +191,8 @@ class Deployment(_message.Message):
     GRAPH_BATCHES_FIELD_NUMBER: _ClassVar[int]
     GPU_BUDGET_BYTES_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    CRASHED_TRIALS_FIELD_NUMBER: _ClassVar[int]
+    HAS_SERVED_FIELD_NUMBER: _ClassVar[int]
     OFFLOADED_FIELD_NUMBER: _ClassVar[int]
     OFFLOAD_DIR_FIELD_NUMBER: _ClassVar[int]
     HOSTS_FIELD_NUMBER: _ClassVar[int]
@@ -198,8 +209,10 @@ class Deployment(_message.Message):
     shards: int
     cores: int
     max_total_tokens: int
+    min_total_tokens: int
     max_step_tokens: int
     max_sequences: int
+    max_concurrent_requests: int
     max_outputs: int
     cache_blocks: int
     gpus: int
@@ -208,11 +221,13 @@ class Deployment(_message.Message):
     graph_batches: _containers.RepeatedScalarFieldContainer[int]
     gpu_budget_bytes: int
     warnings: _containers.RepeatedScalarFieldContainer[str]
+    crashed_trials: _containers.ScalarMap[str, str]
+    has_served: bool
     offloaded: _containers.ScalarMap[str, str]
     offload_dir: str
     hosts: int
     host: int
-    def __init__(self, config_folder: _Optional[str] = ..., weights_path: _Optional[str] = ..., is_gguf: bool = ..., listed_files: _Optional[_Iterable[str]] = ..., model_options: _Optional[_Union[ModelOptions, _Mapping]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., cores: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_outputs: _Optional[int] = ..., cache_blocks: _Optional[int] = ..., gpus: _Optional[int] = ..., kernels_named: bool = ..., multi_step_decoding: bool = ..., graph_batches: _Optional[_Iterable[int]] = ..., gpu_budget_bytes: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., offloaded: _Optional[_Mapping[str, str]] = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ...) -> None: ...
+    def __init__(self, config_folder: _Optional[str] = ..., weights_path: _Optional[str] = ..., is_gguf: bool = ..., listed_files: _Optional[_Iterable[str]] = ..., model_options: _Optional[_Union[ModelOptions, _Mapping]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., cores: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., min_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_concurrent_requests: _Optional[int] = ..., max_outputs: _Optional[int] = ..., cache_blocks: _Optional[int] = ..., gpus: _Optional[int] = ..., kernels_named: bool = ..., multi_step_decoding: bool = ..., graph_batches: _Optional[_Iterable[int]] = ..., gpu_budget_bytes: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., crashed_trials: _Optional[_Mapping[str, str]] = ..., has_served: bool = ..., offloaded: _Optional[_Mapping[str, str]] = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ...) -> None: ...
 
 class Findings(_message.Message):
     __slots__ = ("problems", "deployment", "plan", "text", "vocabulary", "listing", "needs_download", "files", "file_stamps", "page_cache_bytes", "rotary_limit", "generation_rules", "identity", "variants")
@@ -514,7 +529,7 @@ class StoreReply(_message.Message):
     def __init__(self, value: _Optional[bytes] = ..., number: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("log", "phase", "heartbeat", "transfer", "findings", "fault", "listening", "result_line", "count")
+    __slots__ = ("log", "phase", "heartbeat", "transfer", "findings", "fault", "listening", "result_line", "count", "trial")
     LOG_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
@@ -524,6 +539,7 @@ class Report(_message.Message):
     LISTENING_FIELD_NUMBER: _ClassVar[int]
     RESULT_LINE_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
+    TRIAL_FIELD_NUMBER: _ClassVar[int]
     log: Log
     phase: str
     heartbeat: Heartbeat
@@ -533,7 +549,8 @@ class Report(_message.Message):
     listening: bool
     result_line: str
     count: Count
-    def __init__(self, log: _Optional[_Union[Log, _Mapping]] = ..., phase: _Optional[str] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., findings: _Optional[_Union[Findings, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., listening: bool = ..., result_line: _Optional[str] = ..., count: _Optional[_Union[Count, _Mapping]] = ...) -> None: ...
+    trial: str
+    def __init__(self, log: _Optional[_Union[Log, _Mapping]] = ..., phase: _Optional[str] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., findings: _Optional[_Union[Findings, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., listening: bool = ..., result_line: _Optional[str] = ..., count: _Optional[_Union[Count, _Mapping]] = ..., trial: _Optional[str] = ...) -> None: ...
 
 class Log(_message.Message):
     __slots__ = ("level", "message")

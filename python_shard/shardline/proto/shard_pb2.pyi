@@ -11,7 +11,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("rank", "generation", "weight_bytes", "kernels", "block_tokens", "caches", "warnings", "next_step", "max_short_tokens")
+    __slots__ = ("rank", "generation", "weight_bytes", "kernels", "block_tokens", "caches", "warnings", "next_step", "max_short_tokens", "max_total_tokens")
     class KernelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -28,6 +28,7 @@ class InfoResponse(_message.Message):
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     NEXT_STEP_FIELD_NUMBER: _ClassVar[int]
     MAX_SHORT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     rank: int
     generation: int
     weight_bytes: int
@@ -37,7 +38,8 @@ class InfoResponse(_message.Message):
     warnings: _containers.RepeatedScalarFieldContainer[str]
     next_step: int
     max_short_tokens: int
-    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., kernels: _Optional[_Mapping[str, str]] = ..., block_tokens: _Optional[int] = ..., caches: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., next_step: _Optional[int] = ..., max_short_tokens: _Optional[int] = ...) -> None: ...
+    max_total_tokens: int
+    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., kernels: _Optional[_Mapping[str, str]] = ..., block_tokens: _Optional[int] = ..., caches: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., next_step: _Optional[int] = ..., max_short_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ...) -> None: ...
 
 class CacheGroup(_message.Message):
     __slots__ = ("kind", "window", "blocks")

@@ -19,7 +19,7 @@ def look_up(table: Matrix, indexes: Tensor) -> Tensor:
         specs = torch_matrix.array_specs_of(
             replace(table, slices=tuple(slices), outputs=len(rows)), torch.float32
         )
-        arrays = [torch_matrix.load(spec, rows.device) for spec in specs]
+        arrays = [torch_matrix.load(spec).to(rows.device) for spec in specs]
         return torch_matrix.StoredMatrix(specs, arrays).rows(torch.arange(len(rows)))
 
     return gather_rows(table, indexes, torch.float32, read)

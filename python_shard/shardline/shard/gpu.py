@@ -44,7 +44,7 @@ def measure_spare_bytes(
         check_collective(backend.collective, device)
         now = Reading.take()
         check_collective(backend.collective, device)
-        return spare_for_cache(first, now, deployment.gpu_budget_bytes, sharers, job.generation > 0)
+        return spare_for_cache(first, now, deployment.gpu_budget_bytes, sharers, deployment.has_served)
 
     # Nothing that the self-test left may count as in use.
     gc.collect()

@@ -17,7 +17,7 @@ from shardline.distributed.collectives import (
     check_collective,
 )
 from shardline.engine.engine import Engine
-from shardline.graph.backend import Backend, BackendSetup, BackendSpec
+from shardline.graph.backend import Backend, BackendSetup, BackendSpec, TrialSetup
 from shardline.graph.graph import Graph
 from shardline.graph.inputs import Capacity
 from shardline.graph.trace import trace
@@ -37,6 +37,8 @@ from shardline.weights.sources.headers import open_source
 
 class Reporter(Protocol):
     def begin(self, phase: str) -> None: ...
+
+    def begin_trial(self, name: str) -> None: ...
 
     def transfer(self, label: str, total: int) -> Callable[[int], None]: ...
 
@@ -63,7 +65,7 @@ def load(job: control.ShardJob, reporter: Reporter, inherited: int | None) -> Lo
 
     reporter.begin("joining")
     first_reading = gpu.open_gpu(deployment, device)
-    backend = _start_backend(job, spec, device, inherited)
+    backend = _start_backend(job, spec, device, reporter, inherited)
 
     reporter.begin("loading")
     graph, weight_bytes = _load_model(deployment, backend, device, reporter)
@@ -76,7 +78,8 @@ def load(job: control.ShardJob, reporter: Reporter, inherited: int | None) -> Lo
     blocks = deployment.cache_blocks
     if first_reading:
         spare = gpu.measure_spare_bytes(job, spec, backend, graph, capacity, first_reading)
-        blocks = min(blocks, cache_sizes.blocks_in(spare))
+        min_tokens = min(deployment.min_total_tokens or capacity.positions, capacity.positions)
+        blocks = min(blocks, cache_sizes.blocks_in(spare, min_tokens, not deployment.min_total_tokens))
     pools = cache_sizes.pools(blocks)
     rotary_limit = graph.rotary_limit
     info = protocol.InfoResponse(
@@ -86,6 +89,7 @@ def load(job: control.ShardJob, reporter: Reporter, inherited: int | None) -> Lo
         kernels=kernels,
         warnings=[*deployment.warnings, *backend.warnings],
         block_tokens=spec.block_size,
+        max_total_tokens=min(capacity.positions, blocks * spec.block_size),
         max_short_tokens=rotary_limit.tokens if rotary_limit and rotary_limit.recomputes else 0,
         caches=[
             protocol.CacheGroup(kind=group.kind.name, window=group.window, blocks=pools[group])
@@ -108,7 +112,7 @@ def _dtype(deployment: control.Deployment) -> torch.dtype:
 
 
 def _start_backend(
-    job: control.ShardJob, spec: BackendSpec, device: torch.device, inherited: int | None
+    job: control.ShardJob, spec: BackendSpec, device: torch.device, reporter: Reporter, inherited: int | None
 ) -> Backend:
     deployment = job.deployment
     ranks_here = deployment.shards // (deployment.hosts or 1)
@@ -121,6 +125,7 @@ def _start_backend(
         link=_connect(job, device, inherited),
         graph_batches=list(deployment.graph_batches),
         is_named=deployment.kernels_named,
+        trials=TrialSetup(reporter.begin_trial, dict(deployment.crashed_trials), remembers=True),
     )
     backend = spec.start(setup)
     check_collective(backend.collective, device)

@@ -63,7 +63,7 @@ class Layout:
         return alike and same_order and np.array_equal(self.groups, other.groups)
 
     def shape(self, outputs: int) -> tuple[int, int, int]:
-        lines = _places(self.runs, self.coding.bits).lines + bool(self.coding.fp4_group)
+        lines = places_of(self.runs, self.coding.bits).lines + bool(self.coding.fp4_group)
         return ceil_div(outputs, GROUP) * GROUP // PANEL, lines, PANEL
 
     def group_range(self) -> range:
@@ -72,7 +72,7 @@ class Layout:
 
     def write(self, panels: Indexes, first: int, tile: CodeTile) -> None:
         """Adds some outputs to panels that started out as zeros."""
-        places, codes = _places(self.runs, self.coding.bits), tile.codes
+        places, codes = places_of(self.runs, self.coding.bits), tile.codes
         if self.order is not None:
             codes = codes.take(self.order[places.place_of_lane], axis=1)
         elif len(places.place_of_lane) > codes.shape[1]:
@@ -88,6 +88,12 @@ class Layout:
         lines[places.code_lines, skipped:end] = words.T
         new = lines.reshape(len(lines), -1, PANEL).transpose(1, 0, 2)
         panels[first // PANEL :][: len(new)] |= new
+
+    def header_words(self, tile: CodeTile) -> Indexes:
+        """Gives `[outputs, lines that hold no codes]`: each run's header, and then FP4's factor."""
+        if self.coding.fp4_group and tile.factors is not None:
+            return np.column_stack([self._headers(tile), tile.factors.view(np.int32)])
+        return self._headers(tile)
 
     def _headers(self, tile: CodeTile) -> Indexes:
         """Gives the header words, `[outputs, runs]`."""
@@ -152,12 +158,12 @@ class _Places:
         self.place_of_lane[self.lane] = np.arange(len(self.lane))
 
 
-_places = lru_cache(maxsize=16)(_Places)
+places_of = lru_cache(maxsize=16)(_Places)
 
 
 @lru_cache(maxsize=64)
 def _gathers(runs: tuple[int, ...], coding: Coding, device: torch.device) -> list[torch.Tensor]:
-    places = _places(runs, coding.bits)
+    places = places_of(runs, coding.bits)
     word, index = np.divmod(places.lane, 32 // coding.bits)
     scale = 4 * places.run + places.within // coding.fp4_group if coding.fp4_group else places.run
     arrays = (places.code_lines[word], 8 * (index % 4) + 4 * (index // 4), scale, places.header_lines)

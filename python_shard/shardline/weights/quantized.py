@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -64,6 +64,22 @@ class CodeTile(NamedTuple):
     factors: Floats | None = None
 
 
+class Packing(Enum):
+    """How a checkpoint packs codes into a tensor's elements, from the low bits up."""
+
+    # A row has one output's inputs. Codes of int8 are signed.
+    ALONG_ROWS = auto()
+    # A column has one output's inputs, as in GPTQ.
+    DOWN_COLUMNS = auto()
+    # A row has one input's outputs, and a word four even ones and then the four odd ones, as in AWQ.
+    INTERLEAVED_OUTPUTS = auto()
+
+
+class StoredCodes(NamedTuple):
+    tensor: StoredTensor
+    packing: Packing
+
+
 @dataclass(eq=False)
 class Quantized(ABC):
     """A whole module. Its fields come from headers; only its methods read."""
@@ -78,6 +94,10 @@ class Quantized(ABC):
 
     @abstractmethod
     def read(self, outputs: range, inputs: range, groups: range) -> CodeTile: ...
+
+    def stored_codes(self) -> StoredCodes | None:
+        """Says where its codes lie, if a GPU can unpack them by itself. Otherwise the host uses `read`."""
+        return None
 
     def groups(self, inputs: range) -> Indexes:
         """Gives the group of each input."""

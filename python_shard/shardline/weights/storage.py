@@ -25,17 +25,17 @@ class Submatrix:
     outputs: int = 0
 
     def pieces(self, dtype: torch.dtype) -> Pieces:
-        for offset, each in self._stacked():
+        for offset, each in self.stacked():
             assert not isinstance(each, QuantizedSlice)
             yield from ((offset + output, first, piece) for output, first, piece in each.pieces(dtype))
 
     def pack(self, panels: torch.Tensor) -> None:
         """Fills zeros of the layout's shape."""
-        for offset, each in self._stacked():
+        for offset, each in self.stacked():
             assert self.layout and isinstance(each, QuantizedSlice)
             each.pack(self.layout, panels.numpy(), offset)
 
-    def _stacked(self) -> Iterator[tuple[int, Slice | Dequantized | QuantizedSlice]]:
+    def stacked(self) -> Iterator[tuple[int, Slice | Dequantized | QuantizedSlice]]:
         offset = 0
         for each in self.slices:
             yield offset, each

@@ -33,11 +33,9 @@ def fill(spec: ArraySpec, array: Tensor) -> Tensor:
     return array
 
 
-def load(spec: ArraySpec, device: torch.device) -> Tensor:
-    """Codes are packed on the host. Dense weights go to the device a piece at a time."""
-    if spec.submatrix.layout:
-        return fill(spec, torch.zeros(spec.shape, dtype=spec.dtype)).to(device)
-    return fill(spec, torch.empty(spec.shape, dtype=spec.dtype, device=device))
+def load(spec: ArraySpec) -> Tensor:
+    """Gives the array in the host's memory. `upload.py` loads onto a GPU."""
+    return fill(spec, (torch.zeros if spec.submatrix.layout else torch.empty)(spec.shape, dtype=spec.dtype))
 
 
 class Dense:

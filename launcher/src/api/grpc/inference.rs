@@ -96,7 +96,7 @@ impl inference_server::Inference for Inference {
             has_chat_template: service.text.chat.is_some(),
             max_input_tokens: service.max_input_tokens as u32,
             max_total_tokens: service.max_total_tokens as u32,
-            max_concurrent_requests: service.options.max_concurrent_requests as u32,
+            max_concurrent_requests: service.max_requests as u32,
             version: env!("CARGO_PKG_VERSION").into(),
         }))
     }

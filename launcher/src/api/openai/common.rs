@@ -80,7 +80,7 @@ impl Common {
 
     /// Refuses more answers than could ever be open at once.
     pub fn check_answers(&self, service: &Service, prompts: usize) -> Result<()> {
-        let (asked, max_answers) = (self.n * prompts, service.options.max_concurrent_requests);
+        let (asked, max_answers) = (self.n * prompts, service.max_requests);
         if asked > max_answers {
             let complaint =
                 format!("makes {asked} answers at once, and `--max-concurrent-requests` is {max_answers}");

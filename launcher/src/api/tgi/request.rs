@@ -123,8 +123,7 @@ fn best_of(
     sampling_params: &SamplingParams,
     streaming: bool,
 ) -> Result<usize> {
-    let Service { options, .. } = service;
-    let max_best_of = options.max_best_of.min(options.max_concurrent_requests);
+    let max_best_of = service.options.max_best_of.min(service.max_requests);
     let best_of = validate::copies("best_of", parameters.best_of, "--max-best-of", max_best_of)?;
     let asks_to_sample = parameters.do_sample == Some(true) || sampling_params.implies_sampling();
     let complaint = match best_of {

@@ -116,7 +116,7 @@ impl Batch {
         let (mut next_place, mut progress) = (self.output.records, Progress::default());
         loop {
             progress.count("Generating", self.output.records + self.backlog.len() as u64, run.requests);
-            while running.len() < app.options.max_concurrent_requests
+            while running.len() < app.max_requests()
                 && open_bytes < MAX_OPEN_LINE_BYTES
                 && alone.is_empty()
                 && !self.backlog.is_full()

@@ -30,7 +30,10 @@ pub fn of(asked: &Settings, chosen: &Deployment) -> Terms {
         ("`--max-total-tokens`", limit(asked.max_total_tokens)),
         ("`--max-batch-prefill-tokens`", limit(asked.max_step_tokens)),
         ("`--max-batch-total-tokens`", limit(asked.max_cache_tokens)),
-        ("`--max-batch-size` or `--max-concurrent-requests`", asked.max_sequences.to_string()),
+        (
+            "`--max-batch-size` or `--max-concurrent-requests`",
+            limit(Some(asked.max_sequences).filter(|asked| *asked > 0)),
+        ),
     ];
     let mut terms: Terms = terms.into_iter().map(|(name, value)| (name.into(), value)).collect();
     for (field, value) in chosen.model_options.iter().flat_map(ModelOptions::given) {

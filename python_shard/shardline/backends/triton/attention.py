@@ -1,15 +1,18 @@
 """Launches RoPE, the write to the KV cache, and paged attention."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardline.arithmetic import ceil_div
-from shardline.backends.triton.card import MAX_KEY_SPLITS, tile_of
+from shardline.backends.triton.attention_plans import NO_LIMIT, Plan, Plans, PlanSettings
+from shardline.backends.triton.card import AttentionTile, tile_of
 from shardline.backends.triton.inputs import DeviceInputs
 from shardline.backends.triton.kernels import attention
 from shardline.backends.triton.kernels import rotary as rotary_kernels
+from shardline.backends.triton.kernels.attention_plan import ALL_KEYS, OWN_KEYS
 from shardline.backends.triton.queue import Queue
 from shardline.backends.triton.rowwise import stride_of
 from shardline.graph.attributes import Alibi, Rotary, Scoring
@@ -20,7 +23,34 @@ from shardline.weights.sharding import HeadShare
 
 # A tensor core multiplies tiles of at least this size.
 MIN_TILE = 16
-NO_WINDOW = 1 << 30
+# A prompt's keys are not split into fewer than so many tiles of them, since its partial results are large.
+MIN_PROMPT_KEY_TILES = 4
+
+
+class Operands(NamedTuple):
+    """One layer's attention in one step."""
+
+    # `[tokens, heads * value_dim]`.
+    out: Tensor
+    # `[tokens, heads * key_dim]`.
+    q: Tensor
+    # `[rows, KV heads, width]`: the KV cache, which `cache` describes.
+    keys: Tensor
+    cache: LayerCache
+    heads: HeadShare
+    scoring: Scoring
+    sinks: Tensor | None = None
+    # `[tokens, heads]`: each query's log-sum-exp, where the keys are attended to in two parts.
+    masses: Tensor | None = None
+
+    @property
+    def group(self) -> int:
+        """Of a group of heads that several ranks share, only the local ones need rows."""
+        return len(self.heads.queries) if self.cache.heads == 1 else self.heads.group
+
+    @property
+    def skipped(self) -> int:
+        return 0 if self.cache.heads == 1 else self.heads.skipped
 
 
 class Attention:
@@ -36,6 +66,7 @@ class Attention:
         self._step = step
         self._caches = caches
         self._tables = tables
+        self._plans = Plans(queue, step)
 
     def rotate(self, x: Tensor, rotary: Rotary, head_dim: int, first: int) -> Tensor:
         """Applies RoPE to `[tokens, heads * head_dim]`, from each head's `first` dimension on."""
@@ -89,81 +120,96 @@ class Attention:
         )
         return rotated
 
-    def attend(
+    def operands(
         self, q: Tensor, cache: LayerCache, heads: HeadShare, scoring: Scoring, sinks: Tensor | None
-    ) -> Tensor:
-        """Takes `[tokens, heads * key_dim]`, and gives `[tokens, heads * value_dim]`.
-
-        Prefill spans get one launch, and decode spans of one token get another.
-        """
+    ) -> Operands:
         out = self._queue.empty(len(q), len(heads.queries) * cache.value_dim, dtype=q.dtype)
-        if self._step.span_count > self._step.single_spans:
-            self._attend(out, q, cache, heads, scoring, sinks, one_token=False)
-        if self._step.single_spans:
-            self._attend(out, q, cache, heads, scoring, sinks, one_token=True)
-        return out
+        return Operands(out, q, self._cache(cache), cache, heads, scoring, sinks)
 
-    def _attend(
-        self,
-        out: Tensor,
-        q: Tensor,
-        cache: LayerCache,
-        share: HeadShare,
-        scoring: Scoring,
-        sinks: Tensor | None,
-        one_token: bool,
-    ) -> None:
-        queue, step, heads = self._queue, self._step, len(share.queries)
-        # Of a group that several ranks share, only the local heads need rows.
-        group, skipped = (heads, 0) if cache.heads == 1 else (share.group, share.skipped)
-        tile = self._card.attention_tile(max(cache.key_dim, cache.value_dim), group, one_token, q.dtype)
-        partials = masses = None
-        if one_token:
-            tiles = step.single_spans * ceil_div(group, tile.rows)
-            splits = self._card.key_splits(tiles * cache.heads)
-            partial_rows = step.single_spans * heads * splits if splits > 1 else 1
-            partials = queue.empty(partial_rows, cache.value_dim, dtype=torch.float32)
-            masses = queue.empty(partial_rows, 1, dtype=torch.float32)
-        else:
-            tiles = step.tokens * group // tile.rows + step.span_count - step.single_spans
-            splits = 1
+    def max_short_count(self, operands: Operands) -> int:
+        """A short span has no more tokens than fit in the tiles that one token needs."""
+        return max(1, self._tile(operands, short=True).rows // operands.group)
+
+    def attend_short(self, operands: Operands) -> None:
+        """Serves the short spans: decode tokens, and a few draft tokens."""
+        counts = range(1, self.max_short_count(operands) + 1)
+        self._attend(operands, self._tile(operands, short=True), counts, ALL_KEYS.value)
+
+    def attend_long(self, operands: Operands, min_count: int, covers: int = ALL_KEYS.value) -> None:
+        """Serves the spans of at least `min_count` tokens."""
+        self._attend(operands, self._tile(operands, short=False), range(min_count, NO_LIMIT), covers)
+
+    def _tile(self, operands: Operands, short: bool) -> AttentionTile:
+        width = max(operands.cache.key_dim, operands.cache.value_dim)
+        return self._card.attention_tile(width, operands.group, short, operands.q.dtype)
+
+    def _attend(self, operands: Operands, tile: AttentionTile, counts: range, covers: int) -> None:
+        queue, step = self._queue, self._step
+        cache, scoring = operands.cache, operands.scoring
+        short = counts.start == 1
+        paged = covers != OWN_KEYS.value
+        window = min(cache.group.window or NO_LIMIT, NO_LIMIT)
+        spare = ceil_div(self._card.attention_programs(short), cache.heads)
+        min_share = tile.keys * (1 if short else MIN_PROMPT_KEY_TILES)
+        splits = paged and not self._card.safe_tiles and min(step.capacity.positions, window) > min_share
+        settings = PlanSettings(
+            tile, operands.group, window, counts, covers, spare, min_share if splits else NO_LIMIT
+        )
+        plan = self._plans.of(settings)
+        partial_rows = 2 * spare * cache.heads * tile.rows if splits else 1
+        partials = queue.empty(partial_rows, cache.value_dim, dtype=torch.float32)
+        partial_masses = queue.empty(partial_rows, dtype=torch.float32)
+
         whole_tile = max(MIN_TILE, tile_of(cache.key_dim + 1) // 2)
         front = cache.value_dim if cache.latent else min(cache.key_dim, whole_tile)
-        block_tables = step.block_tables[cache.group]
+        block_tables = step.block_tables[cache.group] if paged else None
         alibi = self._tables[scoring.alibi] if scoring.alibi else None
+        layout = (len(operands.heads.queries), cache.heads, operands.group, operands.skipped)
         queue.launch(
             attention.attend,
-            (tiles * cache.heads, splits),
-            *(out, partials, masses, q, self._cache(cache), step.spans, block_tables, alibi, sinks),
-            *(*map(stride_of, (q, block_tables, alibi)), step.single_spans, step.span_count),
-            *(heads, cache.heads, group, skipped, min(cache.group.window or NO_WINDOW, NO_WINDOW), splits),
+            (settings.likely_items(step) * cache.heads,),
+            *(operands.out, operands.masses, partials, partial_masses, operands.q, operands.keys),
+            *(plan.items, plan.totals, block_tables, alibi, operands.sinks),
+            *(*map(stride_of, (operands.q, block_tables, alibi)), *layout, window),
             *(float(scoring.scale), float(scoring.cap)),
             KEY_DIM=cache.key_dim,
             VALUE_DIM=cache.value_dim,
             FRONT_DIM=front,
             LATENT=cache.latent,
             CAPPED=bool(scoring.cap),
-            WINDOWED=bool(cache.group.window),
-            ONE_TOKEN=one_token,
+            ALWAYS_MASKED=short or bool(cache.group.window),
             FRONT_TILE=tile_of(front, MIN_TILE),
             BACK_TILE=tile_of(cache.key_dim - front, MIN_TILE),
             VALUE_TILE=tile_of(cache.value_dim, MIN_TILE),
             ROWS=tile.rows,
             KEYS=tile.keys,
+            STAGES=tile.stages,
             **tile.options,
         )
-        if splits > 1:
-            at_once = self._card.stretch
-            columns = min(128, tile_of(cache.value_dim))
-            queue.launch(
-                attention.join_splits,
-                (step.single_spans, ceil_div(heads, at_once), ceil_div(cache.value_dim, columns)),
-                *(out, partials, masses, step.spans, heads, splits),
-                VALUE_DIM=cache.value_dim,
-                HEADS=at_once,
-                SPLITS=MAX_KEY_SPLITS,
-                COLUMNS=columns,
-            )
+        if splits:
+            self._join(operands, plan, tile, (partials, partial_masses), layout)
+
+    def _join(
+        self,
+        operands: Operands,
+        plan: Plan,
+        tile: AttentionTile,
+        partials: tuple[Tensor, Tensor],
+        layout: tuple[int, ...],
+    ) -> None:
+        value_dim = operands.cache.value_dim
+        at_once = min(tile.rows, tile.rows // 4 * self._card.stretch)
+        columns = min(128, tile_of(value_dim))
+        self._queue.launch(
+            attention.join_splits,
+            (len(plan.joins) * operands.cache.heads, tile.rows // at_once, ceil_div(value_dim, columns)),
+            *(operands.out, operands.masses, *partials, plan.items, plan.joins, plan.totals, *layout),
+            VALUE_DIM=value_dim,
+            ROWS=tile.rows,
+            ROWS_AT_ONCE=at_once,
+            SPLITS_AT_ONCE=max(2, 64 // at_once),
+            COLUMNS=columns,
+        )
 
     def _cache(self, cache: LayerCache) -> Tensor:
         """The kernels convert FP8 themselves, so they need no card that has it."""

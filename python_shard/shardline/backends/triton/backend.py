@@ -1,29 +1,38 @@
-"""Loads weights, chooses each op's kernel by the self-test, and compiles a graph for them."""
+"""Loads weights, chooses kernels by trying them, and compiles a graph for them."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from contextlib import nullcontext
+from pathlib import Path
 
 import torch
-from loguru import logger
 
-from shardline.backends.triton import self_test
-from shardline.backends.triton.candidates import (
-    PLAIN_TORCH,
-    SAMPLING,
-    KernelChoice,
-    ops_of,
-    ops_on_superblocks,
-)
+from shardline.backends.triton.candidates import KernelChoice, deciding_op
+from shardline.backends.triton.outside.symmetric_memory import OneShotAllReduce
 from shardline.backends.triton.queue import Queue
 from shardline.backends.triton.runner import TritonRunner
+from shardline.backends.triton.selection import (
+    ALL_REDUCE,
+    CUDA_GRAPHS,
+    REPLAY,
+    Replay,
+    Selection,
+    queue_for_replay,
+)
+from shardline.backends.triton.self_test.ops import OpTest
+from shardline.backends.triton.step_sizes import StepSizes
 from shardline.backends.triton.store import Store
+from shardline.backends.triton.trials import Trials, trial_name
+from shardline.backends.triton.verdicts import Verdicts
 from shardline.distributed.collectives import Collective, Distributed
+from shardline.graph.backend import TrialSetup
 from shardline.graph.cache import CacheGroup
 from shardline.graph.graph import Graph
 from shardline.graph.inputs import Capacity
-from shardline.problems import Problem
 from shardline.weights.handles import Weight
+
+# At a start, each kernel must give the same bits so many times, which a race would not.
+REPEATS = 8
 
 
 class TritonBackend:
@@ -34,91 +43,77 @@ class TritonBackend:
         collective: Collective,
         graph_batches: Sequence[int] = (),
         is_named: bool = False,
+        trial_setup: TrialSetup | None = None,
+        verdict_folder: Path | None = None,
     ) -> None:
-        """If `--kernels` has named this back end, a kernel that fails is an error, and is not replaced."""
+        """If `--kernels` has named this back end, no other's kernel may stand in for one that fails."""
         self.queue = queue
         self.collective = collective
         self.storage = Store(queue.device, dtype, queue.card)
         self.warnings: list[str] = []
-        # These two hold for the runners that are compiled afterwards.
+        # These three hold for the runners that are compiled afterwards.
         self.choice = KernelChoice()
         self.graph_batches = graph_batches
+        self.replay: Replay | None = CUDA_GRAPHS
         self._is_named = is_named
+        self._trial_setup = trial_setup or TrialSetup()
+        self._verdict_folder = verdict_folder
+        self._trials: Trials | None = None
 
     def load(self, weights: Sequence[Weight], advance: Callable[[int], None]) -> None:
         self.storage.load(weights, advance)
 
     def choose_kernels(self, graph: Graph, capacity: Capacity) -> dict[str, str]:
-        """All ranks come to the same choices, since they share their faults."""
-        began = time.monotonic()
-        ops = [*ops_of(graph), SAMPLING]
-        self._leave_superblocks_to_torch(graph, ops)
-        faults = {SAMPLING: self_test.sampling_fault(self.queue, graph.vocabulary)}
-        # Replacing an op undoes its fusions, which brings other kernels into use.
-        while faults := self._of_any_rank(ops, faults | self.find_faults(graph, capacity.tokens)):
-            for op, fault in faults.items():
-                self._step_down(op, fault)
-            faults = {}
-        self._log(f"Tested the Triton kernels against the reference in {time.monotonic() - began:.1f} s")
-        if self.graph_batches and (obstacle := self._obstacle_to_capture(graph)):
-            self._warn(f"No CUDA graphs are recorded, since {obstacle}")
-            self.graph_batches = ()
-        if self.graph_batches:
-            self._log(f"Recording decode steps of {','.join(map(str, self.graph_batches))} sequences")
-        return {op: self.choice.of(op).name for op in graph.op_names()}
-
-    def find_faults(self, graph: Graph, max_tokens: int) -> dict[str, str]:
-        make_runner = partial(TritonRunner, self.queue, self.storage, self.collective, self.choice, graph)
-        return self_test.find_faults(make_runner, graph.groups, max_tokens)
+        began, queue = time.monotonic(), self.queue
+        verdicts = Verdicts(self._verdict_folder, queue.device, self.storage.dtype, graph)
+        trials = self._trials = Trials(queue, self.collective, self._trial_setup, verdicts)
+        # The interpreter runs one program at a time, and so has no races.
+        repeats = self._trial_setup.repeats or (1 if queue.card.interpreted else REPEATS)
+        selection = Selection(
+            queue, self.storage, self.collective, graph, capacity, trials, self._is_named, repeats
+        )
+        selection.choose_kernels()
+        self.choice = selection.choice
+        self.replay = self._choose_replay(selection, trials, graph) if self.graph_batches else None
+        trials.log(f"Tested the Triton kernels against the reference in {time.monotonic() - began:.1f} s")
+        if self.replay:
+            batches = ",".join(map(str, self.graph_batches))
+            way = self.replay.description
+            trials.log(f"Recording decode steps of {batches} sequences, and mixed steps, as {way}")
+        self.warnings += trials.warnings
+        names = {op: self.choice.of(op).name for op in graph.op_names()}
+        return names | ({ALL_REDUCE: OneShotAllReduce.name} if self.choice.small_all_reduce else {})
 
     def compile(self, graph: Graph, capacity: Capacity, blocks: Mapping[CacheGroup, int]) -> TritonRunner:
-        runner = TritonRunner(self.queue, self.storage, self.collective, self.choice, graph, capacity, blocks)
-        runner.capture(self.graph_batches)
+        queue, trials = queue_for_replay(self.queue, self.replay), self._trials
+        runner = TritonRunner(queue, self.storage, self.collective, self.choice, graph, capacity, blocks)
+        if trials:
+            self._check_ends_of_caches(runner, trials, blocks)
+        if self.replay:
+            with trials.running(trial_name(REPLAY, self.replay.name)) if trials else nullcontext():
+                runner.recorded.record(StepSizes.of(self.graph_batches, capacity), self.replay.as_graphs)
         return runner
 
-    def _of_any_rank(self, ops: Sequence[str], faults: dict[str, str]) -> dict[str, str]:
-        failed = torch.tensor([[float(bool(faults.get(op))) for op in ops]], device=self.queue.device)
-        (counts,) = self.collective.all_reduce(failed).tolist()
-        return {
-            op: faults.get(op) or "it failed on another rank"
-            for op, count in zip(ops, counts, strict=True)
-            if count
-        }
-
-    def _leave_superblocks_to_torch(self, graph: Graph, ops: Sequence[str]) -> None:
-        for op in self._of_any_rank(ops, dict.fromkeys(ops_on_superblocks(graph), "it has no kernel")):
-            self.choice.step_down(op)
-            self._warn(
-                f"No Triton kernel reads GGUF's quantized types, so plain torch computes `{op}`, "
-                "which is much slower"
-            )
-
-    def _step_down(self, op: str, fault: str) -> None:
-        failure = f"Triton kernel for `{op}` failed its self-test: {fault}"
-        if self._is_named:
-            hint = "`--kernels auto` replaces such a kernel with plain torch"
-            raise Problem("kernels", "--kernels", f"the {failure}", hint)
-        self.choice.step_down(op)
-        if (replacement := self.choice.of(op)) is PLAIN_TORCH:
-            self._warn(f"The {failure}. Plain torch takes its place, which is much slower")
-        else:
-            self._warn(f"The {failure}. `{replacement.name}` takes its place")
-
-    def _obstacle_to_capture(self, graph: Graph) -> str | None:
-        if self.choice.uses_plain_torch(ops_of(graph)):
-            return "plain torch stands in for some kernels"
+    def _choose_replay(self, selection: Selection, trials: Trials, graph: Graph) -> Replay | None:
         if graph.eager:
-            return "this model runs through transformers"
+            trials.warn("No CUDA graphs are recorded, since this model runs through transformers")
+            return None
         over_gloo = isinstance(self.collective, Distributed) and self.collective.transport == "gloo"
-        if over_gloo and self.queue.device.type == "cuda":
-            return "gloo goes through the host"
-        return None
+        through_host = over_gloo and self.queue.device.type == "cuda"
+        if through_host:
+            trials.warn("No CUDA graphs are recorded, since gloo goes through the host")
+        return selection.choose_replay(may_capture=not through_host)
 
-    def _log(self, message: str) -> None:
-        if self.collective.plan.rank == 0:
-            logger.info(message)
-
-    def _warn(self, message: str) -> None:
-        self.warnings.append(message)
-        if self.collective.plan.rank == 0:
-            logger.warning(message)
+    def _check_ends_of_caches(
+        self, runner: TritonRunner, trials: Trials, blocks: Mapping[CacheGroup, int]
+    ) -> None:
+        """Only the real KV cache can overflow an offset. After a fault, the next start steps down."""
+        test = OpTest(runner, repeats=1)
+        for node in test.distinct_hidden().values():
+            op = deciding_op(node)
+            if any(blocks[cache.group] > 1 for cache in node.caches):
+                with trials.running(trial_name(op, self.choice.of(op).name)):
+                    if fault := test.fault_at_end_of_cache(node, blocks):
+                        raise RuntimeError(
+                            f"in the KV cache's last block, `{op}` fails its self-test: {fault}"
+                        )

@@ -1,16 +1,20 @@
-"""The candidate kernels for each op, best first. An op gets the first that has not failed its self-test."""
+"""The candidate kernels for each op, and which of them a runner uses. `selection.py` makes the choice."""
 
 from collections.abc import Callable, Container
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from shardline.backends.reference.kernels import ReferenceKernels
-from shardline.backends.triton.node_kernels import TritonKernels
+from shardline.backends.triton.node_kernels import Resources, TritonKernels
+from shardline.backends.triton.outside.base import OutsideKernels
+from shardline.backends.triton.outside.fla import FlaDeltaRule
+from shardline.backends.triton.outside.torch_attention import PagedAttention, VariableLengthAttention
+from shardline.backends.triton.outside.torch_matmuls import GroupedMatmuls, ScaledMatmuls
+from shardline.backends.triton.queue import Queue
+from shardline.graph import nodes
 from shardline.graph.execution import HostNode, Kernels, Tensors
 from shardline.graph.graph import Graph
 from shardline.graph.inputs import StepInput
-from shardline.graph.nodes import Node
 from shardline.weights.handles import Vector
 
 # The sampler is tested and replaced under this name, as if it were an op.
@@ -19,21 +23,42 @@ SAMPLING = "sampling"
 
 @dataclass(frozen=True)
 class Candidate:
-    """Its kernels must read no value on the host, so that a CUDA graph can capture them."""
-
     # Its name in `/status`.
     name: str
-    # Gives its kernels for one runner, which may build on that runner's own two sets.
-    bind: Callable[[TritonKernels, ReferenceKernels], Kernels]
+    # This says how one of our kernels runs, for the log.
+    manner: str = ""
+    # There are none for the reference's.
+    kernels: type[TritonKernels] | None = TritonKernels
+    dependent_launch: bool = True
+    safe_tiles: bool = False
     # The ops that it computes, if not all.
     ops: Container[str] | None = None
 
+    def queue(self, queue: Queue) -> Queue:
+        dependent_launch = queue.card.dependent_launch and self.dependent_launch
+        card = replace(queue.card, dependent_launch=dependent_launch, safe_tiles=self.safe_tiles)
+        return queue if card == queue.card else queue.with_card(card)
 
-OURS = Candidate("triton", lambda triton, reference: triton)
-# It is the last resort, and the one exception: it reads values on the host, so
-# a step that uses it cannot be captured.
-PLAIN_TORCH = Candidate("reference", lambda triton, reference: reference)
-CANDIDATES = (OURS, PLAIN_TORCH)
+
+TILED_OPS = frozenset(
+    node.op for node in (nodes.Linear, nodes.LinearByHead, nodes.MixExperts, nodes.Attend, nodes.Recur)
+)
+
+OURS = Candidate("triton")
+SERIAL = Candidate("triton-serial", " without dependent launch", dependent_launch=False)
+SAFE = Candidate("triton-safe", " in its safe tile", dependent_launch=False, safe_tiles=True, ops=TILED_OPS)
+# It is the last resort. It reads values on the host, so it runs between a step's recorded segments.
+PLAIN_TORCH = Candidate("reference", kernels=None)
+# An op whose kernel fails steps down to the next of these.
+LADDER = (OURS, SERIAL, SAFE, PLAIN_TORCH)
+# These stand beside `OURS`, and are used where they are right and faster.
+OUTSIDE: tuple[type[OutsideKernels], ...] = (
+    PagedAttention,
+    VariableLengthAttention,
+    GroupedMatmuls,
+    ScaledMatmuls,
+    FlaDeltaRule,
+)
 
 
 def ops_of(graph: Graph) -> list[str]:
@@ -42,48 +67,45 @@ def ops_of(graph: Graph) -> list[str]:
     return sorted({*graph.op_names(), *inner})
 
 
-def ops_on_superblocks(graph: Graph) -> list[str]:
-    """Gives the ops that only plain torch can compute, since no Triton kernel reads that layout."""
-    nodes = (
-        each for node in graph.nodes for each in (node.stubs() if isinstance(node, HostNode) else [node])
-    )
-    return sorted({node.op for node in nodes if any(matrix.has_superblocks for matrix in node.matrices)})
+def deciding_op(node: nodes.Node) -> str:
+    """Gives the op whose candidate computes a node. A fused node's is attention, or its last member's."""
+    if not isinstance(node, nodes.Fused):
+        return node.op
+    return nodes.Attend.op if node.caches else node.members[-1].op
 
 
+@dataclass
 class KernelChoice:
-    def __init__(self) -> None:
-        self._failed: set[tuple[str, Candidate]] = set()
+    by_op: dict[str, Candidate] = field(default_factory=dict)
+    # This all-reduces in place if the tensor is small enough, and says whether it will.
+    small_all_reduce: Callable[[Queue, Tensor], bool] | None = None
 
     def of(self, op: str) -> Candidate:
-        able = (each for each in CANDIDATES if each.ops is None or op in each.ops)
-        return next(each for each in able if (op, each) not in self._failed)
+        return self.by_op.get(op, OURS)
 
-    def step_down(self, op: str) -> None:
-        self._failed.add((op, self.of(op)))
-
-    def uses_plain_torch(self, ops: list[str]) -> bool:
-        return any(self.of(op) is PLAIN_TORCH for op in ops)
+    def has_stepped_down(self, op: str) -> bool:
+        return self.of(op) in LADDER[1:]
 
 
 class ChosenKernels:
-    """Gives each node to its op's candidate. Fused nodes and collectives have no op, and are always ours."""
+    """Gives each node to its op's candidate. Collectives have no op, and are always ours."""
 
-    def __init__(
-        self, choice: KernelChoice, ops: list[str], triton: TritonKernels, reference: ReferenceKernels
-    ) -> None:
-        self._triton = triton
-        chosen = {op: choice.of(op) for op in ops}
-        bound = {candidate: candidate.bind(triton, reference) for candidate in set(chosen.values())}
-        self._by_op = {op: bound[candidate] for op, candidate in chosen.items()}
+    def __init__(self, choice: KernelChoice, ops: list[str], queue: Queue, resources: Resources) -> None:
+        self.ours = TritonKernels(queue, resources)
+        bound: dict[Candidate, Kernels] = {OURS: self.ours, PLAIN_TORCH: resources.reference}
+        for candidate in map(choice.of, ops):
+            if candidate not in bound and candidate.kernels:
+                bound[candidate] = candidate.kernels(candidate.queue(queue), resources)
+        self._by_op = {op: bound[choice.of(op)] for op in ops}
 
-    def compute(self, node: Node, tensors: Tensors) -> Tensor:
-        return self._by_op.get(node.op, self._triton).compute(node, tensors)
+    def compute(self, node: nodes.Node, tensors: Tensors) -> Tensor:
+        return self._by_op.get(deciding_op(node), self.ours).compute(node, tensors)
 
     def adopt(self, x: Tensor) -> Tensor:
-        return self._triton.adopt(x)
+        return self.ours.adopt(x)
 
     def read_input(self, name: StepInput) -> Tensor:
-        return self._triton.read_input(name)
+        return self.ours.read_input(name)
 
     def read_vector(self, vector: Vector) -> Tensor:
-        return self._triton.read_vector(vector)
+        return self.ours.read_vector(vector)

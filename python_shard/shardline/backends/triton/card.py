@@ -1,4 +1,4 @@
-"""A card, and the rules that choose each kernel's tiles for it. Nothing is tuned at run time."""
+"""A card, and the rules that choose each kernel's tiles for it."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ FEW_ROWS = 16
 MAX_PACKED_ROWS = 256
 # Up to here an FP8 matmul is bound by reading its weights, so quantizing the activations would gain nothing.
 MAX_UNQUANTIZED_ROWS = 64
-MAX_SPLITS, MAX_KEY_SPLITS = 8, 32
+MAX_SPLITS = 8
 
 
 def tile_of(size: int, minimum: int = 1) -> int:
@@ -64,6 +64,12 @@ class Card:
     interpreted: bool = False
     # This enlarges tiles. The interpreter's time goes by the number of programs, whatever their size.
     stretch: int = 1
+    # These two are what a kernel steps down to. A safe tile has no pipeline, no wgmma and no split-K.
+    dependent_launch: bool = True
+    safe_tiles: bool = False
+    # A step of more tokens is a large one. The card takes so long over it that it needs no CUDA graph, and so
+    # kernels that the host must drive can serve it.
+    max_graph_tokens: int = 1024
 
     @staticmethod
     def of(device: torch.device) -> "Card":
@@ -76,7 +82,7 @@ class Card:
     @property
     def overlaps(self) -> bool:
         """Says whether a kernel can start up while the one before it ends."""
-        return self.capability >= 90 and not self.interpreted
+        return self.dependent_launch and self.capability >= 90 and not self.interpreted
 
     @property
     def has_fp8(self) -> bool:
@@ -107,6 +113,8 @@ class Card:
             rows = min(tile_of(rows, 16), 256)
             outputs = min(tile_of(outputs, 16), 1024)
             return MatmulTile(rows, warps=4, stages=1, outputs=outputs, run=256, resident=0)
+        if self.safe_tiles:
+            return MatmulTile(32, warps=2, stages=1, outputs=32, run=64, resident=0)
         if operands == torch.float32:
             return MatmulTile(16, warps=4, stages=2, outputs=16, run=64, resident=4)
         if operands == torch.uint8:
@@ -124,24 +132,24 @@ class Card:
     def splits(self, programs: int, tile: MatmulTile, runs: int) -> int:
         return max(1, min(tile.resident * self.multiprocessors // programs, runs // 2, MAX_SPLITS))
 
-    def attention_tile(self, width: int, group: int, one_token: bool, dtype: torch.dtype) -> AttentionTile:
-        """`width` is the larger of a key's size and a value's."""
+    def attention_tile(self, width: int, group: int, short: bool, dtype: torch.dtype) -> AttentionTile:
+        """`width` is the larger of a key's size and a value's. A `short` span has one token, or a few."""
         large = self._has_large_shared_memory
         if self.stretch > 1:
-            return AttentionTile(tile_of(group, 16) if one_token else 256, warps=4, stages=1, keys=128)
-        if dtype == torch.float32:
+            return AttentionTile(tile_of(group, 16) if short else 256, warps=4, stages=1, keys=128)
+        if dtype == torch.float32 or self.safe_tiles:
             return AttentionTile(16, warps=8, stages=1, keys=16)
         if width > 256:
-            rows = 32 if large and (group > 16 or not one_token) else 16
+            rows = 32 if large and (group > 16 or not short) else 16
             return AttentionTile(rows, warps=8, stages=2, keys=32 if large else 16)
-        if one_token:
-            return AttentionTile(16, warps=4, stages=3 if large else 2, keys=64 if width <= 128 else 32)
+        if short:
+            return AttentionTile(16, warps=4, stages=5, keys=32 if width > 128 or not large else 64)
         if width > 128:
             return AttentionTile(64 if large else 32, warps=8, stages=2, keys=32)
         if self.capability == 90:
-            return AttentionTile(128, warps=8, stages=3, keys=64)
+            return AttentionTile(128, warps=8, stages=5, keys=64)
         return AttentionTile(64, warps=4, stages=2, keys=32)
 
-    def key_splits(self, programs: int) -> int:
-        """This depends on the batch and not on its context lengths, so one CUDA graph serves any of them."""
-        return max(1, min(2 * self.multiprocessors // programs, MAX_KEY_SPLITS))
+    def attention_programs(self, short: bool) -> int:
+        """So many programs of like size keep the card busy to the end. Keys are split until there are."""
+        return self.multiprocessors * (4 if short else 2)

@@ -14,13 +14,14 @@ from shardline.graph.nodes import (
     Attend,
     Fused,
     LayerNorm,
+    LinearByHead,
     Node,
     RmsNorm,
     Rotate,
     TensorSpec,
     Value,
 )
-from shardline.weights.handles import Vector
+from shardline.weights.handles import Matrix, Vector
 from shardline.weights.sharding import HeadShare
 
 
@@ -50,6 +51,20 @@ class RotateAndAttend(Fused):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class LatentAttend(Fused):
+    """MLA with the matrices on both of its sides, so that a prompt's keys and values can be expanded."""
+
+    q: Value
+    k: Value
+    latent: Value
+    keys: Matrix
+    values: Matrix
+    cache: LayerCache
+    heads: HeadShare
+    scoring: Scoring
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class AllReduceInPlace(Fused):
     """An all-reduce that overwrites `x`, which nothing else reads."""
 
@@ -57,7 +72,7 @@ class AllReduceInPlace(Fused):
 
 
 def fuse(graph: Graph, may_fuse: Callable[[Node], bool]) -> Graph:
-    """`may_fuse` says whether a node runs on our own kernels."""
+    """`may_fuse` is false for a node whose op has stepped down."""
 
     def fuse_entry_point(nodes: Sequence[Node]) -> list[Node]:
         producers = {node.out: node for node in nodes}
@@ -67,7 +82,8 @@ def fuse(graph: Graph, may_fuse: Callable[[Node], bool]) -> Graph:
             fused = (
                 _add_and_norm(previous, node)
                 or _rotate_and_attend(node, producers, graph)
-                or _all_reduce_in_place(previous, node, graph)
+                or _latent_attend(previous, node, producers, graph)
+                or (_all_reduce_in_place(previous, node, graph) if may_fuse(previous) else None)
             )
             if fused and all(map(may_fuse, fused.members)):
                 for member in fused.members[:-1]:
@@ -115,6 +131,33 @@ def _rotate_and_attend(attend: Node, producers: dict[TensorSpec, Node], graph: G
         k=rotate_k.x,
         v=attend.v,
         rotary=rotate_q.rotary,
+        cache=attend.cache,
+        heads=attend.heads,
+        scoring=attend.scoring,
+    )
+
+
+def _latent_attend(
+    attend: Node, values: Node, producers: dict[TensorSpec, Node], graph: Graph
+) -> Fused | None:
+    if not (isinstance(attend, Attend) and isinstance(values, LinearByHead) and attend.k and attend.v):
+        return None
+    keys = producers.get(attend.q.tensor)
+    if not (isinstance(keys, LinearByHead) and attend.q == keys.out.whole and values.x == attend.out.whole):
+        return None
+    is_private = graph.read_counts[keys.out] == graph.read_counts[attend.out] == 1
+    # A quantized cache rounds a chunk's own keys too, which the expanded form would not.
+    is_plain = attend.cache.dtype is None and attend.scoring == Scoring(attend.scoring.scale)
+    if not (attend.cache.latent and is_private and is_plain and not attend.cache.group.window):
+        return None
+    return LatentAttend(
+        out=values.out,
+        members=(keys, attend, values),
+        q=keys.x,
+        k=attend.k,
+        latent=attend.v,
+        keys=keys.matrix,
+        values=values.matrix,
         cache=attend.cache,
         heads=attend.heads,
         scoring=attend.scoring,

@@ -38,14 +38,18 @@ def triton_problems(compiles: bool) -> Iterator[Problem]:
     if not (headers / "Python.h").exists():
         message = f"Triton needs `Python.h`, which is not in `{headers}`"
         yield _problem(message, "Install Python's headers, such as the package `python3-dev`")
-    home = Path(os.environ.get("TRITON_HOME", "~")).expanduser()
-    cache = Path(os.environ.get("TRITON_CACHE_DIR") or home / ".triton" / "cache")
+    cache = cache_folder()
     try:
         cache.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=cache).close()
     except OSError as error:
         message = f"Triton cannot keep its kernels in `{cache}`: {error.strerror}"
         yield _problem(message, "Set `TRITON_CACHE_DIR` to a folder that can be written")
+
+
+def cache_folder() -> Path:
+    home = Path(os.environ.get("TRITON_HOME", "~")).expanduser()
+    return Path(os.environ.get("TRITON_CACHE_DIR") or home / ".triton" / "cache")
 
 
 def _version_of(package: str) -> tuple[int, ...]:

@@ -1,4 +1,6 @@
-"""A step's inputs on the device, in fixed buffers, so that a CUDA graph reads each new step's."""
+"""A step's inputs on the device, in fixed buffers, so that a recorded step reads each new step's."""
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,11 +14,19 @@ from shardline.weights.quantized import Indexes
 
 # A span's fields are its slot, its first position, its token count and its first row.
 SPAN_FIELDS = 4
-# A row that pads a batch is in no slot, and so writes to no cache.
+# A row that pads a step is in no slot and in no span, and so touches no cache.
 NO_SLOT = -1
-PADDING_SPAN = (0, -1, 1)
 # Kernels are compiled for buffers that are aligned to so many elements.
 ALIGNMENT = 16
+
+
+class StepShape(NamedTuple):
+    """All that a step's launches depend on. Kernels read the rest from the device."""
+
+    # This counts the padding too.
+    tokens: int
+    # A mixed step may have spans of several tokens: prompt chunks, or draft tokens. A decode step has none.
+    is_mixed: bool
 
 
 def recall_tokens(queue: Queue, token_ids: Tensor, last_sampled: Tensor) -> None:
@@ -30,63 +40,73 @@ class DeviceInputs:
         self._queue = queue
         self._inputs = inputs
         self.capacity = capacity = inputs.capacity
-        # The named inputs, each token's slot and the spans lie in one buffer, which a step copies once.
+        # The named inputs, each token's slot, the spans and their counts lie in one buffer, which a step
+        # copies once.
         sizes = [capacity.rows(name.rows) for name in StepInput]
-        sizes += [capacity.tokens, capacity.sequences * SPAN_FIELDS]
+        sizes += [capacity.tokens, capacity.sequences * SPAN_FIELDS, 2]
         sizes = [ceil_div(size, ALIGNMENT) * ALIGNMENT for size in sizes]
         self._host = np.zeros(sum(sizes), np.int32)
         self._device = self._zeros(sum(sizes))
-        *host_named, self._host_slots, self._host_spans = np.split(self._host, np.cumsum(sizes)[:-1])
-        *named, self.slots, self.spans = self._device.split(sizes)
+        host_parts = np.split(self._host, np.cumsum(sizes)[:-1])
+        *host_named, self._host_slots, self._host_spans, self._host_span_counts = host_parts
+        *named, self.slots, self.spans, self.span_counts = self._device.split(sizes)
         self._host_named = dict(zip(StepInput, host_named, strict=True))
         self._named: dict[StepInput, Tensor] = dict(zip(StepInput, named, strict=True))
         self.block_tables = {group: self._zeros(*table.shape) for group, table in inputs.block_tables.items()}
         # `[slots]`: the token that each slot sampled last.
         self.last_sampled = self._zeros(capacity.sequences)
-        # The current step's shape. The spans of one token come first.
-        self.tokens = self.logits_rows = self.single_spans = self.span_count = 0
+        # These are what launches are made for: the step that is running, or the one that is being recorded.
+        self.shape = StepShape(0, False)
+        self.logits_rows = 0
+        # This grows with each of those, so that work which is done once a step can tell when it is due.
+        self.number = 0
+        # `[spans, SPAN_FIELDS]`: the host's copy of the spans that were sent last.
+        self.sent_spans = self._host_spans.reshape(-1, SPAN_FIELDS)[:0]
 
     def __getitem__(self, name: StepInput) -> Tensor:
-        return self._named[name][: self.tokens if name.rows is Rows.TOKENS else self.logits_rows]
+        return self._named[name][: self.shape.tokens if name.rows is Rows.TOKENS else self.logits_rows]
+
+    @property
+    def max_spans(self) -> int:
+        return min(self.shape.tokens, self.capacity.sequences)
 
     def spans_of(self, tokens: int) -> Indexes:
         spans = self._inputs.spans.numpy()
         # Rows after the step's own are left from earlier steps.
         return spans[: np.searchsorted(spans[:, 2].cumsum(), tokens) + 1] if tokens else spans[:0]
 
-    def send(self, tokens: int, logits_rows: int, padded_to: int = 0) -> None:
-        """A step that is padded must have one token for each sequence."""
+    def shape_of(self, tokens: int) -> StepShape:
+        """Gives the shape, without padding, of the step that the engine has written."""
+        return StepShape(tokens, len(self.spans_of(tokens)) < tokens)
+
+    def begin(self, shape: StepShape) -> None:
+        self.shape = shape
+        self.number += 1
+
+    def send(self, tokens: int, logits_rows: int, shape: StepShape | None = None) -> None:
+        """Sends the step that the engine has written, padded to `shape` if one is given."""
+        self.begin(shape or self.shape_of(tokens))
+        self.logits_rows = logits_rows
         for name, host in self._host_named.items():
             rows = tokens if name.rows is Rows.TOKENS else logits_rows
             host[:rows] = self._inputs.named[name].numpy()[:rows, 0]
-            host[rows:padded_to] = 0
+            host[rows : self.shape.tokens if name.rows is Rows.TOKENS else None] = 0
         spans = self.spans_of(tokens)
         slot, start, count = spans.T
         self._host_slots[:tokens] = slot.repeat(count)
-        table = self._host_spans.reshape(-1, SPAN_FIELDS)
+        self._host_slots[tokens : self.shape.tokens] = NO_SLOT
+        self.sent_spans = self._host_spans.reshape(-1, SPAN_FIELDS)[: len(spans)]
         first_rows = count.cumsum() - count
         single_tokens_first = np.argsort(count > 1, kind="stable")
-        table[: len(spans)] = np.column_stack([spans, first_rows])[single_tokens_first]
-        if padded_to:
-            self._host_slots[tokens:padded_to] = NO_SLOT
-            table[tokens:padded_to, :-1] = PADDING_SPAN
-            table[tokens:padded_to, -1] = range(tokens, padded_to)
-            self.shape_as(padded_to)
-        else:
-            self.tokens = tokens
-            self.logits_rows = logits_rows
-            self.single_spans = int((count == 1).sum())
-            self.span_count = len(spans)
+        self.sent_spans[:] = np.column_stack([spans, first_rows])[single_tokens_first]
+        self._host_span_counts[:2] = (np.count_nonzero(count == 1), len(spans))
         self._send_new_blocks(slot, ceil_div(start + count, self._inputs.block_size))
         self._queue.send(self._host, self._device)
         if (self._host_named[StepInput.TOKEN_IDS][:tokens] < 0).any():
             recall_tokens(self._queue, self._named[StepInput.TOKEN_IDS][:tokens], self.last_sampled)
 
-    def shape_as(self, batch: int) -> None:
-        """Makes the current step a decode step of so many sequences."""
-        self.tokens = self.logits_rows = self.single_spans = self.span_count = batch
-
     def send_logits_inputs(self, logits_rows: int) -> None:
+        """Rows of padding keep earlier values, which name rows that exist."""
         self.logits_rows = logits_rows
         for name, host in self._inputs.named.items():
             if name.rows is Rows.LOGITS:

@@ -117,15 +117,17 @@ class Matmuls:
         )
         return Members(routes, first, lists, counts)
 
-    def for_pairs(self, x: Tensor, groups: Sequence[ExpertSubmatrices], members: Members) -> Tensor:
+    def for_pairs(
+        self, x: Tensor, groups: Sequence[ExpertSubmatrices], members: Members, all_experts: int
+    ) -> Tensor:
         """Multiplies each pair by its expert, and gives `[pairs, outputs]`.
 
-        `x` is `[tokens, inputs]` or `[pairs, inputs]`.
+        `x` is `[tokens, inputs]` or `[pairs, inputs]`. `all_experts` counts those of other ranks too.
         """
         outputs = max(group.first.kind.first + group.first.kind.outputs for group in groups)
         out = self._queue.empty(members.pairs, outputs, dtype=x.dtype)
         # Experts are not chosen evenly, so a tile takes more rows than the mean.
-        likely = min(len(members.routes), ceil_div(2 * members.pairs, len(members.counts)))
+        likely = min(len(members.routes), ceil_div(2 * members.pairs, all_experts))
         for group in groups:
             kind = group.first.kind
             arranged = self._arranged_by_expert(x, group, members) if kind.arranged else x
@@ -157,7 +159,7 @@ class Matmuls:
         kind, rows = submatrix.kind, len(x)
         x_scales = None
         if self.quantizes_to_fp8(kind, rows_together):
-            x, x_scales = self._quantize_to_fp8(x, kind.run)
+            x, x_scales = self.quantize_to_fp8(x, kind.run)
         tile = self._card.matmul_tile(
             rows_together, kind.outputs, bool(kind.coding), x.dtype if kind.coding else kind.dtype
         )
@@ -234,7 +236,7 @@ class Matmuls:
         )
         return out
 
-    def _quantize_to_fp8(self, x: Tensor, run: int) -> tuple[Tensor, Tensor]:
+    def quantize_to_fp8(self, x: Tensor, run: int) -> tuple[Tensor, Tensor]:
         """With one scale for a whole row, perplexity would move by more than the 0.5% that we allow."""
         runs = x.shape[1] // run
         at_once, _ = self._card.row_tile(run, 2048)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardline.arithmetic import ceil_div
 from shardline.backends.triton.card import Card, tile_of
 from shardline.backends.triton.kernels import matmuls
 from shardline.weights.packed import PANEL, Layout
@@ -59,6 +60,7 @@ class DeviceSubmatrix:
     starts: Tensor | None = None
     # This has each lane's input, or -1.
     sources: Tensor | None = None
+    # This has each code's value or, unless the codes index a table, what `kernels.packed.count_to` reads.
     table: Tensor | None = None
 
 
@@ -130,19 +132,32 @@ def _from_packed(submatrix: Packed, first: int, inputs: int, quads: bool) -> Dev
     kind = Kind(first, submatrix.outputs, inputs, panels.dtype, coding, run, ragged, arranged, quads)
     starts = sources = None
     if ragged:
-        words = -(-np.array(layout.runs) * coding.bits // 32)
-        starts = torch.tensor([0, *np.cumsum(words + 1).tolist()], dtype=torch.int32, device=panels.device)
+        starts = _starts(layout.runs, coding.bits, panels.device)
     if kind.arranged:
-        order = np.arange(inputs, dtype=np.int32) if layout.order is None else layout.order
-        lengths = np.array(layout.runs)[:, None]
-        within = _place_of_lane(run, quads) if coding.bits == 4 else np.arange(run)
-        places = np.minimum(lengths.cumsum(0) - lengths + within, inputs - 1)
-        found = np.where(within < lengths, order[places], -1).flatten()
-        sources = torch.tensor(found, dtype=torch.int32, device=panels.device)
+        sources = _sources_in_order(layout.runs, kind, panels.device)
+        if submatrix.order is not None:
+            sources = torch.where(sources < 0, sources, submatrix.order[sources.clamp(min=0)])
     elif coding.bits == 4:
         _put_in_lane_order(submatrix, kind)
-    table = _table(coding, panels.device) if coding.code_type is CodeType.TABLE else None
+    table = _table(coding, panels.device)
     return DeviceSubmatrix(kind, panels, len(layout.runs), panels.shape[1], starts, sources, table)
+
+
+@lru_cache(maxsize=16)
+def _starts(runs: tuple[int, ...], bits: int, device: torch.device) -> Tensor:
+    """Thousands of experts may be alike, so they share this and the next."""
+    words = ceil_div(np.array(runs) * bits, 32)
+    return torch.from_numpy(np.cumsum([0, *(words + 1)], dtype=np.int32)).to(device, copy=True)
+
+
+@lru_cache(maxsize=16)
+def _sources_in_order(runs: tuple[int, ...], kind: Kind, device: torch.device) -> Tensor:
+    """Gives each lane's place among the inputs as they are sorted by group, or -1."""
+    assert kind.coding
+    lengths = np.array(runs)[:, None]
+    within = _place_of_lane(kind.run, kind.quads) if kind.coding.bits == 4 else np.arange(kind.run)
+    places = np.where(within < lengths, lengths.cumsum(0) - lengths + within, -1)
+    return torch.from_numpy(places.flatten().astype(np.int32)).to(device, copy=True)
 
 
 def _place_of_lane(lanes: int, quads: bool) -> Indexes:
@@ -177,4 +192,6 @@ def _lane_order(inputs: int, quads: bool, device: torch.device) -> tuple[Indexes
 
 @lru_cache(maxsize=16)
 def _table(coding: Coding, device: torch.device) -> Tensor:
-    return (coding.values() - (coding.zero or 0)).to(device, torch.float32)
+    if coding.code_type is CodeType.TABLE:
+        return (coding.values() - (coding.zero or 0)).to(device, torch.float32)
+    return torch.arange(CHUNK, dtype=torch.int32, device=device)

@@ -1,56 +1,67 @@
 """Computes each node by queueing our Triton kernels. Nothing here reads a value on the host."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from shardline.backends.reference.kernels import ReferenceKernels
-from shardline.backends.triton import recurrent
-from shardline.backends.triton.attention import Attention
-from shardline.backends.triton.fusion import AddAndNorm, AllReduceInPlace, RotateAndAttend
+from shardline.backends.triton import latent_attention, recurrent
+from shardline.backends.triton.attention import Attention, Operands
+from shardline.backends.triton.fusion import AddAndNorm, AllReduceInPlace, LatentAttend, RotateAndAttend
 from shardline.backends.triton.inputs import DeviceInputs
 from shardline.backends.triton.matmuls import Matmuls
+from shardline.backends.triton.matrices import DeviceSubmatrix
 from shardline.backends.triton.queue import Queue
+from shardline.backends.triton.recurrent import Recurrence
 from shardline.backends.triton.rowwise import Rowwise
 from shardline.backends.triton.store import Store
 from shardline.distributed.collectives import Collective, Distributed
 from shardline.graph import nodes
 from shardline.graph.attributes import Experts
-from shardline.graph.execution import Tensors
+from shardline.graph.execution import Tensors, run_node
 from shardline.graph.inputs import StepInput
 from shardline.weights.handles import Matrix, Vector
 
 
-class TritonKernels:
-    """The KV cache and the position tables are the `reference` kernels', so that those can stand in."""
+class Resources(NamedTuple):
+    """What all of a runner's candidates work on."""
 
-    def __init__(
-        self,
-        queue: Queue,
-        store: Store,
-        step: DeviceInputs,
-        reference: ReferenceKernels,
-        collective: Collective,
-    ) -> None:
-        self._queue = queue
-        self._store = store
-        self._step = step
-        self._collective = collective
-        self._caches = reference.caches
-        self._attention = Attention(queue, step, reference.caches, reference.position_tables)
-        self.matmuls = Matmuls(queue, store.dtype)
+    store: Store
+    step: DeviceInputs
+    # The KV cache and the position tables are these kernels', so that they can stand in for any op.
+    reference: ReferenceKernels
+    collective: Collective
+    # See `KernelChoice`.
+    small_all_reduce: Callable[[Queue, Tensor], bool] | None
+
+
+class TritonKernels:
+    """The classes in `outside/` each replace one of its public methods."""
+
+    def __init__(self, queue: Queue, resources: Resources) -> None:
+        self.queue = queue
+        self.store = resources.store
+        self.step = resources.step
+        self.matmuls = Matmuls(queue, self.store.dtype)
         self.rowwise = Rowwise(queue)
+        self._collective = resources.collective
+        self._small_all_reduce = resources.small_all_reduce
+        self._caches = resources.reference.caches
+        self._attention = Attention(queue, self.step, self._caches, resources.reference.position_tables)
 
     def adopt(self, x: Tensor) -> Tensor:
         return x.contiguous()
 
     def read_input(self, name: StepInput) -> Tensor:
-        return self._step[name].long()
+        return self.step[name].long()
 
     def read_vector(self, vector: Vector) -> Tensor:
-        return self._store.vectors[vector].to(self._store.dtype)
+        return self.store.vectors[vector].to(self.store.dtype)
 
     def compute(self, node: nodes.Node, tensors: Tensors) -> Tensor:
-        store, rowwise = self._store, self.rowwise
+        store, rowwise = self.store, self.rowwise
         match node:
             case nodes.Linear():
                 return self._linear(tensors[node.x], node.matrix, node.bias)
@@ -61,11 +72,13 @@ class TritonKernels:
                 return normed
             case nodes.Attend() | RotateAndAttend():
                 return self._attend(node, tensors)
+            case LatentAttend():
+                return self._attend_to_latents(node, tensors)
             case nodes.Activate():
                 return rowwise.combine(tensors[node.x], node.function, times=tensors.optional(node.times))
             case nodes.Embed():
                 (submatrix,) = store.submatrices[node.table]
-                return self.matmuls.embed(self._step[node.indexes], submatrix, node.first)
+                return self.matmuls.embed(self.step[node.indexes], submatrix, node.first)
             case nodes.LinearByHead():
                 (submatrix,) = store.submatrices[node.matrix]
                 return self.matmuls.by_head(tensors[node.x], submatrix, node.matrix.heads)
@@ -85,18 +98,16 @@ class TritonKernels:
                 return self._attention.rotate(tensors[node.x], node.rotary, node.head_dim, node.first)
             case nodes.Convolve():
                 taps, states = store.vectors[node.taps], self._caches[node.state]
-                return recurrent.convolve(self._queue, self._step, tensors[node.x], taps, states)
+                return recurrent.convolve(self.queue, self.step, tensors[node.x], taps, states)
             case nodes.Recur():
-                learnt = (store.vectors[node.rates], store.vectors[node.offsets])
-                qkv, gates, states = tensors[node.qkv], tensors[node.gates], self._caches[node.state]
-                return recurrent.recur(self._queue, self._step, qkv, gates, learnt, states, node.heads)
+                return self._recur(node, tensors[node.qkv], tensors[node.gates])
             case nodes.Route():
                 bias, factors = store.optional(node.bias), store.optional(node.routing.factors)
                 return rowwise.route(tensors[node.logits], node.routing, bias, factors)
             case nodes.MixExperts():
-                return self._mix_experts(tensors[node.x], tensors[node.routes], node.experts)
+                return self.mix_experts(tensors[node.x], tensors[node.routes], node.experts)
             case nodes.SelectRows():
-                return rowwise.take_rows(tensors[node.x], self._step[node.indexes])
+                return rowwise.take_rows(tensors[node.x], self.step[node.indexes])
             case AllReduceInPlace():
                 return self._all_reduce_in_place(tensors[node.x])
             case nodes.AllReduce():
@@ -106,45 +117,85 @@ class TritonKernels:
                 return self._all_gather(tensors[node.x], node.local, node.out.width)
         raise NotImplementedError(f"the Triton back end has no kernel for `{type(node).__name__}`")
 
+    def multiply(self, out: Tensor, x: Tensor, submatrix: DeviceSubmatrix, bias: Tensor | None) -> None:
+        self.matmuls.linear(out, x, submatrix, bias)
+
+    def attend_to_prompts(
+        self, node: nodes.Attend | RotateAndAttend, operands: Operands, min_count: int
+    ) -> None:
+        """Serves the spans of at least `min_count` tokens."""
+        self._attention.attend_long(operands, min_count)
+
+    def recur_over_prompts(self, recurrence: Recurrence) -> None:
+        """Serves the spans of several tokens."""
+        recurrent.recur_by_chunk(self.queue, self.step, recurrence)
+
+    def mix_experts(self, x: Tensor, routes: Tensor, experts: Experts) -> Tensor:
+        """Two grouped matmuls, with a row for each pair of a token and one of its experts."""
+        ups, downs = self.store.experts(experts)
+        members = self.matmuls.sort_by_expert(routes, experts.first, len(experts.downs))
+        x = self.rowwise.cast(x, self.store.dtype)
+        gate, up = self.matmuls.for_pairs(x, ups, members, experts.count).chunk(2, dim=1)
+        inner = self.rowwise.combine(gate, experts.activation, times=up)
+        return self.matmuls.mix(self.matmuls.for_pairs(inner, downs, members, experts.count), members)
+
     def _linear(self, x: Tensor, matrix: Matrix, bias: Vector | None) -> Tensor:
-        x = x if matrix.exact else self.rowwise.cast(x, self._store.dtype)
-        out = self._queue.empty(len(x), matrix.outputs, dtype=matrix.kept_as(self._store.dtype))
-        for submatrix in self._store.submatrices[matrix]:
+        x = x if matrix.exact else self.rowwise.cast(x, self.store.dtype)
+        out = self.queue.empty(len(x), matrix.outputs, dtype=matrix.kept_as(self.store.dtype))
+        for submatrix in self.store.submatrices[matrix]:
             columns = slice(submatrix.kind.first, submatrix.kind.first + submatrix.kind.outputs)
-            self.matmuls.linear(
-                out[:, columns], x, submatrix, self._store.vectors[bias][columns] if bias else None
-            )
+            self.multiply(out[:, columns], x, submatrix, self.store.vectors[bias][columns] if bias else None)
         return out
 
     def _attend(self, node: nodes.Attend | RotateAndAttend, tensors: Tensors) -> Tensor:
-        q = self.rowwise.cast(tensors[node.q], self._store.dtype)
+        attention = self._attention
+        q = self.rowwise.cast(tensors[node.q], self.store.dtype)
         if node.k and node.v:
             rotary = node.rotary if isinstance(node, RotateAndAttend) else None
-            q = self._attention.write(q, tensors[node.k], tensors[node.v], node.cache, rotary)
-        sinks = self._store.optional(node.scoring.sinks)
-        return self._attention.attend(q, node.cache, node.heads, node.scoring, sinks)
+            q = attention.write(q, tensors[node.k], tensors[node.v], node.cache, rotary)
+        sinks = self.store.optional(node.scoring.sinks)
+        operands = attention.operands(q, node.cache, node.heads, node.scoring, sinks)
+        if self.step.shape.is_mixed:
+            self.attend_to_prompts(node, operands, attention.max_short_count(operands) + 1)
+        attention.attend_short(operands)
+        return operands.out
 
-    def _mix_experts(self, x: Tensor, routes: Tensor, experts: Experts) -> Tensor:
-        """Two grouped matmuls, with a row for each pair of a token and one of its experts."""
-        ups, downs = self._store.experts(experts)
-        members = self.matmuls.sort_by_expert(routes, experts.first, len(experts.downs))
-        gate_and_up = self.matmuls.for_pairs(self.rowwise.cast(x, self._store.dtype), ups, members)
-        gate, up = gate_and_up.chunk(2, dim=1)
-        inner = self.rowwise.combine(gate, experts.activation, times=up)
-        return self.matmuls.mix(self.matmuls.for_pairs(inner, downs, members), members)
+    def _attend_to_latents(self, node: LatentAttend, tensors: Tensors) -> Tensor:
+        shape = self.step.shape
+        if shape.is_mixed and shape.tokens >= latent_attention.MIN_EXPANDED_TOKENS:
+            inputs = (tensors[node.q], tensors[node.k], tensors[node.latent])
+            return latent_attention.attend_expanded(
+                self.queue, self._attention, self.matmuls, self.store, node, *inputs
+            )
+        absorbed = tensors.copy()
+        for member in node.members:
+            run_node(member, self, absorbed)
+        return absorbed.held[node.out]
+
+    def _recur(self, node: nodes.Recur, qkv: Tensor, gates: Tensor) -> Tensor:
+        out = self.queue.empty(len(qkv), node.out.width, dtype=qkv.dtype)
+        rates, offsets = self.store.vectors[node.rates], self.store.vectors[node.offsets]
+        recurrence = Recurrence(out, qkv, gates, rates, offsets, self._caches[node.state], node.heads)
+        is_safe = self.queue.card.safe_tiles
+        if self.step.shape.is_mixed and not is_safe:
+            self.recur_over_prompts(recurrence)
+        recurrent.recur_by_token(self.queue, self.step, recurrence, all_spans=is_safe)
+        return out
 
     def _all_reduce_in_place(self, x: Tensor) -> Tensor:
         collective = self._collective
+        if self._small_all_reduce and self._small_all_reduce(self.queue, x):
+            return x
         if isinstance(collective, Distributed):
-            self._queue.call(collective.all_reduce_in_place, x)
+            self.queue.call(collective.all_reduce_in_place, x)
         else:
-            self._queue.call(lambda: x.copy_(collective.all_reduce(x.float())))
+            self.queue.call(lambda: x.copy_(collective.all_reduce(x.float())))
         return x
 
     def _all_gather(self, x: Tensor, local: range, width: int) -> Tensor:
         collective = self._collective
-        out = self._queue.empty(len(x), width, dtype=x.dtype)
+        out = self.queue.empty(len(x), width, dtype=x.dtype)
         # Shared memory carries float32 only.
         carried = x.dtype if isinstance(collective, Distributed) else torch.float32
-        self._queue.call(lambda: out.copy_(collective.all_gather(x.to(carried), local, width)))
+        self.queue.call(lambda: out.copy_(collective.all_gather(x.to(carried), local, width)))
         return out

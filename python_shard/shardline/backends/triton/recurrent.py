@@ -1,5 +1,8 @@
 """Launches the recurrent ops."""
 
+from typing import Any, NamedTuple
+
+import torch
 from torch import Tensor
 
 from shardline.arithmetic import ceil_div
@@ -10,6 +13,28 @@ from shardline.backends.triton.queue import Queue
 from shardline.graph.cache import RECURRENT
 from shardline.weights.sharding import HeadShare
 
+# The chunked prefill takes so many tokens at a time.
+CHUNK = 32
+# In a mixed step, so many programs take turns at the spans, whose number only the device knows.
+SPANS_AT_ONCE, PROMPTS_AT_ONCE = 32, 4
+
+
+class Recurrence(NamedTuple):
+    """One layer's gated delta rule in one step."""
+
+    # `[tokens, heads * value_dim]`.
+    out: Tensor
+    # `[tokens, 2 * key heads * key_dim + heads * value_dim]`.
+    qkv: Tensor
+    # `[tokens, 2 * heads]`.
+    gates: Tensor
+    # These two are `[heads]`.
+    rates: Tensor
+    offsets: Tensor
+    # `[blocks, heads, key_dim, value_dim]`.
+    states: Tensor
+    heads: HeadShare
+
 
 def convolve(queue: Queue, step: DeviceInputs, x: Tensor, taps: Tensor, states: Tensor) -> Tensor:
     """Takes `[tokens, width]`, and gives the same shape. `states` is `[blocks, taps - 1, width]`."""
@@ -19,8 +44,9 @@ def convolve(queue: Queue, step: DeviceInputs, x: Tensor, taps: Tensor, states: 
     columns = min(tile_of(width), 64 * queue.card.stretch)
     queue.launch(
         recurrent.convolve,
-        (step.span_count, ceil_div(width, columns)),
-        *(out, x, taps, states, step.spans, block_tables, x.stride(0), block_tables.stride(0), width),
+        (_span_programs(step), ceil_div(width, columns)),
+        *(out, x, taps, states, step.spans, step.span_counts, block_tables),
+        *(x.stride(0), block_tables.stride(0), width),
         EARLIER=earlier,
         ROWS=tile_of(earlier, 16),
         COLUMNS=columns,
@@ -28,35 +54,55 @@ def convolve(queue: Queue, step: DeviceInputs, x: Tensor, taps: Tensor, states: 
     return out
 
 
-def recur(
+def recur_by_token(queue: Queue, step: DeviceInputs, recurrence: Recurrence, all_spans: bool) -> None:
+    """Serves the spans of one token, or `all_spans`."""
+    _, heads, _, value_dim = recurrence.states.shape
+    stretch = queue.card.stretch
+    columns = min(tile_of(value_dim), 32 * stretch)
+    grid = (_span_programs(step), ceil_div(heads, stretch), ceil_div(value_dim, columns))
+    _launch(queue, step, recurrent.recur, grid, recurrence, HEADS=stretch, COLUMNS=columns, ALL=all_spans)
+
+
+def recur_by_chunk(queue: Queue, step: DeviceInputs, recurrence: Recurrence) -> None:
+    """Serves the spans of several tokens."""
+    _, heads, _, value_dim = recurrence.states.shape
+    columns = min(tile_of(value_dim, 16), 32 * queue.card.stretch)
+    programs = 1 if queue.card.interpreted else min(step.max_spans, PROMPTS_AT_ONCE)
+    grid = (programs, heads, ceil_div(value_dim, columns))
+    _launch(
+        *(queue, step, recurrent.recur_in_chunks, grid, recurrence),
+        CHUNK=CHUNK,
+        COLUMNS=columns,
+        PRECISION="ieee" if recurrence.qkv.dtype == torch.float32 else "tf32",
+        num_warps=8,
+        num_stages=1,
+        maxnreg=255,
+    )
+
+
+def _span_programs(step: DeviceInputs) -> int:
+    return min(step.max_spans, SPANS_AT_ONCE) if step.shape.is_mixed else step.max_spans
+
+
+def _launch(
     queue: Queue,
     step: DeviceInputs,
-    qkv: Tensor,
-    gates: Tensor,
-    learnt: tuple[Tensor, Tensor],
-    states: Tensor,
-    share: HeadShare,
-) -> Tensor:
-    """Runs the gated delta rule, and gives `[tokens, heads * value_dim]`.
-
-    `qkv` is `[tokens, 2 * key heads * key_dim + heads * value_dim]`, `gates` is `[tokens, 2 * heads]`, and
-    `states` is `[blocks, heads, key_dim, value_dim]`. `learnt` has the rates and the offsets, each `[heads]`.
-    """
+    kernel: Any,
+    grid: tuple[int, ...],
+    recurrence: Recurrence,
+    **settings: object,
+) -> None:
+    out, qkv, gates, rates, offsets, states, share = recurrence
     _, heads, key_dim, value_dim = states.shape
     block_tables = step.block_tables[RECURRENT]
-    stretch = queue.card.stretch
-    out = queue.empty(len(qkv), heads * value_dim, dtype=qkv.dtype)
-    columns = min(tile_of(value_dim), 32 * stretch)
     queue.launch(
-        recurrent.recur,
-        (step.span_count, ceil_div(heads, stretch), ceil_div(value_dim, columns)),
-        *(out, qkv, gates, *learnt, states, step.spans, block_tables),
+        kernel,
+        grid,
+        *(out, qkv, gates, rates, offsets, states, step.spans, step.span_counts, block_tables),
         *(qkv.stride(0), gates.stride(0), block_tables.stride(0)),
         *(heads, len(share.key_values), share.group, share.skipped),
         KEY_DIM=key_dim,
         VALUE_DIM=value_dim,
-        HEADS=stretch,
-        KEY_TILE=tile_of(key_dim),
-        COLUMNS=columns,
+        KEY_TILE=tile_of(key_dim, 16),
+        **settings,
     )
-    return out

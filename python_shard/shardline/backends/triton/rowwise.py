@@ -69,7 +69,7 @@ class Rowwise:
         """
         out = self._queue.empty(*x.shape, dtype=x.dtype)
         width = len(weight)
-        sums = None if plus is None else torch.empty_like(out)
+        sums = None if plus is None else self._queue.empty(*x.shape, dtype=x.dtype)
         stretches, columns = out.numel() // width, tile_of(width)
         rows, _ = self._card.row_tile(width)
         self._queue.launch(

@@ -1,7 +1,7 @@
 """Samples on the device, so that the host never waits for logits. Tokens are read after the step has run."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 
 import numpy as np
@@ -21,7 +21,7 @@ from shardline.proto import shard_pb2 as protocol
 # A row's settings, as `kernels/sampling.py` reads them.
 SETTINGS = np.dtype(
     [(name, "f4") for name in ("temperature", "top_p", "typical_p", "repetition", "frequency", "presence")]
-    + [(name, "u4") for name in ("top_k", "first_key", "second_key")]
+    + [("top_k", "u4"), ("noise_keys", "V8")]
     + [(name, "i4") for name in ("slot", "penalised", "count", "mask")]
 )
 # A token's count is `SEEN` if it has occurred at all, plus `COUNTED` for each time since `count_from`.
@@ -41,8 +41,20 @@ class DeviceSampler:
         self._ranks = ranks
         # `[slots, vocabulary]`, for the penalties. The sampling kernel adds each new token.
         self._counts = queue.empty(len(last_sampled), vocabulary, dtype=torch.int32)
+        # `[slots]`: the settings that stay the same from step to step, and where counting starts.
+        self._settings = np.zeros(len(last_sampled), SETTINGS)
+        self._count_from = np.zeros(len(last_sampled), np.int64)
+        # These slots need more than the kernels do: log-probabilities, a bias, or min-p.
+        self._unusual_slots: set[int] = set()
 
     def admit(self, slot: int, params: SamplingParams, tokens: Tokens) -> None:
+        floats = (params.temperature, params.top_p, params.typical_p)
+        penalties = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
+        self._settings[slot] = (*floats, *penalties, params.top_k, b"", slot, params.is_penalised, 0, NO_MASK)
+        self._count_from[slot] = params.count_from
+        self._unusual_slots.discard(slot)
+        if params.logprobs != protocol.Sampling.NONE or params.logit_bias or params.min_p:
+            self._unusual_slots.add(slot)
         if params.is_penalised:
             seen, which = np.unique(tokens, return_inverse=True)
             counts = SEEN + COUNTED * np.bincount(which[params.count_from :], minlength=len(seen))
@@ -50,10 +62,15 @@ class DeviceSampler:
             self._counts[slot].zero_().index_copy_(0, ids.long(), values)
 
     def sample(self, logits: Tensor, rows: Sequence[SampleRow]) -> Callable[[], list[protocol.Token | None]]:
-        raw = [index for index, row in enumerate(rows) if row.params.logprobs == protocol.Sampling.RAW]
-        processed = [i for i, row in enumerate(rows) if row.params.logprobs == protocol.Sampling.PROCESSED]
+        unusual = {
+            index: row
+            for index, row in enumerate(rows)
+            if row.slot in self._unusual_slots or row.allowed or row.banned is not None
+        }
+        raw = [index for index, row in unusual.items() if row.params.logprobs == protocol.Sampling.RAW]
+        processed = [i for i, row in unusual.items() if row.params.logprobs == protocol.Sampling.PROCESSED]
         raw_logprobs = self._logprobs(logits, raw) if raw else None
-        tokens = self._sample_tokens(logits, self._adjust(logits, rows))
+        tokens = self._sample_tokens(logits, self._adjust(logits, self._settings_of(rows), unusual))
         reports = []
         for indexes, known in ((raw, raw_logprobs), (processed, None)):
             if indexes:
@@ -87,28 +104,31 @@ class DeviceSampler:
 
         return wait
 
-    def _adjust(self, logits: Tensor, rows: Sequence[SampleRow]) -> Tensor:
-        """Applies penalties, masks, biases, bans and min-p, and gives the rows' `SETTINGS` on the device."""
+    def _settings_of(self, rows: Sequence[SampleRow]) -> NDArray[np.void]:
+        slots = np.array([row.slot for row in rows])
+        positions = [len(row.tokens) for row in rows]
+        keys = [row.params.noise_keys(position) for row, position in zip(rows, positions, strict=True)]
+        table = self._settings.take(slots)
+        table["noise_keys"] = np.frombuffer(b"".join(keys), "V8")
+        table["count"] = COUNTED * (self._count_from[slots] <= positions)
+        return table
+
+    def _adjust(self, logits: Tensor, table: NDArray[np.void], rows: Mapping[int, SampleRow]) -> Tensor:
+        """Applies penalties, masks, biases, bans and min-p, and gives `table` on the device.
+
+        `rows` has, by index, those that may need any of the last four.
+        """
         mask_bytes = ceil_div(self._vocabulary, 32) * 4
         masks: list[bytes] = []
-        fields = []
-        for row in rows:
-            params = row.params
+        for index, row in rows.items():
             if row.allowed:
+                table["mask"][index] = len(masks)
                 masks.append(row.allowed[:mask_bytes].ljust(mask_bytes, b"\0"))
-            floats = (params.temperature, params.top_p, params.typical_p)
-            penalties = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
-            counting = (row.slot, params.is_penalised, COUNTED * (row.position >= params.count_from))
-            mask = len(masks) - 1 if row.allowed else NO_MASK
-            fields.append(
-                (*floats, *penalties, params.top_k, *params.noise_keys(row.position), *counting, mask)
-            )
-        table = np.array(fields, SETTINGS)
         settings = self._queue.send(table.view(np.int32))
         if masks or table["penalised"].any():
             self._apply_penalties_and_masks(logits, settings, np.frombuffer(b"".join(masks), np.int32))
         self._apply_biases(logits, rows)
-        bans = [i * self._vocabulary + row.banned for i, row in enumerate(rows) if row.banned is not None]
+        bans = [i * self._vocabulary + row.banned for i, row in rows.items() if row.banned is not None]
         if any(map(len, bans)):
             logits.view(-1).index_fill_(0, self._send_indexes(np.concatenate(bans)), -torch.inf)
         self._apply_min_p(logits, rows, settings)
@@ -123,25 +143,25 @@ class DeviceSampler:
             sampling.adjust, grid, logits, settings, self._counts, bits, self._vocabulary, columns
         )
 
-    def _apply_biases(self, logits: Tensor, rows: Sequence[SampleRow]) -> None:
+    def _apply_biases(self, logits: Tensor, rows: Mapping[int, SampleRow]) -> None:
         """The biases go to the device a vocabulary's worth at a time, which bounds their memory."""
         offsets: list[TokenIndexes] = []
         amounts: list[NDArray[np.float32]] = []
         gathered = 0
-        for index, row in enumerate(rows):
-            if bias := row.params.logit_bias:
-                offsets.append(index * self._vocabulary + bias.ids.astype(np.int64))
-                amounts.append(bias.amounts)
-                gathered += len(bias.ids)
-            if gathered >= self._vocabulary or (gathered and index == len(rows) - 1):
+        biases = [(index, row.params.logit_bias) for index, row in rows.items() if row.params.logit_bias]
+        for index, bias in biases:
+            offsets.append(index * self._vocabulary + bias.ids.astype(np.int64))
+            amounts.append(bias.amounts)
+            gathered += len(bias.ids)
+            if gathered >= self._vocabulary or index == biases[-1][0]:
                 sent = self._queue.send(np.concatenate(amounts).view(np.int32)).view(torch.float32)
                 logits.view(-1).index_add_(0, self._send_indexes(np.concatenate(offsets)), sent)
                 offsets, amounts, gathered = [], [], 0
 
-    def _apply_min_p(self, logits: Tensor, rows: Sequence[SampleRow], settings: Tensor) -> None:
+    def _apply_min_p(self, logits: Tensor, rows: Mapping[int, SampleRow], settings: Tensor) -> None:
         """Rows with the same settings, as most have, are filtered together."""
         alike: defaultdict[tuple[float, int, float], list[int]] = defaultdict(list)
-        for index, row in enumerate(rows):
+        for index, row in rows.items():
             if row.params.min_p:
                 alike[row.params.temperature, row.params.top_k, row.params.min_p].append(index)
         for (temperature, top_k, min_p), indexes in alike.items():
@@ -149,7 +169,7 @@ class DeviceSampler:
                 some = logits.index_select(0, on_device)
                 kept_mass = apply_min_p(some, temperature, top_k, min_p)
                 logits.index_copy_(0, on_device, some)
-                top_p = settings.view(torch.float32).view(len(rows), -1)[:, sampling.TOP_P.value]
+                top_p = settings.view(torch.float32).view(len(logits), -1)[:, sampling.TOP_P.value]
                 top_p.index_copy_(0, on_device, top_p.index_select(0, on_device) / kept_mass)
 
     def _sample_tokens(self, logits: Tensor, settings: Tensor) -> Tensor:

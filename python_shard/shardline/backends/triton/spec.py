@@ -31,7 +31,7 @@ class TritonSpec(BackendSpec):
 
     def workspace_bytes(self, graph: Graph, capacity: Capacity, offloaded: bool) -> int:
         """This is the plan's estimate. A shard on a GPU measures the real size."""
-        # Activations have 16 bits, so counting them as float32 leaves as much again for the CUDA graphs.
+        # Activations have 16 bits, so counting them as float32 leaves as much again for temporaries.
         floats = activation_floats(graph, capacity) + step_floats(graph, capacity, self.block_size)
         # The sampler counts each slot's tokens, and copies the logits of some rows.
         floats += 2 * capacity.sequences * graph.vocabulary
@@ -49,6 +49,14 @@ class TritonSpec(BackendSpec):
 
         torch.set_num_threads(setup.threads)
         collective = collective_of(setup.link)
+        verdict_folder = host.cache_folder() / "shardline" if setup.trials.remembers else None
         return TritonBackend(
-            queue_for(setup.device), setup.dtype, collective, setup.graph_batches, setup.is_named
+            *(queue_for(setup.device), setup.dtype, collective, setup.graph_batches, setup.is_named),
+            *(setup.trials, verdict_folder),
         )
+
+    def first_contact(self, device: torch.device) -> Iterator[str]:
+        os.environ["TRITON_INTERPRET"] = str(int(device.type == "cpu"))
+        from shardline.backends.triton.self_test.first_contact import first_contact
+
+        return first_contact(device)

@@ -24,7 +24,8 @@ class Store(TorchStore):
 
     def __init__(self, device: torch.device, dtype: torch.dtype, card: Card) -> None:
         super().__init__(device, dtype)
-        # This holds under the interpreter too, so that it rounds where a card does.
+        # These hold under the interpreter too, so that it loads and rounds as a card does.
+        self.uploads = True
         self.compute_dtype = dtype
         self._card = card
         self.submatrices: dict[Matrix, list[DeviceSubmatrix]] = {}

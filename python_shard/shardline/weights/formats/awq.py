@@ -12,7 +12,7 @@ from shardline.weights.formats.module import (
     unpack,
     words_for,
 )
-from shardline.weights.quantized import Bytes, CodeTile, Coding, Quantized
+from shardline.weights.quantized import Bytes, CodeTile, Coding, Packing, Quantized, StoredCodes
 from shardline.weights.sources.source import StoredTensor
 
 BITS = 4
@@ -26,6 +26,9 @@ class Gemv(Quantized):
     def coding(self) -> Coding:
         return Coding(BITS, None)
 
+    def stored_codes(self) -> StoredCodes:
+        return StoredCodes(self.tensor, Packing.ALONG_ROWS)
+
     def read(self, outputs: range, inputs: range, groups: range) -> CodeTile:
         return CodeTile(
             read_codes(self.tensor, outputs, inputs, BITS),
@@ -35,6 +38,9 @@ class Gemv(Quantized):
 
 
 class Gemm(Gemv):
+    def stored_codes(self) -> StoredCodes:
+        return StoredCodes(self.tensor, Packing.INTERLEAVED_OUTPUTS)
+
     def read(self, outputs: range, inputs: range, groups: range) -> CodeTile:
         return CodeTile(
             _read_interleaved(self.tensor, inputs, outputs),

@@ -12,7 +12,17 @@ import torch
 from shardline.arithmetic import ceil_div
 from shardline.weights.formats.module import Module, read_floats, unpack
 from shardline.weights.handles import not_finite
-from shardline.weights.quantized import FP4_GROUPS, Bytes, CodeTile, CodeType, Coding, Floats, Quantized
+from shardline.weights.quantized import (
+    FP4_GROUPS,
+    Bytes,
+    CodeTile,
+    CodeType,
+    Coding,
+    Floats,
+    Packing,
+    Quantized,
+    StoredCodes,
+)
 from shardline.weights.sources.source import StoredTensor
 from shardline.weights.sources.stored import read_matrix
 
@@ -29,6 +39,9 @@ class Fp4(Quantized):
 
     def coding(self) -> Coding:
         return Coding(4, 0, CodeType.NVFP4 if self.overall else CodeType.MXFP4)
+
+    def stored_codes(self) -> StoredCodes:
+        return StoredCodes(self.tensor, Packing.ALONG_ROWS)
 
     def groups_in_a_run(self) -> int:
         return 4

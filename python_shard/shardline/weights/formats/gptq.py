@@ -18,7 +18,7 @@ from shardline.weights.formats.module import (
     words_for,
 )
 from shardline.weights.formats.quantization_config import QuantizationConfig
-from shardline.weights.quantized import Bytes, CodeTile, Coding, Indexes, Quantized
+from shardline.weights.quantized import Bytes, CodeTile, Coding, Indexes, Packing, Quantized, StoredCodes
 from shardline.weights.sources.source import StoredTensor
 
 # This is what a word gains when each of its fields gains one.
@@ -35,6 +35,9 @@ class Gptq(Quantized):
 
     def coding(self) -> Coding:
         return Coding(self.bits, 1 << self.stored_bits - 1 if self._symmetric else None)
+
+    def stored_codes(self) -> StoredCodes | None:
+        return StoredCodes(self.tensor, Packing.DOWN_COLUMNS) if self.stored_bits in (4, 8) else None
 
     def groups(self, inputs: range) -> Indexes:
         if self.group_index is None:

@@ -18,7 +18,17 @@ from shardline.weights.formats.module import (
     words_for,
 )
 from shardline.weights.handles import not_finite
-from shardline.weights.quantized import Bytes, CodeTile, CodeType, Coding, Floats, Indexes, Quantized
+from shardline.weights.quantized import (
+    Bytes,
+    CodeTile,
+    CodeType,
+    Coding,
+    Floats,
+    Indexes,
+    Packing,
+    Quantized,
+    StoredCodes,
+)
 from shardline.weights.sources.source import StoredTensor
 from shardline.weights.sources.stored import read_matrix
 from shardline.weights.tensor_index import FLOATS
@@ -53,6 +63,9 @@ class Scaled(Quantized):
         if self.tensor.dtype == torch.float8_e4m3fn:
             return Coding(8, 0, CodeType.FP8)
         return Coding(self.bits, None if self.zeros else 1 << self.bits - 1)
+
+    def stored_codes(self) -> StoredCodes:
+        return StoredCodes(self.tensor, Packing.ALONG_ROWS)
 
     def groups(self, inputs: range) -> Indexes:
         if self.group_index is None:

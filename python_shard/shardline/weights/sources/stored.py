@@ -32,27 +32,35 @@ class FileTensor:
     row_stride: int | None = None
 
     def read(self, rows: range, columns: range) -> Pieces:
-        size = self.dtype.itemsize
-        stride = self.row_stride or width_of(self)
-        gap = (stride - len(columns)) * size
-        together = gap < GAP_BYTES
-        width = stride if together else len(columns)
-        buffer = torch.empty(min(len(rows), max(1, READ_BYTES // (width * size))), width, dtype=self.dtype)
+        at_once = min(len(rows), max(1, READ_BYTES // self.row_bytes(columns)))
+        buffer = torch.empty(at_once * self.row_bytes(columns), dtype=torch.uint8)
+        for first in range(0, len(rows), at_once):
+            yield first, self.read_into(buffer, rows[first : first + at_once], columns)[:, : len(columns)]
+
+    def row_bytes(self, columns: range) -> int:
+        """Gives what `read_into` needs for each row, which may include the gap to the next."""
+        whole = (self.row_stride or width_of(self)) * self.dtype.itemsize
+        wanted = len(columns) * self.dtype.itemsize
+        return whole if whole - wanted < GAP_BYTES else wanted
+
+    def read_into(self, buffer: torch.Tensor, rows: range, columns: range) -> torch.Tensor:
+        """Gives the start of these bytes as `[rows, width]`. Each row begins with the wanted columns."""
+        size, stride = self.dtype.itemsize, self.row_stride or width_of(self)
+        row_bytes = self.row_bytes(columns)
+        piece = buffer[: len(rows) * row_bytes].view(len(rows), row_bytes)
+        memory, gap = piece.numpy(), row_bytes - len(columns) * size
+        spans = [memory.ravel()[: memory.size - gap]] if row_bytes == stride * size else memory
         try:
             with pinned.open_file(self.path, buffering=0) as file:
-                for first in range(0, len(rows), len(buffer)):
-                    piece = buffer[: len(rows) - first]
-                    memory = piece.view(torch.uint8).numpy()
-                    spans = [memory.ravel()[: memory.size - gap]] if together else memory
-                    for row, span in enumerate(spans, rows.start + first):
-                        start = self.offset + (row * stride + columns.start) * size
-                        if os.preadv(file.fileno(), [span.data], start) != len(span):
-                            message = f"`{self.path.name}` was cut short while `{self.name}` was being read"
-                            raise Problem("file", self.path.name, message)
-                    PROGRESS.count += 1
-                    yield first, piece[:, : len(columns)]
+                for row, span in enumerate(spans, rows.start):
+                    start = self.offset + (row * stride + columns.start) * size
+                    if os.preadv(file.fileno(), [span.data], start) != len(span):
+                        message = f"`{self.path.name}` was cut short while `{self.name}` was being read"
+                        raise Problem("file", self.path.name, message)
         except OSError as error:
             raise unreadable(self.path, "file", error) from error
+        PROGRESS.count += 1
+        return piece.view(self.dtype)
 
 
 @dataclass(frozen=True)

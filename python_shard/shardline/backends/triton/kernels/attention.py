@@ -1,12 +1,27 @@
 """Paged attention, causal, over a KV cache that is `[blocks * BLOCK_SIZE, KV heads, width]`.
 
-A span is one sequence's tokens in a step. A tile's rows count through a span's tokens and, within each token,
-the query heads of one KV head, so keys are read once for the whole group. Scores are kept in base 2.
+It works through the items of `attention_plan.py`. Scores are kept in base 2, and a mass is the logarithm of
+the sum of their powers (the log-sum-exp).
 """
 
 import triton
 import triton.language as tl
 
+from shardline.backends.triton.kernels.attention_plan import (
+    COUNT,
+    END_KEY,
+    FIRST_KEY,
+    FIRST_ROW,
+    ITEM_FIELDS,
+    ITEMS,
+    JOINS,
+    PARTIAL,
+    SLOT,
+    SPLIT,
+    SPLITS,
+    START,
+    TILE,
+)
 from shardline.backends.triton.kernels.common import (
     MINUS_INFINITY,
     Number,
@@ -15,14 +30,12 @@ from shardline.backends.triton.kernels.common import (
     Tile,
     dot,
     follow_last_kernel,
+    from_fp8,
     narrow,
-    small_fp8,
     tanh,
 )
 from shardline.backends.triton.kernels.rotary import BLOCK_SIZE
 
-# These are the fields of a row of `spans`. A span that only pads a batch starts at -1, and so sees no key.
-SLOT, START, COUNT, FIRST_ROW, FIELDS = map(tl.constexpr, range(5))
 LOG2_E = tl.constexpr(1.4426950408889634)
 # This stands for no score yet. Minus infinity would give NaN when it is subtracted from itself.
 LOWEST = tl.constexpr(-1e30)
@@ -44,7 +57,7 @@ def load_cached(
 ) -> Tile:
     values = load_dims(rows, live, FIRST, END, TILE)
     if values.dtype == tl.uint8:
-        values = narrow(small_fp8(values.to(tl.int32)) * 256, DTYPE)
+        values = from_fp8(values, DTYPE)
     return values
 
 
@@ -64,21 +77,27 @@ def attend_to_keys(
     LATENT: tl.constexpr,
     CAPPED: tl.constexpr,
     KEYS: tl.constexpr,
+    PAGED: tl.constexpr,
+    STAGES: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> Several:
     """Runs the online softmax over these keys.
 
-    Without `MASKED`, every row sees every key, and they are a whole number of tiles.
+    Without `MASKED`, every row sees every key, and they are a whole number of tiles. Unless the keys are
+    `PAGED`, `blocks` is the row of position 0. Loads that wait for the block table get only half the stages.
     """
     total, highest, mass = state
     front_q, back_q = queries
     cache, blocks, place_stride = keys
     scale, cap, window = scoring
-    for first in range(first_key, end_key, KEYS):
+    for first in tl.range(first_key, end_key, KEYS, num_stages=STAGES):
         key = first + tl.arange(0, KEYS)
         live = key < end_key if MASKED else tl.full([KEYS], 1, tl.int1)
-        block = tl.load(blocks + key // BLOCK_SIZE, mask=live, other=0)
-        places = cache + (block * BLOCK_SIZE + key % BLOCK_SIZE).to(tl.int64) * place_stride
+        if PAGED:
+            row = tl.load(blocks + key // BLOCK_SIZE, mask=live, other=0) * BLOCK_SIZE + key % BLOCK_SIZE
+        else:
+            row = blocks + key
+        places = cache + row.to(tl.int64) * place_stride
         front = load_cached(places, live, 0, FRONT_DIM, front_q.shape[1], front_q.dtype)
         scores = dot(front_q, tl.trans(front), tl.zeros([front_q.shape[0], KEYS], tl.float32))
         if FRONT_DIM < KEY_DIM:
@@ -109,33 +128,39 @@ def attend_to_keys(
     return total, highest, mass
 
 
+@triton.jit
+def queries_of(item: Pointer, within: Tile, kv_head: Number, layout: Several, ROWS: tl.constexpr) -> Several:
+    """For these rows of an item's tile, gives the token in its span, the head, and whether both exist."""
+    heads, group, skipped = layout
+    index = tl.load(item + TILE) * ROWS + within
+    token = index // group
+    head = kv_head * group + index % group - skipped
+    return token, head, (token < tl.load(item + COUNT)) & (head >= 0) & (head < heads)
+
+
 @triton.jit(
-    do_not_specialize=[
-        *("table_stride", "alibi_stride", "first_span", "end_span", "heads", "kv_heads", "group", "skipped"),
-        *("window", "splits"),
-    ]
+    do_not_specialize=["table_stride", "alibi_stride", "heads", "kv_heads", "group", "skipped", "window"]
 )
 def attend(
     out: Pointer,
+    masses: Pointer,
     partials: Pointer,
     partial_masses: Pointer,
     q: Pointer,
     cache: Pointer,
-    spans: Pointer,
+    items: Pointer,
+    totals: Pointer,
     block_tables: Pointer,
     alibi: Pointer,
     sinks: Pointer,
     q_stride: Number,
     table_stride: Number,
     alibi_stride: Number,
-    first_span: Number,
-    end_span: Number,
     heads: Number,
     kv_heads: Number,
     group: Number,
     skipped: Number,
     window: Number,
-    splits: Number,
     scale: Number,
     cap: Number,
     KEY_DIM: tl.constexpr,
@@ -143,131 +168,151 @@ def attend(
     FRONT_DIM: tl.constexpr,
     LATENT: tl.constexpr,
     CAPPED: tl.constexpr,
-    WINDOWED: tl.constexpr,
-    ONE_TOKEN: tl.constexpr,
+    ALWAYS_MASKED: tl.constexpr,
     FRONT_TILE: tl.constexpr,
     BACK_TILE: tl.constexpr,
     VALUE_TILE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    STAGES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The grid is tiles times KV heads, and splits of the keys (split-K, as in flash decoding).
+    """The programs take turns at the items, each with one KV head. `masses` is `[tokens, heads]`, if given.
 
     A key is multiplied as a front and a back, so that a size such as 80 or 576 is not padded to the next
     power of two. In a latent cache the front is also the value.
+
+    Without `block_tables`, `cache` has a row for each of the step's tokens, and the result continues from
+    what `out` and `masses` hold for the earlier keys.
     """
     if OVERLAP:
         follow_last_kernel()
-    # A prompt's last tiles have the most keys, so they go first.
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    tile, kv_head = program // kv_heads, program % kv_heads
-    if ONE_TOKEN:
-        tiles_a_span = (group + ROWS - 1) // ROWS
-        span = spans + tile // tiles_a_span * FIELDS
-        tile = tile % tiles_a_span
-    else:
-        # Span `n` has the tiles from `first row * group // ROWS + n` on, which leaves each enough of them.
-        low, high = first_span, end_span
-        while high - low > 1:
-            middle = (low + high) // 2
-            reached = (
-                tl.load(spans + middle * FIELDS + FIRST_ROW) * group // ROWS + middle - first_span <= tile
-            )
-            low = tl.where(reached, middle, low)
-            high = tl.where(reached, high, middle)
-        span = spans + low * FIELDS
-        tile -= tl.load(span + FIRST_ROW) * group // ROWS + low - first_span
-    start, count = tl.load(span + START), tl.load(span + COUNT)
-    if (tile < 0) | (tile * ROWS >= count * group):
-        return
-
-    index = tile * ROWS + tl.arange(0, ROWS)
-    token = index // group
-    head = kv_head * group + index % group - skipped
-    live = (token < count) & (head >= 0) & (head < heads)
-    row = (tl.load(span + FIRST_ROW) + token).to(tl.int64)
-    query_rows = q + row * q_stride + head * KEY_DIM
-    front_q = load_dims(query_rows, live, 0, FRONT_DIM, FRONT_TILE)
-    back_q = load_dims(query_rows, live, FRONT_DIM, KEY_DIM, BACK_TILE) if FRONT_DIM < KEY_DIM else front_q
-    biases = None if alibi is None else alibi + tl.where(live, head, 0) * alibi_stride
-
-    earliest = start + tile * ROWS // group
-    first_key = tl.maximum(earliest + 1 - window, 0) if WINDOWED else start * 0
-    end_key = start + tl.minimum(count, (tile * ROWS + ROWS - 1) // group + 1)
-    if ONE_TOKEN:
-        share = (end_key - first_key + splits * KEYS - 1) // (splits * KEYS) * KEYS
-        first_key += tl.program_id(1) * share
-        end_key = tl.minimum(end_key, first_key + share)
-
+    PAGED: tl.constexpr = block_tables is not None
     WIDTH: tl.constexpr = KEY_DIM if LATENT else KEY_DIM + VALUE_DIM
-    keys = (cache + kv_head * WIDTH, block_tables + tl.load(span + SLOT) * table_stride, kv_heads * WIDTH)
-    queries = (front_q, back_q)
-    position = start + token
-    scoring = (scale, cap, window)
-    highest = tl.full([ROWS], LOWEST, tl.float32)
-    mass = tl.zeros([ROWS], tl.float32)
-    if sinks is not None:
-        # It is one more key of the first split.
-        has_sink = live & (head < tl.where(tl.program_id(1) == 0, heads, 0))
-        highest = tl.where(has_sink, tl.load(sinks + head, has_sink, 0.0) * LOG2_E, highest)
-        mass = has_sink.to(tl.float32)
-    state = (tl.zeros([ROWS, VALUE_TILE], tl.float32), highest, mass)
-    # fmt: off
-    if not ONE_TOKEN and not WINDOWED:
-        first_key = earliest // KEYS * KEYS
-        state = attend_to_keys(
-            state, queries, position, biases, keys, 0, first_key, scoring,
-            KEY_DIM, VALUE_DIM, FRONT_DIM, LATENT, CAPPED, KEYS, False,
-        )
-    total, highest, mass = attend_to_keys(
-        state, queries, position, biases, keys, first_key, end_key, scoring,
-        KEY_DIM, VALUE_DIM, FRONT_DIM, LATENT, CAPPED, KEYS, True,
-    )
-    # fmt: on
+    turn = tl.program_id(0)
+    turns = tl.load(totals + ITEMS) * kv_heads
+    while turn < turns:
+        item = items + turn // kv_heads * ITEM_FIELDS
+        kv_head = turn % kv_heads
+        token, head, live = queries_of(item, tl.arange(0, ROWS), kv_head, (heads, group, skipped), ROWS)
+        start, first_row = tl.load(item + START), tl.load(item + FIRST_ROW)
+        query_rows = q + (first_row + token).to(tl.int64) * q_stride + head * KEY_DIM
+        front_q = load_dims(query_rows, live, 0, FRONT_DIM, FRONT_TILE)
+        back_q = front_q
+        if FRONT_DIM < KEY_DIM:
+            back_q = load_dims(query_rows, live, FRONT_DIM, KEY_DIM, BACK_TILE)
+        biases = None if alibi is None else alibi + tl.where(live, head, 0) * alibi_stride
+        # This counts through all tokens' heads.
+        query = ((first_row + token) * heads + head).to(tl.int64)
 
-    result = total / tl.where(mass == 0, 1.0, mass)[:, None]
-    column = tl.arange(0, VALUE_TILE)[None, :]
-    present = live[:, None] & (column < VALUE_DIM)
-    if ONE_TOKEN:
-        if splits > 1:
-            partial = ((program // kv_heads // tiles_a_span) * heads + head) * splits + tl.program_id(1)
-            tl.store(partials + partial[:, None] * VALUE_DIM + column, result, mask=present)
-            tl.store(
-                partial_masses + partial, tl.where(mass == 0, LOWEST, highest + tl.log2(mass)), mask=live
+        total = tl.zeros([ROWS, VALUE_TILE], tl.float32)
+        highest = tl.full([ROWS], LOWEST, tl.float32)
+        mass = tl.zeros([ROWS], tl.float32)
+        if PAGED:
+            blocks = block_tables + tl.load(item + SLOT) * table_stride
+        else:
+            blocks = first_row - start
+            total = load_dims(out + query * VALUE_DIM, live, 0, VALUE_DIM, VALUE_TILE).to(tl.float32)
+            highest = tl.load(masses + query, live, LOWEST)
+            mass += 1
+        if sinks is not None:
+            # It is one more key of the first split.
+            has_sink = live & (head < tl.where(tl.load(item + SPLIT) == 0, heads, 0))
+            highest = tl.where(has_sink, tl.load(sinks + head, has_sink, 0.0) * LOG2_E, highest)
+            mass = has_sink.to(tl.float32)
+
+        state = (total, highest, mass)
+        queries = (front_q, back_q)
+        keys = (cache + kv_head * WIDTH, blocks, kv_heads * WIDTH)
+        position = start + token
+        scoring = (scale, cap, window)
+        first_key, end_key = tl.load(item + FIRST_KEY), tl.load(item + END_KEY)
+        # fmt: off
+        if not ALWAYS_MASKED:
+            seen_by_all = tl.minimum(end_key, start + tl.load(item + TILE) * ROWS // group) - first_key
+            first_masked = first_key + tl.maximum(seen_by_all, 0) // KEYS * KEYS
+            state = attend_to_keys(
+                state, queries, position, biases, keys, first_key, first_masked, scoring,
+                KEY_DIM, VALUE_DIM, FRONT_DIM, LATENT, CAPPED, KEYS, PAGED, STAGES, False,
             )
-            return
-    places = out + (row * heads + head)[:, None] * VALUE_DIM + column
-    tl.store(places, narrow(result, out.dtype.element_ty), mask=present)
+            first_key = first_masked
+        total, highest, mass = attend_to_keys(
+            state, queries, position, biases, keys, first_key, end_key, scoring,
+            KEY_DIM, VALUE_DIM, FRONT_DIM, LATENT, CAPPED, KEYS, PAGED, STAGES, True,
+        )
+        # fmt: on
+
+        result = total / tl.where(mass == 0, 1.0, mass)[:, None]
+        mass = tl.where(mass == 0, LOWEST, highest + tl.log2(mass))
+        column = tl.arange(0, VALUE_TILE)[None, :]
+        present = live[:, None] & (column < VALUE_DIM)
+        if tl.load(item + SPLITS) > 1:
+            own = (tl.load(item + PARTIAL) + tl.load(item + SPLIT)) * kv_heads + kv_head
+            partial = own * ROWS + tl.arange(0, ROWS)
+            tl.store(partials + partial[:, None] * VALUE_DIM + column, result, present)
+            tl.store(partial_masses + partial, mass, live)
+        else:
+            tl.store(out + query[:, None] * VALUE_DIM + column, narrow(result, out.dtype.element_ty), present)
+            if PAGED and masses is not None:
+                tl.store(masses + query, mass, live)
+        turn += tl.num_programs(0)
 
 
-@triton.jit(do_not_specialize=["heads", "splits"])
+@triton.jit(do_not_specialize=["heads", "kv_heads", "group", "skipped"])
 def join_splits(
     out: Pointer,
+    masses: Pointer,
     partials: Pointer,
     partial_masses: Pointer,
-    spans: Pointer,
+    items: Pointer,
+    joins: Pointer,
+    totals: Pointer,
     heads: Number,
-    splits: Number,
+    kv_heads: Number,
+    group: Number,
+    skipped: Number,
     VALUE_DIM: tl.constexpr,
-    HEADS: tl.constexpr,
-    SPLITS: tl.constexpr,
+    ROWS: tl.constexpr,
+    ROWS_AT_ONCE: tl.constexpr,
+    SPLITS_AT_ONCE: tl.constexpr,
     COLUMNS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Weighs each split's result by its mass. The grid is spans, tiles of heads, and tiles of columns."""
+    """Weighs each split's result by its mass. The grid is tiles times KV heads, rows, and columns."""
     if OVERLAP:
         follow_last_kernel()
-    head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
-    split = tl.arange(0, SPLITS)[None, :]
+    if tl.program_id(0) >= tl.load(totals + JOINS) * kv_heads:
+        return
+    item = items + tl.load(joins + tl.program_id(0) // kv_heads) * ITEM_FIELDS
+    kv_head = tl.program_id(0) % kv_heads
+    within = tl.program_id(1) * ROWS_AT_ONCE + tl.arange(0, ROWS_AT_ONCE)
     column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
-    partial = (tl.program_id(0) * heads + head) * splits + split
-    live = (head < heads) & (split < splits)
-    masses = tl.load(partial_masses + partial, live, LOWEST)
-    present = live[:, :, None] & (column < VALUE_DIM)[None, None, :]
-    results = tl.load(partials + partial[:, :, None] * VALUE_DIM + column[None, None, :], present, 0.0)
-    weights = tl.exp2(masses - tl.max(masses, 1)[:, None])
-    result = tl.sum(results * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
-    row = tl.load(spans + tl.program_id(0) * FIELDS + FIRST_ROW).to(tl.int64)
-    places = out + (row * heads + head) * VALUE_DIM + column[None, :]
-    tl.store(places, narrow(result, out.dtype.element_ty), (head < heads) & (column < VALUE_DIM)[None, :])
+    token, head, live = queries_of(item, within, kv_head, (heads, group, skipped), ROWS)
+    splits, first_partial = tl.load(item + SPLITS), tl.load(item + PARTIAL)
+
+    total = tl.zeros([ROWS_AT_ONCE, COLUMNS], tl.float32)
+    highest = tl.full([ROWS_AT_ONCE], LOWEST, tl.float32)
+    mass = tl.zeros([ROWS_AT_ONCE], tl.float32)
+    for first in range(0, splits, SPLITS_AT_ONCE):
+        split = first + tl.arange(0, SPLITS_AT_ONCE)[None, :]
+        partial = ((first_partial + split) * kv_heads + kv_head) * ROWS + within[:, None]
+        exists = live[:, None] & (split < splits)
+        own_masses = tl.load(partial_masses + partial, exists, MINUS_INFINITY)
+        present = exists[:, :, None] & (column < VALUE_DIM)[None, None, :]
+        results = tl.load(partials + partial[:, :, None] * VALUE_DIM + column[None, None, :], present, 0.0)
+        higher = tl.maximum(highest, tl.max(own_masses, 1))
+        weights = tl.exp2(own_masses - higher[:, None])
+        rescale = tl.exp2(highest - higher)
+        total = total * rescale[:, None] + tl.sum(results * weights[:, :, None], 1)
+        mass = mass * rescale + tl.sum(weights, 1)
+        highest = higher
+    query = ((tl.load(item + FIRST_ROW) + token) * heads + head).to(tl.int64)
+    result = narrow(total / mass[:, None], out.dtype.element_ty)
+    tl.store(
+        out + query[:, None] * VALUE_DIM + column[None, :],
+        result,
+        live[:, None] & (column < VALUE_DIM)[None, :],
+    )
+    if masses is not None:
+        if tl.program_id(2) == 0:
+            tl.store(masses + query, highest + tl.log2(mass), live)

@@ -5,6 +5,7 @@ from typing import TypeAlias
 import triton
 import triton.language as tl
 from triton.language.extra import cuda
+from triton.language.target_info import cuda_capability_geq
 
 # Triton gives `int` and `float` annotations a meaning, so arguments are annotated as what they become.
 Pointer: TypeAlias = tl.tensor
@@ -31,6 +32,16 @@ def small_fp8(codes: Tile) -> Tile:
     return (
         ((codes & 0x80) << 8 | (codes & 0x7F) << 7).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
     )
+
+
+@triton.jit
+def from_fp8(codes: Tile, DTYPE: tl.constexpr) -> Tile:
+    """Takes bytes. Cards from sm_89 on convert two of them with one instruction."""
+    if not INTERPRETED and cuda_capability_geq(8, 9):
+        values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(DTYPE)
+    else:
+        values = narrow(small_fp8(codes.to(tl.int32)) * 256, DTYPE)
+    return values
 
 
 @triton.jit

@@ -16,6 +16,7 @@ from shardline.backends.triton.kernels.common import (
     Tile,
     follow_last_kernel,
     fp8_bits,
+    from_fp8,
     narrow,
     small_fp8,
 )
@@ -25,6 +26,7 @@ from shardline.weights.quantized import CodeType
 PANEL = tl.constexpr(packed.PANEL)
 INTEGER = tl.constexpr(CodeType.INTEGER.value)
 TABLE = tl.constexpr(CodeType.TABLE.value)
+FP8 = tl.constexpr(CodeType.FP8.value)
 NVFP4 = tl.constexpr(CodeType.NVFP4.value)
 MXFP4 = tl.constexpr(CodeType.MXFP4.value)
 # This computes `$2 & 0x000F000F | $3` as two halves. Left to itself, the compiler takes four instructions for
@@ -54,9 +56,20 @@ def read_run(columns: Tile, starts: Pointer, run: Number, BITS: tl.constexpr, RU
 
 
 @triton.jit
-def bytes_of(words: Tile) -> Tile:
-    spread = tl.join(tl.join(words, words >> 8), tl.join(words >> 16, words >> 24))
-    return tl.reshape(tl.permute(spread, 0, 1, 3, 2), [words.shape[0], 4 * words.shape[1]]) & 0xFF
+def count_to(table: Pointer, END: tl.constexpr) -> Tile:
+    """Gives what `tl.arange` does, from a table of whole numbers.
+
+    Triton unpacks an operand in the tensor core's own layout only if it is made of loads and constants alone.
+    Else the unpacked tile goes through shared memory, with bank conflicts.
+    """
+    return tl.load(table + tl.arange(0, END))
+
+
+@triton.jit
+def bytes_of(words: Tile, table: Pointer) -> Tile:
+    """A broadcast lets two threads read one word and take a pair each. `tl.join` would give one all four."""
+    spread = words[:, :, None] >> 8 * count_to(table, 4)[None, None, :]
+    return tl.reshape(spread, [words.shape[0], 4 * words.shape[1]]) & 0xFF
 
 
 @triton.jit
@@ -93,14 +106,27 @@ def factors_of(columns: Tile, lines: Number, CODE_TYPE: tl.constexpr) -> Tile:
 
 
 @triton.jit
-def dequantize_fp4(codes: Tile, headers: Tile, GROUP: tl.constexpr, QUADS: tl.constexpr) -> Tile:
+def dequantize_fp4(codes: Tile, headers: Tile, table: Pointer, GROUP: tl.constexpr, QUADS: tl.constexpr) -> Tile:
     """Gives the values times their groups' scales, which leaves them exact in any dtype."""
-    lane = tl.arange(0, codes.shape[1])[None, :]
-    word = lane // 32 * 4 + lane // (4 if QUADS else 2) % 4
-    scales = small_fp8(headers[:, None] >> word * 8 // GROUP * 8)
+    OUTPUTS: tl.constexpr = codes.shape[0]
+    CHUNKS: tl.constexpr = codes.shape[1] // 32
+    TOGETHER: tl.constexpr = 4 if QUADS else 2
+    word = tl.reshape(count_to(table, CHUNKS * 4), [1, CHUNKS, 1, 4, 1])
+    scales = small_fp8(tl.reshape(headers, [OUTPUTS, 1, 1, 1, 1]) >> word * 8 // GROUP * 8) * 2.0**22
     # e2m1's bits make a float16 that is 2 ** 14 times smaller.
     small = ((codes & 8) << 12 | (codes & 7) << 9).to(tl.int16).to(tl.float16, bitcast=True)
-    return small.to(tl.float32) * (scales * 2.0**22)
+    by_word = tl.reshape(small.to(tl.float32), [OUTPUTS, CHUNKS, 8 // TOGETHER, 4, TOGETHER])
+    return tl.reshape(by_word * scales, [OUTPUTS, CHUNKS * 32])
+
+
+@triton.jit
+def unfolded(headers: Tile, VALUE: tl.constexpr, NEVER: tl.constexpr) -> Tile:
+    """Gives a constant for each output, in a way that the compiler cannot fold. No header has these bits.
+
+    With a constant zero point, Triton sends the unpacked codes through shared memory. With a constant scale,
+    Triton 3.6 leaves a wgmma in flight while the next iteration overwrites its operand's registers.
+    """
+    return tl.where(headers == 0x7FFFFFFF, NEVER, VALUE)
 
 
 @triton.jit
@@ -119,10 +145,12 @@ def decode(
         zeros = headers & 0xFF
         scales = (headers & -256).to(tl.float32, bitcast=True)
     else:
-        zeros = tl.full(headers.shape, ZERO, tl.int32)
+        zeros = unfolded(headers, ZERO, 0)
         scales = headers.to(tl.float32, bitcast=True)
     if DTYPE == tl.uint8:
-        values = bytes_of(words).to(tl.uint8)
+        values = bytes_of(words, table).to(tl.uint8)
+    elif CODE_TYPE == FP8:
+        values = from_fp8(bytes_of(words, table).to(tl.uint8), DTYPE)
     elif BITS == 4 and (CODE_TYPE == INTEGER and DTYPE != tl.float32):
         # Converting integers is slow. In the low bits of 128 (bfloat16) or 1024 (float16), they count ones.
         BASE: tl.constexpr = 0x4300 if DTYPE == tl.bfloat16 else 0x6400
@@ -133,18 +161,16 @@ def decode(
         else:
             values = raised - raised_zeros
     else:
-        codes = nibbles_of(words, 0, QUADS).to(tl.int32) if BITS == 4 else bytes_of(words)
+        codes = nibbles_of(words, 0, QUADS).to(tl.int32) if BITS == 4 else bytes_of(words, table)
         if CODE_TYPE == INTEGER:
             # In the low bits of 2 ** 23, the codes count ones too.
             floats = (codes | 0x4B000000).to(tl.float32, bitcast=True)
             floats -= (zeros | 0x4B000000).to(tl.float32, bitcast=True)[:, None]
         elif CODE_TYPE == TABLE:
             floats = tl.load(table + codes)
-        elif CODE_TYPE >= NVFP4:
-            floats = dequantize_fp4(codes, headers, 16 if CODE_TYPE == NVFP4 else 32, QUADS)
-            scales = tl.full(headers.shape, 1.0, tl.float32)
         else:
-            floats, scales = small_fp8(codes), scales * 256
+            floats = dequantize_fp4(codes, headers, table, 16 if CODE_TYPE == NVFP4 else 32, QUADS)
+            scales = unfolded(headers, 1.0, 0.0)
         values = narrow(floats, DTYPE)
     return values, scales
 

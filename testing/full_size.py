@@ -1,5 +1,6 @@
 """Models at their full size: true headers, over holes that take no room on the disk."""
 
+import copy
 import json
 import math
 import shutil
@@ -8,7 +9,32 @@ import struct
 import torch
 import transformers
 
-ITEM_BYTES = {"I32": 4, "F16": 2, "BF16": 2}
+ITEM_BYTES = {"I32": 4, "F16": 2, "BF16": 2, "U8": 1}
+LLAMA = {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 131072}
+# Each has its `model_type`, and what differs from transformers' defaults.
+CONFIGS = {
+    "llama-8b": ("llama", LLAMA | {"intermediate_size": 14336}),
+    "llama-70b": (
+        "llama",
+        LLAMA
+        | {
+            "hidden_size": 8192,
+            "intermediate_size": 28672,
+            "num_hidden_layers": 80,
+            "num_attention_heads": 64,
+        },
+    ),
+    "qwen3-30b-a3b": (
+        "qwen3_moe",
+        {"num_hidden_layers": 48, "head_dim": 128, "norm_topk_prob": True, "max_position_embeddings": 262144},
+    ),
+    "gpt-oss-120b": ("gpt_oss", {}),
+}
+
+
+def config_of(name, **changes):
+    model_type, settings = CONFIGS[name]
+    return transformers.AutoConfig.for_model(model_type, **settings | changes)
 
 
 def _gptq(name, outputs, inputs):
@@ -69,9 +95,40 @@ def deepseek(config_path, folder, without=()):
 def hollow(config, folder):
     """Replaces the folder's config and weights."""
     config.save_pretrained(folder)
+    return _write(_dense(config), folder)
+
+
+def hollow_gptq(config, folder):
+    config = copy.deepcopy(config)
+    tensors = []
+    for name, dtype, shape in _dense(config):
+        module = name.removesuffix(".weight")
+        tensors += list(_gptq(module, *shape))[:3] if module.endswith("_proj") else [(name, dtype, shape)]
+    config.quantization_config = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}
+    config.save_pretrained(folder)
+    return _write(tensors, folder)
+
+
+def hollow_mxfp4(config, folder):
+    """gpt-oss, as its makers published it."""
+    config = copy.deepcopy(config)
+    tensors = []
+    for name, dtype, shape in _dense(config):
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            experts, inputs, outputs = shape
+            tensors.append((f"{name}_blocks", "U8", [experts, outputs, inputs // 32, 16]))
+            tensors.append((f"{name}_scales", "U8", [experts, outputs, inputs // 32]))
+        else:
+            tensors.append((name, dtype, shape))
+    config.quantization_config = {"quant_method": "mxfp4"}
+    config.save_pretrained(folder)
+    return _write(tensors, folder)
+
+
+def _dense(config):
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
-    return _write([(name, "BF16", list(tensor.shape)) for name, tensor in model.named_parameters()], folder)
+    return [(name, "BF16", list(tensor.shape)) for name, tensor in model.named_parameters()]
 
 
 def _write(tensors, folder):

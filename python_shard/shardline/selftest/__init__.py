@@ -1,0 +1,1 @@
+"""`shardline selftest`: checks and times this host's kernels, with no model, network or checkout."""

@@ -1,0 +1,64 @@
+"""A random model on a back end, started as a shard starts a real one."""
+
+from dataclasses import dataclass
+
+import torch
+
+from shardline.arithmetic import ceil_div
+from shardline.engine.engine import Engine
+from shardline.graph.backend import BackendSpec
+from shardline.graph.cache import RECURRENT
+from shardline.graph.inputs import Capacity
+from shardline.graph.trace import trace
+from shardline.problems import size_text
+from shardline.selftest.host import Host
+from shardline.selftest.process import StageFailure
+from shardline.selftest.random_model import RandomModel
+from shardline.selftest.traffic import Traffic
+from shardline.weights.handles import total_bytes
+
+# torch may reserve this share of the weights' bytes, and so many more, before the plan counts as wrong.
+MAX_RESERVED_SHARE, MAX_RESERVED_EXTRA = 1.02, 64 << 20
+
+
+@dataclass(frozen=True)
+class Served:
+    traffic: Traffic
+    # The kernel of each op.
+    kernels: dict[str, str]
+    weight_bytes: int
+    # What torch's allocator took for them, on a GPU.
+    reserved_bytes: int
+
+    @property
+    def kernel_names(self) -> str:
+        return ", ".join(sorted(set(self.kernels.values())))
+
+
+def serve(
+    host: Host, spec: BackendSpec, model: RandomModel, capacity: Capacity, cache_tokens: int, repeats: int = 0
+) -> Served:
+    """A kernel that steps down fails the stage."""
+    backend = host.start(spec, capacity.sequences, repeats)
+    graph = trace(model, 1)
+    weight_bytes = total_bytes(model.weights.all, host.dtype)
+    before = _reserved_bytes(host)
+    backend.load(model.weights.all, lambda count: None)
+    reserved = _reserved_bytes(host) - before
+    if reserved > MAX_RESERVED_SHARE * weight_bytes + MAX_RESERVED_EXTRA:
+        raise StageFailure(f"torch reserved {size_text(reserved)} for {size_text(weight_bytes)} of weights")
+    kernels = backend.choose_kernels(graph, capacity)
+    if backend.warnings:
+        raise StageFailure("; ".join(backend.warnings))
+    paged_blocks = ceil_div(cache_tokens, spec.block_size) + capacity.sequences
+    blocks = {group: capacity.sequences if group == RECURRENT else paged_blocks for group in graph.groups}
+    engine = Engine(backend, graph, capacity, blocks)
+    engine.warm_up()
+    return Served(Traffic(engine, capacity, blocks, graph.vocabulary), kernels, weight_bytes, reserved)
+
+
+def _reserved_bytes(host: Host) -> int:
+    if not host.is_gpu:
+        return 0
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved()
