@@ -96,12 +96,9 @@ def test_an_integer_cache_is_small_and_keeps_its_bits_through_the_prefix_cache(t
 
 
 @pytest.mark.slow
-def test_an_integer_cache_is_refused_where_nothing_computes_it(tmp_path):
-    flag = ["--kv-cache-dtype", "int8"]
-    latent, plain = (families.make(name, tmp_path / name) for name in ("deepseek_v3", "mistral"))
-    assert "whose cache is latent (MLA)" in run("check", *model_flags(latent, *flag)).last_line
-    refused = run("check", *model_flags(plain, *flag, "--kernels", "triton"))
-    assert "`--kv-cache-dtype int8` is not supported by the `triton` kernels" in refused.last_line
+def test_an_integer_cache_is_refused_for_a_latent_one(tmp_path):
+    flags = model_flags(families.make("deepseek_v3", tmp_path), "--kv-cache-dtype", "int8")
+    assert "whose cache is latent (MLA)" in run("check", *flags).last_line
 
 
 def test_the_fp8_cache_takes_half_and_answers_nearly_alike(tmp_path):

@@ -26,6 +26,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from ggml_blocks import TYPE_NAMES, matrix_of, random_tensor
 from in_memory import Drawn, Weights, attention, latent_attention, recurrence, run_steps
 from shardline.backends.triton import kernels
 from shardline.backends.triton.backend import TritonBackend
@@ -36,6 +37,7 @@ from shardline.backends.triton.queue import Queue
 from shardline.backends.triton.sampler import DeviceSampler
 from shardline.distributed.collectives import Alone
 from shardline.graph.attributes import Alibi, Clamped, Experts, Rotary, RotaryLimit, Routing, Scoring
+from shardline.graph.cache import INT4 as INT4_CACHE
 from shardline.graph.cache import RECURRENT, LayerCache
 from shardline.graph.sampling import SampleRow, SamplingParams
 from shardline.proto.shard_pb2 import Sampling
@@ -87,7 +89,7 @@ class Compiled:
         if (
             self.name == "attend"
             and "ROWS=16 " in self.settings
-            and "LATENT" not in self.settings
+            and not re.search("LATENT|KEY_BITS", self.settings)
             and self.buffers < 2
         ):
             yield "loads keys only after it has computed"
@@ -120,7 +122,9 @@ def describe(kernel: Any, is_safe_tile: bool) -> Compiled:
     names = kernel.src.fn.arg_names
     fixed = {names[at]: getattr(value, "value", value) for (at, *_), value in kernel.src.constants.items()}
     shown = " ".join(
-        f"{name}={value}" for name, value in fixed.items() if name.isupper() and name != "OVERLAP" and value
+        name if name == "SUPERBLOCKS" else f"{name}={value}"
+        for name, value in fixed.items()
+        if name.isupper() and name != "OVERLAP" and value
     )
     instructions = re.findall(r"\b(wgmma|tcgen05\.mma|mma\.sync)\b", kernel.asm["ptx"])
     operands = kernel.src.signature.get("weights") or kernel.src.signature.get("cache")
@@ -164,6 +168,14 @@ def matmul(coding: Coding | None, size: int = 128, rows: Sequence[int] = (1, 32,
         matrix = stored(weights, 512, coding, size)
         bias = weights.vector(512) if size == 32 else None
         return lambda ops: ops.linear(ops.embed(matrix, 0), matrix, bias), [[count] for count in rows]
+
+    return case
+
+
+def ggml_matmul(name: str, inputs: range = range(512)) -> Case:
+    def case(weights: Any) -> Any:
+        weights.all.append(matrix := matrix_of(random_tensor(name, 512, 512), inputs))
+        return lambda ops: ops.linear(ops.embed(matrix, 0), matrix, None), [[1], [32], [64], [300]]
 
     return case
 
@@ -249,6 +261,10 @@ CASES: dict[str, Case] = {
     "experts-int4-symmetric": mixture(Coding(4, 8), Routing(2, True), 8),
     "experts-mxfp4": mixture(Coding(4, 0, CodeType.MXFP4), Routing(4, True), 32),
     "attention-fp8-cache": attending(32, 8, 128, 128, kept_as=torch.float8_e4m3fn),
+    "attention-int8-cache": attending(32, 8, 128, 128, kept_as=torch.int8),
+    "attention-int4-cache": attending(32, 8, 128, 128, kept_as=INT4_CACHE),
+    **{name: ggml_matmul(name) for name in TYPE_NAMES if "FP4" not in name},
+    "Q4_K-uneven": ggml_matmul("Q4_K", range(171, 512)),
     "attention-sinks": lambda weights: attending(64, 8, 64, 64, sinks=weights.vector(64))(weights),
     "recurrent": lambda weights: (recurrence(weights, ShardPlan(0, 1).heads(32, 16), 128, 128), [[1, 40]]),
     "by-head": by_head,

@@ -75,7 +75,6 @@ def logits_of(
     """
     problems = Problems()
     loader = loader_of(path, problems, **options)
-    loader.prefers_superblocks = kernels == "native"
     built = [loader.build(ShardPlan(rank, ranks), problems) for rank in range(ranks)]
     problems.raise_first()
     parts, barrier = [None] * ranks, threading.Barrier(ranks)

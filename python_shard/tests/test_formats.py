@@ -301,14 +301,13 @@ def test_the_plan_bounds_the_packed_size_and_only_matching_modules_are_fused(den
 
 
 @pytest.mark.parametrize(("bits", "group", "scattered"), [(2, 64, False), (3, 128, True), (3, 512, False)])
-def test_narrow_codes_take_what_their_files_do_on_the_native_kernels(tmp_path, bits, group, scattered):
+def test_narrow_codes_take_what_their_files_do(tmp_path, bits, group, scattered):
     sizes = SIZES | {"hidden_size": 96, "intermediate_size": 512, "num_hidden_layers": 1}
     dense, quantization = tiny_models.llama(tmp_path / "dense", **sizes), {"bits": bits, "group_size": group}
     writer = gptq(bits, group, scattered=scattered)
     model = quantize(dense, tmp_path / "model", writer, quantization=GPTQ | quantization)
     assert_close(logits_of(model, ranks=2), Reference(dense).distributions(PROMPT), 1e-3)
     loader = loader_of(model, Problems())
-    loader.prefers_superblocks = True
     weights = loader.build(ShardPlan(0, 1), Problems())[1].weights
     (down,) = (each for each in weights if isinstance(each, Matrix) and each.inputs == 512)
     (submatrix,) = submatrices_of(down, by_head=False)

@@ -7,10 +7,8 @@ import pytest
 import torch
 
 from ggml_blocks import TYPE_NAMES, InMemory, matrix_of, meant, random_tensor
-from in_memory import Formula, Weights, loaded, run_steps
+from in_memory import Weights, loaded, run_steps
 from shardline.backends.native.library import supports
-from shardline.graph.inputs import Capacity
-from shardline.graph.trace import trace
 from shardline.problems import Problem
 from shardline.weights.formats import ggml
 from shardline.weights.handles import Dequantized
@@ -113,21 +111,3 @@ def test_a_block_whose_scale_is_not_finite_is_refused(name):
     tensor.blocks.values[1] = 0xFF
     with pytest.raises(Problem, match="`stored` in `memory` holds NaN or infinite values"):
         looked_up(matrix_of(tensor), None)
-
-
-def test_the_triton_back_end_leaves_superblocks_to_plain_torch():
-    from on_triton import assert_rows_close, rows_of, triton_backend
-
-    weights = Weights()
-    table, matrix = matrix_of(random_tensor("Q6_K", 20, 256)), matrix_of(random_tensor("IQ3_S", 70, 256))
-    weights.all += [table, matrix]
-
-    def hidden(ops):
-        return ops.linear(ops.embed(table, 0), matrix, None)
-
-    backend = triton_backend(weights)
-    kernels = backend.choose_kernels(trace(Formula(hidden)), Capacity(16, 16, 16))
-    assert kernels["embed"] == kernels["linear"] == "reference"
-    assert any("plain torch computes `linear`" in warning for warning in backend.warnings)
-    run = hidden, [range(5)], [[4], [1]]
-    assert_rows_close(rows_of(backend, *run), rows_of(loaded(weights), *run), 2e-5)

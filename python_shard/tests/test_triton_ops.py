@@ -283,6 +283,13 @@ def test_attentions_variants(case, dtype):
     assert_like_reference(weights, dtype, hidden, [range(22), range(71)], steps, options.get("window"))
 
 
+@each_dtype([(torch.int8, 80, 64), (torch.int4, 80, 64), (torch.int4, 6, 22)], quick=[0, 1])
+def test_attention_over_an_integer_cache(case, dtype):
+    (kept_as, *dims), weights, steps = case, Weights(), [(1, 30), (20, 1), (1, 1)]
+    hidden = attention(weights, ShardPlan(0, 1).heads(4, 2), *dims, kept_as=kept_as)
+    assert_like_reference(weights, dtype, hidden, [range(22), range(32)], steps)
+
+
 @each_dtype(range(6), quick=[1, 2])
 def test_attention_over_ragged_batches(case, dtype):
     draw, weights = random.Random(case), Weights(case)

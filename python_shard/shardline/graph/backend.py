@@ -103,15 +103,11 @@ class BackendSpec(ABC):
     name: str
     # The tokens in one block of its KV cache.
     block_size: int
-    # Whether its attention takes `--kv-cache-dtype int8` and `int4`.
-    has_integer_cache = False
     captures_cuda_graphs = False
     # Whether the launcher may ask for several tokens in one step, to save its round trips.
     uses_multi_step_decoding = False
     # Whether a shard on a GPU runs its largest steps to measure the workspace, or trusts the formula.
     measures_workspace = False
-    # Whether it has kernels for `weights/superblocks.py`'s layout, which keeps narrow codes at their width.
-    prefers_superblocks = False
 
     def problems(self, target: Target) -> Iterator[Problem]:
         """Gives each reason why it cannot run there."""

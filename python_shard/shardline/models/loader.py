@@ -49,8 +49,6 @@ class ModelLoader:
     options: control.ModelOptions
     # How many times longer `--rope-factor` makes the context.
     stretch: float = 1.0
-    # This is the back end's, and says how weights are kept where either packed layout could hold them.
-    prefers_superblocks: bool = False
 
     @staticmethod
     def read(
@@ -126,15 +124,7 @@ class ModelLoader:
         """Adds every problem to `problems`, and raises one that leaves no model to speak of."""
         on_load_bits = ON_LOAD_BITS.get(self.options.quantize)
         cache_dtype = CACHE_DTYPES[self.options.kv_cache_dtype]
-        checkpoint = Checkpoint(
-            self.source,
-            plan,
-            problems,
-            self.quantization,
-            on_load_bits,
-            cache_dtype,
-            self.prefers_superblocks,
-        )
+        checkpoint = Checkpoint(self.source, plan, problems, self.quantization, on_load_bits, cache_dtype)
         text = self.text_config
         config = Config(text, self.config_file, path="" if text is self.config else "text_config.")
         family = text.get("model_type")

@@ -10,9 +10,7 @@ import torch
 from shardline.backends.registry import choose_backend
 from shardline.backends.shared_memory import map_shared_memory
 from shardline.graph.backend import Target
-from shardline.graph.cache import CODE_BITS
 from shardline.memory.devices import Devices
-from shardline.models.loader import CACHE_DTYPES
 from shardline.problems import Problem, Problems
 from shardline.proto import control_pb2 as control
 
@@ -43,10 +41,6 @@ def choose_devices(settings: control.Settings, problems: Problems) -> Devices:
     backend = choose_backend(settings.kernels, target)
     for problem in backend.problems(target):
         problems.add(problem)
-    cache_dtype = settings.model_options.kv_cache_dtype
-    if CACHE_DTYPES[cache_dtype] in CODE_BITS and not backend.has_integer_cache:
-        message = f"`--kv-cache-dtype {cache_dtype}` is not supported by the `{backend.name}` kernels"
-        problems.add(Problem("arguments", "--kv-cache-dtype", message, "Use `--kv-cache-dtype fp8_e4m3fn`"))
     collective = settings.collective or ("nccl" if kind == "cuda" else "shm" if hosts == 1 else "gloo")
     if collective == ("shm" if kind == "cuda" else "nccl"):
         message = f"`--collective {collective}` does not work on the device `{kind}`"

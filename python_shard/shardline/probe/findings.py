@@ -245,7 +245,6 @@ def _prepare(
 ) -> tuple[ServedModel, memory.PlanSettings, Callable[[int, str], list[memory.Rank]]]:
     """Gives the model, the plan's settings, and a maker of ranks by shard count and `--quantize`."""
     devices, resting_bytes = machine.devices, machine.resting_bytes
-    loader = replace(loader, prefers_superblocks=devices.backend.prefers_superblocks)
     # One rank alone meets every tensor, even where the shard count is a problem too.
     model, whole = loader.build(ShardPlan(0, 1), problems)
     with problems.collecting():

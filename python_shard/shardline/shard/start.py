@@ -156,7 +156,6 @@ def _load_model(
     # The probe has already given this model's warnings.
     logger.disable("shardline")
     loader = open_loader(deployment, problems)
-    loader.prefers_superblocks = BACKENDS[deployment.kernels].prefers_superblocks
     model, checkpoint = loader.build(plan, problems)
     logger.enable("shardline")
     problems.raise_first()

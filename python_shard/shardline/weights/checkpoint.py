@@ -63,12 +63,10 @@ class Checkpoint:
         quantization: QuantizationConfig,
         on_load_bits: int | None = None,
         cache_dtype: torch.dtype | None = None,
-        prefers_superblocks: bool = False,
     ) -> None:
         self.plan = plan
         self.problems = problems
         self._on_load_bits = on_load_bits
-        self._prefers_superblocks = prefers_superblocks
         self.cache_dtype = cache_dtype
         self.tensor_index = TensorIndex(source, problems)
         self.formats = Formats(self.tensor_index, quantization)
@@ -100,7 +98,7 @@ class Checkpoint:
         slices: list[Slice | Dequantized | QuantizedSlice] = []
         for shard in shards:
             found = self.formats.open(shard.module, shard.size, size, transposed, role is Role.LINEAR)
-            if isinstance(found, Gptq) and found.stored_bits < found.bits and self._prefers_superblocks:
+            if isinstance(found, Gptq) and found.stored_bits < found.bits:
                 found = narrowed(found, found.stored_bits, local, size)
             if isinstance(found, QuantizedModule):
                 slices.append(QuantizedSlice(found, shard.local, local))

@@ -1,4 +1,4 @@
-"""Integer codes of 2 or 3 bits, kept at that width for a back end that multiplies from superblocks."""
+"""Integer codes of 2 or 3 bits, kept at that width in superblocks."""
 
 from dataclasses import dataclass
 

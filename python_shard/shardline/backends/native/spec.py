@@ -22,10 +22,8 @@ from shardline.problems import Problem
 
 class NativeSpec(BackendSpec):
     name = NAME
-    has_integer_cache = True
     block_size = kv_cache.BLOCK_SIZE
     uses_multi_step_decoding = True
-    prefers_superblocks = True
 
     def problems(self, target: Target) -> Iterator[Problem]:
         if target.kind == "cuda":

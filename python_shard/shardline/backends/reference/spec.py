@@ -15,7 +15,6 @@ from shardline.weights.torch_matrix import MAX_DEQUANTIZED_WEIGHTS
 
 class ReferenceSpec(BackendSpec):
     name = NAME
-    has_integer_cache = True
     block_size = BLOCK_SIZE
     # Its attention takes more memory with each position, so its largest step would be slow to try.
     measures_workspace = False

@@ -10,13 +10,13 @@ from shardline.arithmetic import ceil_div
 from shardline.backends.triton.attention_plans import NO_LIMIT, Plan, Plans, PlanSettings
 from shardline.backends.triton.card import AttentionTile, tile_of
 from shardline.backends.triton.inputs import DeviceInputs
-from shardline.backends.triton.kernels import attention
+from shardline.backends.triton.kernels import attention, integer_cache
 from shardline.backends.triton.kernels import rotary as rotary_kernels
 from shardline.backends.triton.kernels.attention_plan import ALL_KEYS, OWN_KEYS
 from shardline.backends.triton.queue import Queue
 from shardline.backends.triton.rowwise import stride_of
 from shardline.graph.attributes import Alibi, Rotary, Scoring
-from shardline.graph.cache import CacheSpec, LayerCache
+from shardline.graph.cache import CODE_GROUP, CacheSpec, LayerCache
 from shardline.graph.inputs import StepInput
 from shardline.graph.positions import follows_length
 from shardline.weights.sharding import HeadShare
@@ -93,6 +93,10 @@ class Attention:
 
         With `rotary`, RoPE is applied to `k` on its way, and to `q`, which is `[tokens, heads * key_dim]`.
         """
+        if cache.code_bits:
+            assert rotary is None
+            self._write_quantized(k, v, cache)
+            return q
         step = self._step
         rows = len(q)
         heads = q.shape[1] // cache.key_dim
@@ -119,6 +123,39 @@ class Attention:
             HEADS=at_once,
         )
         return rotated
+
+    def invert_hadamard(self, x: Tensor, head_dim: int) -> Tensor:
+        """With an integer cache, `[tokens, heads * head_dim]` goes through this into attention and out of it."""
+        out = self._queue.empty(*x.shape, dtype=x.dtype)
+        heads = x.shape[1] // head_dim
+        at_once, _ = self._card.row_tile(head_dim)
+        self._queue.launch(
+            integer_cache.invert_hadamard,
+            (ceil_div(len(x) * heads, at_once),),
+            *(out, x, x.stride(0), len(x), heads),
+            DIM=head_dim,
+            TILE=tile_of(head_dim),
+            HEADS=at_once,
+        )
+        return out
+
+    def _write_quantized(self, k: Tensor, v: Tensor, cache: LayerCache) -> None:
+        assert cache.code_bits
+        step, block_tables = self._step, self._step.block_tables[cache.group]
+        tile = tile_of(max(cache.key_dim, cache.value_dim), CODE_GROUP)
+        at_once, _ = self._card.row_tile(tile)
+        self._queue.launch(
+            integer_cache.write_integer_cache,
+            (ceil_div(len(k) * cache.heads, at_once),),
+            *(self._cache(cache), k, v, step[StepInput.POSITIONS], step.slots, block_tables),
+            *(*map(stride_of, (k, v, block_tables)), len(k), cache.heads),
+            KEY_DIM=cache.key_dim,
+            VALUE_DIM=cache.value_dim,
+            KEY_BITS=cache.code_bits.keys,
+            VALUE_BITS=cache.code_bits.values,
+            TILE=tile,
+            HEADS=at_once,
+        )
 
     def operands(
         self, q: Tensor, cache: LayerCache, heads: HeadShare, scoring: Scoring, sinks: Tensor | None
@@ -162,6 +199,7 @@ class Attention:
 
         whole_tile = max(MIN_TILE, tile_of(cache.key_dim + 1) // 2)
         front = cache.value_dim if cache.latent else min(cache.key_dim, whole_tile)
+        key_bits, value_bits = cache.code_bits or (None, None)
         block_tables = step.block_tables[cache.group] if paged else None
         alibi = self._tables[scoring.alibi] if scoring.alibi else None
         layout = (len(operands.heads.queries), cache.heads, operands.group, operands.skipped)
@@ -175,6 +213,8 @@ class Attention:
             KEY_DIM=cache.key_dim,
             VALUE_DIM=cache.value_dim,
             FRONT_DIM=front,
+            KEY_BITS=key_bits,
+            VALUE_BITS=value_bits,
             LATENT=cache.latent,
             CAPPED=bool(scoring.cap),
             ALWAYS_MASKED=short or bool(cache.group.window),
@@ -214,4 +254,6 @@ class Attention:
     def _cache(self, cache: LayerCache) -> Tensor:
         """The kernels convert FP8 themselves, so they need no card that has it."""
         kept = self._caches[cache]
+        if cache.code_bits:
+            return kept.view(torch.int16)
         return kept.view(torch.uint8) if kept.dtype.itemsize == 1 else kept

@@ -113,6 +113,9 @@ def _add_and_norm(add: Node, norm: Node) -> Fused | None:
 def _rotate_and_attend(attend: Node, producers: dict[TensorSpec, Node], graph: Graph) -> Fused | None:
     if not isinstance(attend, Attend) or attend.cache.latent or attend.k is None or attend.v is None:
         return None
+    # The write to an integer cache has a kernel of its own, which does not rotate.
+    if attend.cache.code_bits:
+        return None
 
     def rotation_of(value: Value) -> Rotate | None:
         """The node that rotated whole heads for this reader alone."""

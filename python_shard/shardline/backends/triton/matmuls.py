@@ -21,7 +21,6 @@ from shardline.backends.triton.matrices import DeviceSubmatrix, ExpertSubmatrice
 from shardline.backends.triton.queue import Queue
 from shardline.backends.triton.rowwise import Rowwise
 from shardline.weights.packed import GROUP
-from shardline.weights.quantized import CodeType
 
 # This bounds the dense copy that a matmul of many rows makes of packed weights.
 MAX_DEQUANTIZED_WEIGHTS = 1 << 26
@@ -56,8 +55,7 @@ class Matmuls:
         self.arrivals = torch.zeros(max_tiles, dtype=torch.int32, device=queue.device)
 
     def quantizes_to_fp8(self, kind: Kind, rows: int) -> bool:
-        is_fp8 = kind.coding is not None and kind.coding.code_type is CodeType.FP8
-        return is_fp8 and self._card.has_fp8 and self._dtype != torch.float32 and rows > MAX_UNQUANTIZED_ROWS
+        return kind.is_fp8 and self._card.has_fp8 and self._dtype != torch.float32 and rows > MAX_UNQUANTIZED_ROWS
 
     def linear(self, out: Tensor, x: Tensor, submatrix: DeviceSubmatrix, bias: Tensor | None) -> None:
         """Multiplies `x`, `[rows, inputs]`, into `out`, `[rows, outputs]`."""
@@ -249,6 +247,6 @@ class Matmuls:
         return out, scales
 
 
-def _settings(tile: MatmulTile) -> dict[str, int | None]:
+def _settings(tile: MatmulTile) -> dict[str, object]:
     sizes = {"ROWS": tile.rows, "OUTPUTS": tile.outputs, "RUN": tile.run}
     return {**sizes, **tile.options}

@@ -14,14 +14,16 @@ from torch import Tensor
 
 from shardline.arithmetic import ceil_div
 from shardline.backends.triton.card import Card, tile_of
-from shardline.backends.triton.kernels import matmuls
+from shardline.backends.triton.kernels import matmuls, superblocks
 from shardline.weights.packed import PANEL, Layout
 from shardline.weights.quantized import CodeType, Coding, Indexes
+from shardline.weights.superblocks import MAX_UNITS, UNIT, SuperblockCoding, SuperblockLayout
 from shardline.weights.torch_matrix import Dense, Packed, StoredMatrix
 
 # A chunk is four words of 4-bit codes, whose order `kernels.packed.nibbles_of` changes.
 CHUNK = 32
 WORDS_AT_ONCE = 1 << 20
+UNITS_IN_A_RUN = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,21 +34,28 @@ class Kind:
     outputs: int
     inputs: int
     dtype: torch.dtype
-    coding: Coding | None = None
+    coding: Coding | SuperblockCoding | None = None
     # Each run is decoded into this many lanes.
     run: int = 0
-    # This says whether some runs leave lanes empty.
+    # This says whether runs differ, so that the kernels must look up where each one starts.
     ragged: bool = False
     # This says whether activations must be put into the lanes' order.
     arranged: bool = False
     quads: bool = False
 
     @property
-    def settings(self) -> dict[str, int | None]:
+    def is_fp8(self) -> bool:
+        return isinstance(self.coding, Coding) and self.coding.code_type is CodeType.FP8
+
+    @property
+    def settings(self) -> dict[str, object]:
+        unset: dict[str, object] = dict.fromkeys(["BITS", "CODE_TYPE", "ZERO", "QUADS", "SUPERBLOCKS"])
         if (coding := self.coding) is None:
-            return dict.fromkeys(["BITS", "CODE_TYPE", "ZERO", "QUADS"])
-        codes = {"BITS": coding.bits, "CODE_TYPE": int(coding.code_type), "ZERO": coding.zero}
-        return codes | {"QUADS": self.quads, "RUN": self.run}
+            return unset
+        packed = unset | {"BITS": coding.bits, "RUN": self.run}
+        if isinstance(coding, SuperblockCoding):
+            return packed | {"CODE_TYPE": int(CodeType.INTEGER), "SUPERBLOCKS": superblocks.Constants.of(coding)}
+        return packed | {"CODE_TYPE": int(coding.code_type), "ZERO": coding.zero, "QUADS": self.quads}
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +69,7 @@ class DeviceSubmatrix:
     starts: Tensor | None = None
     # This has each lane's input, or -1.
     sources: Tensor | None = None
-    # This has each code's value or, unless the codes index a table, what `kernels.packed.count_to` reads.
+    # This has each code's value or, unless the codes index a table, what `kernels.common.count_to` reads.
     table: Tensor | None = None
 
 
@@ -83,6 +92,8 @@ def device_submatrices(matrix: StoredMatrix, inputs: int, card: Card) -> list[De
         if isinstance(submatrix, Dense):
             weights = submatrix.weights
             found.append(DeviceSubmatrix(Kind(first, len(weights), inputs, weights.dtype), weights))
+        elif isinstance(submatrix.layout, SuperblockLayout):
+            found.append(_from_superblocks(submatrix, submatrix.layout, first, inputs))
         else:
             found.append(_from_packed(submatrix, first, inputs, card.deals_quads))
     return found
@@ -143,9 +154,41 @@ def _from_packed(submatrix: Packed, first: int, inputs: int, quads: bool) -> Dev
     return DeviceSubmatrix(kind, panels, len(layout.runs), panels.shape[1], starts, sources, table)
 
 
+def _from_superblocks(submatrix: Packed, layout: SuperblockLayout, first: int, inputs: int) -> DeviceSubmatrix:
+    panels, run = submatrix.panels, UNITS_IN_A_RUN * UNIT
+    runs = ceil_div(sum(layout.sizes), UNITS_IN_A_RUN)
+    ragged = min(layout.sizes) < MAX_UNITS
+    arranged = layout.sources is not None or runs * run != inputs
+    kind = Kind(first, submatrix.outputs, inputs, panels.dtype, layout.coding, run, ragged, arranged)
+    starts = sources = None
+    if ragged:
+        # A run that overhangs reads the last unit again, and meets activations of zero.
+        places = layout.unit_places()
+        padded = np.pad(places, [(0, -len(places) % UNITS_IN_A_RUN), (0, 0)], "edge")
+        starts = _shared(padded.tobytes(), panels.device)
+    if arranged:
+        lanes = np.arange(inputs, dtype=np.int32) if layout.sources is None else layout.sources
+        sources = _shared(np.pad(lanes, (0, -len(lanes) % run), constant_values=-1).tobytes(), panels.device)
+    table = _superblock_table(layout.coding, panels.device)
+    return DeviceSubmatrix(kind, panels, runs, panels.shape[1], starts, sources, table)
+
+
+@lru_cache(maxsize=16)
+def _shared(integers: bytes, device: torch.device) -> Tensor:
+    """Thousands of experts may be alike, so they share one copy of these."""
+    return torch.frombuffer(bytearray(integers), dtype=torch.int32).to(device, copy=True)
+
+
+@lru_cache(maxsize=32)
+def _superblock_table(coding: SuperblockCoding, device: torch.device) -> Tensor:
+    values = coding.table or [0] * (superblocks.ENTRIES.value - superblocks.VALUES.value)
+    entries = np.frombuffer(coding.grid.entries if coding.grid else b"", np.uint16)
+    return torch.tensor([*range(superblocks.VALUES.value), *values, *entries], dtype=torch.int32, device=device)
+
+
 @lru_cache(maxsize=16)
 def _starts(runs: tuple[int, ...], bits: int, device: torch.device) -> Tensor:
-    """Thousands of experts may be alike, so they share this and the next."""
+    """Experts share this and the next, too."""
     words = ceil_div(np.array(runs) * bits, 32)
     return torch.from_numpy(np.cumsum([0, *(words + 1)], dtype=np.int32)).to(device, copy=True)
 

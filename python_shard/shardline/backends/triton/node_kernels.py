@@ -154,10 +154,14 @@ class TritonKernels:
             rotary = node.rotary if isinstance(node, RotateAndAttend) else None
             q = attention.write(q, tensors[node.k], tensors[node.v], node.cache, rotary)
         sinks = self.store.optional(node.scoring.sinks)
+        if node.cache.code_bits:
+            q = attention.invert_hadamard(q, node.cache.key_dim)
         operands = attention.operands(q, node.cache, node.heads, node.scoring, sinks)
         if self.step.shape.is_mixed:
             self.attend_to_prompts(node, operands, attention.max_short_count(operands) + 1)
         attention.attend_short(operands)
+        if node.cache.code_bits:
+            return attention.invert_hadamard(operands.out, node.cache.value_dim)
         return operands.out
 
     def _attend_to_latents(self, node: LatentAttend, tensors: Tensors) -> Tensor:

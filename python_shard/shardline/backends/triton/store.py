@@ -33,8 +33,7 @@ class Store(TorchStore):
 
     def hold(self, matrix: Matrix, specs: Sequence[ArraySpec], arrays: Sequence[Tensor]) -> None:
         super().hold(matrix, specs, arrays)
-        if not matrix.has_superblocks:
-            self.submatrices[matrix] = device_submatrices(self.matrices[matrix], matrix.inputs, self._card)
+        self.submatrices[matrix] = device_submatrices(self.matrices[matrix], matrix.inputs, self._card)
 
     def drop(self, matrix: Matrix) -> None:
         super().drop(matrix)

@@ -34,6 +34,7 @@ from shardline.backends.triton.kernels.common import (
     narrow,
     tanh,
 )
+from shardline.backends.triton.kernels.integer_cache import code_halves, load_dequantized
 from shardline.backends.triton.kernels.rotary import BLOCK_SIZE
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -53,12 +54,29 @@ def load_dims(rows: Tile, live: Tile, FIRST: tl.constexpr, END: tl.constexpr, TI
 
 @triton.jit
 def load_cached(
-    rows: Tile, live: Tile, FIRST: tl.constexpr, END: tl.constexpr, TILE: tl.constexpr, DTYPE: tl.constexpr
+    rows: Tile,
+    live: Tile,
+    FIRST: tl.constexpr,
+    END: tl.constexpr,
+    DIM: tl.constexpr,
+    BITS: tl.constexpr,
+    like: Tile,
+    DTYPE: tl.constexpr,
 ) -> Tile:
-    values = load_dims(rows, live, FIRST, END, TILE)
-    if values.dtype == tl.uint8:
-        values = from_fp8(values, DTYPE)
+    """Gives some of the `DIM` dimensions of keys or values, in a tile as wide as `like`."""
+    if BITS is not None:
+        values = narrow(load_dequantized(rows, live, FIRST, DIM, BITS, like.shape[1]), DTYPE)
+    else:
+        values = load_dims(rows, live, FIRST, END, like.shape[1])
+        if values.dtype == tl.uint8:
+            values = from_fp8(values, DTYPE)
     return values
+
+
+@triton.constexpr_function
+def stored_width(dim: int, bits: int | None) -> int:
+    """Gives the elements of the cache that hold one head's key or value."""
+    return dim if bits is None else int(code_halves(dim, bits)) + 1
 
 
 @triton.jit
@@ -74,6 +92,8 @@ def attend_to_keys(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     FRONT_DIM: tl.constexpr,
+    KEY_BITS: tl.constexpr,
+    VALUE_BITS: tl.constexpr,
     LATENT: tl.constexpr,
     CAPPED: tl.constexpr,
     KEYS: tl.constexpr,
@@ -98,14 +118,11 @@ def attend_to_keys(
         else:
             row = blocks + key
         places = cache + row.to(tl.int64) * place_stride
-        front = load_cached(places, live, 0, FRONT_DIM, front_q.shape[1], front_q.dtype)
+        front = load_cached(places, live, 0, FRONT_DIM, KEY_DIM, KEY_BITS, front_q, front_q.dtype)
         scores = dot(front_q, tl.trans(front), tl.zeros([front_q.shape[0], KEYS], tl.float32))
         if FRONT_DIM < KEY_DIM:
-            scores = dot(
-                back_q,
-                tl.trans(load_cached(places, live, FRONT_DIM, KEY_DIM, back_q.shape[1], front.dtype)),
-                scores,
-            )
+            back = load_cached(places, live, FRONT_DIM, KEY_DIM, KEY_DIM, KEY_BITS, back_q, front.dtype)
+            scores = dot(back_q, tl.trans(back), scores)
         if CAPPED:
             scores = tanh(scores * (scale / cap)) * (cap * LOG2_E)
         else:
@@ -118,11 +135,11 @@ def attend_to_keys(
         higher = tl.maximum(highest, tl.max(scores, 1))
         weights = tl.exp2(scores - higher[:, None])
         rescale = tl.exp2(highest - higher)
-        values = (
-            front
-            if LATENT
-            else load_cached(places, live, KEY_DIM, KEY_DIM + VALUE_DIM, total.shape[1], front.dtype)
-        )
+        if LATENT:
+            values = front
+        else:
+            places += stored_width(KEY_DIM, KEY_BITS)
+            values = load_cached(places, live, 0, VALUE_DIM, VALUE_DIM, VALUE_BITS, total, front.dtype)
         total = dot(narrow(weights, values.dtype), values, total * rescale[:, None])
         highest, mass = higher, mass * rescale + tl.sum(weights, 1)
     return total, highest, mass
@@ -166,6 +183,8 @@ def attend(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     FRONT_DIM: tl.constexpr,
+    KEY_BITS: tl.constexpr,
+    VALUE_BITS: tl.constexpr,
     LATENT: tl.constexpr,
     CAPPED: tl.constexpr,
     ALWAYS_MASKED: tl.constexpr,
@@ -180,7 +199,7 @@ def attend(
     """The programs take turns at the items, each with one KV head. `masses` is `[tokens, heads]`, if given.
 
     A key is multiplied as a front and a back, so that a size such as 80 or 576 is not padded to the next
-    power of two. In a latent cache the front is also the value.
+    power of two. In a latent cache the front is also the value. Only an integer cache has `KEY_BITS`.
 
     Without `block_tables`, `cache` has a row for each of the step's tokens, and the result continues from
     what `out` and `masses` hold for the earlier keys.
@@ -188,7 +207,7 @@ def attend(
     if OVERLAP:
         follow_last_kernel()
     PAGED: tl.constexpr = block_tables is not None
-    WIDTH: tl.constexpr = KEY_DIM if LATENT else KEY_DIM + VALUE_DIM
+    WIDTH: tl.constexpr = stored_width(KEY_DIM, KEY_BITS) + (0 if LATENT else stored_width(VALUE_DIM, VALUE_BITS))
     turn = tl.program_id(0)
     turns = tl.load(totals + ITEMS) * kv_heads
     while turn < turns:
@@ -233,12 +252,12 @@ def attend(
             first_masked = first_key + tl.maximum(seen_by_all, 0) // KEYS * KEYS
             state = attend_to_keys(
                 state, queries, position, biases, keys, first_key, first_masked, scoring,
-                KEY_DIM, VALUE_DIM, FRONT_DIM, LATENT, CAPPED, KEYS, PAGED, STAGES, False,
+                KEY_DIM, VALUE_DIM, FRONT_DIM, KEY_BITS, VALUE_BITS, LATENT, CAPPED, KEYS, PAGED, STAGES, False,
             )
             first_key = first_masked
         total, highest, mass = attend_to_keys(
             state, queries, position, biases, keys, first_key, end_key, scoring,
-            KEY_DIM, VALUE_DIM, FRONT_DIM, LATENT, CAPPED, KEYS, PAGED, STAGES, True,
+            KEY_DIM, VALUE_DIM, FRONT_DIM, KEY_BITS, VALUE_BITS, LATENT, CAPPED, KEYS, PAGED, STAGES, True,
         )
         # fmt: on
 

@@ -27,6 +27,16 @@ def follow_last_kernel() -> None:
 
 
 @triton.jit
+def count_to(table: Pointer, END: tl.constexpr) -> Tile:
+    """Gives what `tl.arange` does, from a table of whole numbers.
+
+    Triton unpacks an operand in the tensor core's own layout only if it is made of loads and constants alone.
+    Else the unpacked tile goes through shared memory, with bank conflicts.
+    """
+    return tl.load(table + tl.arange(0, END))
+
+
+@triton.jit
 def small_fp8(codes: Tile) -> Tile:
     """FP8's bits make a float16 that is 256 times smaller, on cards without FP8 too."""
     return (

@@ -17,7 +17,7 @@ from shardline.backends.triton.kernels.common import (
     is_last_to_arrive,
     narrow,
 )
-from shardline.backends.triton.kernels.packed import decode, factors_of, first_words, read_run
+from shardline.backends.triton.kernels.packed import factors_of, first_words, weights_of_run
 
 # These are the fields of an expert's row of `places`. Its arrays are so many `ALIGNMENT` elements after the
 # first expert's.
@@ -59,6 +59,7 @@ def multiply_packed(
     CODE_TYPE: tl.constexpr,
     ZERO: tl.constexpr,
     QUADS: tl.constexpr,
+    SUPERBLOCKS: tl.constexpr,
     RUN: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> Tile:
@@ -69,9 +70,10 @@ def multiply_packed(
     zeros = tl.zeros([columns.shape[0], x_rows.shape[0]], tl.float32)
     total = zeros
     for run in tl.range(first_run, end_run, num_stages=STAGES if starts is None else 2 * STAGES - 1):
-        headers, words = read_run(columns, starts, run, BITS, RUN)
+        values, scales = weights_of_run(
+            columns, starts, table, run, x_rows.dtype.element_ty, BITS, CODE_TYPE, ZERO, QUADS, SUPERBLOCKS, RUN
+        )
         x = tl.load(x_rows[None, :] + (run * RUN + tl.arange(0, RUN))[:, None], mask=live[None, :], other=0)
-        values, scales = decode(headers, words, table, x.dtype, BITS, CODE_TYPE, ZERO, QUADS)
         if x.dtype == tl.uint8:
             values = values.to(tl.float8e4nv, bitcast=True)
             x = x.to(tl.float8e4nv, bitcast=True)
@@ -122,6 +124,7 @@ def matmul(
     CODE_TYPE: tl.constexpr,
     ZERO: tl.constexpr,
     QUADS: tl.constexpr,
+    SUPERBLOCKS: tl.constexpr,
     RUN: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -172,7 +175,7 @@ def matmul(
         # fmt: off
         total = multiply_packed(
             columns, x_rows, row_scales, live, starts, table, first_run, end_run,
-            BITS, CODE_TYPE, ZERO, QUADS, RUN, STAGES,
+            BITS, CODE_TYPE, ZERO, QUADS, SUPERBLOCKS, RUN, STAGES,
         )
         # fmt: on
         total *= factors_of(columns, lines, CODE_TYPE)[:, None]

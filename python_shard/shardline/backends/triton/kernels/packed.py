@@ -1,4 +1,4 @@
-"""Dequantizes the layout of `shardline.weights.packed`.
+"""Dequantizes the layout of `shardline.weights.packed` or, under `SUPERBLOCKS`, the other packed layout.
 
 A run is decoded into `RUN` lanes. `backends/triton/matrices.py` says which input each lane holds. Runs that
 do not all fill their lanes come with `starts`: each run's header line, and then the count of lines.
@@ -14,12 +14,14 @@ from shardline.backends.triton.kernels.common import (
     Pointer,
     Several,
     Tile,
+    count_to,
     follow_last_kernel,
     fp8_bits,
     from_fp8,
     narrow,
     small_fp8,
 )
+from shardline.backends.triton.kernels.superblocks import dequantize_run
 from shardline.weights import packed
 from shardline.weights.quantized import CodeType
 
@@ -53,16 +55,6 @@ def read_run(columns: Tile, starts: Pointer, run: Number, BITS: tl.constexpr, RU
         count = tl.load(starts + run + 1) - line - 1
         words = tl.load(columns[:, None] + (line + 1 + word) * PANEL, mask=word < count, other=0)
     return tl.load(columns + line * PANEL), words
-
-
-@triton.jit
-def count_to(table: Pointer, END: tl.constexpr) -> Tile:
-    """Gives what `tl.arange` does, from a table of whole numbers.
-
-    Triton unpacks an operand in the tensor core's own layout only if it is made of loads and constants alone.
-    Else the unpacked tile goes through shared memory, with bank conflicts.
-    """
-    return tl.load(table + tl.arange(0, END))
 
 
 @triton.jit
@@ -175,6 +167,30 @@ def decode(
     return values, scales
 
 
+@triton.jit
+def weights_of_run(
+    columns: Tile,
+    starts: Pointer,
+    table: Pointer,
+    run: Number,
+    DTYPE: tl.constexpr,
+    BITS: tl.constexpr,
+    CODE_TYPE: tl.constexpr,
+    ZERO: tl.constexpr,
+    QUADS: tl.constexpr,
+    SUPERBLOCKS: tl.constexpr,
+    RUN: tl.constexpr,
+) -> Several:
+    """Gives `[outputs, RUN]` values, and what each output's are still to be multiplied by."""
+    if SUPERBLOCKS is None:
+        headers, words = read_run(columns, starts, run, BITS, RUN)
+        values, scales = decode(headers, words, table, DTYPE, BITS, CODE_TYPE, ZERO, QUADS)
+    else:
+        values = narrow(dequantize_run(columns, starts, table, run, SUPERBLOCKS, RUN), DTYPE)
+        scales = unfolded(tl.load(columns), 1.0, 0.0)
+    return values, scales
+
+
 @triton.jit(do_not_specialize=["first", "outputs", "lines"])
 def dequantize(
     out: Pointer,
@@ -190,6 +206,7 @@ def dequantize(
     CODE_TYPE: tl.constexpr,
     ZERO: tl.constexpr,
     QUADS: tl.constexpr,
+    SUPERBLOCKS: tl.constexpr,
     RUN: tl.constexpr,
     OUTPUTS: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -203,8 +220,9 @@ def dequantize(
     output = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
     run = tl.program_id(1)
     columns = first_words(panels, first * OUTPUTS + output, outputs, lines)
-    headers, words = read_run(columns, starts, run, BITS, RUN)
-    values, scales = decode(headers, words, table, tl.float32, BITS, CODE_TYPE, ZERO, QUADS)
+    values, scales = weights_of_run(
+        columns, starts, table, run, tl.float32, BITS, CODE_TYPE, ZERO, QUADS, SUPERBLOCKS, RUN
+    )
     scales *= factors_of(columns, lines, CODE_TYPE)
     source = run * RUN + tl.arange(0, RUN)
     if sources is not None:
@@ -230,6 +248,7 @@ def embed_packed(
     CODE_TYPE: tl.constexpr,
     ZERO: tl.constexpr,
     QUADS: tl.constexpr,
+    SUPERBLOCKS: tl.constexpr,
     RUN: tl.constexpr,
     ROWS: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -242,8 +261,9 @@ def embed_packed(
     output = tl.load(indexes + row, mask=row < rows, other=0) - first
     is_local = (output >= 0) & (output < outputs)
     columns = first_words(panels, tl.where(is_local, output, 0), outputs, lines)
-    headers, words = read_run(columns, starts, run, BITS, RUN)
-    values, scales = decode(headers, words, table, tl.float32, BITS, CODE_TYPE, ZERO, QUADS)
+    values, scales = weights_of_run(
+        columns, starts, table, run, tl.float32, BITS, CODE_TYPE, ZERO, QUADS, SUPERBLOCKS, RUN
+    )
     scales *= factors_of(columns, lines, CODE_TYPE)
     source = run * RUN + tl.arange(0, RUN)
     if sources is not None:

@@ -61,6 +61,17 @@ def heads_of_tile(tile: Number, rows: Number, heads: Number, HEADS: tl.constexpr
     return (index // heads).to(tl.int64), index % heads, index < rows * heads
 
 
+@triton.jit
+def rows_in_cache(
+    row: Tile, live: Tile, positions: Pointer, slots: Pointer, block_tables: Pointer, table_stride: Number
+) -> Several:
+    """Gives each token's row of the KV cache, its position, and whether it is no padding."""
+    position = tl.load(positions + row, live, 0)
+    slot = tl.load(slots + row, live, -1)
+    block = tl.load(block_tables + slot * table_stride + position // BLOCK_SIZE, slot >= 0, 0).to(tl.int64)
+    return block * BLOCK_SIZE + position % BLOCK_SIZE, position, slot >= 0
+
+
 @triton.jit(do_not_specialize=["rows", "heads"])
 def rotate(
     out: Pointer,
@@ -124,11 +135,8 @@ def write_cache(
         follow_last_kernel()
     if tl.program_id(0) < kv_tiles:
         row, head, live = heads_of_tile(tl.program_id(0), rows, kv_heads, HEADS)
-        position = tl.load(positions + row, live, 0)
-        slot = tl.load(slots + row, live, -1)
-        live = slot >= 0
-        block = tl.load(block_tables + slot * table_stride + position // BLOCK_SIZE, live, 0).to(tl.int64)
-        to = cache + ((block * BLOCK_SIZE + position % BLOCK_SIZE) * kv_heads + head) * (FRONT + BACK)
+        cache_row, position, live = rows_in_cache(row, live, positions, slots, block_tables, table_stride)
+        to = cache + (cache_row * kv_heads + head) * (FRONT + BACK)
         angles = table + (row if BY_ROW else position) * (2 * PAIRS)
         source = front + row * front_stride + head * FRONT
         copy_rotated(to, source, live, angles, FRONT, TILE, 0, PAIRS, ADJACENT)

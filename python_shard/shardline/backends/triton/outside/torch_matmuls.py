@@ -113,8 +113,7 @@ class ScaledMatmuls(OutsideKernels):
 
 def _is_plain_fp8(submatrix: DeviceSubmatrix) -> bool:
     kind = submatrix.kind
-    is_fp8 = kind.coding is not None and kind.coding.code_type is CodeType.FP8
-    return is_fp8 and kind.run == SCALED_RUN and not kind.arranged and kind.outputs % PANEL == 0
+    return kind.is_fp8 and kind.run == SCALED_RUN and not kind.arranged and kind.outputs % PANEL == 0
 
 
 def _multiply_scaled(out: Tensor, codes: Tensor, scales: Tensor, submatrix: DeviceSubmatrix) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from shardline.arithmetic import ceil_div
+from shardline.backends.reference import integer_cache
 from shardline.backends.triton.arena import Arena
 from shardline.backends.triton.candidates import deciding_op
 from shardline.backends.triton.card import BLOCK_SIZE, MAX_PACKED_ROWS, Card
@@ -178,7 +179,7 @@ class OpTest:
             # The experts' numbers would hide an error in their much smaller weights.
             results = list(results[0].chunk(2, dim=1))
             expected = list(expected[0].chunk(2, dim=1))
-        has_fp8_cache = any(cache.dtype.itemsize == 1 for cache in caches)
+        has_fp8_cache = any(cache.dtype == torch.float8_e4m3fn for cache in caches)
         has_fp8_matmul = any(
             runner.kernels.ours.matmuls.quantizes_to_fp8(kind, rows) for kind in self._kinds(node)
         )
@@ -246,6 +247,8 @@ class OpTest:
         values = self._random(
             (self._long_blocks + CROWD) * BLOCK_SIZE, spec.heads, spec.width, dtype=self._store.dtype
         )
+        if spec.code_bits:
+            return integer_cache.quantize(spec, *values.split([spec.key_dim, spec.value_dim], dim=2))
         return values.to(spec.kept_as(self._store.dtype))
 
     def _random(self, *shape: int, dtype: torch.dtype) -> Tensor:
