@@ -32,7 +32,9 @@ def causal_attention(q, k, v, q_bounds, k_bounds, scale, window):
     heads_first = (each.transpose(0, 1).float() for each in (q, k, v))
     visible = (age >= 0) & (age < (window or len(k)))
     with sdpa_kernel(SDPBackend.MATH):
-        attended = functional.scaled_dot_product_attention(*heads_first, visible, scale=scale, enable_gqa=True)
+        attended = functional.scaled_dot_product_attention(
+            *heads_first, visible, scale=scale, enable_gqa=True
+        )
     return attended.transpose(0, 1)
 
 

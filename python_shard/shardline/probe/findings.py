@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -330,7 +330,7 @@ def _plan(
     deployment.cores = min(settings.cores, host.cores())
     deployment.max_total_tokens = plan.capacity.positions
     deployment.min_total_tokens = 0 if planned.total_tokens else plan.min_tokens
-    deployment.max_concurrent_requests = requests
+    deployment.max_concurrent_requests = planned.request_share.concurrent_requests
     deployment.max_step_tokens = plan.capacity.tokens
     deployment.max_sequences = plan.capacity.sequences
     deployment.cache_blocks = plan.blocks

@@ -125,7 +125,7 @@ class Attention:
         return rotated
 
     def invert_hadamard(self, x: Tensor, head_dim: int) -> Tensor:
-        """With an integer cache, `[tokens, heads * head_dim]` goes through this into attention and out of it."""
+        """Takes `[tokens, heads * head_dim]`: the queries for an integer cache, or the result from one."""
         out = self._queue.empty(*x.shape, dtype=x.dtype)
         heads = x.shape[1] // head_dim
         at_once, _ = self._card.row_tile(head_dim)

@@ -94,5 +94,4 @@ class Plans:
             COVERS=settings.covers,
             SPANS=spans,
             AT_ONCE=at_once,
-            maxnreg=255,
         )

@@ -55,7 +55,12 @@ class Matmuls:
         self.arrivals = torch.zeros(max_tiles, dtype=torch.int32, device=queue.device)
 
     def quantizes_to_fp8(self, kind: Kind, rows: int) -> bool:
-        return kind.is_fp8 and self._card.has_fp8 and self._dtype != torch.float32 and rows > MAX_UNQUANTIZED_ROWS
+        return (
+            kind.is_fp8
+            and self._card.has_fp8
+            and self._dtype != torch.float32
+            and rows > MAX_UNQUANTIZED_ROWS
+        )
 
     def linear(self, out: Tensor, x: Tensor, submatrix: DeviceSubmatrix, bias: Tensor | None) -> None:
         """Multiplies `x`, `[rows, inputs]`, into `out`, `[rows, outputs]`."""

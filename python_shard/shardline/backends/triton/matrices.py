@@ -54,7 +54,10 @@ class Kind:
             return unset
         packed = unset | {"BITS": coding.bits, "RUN": self.run}
         if isinstance(coding, SuperblockCoding):
-            return packed | {"CODE_TYPE": int(CodeType.INTEGER), "SUPERBLOCKS": superblocks.Constants.of(coding)}
+            return packed | {
+                "CODE_TYPE": int(CodeType.INTEGER),
+                "SUPERBLOCKS": superblocks.Constants.of(coding),
+            }
         return packed | {"CODE_TYPE": int(coding.code_type), "ZERO": coding.zero, "QUADS": self.quads}
 
 
@@ -154,7 +157,9 @@ def _from_packed(submatrix: Packed, first: int, inputs: int, quads: bool) -> Dev
     return DeviceSubmatrix(kind, panels, len(layout.runs), panels.shape[1], starts, sources, table)
 
 
-def _from_superblocks(submatrix: Packed, layout: SuperblockLayout, first: int, inputs: int) -> DeviceSubmatrix:
+def _from_superblocks(
+    submatrix: Packed, layout: SuperblockLayout, first: int, inputs: int
+) -> DeviceSubmatrix:
     panels, run = submatrix.panels, UNITS_IN_A_RUN * UNIT
     runs = ceil_div(sum(layout.sizes), UNITS_IN_A_RUN)
     ragged = min(layout.sizes) < MAX_UNITS
@@ -183,7 +188,9 @@ def _shared(integers: bytes, device: torch.device) -> Tensor:
 def _superblock_table(coding: SuperblockCoding, device: torch.device) -> Tensor:
     values = coding.table or [0] * (superblocks.ENTRIES.value - superblocks.VALUES.value)
     entries = np.frombuffer(coding.grid.entries if coding.grid else b"", np.uint16)
-    return torch.tensor([*range(superblocks.VALUES.value), *values, *entries], dtype=torch.int32, device=device)
+    return torch.tensor(
+        [*range(superblocks.VALUES.value), *values, *entries], dtype=torch.int32, device=device
+    )
 
 
 @lru_cache(maxsize=16)

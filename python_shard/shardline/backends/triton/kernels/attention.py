@@ -207,7 +207,9 @@ def attend(
     if OVERLAP:
         follow_last_kernel()
     PAGED: tl.constexpr = block_tables is not None
-    WIDTH: tl.constexpr = stored_width(KEY_DIM, KEY_BITS) + (0 if LATENT else stored_width(VALUE_DIM, VALUE_BITS))
+    WIDTH: tl.constexpr = stored_width(KEY_DIM, KEY_BITS) + (
+        0 if LATENT else stored_width(VALUE_DIM, VALUE_BITS)
+    )
     turn = tl.program_id(0)
     turns = tl.load(totals + ITEMS) * kv_heads
     while turn < turns:
@@ -252,12 +254,14 @@ def attend(
             first_masked = first_key + tl.maximum(seen_by_all, 0) // KEYS * KEYS
             state = attend_to_keys(
                 state, queries, position, biases, keys, first_key, first_masked, scoring,
-                KEY_DIM, VALUE_DIM, FRONT_DIM, KEY_BITS, VALUE_BITS, LATENT, CAPPED, KEYS, PAGED, STAGES, False,
+                KEY_DIM, VALUE_DIM, FRONT_DIM, KEY_BITS, VALUE_BITS,
+                LATENT, CAPPED, KEYS, PAGED, STAGES, False,
             )
             first_key = first_masked
         total, highest, mass = attend_to_keys(
             state, queries, position, biases, keys, first_key, end_key, scoring,
-            KEY_DIM, VALUE_DIM, FRONT_DIM, KEY_BITS, VALUE_BITS, LATENT, CAPPED, KEYS, PAGED, STAGES, True,
+            KEY_DIM, VALUE_DIM, FRONT_DIM, KEY_BITS, VALUE_BITS,
+            LATENT, CAPPED, KEYS, PAGED, STAGES, True,
         )
         # fmt: on
 

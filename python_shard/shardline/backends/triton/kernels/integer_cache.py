@@ -117,7 +117,9 @@ def write_integer_cache(
     cache_row, _, live = rows_in_cache(row, live, positions, slots, block_tables, table_stride)
     places = cache + (cache_row * kv_heads + head) * (FIRST_VALUE + code_halves(VALUE_DIM, VALUE_BITS) + 1)
     store_quantized(places, k + row * k_stride + head * KEY_DIM, live, KEY_DIM, KEY_BITS, TILE)
-    store_quantized(places + FIRST_VALUE, v + row * v_stride + head * VALUE_DIM, live, VALUE_DIM, VALUE_BITS, TILE)
+    store_quantized(
+        places + FIRST_VALUE, v + row * v_stride + head * VALUE_DIM, live, VALUE_DIM, VALUE_BITS, TILE
+    )
 
 
 @triton.jit
@@ -131,6 +133,8 @@ def load_dequantized(
     for half in tl.static_range(BITS // 2):
         octets |= (tl.load(places[:, None] + first + half, present, 0).to(tl.int64) & 0xFFFF) << 16 * half
     codes = (octets[:, :, None] >> tl.arange(0, OCTET)[None, None, :] * BITS).to(tl.int32) & ((1 << BITS) - 1)
-    scales = (tl.load(places + code_halves(DIM, BITS), live, 0).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    scales = (tl.load(places + code_halves(DIM, BITS), live, 0).to(tl.int32) << 16).to(
+        tl.float32, bitcast=True
+    )
     steps = tl.reshape(codes, [places.shape[0], TILE]).to(tl.float32) - ((1 << BITS) - 1) / 2
     return steps * scales[:, None]

@@ -71,7 +71,17 @@ def multiply_packed(
     total = zeros
     for run in tl.range(first_run, end_run, num_stages=STAGES if starts is None else 2 * STAGES - 1):
         values, scales = weights_of_run(
-            columns, starts, table, run, x_rows.dtype.element_ty, BITS, CODE_TYPE, ZERO, QUADS, SUPERBLOCKS, RUN
+            columns,
+            starts,
+            table,
+            run,
+            x_rows.dtype.element_ty,
+            BITS,
+            CODE_TYPE,
+            ZERO,
+            QUADS,
+            SUPERBLOCKS,
+            RUN,
         )
         x = tl.load(x_rows[None, :] + (run * RUN + tl.arange(0, RUN))[:, None], mask=live[None, :], other=0)
         if x.dtype == tl.uint8:

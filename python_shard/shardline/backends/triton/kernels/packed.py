@@ -98,7 +98,9 @@ def factors_of(columns: Tile, lines: Number, CODE_TYPE: tl.constexpr) -> Tile:
 
 
 @triton.jit
-def dequantize_fp4(codes: Tile, headers: Tile, table: Pointer, GROUP: tl.constexpr, QUADS: tl.constexpr) -> Tile:
+def dequantize_fp4(
+    codes: Tile, headers: Tile, table: Pointer, GROUP: tl.constexpr, QUADS: tl.constexpr
+) -> Tile:
     """Gives the values times their groups' scales, which leaves them exact in any dtype."""
     OUTPUTS: tl.constexpr = codes.shape[0]
     CHUNKS: tl.constexpr = codes.shape[1] // 32

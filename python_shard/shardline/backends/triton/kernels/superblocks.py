@@ -102,7 +102,9 @@ def read_grid(unit_words: Tile, records: Tile, table: Pointer, CODING: tl.conste
     FIRST_BIT: tl.constexpr = CODING.groups * CODING.scale_bits
     HIGH: tl.constexpr = CODING.high_index_bits
     pair = count_to(table, CODING.low_bits)[None, None, :]
-    low_bytes = tl.load(unit_words + tl.arange(0, CODING.low_bits)[None, None, :] // 2 * PANEL) >> pair % 2 * 8
+    low_bytes = (
+        tl.load(unit_words + tl.arange(0, CODING.low_bits)[None, None, :] // 2 * PANEL) >> pair % 2 * 8
+    )
     first = field_of(records, FIRST_BIT + 2 * pair * HIGH, HIGH) << 8 | low_bytes & 0xFF
     second = field_of(records, FIRST_BIT + (2 * pair + 1) * HIGH, HIGH) << 8 | low_bytes >> 16 & 0xFF
     codes = from_plane(tl.load(table + ENTRIES + first) | tl.load(table + ENTRIES + second) << 16, table)

@@ -16,7 +16,6 @@ from shardline.graph.attributes import Experts
 from shardline.graph.nodes import Linear, MixExperts, Node
 from shardline.weights.handles import Matrix
 from shardline.weights.packed import PANEL
-from shardline.weights.quantized import CodeType
 
 # torch's scaled matmul takes a scale for each run of so many inputs.
 SCALED_RUN = 128
