@@ -333,6 +333,8 @@ def main() -> int:
     parser.add_argument("--cases", nargs="+", choices=[*CASES, SAMPLING], default=[*CASES, SAMPLING])
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="write each kernel's IR and PTX here")
     arguments = parser.parse_args()
+    if arguments.keep:
+        arguments.keep.mkdir(parents=True, exist_ok=True)
     faults = count = 0
     missing = launched_kernels()
     for capability in arguments.cards:

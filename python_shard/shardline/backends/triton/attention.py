@@ -178,7 +178,8 @@ class Attention:
 
     def _tile(self, operands: Operands, short: bool) -> AttentionTile:
         width = max(operands.cache.key_dim, operands.cache.value_dim)
-        return self._card.attention_tile(width, operands.group, short, operands.q.dtype)
+        is_integer = operands.cache.code_bits is not None
+        return self._card.attention_tile(width, operands.group, short, operands.q.dtype, is_integer)
 
     def _attend(self, operands: Operands, tile: AttentionTile, counts: range, covers: int) -> None:
         queue, step = self._queue, self._step

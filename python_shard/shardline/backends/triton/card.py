@@ -132,13 +132,18 @@ class Card:
     def splits(self, programs: int, tile: MatmulTile, runs: int) -> int:
         return max(1, min(tile.resident * self.multiprocessors // programs, runs // 2, MAX_SPLITS))
 
-    def attention_tile(self, width: int, group: int, short: bool, dtype: torch.dtype) -> AttentionTile:
+    def attention_tile(
+        self, width: int, group: int, short: bool, dtype: torch.dtype, is_integer: bool
+    ) -> AttentionTile:
         """`width` is the larger of a key's size and a value's. A `short` span has one token, or a few."""
         large = self._has_large_shared_memory
         if self.stretch > 1:
             return AttentionTile(tile_of(group, 16) if short else 256, warps=4, stages=1, keys=128)
         if dtype == torch.float32 or self.safe_tiles:
             return AttentionTile(16, warps=8, stages=1, keys=16)
+        if is_integer:
+            # Unpacking an integer cache takes many registers.
+            return AttentionTile(16 if short else 32, warps=8, stages=1, keys=32)
         if width > 256:
             rows = 32 if large and (group > 16 or not short) else 16
             return AttentionTile(rows, warps=8, stages=2, keys=32 if large else 16)

@@ -186,11 +186,8 @@ def _shared(integers: bytes, device: torch.device) -> Tensor:
 
 @lru_cache(maxsize=32)
 def _superblock_table(coding: SuperblockCoding, device: torch.device) -> Tensor:
-    values = coding.table or [0] * (superblocks.ENTRIES.value - superblocks.VALUES.value)
     entries = np.frombuffer(coding.grid.entries if coding.grid else b"", np.uint16)
-    return torch.tensor(
-        [*range(superblocks.VALUES.value), *values, *entries], dtype=torch.int32, device=device
-    )
+    return torch.tensor([*range(superblocks.ENTRIES.value), *entries], dtype=torch.int32, device=device)
 
 
 @lru_cache(maxsize=16)

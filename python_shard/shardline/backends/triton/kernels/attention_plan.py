@@ -95,7 +95,7 @@ def plan_attention(
     live = item < all_items
     # `[items, spans]`: whether all of the span's items come before this one.
     passed = tl.cumsum(item_counts, 0)[None, :] <= item[:, None]
-    span = spans + tl.sum(passed.to(tl.int32), 1) * FIELDS
+    span = spans + tl.max(tl.where(passed, index[None, :] + 1, 0), 1) * FIELDS
     within = item - tl.sum(tl.where(passed, item_counts[None, :], 0), 1)
     first_join = tl.sum(tl.where(passed, join_counts[None, :], 0), 1)
     first_partial = tl.sum(tl.where(passed, (join_counts * splits)[None, :], 0), 1)

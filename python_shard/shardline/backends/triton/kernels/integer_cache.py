@@ -17,6 +17,7 @@ from shardline.backends.triton.kernels.common import (
 from shardline.backends.triton.kernels.rotary import heads_of_tile, rows_in_cache
 from shardline.graph import cache as layout
 
+CODE_GROUP = tl.constexpr(layout.CODE_GROUP)
 # So many codes of any width make a whole number of halves, and fit in 64 bits.
 OCTET = tl.constexpr(8)
 SMALLEST_NORMAL = tl.constexpr(2.0**-126)
@@ -25,7 +26,7 @@ SMALLEST_NORMAL = tl.constexpr(2.0**-126)
 @triton.constexpr_function
 def code_halves(dim: int, bits: int) -> int:
     """One head's key or value is so many halves of codes, and then its scale."""
-    return layout.quantized_bytes(dim, bits) // 2 - 1
+    return (dim + CODE_GROUP.value - 1) // CODE_GROUP.value * CODE_GROUP.value * bits // 16
 
 
 @triton.jit
@@ -71,7 +72,7 @@ def invert_hadamard(
 def store_quantized(
     places: Tile, heads: Tile, live: Tile, DIM: tl.constexpr, BITS: tl.constexpr, TILE: tl.constexpr
 ) -> None:
-    CENTER: tl.constexpr = ((1 << BITS) - 1) / 2
+    CENTER: tl.constexpr = (2**BITS - 1) / 2
     x = load_transformed(heads, live, DIM, TILE)
     # A head with a NaN must not come out finite.
     largest = tl.max(tl.where(x == x, tl.abs(x), float("inf")), 1)[:, None]
@@ -123,18 +124,28 @@ def write_integer_cache(
 
 
 @triton.jit
+def load_halves(places: Tile, present: Tile) -> Tile:
+    return tl.load(places, present, 0).to(tl.int32) & 0xFFFF
+
+
+@triton.jit
 def load_dequantized(
     places: Tile, live: Tile, FIRST: tl.constexpr, DIM: tl.constexpr, BITS: tl.constexpr, TILE: tl.constexpr
 ) -> Tile:
     """Gives float32 `[keys, TILE]`, from dimension `FIRST` on. What lies past `DIM` is only finite."""
-    first = (FIRST // OCTET + tl.arange(0, TILE // OCTET)[None, :]) * (BITS // 2)
-    present = live[:, None] & (first < code_halves(DIM, BITS))
-    octets = tl.zeros([places.shape[0], TILE // OCTET], tl.int64)
-    for half in tl.static_range(BITS // 2):
-        octets |= (tl.load(places[:, None] + first + half, present, 0).to(tl.int64) & 0xFFFF) << 16 * half
-    codes = (octets[:, :, None] >> tl.arange(0, OCTET)[None, None, :] * BITS).to(tl.int32) & ((1 << BITS) - 1)
-    scales = (tl.load(places + code_halves(DIM, BITS), live, 0).to(tl.int32) << 16).to(
-        tl.float32, bitcast=True
-    )
-    steps = tl.reshape(codes, [places.shape[0], TILE]).to(tl.float32) - ((1 << BITS) - 1) / 2
+    half = FIRST * BITS // 16
+    if BITS == 6:
+        # Three halves hold two runs of four codes.
+        half += 3 * tl.arange(0, TILE // OCTET)[None, :]
+        present = live[:, None] & (half < code_halves(DIM, BITS))
+        low = load_halves(places[:, None] + half, present)
+        middle = load_halves(places[:, None] + half + 1, present)
+        high = load_halves(places[:, None] + half + 2, present)
+        runs = tl.reshape(tl.join(low | middle << 16, middle >> 8 | high << 8), [places.shape[0], TILE // 4])
+    else:
+        half += tl.arange(0, TILE * BITS // 16)[None, :]
+        runs = load_halves(places[:, None] + half, live[:, None] & (half < code_halves(DIM, BITS)))
+    codes = runs[:, :, None] >> tl.arange(0, TILE // runs.shape[1])[None, None, :] * BITS & (2**BITS - 1)
+    scales = (load_halves(places + code_halves(DIM, BITS), live) << 16).to(tl.float32, bitcast=True)
+    steps = tl.reshape(codes, [places.shape[0], TILE]).to(tl.float32) - (2**BITS - 1) / 2
     return steps * scales[:, None]

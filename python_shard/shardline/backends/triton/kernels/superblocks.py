@@ -3,6 +3,7 @@
 Unless all superblocks are whole, `starts` has a row for each unit, as `SuperblockLayout.unit_places` gives.
 """
 
+import struct
 from typing import NamedTuple
 
 import triton
@@ -18,8 +19,8 @@ MAX_UNITS = tl.constexpr(superblocks.MAX_UNITS)
 SIGN_BIT = tl.constexpr(superblocks.SIGN_BIT)
 NO_FACTORS = tl.constexpr(Factors.NONE.value)
 SCALE_AND_ZERO_POINT = tl.constexpr(Factors.SCALE_AND_ZERO_POINT.value)
-# `table` has what `count_to` reads, then the values of 16 codes, and then the entries of a grid.
-VALUES, ENTRIES = tl.constexpr(32), tl.constexpr(48)
+# `table` has what `count_to` reads, and from here on the entries of a grid.
+ENTRIES = tl.constexpr(32)
 
 
 class Constants(NamedTuple):
@@ -28,7 +29,11 @@ class Constants(NamedTuple):
     low_bits: int
     high_bits: int
     zero: int
-    has_table: bool
+    # These words have the values of 16 codes as signed bytes. All are zero if a code is its own value.
+    values_from_0: int
+    values_from_4: int
+    values_from_8: int
+    values_from_12: int
     factors: int
     factor_bits: int
     groups: int
@@ -48,8 +53,9 @@ class Constants(NamedTuple):
     @staticmethod
     def of(coding: SuperblockCoding) -> "Constants":
         grid = coding.grid
+        values = struct.unpack("<4i", struct.pack("16b", *coding.table)) if coding.table else (0, 0, 0, 0)
         return Constants(
-            *(*coding.planes, coding.zero, bool(coding.table), coding.factors.value, coding.factors.bits),
+            *(*coding.planes, coding.zero, *values, coding.factors.value, coding.factors.bits),
             *(coding.groups, coding.scale_bits, coding.offset_bits),
             *(float(coding.scale_base), float(coding.scale_step)),
             *(sum(coding.record_fields), coding.unit_lines, coding.header_lines(superblocks.MAX_UNITS)),
@@ -73,7 +79,7 @@ def places_of(starts: Pointer, unit: Tile, CODING: tl.constexpr) -> Several:
 
 @triton.jit
 def field_of(records: Tile, first_bit: Tile, BITS: tl.constexpr) -> Tile:
-    return (records >> first_bit).to(tl.int32) & ((1 << BITS) - 1)
+    return (records >> first_bit).to(tl.int32) & (2**BITS - 1)
 
 
 @triton.jit
@@ -87,7 +93,7 @@ def from_plane(words: Tile, table: Pointer) -> Tile:
     """Turns `[outputs, units, bits]` words into `[outputs, units, 32]` codes."""
     BITS: tl.constexpr = words.shape[2]
     lane = count_to(table, UNIT // BITS)[None, None, None, :]
-    codes = words[:, :, :, None] >> lane % 4 * 8 + lane // 4 * BITS & ((1 << BITS) - 1)
+    codes = words[:, :, :, None] >> lane % 4 * 8 + lane // 4 * BITS & (2**BITS - 1)
     return tl.reshape(codes, [words.shape[0], words.shape[1], UNIT])
 
 
@@ -116,6 +122,15 @@ def read_grid(unit_words: Tile, records: Tile, table: Pointer, CODING: tl.conste
         sign = FIRST_BIT + CODING.indexes * HIGH + index * CODING.signs // CODING.indexes
         codes |= field_of(records, sign, 1) << SIGN_BIT
     return codes
+
+
+@triton.jit
+def values_of(codes: Tile, CODING: tl.constexpr) -> Tile:
+    """Picks a byte of four constants. A load for each code would send the tile through shared memory."""
+    is_later = codes & 4 != 0
+    low = tl.where(is_later, CODING.values_from_4, CODING.values_from_0)
+    words = tl.where(codes < 8, low, tl.where(is_later, CODING.values_from_12, CODING.values_from_8))
+    return words << 24 - (codes & 3) * 8 >> 24
 
 
 @triton.jit
@@ -159,8 +174,8 @@ def dequantize_run(
         codes = read_plane(unit_words, table, 0, CODING.low_bits)
         if CODING.high_bits > 0:
             codes |= read_plane(unit_words, table, CODING.low_bits, CODING.high_bits) << CODING.low_bits
-    if CODING.has_table:
-        values = tl.load(table + VALUES + codes).to(tl.float32)
+    if CODING.values_from_0 != 0:
+        values = values_of(codes, CODING).to(tl.float32)
     else:
         # Converting integers is slow. In the low bits of 2 ** 23, they count ones.
         values = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + CODING.zero)
