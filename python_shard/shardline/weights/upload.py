@@ -14,7 +14,7 @@ from shardline.progress import PROGRESS
 from shardline.weights import repack, torch_matrix
 from shardline.weights.handles import QuantizedSlice, Slice
 from shardline.weights.packed import GROUP, Layout
-from shardline.weights.quantized import CodeType
+from shardline.weights.quantized import CodeType, Quantized
 from shardline.weights.sources.source import StoredTensor
 from shardline.weights.sources.stored import Excerpt, FileTensor, shifted
 from shardline.weights.storage import ArraySpec, bytes_of, carve
@@ -65,6 +65,10 @@ def _check_finite(specs: Sequence[ArraySpec], flags: Sequence[Tensor]) -> None:
             torch_matrix.load(spec)
 
 
+def _has_stored_codes(piece: QuantizedSlice) -> bool:
+    return isinstance(piece.module, Quantized) and piece.module.stored_codes() is not None
+
+
 class Uploader:
     """One thread's way to the card."""
 
@@ -101,7 +105,7 @@ class Uploader:
         slices = [
             (offset, each) for offset, each in spec.submatrix.stacked() if isinstance(each, QuantizedSlice)
         ]
-        if not (isinstance(layout, Layout) and all(each.module.stored_codes() for _, each in slices)):
+        if not (isinstance(layout, Layout) and all(_has_stored_codes(each) for _, each in slices)):
             self._send(torch_matrix.load(spec).flatten(1), panels.flatten(1))
             return is_finite
         for offset, each in slices:
@@ -114,6 +118,7 @@ class Uploader:
     def _slabs(self, whole: QuantizedSlice, layout: Layout) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Gives a few outputs at a time: their offset, and on the card their codes and header words."""
         module, inputs = whole.module, whole.inputs
+        assert isinstance(module, Quantized)
         stored = module.stored_codes()
         assert stored
         step = max(GROUP, REPACKED_WEIGHTS // len(inputs) // GROUP * GROUP)

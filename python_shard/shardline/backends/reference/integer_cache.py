@@ -55,7 +55,8 @@ def _regroup(fields: Tensor, bits: int, new_bits: int) -> Tensor:
     run = 24 if 6 in (bits, new_bits) else 8
     shifts, new_shifts = (torch.arange(0, run, each, device=fields.device) for each in (bits, new_bits))
     runs = (fields.unflatten(2, (-1, len(shifts))) << shifts).sum(3, keepdim=True)
-    return (runs >> new_shifts & ((1 << new_bits) - 1)).flatten(2)
+    new_fields: Tensor = runs >> new_shifts & ((1 << new_bits) - 1)
+    return new_fields.flatten(2)
 
 
 def _hadamard_size(dim: int) -> int:

@@ -26,7 +26,8 @@ SMALLEST_NORMAL = tl.constexpr(2.0**-126)
 @triton.constexpr_function
 def code_halves(dim: int, bits: int) -> int:
     """One head's key or value is so many halves of codes, and then its scale."""
-    return (dim + CODE_GROUP.value - 1) // CODE_GROUP.value * CODE_GROUP.value * bits // 16
+    group: int = CODE_GROUP.value
+    return (dim + group - 1) // group * group * bits // 16
 
 
 @triton.jit

@@ -53,9 +53,10 @@ class Constants(NamedTuple):
     @staticmethod
     def of(coding: SuperblockCoding) -> "Constants":
         grid = coding.grid
-        values = struct.unpack("<4i", struct.pack("16b", *coding.table)) if coding.table else (0, 0, 0, 0)
+        first, second, third, fourth = struct.unpack("<4i", struct.pack("16b", *(coding.table or [0] * 16)))
         return Constants(
-            *(*coding.planes, coding.zero, *values, coding.factors.value, coding.factors.bits),
+            *(*coding.planes, coding.zero, first, second, third, fourth),
+            *(coding.factors.value, coding.factors.bits),
             *(coding.groups, coding.scale_bits, coding.offset_bits),
             *(float(coding.scale_base), float(coding.scale_step)),
             *(sum(coding.record_fields), coding.unit_lines, coding.header_lines(superblocks.MAX_UNITS)),
