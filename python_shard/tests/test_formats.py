@@ -274,13 +274,13 @@ def test_quantizing_at_load_gives_the_same_weights_on_any_shard_count(tmp_path, 
 
 
 @pytest.mark.parametrize("family", ["qwen2", "phi3-partial", "falcon-new", "qwen3_5"])
-def test_int4_keeps_attentions_values_at_8_bits_however_they_are_stored(tmp_path, family):
+def test_int4_keeps_attentions_values_at_6_bits_however_they_are_stored(tmp_path, family):
     model = families.make(family, tmp_path)
     dense = loader_of(model, Problems()).build(ShardPlan(0, 1), Problems())[0]
     rounded = loader_of(model, Problems(), quantize="int4").build(ShardPlan(0, 1), Problems())[1]
     values = [each.heads * each.value_dim for each in trace(dense, 1).caches if isinstance(each, LayerCache)]
     kept = [
-        sum(len(part.outputs) for part in matrix.slices if part.module.bits == 8)
+        sum(len(part.outputs) for part in matrix.slices if part.module.bits == 6)
         for matrix in rounded.weights
         if isinstance(matrix, Matrix) and len(submatrices_of(matrix, by_head=False)) > 1
     ]

@@ -9,7 +9,7 @@ from shardline.graph.nodes import Value
 from shardline.graph.ops import Ops
 from shardline.layers import Layer
 from shardline.layers.linear import ColumnParallelLinear, RowParallelLinear, StoredAs
-from shardline.weights.checkpoint import Checkpoint, OutputShard
+from shardline.weights.checkpoint import VALUE_BITS, Checkpoint, OutputShard
 from shardline.weights.sharding import HeadShare, columns_of
 
 
@@ -39,7 +39,8 @@ class Gated:
 # module for each. Where the values have none they come from the keys' module, and where the keys have none
 # either, both come from an earlier layer's KV cache.
 Projections = Interleaved | Gated | str | tuple[str, ...]
-VALUES = 2
+# These are for queries, keys and values.
+INT4_BITS = (4, 4, VALUE_BITS)
 
 
 def cache_group(window: int | None) -> CacheGroup:
@@ -115,11 +116,11 @@ def _shards(qkv: Projections, shape: AttentionShape, heads: HeadShare) -> Sequen
     local = (heads.queries, heads.key_values, heads.key_values)
     if isinstance(qkv, str):
         return [
-            OutputShard(qkv, sum(sizes), columns_of(local[i], dim, sum(sizes[:i])), is_sensitive=i == VALUES)
+            OutputShard(qkv, sum(sizes), columns_of(local[i], dim, sum(sizes[:i])), int4_bits=INT4_BITS[i])
             for i in range(3)
         ]
     return [
-        OutputShard(module, sizes[i], columns_of(local[i], dim), is_sensitive=i == VALUES)
+        OutputShard(module, sizes[i], columns_of(local[i], dim), int4_bits=INT4_BITS[i])
         for i, module in enumerate(qkv)
     ]
 
@@ -141,7 +142,7 @@ def _interleaved_shards(module: str, shape: AttentionShape, heads: HeadShare) ->
     keys = [head * (group + 2) + group for head in heads.key_values]
     values = [key + 1 for key in keys]
     shards = [OutputShard(module, size, columns_of(run, dim)) for run in _consecutive_runs(queries + keys)]
-    shards += [OutputShard(module, size, _head_columns(value, dim), is_sensitive=True) for value in values]
+    shards += [OutputShard(module, size, _head_columns(value, dim), int4_bits=VALUE_BITS) for value in values]
     return shards
 
 

@@ -61,8 +61,9 @@ class RowParallelLinear:
         local: range,
         outputs: int,
         stored_as: StoredAs,
+        int4_bits: int = 4,
     ) -> None:
-        whole = [OutputShard(module, outputs, range(outputs))]
+        whole = [OutputShard(module, outputs, range(outputs), int4_bits)]
         self.matrix = checkpoint.matrix(whole, inputs, local, stored_as.transposed)
         self.bias = checkpoint.vector(whole, "bias") if stored_as.bias and checkpoint.plan.rank == 0 else None
 

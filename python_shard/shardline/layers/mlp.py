@@ -8,7 +8,7 @@ from shardline.graph.attributes import Activation
 from shardline.graph.nodes import Value
 from shardline.graph.ops import Ops
 from shardline.layers.linear import ColumnParallelLinear, RowParallelLinear, StoredAs
-from shardline.weights.checkpoint import Checkpoint, OutputShard
+from shardline.weights.checkpoint import DOWN_BITS, Checkpoint, OutputShard
 from shardline.weights.sources.stored import shifted
 
 
@@ -36,7 +36,7 @@ class Mlp:
         self.up = ColumnParallelLinear(checkpoint, shards, hidden, stored_as)
         self.is_gated = len(ups) == 2
         self.widths = [len(local)] * len(ups)
-        self.down = RowParallelLinear(checkpoint, down, inner, local, hidden, stored_as)
+        self.down = RowParallelLinear(checkpoint, down, inner, local, hidden, stored_as, int4_bits=DOWN_BITS)
         self.activation: Activation = activation
         # AWQ cannot fold its scales through a GELU, and stores them as a divisor instead.
         scaled = f"{down.rpartition('.')[0]}.act"

@@ -11,7 +11,7 @@ from shardline.graph.nodes import Value
 from shardline.graph.ops import Ops
 from shardline.layers import Layer
 from shardline.layers.linear import ColumnParallelLinear, StoredAs
-from shardline.weights.checkpoint import Checkpoint, OutputShard, Role
+from shardline.weights.checkpoint import DOWN_BITS, Checkpoint, OutputShard, Role
 from shardline.weights.stacked import Stacked
 
 USUAL_NAMES = ("gate_proj", "up_proj", "down_proj")
@@ -47,9 +47,8 @@ def read_experts(
         )
         # Of the ranks that share an expert, one adds its bias.
         own = replace(stored_as, bias=stored_as.bias and columns.start == 0)
-        downs.append(
-            ColumnParallelLinear(checkpoint, [OutputShard(down, hidden, range(hidden))], inner, own, columns)
-        )
+        whole = OutputShard(down, hidden, range(hidden), int4_bits=DOWN_BITS)
+        downs.append(ColumnParallelLinear(checkpoint, [whole], inner, own, columns))
     biases = {each.matrix: each.bias for each in (*ups, *downs) if each.bias}
     gates_and_ups = [each.matrix for each in ups]
     elsewhere = shape.experts - len(local)

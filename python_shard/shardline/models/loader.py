@@ -22,7 +22,7 @@ from shardline.weights.sharding import ShardPlan
 from shardline.weights.sources.source import Source
 
 CACHE_DTYPES = {"": None, "fp8_e4m3fn": torch.float8_e4m3fn, "int8": torch.int8, "int4": INT4}
-ON_LOAD_BITS = {"int8": 8, "int4": 4}
+ON_LOAD_METHODS = ("int8", "int4")
 
 
 class ServedModel(Model, Protocol):
@@ -122,9 +122,9 @@ class ModelLoader:
 
     def build(self, plan: ShardPlan, problems: Problems) -> tuple[ServedModel, Checkpoint]:
         """Adds every problem to `problems`, and raises one that leaves no model to speak of."""
-        on_load_bits = ON_LOAD_BITS.get(self.options.quantize)
+        on_load = self.options.quantize if self.options.quantize in ON_LOAD_METHODS else ""
         cache_dtype = CACHE_DTYPES[self.options.kv_cache_dtype]
-        checkpoint = Checkpoint(self.source, plan, problems, self.quantization, on_load_bits, cache_dtype)
+        checkpoint = Checkpoint(self.source, plan, problems, self.quantization, on_load, cache_dtype)
         text = self.text_config
         config = Config(text, self.config_file, path="" if text is self.config else "text_config.")
         family = text.get("model_type")
@@ -181,7 +181,7 @@ class ModelLoader:
                 f"{flag} does not fit this checkpoint, which is already quantized with {' and '.join(stored)}"
             )
             checkpoint.problems.add(Problem("arguments", "--quantize", message, "Leave the flag out"))
-        elif not stored and asked not in ON_LOAD_BITS:
+        elif not stored and asked not in ON_LOAD_METHODS:
             message = f"{flag} needs a checkpoint in that format, and this one is not quantized"
             hint = "`--quantize int8` and `--quantize int4` quantize any checkpoint as it loads"
             checkpoint.problems.add(Problem("arguments", "--quantize", message, hint))

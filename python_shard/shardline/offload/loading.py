@@ -34,7 +34,7 @@ from shardline.weights.sources.sample import sampled_digest
 from shardline.weights.storage import Storage, bytes_of, carve
 
 # Raise this when a packed layout changes, so that cached files are written again.
-LAYOUT_VERSION = 2
+LAYOUT_VERSION = 3
 
 Advance = Callable[[int], None]
 

@@ -11,7 +11,7 @@ import torch
 from shardline.problems import Problems
 from shardline.weights.formats import Formats
 from shardline.weights.formats.gptq import Gptq
-from shardline.weights.formats.on_load import QuantizedOnLoad
+from shardline.weights.formats.on_load import quantize_on_load
 from shardline.weights.formats.quantization_config import QuantizationConfig
 from shardline.weights.handles import (
     Constant,
@@ -36,15 +36,19 @@ class OutputShard:
     module: str
     size: int
     local: range
-    # Attention's values keep 8 bits under `--quantize int4`. They are few, and cause a quarter of its error.
-    is_sensitive: bool = False
+    # The width of its codes under `--quantize int4`.
+    int4_bits: int = 4
+
+
+# For their size, attention's values and the MLP's down projection cause the most error, so they get more bits.
+VALUE_BITS, DOWN_BITS = 6, 5
 
 
 class Role(Enum):
     """Decides what `--quantize` makes of a dense module."""
 
     LINEAR = auto()
-    # The embedding and the head keep 8 bits.
+    # This is an embedding or a head.
     VOCABULARY = auto()
     POSITIONS = auto()
     # A router or a gate stays in float32, since a small error can change which experts run, or what a state
@@ -53,7 +57,7 @@ class Role(Enum):
 
 
 class Checkpoint:
-    """One rank's view of a source. With `on_load_bits`, dense modules are quantized as they load."""
+    """One rank's view of a source. With `quantize`, dense modules are quantized as they load."""
 
     def __init__(
         self,
@@ -61,12 +65,12 @@ class Checkpoint:
         plan: ShardPlan,
         problems: Problems,
         quantization: QuantizationConfig,
-        on_load_bits: int | None = None,
+        quantize: str = "",
         cache_dtype: torch.dtype | None = None,
     ) -> None:
         self.plan = plan
         self.problems = problems
-        self._on_load_bits = on_load_bits
+        self._quantize = quantize
         self.cache_dtype = cache_dtype
         self.tensor_index = TensorIndex(source, problems)
         self.formats = Formats(self.tensor_index, quantization)
@@ -90,11 +94,8 @@ class Checkpoint:
         role: Role = Role.LINEAR,
     ) -> Matrix:
         """Gives the shards as one matrix. Each has `size` inputs, of which this rank takes `local`."""
-        bits = None
-        if self._on_load_bits and role is Role.LINEAR:
-            bits = self._on_load_bits
-        elif self._on_load_bits and role is Role.VOCABULARY:
-            bits = 8
+        is_vocabulary = role is Role.VOCABULARY
+        method = self._quantize if role is Role.LINEAR or is_vocabulary else ""
         slices: list[Slice | Dequantized | QuantizedSlice] = []
         for shard in shards:
             found = self.formats.open(shard.module, shard.size, size, transposed, role is Role.LINEAR)
@@ -104,8 +105,8 @@ class Checkpoint:
                 slices.append(QuantizedSlice(found, shard.local, local))
             elif found:
                 self._dense_elements[found.dtype] += math.prod(found.shape)
-                if bits:
-                    quantized = QuantizedOnLoad.of(found, transposed, 8 if shard.is_sensitive else bits)
+                if method:
+                    quantized = quantize_on_load(found, transposed, method, shard.int4_bits, is_vocabulary)
                     slices.append(QuantizedSlice(quantized, shard.local, local))
                 else:
                     slices.append(Slice(found, shard.local, local, transposed))

@@ -232,6 +232,22 @@ class SuperblockLayout:
         return weights[:, torch.from_numpy(lanes).to(words.device)]
 
 
+def layout_of_columns(coding: SuperblockCoding, columns: Indexes) -> SuperblockLayout:
+    """Keeps those units of a module that hold any of these columns, in the superblocks that they lie in."""
+    units, unit_of_input = np.unique(columns // UNIT, return_inverse=True)
+    sources = np.full(len(units) * UNIT, -1, np.int32)
+    sources[unit_of_input * UNIT + columns % UNIT] = np.arange(len(columns))
+    # Without factors, any units can share a superblock.
+    numbers = np.arange(len(units)) if coding.factors is Factors.NONE else units
+    _, sizes = np.unique(numbers // MAX_UNITS, return_counts=True)
+    return SuperblockLayout.of(coding, tuple(sizes.tolist()), sources)
+
+
+@lru_cache(maxsize=128)
+def layout_of_range(coding: SuperblockCoding, inputs: range) -> SuperblockLayout:
+    return layout_of_columns(coding, np.arange(inputs.start, inputs.stop, dtype=np.int32))
+
+
 @dataclass(eq=False)
 class SuperblockQuantized(ABC):
     """A whole module that is kept in superblocks. Its fields come from headers; only its methods read."""

@@ -1,7 +1,6 @@
 """A GGUF file's quantized matrix, kept at about its own size. `ggml_types.py` has each type's bytes."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 import torch
@@ -10,16 +9,16 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from shardline.weights.formats.fp4 import power_scales
 from shardline.weights.formats.ggml_types import fields_of, type_of
 from shardline.weights.handles import not_finite
-from shardline.weights.quantized import FP4_GROUPS, CodeTile, CodeType, Coding, Indexes, Quantized
+from shardline.weights.quantized import FP4_GROUPS, CodeTile, CodeType, Coding, Quantized
 from shardline.weights.sources.ggml_tensor import GgmlTensor
 from shardline.weights.superblocks import (
-    MAX_UNITS,
     UNIT,
-    Factors,
     Fields,
     SuperblockLayout,
     SuperblockQuantized,
     UnitTile,
+    layout_of_columns,
+    layout_of_range,
 )
 
 FP4_TYPES = {GGMLQuantizationType.MXFP4: CodeType.MXFP4, GGMLQuantizationType.NVFP4: CodeType.NVFP4}
@@ -34,9 +33,10 @@ class Ggml(SuperblockQuantized):
     tensor: GgmlTensor
 
     def layout(self, inputs: range) -> SuperblockLayout:
+        coding = type_of(self.tensor.ggml_type).coding
         if self.tensor.column_order is None:
-            return _layout_in_order(self.tensor.ggml_type, inputs)
-        return _layout(self.tensor.ggml_type, self.tensor.stored_columns(inputs))
+            return layout_of_range(coding, inputs)
+        return layout_of_columns(coding, self.tensor.stored_columns(inputs))
 
     def read(self, outputs: range, inputs: range) -> UnitTile:
         tensor, columns = self.tensor, self.tensor.stored_columns(inputs)
@@ -58,22 +58,6 @@ class Ggml(SuperblockQuantized):
             if (halves & EXPONENT).max() == EXPONENT:
                 raise not_finite(tensor)
         return tile
-
-
-def _layout(ggml_type: GGMLQuantizationType, columns: Indexes) -> SuperblockLayout:
-    coding = type_of(ggml_type).coding
-    units, unit_of_input = np.unique(columns // UNIT, return_inverse=True)
-    sources = np.full(len(units) * UNIT, -1, np.int32)
-    sources[unit_of_input * UNIT + columns % UNIT] = np.arange(len(columns))
-    # Without factors, any units can share a superblock.
-    numbers = np.arange(len(units)) if coding.factors is Factors.NONE else units
-    _, sizes = np.unique(numbers // MAX_UNITS, return_counts=True)
-    return SuperblockLayout.of(coding, tuple(sizes.tolist()), sources)
-
-
-@lru_cache(maxsize=128)
-def _layout_in_order(ggml_type: GGMLQuantizationType, inputs: range) -> SuperblockLayout:
-    return _layout(ggml_type, np.arange(inputs.start, inputs.stop, dtype=np.int32))
 
 
 @dataclass(eq=False)
