@@ -34,7 +34,7 @@ def replaced(status):
 @slow
 def test_a_kernel_that_is_wrong_on_one_rank_is_replaced_on_all(llama, planting, tmp_path):
     status, log = answering(llama, planting(wrong_kernels=["attend", "sample"], rank=1), shards=2)
-    assert (replaced(status), status["restarts"]) == ({"attend": "reference"}, 0)
+    assert (replaced(status), status["restarts"]) == ({"attend": "reference"}, 0), log
     for op in ("attend", "sampling"):
         assert any(f"`{op}`" in each and "Plain torch takes its place" in each for each in status["warnings"])
     assert all(warning in log for warning in status["warnings"])

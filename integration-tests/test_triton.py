@@ -121,8 +121,8 @@ def test_guesses_and_a_cached_prefix_change_no_token(llama):
 
 
 def card_with_room_for(blocks):
-    """The card's readings are made up. A block has 2 layers and 2 heads, with 16 tokens of 26 floats."""
-    return injecting(card_has_free=(512 << 20) + blocks * 2 * 2 * 16 * 26 * 4)
+    """The card's readings are made up. A block has 2 layers and 2 heads, with 16 tokens of 20 floats."""
+    return injecting(card_has_free=(512 << 20) + blocks * 2 * 2 * 16 * 20 * 4)
 
 
 SMALL_STEPS = [*TRITON, "--num-shard", 1, "--max-batch-prefill-tokens", 20]

@@ -46,7 +46,8 @@ from shardline.weights.quantized import CodeType, Coding
 from shardline.weights.sharding import ShardPlan
 
 MULTIPLYING = ("matmul", "matmul_by_head", "attend", "recur_in_chunks")
-# In an iteration of a matmul's loop, bank conflicts may cost a warp this many passes through shared memory.
+# In an iteration of a matmul's loop, bank conflicts may cost a warp this many passes through shared memory,
+# or as many as it needs anyway. Words of 8-bit codes meet a two-way conflict.
 MAX_CONFLICTS = 48
 INT4, FP8 = Coding(4, None), Coding(8, 0, CodeType.FP8)
 NF4 = Coding(4, 0, CodeType.TABLE, tuple(range(16)))
@@ -84,7 +85,8 @@ class Compiled:
             yield "spills registers"
         if self.name in MULTIPLYING and not self.tensor_cores:
             yield "uses no tensor cores"
-        if self.name == "matmul" and self.wavefronts.made - self.wavefronts.ideal > MAX_CONFLICTS:
+        made, ideal = self.wavefronts
+        if self.name == "matmul" and made - ideal > max(ideal, MAX_CONFLICTS):
             yield "has bank conflicts"
         if (
             self.name == "attend"

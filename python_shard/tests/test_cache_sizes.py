@@ -27,9 +27,9 @@ def pools(blocks, positions, *caches):
 def test_a_gpus_spare_bytes_must_hold_one_context():
     layer = LayerCache(1, 16, 16)
     spare = 10 * 16 * 32 * 2 + 99
-    assert sizes_of(160, layer).blocks_in(spare) == 10
+    assert sizes_of(160, layer).blocks_in(spare, 160, True) == 10
     with pytest.raises(Problem, match="holds 160 tokens, and one request may have 161"):
-        sizes_of(161, layer).blocks_in(spare)
+        sizes_of(161, layer).blocks_in(spare, 161, True)
 
 
 def test_windowed_layers_shrink_only_where_contexts_outgrow_them():

@@ -37,6 +37,8 @@ class Quiet:
     def begin(self, phase):
         pass
 
+    begin_trial = begin
+
     def count(self, label, total):
         return lambda done: None
 

@@ -40,7 +40,7 @@ class OutputShard:
     int4_bits: int = 4
 
 
-# For their size, attention's values and the MLP's down projection cause the most error, so they get more bits.
+# For their size, attention's values and the MLP's down projection cause the most error.
 VALUE_BITS, DOWN_BITS = 6, 5
 
 

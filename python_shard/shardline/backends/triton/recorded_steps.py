@@ -4,7 +4,8 @@ Each entry point is recorded as a launch list. All but those of large steps then
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -91,6 +92,15 @@ class RecordedSteps:
             replays = self._queue.capture([recording.launches for recording in small])
             for recording, replay in zip(small, replays, strict=True):
                 recording.replay = replay
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Meanwhile steps are padded as ever, and make their launches one by one."""
+        recordings, self._recordings = self._recordings, {}
+        try:
+            yield
+        finally:
+            self._recordings = recordings
 
     def shape_for(self, exact: StepShape) -> StepShape | None:
         """Gives the recorded shape that serves a step, if any does."""

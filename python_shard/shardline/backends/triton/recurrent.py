@@ -13,8 +13,8 @@ from shardline.backends.triton.queue import Queue
 from shardline.graph.cache import RECURRENT
 from shardline.weights.sharding import HeadShare
 
-# The chunked prefill takes so many tokens at a time.
-CHUNK = 32
+# The chunked prefill takes so many tokens at a time. With more, its registers spill.
+CHUNK = 16
 # In a mixed step, so many programs take turns at the spans, whose number only the device knows.
 SPANS_AT_ONCE, PROMPTS_AT_ONCE = 32, 4
 

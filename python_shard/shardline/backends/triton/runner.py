@@ -70,13 +70,6 @@ class TritonRunner:
             self._interpreter.run_hidden()
         return self._run_logits(logits_rows)
 
-    def step_eagerly(self, tokens: int, logits_rows: int, shape: StepShape | None) -> Tensor:
-        """Makes the launches that a replay of this shape would, one by one."""
-        self._send(tokens, logits_rows, shape)
-        self._replayed = None
-        self._interpreter.run_hidden()
-        return self._run_logits(logits_rows)
-
     def more_logits(self, logits_rows: int) -> Tensor:
         self.device_inputs.send_logits_inputs(logits_rows)
         if self._uses_plain_torch:

@@ -20,6 +20,7 @@ from shardline.backends.triton.kernels.common import (
     Pointer,
     Several,
     Tile,
+    dot,
     follow_last_kernel,
     narrow,
 )
@@ -158,6 +159,12 @@ def recur(
 
 
 @triton.jit
+def inverse_length(rows: Tile) -> Tile:
+    wide = rows.to(tl.float32)
+    return tl.rsqrt(tl.sum(wide * wide, 1) + 1e-6)
+
+
+@triton.jit
 def inverse_of_identity_plus(lower: Tile, CHUNK: tl.constexpr, PRECISION: tl.constexpr) -> Tile:
     """`lower` is strictly lower triangular. It inverts ever larger blocks along the diagonal.
 
@@ -227,12 +234,10 @@ def recur_in_chunks(
             own = qkv + row[:, None] * qkv_stride
             has_key = live[:, None] & (dim[None, :] < KEY_DIM)
             has_value = live[:, None] & (column < VALUE_DIM)
-            # TF32 holds 16-bit values exactly, so their lengths are divided out of the products instead.
-            q = tl.load(own + query_at, has_key, 0.0).to(tl.float32)  # [tokens, key_dim]
-            k = tl.load(own + key_heads * KEY_DIM + query_at, has_key, 0.0).to(tl.float32)
+            # Keys and queries stay as they are stored, and their lengths are divided out of the products.
+            k = tl.load(own + key_heads * KEY_DIM + query_at, has_key, 0.0)  # [tokens, key_dim]
             v = tl.load(own + 2 * key_heads * KEY_DIM + value_at, has_value, 0.0).to(tl.float32)
-            q_scale = tl.rsqrt(tl.sum(q * q, 1) + 1e-6) * (KEY_DIM**-0.5)
-            k_scale = tl.rsqrt(tl.sum(k * k, 1) + 1e-6)
+            k_scale = inverse_length(k)
             own_gates = gates + row * gates_stride + head
             strength = 1 / (1 + tl.exp(-tl.load(own_gates, live, 0.0).to(tl.float32)))
             a = tl.load(own_gates + heads, live, 0.0).to(tl.float32)
@@ -245,14 +250,20 @@ def recur_in_chunks(
                 token[None, :] <= token[:, None], tl.exp(fading_between) * k_scale[None, :], 0.0
             )
 
-            overlaps = tl.dot(k, tl.trans(k), input_precision=PRECISION) * carried
+            zeros = tl.zeros([CHUNK, CHUNK], tl.float32)
+            overlaps = dot(k, tl.trans(k), zeros) * carried
             lower = tl.where(is_earlier, overlaps * (strength * k_scale)[:, None], 0.0)
-            recalled = tl.dot(k, state, input_precision=PRECISION) * (tl.exp(fading) * k_scale)[:, None]
+            recalled = (
+                tl.dot(k.to(tl.float32), state, input_precision=PRECISION)
+                * (tl.exp(fading) * k_scale)[:, None]
+            )
             inverse = inverse_of_identity_plus(lower, CHUNK, PRECISION)
             updates = tl.dot(inverse, (v - recalled) * strength[:, None], input_precision=PRECISION)
 
-            scores = tl.dot(q, tl.trans(k), input_precision=PRECISION) * carried
-            result = tl.dot(q, state, input_precision=PRECISION) * tl.exp(fading)[:, None]
+            q = tl.load(own + query_at, has_key, 0.0)
+            q_scale = inverse_length(q) * (KEY_DIM**-0.5)
+            scores = dot(q, tl.trans(k), zeros) * carried
+            result = tl.dot(q.to(tl.float32), state, input_precision=PRECISION) * tl.exp(fading)[:, None]
             result = tl.dot(scores, updates, result, input_precision=PRECISION) * q_scale[:, None]
             tl.store(
                 out + row[:, None] * heads * VALUE_DIM + value_at,
@@ -262,5 +273,10 @@ def recur_in_chunks(
 
             carried_to_end = tl.sum(tl.where(token[:, None] == CHUNK - 1, carried, 0.0), 0)
             state *= tl.exp(tl.sum(own_fading))
-            state = tl.dot(tl.trans(k), updates * carried_to_end[:, None], state, input_precision=PRECISION)
+            state = tl.dot(
+                tl.trans(k).to(tl.float32),
+                updates * carried_to_end[:, None],
+                state,
+                input_precision=PRECISION,
+            )
         tl.store(places, state, mask=(column < VALUE_DIM) & (dim[:, None] < KEY_DIM))

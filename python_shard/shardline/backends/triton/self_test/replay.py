@@ -26,14 +26,15 @@ def replay_fault(make_runner: MakeRunner, graph: Graph, as_graphs: bool, repeats
     runner.recorded.record(SIZES, as_graphs)
     for table in runner.inputs.block_tables.values():
         table[:, 0] = torch.arange(CAPACITY.sequences)
-    expected = _logits_of_steps(runner, replayed=False)
-    errors = [worst_error(_logits_of_steps(runner, replayed=True), expected) for _ in range(repeats)]
+    with runner.recorded.set_aside():
+        expected = _logits_of_steps(runner)
+    errors = [worst_error(_logits_of_steps(runner), expected) for _ in range(repeats)]
     if wrong := [error for error in errors if not error <= TOLERANCES[runner.store.dtype]]:
         return f"a replayed step is off by {wrong[0]:.2g} of an eager one"
     return ""
 
 
-def _logits_of_steps(runner: TritonRunner, replayed: bool) -> torch.Tensor:
+def _logits_of_steps(runner: TritonRunner) -> torch.Tensor:
     """The steps start at position 0, so they do not depend on what the cache held."""
     inputs, results = runner.inputs, []
     for spans in STEPS:
@@ -43,8 +44,7 @@ def _logits_of_steps(runner: TritonRunner, replayed: bool) -> torch.Tensor:
         inputs.named[StepInput.POSITIONS][:tokens, 0] = positions
         inputs.named[StepInput.TOKEN_IDS][:tokens, 0] = (positions * 7919 + tokens) % runner.graph.vocabulary
         inputs.named[StepInput.LOGITS_INDICES][:2, 0] = torch.tensor([0, tokens - 1])
-        shape = runner.recorded.shape_for(runner.device_inputs.shape_of(tokens))
-        logits = runner.step(tokens, 2) if replayed else runner.step_eagerly(tokens, 2, shape)
+        logits = runner.step(tokens, 2)
         # Made-up tokens may overflow float16, and then do so in both.
         results.append(logits.nan_to_num(0, 0, 0))
     return torch.cat(results)
