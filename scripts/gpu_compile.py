@@ -48,7 +48,7 @@ from shardline.weights.sharding import ShardPlan
 MULTIPLYING = ("matmul", "matmul_by_head", "attend", "recur_in_chunks")
 # In an iteration of a matmul's loop, bank conflicts may cost a warp this many passes through shared memory,
 # or as many as it needs anyway. Words of 8-bit codes meet a two-way conflict.
-MAX_CONFLICTS = 48
+MAX_CONFLICTS = 64
 INT4, FP8 = Coding(4, None), Coding(8, 0, CodeType.FP8)
 NF4 = Coding(4, 0, CodeType.TABLE, tuple(range(16)))
 

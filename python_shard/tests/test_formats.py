@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from in_process import PROMPT, assert_close, loader_of, logits_of, problems_of
@@ -24,6 +25,7 @@ from quantized_models import (
 from shardline.graph.cache import LayerCache
 from shardline.graph.trace import trace
 from shardline.problems import Problem, Problems
+from shardline.weights.formats.scale_search import quantize_superblocks
 from shardline.weights.handles import Matrix
 from shardline.weights.sharding import ShardPlan
 from shardline.weights.storage import submatrices_of
@@ -285,6 +287,23 @@ def test_int4_keeps_attentions_values_at_6_bits_however_they_are_stored(tmp_path
         if isinstance(matrix, Matrix) and len(submatrices_of(matrix, by_head=False)) > 1
     ]
     assert kept == values != []
+
+
+@pytest.mark.parametrize("bits", [4, 5, 6])
+def test_the_search_beats_a_units_own_range_and_survives_odd_units(bits):
+    weights = torch.randn(64, 2, 256, generator=torch.Generator().manual_seed(0)) * 0.02
+    weights[0], weights[1], weights[2, :, ::32], weights[3] = 0, 0.5, 30, weights[3].abs()
+    factors, scales, offsets, codes = quantize_superblocks(weights.clone(), bits)
+    halves = factors.view(np.float16).reshape(64, 2, 2).astype(np.float32).repeat(8, axis=1)
+    found = torch.from_numpy(codes * (scales * halves[..., :1]) - offsets * halves[..., 1:])
+    units = weights.view(64, 16, 32)
+    low = units.amin(2, keepdim=True).clamp(max=0)
+    step = (units.amax(2, keepdim=True) - low) / (2**bits - 1) + 1e-9
+    plain = ((units - low) / step).round() * step + low
+    assert ((found - units).abs() <= 1.1 * step).all()
+    assert (found - units)[4:].norm() < (plain - units)[4:].norm()
+    # A unit's codes do not depend on what is quantized with it.
+    assert np.array_equal(quantize_superblocks(weights[5:8, 1:].clone(), bits).codes, codes[5:8, 8:])
 
 
 @pytest.mark.parametrize("layout", ["gptq", "gptq-act-order", "gptq-2-bits", "compressed-8", "nf4"])

@@ -93,8 +93,10 @@ def half_of(words: Tile) -> Tile:
 def from_plane(words: Tile, table: Pointer) -> Tile:
     """Turns `[outputs, units, bits]` words into `[outputs, units, 32]` codes."""
     BITS: tl.constexpr = words.shape[2]
-    lane = count_to(table, UNIT // BITS)[None, None, None, :]
-    codes = words[:, :, :, None] >> lane % 4 * 8 + lane // 4 * BITS & (2**BITS - 1)
+    lane = count_to(table, UNIT // BITS)[None, None, :]
+    # With a fourth dimension, Triton sends 8-bit codes through shared memory, with bank conflicts.
+    in_a_row = tl.reshape(words, [words.shape[0], words.shape[1] * BITS, 1])
+    codes = in_a_row >> lane % 4 * 8 + lane // 4 * BITS & (2**BITS - 1)
     return tl.reshape(codes, [words.shape[0], words.shape[1], UNIT])
 
 
