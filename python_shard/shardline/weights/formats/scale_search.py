@@ -40,10 +40,13 @@ def quantize_superblocks(weights: Tensor, bits: int) -> Superblocks:
     found = [_search(some.numpy().T.copy(), max_code) for some in units.split(UNITS_AT_ONCE)]
     scales, lows = (np.concatenate(each).reshape(-1, MAX_UNITS) for each in zip(*found, strict=True))
     scale_factors, scale_fields = _two_levels(scales, least_field=1)
-    offset_factors, offset_fields = _two_levels(-lows, least_field=0)
+    stored_scales = scale_factors.astype(np.float32) * scale_fields
+    # Rounding the scale stretches a unit's range, and both ends share that.
+    offsets = np.maximum((stored_scales - scales) * (max_code / 2) - lows, 0)
+    offset_factors, offset_fields = _two_levels(offsets, least_field=0)
     # The codes are those nearest under the scale and the offset as they are stored.
     units += torch.from_numpy(offset_factors.astype(np.float32) * offset_fields).view(-1, 1)
-    units /= torch.from_numpy(scale_factors.astype(np.float32) * scale_fields).view(-1, 1)
+    units /= torch.from_numpy(stored_scales).view(-1, 1)
     codes = units.round_().clamp_(0, max_code).numpy().astype(np.uint8)
     factors = scale_factors.view(np.uint16) | offset_factors.view(np.uint16).astype(np.uint32) << HALF
     return Superblocks(
