@@ -25,7 +25,9 @@ from workloads import over_http, single
 
 # Each step has its sequences, the tokens that each has already, and those that each adds.
 STEPS = {"One stream": (1, 96, 1), "16 streams": (16, 160, 1), "Prefill": (1, 512, 512)}
-KINDS = {"linear": "Matmuls", "linear_quantized": "Matmuls", "attend": "Attention"}
+KINDS = dict.fromkeys(["linear", "linear_quantized", "linear_superblocks"], "Matmuls") | {
+    "attend": "Attention"
+}
 
 
 class Bare:

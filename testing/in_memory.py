@@ -20,6 +20,7 @@ from shardline.graph.inputs import Capacity, StepInput
 from shardline.graph.sampling import SampleRow, SamplingParams
 from shardline.graph.trace import trace
 from shardline.layers.attention import cache_group
+from shardline.proto.shard_pb2 import Token
 from shardline.weights.handles import Matrix, QuantizedSlice, Slice, Vector
 from shardline.weights.quantized import CodeTile, CodeType, Quantized
 from shardline.weights.sharding import ShardPlan
@@ -181,7 +182,7 @@ def sample(sampler, logits, requests):
         sampler.admit(row.slot, row.params, row.tokens)
     read = sampler.sample(logits, rows)
     sampler.fence()()
-    return read()
+    return [Token(id=each) if isinstance(each, int) else each for each in read()]
 
 
 def host_sampler(isa=None):

@@ -125,13 +125,18 @@ class Engine:
         rows = 0
         entries = list(step.entries)
         spare_logits_rows = self._capacity.logits_rows - sum([entry.sample for entry in entries])
-        validator, add_outcome = self._validator, result.outcomes.add
+        slots, validator, add_outcome = self._slots, self._validator, result.outcomes.add
         for entry in entries:
             outcome, number = add_outcome(), entry.slot
             try:
                 if number in taken_slots:
                     raise BadEntry(f"slot {number} is in this step twice")
-                slot = self._update_slot(number, entry, may_admit)
+                slot = self._admit(entry, may_admit) if entry.HasField("admission") else slots.get(number)
+                if slot is None:
+                    raise BadEntry(f"slot {number} holds no sequence")
+                if entry.new_blocks:
+                    validator.check_new_blocks(entry, slot)
+                    self._inputs.append_blocks(entry, slot)
                 placed = Placed(entry, slot, rows, outcome)
                 drafts = len(placed.drafts)
                 if placed.allowed or placed.mask_follows:
@@ -155,20 +160,14 @@ class Engine:
             spare_logits_rows -= drafts
         return batch, resumed
 
-    def _update_slot(self, number: int, entry: protocol.Entry, may_admit: bool) -> Slot:
-        if entry.HasField("admission"):
-            self._slots.pop(number, None)
-            self._validator.check_admission(entry, may_admit)
-            new = Slot(number, entry.admission, self._capacity.positions, len(self._blocks))
-            self._slots[number] = new
-            self._inputs.reset_block_tables(number)
-            self._sampler.admit(number, new.params, new.tokens)
-        slot = self._slots.get(number)
-        if slot is None:
-            raise BadEntry(f"slot {number} holds no sequence")
-        if entry.new_blocks:
-            self._validator.check_new_blocks(entry, slot)
-            self._inputs.append_blocks(entry, slot)
+    def _admit(self, entry: protocol.Entry, may_admit: bool) -> Slot:
+        number = entry.slot
+        self._slots.pop(number, None)
+        self._validator.check_admission(entry, may_admit)
+        slot = Slot(number, entry.admission, self._capacity.positions, len(self._blocks))
+        self._slots[number] = slot
+        self._inputs.reset_block_tables(number)
+        self._sampler.admit(number, slot.params, slot.tokens)
         return slot
 
     def _run_batch(self, batch: Sequence[Placed], await_masks: AwaitMasks) -> None:
@@ -190,7 +189,7 @@ class Engine:
         sampling = [placed for placed in batch if placed.samples]
         drafting = [placed for placed in sampling if placed.drafts]
         # The logits have a row for each entry that samples, and then one for each draft token.
-        logits_indices = [placed.last_known_row for placed in sampling]
+        logits_indices = [placed.first_row + placed.count - 1 for placed in sampling]
         first_draft = len(logits_indices)
         logits_indices += (row for placed in drafting for row in lookahead.draft_rows(placed))
         self._inputs.write_logits_indices(logits_indices)
@@ -232,12 +231,11 @@ class Engine:
         must_wait = not self._sampler.is_asynchronous
         for placed in sampling:
             slot = placed.slot
-            row = SampleRow(slot.number, slot.params, slot.tokens, placed.allowed)
+            row = SampleRow(slot.number, slot.params, slot.reserve_token(), placed.allowed)
             if slot.bans:
                 row.banned = slot.bans.after(row.tokens, placed.allowed, self._vocabulary)
                 must_wait |= slot.bans.reads_tokens
             rows.append(row)
-            slot.reserve_token()
         sampled = self._sampler.sample(logits, rows)
 
         def read() -> None:
@@ -246,8 +244,10 @@ class Engine:
                 if token is None or placed.slot.failed:
                     placed.slot.failed = True
                     placed.outcome.error = NOT_FINITE
+                elif isinstance(token, int):
+                    placed.outcome.tokens.add().id = placed.slot.all_tokens[len(row.tokens)] = token
                 else:
-                    placed.slot.fill_in_token(row.position, token.id)
+                    placed.slot.all_tokens[len(row.tokens)] = token.id
                     placed.outcome.tokens.append(token)
 
         self._readers.append(read)

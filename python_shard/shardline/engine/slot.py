@@ -30,20 +30,19 @@ class Slot:
         # Its blocks are known to hold so many positions, which saves counting them in each step.
         self.positions_held = 0
         # There is space for one more token than can be computed, since the last one sampled never is.
-        self._tokens = np.empty(context_length + 1, dtype=np.int32)
-        self._tokens[: self.length] = admission.tokens
+        self.all_tokens = np.empty(context_length + 1, dtype=np.int32)
+        self.all_tokens[: self.length] = admission.tokens
 
     @property
     def tokens(self) -> Tokens:
-        return self._tokens[: self.length]
+        return self.all_tokens[: self.length]
 
-    def reserve_token(self) -> None:
-        """Adds the token that is being sampled. Its id is filled in when it has been read."""
-        self._tokens[self.length] = 0
-        self.length += 1
-
-    def fill_in_token(self, position: int, token: int) -> None:
-        self._tokens[position] = token
+    def reserve_token(self) -> Tokens:
+        """Adds the token that is being sampled, and gives those before it. Its id is filled in once read."""
+        known = self.length
+        self.all_tokens[known] = 0
+        self.length = known + 1
+        return self.all_tokens[:known]
 
 
 class Placed:

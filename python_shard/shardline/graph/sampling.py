@@ -14,8 +14,12 @@ from shardline.proto import shard_pb2 as protocol
 
 Tokens = NDArray[np.int32]
 TokenIndexes = NDArray[np.int64]
+# A sampled token is its bare id if there is nothing more to say of it, and `None` if its row is not finite.
+Sampled = protocol.Token | int | None
 NOISE_KEYS = struct.Struct("<II")
 _SEED_AND_POSITION = struct.Struct("<QQ")
+# Copying this is quicker than making a new one.
+_NEW_HASH = hashlib.blake2b(digest_size=NOISE_KEYS.size)
 
 
 class LogitBias(NamedTuple):
@@ -74,7 +78,9 @@ class SamplingParams:
         """Gives the two 32-bit keys from which every back end makes the same noise for this position."""
         if self.temperature == 0:
             return bytes(NOISE_KEYS.size)
-        return hashlib.blake2b(_SEED_AND_POSITION.pack(self.seed, position), digest_size=8).digest()
+        keys = _NEW_HASH.copy()
+        keys.update(_SEED_AND_POSITION.pack(self.seed, position))
+        return keys.digest()
 
 
 @dataclass(slots=True)
@@ -109,8 +115,8 @@ class Sampler(Protocol):
     def admit(self, slot: int, params: SamplingParams, tokens: Tokens) -> None:
         """Starts whatever the sampler keeps for a slot."""
 
-    def sample(self, logits: Tensor, rows: Sequence[SampleRow]) -> Callable[[], list[protocol.Token | None]]:
-        """Overwrites the `[rows, vocabulary]` logits. A row that is not finite gets no token."""
+    def sample(self, logits: Tensor, rows: Sequence[SampleRow]) -> Callable[[], Sequence[Sampled]]:
+        """Overwrites the `[rows, vocabulary]` logits."""
 
     def score(self, logits: Tensor, tokens: Tokens, top_n: int) -> Callable[[], list[protocol.Token]]:
         """Gives each known token its log-probability under its row of logits."""

@@ -14,7 +14,7 @@ from shardline.backends.host_sampler import NO_TOKEN, apply_min_p, token_message
 from shardline.backends.triton.card import tile_of
 from shardline.backends.triton.kernels import sampling
 from shardline.backends.triton.queue import Queue
-from shardline.graph.sampling import SampleRow, SamplingParams, TokenIndexes, Tokens
+from shardline.graph.sampling import Sampled, SampleRow, SamplingParams, TokenIndexes, Tokens
 from shardline.progress import PROGRESS
 from shardline.proto import shard_pb2 as protocol
 
@@ -61,7 +61,7 @@ class DeviceSampler:
             ids, values = self._queue.send(np.stack([seen, counts]).astype(np.int32))
             self._counts[slot].zero_().index_copy_(0, ids.long(), values)
 
-    def sample(self, logits: Tensor, rows: Sequence[SampleRow]) -> Callable[[], list[protocol.Token | None]]:
+    def sample(self, logits: Tensor, rows: Sequence[SampleRow]) -> Callable[[], list[Sampled]]:
         unusual = {
             index: row
             for index, row in enumerate(rows)
@@ -79,14 +79,12 @@ class DeviceSampler:
                 reports.append((indexes, self._report(logprobs, tokens.index_select(0, on_device), top_ns)))
         fetched = self._queue.fetch(tokens)
 
-        def read() -> list[protocol.Token | None]:
-            described: dict[int, protocol.Token] = {}
+        def read() -> list[Sampled]:
+            sampled: list[Sampled] = [None if token == NO_TOKEN else token for token in fetched.tolist()]
             for indexes, report in reports:
-                described.update(zip(indexes, report(), strict=True))
-            return [
-                None if token == NO_TOKEN else described.get(index) or protocol.Token(id=token)
-                for index, token in enumerate(fetched.tolist())
-            ]
+                for index, described in zip(indexes, report(), strict=True):
+                    sampled[index] = None if sampled[index] is None else described
+            return sampled
 
         return read
 

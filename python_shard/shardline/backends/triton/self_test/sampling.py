@@ -45,7 +45,10 @@ def sampling_fault(queue: Queue, vocabulary: int) -> str:
     sampler.fence()()
     for found, again, wanted in zip(read(), recalled.cpu().tolist(), expected, strict=True):
         is_same = (
-            found and wanted and found.id == again == wanted.id and abs(found.logprob - wanted.logprob) < 1e-3
+            isinstance(found, protocol.Token)
+            and isinstance(wanted, protocol.Token)
+            and found.id == again == wanted.id
+            and abs(found.logprob - wanted.logprob) < 1e-3
         )
         if not is_same:
             return "it draws other tokens than the reference"
