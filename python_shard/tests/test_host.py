@@ -1,8 +1,11 @@
 """The default memory budget and the number of threads inside containers."""
 
 import os
+import re
+from pathlib import Path
 
 import pytest
+import torch
 
 from shardline.memory import host
 from shardline.memory.cgroups import Cgroups
@@ -96,3 +99,13 @@ def test_threads_stay_within_the_cpuset_and_the_quota(
 ):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
     assert host.cores(cgroups(tmp_path, membership, mounts, groups)) == cores
+
+
+def test_cudas_code_is_unmapped_and_torch_still_works():
+    host.unmap_torchs_code()
+    mappings = re.split(r"\n(?=[0-9a-f]+-)", Path("/proc/self/smaps").read_text())
+    code = [each for each in mappings if re.match(r"\S+ r-xp .*/nvidia/", each)]
+    if not code:
+        pytest.skip("this torch has no CUDA")
+    assert all(re.search(r"^Rss: +0 kB", each, re.MULTILINE) for each in code)
+    assert torch.ones(3, 3).mm(torch.ones(3, 3)).sum() == 27

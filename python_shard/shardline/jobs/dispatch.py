@@ -17,6 +17,9 @@ from shardline.proto import control_pb2 as control
 FAILED_ALLOCATIONS = ("can't allocate memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 MEMORY_HINT = "Free some memory, or set `--max-cpu-memory` or `--max-gpu-memory` to what is really free"
 
+# Whichever process imports the jobs has just imported torch.
+host.unmap_torchs_code()
+
 
 def do(job: control.Job, channel: Channel, inherited: int | None) -> int:
     try:

@@ -9,6 +9,8 @@ from pathlib import Path
 from shardline.memory.cgroups import Cgroups
 
 OWN_CGROUPS = Cgroups()
+# Shards map about so much of torch again, after `unmap_torchs_code`, and share it.
+MAPPED_AGAIN_BYTES = 24 << 20
 
 
 def free_bytes(cgroups: Cgroups = OWN_CGROUPS) -> int:
@@ -28,7 +30,7 @@ def resting_bytes() -> int:
     """Gives the PSS of the launcher, the fork parent and this child, before it has done much."""
     parent = os.getppid()
     launcher = _field(Path(f"/proc/{parent}/status"), "PPid:")
-    return sum(map(_proportional_bytes, (os.getpid(), parent, launcher)))
+    return sum(map(_proportional_bytes, (os.getpid(), parent, launcher))) + MAPPED_AGAIN_BYTES
 
 
 def resident_bytes() -> int:
@@ -40,6 +42,20 @@ def return_free_memory() -> None:
     """glibc keeps what has been freed, which would count against the memory budget."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(ctypes.c_size_t(0))
+
+
+def unmap_torchs_code() -> None:
+    """Importing torch maps some 200 MB of its libraries and CUDA's, which would count against the budget.
+
+    The pages stay in the page cache, and are mapped again if they are ever run.
+    """
+    for mapping in re.split(r"\n(?=[0-9a-f]+-)", Path("/proc/self/smaps").read_text(errors="replace")):
+        code = re.match(r"(\w+)-(\w+) r-[x-]p .*(/nvidia/|/libtorch)", mapping)
+        # A page that has been written to would lose its changes.
+        if code and re.search(r"^Anonymous: +0 kB", mapping, re.MULTILINE):
+            start, end = int(code[1], 16), int(code[2], 16)
+            madvise = ctypes.CDLL(None).madvise
+            madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
 def _proportional_bytes(pid: int) -> int:

@@ -94,9 +94,12 @@ def from_plane(words: Tile, table: Pointer) -> Tile:
     """Turns `[outputs, units, bits]` words into `[outputs, units, 32]` codes."""
     BITS: tl.constexpr = words.shape[2]
     lane = count_to(table, UNIT // BITS)[None, None, :]
-    # With a fourth dimension, Triton sends 8-bit codes through shared memory, with bank conflicts.
-    in_a_row = tl.reshape(words, [words.shape[0], words.shape[1] * BITS, 1])
-    codes = in_a_row >> lane % 4 * 8 + lane // 4 * BITS & (2**BITS - 1)
+    shifts = lane % 4 * 8 + lane // 4 * BITS
+    # Both forms give the same codes. Triton keeps only one of them in registers, and which depends on `BITS`.
+    if BITS == 8:
+        codes = tl.reshape(words, [words.shape[0], words.shape[1] * BITS, 1]) >> shifts & 0xFF
+    else:
+        codes = words[:, :, :, None] >> shifts[None, :, :, :] & (2**BITS - 1)
     return tl.reshape(codes, [words.shape[0], words.shape[1], UNIT])
 
 
