@@ -292,7 +292,7 @@ def compile_sampling(queue: CompilingQueue) -> None:
     integers = torch.zeros(16, dtype=torch.int32)
     recall_tokens(queue, integers, integers)
     for vocabulary in (50257, 128256):
-        row = SampleRow(0, SamplingParams.of(Sampling()), integers.numpy(), allowed=b"\xff")
+        row = SampleRow(0, SamplingParams.of(Sampling()), integers.numpy(), len(integers), allowed=b"\xff")
         sampler = DeviceSampler(queue, vocabulary, integers)
         sampler.admit(row.slot, row.params, row.tokens)
         sampler.sample(torch.zeros(1, vocabulary), [row])

@@ -175,7 +175,7 @@ def loaded(weights, isa=None, dtype=torch.float32, threads=2):
 def sample(sampler, logits, requests):
     """Each request is a `Sampling` message and the tokens so far."""
     rows = [
-        SampleRow(slot, SamplingParams.of(message), np.array(tokens, np.int32))
+        SampleRow(slot, SamplingParams.of(message), np.array(tokens, np.int32), len(tokens))
         for slot, (message, tokens) in enumerate(requests)
     ]
     for row in rows:

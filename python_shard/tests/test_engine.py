@@ -118,3 +118,30 @@ def test_each_accepted_draft_token_gives_one_more_token_and_changes_none(right):
     entries = [admit(slot=0, blocks=[0], guesses=[7]), admit(sampling=sampling, guesses=guesses)]
     assert guessing.run(Step(entries=entries), may_admit=True).outcomes[1].tokens == expected[: right + 1]
     assert guessing.run(steps[right + 1], may_admit=False).outcomes[0].tokens == [expected[right + 1]]
+
+
+def decode(slot, start, **fields):
+    return Entry(slot=slot, start=start, count=1, sample=True, **fields)
+
+
+def test_plain_decodes_stop_at_their_blocks_end_and_go_on_with_a_new_block():
+    running = engine()
+    running.run(Step(entries=[admit(tokens=[1] * 14)]), may_admit=True)
+    entries = [decode(1, 14), decode(1, 15), decode(1, 16), decode(1, 16, new_blocks=[Blocks(ids=[2])])]
+    errors = [running.run(Step(entries=[entry]), may_admit=False).outcomes[0].error for entry in entries]
+    assert errors == ["", "", "1 blocks do not hold 17 tokens", ""]
+
+
+def test_plain_decodes_keep_their_places_among_other_entries():
+    sampling = Sampling(temperature=1, seed=3)
+    admissions = [admit(slot, [slot + 1, 7], [slot], sampling) for slot in range(3)]
+    entries = [decode(0, 2, allowed=b"\x20"), decode(1, 2), decode(2, 2, guesses=[9]), decode(1, 2)]
+    together, apart = engine(), engine()
+    for each in (together, apart):
+        each.run(Step(entries=admissions), may_admit=True)
+    *found, twice = together.run(Step(entries=entries), may_admit=False).outcomes
+    assert found == [apart.run(Step(entries=[entry]), may_admit=False).outcomes[0] for entry in entries[:3]]
+    assert "in this step twice" in twice.error
+    # The mask held for its own step alone.
+    later = [together.run(Step(entries=[decode(0, at)]), may_admit=False).outcomes[0] for at in range(3, 9)]
+    assert {outcome.tokens[0].id for outcome in later} != {5}

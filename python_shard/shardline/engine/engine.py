@@ -17,13 +17,12 @@ from torch import Tensor
 from shardline.arithmetic import ceil_div
 from shardline.engine import lookahead
 from shardline.engine.input_writer import InputWriter
-from shardline.engine.slot import Placed, Slot
+from shardline.engine.slot import Placed, PlainDecodes, Slot
 from shardline.engine.validation import NOTHING_ALLOWED, BadEntry, Validator
 from shardline.graph.backend import Backend
 from shardline.graph.cache import CacheGroup
 from shardline.graph.graph import Graph
 from shardline.graph.inputs import Capacity
-from shardline.graph.sampling import SampleRow
 from shardline.proto import shard_pb2 as protocol
 
 NOT_FINITE = "the model's logits are not finite; if its dtype is float16, try `--dtype bfloat16`"
@@ -32,6 +31,8 @@ NOT_FINITE = "the model's logits are not finite; if its dtype is float16, try `-
 AwaitMasks = Callable[[], Mapping[int, bytes]]
 # Calls that move a sampler's results into the step's outcomes, in the order in which they were queued.
 Readers = deque[Callable[[], None]]
+Entries = list[tuple[protocol.Entry, protocol.Outcome]]
+NO_DECODES = PlainDecodes()
 
 
 class Engine:
@@ -65,12 +66,13 @@ class Engine:
         readers = self._readers = deque()
         for freed in step.freed_slots:
             self._slots.pop(freed, None)
-        batch, resumed = self._place_entries(step, result, may_admit)
+        plain, others = self._take_plain_decodes(step, result)
+        batch, resumed = self._place_entries(plain, others, may_admit)
         while resumed:
             placed, kept_logits = resumed.pop()
             self._sample(kept_logits, [placed])
-        if batch:
-            self._run_batch(batch, await_masks)
+        if plain or batch:
+            self._run_batch(plain, batch, await_masks)
         wait = self._sampler.fence()
 
         def finish() -> protocol.StepResult:
@@ -115,19 +117,36 @@ class Engine:
             if outcome.error not in ("", NOT_FINITE):
                 raise RuntimeError(f"a warm-up step was refused: {outcome.error}")
 
+    def _take_plain_decodes(
+        self, step: protocol.Step, result: protocol.StepResult
+    ) -> tuple[PlainDecodes, Entries]:
+        """Gives every entry its outcome, and sets those apart that are no plain decodes."""
+        plain, others = PlainDecodes(), Entries()
+        untaken, add_outcome = dict(self._slots), result.outcomes.add
+        for entry in step.entries:
+            slot = untaken.pop(entry.slot, None)
+            if slot is not None and slot.length <= slot.plain_until:
+                # One comparison costs less than reading the fields.
+                slot.plain_entry.start = slot.length - 1
+                if entry == slot.plain_entry:
+                    plain.slots.append(slot)
+                    plain.outcomes.append(add_outcome())
+                    continue
+            others.append((entry, add_outcome()))
+        return plain, others
+
     def _place_entries(
-        self, step: protocol.Step, result: protocol.StepResult, may_admit: bool
+        self, plain: PlainDecodes, entries: Entries, may_admit: bool
     ) -> tuple[list[Placed], list[tuple[Placed, Tensor]]]:
         """Gives the entries that take rows of the step, and those that only sample from kept logits."""
         batch: list[Placed] = []
         resumed: list[tuple[Placed, Tensor]] = []
-        taken_slots: set[int] = set()
-        rows = 0
-        entries = list(step.entries)
-        spare_logits_rows = self._capacity.logits_rows - sum([entry.sample for entry in entries])
-        slots, validator, add_outcome = self._slots, self._validator, result.outcomes.add
-        for entry in entries:
-            outcome, number = add_outcome(), entry.slot
+        taken_slots = {slot.number for slot in plain.slots} if entries else set()
+        rows = len(plain)
+        spare_logits_rows = self._capacity.logits_rows - rows - sum(entry.sample for entry, _ in entries)
+        slots, validator = self._slots, self._validator
+        for entry, outcome in entries:
+            number = entry.slot
             try:
                 if number in taken_slots:
                     raise BadEntry(f"slot {number} is in this step twice")
@@ -137,6 +156,7 @@ class Engine:
                 if entry.new_blocks:
                     validator.check_new_blocks(entry, slot)
                     self._inputs.append_blocks(entry, slot)
+                slot.plain_until = 0
                 placed = Placed(entry, slot, rows, outcome)
                 drafts = len(placed.drafts)
                 if placed.allowed or placed.mask_follows:
@@ -170,12 +190,12 @@ class Engine:
         self._sampler.admit(number, slot.params, slot.tokens)
         return slot
 
-    def _run_batch(self, batch: Sequence[Placed], await_masks: AwaitMasks) -> None:
+    def _run_batch(self, plain: PlainDecodes, batch: Sequence[Placed], await_masks: AwaitMasks) -> None:
         copying = [placed.entry for placed in batch if placed.copies_state]
         for entry in copying:
             if entry.HasField("restore_state"):
                 self._runner.copy_state(entry.restore_state, self._inputs.state_block(entry.slot))
-        self._forward_and_sample(batch, await_masks)
+        self._forward_and_sample(plain, batch, await_masks)
         for entry in copying:
             if entry.HasField("save_state"):
                 self._runner.copy_state(self._inputs.state_block(entry.slot), entry.save_state)
@@ -183,21 +203,23 @@ class Engine:
             if placed.start < placed.slot.scored.stop:
                 self._score(placed)
         for further in lookahead.further_passes(batch):
-            self._forward_and_sample(further, await_masks)
+            self._forward_and_sample(NO_DECODES, further, await_masks)
 
-    def _forward_and_sample(self, batch: Sequence[Placed], await_masks: AwaitMasks) -> None:
+    def _forward_and_sample(
+        self, plain: PlainDecodes, batch: Sequence[Placed], await_masks: AwaitMasks
+    ) -> None:
         sampling = [placed for placed in batch if placed.samples]
         drafting = [placed for placed in sampling if placed.drafts]
         # The logits have a row for each entry that samples, and then one for each draft token.
-        logits_indices = [placed.first_row + placed.count - 1 for placed in sampling]
+        logits_indices = [*range(len(plain)), *(placed.last_known_row for placed in sampling)]
         first_draft = len(logits_indices)
         logits_indices += (row for placed in drafting for row in lookahead.draft_rows(placed))
         self._inputs.write_logits_indices(logits_indices)
-        logits = self._runner.step(self._inputs.write_batch(batch), len(logits_indices))
+        logits = self._runner.step(self._inputs.write_batch(plain.slots, batch), len(logits_indices))
         if any(placed.mask_follows for placed in sampling):
-            sampling = self._take_masks(logits, sampling, await_masks())
-        if sampling:
-            self._sample(logits[: len(sampling)] if len(sampling) < len(logits_indices) else logits, sampling)
+            sampling = self._take_masks(logits[len(plain) :], sampling, await_masks())
+        if rows := len(plain) + len(sampling):
+            self._sample(logits[:rows] if rows < len(logits_indices) else logits, sampling, plain)
         if drafting:
             self._read_tokens()
             lookahead.verify_drafts(logits[first_draft:], drafting, self._sample_now)
@@ -225,30 +247,44 @@ class Engine:
             ready.append(placed)
         return ready
 
-    def _sample(self, logits: Tensor, sampling: Sequence[Placed]) -> None:
-        """Samples a token for each entry from its row of the `[entries, vocabulary]` logits."""
-        rows = []
+    def _sample(self, logits: Tensor, sampling: Sequence[Placed], plain: PlainDecodes = NO_DECODES) -> None:
+        """Samples a token from each row of the `[plain + sampling, vocabulary]` logits."""
         must_wait = not self._sampler.is_asynchronous
         for placed in sampling:
             slot = placed.slot
-            row = SampleRow(slot.number, slot.params, slot.reserve_token(), placed.allowed)
+            slot.plain_until = self._validator.plain_until(slot)
+            slot.sample_row.allowed = placed.allowed
             if slot.bans:
-                row.banned = slot.bans.after(row.tokens, placed.allowed, self._vocabulary)
+                slot.sample_row.banned = slot.bans.after(slot.tokens, placed.allowed, self._vocabulary)
                 must_wait |= slot.bans.reads_tokens
-            rows.append(row)
-        sampled = self._sampler.sample(logits, rows)
+        slots = plain.slots + [placed.slot for placed in sampling]
+        outcomes = plain.outcomes + [placed.outcome for placed in sampling]
+        positions = [slot.length for slot in slots]
+        for slot in slots:
+            slot.sample_row.position = slot.length
+            slot.length += 1
+        sampled = self._sampler.sample(logits, [slot.sample_row for slot in slots])
+        for placed in sampling:
+            placed.slot.sample_row.allowed = b""
 
         def read() -> None:
-            for placed, row, token in zip(sampling, rows, sampled(), strict=True):
+            # Copying this costs half as much as adding a token to an empty outcome.
+            lone = protocol.Outcome()
+            lone_token, empty = lone.tokens.add(), len(plain)
+            for row, token in enumerate(sampled()):
+                slot, outcome = slots[row], outcomes[row]
                 # Whatever follows a failed sample was computed from some other token.
-                if token is None or placed.slot.failed:
-                    placed.slot.failed = True
-                    placed.outcome.error = NOT_FINITE
-                elif isinstance(token, int):
-                    placed.outcome.tokens.add().id = placed.slot.all_tokens[len(row.tokens)] = token
+                if token is None or slot.failed:
+                    slot.failed = True
+                    outcome.error = NOT_FINITE
+                elif not isinstance(token, int):
+                    slot.all_tokens[positions[row]] = token.id
+                    outcome.tokens.append(token)
+                elif row < empty:
+                    lone_token.id = slot.all_tokens[positions[row]] = token
+                    outcome.CopyFrom(lone)
                 else:
-                    placed.slot.all_tokens[len(row.tokens)] = token.id
-                    placed.outcome.tokens.append(token)
+                    outcome.tokens.add().id = slot.all_tokens[positions[row]] = token
 
         self._readers.append(read)
         if must_wait:

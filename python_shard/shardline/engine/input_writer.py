@@ -18,7 +18,7 @@ class InputWriter:
         self._positions = inputs.named[StepInput.POSITIONS].numpy()[:, 0]
         self._logits_indices = inputs.named[StepInput.LOGITS_INDICES].numpy()[:, 0]
         self._rotary_lengths = inputs.rotary_lengths.numpy()
-        self._spans = inputs.spans.numpy().reshape(-1)
+        self._spans = inputs.spans.numpy()
         self._block_tables = {group: table.numpy() for group, table in inputs.block_tables.items()}
         self._copied_blocks = inputs.copied_blocks.numpy()
         self._all_positions = np.arange(inputs.capacity.positions, dtype=np.int32)
@@ -36,42 +36,41 @@ class InputWriter:
         """The block that holds this slot's recurrent state."""
         return int(self._block_tables[RECURRENT][slot_number, 0])
 
-    def write_batch(self, batch: Sequence[Placed]) -> int:
-        """Writes each entry's known tokens, then its draft tokens, and gives the number of rows."""
-        spans: list[int] = []
-        # Decode tokens that only the device knows yet are written together: their rows, positions and ids.
-        decoding: list[int] = []
-        end_row = 0
-        for placed in batch:
-            slot, row, start = placed.slot, placed.first_row, placed.start
-            count = placed.count + len(placed.drafts)
-            end_row = row + count
-            spans += (slot.number, start, count)
-            is_last_sampled = start + placed.count == slot.length > slot.admitted
-            ends_on_device = self._tokens_stay_on_device and is_last_sampled
-            if ends_on_device and count == 1:
-                decoding += (row, start, last_sampled_by(slot.number))
-            else:
-                self._write_span(placed, ends_on_device)
-            if self._has_rotary_limit:
-                lengths = self._all_positions[start : start + count] + 1
-                self._rotary_lengths[row:end_row] = np.maximum(lengths, slot.rotary_length)
-        self._spans[: len(spans)] = spans
-        if decoding:
-            rows, positions, ids = np.array(decoding, np.int32).reshape(-1, 3).T
-            self._positions[rows] = positions
-            self._token_ids[rows] = ids
+    def write_batch(self, plain: Sequence[Slot], batch: Sequence[Placed]) -> int:
+        """Writes the plain decodes and then the other entries, and gives the number of rows."""
+        end_row = len(plain)
+        if plain:
+            self._write_plain_decodes(plain)
+        for span, placed in enumerate(batch, len(plain)):
+            end_row = self._write_span(span, placed)
         return end_row
 
-    def _write_span(self, placed: Placed, ends_on_device: bool) -> None:
-        row, start, known = placed.first_row, placed.start, placed.count
+    def _write_plain_decodes(self, slots: Sequence[Slot]) -> None:
+        spans = self._spans[: len(slots)]
+        spans[:, 0] = [slot.number for slot in slots]
+        spans[:, 1] = [slot.length - 1 for slot in slots]
+        spans[:, 2] = 1
+        self._positions[: len(slots)] = spans[:, 1]
+        if self._tokens_stay_on_device:
+            self._token_ids[: len(slots)] = last_sampled_by(spans[:, 0])
+        else:
+            self._token_ids[: len(slots)] = [slot.all_tokens[slot.length - 1] for slot in slots]
+
+    def _write_span(self, span: int, placed: Placed) -> int:
+        """Writes the entry's known tokens, then its draft tokens, and gives the row after them."""
+        slot, row, start, known = placed.slot, placed.first_row, placed.start, placed.count
         count = known + len(placed.drafts)
-        self._positions[row : row + count] = self._all_positions[start : start + count]
-        self._token_ids[row : row + known] = placed.slot.tokens[start : start + known]
-        if ends_on_device:
-            self._token_ids[placed.last_known_row] = last_sampled_by(placed.slot.number)
+        positions = self._all_positions[start : start + count]
+        self._spans[span] = (slot.number, start, count)
+        self._positions[row : row + count] = positions
+        self._token_ids[row : row + known] = slot.all_tokens[start : start + known]
+        if self._tokens_stay_on_device and start + known == slot.length > slot.admitted:
+            self._token_ids[placed.last_known_row] = last_sampled_by(slot.number)
         if placed.drafts:
             self._token_ids[row + known : row + count] = placed.drafts
+        if self._has_rotary_limit:
+            self._rotary_lengths[row : row + count] = np.maximum(positions + 1, slot.rotary_length)
+        return row + count
 
     def write_logits_indices(self, rows: Sequence[int]) -> None:
         self._logits_indices[: len(rows)] = rows

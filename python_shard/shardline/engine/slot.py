@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from shardline.engine.bans import Bans
-from shardline.graph.sampling import SamplingParams, Tokens
+from shardline.graph.sampling import SampleRow, SamplingParams, Tokens
 from shardline.proto import shard_pb2 as protocol
 
 
@@ -30,19 +30,32 @@ class Slot:
         # Its blocks are known to hold so many positions, which saves counting them in each step.
         self.positions_held = 0
         # There is space for one more token than can be computed, since the last one sampled never is.
-        self.all_tokens = np.empty(context_length + 1, dtype=np.int32)
+        self.all_tokens = np.zeros(context_length + 1, dtype=np.int32)
         self.all_tokens[: self.length] = admission.tokens
+        self.sample_row = SampleRow(number, self.params, self.all_tokens, self.length)
+        # While it has at most so many tokens, a plain decode entry needs no further check.
+        self.plain_until = 0
+        # This is what its next entry is compared with, to tell whether that is a plain decode.
+        self.plain_entry = protocol.Entry(slot=number, count=1, sample=True)
 
     @property
     def tokens(self) -> Tokens:
         return self.all_tokens[: self.length]
 
-    def reserve_token(self) -> Tokens:
-        """Adds the token that is being sampled, and gives those before it. Its id is filled in once read."""
-        known = self.length
-        self.all_tokens[known] = 0
-        self.length = known + 1
-        return self.all_tokens[:known]
+
+class PlainDecodes:
+    """The entries that only compute the token which their slot sampled last, and sample the next.
+
+    Most entries are such, and Python's time for each one bounds a GPU's speed at hundreds of streams. So they
+    are kept in two lists, and handled in bulk. They take the first rows of a step and of its logits.
+    """
+
+    def __init__(self) -> None:
+        self.slots: list[Slot] = []
+        self.outcomes: list[protocol.Outcome] = []
+
+    def __len__(self) -> int:
+        return len(self.slots)
 
 
 class Placed:

@@ -102,6 +102,12 @@ class Validator:
         if limit and limit.recomputes and slot.rotary_length <= limit.tokens < end:
             raise BadEntry(f"a sequence that outgrows {limit.tokens} tokens must be admitted again")
 
+    def plain_until(self, slot: Slot) -> int:
+        """Gives the length up to which the slot's plain decode entries would pass all of these checks."""
+        if slot.bans or self.rotary_limit or self.capacity.tokens < self.capacity.sequences:
+            return 0
+        return min(slot.positions_held, self.capacity.positions)
+
     def _check_blocks_hold(self, slot: Slot, positions: int) -> None:
         needed = ceil_div(positions, self.block_size)
         for group, held in zip(self.blocks, slot.block_counts, strict=True):

@@ -3,11 +3,16 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from shardline.arithmetic import ceil_div
 from shardline.graph.cache import CacheGroup
+
+Slots = TypeVar("Slots", int, NDArray[np.int32])
 
 
 class Rows(Enum):
@@ -47,7 +52,7 @@ class Capacity:
         return self.tokens if kind is Rows.TOKENS else self.logits_rows
 
 
-def last_sampled_by(slot: int) -> int:
+def last_sampled_by(slot: Slots) -> Slots:
     """Stands among the token ids for the token that the slot sampled last, which only the device has yet."""
     return -1 - slot
 

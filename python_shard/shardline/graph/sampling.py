@@ -85,20 +85,24 @@ class SamplingParams:
 
 @dataclass(slots=True)
 class SampleRow:
-    """What goes with one row of logits. Its token depends on nothing else."""
+    """What goes with one row of logits. Its token depends on nothing else.
+
+    A slot uses the same object in every step, so a sampler must be done with it when `sample` returns.
+    """
 
     slot: int
     params: SamplingParams
-    # The sequence so far. With an asynchronous sampler, the values of its latest tokens may be unknown.
-    tokens: Tokens
+    all_tokens: Tokens
+    # The position of the token to be sampled.
+    position: int
     # A grammar's mask, as in `Entry.allowed`. An empty one allows every token.
     allowed: bytes = b""
     banned: TokenIndexes | None = None
 
     @property
-    def position(self) -> int:
-        """The position of the token to be sampled."""
-        return len(self.tokens)
+    def tokens(self) -> Tokens:
+        """The sequence so far. With an asynchronous sampler, the latest tokens may still read as zeros."""
+        return self.all_tokens[: self.position]
 
 
 def allowed_tokens(mask: bytes, vocabulary: int) -> NDArray[np.bool_]:

@@ -51,6 +51,9 @@ class DeviceInputs:
         *host_named, self._host_slots, self._host_spans, self._host_span_counts = host_parts
         *named, self.slots, self.spans, self.span_counts = self._device.split(sizes)
         self._host_named = dict(zip(StepInput, host_named, strict=True))
+        # These are what the engine writes.
+        self._written = {name: buffer.numpy()[:, 0] for name, buffer in inputs.named.items()}
+        self._written_spans = inputs.spans.numpy()
         self._named: dict[StepInput, Tensor] = dict(zip(StepInput, named, strict=True))
         self.block_tables = {group: self._zeros(*table.shape) for group, table in inputs.block_tables.items()}
         # `[slots]`: the token that each slot sampled last.
@@ -71,7 +74,7 @@ class DeviceInputs:
         return min(self.shape.tokens, self.capacity.sequences)
 
     def spans_of(self, tokens: int) -> Indexes:
-        spans = self._inputs.spans.numpy()
+        spans = self._written_spans
         # Rows after the step's own are left from earlier steps.
         return spans[: np.searchsorted(spans[:, 2].cumsum(), tokens) + 1] if tokens else spans[:0]
 
@@ -89,7 +92,7 @@ class DeviceInputs:
         self.logits_rows = logits_rows
         for name, host in self._host_named.items():
             rows = tokens if name.rows is Rows.TOKENS else logits_rows
-            host[:rows] = self._inputs.named[name].numpy()[:rows, 0]
+            host[:rows] = self._written[name][:rows]
             host[rows : self.shape.tokens if name.rows is Rows.TOKENS else None] = 0
         spans = self.spans_of(tokens)
         slot, start, count = spans.T
@@ -108,9 +111,9 @@ class DeviceInputs:
     def send_logits_inputs(self, logits_rows: int) -> None:
         """Rows of padding keep earlier values, which name rows that exist."""
         self.logits_rows = logits_rows
-        for name, host in self._inputs.named.items():
+        for name, written in self._written.items():
             if name.rows is Rows.LOGITS:
-                self._queue.send(host.numpy()[:logits_rows, 0], self[name])
+                self._queue.send(written[:logits_rows], self[name])
 
     def _send_new_blocks(self, slots: Indexes, needed: Indexes) -> None:
         """The block tables are too large to copy whole for each step."""

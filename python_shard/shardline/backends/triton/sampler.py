@@ -104,8 +104,8 @@ class DeviceSampler:
 
     def _settings_of(self, rows: Sequence[SampleRow]) -> NDArray[np.void]:
         slots = np.array([row.slot for row in rows])
-        positions = [len(row.tokens) for row in rows]
-        keys = [row.params.noise_keys(position) for row, position in zip(rows, positions, strict=True)]
+        positions = [row.position for row in rows]
+        keys = [row.params.noise_keys(row.position) for row in rows]
         table = self._settings.take(slots)
         table["noise_keys"] = np.frombuffer(b"".join(keys), "V8")
         table["count"] = COUNTED * (self._count_from[slots] <= positions)

@@ -27,7 +27,7 @@ def sampling_fault(queue: Queue, vocabulary: int) -> str:
     rows = []
     for slot, kind in enumerate(kinds):
         message = protocol.Sampling(seed=slot, logprobs=protocol.Sampling.PROCESSED, **kind)
-        rows.append(SampleRow(slot, SamplingParams.of(message), history))
+        rows.append(SampleRow(slot, SamplingParams.of(message), history, len(history)))
     if vocabulary > 1:
         rows[0].allowed = b"\xfe" * ceil_div(vocabulary, 8)
     logits = torch.randn(len(rows), vocabulary, generator=torch.Generator().manual_seed(0))
