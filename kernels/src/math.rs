@@ -67,6 +67,18 @@ pub fn relu(x: f32) -> f32 {
 }
 
 #[inline(always)]
+pub fn relu2(x: f32) -> f32 {
+    relu(x) * relu(x)
+}
+
+/// The sigmoid of the square root, which keeps the sign.
+#[inline(always)]
+pub fn root_sigmoid(x: f32) -> f32 {
+    let root = if x.abs() < 1e-6 { 1e-3 } else { x.abs().sqrt() };
+    sigmoid(if x == 0.0 { 0.0 } else { root.copysign(x) })
+}
+
+#[inline(always)]
 fn reduce(values: &[f32], start: f32, term: impl Fn(f32) -> f32, join: impl Fn(f32, f32) -> f32) -> f32 {
     let mut strands = [start; STRANDS];
     let (chunks, rest) = values.as_chunks::<STRANDS>();

@@ -3,7 +3,7 @@
 //! A row of routes holds the chosen experts' numbers, then their weights.
 
 use super::{
-    Op,
+    Op, check_indexes,
     rowwise::{each_row, spread},
 };
 use crate::{Result, array::Arguments, math, simd::Simd};
@@ -13,13 +13,13 @@ use std::mem;
 ///
 /// Arrays: routes `[rows, 2 × k]`, logits `[rows, experts]`, optionally a bias `[1, experts]` that sways the
 /// choice but not the weights, and optionally factors `[1, experts]`. Numbers: whether there is a bias,
-/// whether scores are sigmoids rather than a softmax, groups, groups kept, how many of a group's best scores
+/// the kind of [`scores`], groups, groups kept, how many of a group's best scores
 /// rank it, whether the weights are made to sum to 1, and a factor for them.
 pub fn route<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let (routes, logits) = (arguments.output::<f32>()?, arguments.input::<f32>(None)?);
     let bias = arguments.flag()?.then(|| arguments.table::<f32>(Some(logits.width))).transpose()?;
     let factors = arguments.optional::<f32>(Some(logits.width))?;
-    let (sigmoid, groups, kept) = (arguments.flag()?, arguments.count()?, arguments.count()?);
+    let (kind, groups, kept) = (arguments.count()?, arguments.count()?, arguments.count()?);
     let (ranking, normalize, factor) = (arguments.count()?, arguments.flag()?, arguments.number()? as f32);
     require!(kept <= groups && logits.width.is_multiple_of(groups), "the groups do not fit the experts");
     let (chosen, members) = (routes.width / 2, logits.width / groups);
@@ -27,7 +27,7 @@ pub fn route<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     require!(possible, "{kept} groups of {members} are too few experts");
     Ok(Box::new(move |machine, rows| {
         each_row(simd, machine, routes, rows, |row, routes| {
-            let scores = scores(logits.row(row), sigmoid);
+            let scores = scores(logits.row(row), kind);
             let merit =
                 |expert: usize| scores[expert] + bias.as_ref().map_or(0.0, |bias| bias.row(0)[expert]);
             let experts_of = |group: usize| group * members..(group + 1) * members;
@@ -45,10 +45,43 @@ pub fn route<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     }))
 }
 
+/// Looks each row's experts up by its token, and weighs them by their scores. An expert that is named again
+/// gets that weight too, and the repeat becomes a number that no expert has.
+///
+/// Arrays: routes `[rows, 2 × k]`, logits `[rows, experts]`, token ids `[rows, 1]` of `i32`, the table
+/// `[1, vocabulary × k]`. Numbers: the kind of [`scores`], whether the weights sum to 1, and a factor for them.
+pub fn route_by_token<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
+    let (routes, logits) = (arguments.output::<f32>()?, arguments.input::<f32>(None)?);
+    let (ids, table) = (arguments.input::<i32>(Some(1))?, arguments.table::<f32>(None)?);
+    let (kind, normalize, factor) = (arguments.count()?, arguments.flag()?, arguments.number()? as f32);
+    let chosen = routes.width / 2;
+    require!(chosen > 0 && routes.width == 2 * chosen, "the routes are not pairs");
+    check_indexes("expert", table.row(0).iter().map(|&expert| expert as i32), logits.width)?;
+    Ok(Box::new(move |machine, rows| {
+        check_indexes("token", (0..rows).map(|row| ids.row(row)[0]), table.width / chosen)?;
+        each_row(simd, machine, routes, rows, |row, routes| {
+            let scores = scores(logits.row(row), kind);
+            let experts = &table.row(0)[ids.row(row)[0] as usize * chosen..][..chosen];
+            let total = experts.iter().map(|&expert| scores[expert as usize]).sum::<f32>() + 1e-20;
+            for (place, expert) in experts.iter().enumerate() {
+                let times = experts.iter().filter(|&other| other == expert).count() as f32;
+                let weight = times * scores[*expert as usize] / if normalize { total } else { 1.0 } * factor;
+                let is_repeat = experts[..place].contains(expert);
+                (routes[place], routes[chosen + place]) =
+                    if is_repeat { (logits.width as f32, 0.0) } else { (*expert, weight) };
+            }
+        });
+        Ok(())
+    }))
+}
+
+/// The kinds are numbered as in `shardline.graph.attributes`: a softmax, sigmoids, and roots of softplus.
 #[inline(always)]
-fn scores(logits: &[f32], sigmoid: bool) -> Vec<f32> {
-    if sigmoid {
-        return logits.iter().map(|&logit| math::sigmoid(logit)).collect();
+fn scores(logits: &[f32], kind: usize) -> Vec<f32> {
+    match kind {
+        1 => return logits.iter().map(|&logit| math::sigmoid(logit)).collect(),
+        2 => return logits.iter().map(|&logit| math::softplus(logit).sqrt()).collect(),
+        _ => {}
     }
     let highest = math::max(logits);
     let mut scores: Vec<_> = logits.iter().map(|logit| math::exp(logit - highest)).collect();

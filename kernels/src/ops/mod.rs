@@ -13,8 +13,11 @@ mod output;
 mod quantized;
 mod recurrent;
 mod rowwise;
+mod runs;
 mod sample;
 mod spans;
+mod sparse;
+mod streams;
 mod superblocks;
 mod tiles;
 
@@ -51,6 +54,7 @@ pub fn build<S: Simd>(simd: S, name: &str, arguments: &mut Arguments) -> Result<
         "embed_superblocks" => superblocks::embed(simd.plain(), arguments),
         "linear_superblocks" => superblocks::linear(simd.plain(), arguments),
         "route" => experts::route(simd, arguments),
+        "route_by_token" => experts::route_by_token(simd.plain(), arguments),
         "experts" => experts::experts(simd, arguments),
         "scale" => rowwise::scale(simd, arguments),
         "tanh" => rowwise::activate(simd, arguments, math::tanh),
@@ -58,6 +62,15 @@ pub fn build<S: Simd>(simd: S, name: &str, arguments: &mut Arguments) -> Result<
         "clamped" => rowwise::clamped(simd, arguments),
         "convolve" => recurrent::convolve(simd, arguments),
         "recur" => recurrent::recur(simd, arguments),
+        "scan" => recurrent::scan(simd.plain(), arguments),
+        "pool" => sparse::pool(simd.plain(), arguments),
+        "select_entries" => sparse::select_entries(simd.plain(), arguments),
+        "attend_sparse" => sparse::attend_sparse(simd.plain(), arguments),
+        "dot_runs" => runs::dot_runs(simd.plain(), arguments),
+        "norm_runs" => runs::norm_runs(simd.plain(), arguments),
+        "mix_streams" => streams::mix_streams(simd.plain(), arguments),
+        "stream_weights" => streams::stream_weights(simd.plain(), arguments),
+        "scale_by_position" => rowwise::scale_by_position(simd.plain(), arguments),
         "attend" if arguments.next_dtype() == Some(Fp8::CODE) => attention::attend::<S, Fp8>(simd, arguments),
         "attend" if arguments.next_dtype() == Some(i32::CODE) => attention::integer::attend(simd, arguments),
         "attend" => for_element!(attention::attend, simd, arguments),
@@ -70,6 +83,9 @@ pub fn build<S: Simd>(simd: S, name: &str, arguments: &mut Arguments) -> Result<
         "gelu" => rowwise::activate(simd, arguments, math::gelu),
         "gelu_tanh" => rowwise::activate(simd, arguments, math::gelu_tanh),
         "relu" => rowwise::activate(simd, arguments, math::relu),
+        "relu2" => rowwise::activate(simd.plain(), arguments, math::relu2),
+        "root_sigmoid" => rowwise::activate(simd.plain(), arguments, math::root_sigmoid),
+        "identity" => rowwise::activate(simd.plain(), arguments, |x| x),
         "sample" => sample::sample(simd, arguments),
         "all_reduce" => all_reduce(arguments),
         "all_gather" => all_gather(arguments),

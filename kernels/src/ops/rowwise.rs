@@ -75,6 +75,8 @@ macro_rules! row_op {
     };
 }
 
+pub(super) use row_op;
+
 /// Arrays: out, a and b, all `[rows, width]`.
 pub fn add<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let out = arguments.output()?;
@@ -97,6 +99,21 @@ pub fn scale<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
         if let Some(factors) = &factors {
             out.iter_mut().zip(factors.row(0)).for_each(|(out, factor)| *out *= factor);
         }
+    })
+}
+
+/// Multiplies each row by `1 + growth × ln(1 + (position + shift) / period)`, where the quotient is whole.
+///
+/// Arrays: out and x `[rows, width]`, positions `[rows, 1]` of `i32`. Numbers: growth, period and shift.
+pub fn scale_by_position<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
+    let out = arguments.output()?;
+    let (x, positions) = (arguments.input::<f32>(Some(out.width))?, arguments.input::<i32>(Some(1))?);
+    let (growth, period, shift) = (arguments.number()? as f32, arguments.count()?, arguments.count()?);
+    require!(period > 0, "the period is 0");
+    row_op!(simd, |row, out| {
+        let periods = (positions.row(row)[0] as u32 as usize + shift) / period;
+        let factor = 1.0 + growth * (periods as f32).ln_1p();
+        out.iter_mut().zip(x.row(row)).for_each(|(out, x)| *out = x * factor);
     })
 }
 
@@ -165,17 +182,18 @@ pub fn activate<S: Simd>(
     })
 }
 
-/// Computes gpt-oss's clamped SwiGLU.
+/// Computes a clamped SwiGLU.
 ///
-/// Arrays: out, x and factor, all `[rows, width]`. Numbers: the slope and the limit.
+/// Arrays: out, x and factor, all `[rows, width]`. Numbers: the slope, the limit and the factor's offset.
 pub fn clamped<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let out = arguments.output()?;
     let (x, factor) = (arguments.input::<f32>(Some(out.width))?, arguments.input::<f32>(Some(out.width))?);
     let (slope, limit) = (arguments.number()? as f32, arguments.number()? as f32);
+    let offset = arguments.number()? as f32;
     require!((0.0..).contains(&limit), "the limit is {limit}");
     row_op!(simd, |row, out| for ((out, x), factor) in out.iter_mut().zip(x.row(row)).zip(factor.row(row)) {
         let x = x.clamp(f32::NEG_INFINITY, limit);
-        *out = x * sigmoid(slope * x) * (factor.clamp(-limit, limit) + 1.0);
+        *out = x * sigmoid(slope * x) * (factor.clamp(-limit, limit) + offset);
     })
 }
 
@@ -183,13 +201,15 @@ pub fn clamped<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
 /// others. A row of the table is one position's cosines, then its sines.
 ///
 /// Arrays: out and x `[rows, heads × head_dim]`, positions `[rows, 1]` of `i32`, table
-/// `[positions, rotary_dim]`. Numbers: `head_dim`, the first rotated dimension, and whether pairs are
-/// neighbours (interleaved) rather than `rotary_dim / 2` apart.
+/// `[positions, rotary_dim]`. Numbers: `head_dim`, the first rotated dimension, whether pairs are neighbours
+/// (interleaved) rather than `rotary_dim / 2` apart, how many positions earlier the angles are taken, and
+/// whether it turns backwards.
 pub fn rotate<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let out = arguments.output()?;
     let (x, positions) = (arguments.input::<f32>(Some(out.width))?, arguments.input::<i32>(Some(1))?);
     let table = arguments.table::<f32>(None)?;
     let (head, first, adjacent) = (arguments.count()?, arguments.count()?, arguments.flag()?);
+    let (shift, sign) = (arguments.count()?, if arguments.flag()? { -1.0 } else { 1.0 });
     let half = table.width / 2;
     require!(
         table.width == 2 * half && first + table.width <= head && out.width.is_multiple_of(head),
@@ -199,7 +219,7 @@ pub fn rotate<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
         simd,
         |rows| check_indexes("position", (0..rows).map(|row| positions.row(row)[0]), table.rows),
         |row, out| {
-            let (cos, sin) = table.row(positions.row(row)[0] as usize).split_at(half);
+            let (cos, sin) = table.row((positions.row(row)[0] as usize).saturating_sub(shift)).split_at(half);
             if table.width < head {
                 out.copy_from_slice(x.row(row));
             }
@@ -209,14 +229,16 @@ pub fn rotate<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
                     for (i, (out, [low, high])) in
                         out.as_chunks_mut().0.iter_mut().zip(x.as_chunks().0).enumerate()
                     {
-                        *out = [low * cos[i] - high * sin[i], high * cos[i] + low * sin[i]];
+                        let sin = sign * sin[i];
+                        *out = [low * cos[i] - high * sin, high * cos[i] + low * sin];
                     }
                     continue;
                 }
                 let ((low_out, high_out), (low, high)) = (out.split_at_mut(half), x.split_at(half));
                 for i in 0..half {
-                    low_out[i] = low[i] * cos[i] - high[i] * sin[i];
-                    high_out[i] = high[i] * cos[i] + low[i] * sin[i];
+                    let sin = sign * sin[i];
+                    low_out[i] = low[i] * cos[i] - high[i] * sin;
+                    high_out[i] = high[i] * cos[i] + low[i] * sin;
                 }
             }
         }

@@ -49,8 +49,8 @@ const MAX_VECTORS: usize = 4;
 /// - optionally an ALiBi bias `[heads, key positions]`
 ///
 /// Numbers: query heads, KV heads, query heads per KV head, how many of the first KV head's query heads
-/// belong to another shard, the scale, the sliding window and the scores' soft cap (0 for none), and whether
-/// the cache is latent.
+/// belong to another shard, the scale, the sliding window and the scores' soft cap (0 for none), whether
+/// the cache is latent, and whether the window is a chunk.
 pub fn attend<S: Simd, E: Element>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let attention = Attention::<S, E>::new(simd, arguments, |shape| {
         let Shape { key_dim, padded_dim, latent, .. } = *shape;
@@ -179,8 +179,8 @@ impl<S: Simd, E: Scalar> Attention<S, E> {
         let widths = [queries.width, keys, values, out.width, cache.width];
         let expected = [heads * key_dim, kept.0, kept.1, heads * value_dim, shape.head_offset(kv_heads)];
         require!(widths == expected, "the widths are {widths:?}, not {expected:?}");
-        let scoring =
-            Scoring { scale, window: if window == 0 { usize::MAX } else { window }, cap, bias, sinks };
+        let window = if window == 0 { usize::MAX } else { window };
+        let scoring = Scoring { scale, window, chunked: arguments.flag()?, cap, bias, sinks };
         Ok(Self { simd, cache, out, queries, new, spans, tables, shape, scoring })
     }
 

@@ -12,6 +12,8 @@ pub const STRETCH: usize = 32;
 pub struct Scoring {
     pub scale: f32,
     pub window: usize,
+    /// Whether the window starts at the latest multiple of its size, rather than sliding.
+    pub chunked: bool,
     pub cap: f32,
     pub bias: Option<View<f32>>,
     pub sinks: Option<View<f32>>,
@@ -19,7 +21,8 @@ pub struct Scoring {
 
 impl Scoring {
     pub fn visible_from(&self, position: usize) -> Range<usize> {
-        (position + 1).saturating_sub(self.window)..position + 1
+        let seen = if self.chunked { position % self.window + 1 } else { self.window };
+        (position + 1).saturating_sub(seen)..position + 1
     }
 
     /// Turns the scores of the positions from `first` on into weights, and returns their sum. With two
