@@ -27,8 +27,11 @@ def answer(server, prompt, count=60):
     ]["cached_tokens"]
 
 
-def test_nothing_changes_a_recurrent_models_bits(tmp_path):
-    model, prompt = families.make("qwen3_5", tmp_path, torch.bfloat16), tokens(0, 70)
+@pytest.mark.parametrize(
+    "name", ["qwen3_5", *(pytest.param(name, marks=pytest.mark.slow) for name in families.NEW_STATES)]
+)
+def test_nothing_changes_the_bits_of_a_model_with_a_state_of_its_own(tmp_path, name):
+    model, prompt = families.make(name, tmp_path, torch.bfloat16), tokens(0, 70)
     with Server(model, "--num-shard", 2, env={"PREFIX_CACHING": 0}) as server:
         alone, _ = answer(server, prompt)
         assert in_parallel(lambda own: answer(server, own), [prompt, tokens(1, 9), tokens(2, 90)])[0] == (
@@ -37,9 +40,13 @@ def test_nothing_changes_a_recurrent_models_bits(tmp_path):
         )
         turn = [*prompt, *alone[0], 5]
         next_turn, _ = answer(server, turn)
-    flags = ["--max-batch-prefill-tokens", 19, "--max-batch-total-tokens", 320, "--speculate", 3]
+    # The two streams below do not fit in 320 tokens. Qwen4's states are so large that it would then have only
+    # three, and an answer's snapshots would evict its prompt's.
+    cache_tokens = 512 if name == "qwen4_exp" else 320
+    flags = ["--max-batch-prefill-tokens", 19, "--max-batch-total-tokens", cache_tokens, "--speculate", 3]
     with Server(model, "--num-shard", 2, *flags) as server:
-        assert "`--speculate` is off for this model" in server.log
+        is_recurrent = name in ("qwen3_5", "nemotron_h", "lfm2", "qwen4_exp")
+        assert ("`--speculate` is off for this model" in server.log) == is_recurrent
         assert answer(server, prompt) == (alone, 0)
         assert answer(server, prompt) == (alone, 64)
         assert answer(server, turn) == (next_turn, 128)
@@ -52,6 +59,32 @@ def test_nothing_changes_a_recurrent_models_bits(tmp_path):
         assert [each["token_ids"][0] for each in choices] == alone[0]
         assert [each["logprobs"]["token_logprobs"][0] for each in choices] == alone[1]
         streams[1].all()
+        server.wait_for_restarts(1)
+
+
+@pytest.mark.slow
+def test_a_model_with_only_recurrent_layers_is_served(tmp_path):
+    model = families.make("nemotron_h-latent", tmp_path)
+    with Server(model) as server:
+        found = echoed_logprobs(server.complete(tokens(0, 70), 0, echo=True))
+        first, _ = answer(server, tokens(1, 70))
+        assert answer(server, tokens(1, 70)) == (first, 64)
+    torch.testing.assert_close(found, Reference(model).logprobs(tokens(0, 70)), atol=1e-3, rtol=0)
+
+
+def test_a_cache_that_transformers_keeps_is_each_sequences_own_and_is_rebuilt(tmp_path):
+    model, prompts = families.make("bamba", tmp_path), [tokens(0, 90), tokens(1, 9)]
+    reference = Reference(model)
+    with Server(model, "--num-shard", 2, "--max-batch-prefill-tokens", 70, "--speculate", 3) as server:
+        assert "served through transformers, which is slower" in server.log
+        assert_matches(server, reference, prompts[0], 5)
+        with server.held():
+            streams = [server.stream(prompt, 40) for prompt in prompts]
+        streams[0].read(5)
+        with server.held():
+            os.kill(server.shard_pid(1), signal.SIGKILL)
+        for prompt, stream in zip(prompts, streams, strict=True):
+            assert [choice["token_ids"][0] for (choice,) in stream.choices()] == reference.greedy(prompt, 40)
         server.wait_for_restarts(1)
 
 

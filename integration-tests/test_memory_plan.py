@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 import transformers
@@ -99,3 +100,29 @@ def test_planning_for_gpus_that_this_host_lacks(llama_70b):
     assert better == ["--num-shard", "2"]
     halved, _ = plan_of(*flags, "--num-shard", 4, "--cuda-memory-fraction", 0.5)
     assert halved["plan"]["budget_bytes"] == 40e9
+
+
+@pytest.mark.parametrize("named", ["", "config.json"])
+def test_a_config_alone_gives_the_plan_that_the_weights_would(llama, tmp_path, named):
+    flags = ["--max-cpu-memory", "2GB", "--max-total-tokens", 1024, "--max-batch-total-tokens", 5000]
+    shutil.copy(llama / "config.json", tmp_path)
+    real, _ = plan_of(*model_flags(llama, *flags))
+    planned, ended = plan_of(*model_flags((llama if named else tmp_path) / named, *flags))
+    assert (ended.status, planned["from_config"], "from_config" in real) == (0, True, False)
+    assert planned["plan"]["ranks"] == real["plan"]["ranks"]
+    assert planned["plan"]["full_requests"] == real["plan"]["full_requests"] == 4
+
+
+def test_a_model_that_has_lost_its_weights_is_planned_and_would_not_start(own_llama):
+    for path in own_llama.glob("model*.safetensors*"):
+        path.unlink()
+    report, ended = plan_of(*model_flags(own_llama))
+    assert (ended.status, report["from_config"]) == (1, True)
+    assert "has no other weights either" in ended.last_line
+
+
+def test_a_proposal_says_what_it_gives_up(tmp_path):
+    transformers.LlamaConfig(dtype="bfloat16").save_pretrained(tmp_path)
+    ended = run("check", *model_flags(tmp_path, "--max-cpu-memory", "5.5GB"))
+    assert "int4" in proposed(ended)
+    assert "gives up some quality (4-bit weights) and context (" in ended.stderr

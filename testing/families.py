@@ -45,6 +45,28 @@ GEMMA4 = {
     "vocab_size_per_layer_input": COMMON["vocab_size"],
     "layer_types": ["sliding_attention", "full_attention"],
 }
+INDEXED = {"index_n_heads": 16, "index_head_dim": 10, "index_topk": 12, "q_lora_rank": 17}
+MISTRAL_YARN = {"factor": 8.0, "original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.4}
+LFM2 = {"layer_types": ["conv", "full_attention"]}
+NEMOTRON = {"head_dim": 8, "mamba_num_heads": 10, "mamba_head_dim": 7, "ssm_state_size": 9, "chunk_size": 16}
+GRANITE = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "mamba_n_heads": 6,
+    "mamba_d_state": 9,
+    "mamba_chunk_size": 16,
+    "shared_intermediate_size": 13,
+    "attention_multiplier": 0.3,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+}
+QWEN4 = (
+    QWEN3_5
+    | rope("default", partial_rotary_factor=0.375, mrope_section=[1, 1, 1])
+    | {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 10, "indexer_budget": 12}
+    | {"indexer_compress_ratio": 4, "hc_count": 3, "hc_lowrank": 7}
+)
+QWEN_EXPERTS = EXPERTS | {"num_experts_per_tok": 2, "shared_expert_intermediate_size": 13}
 # Each is a `model_type` and what differs from `BASE`.
 OURS = {
     "llama-yarn": ("llama", YARN),
@@ -169,9 +191,136 @@ OURS = {
             "routed_scaling_factor": 2.5,
         },
     ),
+    "qwen3_next": ("qwen3_next", QWEN3_5 | QWEN_EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": False}),
+    "glm4_moe_lite": ("glm4_moe_lite", DEEPSEEK | GROUPED | {"q_lora_rank": 17}),
+    "ministral3": ("ministral3", rope("yarn", **MISTRAL_YARN) | {"head_dim": 8}),
+    "mistral4": (
+        "mistral4",
+        DEEPSEEK
+        | GROUPED
+        | {"q_lora_rank": 17}
+        | rope("yarn", **MISTRAL_YARN, mscale=1.0, mscale_all_dim=1.0),
+    ),
+    "minimax_m2": (
+        "minimax_m2",
+        rope("default", partial_rotary_factor=0.5)
+        | {"head_dim": 8, "num_local_experts": 5, "num_experts_per_tok": 2},
+    ),
+    "muse_glimmer": (
+        "muse_glimmer_text",
+        {"head_dim": 8, "sliding_window": 9, "final_logit_softcapping": 3.0},
+    ),
+    "llama4": (
+        "llama4_text",
+        {
+            "head_dim": 8,
+            "num_local_experts": 5,
+            "intermediate_size_mlp": 29,
+            "interleave_moe_layer_step": 2,
+            "no_rope_layer_interval": 2,
+            "attention_chunk_size": 19,
+            "floor_scale": 11,
+            "attn_scale": 0.5,
+        },
+    ),
+    "bloom": ("bloom", {}),
+    "bloom-normed-residual": ("bloom", {"apply_residual_connection_post_layernorm": True}),
+    "nemotron_h": (
+        "nemotron_h",
+        NEMOTRON
+        | GROUPED
+        | {"layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"], "n_groups": 2}
+        | {"moe_intermediate_size": 11, "moe_shared_expert_intermediate_size": 13},
+    ),
+    "nemotron_h-latent": (
+        "nemotron_h",
+        NEMOTRON
+        | {
+            "layers_block_type": ["linear_attention", "moe"],
+            "n_groups": 5,
+            "use_bias": True,
+            "mlp_bias": True,
+        }
+        | {"moe_intermediate_size": 11, "moe_shared_expert_intermediate_size": 13, "moe_latent_size": 21}
+        | {"time_step_limit": [0.4, 1.5]},
+    ),
+    "granite_hybrid": ("granitemoehybrid", GRANITE | {"num_local_experts": 5}),
+    "granite_hybrid-dense": (
+        "granitemoehybrid",
+        GRANITE | {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_groups": 3},
+    ),
+    "lfm2": ("lfm2", LFM2 | {"block_multiple_of": 7, "conv_bias": True}),
+    "lfm2_moe": ("lfm2_moe", LFM2 | EXPERTS | {"num_dense_layers": 1, "num_experts_per_tok": 2}),
+    "deepseek_v32": ("deepseek_v32", DEEPSEEK | GROUPED | YARN | INDEXED),
+    "glm_moe_dsa": (
+        "glm_moe_dsa",
+        DEEPSEEK | GROUPED | INDEXED | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},
+    ),
+    "deepseek_v4": (
+        "deepseek_v4",
+        INDEXED
+        | YARN
+        | {
+            "num_hidden_layers": 3,
+            "layer_types": [
+                "sliding_attention",
+                "compressed_sparse_attention",
+                "heavily_compressed_attention",
+            ],
+            "mlp_layer_types": ["hash_moe", "moe", "moe"],
+            "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 20},
+            "index_topk": 5,
+            "num_key_value_heads": 1,
+            "head_dim": 12,
+            "partial_rotary_factor": 0.5,
+            "sliding_window": 9,
+            "o_groups": 2,
+            "o_lora_rank": 7,
+            "hc_mult": 3,
+            "n_routed_experts": 5,
+            "num_experts_per_tok": 3,
+            "swiglu_limit": 1.1,
+        },
+    ),
+    "qwen4": ("qwen4_text", QWEN4 | {"indexer_compress_ratio": 3}),
+    "qwen4_moe": ("qwen4_moe_text", QWEN4 | QWEN_EXPERTS),
+    "qwen4_exp": (
+        "qwen4_exp_text",
+        QWEN4
+        | QWEN_EXPERTS
+        | {"ple_layer_ids": [1], "ple_embed_dim": 20, "heads_per_ngram": 2, "ngram_vocab_size_base": 97}
+        | {"split_ngram_parts": 4, "output_gate_type": "sigmoid", "eos_token_id": 110},
+    ),
 }
+# Each of these output groups is half a head.
+OURS["deepseek_v4-groups"] = ("deepseek_v4", OURS["deepseek_v4"][1] | {"o_groups": 20})
+LATEST = list(OURS)[list(OURS).index("qwen3_next") :]
+# These keep a kind of state or cache that no family before them in the table does.
+NEW_STATES = ["nemotron_h", "lfm2", "llama4", "deepseek_v32", "deepseek_v4", "qwen4_exp"]
 HYBRID = ["qwen3_5", "qwen3_5_moe", "gemma4", "gemma4-experts", "gpt_oss", "glm4_moe"]
 ON_TRANSFORMERS = {
+    "olmo2-dynamic": ("olmo2", rope("dynamic", factor=3.0) | {"max_position_embeddings": 32}),
+    "phimoe-long": (
+        "phimoe",
+        {"num_local_experts": 4}
+        | rope(
+            "longrope",
+            short_factor=[1.0, 1.1, 1.3],
+            long_factor=[1.5, 3.0, 9.0],
+            original_max_position_embeddings=32,
+            short_mscale=1.1,
+            long_mscale=1.3,
+        ),
+    ),
+    # These keep their own cache: for attention sinks, and for a state beside attention.
+    "granite_swa": (
+        "granite_swa",
+        {"sliding_window": 13, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
+    "bamba": (
+        "bamba",
+        {"attn_layer_indices": [1], "mamba_n_heads": 8, "mamba_d_head": 15, "mamba_d_state": 8},
+    ),
     "olmo2": ("olmo2", {}),
     "starcoder2": ("starcoder2", {"sliding_window": 13}),
     "gemma2": ("gemma2", {"head_dim": 8, "sliding_window": 11, "attn_logit_softcapping": 0.7}),
@@ -186,10 +335,15 @@ def make(name, folder, dtype=torch.float32, **changes):
     values = json.loads(json.dumps(BASE | own | changes))
     if family in ("falcon", "opt"):
         del values["num_key_value_heads"]
+    if family == "muse_glimmer_text":
+        # transformers has this model only inside its wrapper.
+        config = transformers.AutoConfig.for_model("muse_glimmer", text_config=values, **MUSE_VISION)
+        return save(config, folder, dtype, "1GB", transformers.AutoModelForImageTextToText)
     return save(transformers.AutoConfig.for_model(family, **values), folder, dtype, "1GB")
 
 
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+MUSE_VISION = {"vision_config": VISION, "out_hidden_size": 16, "projector_hidden_size": 16}
 QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 60}
 # By `model_type`: the text model, and the vision tower's settings.
 MULTIMODAL = {
@@ -231,6 +385,8 @@ def rewrite_as_version_4(folder):
     config = json.loads((folder / "config.json").read_text())
     if config["model_type"].startswith(("qwen3_5", "gemma4")):
         return rewrite_as_first_released(folder, config)
+    if config["model_type"].startswith(("qwen4", "muse_glimmer", "deepseek_v4")):
+        return None
     config["torch_dtype"] = config.pop("dtype")
     parameters = config.pop("rope_parameters", None) or {"rope_type": "default"}
     if near := parameters.get("sliding_attention"):
@@ -243,7 +399,13 @@ def rewrite_as_version_4(folder):
     config["rope_scaling"] = (
         None if kind == "default" else parameters | {"type": kind.replace("longrope", "su")}
     )
-    config.pop("layer_types", None)
+    if config["model_type"] == "qwen3_next":
+        config["full_attention_interval"] = 2
+    if config["model_type"] == "nemotron_h":
+        letters = {"linear_attention": "M", "moe": "E", "full_attention": "*", "mlp": "-"}
+        config["hybrid_override_pattern"] = "".join(map(letters.get, config.pop("layers_block_type")))
+    if not config["model_type"].startswith(("lfm2", "granite")):
+        config.pop("layer_types", None)
     if config["model_type"] == "falcon":
         new = config.pop("new_decoder_architecture")
         config["model_type"] = "RefinedWeb" if new else "RefinedWebModel"

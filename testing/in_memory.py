@@ -15,7 +15,7 @@ from shardline.backends.reference.backend import ReferenceBackend
 from shardline.backends.reference.sampler import sample_tokens
 from shardline.distributed.collectives import Alone
 from shardline.graph.attributes import Scoring
-from shardline.graph.cache import RECURRENT, LayerCache, LayerState
+from shardline.graph.cache import RECURRENT, EntryCache, LayerCache, LayerState
 from shardline.graph.inputs import Capacity, StepInput
 from shardline.graph.sampling import SampleRow, SamplingParams
 from shardline.graph.trace import trace
@@ -222,3 +222,17 @@ def run_steps(backend, hidden, sequences, steps, window=0):
         for (slot, _), row in zip(places, runner.step(len(places), len(places)).clone(), strict=True):
             results[slot].append(row)
     return [torch.stack(rows) if rows else None for rows in results]
+
+
+def indexed_attention(weights, heads, rank, rotary_dim, index_heads, index_dim, count):
+    """DeepSeek-V3.2's attention, between the matrices on its two sides."""
+    widths = [heads * (rank + rotary_dim), rank + rotary_dim, index_heads * index_dim, index_heads, index_dim]
+    table, share = weights.matrix(97, sum(widths)), ShardPlan(0, 1).heads(heads, 1)
+    entries, keys = EntryCache(rank + rotary_dim), EntryCache(index_dim)
+
+    def hidden(ops):
+        q, new, *index = ops.columns(ops.embed(table, 0), widths)
+        selected = ops.select_entries(*index, keys, count)
+        return ops.attend_sparse(q, [(new, entries)], selected, share, Scoring(rank**-0.5), rank)
+
+    return hidden

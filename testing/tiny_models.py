@@ -18,6 +18,12 @@ TEMPLATE = (
 COMMON = {"vocab_size": VOCABULARY, "bos_token_id": START, "eos_token_id": END}
 
 
+# transformers has this class, and leaves it out of the table.
+transformers.AutoModelForCausalLM.register(
+    transformers.Mistral4Config, transformers.Mistral4ForCausalLM, exist_ok=True
+)
+
+
 def llama(folder, dtype=torch.float32, shard_size="1GB", **changes):
     sizes = {
         "hidden_size": 54,
@@ -42,8 +48,10 @@ def save(config, folder, dtype, shard_size, kind=transformers.AutoModelForCausal
     for parameter in model.parameters():
         parameter.data.normal_(0.5 if parameter.dim() == 1 else 0, 0.2)
     for name, buffer in model.named_buffers():
-        if name.endswith(("layer_scalar", "e_score_correction_bias")):
+        if name.endswith(("layer_scalar", "e_score_correction_bias", "expert_bias")):
             buffer.normal_(0.8, 0.1)
+        elif name.endswith("tid2eid"):
+            buffer.random_(config.n_routed_experts)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
 
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -73,13 +81,15 @@ def edit_tensors(path, change):
 
 class Reference:
     def __init__(self, model, dtype=torch.float32, kind=transformers.AutoModelForCausalLM, **options):
+        if transformers.PreTrainedConfig.get_config_dict(model)[0].get("model_type") == "muse_glimmer":
+            kind = transformers.AutoModelForImageTextToText
         # The grouped product refuses our odd widths.
         self.model = kind.from_pretrained(model, dtype=dtype, experts_implementation="eager", **options)
 
     @torch.inference_mode()
     def distributions(self, ids):
         """For each token, the log-probabilities of the next."""
-        return self.model(torch.tensor([ids])).logits[0].float().log_softmax(1)
+        return self.model(torch.tensor([ids]), use_cache=False).logits[0].float().log_softmax(1)
 
     def logprobs(self, ids):
         """Of each token from the second on."""

@@ -1,5 +1,6 @@
 """Each family against transformers."""
 
+import json
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ from in_process import PROMPT, assert_close, loader_of, logits_of, problems_of
 
 import families
 from shardline.problems import Problems
-from tiny_models import COMMON, Reference, edit_json, edit_tensors
+from tiny_models import Reference, edit_json, edit_tensors
 
 
 @pytest.mark.parametrize("name", families.OURS | families.ON_TRANSFORMERS)
@@ -42,7 +43,17 @@ def test_a_multimodal_checkpoint_serves_its_text_model_and_reads_no_more(tmp_pat
 
 @pytest.mark.parametrize(
     "name",
-    ["mistral", "gemma3", "falcon-alibi", "qwen3_moe", "deepseek_v3", "qwen3_5_moe", "gemma4", "gpt_oss"],
+    [
+        "mistral",
+        "gemma3",
+        "falcon-alibi",
+        "qwen3_moe",
+        "deepseek_v3",
+        "qwen3_5_moe",
+        "gemma4",
+        "gpt_oss",
+        *families.NEW_STATES,
+    ],
 )
 @pytest.mark.parametrize("quantize", ["", "int4"])
 def test_bits_do_not_depend_on_chunks(tmp_path, name, quantize):
@@ -119,28 +130,26 @@ def test_a_bad_setting_is_named(tmp_path, name, changes, subject):
     assert list(problems_of(tmp_path)) == [subject]
 
 
-@pytest.mark.parametrize(
-    ("family", "changes", "reason"),
-    [
-        ("t5", {}, "it is no decoder-only language model"),
-        ("mamba", {}, "it has layers of the type linear_attention"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "it has layers of the type conv"),
-        ("olmo2", families.rope("dynamic", factor=2.0), "its dynamic rotary scaling"),
-        ("gptj", {}, "cannot be served through transformers"),
-    ],
-)
-def test_what_transformers_cannot_serve_for_us_is_refused_by_name(tmp_path, family, changes, reason):
-    families.make("olmo2", tmp_path)
-    transformers.AutoConfig.for_model(family, **COMMON | families.BASE | changes).save_pretrained(tmp_path)
-    message = problems_of(tmp_path)["model_type"].message
-    assert f'is "{family}"' in message
-    assert reason in message
+def test_a_config_whose_architecture_is_a_family_of_ours_is_that_family(tmp_path):
+    model = families.make("deepseek_v3", tmp_path)
+    expected = logits_of(model)
+    edit_json(model / "config.json", model_type="a_later_model")
+    assert loader_of(model, Problems()).is_built_in
+    assert torch.equal(logits_of(model), expected)
 
 
-def test_the_transformers_back_end_leaves_no_parameter_at_its_initial_value(tmp_path):
-    gone = ["model.layers.1.self_attn.k_norm.weight", "model.layers.0.mlp.up_proj.weight"]
-    edit_tensors(families.make("olmo2", tmp_path) / "model.safetensors", lambda all: [*map(all.pop, gone)])
-    assert set(problems_of(tmp_path)) == set(gone)
+def test_kimi_k25_is_served_as_its_text_model(tmp_path):
+    model = families.make("deepseek_v3", tmp_path)
+    expected, text = logits_of(model), json.loads((model / "config.json").read_text())
+    wrapper = {"model_type": "kimi_k25", "text_config": text | {"model_type": "kimi_k2"}}
+    (model / "config.json").write_text(json.dumps(wrapper))
+
+    def wrap(tensors):
+        for name in list(tensors):
+            tensors[f"language_model.{name}"] = tensors.pop(name)
+
+    edit_tensors(model / "model.safetensors", wrap)
+    assert torch.equal(logits_of(model), expected)
 
 
 def test_our_own_families_never_import_transformers():

@@ -12,7 +12,7 @@ from in_memory import Drawn, Formula, Weights, attention, loaded, recurrence, ru
 from shardline.backends.native import self_test as isa_module
 from shardline.backends.native.fusion import LinearWithEpilogue, fuse_epilogues
 from shardline.backends.native.library import KernelError, Machine, supports
-from shardline.graph.attributes import Alibi, Experts, Rotary, Routing
+from shardline.graph.attributes import Alibi, Experts, Rotary, Routing, Scores
 from shardline.graph.cache import RECURRENT, CacheGroup
 from shardline.graph.inputs import Capacity
 from shardline.graph.liveness import Liveness
@@ -121,14 +121,14 @@ def test_an_outlier_does_not_drown_its_neighbours(isa, bits):
     [
         Routing(3, True),
         Routing(4, False, factor=2.5),
-        Routing(3, True, True, 4, 2, 2),
-        Routing(2, False, False, 3, 1),
+        Routing(3, True, Scores.SIGMOID, 4, 2, 2),
+        Routing(2, False, Scores.SOFTMAX, 3, 1),
     ],
     ids=repr,
 )
 def test_routing_and_a_share_of_the_experts(isa, routing):
     weights = Weights()
-    table, bias = weights.matrix(40, 12 + 37), weights.vector(12, scale=0.1) if routing.sigmoid else None
+    table, bias = weights.matrix(40, 12 + 37), weights.vector(12, scale=0.1) if routing.scores else None
     ups, downs = ([weights.matrix(*shape, scale=0.2) for _ in range(7)] for shape in ((2 * 11, 37), (37, 11)))
     experts = Experts(3, ups, downs, "silu")
 
@@ -287,7 +287,7 @@ def test_what_a_block_held_before_changes_nothing(isa, dtype, latent):
     for stale in (0, torch.nan):
         cache, out = torch.full((1, 512), stale, dtype=dtype), torch.zeros(1, 16)
         arrays = [cache, out, x[:, : 16 + 16 * latent], x[:, :16], x[:, 16:], ints([0, 0, 1]), table]
-        Machine(isa, 1).run_once("attend", arrays, [*HEADS[:-1], latent], rows=1)
+        Machine(isa, 1).run_once("attend", arrays, [*HEADS[:-2], latent, 0], rows=1)
         assert torch.equal(out, x[:, 16:].to(dtype).float())
 
 
@@ -337,7 +337,7 @@ def ints(*rows):
 
 X, OUT = torch.zeros(2, 16), torch.zeros(2, 16)
 PANELS = torch.zeros(4, 48, dtype=torch.int32)
-CACHE, HEADS = torch.zeros(2, 512), [1, 1, 1, 0, 1.0, 0, 0, 0]
+CACHE, HEADS = torch.zeros(2, 512), [1, 1, 1, 0, 1.0, 0, 0, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -353,7 +353,7 @@ CACHE, HEADS = torch.zeros(2, 512), [1, 1, 1, 0, 1.0, 0, 0, 0]
         ("linear", [torch.zeros(1, 64 * 14), OUT, X], [], "does not hold 16 outputs of 16 inputs"),
         ("pack", [torch.zeros(1, 64 * 16), X], [63, 0], "outside the matrix"),
         ("pick", [OUT, X, ints([0], [2])], [], "row 2 is not below 2"),
-        ("rotate", [OUT, X, ints([0], [-1]), torch.zeros(9, 8)], [8, 0, 0], "position -1"),
+        ("rotate", [OUT, X, ints([0], [-1]), torch.zeros(9, 8)], [8, 0, 0, 0, 0], "position -1"),
         ("attend", [CACHE, OUT, X, X, X, ints([0, 0, 2]), ints([2])], HEADS, "block 2 is not below 2"),
         ("attend", [CACHE, OUT, X, X, X, ints([1, 0, 2]), ints([0])], HEADS, "slot 1"),
         ("attend", [CACHE, OUT, X, X, X, ints([0, 15, 2]), ints([0])], HEADS, "more than a table holds"),

@@ -62,7 +62,7 @@ def assert_same_bits(model, dtype=torch.bfloat16, tiers=(DISK,), folder="", **op
     )
 
 
-@pytest.mark.parametrize("name", [*families.OURS, "starcoder2", "olmoe"])
+@pytest.mark.parametrize("name", [*families.OURS, "starcoder2", "olmoe", "bamba"])
 def test_every_family_keeps_its_bits(tmp_path, name):
     assert_same_bits(families.make(name, tmp_path / "model"))
 

@@ -145,10 +145,11 @@ def uneven(tensors):
 DISTINCT = """mistral qwen2 qwen3 mixtral qwen3_moe gemma3 phi3-partial opt opt-projected opt-bare falcon-new
 falcon-multi-query falcon-alibi deepseek_v2 deepseek_v2-lite deepseek_v3-halves gpt2 qwen3_5_moe gemma4
 gemma4-experts gpt_oss glm4_moe"""
+LATEST = [pytest.param(name, marks=pytest.mark.slow) for name in families.LATEST]
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq"])
-@pytest.mark.parametrize("name", DISTINCT.split())
+@pytest.mark.parametrize("name", [*DISTINCT.split(), *LATEST])
 def test_what_is_written_computes_what_calibration_saw(tmp_path, monkeypatch, name, method):
     """That covers the packing, and every scale that AWQ folds into a neighbour."""
     model = (

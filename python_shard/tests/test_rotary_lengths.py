@@ -1,5 +1,7 @@
 """Rotary scalings that depend on a sequence's length, with sequences of several lengths in each step."""
 
+from itertools import product
+
 import pytest
 import torch
 from in_process import PROMPT, engine_of
@@ -29,8 +31,14 @@ def assert_close(tokens, expected):
     torch.testing.assert_close(torch.tensor([each.logprob for each in tokens]), expected, atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("kernels", BACK_ENDS)
-@pytest.mark.parametrize("name", ["phi3-long", "llama-dynamic"])
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [
+        *product(["phi3-long", "llama-dynamic"], BACK_ENDS),
+        ("phimoe-long", "native"),
+        ("olmo2-dynamic", "native"),
+    ],
+)
 def test_each_prompt_has_the_frequencies_of_its_own_length_in_any_chunks(tmp_path, name, kernels):
     engine = engine_of(families.make(name, tmp_path), kernels)
     prompts = [PROMPT[:length] for length in (9, LIMIT, LIMIT + 1, 50)]

@@ -29,25 +29,29 @@ SHORT, CHUNKS = PROMPT[:40], (23, 1)
 def test_every_family_matches_transformers(tmp_path, name):
     model = families.make(name, tmp_path)
     # Dynamic scalings go by the length, so the whole prompt is taken where one is used.
-    tokens = PROMPT if name in ("llama-dynamic", "phi3-long", "phi3-short") else SHORT
+    tokens = PROMPT if name in ("llama-dynamic", "olmo2-dynamic", "phi3-long", "phi3-short") else SHORT
     found = logits_of(model, tokens, kernels=for_a_thread, chunks=CHUNKS)
     assert_close(found, Reference(model).distributions(tokens))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*families.HYBRID, "qwen3_5-multimodal", "gemma4-multimodal"])
+@pytest.mark.parametrize(
+    "name", [*families.HYBRID, *families.LATEST, "qwen3_5-multimodal", "gemma4-multimodal"]
+)
 def test_the_hybrid_families_on_two_shards(tmp_path, name):
     if name.endswith("-multimodal"):
         model = families.make_multimodal(name.removesuffix("-multimodal"), tmp_path)
         reference = Reference(model, kind=transformers.AutoModelForImageTextToText)
     else:
         reference = Reference(model := families.make(name, tmp_path))
-    found = logits_of(model, SHORT[:24], ranks=2, kernels=for_a_thread, chunks=(23,))
-    assert_close(found, reference.distributions(SHORT[:24]))
+    # Every window and index is shorter than this.
+    tokens = SHORT[: 34 if name.startswith("deepseek_v4") else 24]
+    found = logits_of(model, tokens, ranks=2, kernels=for_a_thread, chunks=(len(tokens) - 1,))
+    assert_close(found, reference.distributions(tokens))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4", "gpt_oss"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4", "gpt_oss", *families.NEW_STATES])
 def test_the_self_test_passes_the_hybrid_families_ops(tmp_path, name):
     path = families.make(name, tmp_path / "dense", hidden_size=64, intermediate_size=32)
     path = formats.gpt_oss_mxfp4(path, tmp_path / "packed") if name == "gpt_oss" else path

@@ -20,7 +20,7 @@ from shardline.backends.native.self_test import CODINGS
 from shardline.backends.triton import latent_attention as latent_module
 from shardline.backends.triton import matmuls
 from shardline.backends.triton.candidates import PLAIN_TORCH, SAFE, TILED_OPS
-from shardline.graph.attributes import Alibi, Experts, Rotary, Routing, Scoring
+from shardline.graph.attributes import Alibi, Experts, Rotary, Routing, Scores, Scoring
 from shardline.graph.cache import RECURRENT, LayerCache
 from shardline.layers.attention import cache_group
 from shardline.weights.handles import Matrix
@@ -147,14 +147,14 @@ def test_matmuls_by_head(case, dtype):
     [
         Routing(3, True),
         Routing(4, False, factor=2.5),
-        Routing(3, True, True, 4, 2, 2),
-        Routing(2, False, False, 3, 1),
+        Routing(3, True, Scores.SIGMOID, 4, 2, 2),
+        Routing(2, False, Scores.SOFTMAX, 3, 1),
     ],
     ids=repr,
 )
 def test_routing(routing):
     weights = Weights()
-    table, bias = weights.matrix(9, 60), weights.vector(60) if routing.sigmoid else None
+    table, bias = weights.matrix(9, 60), weights.vector(60) if routing.scores else None
     run = (lambda ops: ops.route(ops.embed(table, 0), routing, bias), [range(9)], [[9]])
     found, expected = (rows_of(each, *run) for each in (triton_backend(weights), loaded(weights)))
     torch.testing.assert_close(found, expected, atol=1e-6, rtol=1e-5)
@@ -165,7 +165,9 @@ def test_a_row_of_nan_is_routed_to_distinct_experts_that_exist():
     table = weights.matrix(1, 15)
 
     def hidden(ops):
-        return ops.route(ops.scale(ops.embed(table, 0), torch.nan), Routing(4, True, False, 3, 2), None)
+        return ops.route(
+            ops.scale(ops.embed(table, 0), torch.nan), Routing(4, True, Scores.SOFTMAX, 3, 2), None
+        )
 
     chosen = set(rows_of(triton_backend(weights), hidden, [[0]], [[1]])[0, :4].tolist())
     assert len(chosen) == 4

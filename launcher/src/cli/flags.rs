@@ -50,7 +50,7 @@ pub struct ServeFlags {
     /// Quantize keys and values: 8 bits halve their memory, and `int4` leaves a third [default: as --dtype]
     #[arg(long, env, value_parser = ["fp8_e4m3fn", "int8", "int4"], value_name = "DTYPE", help_heading = MODEL)]
     pub kv_cache_dtype: Option<String>,
-    /// `int8` or `int4` quantizes as the model loads; a quantized checkpoint needs no flag
+    /// Quantize as the model loads: `int8`, `int4`, or TGI's `fp8`, `eetq` and `bitsandbytes[-nf4|-fp4]`. A quantized checkpoint needs no flag
     #[arg(long, env, value_name = "METHOD", help_heading = MODEL)]
     pub quantize: Option<String>,
     /// A hub id, folder or tokenizer.json to take the tokenizer from

@@ -24,14 +24,15 @@ use std::{
 const MAX_TOKENS: u32 = 1 << 30;
 const MAX_SHARDS: u32 = 1024;
 const MIN_REQUEST_MEMORY: u64 = 16_000_000;
-/// Shardline's own, and then those of TGI's that name a format that we read.
-const QUANTIZATIONS: [&str; 9] = [
+/// Shardline's own, and then those of TGI's that name a format that we read or make.
+const QUANTIZATIONS: [&str; 10] = [
     "int8",
     "int4",
     "gptq",
     "awq",
     "compressed-tensors",
     "fp8",
+    "eetq",
     "bitsandbytes",
     "bitsandbytes-nf4",
     "bitsandbytes-fp4",

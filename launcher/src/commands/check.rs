@@ -41,7 +41,7 @@ pub async fn check(mut settings: Settings, as_json: bool) -> Result<(), Failure>
     let mut processes = Processes::default();
     let inspection = inspect(&mut processes, &settings).await;
     processes.stop().await;
-    let Findings { mut problems, deployment, plan, variants, .. } = inspection?.findings;
+    let Findings { mut problems, deployment, plan, variants, from_config, .. } = inspection?.findings;
     let addresses = [(Some(settings.address), "--port"), (settings.grpc_address, "--grpc-port")];
     let opened = addresses.map(|(address, flag)| address.map(|address| ports::bind(address, flag)));
     problems.extend(opened.into_iter().filter_map(|listener| listener?.err()));
@@ -66,6 +66,9 @@ pub async fn check(mut settings: Settings, as_json: bool) -> Result<(), Failure>
         });
         let mut report =
             json!({"ok": problems.is_empty(), "problems": problems, "settings": chosen, "plan": plan});
+        if from_config {
+            report["from_config"] = true.into();
+        }
         if !variants.is_empty() {
             report["variants"] = json!(variants);
         }
@@ -73,8 +76,12 @@ pub async fn check(mut settings: Settings, as_json: bool) -> Result<(), Failure>
     } else {
         let mut lines = describe_variants(&variants);
         lines.extend(planned.into_iter().flat_map(|(deployment, plan)| describe(deployment, plan)));
+        if from_config {
+            lines.push("this plan is from the config alone: no weights were there to check".into());
+        }
+        let verdict = if from_config { "would fit" } else { "would start" };
         lines.extend(
-            problems.is_empty().then(|| format!("`{}` would start.", settings.model_id.escape_debug())),
+            problems.is_empty().then(|| format!("`{}` {verdict}.", settings.model_id.escape_debug())),
         );
         lines
     };
@@ -152,6 +159,10 @@ pub fn describe(deployment: &Deployment, plan: &MemoryPlan) -> Vec<String> {
         "the KV cache holds {} tokens, and one request may have {max_total_tokens}",
         plan.cache_tokens
     ));
+    lines.push(match plan.full_requests {
+        1 => "1 request of that length fits at once".into(),
+        count => format!("{count} requests of that length fit at once"),
+    });
     for placed in &plan.placement {
         let tier = match placed.tier.as_str() {
             "gpu" => "on the GPU",

@@ -111,7 +111,7 @@ impl Launch {
             queues_behind_chunks: deployment.device != "cpu",
             outputs: deployment.max_outputs as usize,
             max_decode_steps: max_decode_steps(&deployment, &plan),
-            prefix_caching: settings.prefix_caching,
+            prefix_caching: settings.prefix_caching && !deployment.keeps_own_cache,
             max_draft_tokens: settings.max_draft_tokens,
             rotary: findings.rotary_limit.map(driver::rotary_limit),
         };

@@ -14,16 +14,17 @@ from shardline.backends.reference.kernels import ReferenceKernels
 from shardline.backends.reference.store import TorchStore
 from shardline.distributed.collectives import Alone
 from shardline.graph.cache import RECURRENT
-from shardline.graph.execution import Kernels
 from shardline.graph.graph import Graph
 from shardline.graph.inputs import Capacity, StepInput, StepInputs
-from shardline.graph.nodes import Attend
+from shardline.graph.nodes import Attend, AttendSparse, SelectEntries
 from shardline.weights.handles import Weight
+
+Float32Kernels = ReferenceKernels
 
 
 def float32_kernels(
     graph: Graph, weights: Sequence[Weight], device: torch.device, samples: int, length: int
-) -> Kernels:
+) -> Float32Kernels:
     """Gives kernels for a step of so many whole samples, each from position 0. Only these weights load."""
     store = TorchStore(device, torch.float32)
     store.load(weights, lambda count: None)
@@ -44,6 +45,11 @@ def attention_floats(node: Attend, rows: int, length: int) -> int:
     """The most that those kernels hold for attention: its scores twice, and copies of keys and values."""
     heads = len(node.heads.queries)
     return 2 * min(MAX_ATTENTION_SCORES, heads * length * length) + 3 * rows * heads * node.cache.width
+
+
+def sparse_attention_floats(node: AttendSparse | SelectEntries, rows: int) -> int:
+    """It holds its scores three times, and copies of the queries, keys and values for each head."""
+    return 3 * MAX_ATTENTION_SCORES + 4 * rows * node.q.width
 
 
 class Matmuls:

@@ -36,4 +36,5 @@ def step_floats(graph: Graph, capacity: Capacity, block_size: int) -> int:
     """
     position_tables = sum(table_floats(table, capacity) for table in graph.position_tables)
     block_tables = len(graph.groups) * capacity.sequences * capacity.positions // block_size
-    return position_tables + block_tables + capacity.sequences * graph.vocabulary
+    own = graph.own_cache.scratch_bytes * capacity.positions // FLOAT_BYTES if graph.own_cache else 0
+    return own + position_tables + block_tables + capacity.sequences * graph.vocabulary

@@ -9,7 +9,7 @@ verify draft tokens, and for bans that depend on the latest tokens.
 """
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -47,7 +47,10 @@ class Engine:
         inputs = self._runner.inputs
         self.block_size = inputs.block_size
         self._inputs = InputWriter(inputs, bool(graph.rotary_limit), self._sampler.is_asynchronous)
-        self._validator = Validator(capacity, graph.vocabulary, inputs.block_size, blocks, graph.rotary_limit)
+        self._validator = Validator(
+            capacity, graph.vocabulary, inputs.block_size, blocks, graph.rotary_limit, bool(graph.own_cache)
+        )
+        self._torch_model = graph.torch_model
         self._slots: dict[int, Slot] = {}
         self._readers: Readers = deque()
         # How many steps may have begun and not yet finished.
@@ -64,8 +67,8 @@ class Engine:
         """Runs or queues the step, and gives the call that waits for its result. Any thread may make it."""
         result = protocol.StepResult(generation=step.generation, number=step.number)
         readers = self._readers = deque()
-        for freed in step.freed_slots:
-            self._slots.pop(freed, None)
+        if step.freed_slots:
+            self._free(step.freed_slots)
         plain, others = self._take_plain_decodes(step, result)
         batch, resumed = self._place_entries(plain, others, may_admit)
         while resumed:
@@ -93,7 +96,7 @@ class Engine:
         )
         self._run_own(protocol.Step(entries=[entry]))
         self._run_own(protocol.Step(entries=[protocol.Entry(start=1, count=1, sample=True)]))
-        self._slots.clear()
+        self._free(list(self._slots))
 
     def run_largest_steps(self) -> None:
         """Runs the two steps that need the most memory. All their sequences share the first block."""
@@ -109,7 +112,13 @@ class Engine:
                 blocks = [protocol.Blocks(ids=[0] * ceil_div(count, self.block_size)) for _ in self._blocks]
                 step.entries.add(slot=slot, admission=admission, new_blocks=blocks, count=count, sample=True)
             self._run_own(step)
-        self._slots.clear()
+        self._free(list(self._slots))
+
+    def _free(self, slots: Iterable[int]) -> None:
+        for number in slots:
+            self._slots.pop(number, None)
+            if self._torch_model:
+                self._torch_model.forget(number)
 
     def _run_own(self, step: protocol.Step) -> None:
         """Runs a step of made-up tokens. Their logits need not be finite, but no entry may be refused."""

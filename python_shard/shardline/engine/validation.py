@@ -27,6 +27,7 @@ class Validator:
     # How many blocks each group's pool has.
     blocks: Mapping[CacheGroup, int]
     rotary_limit: RotaryLimit | None
+    keeps_own_cache: bool
 
     def check_admission(self, entry: protocol.Entry, may_admit: bool) -> None:
         tokens = entry.admission.tokens
@@ -36,6 +37,8 @@ class Validator:
             raise BadEntry(f"slot {entry.slot} is not below {self.capacity.sequences}")
         if not 0 < len(tokens) <= self.capacity.positions:
             raise BadEntry(f"a sequence has from 1 to {self.capacity.positions} tokens, not {len(tokens)}")
+        if entry.start and self.keeps_own_cache:
+            raise BadEntry("this model keeps each sequence's cache itself, so an admission starts at 0")
         self._check_token(max(chain(tokens, entry.admission.sampling.logit_bias)))
 
     def check_new_blocks(self, entry: protocol.Entry, slot: Slot) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Literal
 
 import torch
@@ -11,13 +12,27 @@ from shardline.weights.handles import Matrix, Vector
 
 @dataclass(frozen=True)
 class Clamped:
-    """gpt-oss's gate: `x * sigmoid(slope * x) * (times + 1)`, once both are held to the limit."""
+    """A clamped SwiGLU: `x * sigmoid(slope * x) * (times + offset)`, once both are held to the limit."""
 
     slope: float
     limit: float
+    offset: float = 1.0
 
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid"] | Clamped
+# `relu2` is ReLU squared. `root_sigmoid` is the sigmoid of `sign(x) * sqrt(max(|x|, 1e-6))`.
+Activation = (
+    Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "tanh", "sigmoid", "root_sigmoid", "identity"]
+    | Clamped
+)
+
+
+@dataclass(frozen=True)
+class Temperature:
+    """Llama 4's factor for a query: `1 + growth * ln(1 + (position + shift) // period)`."""
+
+    growth: float
+    period: int
+    shift: int = 0
 
 
 @dataclass(frozen=True)
@@ -57,14 +72,16 @@ class Alibi:
 
     slopes: torch.Tensor
     scale: float
+    # Falcon was trained with the biases rounded to bfloat16.
+    rounded_to: torch.dtype = torch.bfloat16
 
     @property
     def width(self) -> int:
         return len(self.slopes)
 
     def table(self, positions: int) -> torch.Tensor:
-        """Gives `[heads, positions]`. Falcon was trained with these biases rounded to bfloat16."""
-        return (self.slopes.bfloat16()[:, None] * torch.arange(positions)).float() * self.scale
+        """Gives `[heads, positions]`."""
+        return (self.slopes.to(self.rounded_to)[:, None] * torch.arange(positions)).float() * self.scale
 
 
 @dataclass(frozen=True)
@@ -77,6 +94,16 @@ class Scoring:
     alibi: Alibi | None = None
     # Attention sinks, `[heads]`: the score of one more key, whose value is zero.
     sinks: Vector | None = None
+    # Chunked attention: the cache's window starts at the latest multiple of its size, and does not slide.
+    chunked: bool = False
+
+
+class Scores(IntEnum):
+    """How a router's logits become scores. They are numbered as in `kernels/src/ops/experts.rs`."""
+
+    SOFTMAX = 0
+    SIGMOID = 1
+    SQRT_SOFTPLUS = 2
 
 
 @dataclass(frozen=True)
@@ -85,7 +112,7 @@ class Routing:
 
     chosen: int
     normalize: bool
-    sigmoid: bool = False
+    scores: Scores = Scores.SOFTMAX
     groups: int = 1
     groups_kept: int = 1
     # A group is ranked by the sum of so many of its best scores.
@@ -98,10 +125,10 @@ class Routing:
 
 @dataclass(frozen=True, eq=False)
 class Experts:
-    """This rank's experts, from the `first` on. Each is `down(activation(gate) * up)`."""
+    """This rank's experts, from the `first` on. Each is `down(activation(gate) * up)`, or has no gate."""
 
     first: int
-    # Each is `[2 * inner, hidden]`, with the gate's outputs first.
+    # Each is `[2 * inner, hidden]`, with the gate's outputs first, or else `[inner, hidden]`.
     gates_and_ups: Sequence[Matrix]
     # Each is `[hidden, inner]`.
     downs: Sequence[Matrix]
@@ -114,3 +141,12 @@ class Experts:
     def count(self) -> int:
         """Counts those of all ranks."""
         return len(self.downs) + self.elsewhere
+
+    @property
+    def is_gated(self) -> bool:
+        return self.gates_and_ups[0].outputs > self.downs[0].inputs
+
+    def halves(self, projected: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Splits the first matmul's result into what is activated, and what that is then multiplied by."""
+        inner = self.downs[0].inputs
+        return projected[:, :inner], projected[:, inner:] if self.is_gated else None

@@ -82,6 +82,30 @@ class LayerCache:
 
 
 @dataclass(frozen=True, eq=False)
+class EntryCache:
+    """Sparse attention's cache, with an entry for each `ratio` tokens. Each is read by itself.
+
+    An entry lies in the block of the token that completes it, so it depends only on that block's prefix. A
+    block holds `[entries_in(block_size), width]`.
+    """
+
+    width: int
+    ratio: int = 1
+    group: CacheGroup = CacheGroup()
+    # `--kv-cache-dtype`, if it differs from the model's dtype.
+    dtype: torch.dtype | None = None
+
+    def entries_in(self, block_size: int) -> int:
+        return ceil_div(block_size, self.ratio)
+
+    def kept_as(self, dtype: torch.dtype) -> torch.dtype:
+        return self.dtype or dtype
+
+    def block_bytes(self, block_size: int, dtype: torch.dtype) -> int:
+        return self.entries_in(block_size) * self.width * self.kept_as(dtype).itemsize
+
+
+@dataclass(frozen=True, eq=False)
 class LayerState:
     """What a recurrent op keeps of one sequence on this rank. One block holds one whole state."""
 
@@ -96,4 +120,4 @@ class LayerState:
         return math.prod(self.shape) * self.kept_as(dtype).itemsize
 
 
-CacheSpec = LayerCache | LayerState
+CacheSpec = LayerCache | EntryCache | LayerState

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from shardline.graph.graph import Graph, Rewrite
-from shardline.graph.inputs import Rows, StepInput
+from shardline.graph.inputs import Rows, StepInput, StepInputs
 from shardline.graph.liveness import Liveness
 from shardline.graph.nodes import Node, TensorSpec, Value
 from shardline.graph.ops import Ops
@@ -49,7 +49,10 @@ class Kernels(Protocol):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class HostNode(Node, ABC):
-    """The base of nodes that a pass defines in Python, in terms of ordinary ops. Each ends a segment."""
+    """The base of nodes that a pass or a layer defines in Python, in terms of ordinary ops.
+
+    Each ends a segment.
+    """
 
     @abstractmethod
     def compute(self, ops: Ops, tensors: Tensors) -> Tensor:
@@ -107,7 +110,9 @@ class EagerOps(Ops):
 class Interpreter:
     """Runs a graph's entry points with no replay. An eager model's own code drives its steps."""
 
-    def __init__(self, graph: Graph, kernels: Kernels) -> None:
+    def __init__(self, graph: Graph, kernels: Kernels, inputs: StepInputs) -> None:
+        if graph.torch_model:
+            graph.torch_model.attach(inputs)
         self._graph = graph
         self._kernels = kernels
         self.liveness = Liveness(graph)

@@ -10,6 +10,7 @@ from shardline.graph.attributes import Alibi, Rotary, RotaryLimit
 from shardline.graph.cache import RECURRENT, CacheGroup, CacheSpec
 from shardline.graph.nodes import Attend, Node, Rotate, TensorSpec, Value
 from shardline.graph.ops import Model
+from shardline.graph.torch_model import OwnCache, TorchModel
 
 EntryName = Literal["hidden", "logits"]
 Rewrite = Callable[[Node], Node]
@@ -56,6 +57,14 @@ class Graph:
     def vocabulary(self) -> int:
         return self.logits.width
 
+    @property
+    def torch_model(self) -> TorchModel | None:
+        return self.eager.model if self.eager and isinstance(self.eager.model, TorchModel) else None
+
+    @property
+    def own_cache(self) -> OwnCache | None:
+        return self.torch_model.own_cache if self.torch_model else None
+
     @cached_property
     def caches(self) -> list[CacheSpec]:
         return list(dict.fromkeys(cache for node in self.nodes for cache in node.caches))
@@ -63,7 +72,12 @@ class Graph:
     @cached_property
     def groups(self) -> list[CacheGroup]:
         """They come in the order of their first layers, but the recurrent group comes last."""
+        if self.own_cache:
+            return [CacheGroup(), RECURRENT]
+        # The launcher counts a sequence's tokens in blocks, even if the layers keep only states.
         groups = dict.fromkeys(cache.group for cache in self.caches)
+        if list(groups) == [RECURRENT]:
+            return [CacheGroup(), RECURRENT]
         return sorted(groups, key=lambda group: group == RECURRENT)
 
     @cached_property
@@ -75,6 +89,8 @@ class Graph:
     @property
     def rotary_limit(self) -> RotaryLimit | None:
         """A model has at most one."""
+        if self.torch_model:
+            return self.torch_model.rotary_limit
         limits = (each.limit for each in self.position_tables if isinstance(each, Rotary))
         return next(filter(None, limits), None)
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, TypeVar
 
-from shardline.graph.attributes import Activation, Experts, Rotary, Routing, Scoring
-from shardline.graph.cache import CacheSpec, LayerCache, LayerState
+from shardline.graph.attributes import Activation, Experts, Rotary, Routing, Scoring, Temperature
+from shardline.graph.cache import CacheSpec, EntryCache, LayerCache, LayerState
 from shardline.graph.inputs import Rows, StepInput
 from shardline.weights.handles import Matrix, Vector
 from shardline.weights.sharding import HeadShare
@@ -75,7 +75,7 @@ class Node:
 
     @property
     def caches(self) -> list[CacheSpec]:
-        return [*self.fields_of_type(LayerCache), *self.fields_of_type(LayerState)]
+        return [value for value in vars(self).values() if isinstance(value, CacheSpec)]
 
     def fields_of_type(self, wanted: type[Field]) -> list[Field]:
         return [value for value in vars(self).values() if isinstance(value, wanted)]
@@ -128,6 +128,85 @@ class Scale(Node):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class ScaleByPosition(Node):
+    """Multiplies each token's row by the temperature's factor at its position."""
+
+    op = "scale_by_position"
+    x: Value
+    temperature: Temperature
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Concatenate(Node):
+    """Lays the parts side by side."""
+
+    op = "concatenate"
+    parts: tuple[Value, ...]
+
+    @property
+    def inputs(self) -> list[Value]:
+        return list(self.parts)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DotRuns(Node):
+    """Gives `[rows, runs]`: the sum of `a * b` over each run of so many columns.
+
+    `a` and `b` are a wider row's columns from `first` on, so a run's sum may be partial, or zero.
+    """
+
+    op = "dot_runs"
+    a: Value
+    b: Value
+    run: int
+    first: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class NormRuns(Node):
+    """An RMS norm of runs as in `DotRuns`, given their whole sums of `squares`. `weight` is `[width]`."""
+
+    op = "norm_runs"
+    x: Value
+    squares: Value
+    weight: Vector
+    run: int
+    first: int
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MixStreams(Node):
+    """Takes `[rows, n * dim]`, and gives `[rows, m * dim]`: sums of the n streams of hyper-connections.
+
+    `weights` is `[rows, m * n]`. Without it, all weights are 1.
+    """
+
+    op = "mix_streams"
+    x: Value
+    weights: Value | None
+    dim: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class StreamWeights(Node):
+    """The weights of manifold-constrained hyper-connections (mHC), from `logits * scales + bases`.
+
+    The first n columns read the streams, and are `sigmoid + epsilon`. Any next n write to them, and are
+    `2 * sigmoid`. The last n * n mix them. Those are `[source, target]` logits, which a softmax and
+    Sinkhorn's iterations turn into `[target, source]` weights whose rows and columns sum to about 1.
+    """
+
+    op = "stream_weights"
+    logits: Value
+    scales: Vector
+    bases: Vector
+    streams: int
+    iterations: int
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class RmsNorm(Node):
     """Normalizes each run of columns that is as wide as the weight: the whole row, or each head."""
 
@@ -165,6 +244,9 @@ class Rotate(Node):
     rotary: Rotary
     head_dim: int
     first: int
+    # The angles are those of so many positions earlier, or of position 0.
+    shift: int = 0
+    backwards: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -190,8 +272,74 @@ class Attend(Node):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Pool(Node):
+    """Gives `[tokens, dim]`: at the last of each `ratio` tokens their pooled entry, and elsewhere zeros.
+
+    Without `biases`, that is the mean of `x`. With them, `x` is values and then gates, and each column is
+    weighed by a softmax of its gates and biases, which are `[ratio, halves * dim]`. With two `halves`, the
+    group before is pooled too: it gives its first `dim` columns, and this group its last. `earlier` keeps the
+    latest rows of `x`.
+    """
+
+    op = "pool"
+    x: Value
+    earlier: EntryCache
+    ratio: int
+    halves: int
+    biases: Vector | None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SelectEntries(Node):
+    """Sparse attention's indexer: writes `k` to the cache, and lists the `count` best complete entries.
+
+    `q` is `[tokens, heads * cache.width]`. An entry's merit is the sum of `weights * relu(q . k)` over the
+    heads, and of equals the earlier wins. The result has their numbers in order, and then -1. `as_tokens`
+    lists their tokens' positions instead, and then those of the incomplete entry.
+    """
+
+    op = "select_entries"
+    q: Value
+    weights: Value | None
+    k: Value
+    cache: EntryCache
+    count: int
+    as_tokens: bool
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AttendSparse(Node):
+    """Writes `new` to the cache, and attends to the `selected` entries, or else to all that are visible.
+
+    The same softmax covers a second cache, if there is one. An entry is each KV head's key, and then each
+    one's value. If it is `latent`, it is one key whose first dimensions are the value. Of the scoring, only
+    the scale and the sinks count.
+    """
+
+    op = "attend_sparse"
+    q: Value
+    new: Value
+    cache: EntryCache
+    selected: Value | None
+    second_new: Value | None
+    second_cache: EntryCache | None
+    heads: HeadShare
+    scoring: Scoring
+    latent: bool
+
+    @property
+    def vectors(self) -> list[Vector]:
+        return [self.scoring.sinks] if self.scoring.sinks else []
+
+    @property
+    def writes(self) -> list[tuple[Value, EntryCache]]:
+        second = [(self.second_new, self.second_cache)] if self.second_new and self.second_cache else []
+        return [(self.new, self.cache), *second]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Convolve(Node):
-    """A causal depthwise convolution, then SiLU. `taps` is `[taps, width]`, the oldest first.
+    """A causal depthwise convolution, then perhaps SiLU. `taps` is `[taps, width]`, the oldest first.
 
     The state is the `[taps - 1, width]` rows before this step's. At position 0 it counts as zeros.
     """
@@ -200,6 +348,8 @@ class Convolve(Node):
     x: Value
     taps: Vector
     state: LayerState
+    bias: Vector | None
+    is_activated: bool
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -221,6 +371,25 @@ class Recur(Node):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Scan(Node):
+    """Mamba-2's selective scan, in the terms of `Recur`: C is q, B is k, x is v, and a group is a key head.
+
+    `gates` is `[tokens, heads]`, and the time step dt is `softplus(gate + offset)`, held to the `limits`. A
+    token decays S by `exp(-rate * dt)`, adds `dt * k v` to it, and gives `q S + skip * v`.
+    """
+
+    op = "scan"
+    qkv: Value
+    gates: Value
+    rates: Vector
+    offsets: Vector
+    skips: Vector
+    limits: tuple[float, float]
+    state: LayerState
+    heads: HeadShare
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Route(Node):
     """From `[rows, experts]` logits to `[rows, 2 * chosen]`: the experts' numbers, then their weights."""
 
@@ -233,6 +402,19 @@ class Route(Node):
     @property
     def vectors(self) -> list[Vector]:
         return [each for each in (self.bias, self.routing.factors) if each]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RouteByToken(Node):
+    """As `Route`, but the experts are each token's own, from a `[vocabulary, chosen]` table.
+
+    An expert that is named again gets that weight too. The repeat becomes a number that no expert has.
+    """
+
+    op = "route_by_token"
+    logits: Value
+    routing: Routing
+    table: Vector
 
 
 class ExpertScratch(NamedTuple):

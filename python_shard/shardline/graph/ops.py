@@ -8,8 +8,8 @@ from typing import Protocol
 from torch import Tensor
 
 from shardline.graph import nodes
-from shardline.graph.attributes import Activation, Experts, Rotary, Routing, Scoring
-from shardline.graph.cache import LayerCache, LayerState
+from shardline.graph.attributes import Activation, Experts, Rotary, Routing, Scoring, Temperature
+from shardline.graph.cache import EntryCache, LayerCache, LayerState
 from shardline.graph.inputs import Rows, StepInput
 from shardline.graph.nodes import ExpertScratch, Node, TensorSpec, Value
 from shardline.weights.handles import Matrix, Vector
@@ -45,6 +45,49 @@ class Ops(ABC):
     def scale(self, x: Value, number: float, factors: Vector | None = None) -> Value:
         return self._emit(nodes.Scale(out=_like(x), x=x, number=number, factors=factors))
 
+    def multiply(self, factors: Value, x: Value) -> Value:
+        """A single column of factors is broadcast."""
+        return self.activate(factors, "identity", x)
+
+    def scale_by_position(self, x: Value, temperature: Temperature) -> Value:
+        return self._emit(nodes.ScaleByPosition(out=_like(x), x=x, temperature=temperature))
+
+    def concatenate(self, parts: Sequence[Value]) -> Value:
+        out = TensorSpec(parts[0].rows, sum(part.width for part in parts))
+        return self._emit(nodes.Concatenate(out=out, parts=tuple(parts))) if len(parts) > 1 else parts[0]
+
+    def dot_runs(self, a: Value, b: Value, run: int, first: int, runs: int) -> Value:
+        return self._emit(nodes.DotRuns(out=TensorSpec(a.rows, runs, True), a=a, b=b, run=run, first=first))
+
+    def norm_runs(
+        self, x: Value, squares: Value, weight: Vector, run: int, first: int, epsilon: float
+    ) -> Value:
+        return self._emit(
+            nodes.NormRuns(
+                out=_like(x), x=x, squares=squares, weight=weight, run=run, first=first, epsilon=epsilon
+            )
+        )
+
+    def mix_streams(self, x: Value, weights: Value | None, dim: int, streams: int) -> Value:
+        """Gives so many streams."""
+        return self._emit(
+            nodes.MixStreams(out=TensorSpec(x.rows, streams * dim), x=x, weights=weights, dim=dim)
+        )
+
+    def stream_weights(
+        self, logits: Value, scales: Vector, bases: Vector, streams: int, iterations: int, epsilon: float
+    ) -> Value:
+        node = nodes.StreamWeights(
+            out=TensorSpec(logits.rows, logits.width, float32=True),
+            logits=logits,
+            scales=scales,
+            bases=bases,
+            streams=streams,
+            iterations=iterations,
+            epsilon=epsilon,
+        )
+        return self._emit(node)
+
     def rms_norm(self, x: Value, weight: Vector, epsilon: float) -> Value:
         return self._emit(nodes.RmsNorm(out=_like(x), x=x, weight=weight, epsilon=epsilon))
 
@@ -54,8 +97,13 @@ class Ops(ABC):
     def activate(self, x: Value, function: Activation, times: Value | None = None) -> Value:
         return self._emit(nodes.Activate(out=_like(times or x), x=x, function=function, times=times))
 
-    def rotate(self, x: Value, rotary: Rotary, head_dim: int, first: int = 0) -> Value:
-        return self._emit(nodes.Rotate(out=_like(x), x=x, rotary=rotary, head_dim=head_dim, first=first))
+    def rotate(
+        self, x: Value, rotary: Rotary, head_dim: int, first: int = 0, shift: int = 0, backwards: bool = False
+    ) -> Value:
+        node = nodes.Rotate(
+            out=_like(x), x=x, rotary=rotary, head_dim=head_dim, first=first, shift=shift, backwards=backwards
+        )
+        return self._emit(node)
 
     def attend(
         self,
@@ -69,8 +117,65 @@ class Ops(ABC):
         out = TensorSpec(Rows.TOKENS, len(heads.queries) * cache.value_dim)
         return self._emit(nodes.Attend(out=out, q=q, k=k, v=v, cache=cache, heads=heads, scoring=scoring))
 
-    def convolve(self, x: Value, taps: Vector, state: LayerState) -> Value:
-        return self._emit(nodes.Convolve(out=_like(x), x=x, taps=taps, state=state))
+    def pool(
+        self, x: Value, earlier: EntryCache, ratio: int, halves: int = 1, biases: Vector | None = None
+    ) -> Value:
+        out = TensorSpec(Rows.TOKENS, x.width // halves // (2 if biases else 1))
+        return self._emit(
+            nodes.Pool(out=out, x=x, earlier=earlier, ratio=ratio, halves=halves, biases=biases)
+        )
+
+    def select_entries(
+        self,
+        q: Value,
+        weights: Value | None,
+        k: Value,
+        cache: EntryCache,
+        count: int,
+        as_tokens: bool = False,
+    ) -> Value:
+        out = TensorSpec(Rows.TOKENS, (count + 1) * cache.ratio - 1 if as_tokens else count, float32=True)
+        return self._emit(
+            nodes.SelectEntries(
+                out=out, q=q, weights=weights, k=k, cache=cache, count=count, as_tokens=as_tokens
+            )
+        )
+
+    def attend_sparse(
+        self,
+        q: Value,
+        writes: Sequence[tuple[Value, EntryCache]],
+        selected: Value | None,
+        heads: HeadShare,
+        scoring: Scoring,
+        latent_dim: int = 0,
+    ) -> Value:
+        """`writes` has the new rows of one cache or two.
+
+        Without a `latent_dim`, values are as wide as keys.
+        """
+        (new, cache), (second_new, second_cache) = [*writes, (None, None)][:2]
+        assert new and cache
+        node = nodes.AttendSparse(
+            out=TensorSpec(Rows.TOKENS, len(heads.queries) * latent_dim or q.width),
+            q=q,
+            new=new,
+            cache=cache,
+            selected=selected,
+            second_new=second_new,
+            second_cache=second_cache,
+            heads=heads,
+            scoring=scoring,
+            latent=bool(latent_dim),
+        )
+        return self._emit(node)
+
+    def convolve(
+        self, x: Value, taps: Vector, state: LayerState, bias: Vector | None = None, is_activated: bool = True
+    ) -> Value:
+        return self._emit(
+            nodes.Convolve(out=_like(x), x=x, taps=taps, state=state, bias=bias, is_activated=is_activated)
+        )
 
     def recur(
         self, qkv: Value, gates: Value, rates: Vector, offsets: Vector, state: LayerState, heads: HeadShare
@@ -81,16 +186,49 @@ class Ops(ABC):
             nodes.Recur(out=out, qkv=qkv, gates=gates, rates=rates, offsets=offsets, state=state, heads=heads)
         )
 
+    def scan(
+        self,
+        qkv: Value,
+        gates: Value,
+        learnt: tuple[Vector, Vector, Vector],
+        limits: tuple[float, float],
+        state: LayerState,
+        heads: HeadShare,
+    ) -> Value:
+        """`learnt` has the rates, the offsets and the skips."""
+        (rates, offsets, skips), (count, _, head_dim) = learnt, state.shape
+        node = nodes.Scan(
+            out=TensorSpec(Rows.TOKENS, count * head_dim),
+            qkv=qkv,
+            gates=gates,
+            rates=rates,
+            offsets=offsets,
+            skips=skips,
+            limits=limits,
+            state=state,
+            heads=heads,
+        )
+        return self._emit(node)
+
+    def route_by_token(self, logits: Value, routing: Routing, table: Vector) -> Value:
+        out = TensorSpec(Rows.TOKENS, 2 * routing.chosen, float32=True)
+        return self._emit(nodes.RouteByToken(out=out, logits=logits, routing=routing, table=table))
+
     def route(self, logits: Value, routing: Routing, bias: Vector | None) -> Value:
         out = TensorSpec(logits.rows, 2 * routing.chosen, float32=True)
         return self._emit(nodes.Route(out=out, logits=logits, routing=routing, bias=bias))
 
     def experts(self, x: Value, routes: Value, experts: Experts) -> Value:
-        inner = experts.downs[0].inputs
-        scratch = ExpertScratch(_like(x), TensorSpec(x.rows, 2 * inner), TensorSpec(x.rows, inner), _like(x))
+        projected, inner = experts.gates_and_ups[0].outputs, experts.downs[0].inputs
+        scratch = ExpertScratch(_like(x), TensorSpec(x.rows, projected), TensorSpec(x.rows, inner), _like(x))
         return self._emit(
             nodes.MixExperts(out=_like(x), x=x, routes=routes, experts=experts, scratch=scratch)
         )
+
+    def gate(self, projected: Value, experts: Experts) -> Value:
+        """Takes the result of one expert's first matmul, and gives the input of its second."""
+        activated, *times = self.columns(projected, [experts.downs[0].inputs] * (1 + experts.is_gated))
+        return self.activate(activated, experts.activation, *times)
 
     def select_rows(self, x: Value, indexes: StepInput = StepInput.LOGITS_INDICES) -> Value:
         out = TensorSpec(indexes.rows, x.width, x.tensor.float32)
@@ -103,6 +241,10 @@ class Ops(ABC):
         if self._ranks == 1:
             return x
         return self._emit(nodes.AllGather(out=TensorSpec(x.rows, width, x.tensor.float32), x=x, local=local))
+
+    def on_host(self, node: Node) -> Value:
+        """Adds a `HostNode` that a layer defines."""
+        return self._emit(node)
 
     @abstractmethod
     def _emit(self, node: Node) -> Value:

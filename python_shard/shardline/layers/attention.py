@@ -2,13 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
-from shardline.graph.attributes import Rotary, Scoring
-from shardline.graph.cache import CacheGroup, CacheKind, LayerCache
+import torch
+
+from shardline.graph.attributes import Rotary, Scoring, Temperature
+from shardline.graph.cache import CODE_BITS, CacheGroup, CacheKind, EntryCache, LayerCache
 from shardline.graph.nodes import Value
 from shardline.graph.ops import Ops
 from shardline.layers import Layer
+from shardline.layers.cache_scales import CacheScales, find_cache_scales
 from shardline.layers.linear import ColumnParallelLinear, RowParallelLinear, StoredAs
+from shardline.problems import Problem
 from shardline.weights.checkpoint import VALUE_BITS, Checkpoint, OutputShard
 from shardline.weights.sharding import HeadShare, columns_of
 
@@ -41,10 +46,20 @@ class Gated:
 Projections = Interleaved | Gated | str | tuple[str, ...]
 # These are for queries, keys and values.
 INT4_BITS = (4, 4, VALUE_BITS)
+# A layer that reads an earlier one's cache needs its scales too.
+_SCALES: WeakKeyDictionary[LayerCache, CacheScales | None] = WeakKeyDictionary()
 
 
 def cache_group(window: int | None) -> CacheGroup:
     return CacheGroup(CacheKind.WINDOWED, window) if window else CacheGroup()
+
+
+def float_cache_dtype(checkpoint: Checkpoint, reason: str) -> torch.dtype | None:
+    """Gives `--kv-cache-dtype` for a cache that has no integer form."""
+    if checkpoint.cache_dtype in CODE_BITS:
+        message = f"`--kv-cache-dtype` cannot be `int8` or `int4` for this model, whose {reason}"
+        raise Problem("arguments", "--kv-cache-dtype", message, "Use `--kv-cache-dtype fp8_e4m3fn`")
+    return checkpoint.cache_dtype
 
 
 class Attention:
@@ -64,8 +79,14 @@ class Attention:
         window: int | None = None,
         head_norms: Sequence[Layer] = (),
         cache: LayerCache | None = None,
+        temperature: Temperature | None = None,
+        gate: str | None = None,
+        indexer: Layer | None = None,
     ) -> None:
-        """`head_norms` are for queries, keys and values, as far as they go. `cache` is an earlier layer's."""
+        """`head_norms` are for queries, keys and values, as far as they go. `cache` is an earlier layer's.
+
+        `gate` is a module of its own that gates the result. An `indexer` lists the positions to attend to.
+        """
         self.heads = checkpoint.plan.heads(shape.heads, shape.kv_heads)
         self.dim = shape.head_dim
         self.qkv = ColumnParallelLinear(checkpoint, _shards(qkv, shape, self.heads), shape.hidden, stored_as)
@@ -77,6 +98,19 @@ class Attention:
         self.cache = cache or LayerCache(
             kv_heads, self.dim, self.dim, cache_group(window), dtype=checkpoint.cache_dtype
         )
+        if not cache:
+            at = output.rpartition(".")[0]
+            _SCALES[self.cache] = find_cache_scales(checkpoint, at, self.heads, shape.kv_heads, self.dim)
+        self.scales = _SCALES[self.cache]
+        self.indexer = indexer
+        if indexer:
+            dtype = float_cache_dtype(checkpoint, "attention is sparse")
+            self.entries = EntryCache(self.cache.width * kv_heads, dtype=dtype)
+        self.gate = None
+        if gate:
+            own = OutputShard(gate, shape.heads * self.dim, local)
+            self.gate = ColumnParallelLinear(checkpoint, [own], shape.hidden, StoredAs())
+        self.temperature = temperature
         self.scoring = scoring or Scoring(self.dim**-0.5)
         self.rotary = rotary
         self.head_norms = head_norms
@@ -95,13 +129,26 @@ class Attention:
             projected["v"] = projected["k"]
         for role, norm in zip("qkv", self.head_norms, strict=False):
             projected[role] = norm(ops, projected[role])
+        if self.temperature:
+            projected["q"] = ops.scale_by_position(projected["q"], self.temperature)
+        if scales := self.scales:
+            factors = {"q": scales.queries, "k": scales.keys, "v": scales.values}
+            projected |= {
+                role: ops.scale(projected[role], 1.0, factors[role]) for role in factors if role in projected
+            }
         q, k, v = projected["q"], projected.get("k"), projected.get("v")
         if self.rotary:
             q = ops.rotate(q, self.rotary, self.dim)
             k = ops.rotate(k, self.rotary, self.dim) if k else None
-        attended = ops.attend(q, k, v, self.cache, self.heads, self.scoring)
-        if "gate" in projected:
-            attended = ops.activate(projected["gate"], "sigmoid", attended)
+        if self.indexer and k and v:
+            writes = [(ops.concatenate([k, v]), self.entries)]
+            attended = ops.attend_sparse(q, writes, self.indexer(ops, x), self.heads, self.scoring)
+        else:
+            attended = ops.attend(q, k, v, self.cache, self.heads, self.scoring)
+        if scales:
+            attended = ops.scale(attended, 1.0, scales.results)
+        if gate := self.gate(ops, x) if self.gate else projected.get("gate"):
+            attended = ops.activate(gate, "sigmoid", attended)
         return self.output(ops, attended)
 
 

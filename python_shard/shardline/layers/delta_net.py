@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 import torch
 
+from shardline.graph.attributes import Activation
 from shardline.graph.cache import LayerState
 from shardline.graph.nodes import Value
 from shardline.graph.ops import Ops
 from shardline.layers.linear import ColumnParallelLinear, RowParallelLinear, StoredAs
 from shardline.layers.norm import RmsNorm
 from shardline.weights.checkpoint import Checkpoint, OutputShard, Role
-from shardline.weights.sharding import columns_of
+from shardline.weights.sharding import HeadShare, columns_of
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,9 @@ class DeltaShape:
     key_dim: int
     value_dim: int
     taps: int
+    # Qwen3-Next stores q, k, v and z in one module, key head by key head, and b and a in another.
+    is_fused: bool = False
+    output_gate: Activation = "silu"
 
 
 class DeltaNet:
@@ -41,9 +45,12 @@ class DeltaNet:
             return OutputShard(module, shape.value_heads, heads.queries)
 
         inputs = [*qkv_shards("in_proj_qkv"), OutputShard(f"{at}.in_proj_z", values, local)]
+        gates = [by_head(f"{at}.in_proj_{name}") for name in "ba"]
+        if shape.is_fused:
+            inputs, gates = _fused_shards(at, shape, heads)
+        self.output_gate = shape.output_gate
         self.inputs = ColumnParallelLinear(checkpoint, inputs, shape.hidden, StoredAs())
         self._widths = [sum(map(len, channels)), len(local)]
-        gates = [by_head(f"{at}.in_proj_{name}") for name in "ba"]
         self.gates = checkpoint.matrix(gates, shape.hidden, range(shape.hidden), role=Role.GATE)
         self.taps = checkpoint.taps(qkv_shards("conv1d"), shape.taps)
         self.rates = checkpoint.vector([by_head(at)], "A_log", torch.exp)
@@ -61,4 +68,27 @@ class DeltaNet:
         gates = ops.linear(x, self.gates, None)  # [tokens, 2 * value heads]
         # This and z are [tokens, value heads * value_dim].
         mixed = ops.recur(qkv, gates, self.rates, self.offsets, self.state, self.heads)
-        return self.output(ops, ops.activate(z, "silu", self.norm(ops, mixed)))
+        return self.output(ops, ops.activate(z, self.output_gate, self.norm(ops, mixed)))
+
+
+def _fused_shards(
+    at: str, shape: DeltaShape, heads: HeadShare
+) -> tuple[list[OutputShard], list[OutputShard]]:
+    """Gives the rows of the local q, k, v and z, and those of b and a."""
+    group, key_dim, value_dim = heads.group, shape.key_dim, shape.value_dim
+    stride = 2 * key_dim + 2 * group * value_dim
+    # For each local key head, these are its local value heads, counted within it.
+    members = {
+        key: range(max(heads.queries.start - key * group, 0), min(heads.queries.stop - key * group, group))
+        for key in heads.key_values
+    }
+    rows = [columns_of(range(1), key_dim, key * stride + first) for first in (0, key_dim) for key in members]
+    for first in (2 * key_dim, 2 * key_dim + group * value_dim):
+        rows += (columns_of(own, value_dim, key * stride + first) for key, own in members.items())
+    gate_rows = [
+        columns_of(own, 1, (2 * key + half) * group) for half in (0, 1) for key, own in members.items()
+    ]
+    return (
+        [OutputShard(f"{at}.in_proj_qkvz", shape.key_heads * stride, some) for some in rows],
+        [OutputShard(f"{at}.in_proj_ba", 2 * shape.value_heads, some) for some in gate_rows],
+    )

@@ -4,20 +4,23 @@ Keys and values are never expanded. Their matrices are absorbed instead: each he
 its query, and its value matrix to its result.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from shardline.graph.attributes import Rotary, Scoring
-from shardline.graph.cache import LayerCache
+from shardline.graph.attributes import Rotary, Scoring, Temperature
+from shardline.graph.cache import EntryCache, LayerCache
 from shardline.graph.nodes import Value
 from shardline.graph.ops import Ops
+from shardline.layers.attention import float_cache_dtype
 from shardline.layers.linear import ColumnParallelLinear, RowParallelLinear, StoredAs
 from shardline.layers.norm import RmsNorm
-from shardline.problems import Problem
 from shardline.weights.checkpoint import Checkpoint, OutputShard
 from shardline.weights.sharding import columns_of
 
 # The latents' norms do not follow `rms_norm_eps`.
 EPSILON = 1e-6
+# An indexer is given the layer's input and the compressed queries, and lists the positions to attend to.
+Indexer = Callable[[Ops, Value, Value], Value]
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,11 @@ class MultiHeadLatentAttention:
         stored_as: StoredAs,
         rotary: Rotary,
         scale: float,
+        temperature: Temperature | None = None,
+        indexer: Indexer | None = None,
     ) -> None:
+        self.temperature = temperature
+        self.indexer = indexer
         self.shape = shape
         self.rotary = rotary
         self.scoring = Scoring(scale)
@@ -67,9 +74,7 @@ class MultiHeadLatentAttention:
             ]
         name = f"{at}.q_b_proj" if shape.query_rank else f"{at}.q_proj"
         queries = [OutputShard(name, shape.heads * query_dim, columns_of(local, query_dim))]
-        self.query_steps.append(
-            ColumnParallelLinear(checkpoint, queries, shape.query_rank or shape.hidden, StoredAs())
-        )
+        self.queries = ColumnParallelLinear(checkpoint, queries, shape.query_rank or shape.hidden, StoredAs())
 
         both = shape.nope_dim + shape.value_dim
         rows = [range(head * both, (head + 1) * both) for head in local]
@@ -82,24 +87,30 @@ class MultiHeadLatentAttention:
         self.output = RowParallelLinear(
             checkpoint, f"{at}.o_proj", shape.heads * shape.value_dim, inputs, shape.hidden, stored_as
         )
-        self.cache = LayerCache(1, key_dim, shape.rank, latent=True, dtype=checkpoint.cache_dtype)
-        if self.cache.code_bits:
-            message = (
-                "`--kv-cache-dtype` cannot be `int8` or `int4` for this model, whose cache is latent (MLA)"
-            )
-            raise Problem("arguments", "--kv-cache-dtype", message, "Use `--kv-cache-dtype fp8_e4m3fn`")
+        dtype = float_cache_dtype(checkpoint, "cache is latent (MLA)")
+        # A layer uses the second if it has an indexer, and else the first.
+        self.cache = LayerCache(1, key_dim, shape.rank, latent=True, dtype=dtype)
+        self.entries = EntryCache(key_dim, dtype=dtype)
 
     def __call__(self, ops: Ops, x: Value) -> Value:
         """Takes `[tokens, hidden]`, and gives the same shape. All heads below are the local ones."""
         shape = self.shape
-        q = x
+        compressed_q = x
         for step in self.query_steps:
-            q = step(ops, q)
-        # q is [tokens, heads * (nope_dim + rotary_dim)].
+            compressed_q = step(ops, compressed_q)
+        q = self.queries(ops, compressed_q)  # [tokens, heads * (nope_dim + rotary_dim)]
+        if self.temperature:
+            q = ops.scale_by_position(q, self.temperature)
         q = ops.rotate(q, self.rotary, shape.nope_dim + shape.rotary_dim, first=shape.nope_dim)
         latent, k = ops.columns(self.compress(ops, x), [shape.rank, shape.rotary_dim])
         k = ops.rotate(k, self.rotary, shape.rotary_dim)  # [tokens, rotary_dim]
         latent = self.norm(ops, latent)  # [tokens, rank]
         q = ops.linear_by_head(q, self.keys)  # [tokens, heads * (rank + rotary_dim)]
-        attended = ops.attend(q, k, latent, self.cache, self.heads, self.scoring)  # [tokens, heads * rank]
+        if self.indexer:
+            writes = [(ops.concatenate([latent, k]), self.entries)]
+            selected = self.indexer(ops, x, compressed_q)
+            attended = ops.attend_sparse(q, writes, selected, self.heads, self.scoring, shape.rank)
+        else:
+            attended = ops.attend(q, k, latent, self.cache, self.heads, self.scoring)
+        # attended is [tokens, heads * rank].
         return self.output(ops, ops.linear_by_head(attended, self.values))

@@ -4,6 +4,7 @@ Many small experts are dealt out whole (expert parallelism), and a few large one
 parallelism); `ShardPlan.experts` chooses. Either way every rank sees every token, so one all-reduce does.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from shardline.graph.attributes import Activation, Experts, Routing
@@ -28,19 +29,26 @@ class MoeShape:
 
 
 def read_experts(
-    checkpoint: Checkpoint, at: str, shape: MoeShape, names: tuple[str, str, str] = USUAL_NAMES
+    checkpoint: Checkpoint,
+    at: str,
+    shape: MoeShape,
+    names: Sequence[str] = USUAL_NAMES,
+    stacks: Sequence[str] = (),
 ) -> Experts:
-    """Expert `e` is the gate, up and down modules under `{at}.{e}`, unless all are stacked in two tensors."""
+    """Expert `e` is the gate, up and down modules under `{at}.{e}`, unless all are stacked in two tensors.
+
+    With two `names`, there is no gate. `stacks` names those two tensors, if they lie elsewhere than usual.
+    """
     hidden, inner = shape.hidden, shape.inner
-    stored_as = _unstack(checkpoint, at, shape, names)
+    stored_as = unstack(checkpoint, at, shape, names, stacks)
     local, columns = checkpoint.plan.experts(shape.experts, inner)
     ups, downs = [], []
     for expert in local:
-        gate, up, down = (f"{at}.{expert}.{name}" for name in names)
+        *firsts, down = (f"{at}.{expert}.{name}" for name in names)
         ups.append(
             ColumnParallelLinear(
                 checkpoint,
-                [OutputShard(gate, inner, columns), OutputShard(up, inner, columns)],
+                [OutputShard(module, inner, columns) for module in firsts],
                 hidden,
                 stored_as,
             )
@@ -57,29 +65,39 @@ def read_experts(
     )
 
 
-def _unstack(checkpoint: Checkpoint, at: str, shape: MoeShape, names: tuple[str, str, str]) -> StoredAs:
-    tensor_index = checkpoint.tensor_index
-    count = shape.experts
-    interleaved = shape.as_gpt_oss
-    stacks = [
-        Stacked(tensor_index, at, "gate_up_proj", names[:2], count, shape.inner, shape.hidden, interleaved),
-        Stacked(tensor_index, at, "down_proj", names[2:], count, shape.hidden, shape.inner),
+def unstack(
+    checkpoint: Checkpoint, at: str, shape: MoeShape, names: Sequence[str], stacks: Sequence[str] = ()
+) -> StoredAs:
+    """Lets stacked experts be asked for one by one, and says how their modules are then stored."""
+    tensor_index, count = checkpoint.tensor_index, shape.experts
+    *firsts, down = names
+    first_stack, down_stack = stacks or (
+        f"{at}.{'gate_up_proj' if len(firsts) == 2 else 'up_proj'}",
+        f"{at}.down_proj",
+    )
+    both = [
+        Stacked(tensor_index, at, first_stack, firsts, count, shape.inner, shape.hidden, shape.as_gpt_oss),
+        Stacked(tensor_index, at, down_stack, [down], count, shape.hidden, shape.inner),
     ]
 
     def has(*suffixes: str) -> bool:
-        return any(checkpoint.has(f"{at}.{each.stack}{suffix}") for each in stacks for suffix in suffixes)
+        return any(checkpoint.has(f"{each.stack}{suffix}") for each in both for suffix in suffixes)
 
-    # Qwen3-VL's are `[inputs, outputs]` too.
-    down_shape = tensor_index.shape(f"{at}.down_proj")
-    swapped = shape.inner != shape.hidden and down_shape == (count, shape.inner, shape.hidden)
-    dense, packed = has(""), has("_blocks", "_scales")
-    stored_as = StoredAs(bias=shape.as_gpt_oss, transposed=dense and (shape.as_gpt_oss or swapped))
-    for stack in stacks:
-        if dense:
+    # Qwen3-VL's and Llama 4's are `[inputs, outputs]` too. One of the two stacks may be square.
+    swapped = any(each.is_transposed for each in both)
+    whole, packed = has(""), has("_blocks", "_scales")
+    scaled = whole and any(each.has_scales for each in both)
+    stored_as = StoredAs(
+        bias=shape.as_gpt_oss, transposed=whole and not scaled and (shape.as_gpt_oss or swapped)
+    )
+    for stack in both:
+        if scaled:
+            stack.split_scaled(shape.as_gpt_oss or swapped, checkpoint.quantization.group_sizes)
+        elif whole:
             stack.split_dense(stored_as.transposed)
         elif packed:
             stack.split_mxfp4()
-        if stored_as.bias and (dense or packed):
+        if stored_as.bias and (whole or packed):
             stack.split_biases()
     return stored_as
 
@@ -95,12 +113,14 @@ class Router:
         routing: Routing,
         correction_bias: str | None = None,
     ) -> None:
-        """`correction_bias` names the bias that changes the choice and not the weights."""
+        """`correction_bias` names the tensor that changes the choice and not the weights."""
         whole = [OutputShard(module, shape.experts, range(shape.experts))]
         self.matrix = checkpoint.matrix(whole, shape.hidden, range(shape.hidden), role=Role.GATE)
         self.bias = checkpoint.vector(whole, "bias") if shape.as_gpt_oss else None
         self.routing = routing
-        self.correction_bias = checkpoint.vector(whole, correction_bias) if correction_bias else None
+        self.correction_bias = (
+            checkpoint.whole(correction_bias, (shape.experts,)) if correction_bias else None
+        )
 
     def __call__(self, ops: Ops, x: Value) -> Value:
         """Takes `[rows, hidden]`, and gives `[rows, 2 * chosen]`: the top-k experts, then their weights."""
@@ -116,12 +136,17 @@ class MixtureOfExperts:
         at: str,
         shape: MoeShape,
         routing: Routing,
-        names: tuple[str, str, str] = USUAL_NAMES,
+        names: Sequence[str] = USUAL_NAMES,
         bias: str | None = None,
         shared: Layer | None = None,
     ) -> None:
+        """`bias` is the name of the router's correction bias, under `at`."""
         self.router = Router(
-            checkpoint, f"{at}.{'router' if shape.as_gpt_oss else 'gate'}", shape, routing, bias
+            checkpoint,
+            f"{at}.{'router' if shape.as_gpt_oss else 'gate'}",
+            shape,
+            routing,
+            bias and f"{at}.{bias}",
         )
         self.experts = read_experts(checkpoint, f"{at}.experts", shape, names)
         self.shared = shared

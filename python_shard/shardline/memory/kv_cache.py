@@ -35,6 +35,11 @@ class CacheSizes:
             group: backend.block_bytes([cache for cache in graph.caches if cache.group == group], dtype)
             for group in graph.groups
         }
+        if own := graph.own_cache:
+            self._block_bytes = {
+                CacheGroup(): own.token_bytes * self._block_size,
+                RECURRENT: own.sequence_bytes,
+            }
 
     def pools(self, blocks: int) -> dict[CacheGroup, int]:
         """No pool holds more than twice what all slots can use, which leaves as much for cached prefixes."""
@@ -52,6 +57,15 @@ class CacheSizes:
 
     def bytes(self, blocks: int) -> int:
         return self._bytes(self.pools(blocks))
+
+    def sequences_in(self, blocks: int, tokens: int) -> int:
+        """Gives how many sequences of this length the pools hold at once."""
+        whole = ceil_div(tokens, self._block_size)
+        counts = [self._capacity.sequences]
+        for group, pool in self.pools(blocks).items():
+            window = ceil_div(group.window, self._block_size) + 2 if group.window else whole
+            counts.append(pool if group == RECURRENT else pool // min(window, whole))
+        return min(counts)
 
     def blocks_in(self, spare_bytes: int, min_tokens: int, is_asked_for: bool) -> int:
         """Gives the maximum number of blocks that fit in what a shard has found free on its GPU.

@@ -33,6 +33,7 @@ DEFAULT_CONCURRENT_REQUESTS = {"cpu": 128, "cuda": 512}
 LARGE_STEP_TOKENS, LARGE_STEP_SEQUENCES, SHARE_KEPT = 8192, 512, 0.85
 # Left to itself, the context length shrinks to what fits, but not below this.
 MIN_DEFAULT_CONTEXT = 256
+QUALITY_LOST = {"int8": "very little quality (8-bit weights)", "int4": "some quality (4-bit weights)"}
 
 
 @dataclass(frozen=True)
@@ -193,6 +194,7 @@ def _plan_for_context(settings: PlanSettings, ranks: Sequence[Rank]) -> Plan:
     needed = fullest(blocks_for(minimum))
     planned_bytes = fullest(blocks)
     capacity = replace(capacity, positions=min(context_length, report.cache_tokens))
+    report.full_requests = caches[0].sequences_in(blocks, capacity.positions)
     report.request_bytes = share.needed_bytes(capacity.positions)
     return Plan(capacity, blocks, report, needed, planned_bytes, minimum)
 
@@ -228,8 +230,9 @@ def refusal(
             slower = f". With `--offload` it needs {size_text(floor.needed_bytes + margin)}"
     for flags, other in _alternatives(tight, plan.capacity):
         try:
-            if planner(other, build_ranks(other.devices.shards, other.quantize)).fits:
-                return Problem("memory", flag, message, f"It fits with `{flags}`{slower}")
+            if (fitting := planner(other, build_ranks(other.devices.shards, other.quantize))).fits:
+                cost = _given_up(settings, plan.capacity, other, fitting.capacity)
+                return Problem("memory", flag, message, f"It fits with `{flags}`{cost}{slower}")
         except Problem:
             # There are more shards than the model has heads.
             continue
@@ -239,6 +242,24 @@ def refusal(
     return Problem(
         "memory", flag, message, f"Where there is that much memory, it fits with `{enough}`{slower}"
     )
+
+
+def _given_up(settings: PlanSettings, capacity: Capacity, other: PlanSettings, fitting: Capacity) -> str:
+    """Says what a proposal costs, as the end of its sentence."""
+    costs = []
+    if other.quantize != settings.quantize:
+        costs.append(QUALITY_LOST[other.quantize])
+    elif other.dtype != settings.dtype:
+        costs.append("the precision of float32")
+    if fitting.positions < (wanted := settings.total_tokens or settings.context):
+        costs.append(f"context ({fitting.positions} tokens in place of {wanted})")
+    if fitting.sequences < capacity.sequences:
+        costs.append(f"concurrency ({fitting.sequences} requests at once in place of {capacity.sequences})")
+    if other.step_tokens and fitting.tokens < capacity.tokens:
+        costs.append(f"prompt speed (steps of {fitting.tokens} tokens in place of {capacity.tokens})")
+    if other.devices.shards > settings.devices.shards:
+        costs.append(f"{other.devices.shards - settings.devices.shards} more of the GPUs")
+    return f", which gives up {' and '.join(costs)}" if costs else ""
 
 
 def _alternatives(settings: PlanSettings, capacity: Capacity) -> Iterator[tuple[str, PlanSettings]]:

@@ -19,6 +19,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
+    "relu2": "relu2",
 }
 MAX_LAYERS = 4096
 MAX_EXPERTS = 4096
@@ -74,8 +75,8 @@ class Config:
         self.refuse(key, f"a list of {length} numbers above 0")
         return [1.0] * length
 
-    def indexes(self, key: str) -> list[int]:
-        values = self._get(key, [])
+    def indexes(self, key: str, default: Sequence[int] = ()) -> list[int]:
+        values = self._get(key, list(default))
         if isinstance(values, list) and all(type(value) is int for value in values):
             return values
         self.refuse(key, "a list of whole numbers")
@@ -87,6 +88,32 @@ class Config:
             return float(value)
         self.refuse(key, "a number above 0")
         return 1.0
+
+    def switches(self, key: str, default: Sequence[bool]) -> list[bool]:
+        """Gives as many as the default has: whether each number of a list is other than 0."""
+        values = self.values.get(key) or list(default)
+        if (
+            isinstance(values, list)
+            and len(values) >= len(default)
+            and all(isinstance(x, int | float) for x in values)
+        ):
+            return [bool(value) for value in values[: len(default)]]
+        self.refuse(key, f"a list of {len(default)} numbers")
+        return list(default)
+
+    def limits(self, key: str) -> tuple[float, float]:
+        """Gives a least and a most. transformers writes infinity as `{"__float__": "Infinity"}`."""
+        values = self._get(key, [0.0, math.inf])
+        if isinstance(values, list) and len(values) == 2:
+            least, most = (math.inf if each in (None, {"__float__": "Infinity"}) else each for each in values)
+            if {type(least), type(most)} <= {int, float} and 0 <= least <= most:
+                return float(least), float(most)
+        self.refuse(key, "a list of the least and the most, from 0 on")
+        return 0.0, math.inf
+
+    def require_divisor(self, key: str, divisor: int, of_key: str, number: int) -> None:
+        if not self.problems and number % divisor:
+            self.refuse(key, f"a divisor of `{of_key}` ({number})")
 
     def flag(self, key: str, default: bool) -> bool:
         value = self._get(key, default)

@@ -15,6 +15,14 @@ def unchanged(ops: Ops, x: Value) -> Value:
     return x
 
 
+def scaled(number: float) -> Layer:
+    return unchanged if number == 1 else lambda ops, x: ops.scale(x, number)
+
+
+def in_turn(*layers: Layer) -> Layer:
+    return lambda ops, x: run_sublayers(layers, ops, x, x)
+
+
 @dataclass(frozen=True)
 class Residual:
     """A sublayer, which is half a decoder layer: `last(x + after(layer(before(x))))`.
@@ -57,6 +65,8 @@ class Decoder:
     positions: VocabParallelEmbedding | None = None
     # It is applied to each rank's partial sum of the tokens' embeddings, so it must be linear.
     embedded: Layer = unchanged
+    # It is applied to the whole embeddings, and gives the first sublayer's input.
+    start: Layer = unchanged
     logit_cap: float | None = None
     # It makes the side input from the embeddings.
     side: Layer = unchanged
@@ -79,7 +89,7 @@ class Decoder:
         x = self.embedded(ops, self.tokens.look_up(ops))
         if self.positions:
             x = ops.add(x, self.positions.look_up(ops, StepInput.POSITIONS))
-        return ops.all_reduce(x)
+        return self.start(ops, ops.all_reduce(x))
 
     def hidden(self, ops: Ops) -> Value:
         x = self.embed(ops)  # [tokens, hidden]

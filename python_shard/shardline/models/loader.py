@@ -12,17 +12,18 @@ from shardline.graph.cache import INT4
 from shardline.graph.ops import Model
 from shardline.models.config import FILE, Config
 from shardline.models.families import gemma4
-from shardline.models.registry import FAMILIES, MAKERS_CLASSES, OMITTED_SIZES
+from shardline.models.registry import FAMILIES, MAKERS_CLASSES, OMITTED_SIZES, family_of
 from shardline.models.rotary import rescaled
 from shardline.problems import Problem, Problems, read_json
 from shardline.proto import control_pb2 as control
 from shardline.weights.checkpoint import Checkpoint
+from shardline.weights.formats.on_load import ON_LOAD_METHODS, OWN_METHODS
 from shardline.weights.formats.quantization_config import QuantizationConfig, read_quantization_config
 from shardline.weights.sharding import ShardPlan
 from shardline.weights.sources.source import Source
 
 CACHE_DTYPES = {"": None, "fp8_e4m3fn": torch.float8_e4m3fn, "int8": torch.int8, "int4": INT4}
-ON_LOAD_METHODS = ("int8", "int4")
+WITHOUT_ROTARY = ("gpt2", "opt", "bloom", "nemotron_h")
 
 
 class ServedModel(Model, Protocol):
@@ -59,7 +60,8 @@ class ModelLoader:
         problems: Problems,
     ) -> "ModelLoader":
         # Weights that describe themselves need no config, and know better than one.
-        needed = source.config is None or (not source.gguf and pinned.exists(folder / FILE))
+        is_whole = source.gguf or source.imagined
+        needed = source.config is None or (not is_whole and pinned.exists(folder / FILE))
         config = (read_json(folder / FILE, "config") if needed else {}) | (source.config or {})
         if source.config == {}:
             problems.raise_first()
@@ -78,12 +80,18 @@ class ModelLoader:
         """Of a multimodal checkpoint whose text model is a family of ours, that model's. Else the config."""
         text = self.config.get("text_config")
         if not isinstance(text, dict):
-            return self.config
-        family = str(text.get("model_type") or f"{self.config.get('model_type')}_text")
+            family = family_of(self.config)
+            is_renamed = family in FAMILIES and family != self.config.get("model_type")
+            return self.config | {"model_type": family} if is_renamed else self.config
+        family = family_of(text, f"{self.config.get('model_type')}_text")
         if family not in FAMILIES:
             return self.config
         tied = {"tie_word_embeddings": True} if self.config.get("tie_word_embeddings") else {}
         return {**OMITTED_SIZES.get(family, {}), **text, **tied, "model_type": family}
+
+    @property
+    def _is_wrapped(self) -> bool:
+        return "text_config" in self.config and self.text_config is not self.config
 
     @property
     def own_code(self) -> str | None:
@@ -109,7 +117,8 @@ class ModelLoader:
 
     def _with_rope_scaling(self, kind: str, factor: float) -> "ModelLoader":
         family = str(self.text_config.get("model_type"))
-        if not self.is_built_in or family in ("gpt2", "opt") or self.config.get("alibi"):
+        is_bare = family == "granitemoehybrid" and self.text_config.get("position_embedding_type") != "rope"
+        if not self.is_built_in or family in WITHOUT_ROTARY or self.config.get("alibi") or is_bare:
             why = "has no rotary positions" if self.is_built_in else "is served through transformers"
             message = f"`--rope-scaling` and `--rope-factor` cannot apply to this model, which {why}"
             raise Problem("arguments", "--rope-scaling", message, "Leave both flags out")
@@ -117,16 +126,18 @@ class ModelLoader:
         if family.startswith("gemma4"):
             config = gemma4.with_rotary(config)
         scaled = rescaled(config, kind, factor)
-        whole = scaled if self.text_config is self.config else self.config | {"text_config": scaled}
+        whole = self.config | {"text_config": scaled} if self._is_wrapped else scaled
         return replace(self, config=whole, stretch=factor)
 
     def build(self, plan: ShardPlan, problems: Problems) -> tuple[ServedModel, Checkpoint]:
         """Adds every problem to `problems`, and raises one that leaves no model to speak of."""
-        on_load = self.options.quantize if self.options.quantize in ON_LOAD_METHODS else ""
+        # TGI's names also stand for a checkpoint's own format, whose dense modules are meant to stay so.
+        known = OWN_METHODS if self.quantization.method else ON_LOAD_METHODS
+        on_load = self.options.quantize if self.options.quantize in known else ""
         cache_dtype = CACHE_DTYPES[self.options.kv_cache_dtype]
         checkpoint = Checkpoint(self.source, plan, problems, self.quantization, on_load, cache_dtype)
         text = self.text_config
-        config = Config(text, self.config_file, path="" if text is self.config else "text_config.")
+        config = Config(text, self.config_file, path="text_config." if self._is_wrapped else "")
         family = text.get("model_type")
         model: ServedModel
         try:
@@ -144,7 +155,7 @@ class ModelLoader:
                 problems.add(problem)
         # Only a lone rank asks for every tensor.
         checkpoint.tensor_index.report(unused_too=plan.ranks == 1)
-        self._check_quantize(checkpoint)
+        self._check_quantize(checkpoint, on_load)
         return model, checkpoint
 
     def _refuse_bidirectional(self, text: Config) -> None:
@@ -169,7 +180,7 @@ class ModelLoader:
             hint = f"Leave `--trust-remote-code` out to serve it as a plain `{family}`"
             raise Problem("config", "auto_map", message.partition("\n")[0][:600], hint) from problem
 
-    def _check_quantize(self, checkpoint: Checkpoint) -> None:
+    def _check_quantize(self, checkpoint: Checkpoint, on_load: str) -> None:
         """TGI's values name a checkpoint's own format. That needs no flag, but a wrong one is a mistake."""
         stored = checkpoint.formats.used
         asked = self.options.quantize
@@ -181,7 +192,7 @@ class ModelLoader:
                 f"{flag} does not fit this checkpoint, which is already quantized with {' and '.join(stored)}"
             )
             checkpoint.problems.add(Problem("arguments", "--quantize", message, "Leave the flag out"))
-        elif not stored and asked not in ON_LOAD_METHODS:
+        elif not stored and not on_load:
             message = f"{flag} needs a checkpoint in that format, and this one is not quantized"
             hint = "`--quantize int8` and `--quantize int4` quantize any checkpoint as it loads"
             checkpoint.problems.add(Problem("arguments", "--quantize", message, hint))

@@ -9,7 +9,7 @@ import torch
 from loguru import logger
 from torch import Tensor
 
-from shardline.graph.attributes import Rotary, RotaryLimit
+from shardline.graph.attributes import Rotary, RotaryLimit, Temperature
 from shardline.models.config import Config
 from shardline.problems import Problem
 from shardline.weights.sources.gguf.config import FREQUENCY_DIVISORS
@@ -104,6 +104,19 @@ def read_rotary(
             )
         width = 2
     return scale(Unscaled(config, section, width, theta, config.count("max_position_embeddings", 2048)))
+
+
+def read_temperature(config: Config) -> Temperature | None:
+    """Mistral keeps Llama 4's factor for queries among its rotary settings."""
+    section = rotary_section(config)
+    growth = section.optional_number("llama_4_scaling_beta")
+    return Temperature(growth, section.count("original_max_position_embeddings")) if growth else None
+
+
+def refuse_limit(config: Config, rotary: Rotary) -> None:
+    """A pooled entry is rotated for an earlier position, which a table of the step's own rows lacks."""
+    if rotary.limit:
+        config.refuse("rope_parameters", "a scaling that does not depend on the length, in this family")
 
 
 def refuse_two_limits(config: Config, rotaries: Iterable[Rotary]) -> None:

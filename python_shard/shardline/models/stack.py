@@ -9,6 +9,7 @@ from shardline.layers.attention import Attention, AttentionShape, Gated, Project
 from shardline.layers.embedding import embedding_and_head
 from shardline.layers.linear import StoredAs
 from shardline.layers.mlp import Mlp
+from shardline.layers.moe import USUAL_NAMES
 from shardline.layers.norm import RmsNorm
 from shardline.models.config import ACTIVATIONS, MAX_LAYERS, Config
 from shardline.models.decoder import Decoder, Residual, WithSideInput
@@ -39,7 +40,7 @@ class Stack:
         self.head_dim = config.count("head_dim", max(1, self.hidden // self.heads), maximum=1 << 16)
         if not config.problems and self.heads % self.kv_heads:
             config.refuse("num_key_value_heads", f"a divisor of `num_attention_heads` ({self.heads})")
-        self._vocabulary = config.count("vocab_size")
+        self.vocabulary = config.count("vocab_size")
         self._tied = config.flag("tie_word_embeddings", False)
         self._context = config.count("max_position_embeddings", 2048)
         self.epsilon = config.number("rms_norm_eps", 1e-6)
@@ -65,10 +66,17 @@ class Stack:
         return RmsNorm(self.checkpoint, module, size or self.hidden, self.epsilon, self._norm_offset)
 
     def attention(
-        self, at: str, fused: bool = False, normed_heads: bool = False, gated: bool = False, **options: Any
+        self,
+        at: str,
+        fused: bool = False,
+        normed_heads: bool = False,
+        gated: bool = False,
+        name: str = "self_attn",
+        output: str = "o_proj",
+        **options: Any,
     ) -> Attention:
         """The options are `Attention`'s."""
-        at = f"{at}.self_attn"
+        at = f"{at}.{name}"
         modules = (f"{at}.q_proj", f"{at}.k_proj", f"{at}.v_proj")
         qkv: Projections = modules
         if fused:
@@ -78,12 +86,13 @@ class Stack:
         if normed_heads:
             options["head_norms"] = tuple(self.norm(f"{at}.{role}_norm", self.head_dim) for role in "qk")
         shape = AttentionShape(self.hidden, self.heads, self.kv_heads, self.head_dim)
-        return Attention(self.checkpoint, qkv, f"{at}.o_proj", shape, self.attention_stored_as, **options)
+        return Attention(self.checkpoint, qkv, f"{at}.{output}", shape, self.attention_stored_as, **options)
 
-    def mlp(self, at: str, inner: int | None = None, fused: bool = False) -> Mlp:
-        ups = [f"{at}.gate_up_proj"] * 2 if fused else [f"{at}.gate_proj", f"{at}.up_proj"]
+    def mlp(self, at: str, inner: int | None = None, names: Sequence[str] = USUAL_NAMES) -> Mlp:
+        """The last of the `names` is the down projection. One that is given twice is fused."""
+        *ups, down = (f"{at}.{name}" for name in names)
         sizes = (self.hidden, inner or self.inner)
-        return Mlp(self.checkpoint, ups, f"{at}.down_proj", *sizes, self.activation, self._mlp_stored_as)
+        return Mlp(self.checkpoint, ups, down, *sizes, self.activation, self._mlp_stored_as)
 
     def pre_norm_layer(self, at: str, attention: Layer, mlp: Layer) -> list[Residual]:
         return [
@@ -92,19 +101,28 @@ class Stack:
         ]
 
     def decoder(
-        self, decoder_layer: Callable[[int, str], Sequence[Layer | WithSideInput]], **changes: Any
+        self,
+        decoder_layer: Callable[[int, str], Sequence[Layer | WithSideInput]],
+        embedding: str = "embed_tokens",
+        head: str = "",
+        finish: Callable[[], Sequence[Layer]] | None = None,
+        **changes: Any,
     ) -> Decoder:
-        """`decoder_layer` is given a layer's number and its tensors' prefix."""
+        """`decoder_layer` is given a layer's number and its tensors' prefix.
+
+        `finish` replaces the last norm.
+        """
         self.config.finish()
         root = self.root
-        head_module = "language_model.lm_head" if root.startswith("language_model.") else "lm_head"
+        head = head or ("language_model.lm_head" if root.startswith("language_model.") else "lm_head")
         layers = [
             layer for index in range(self.layers) for layer in decoder_layer(index, f"{root}layers.{index}")
         ]
-        tokens, head = embedding_and_head(
-            self.checkpoint, f"{root}embed_tokens", head_module, self._vocabulary, self.hidden, self._tied
+        tokens, logits = embedding_and_head(
+            self.checkpoint, f"{root}{embedding}", head, self.vocabulary, self.hidden, self._tied
         )
-        return replace(Decoder(tokens, layers, [self.norm(f"{root}norm")], head, self._context), **changes)
+        last = finish() if finish else [self.norm(f"{root}norm")]
+        return replace(Decoder(tokens, layers, last, logits, self._context), **changes)
 
 
 def _find_root(checkpoint: Checkpoint) -> str:
@@ -116,5 +134,6 @@ def _find_root(checkpoint: Checkpoint) -> str:
             name for name in names if not name.startswith(root) and "lm_head" not in name
         )
     # Qwen2-VL keeps its text model in the usual place.
-    checkpoint.tensor_index.excuse(name for name in names if name.startswith("visual."))
+    # The tensors for multi-token prediction only draft tokens, and change no answer.
+    checkpoint.excuse_under("visual.", "mtp.", "model.mtp.")
     return root or checkpoint.prefix("model.")

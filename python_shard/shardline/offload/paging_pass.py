@@ -188,9 +188,7 @@ class PagedExperts(HostNode):
             both = self.weights.linear(
                 ops, ops.from_torch(x[rows]), gate_and_up, experts.biases.get(gate_and_up)
             )
-            gate, up = ops.columns(both, [down.inputs] * 2)
-            inner = ops.activate(gate, experts.activation, up)
-            result = self.weights.linear(ops, inner, down, experts.biases.get(down))
+            result = self.weights.linear(ops, ops.gate(both, experts), down, experts.biases.get(down))
             total[rows] += ops.to_torch(result) * route_weights[rows, choices, None]
         return total.to(x.dtype)
 
@@ -198,6 +196,7 @@ class PagedExperts(HostNode):
         ops = Tracer()
         gate_and_up, down = self.experts.gates_and_ups[0], self.experts.downs[0]
         ops.linear(ops.placeholder(self.x.width), self.weights.stub_of(gate_and_up), None)
-        gate, up = ops.columns(ops.placeholder(gate_and_up.outputs), [down.inputs] * 2)
-        ops.linear(ops.activate(gate, self.experts.activation, up), self.weights.stub_of(down), None)
+        ops.linear(
+            ops.gate(ops.placeholder(gate_and_up.outputs), self.experts), self.weights.stub_of(down), None
+        )
         return ops.take_nodes()

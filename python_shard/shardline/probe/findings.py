@@ -18,13 +18,14 @@ from shardline.memory import host, placement
 from shardline.memory import plan as memory
 from shardline.memory.devices import Devices
 from shardline.memory.request_share import RequestShare
+from shardline.models.config import FILE
 from shardline.models.loader import ModelLoader, ServedModel
 from shardline.probe import variants
 from shardline.probe.devices import choose_devices, graph_batches
 from shardline.probe.generation import Generation, read_generation, read_gguf_generation
 from shardline.probe.text import read_gguf_text, read_text_files, use_gguf_templates
 from shardline.probe.tokenizer.gguf_vocabulary import GgufVocabulary
-from shardline.problems import Problem, Problems, problem_message, read_file
+from shardline.problems import Problem, Problems, problem_message, read_file, read_json
 from shardline.proto import control_pb2 as control
 from shardline.weights.checkpoint import Checkpoint
 from shardline.weights.sharding import ShardPlan
@@ -32,6 +33,7 @@ from shardline.weights.sources.files import (
     Files,
     Folder,
     Listed,
+    NoWeights,
     gguf_variants,
     is_hub_id,
     open_local,
@@ -48,6 +50,7 @@ if TYPE_CHECKING:
 
 # Measured: what the launcher's parsed tokenizer holds for each byte of its JSON.
 TOKENIZER_BYTES_PER_BYTE = 18
+BESIDE_A_CONFIG = ("generation_config.json", "hf_quant_config.json", "quantize_config.json", "README.md")
 # This has an entry for each `_quietly` that is open.
 _QUIET: list[bool] = []
 
@@ -66,39 +69,73 @@ def examine(settings: control.Settings, resting_bytes: int) -> control.Findings:
     devices = choose_devices(settings, problems)
     machine = _Machine(devices, resting_bytes, cache(lambda: _budget(settings, devices, resting_bytes)))
     with problems.collecting():
-        files = _open(settings.model)
-        if not isinstance(files, Folder):
-            findings.listing.CopyFrom(files.listing)
-        weights: Files = files
-        if settings.weights_folder:
-            weights = Folder(Path(settings.weights_folder).absolute(), files.quant)
-        _choose_variant(settings, machine, weights, findings)
-        with pinned.recording() as opened:
-            source, loader = _read_model(settings, files, weights, problems)
-        _list_files(source, opened, findings)
-        deployment = findings.deployment
-        deployment.config_folder = str(files.folder)
-        deployment.weights_path = str(weights.description if isinstance(weights, Listed) else weights.folder)
-        deployment.listed_files.extend(map(str, weights.paths) if isinstance(weights, Listed) else ())
-        deployment.model_options.CopyFrom(settings.model_options)
-        if weights.gguf_files:
-            deployment.is_gguf = True
-            deployment.weights_path = str(weights.folder / weights.gguf_files[0])
-            generation = _read_gguf_text(settings, files, source, findings, problems)
+        if only_config := settings.plan_only and _lone_config(settings.model.model_id):
+            _plan_from_config(settings, machine, only_config, findings, problems)
         else:
-            with problems.collecting():
-                family = str(loader.text_config.get("model_type")) if loader else ""
-                findings.text.CopyFrom(
-                    read_text_files(settings, family, _tokenizer(settings, files), problems)
-                )
-            generation = read_generation(settings, files.folder, loader.config if loader else {}, problems)
-        findings.text.end_ids.extend(generation.end_ids)
-        findings.text.sampling_defaults.update(generation.request_defaults)
-        findings.generation_rules.CopyFrom(generation.rules)
-        if loader:
-            _plan(settings, machine, loader, findings, problems)
+            _examine_model(settings, machine, findings, problems)
     findings.problems.extend(map(problem_message, problems))
     return findings
+
+
+def _examine_model(
+    settings: control.Settings, machine: _Machine, findings: control.Findings, problems: Problems
+) -> None:
+    files = _open(settings.model)
+    if not isinstance(files, Folder):
+        findings.listing.CopyFrom(files.listing)
+    weights: Files = files
+    if settings.weights_folder:
+        weights = Folder(Path(settings.weights_folder).absolute(), files.quant)
+    _choose_variant(settings, machine, weights, findings)
+    with pinned.recording() as opened:
+        source, loader = _read_model(settings, files, weights, problems)
+    _list_files(source, opened, findings)
+    deployment = findings.deployment
+    deployment.config_folder = str(files.folder)
+    deployment.weights_path = str(weights.description if isinstance(weights, Listed) else weights.folder)
+    deployment.listed_files.extend(map(str, weights.paths) if isinstance(weights, Listed) else ())
+    deployment.model_options.CopyFrom(settings.model_options)
+    if weights.gguf_files:
+        deployment.is_gguf = True
+        deployment.weights_path = str(weights.folder / weights.gguf_files[0])
+        generation = _read_gguf_text(settings, files, source, findings, problems)
+    else:
+        with problems.collecting():
+            family = str(loader.text_config.get("model_type")) if loader else ""
+            findings.text.CopyFrom(read_text_files(settings, family, _tokenizer(settings, files), problems))
+        generation = read_generation(settings, files.folder, loader.config if loader else {}, problems)
+    findings.text.end_ids.extend(generation.end_ids)
+    findings.text.sampling_defaults.update(generation.request_defaults)
+    findings.generation_rules.CopyFrom(generation.rules)
+    if loader and any(isinstance(each, NoWeights) for each in problems):
+        if settings.plan_only:
+            _plan_from_config(settings, machine, files.folder / FILE, findings, problems)
+    elif loader:
+        _plan(settings, machine, loader, findings, problems)
+
+
+def _lone_config(model_id: str) -> Path | None:
+    """Gives the config that is named, or that a folder holds with no weights and no tokenizer."""
+    path = Path(model_id).expanduser()
+    if path.is_dir():
+        names = {each.name for each in path.iterdir() if not each.name.startswith(".")}
+        return path / FILE if FILE in names and names <= {FILE, *BESIDE_A_CONFIG} else None
+    if path.suffix == ".json" and path.is_file() and "model_type" in read_json(path, "file"):
+        return path
+    return None
+
+
+def _plan_from_config(
+    settings: control.Settings, machine: _Machine, path: Path, findings: control.Findings, problems: Problems
+) -> None:
+    config = read_json(path, "config")
+    sections = (each for each in (config, config.get("text_config")) if isinstance(each, dict))
+    named = (str(each.get(key)) for each in sections for key in ("dtype", "torch_dtype"))
+    dtype = next((name for name in named if name in ("bfloat16", "float16", "float32")), "bfloat16")
+    source = Source(paths=[path], config=config, imagined=getattr(torch, dtype))
+    loader = ModelLoader.read(source, path.parent, path.parent, settings.model_options, problems)
+    findings.from_config = True
+    _plan(settings, machine, loader, findings, problems)
 
 
 def _choose_variant(
@@ -335,6 +372,13 @@ def _plan(
     deployment.max_sequences = plan.capacity.sequences
     deployment.cache_blocks = plan.blocks
     deployment.max_outputs = plan.capacity.logits_rows
+    deployment.keeps_own_cache = bool(ranks[0].graph.own_cache)
+    if torch_model := ranks[0].graph.torch_model:
+        served = f"This model is served through transformers, which is slower. It runs {torch_model.method}"
+        if deployment.keeps_own_cache:
+            deployment.warnings.append(f"{served}, with no prefix caching and no speculative decoding")
+        else:
+            logger.info(served)
     _choose_for_gpus(settings, devices, planned.budget, deployment)
     if not plan.fits:
         raise memory.refusal(planned, plan, build_ranks, placement.place, settings.offload)

@@ -152,7 +152,7 @@ class Settings(_message.Message):
     def __init__(self, model: _Optional[_Union[ModelSource, _Mapping]] = ..., model_options: _Optional[_Union[ModelOptions, _Mapping]] = ..., weights_folder: _Optional[str] = ..., tokenizer: _Optional[str] = ..., tokenizer_config: _Optional[str] = ..., chat_template: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., must_shard: bool = ..., cores: _Optional[int] = ..., max_input_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_cache_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_cpu_memory: _Optional[int] = ..., max_request_memory: _Optional[int] = ..., max_concurrent_requests: _Optional[int] = ..., max_gpu_memory: _Optional[int] = ..., cuda_memory_fraction: _Optional[float] = ..., plan_only: bool = ..., input_flag: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., generation_config: _Optional[str] = ..., offload: bool = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ...) -> None: ...
 
 class Deployment(_message.Message):
-    __slots__ = ("config_folder", "weights_path", "is_gguf", "listed_files", "model_options", "device", "dtype", "kernels", "collective", "shards", "cores", "max_total_tokens", "min_total_tokens", "max_step_tokens", "max_sequences", "max_concurrent_requests", "max_outputs", "cache_blocks", "gpus", "kernels_named", "multi_step_decoding", "graph_batches", "gpu_budget_bytes", "warnings", "crashed_trials", "has_served", "offloaded", "offload_dir", "hosts", "host")
+    __slots__ = ("config_folder", "weights_path", "is_gguf", "listed_files", "model_options", "device", "dtype", "kernels", "collective", "shards", "cores", "max_total_tokens", "min_total_tokens", "max_step_tokens", "max_sequences", "max_concurrent_requests", "max_outputs", "cache_blocks", "gpus", "kernels_named", "multi_step_decoding", "keeps_own_cache", "graph_batches", "gpu_budget_bytes", "warnings", "crashed_trials", "has_served", "offloaded", "offload_dir", "hosts", "host")
     class CrashedTrialsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -188,6 +188,7 @@ class Deployment(_message.Message):
     GPUS_FIELD_NUMBER: _ClassVar[int]
     KERNELS_NAMED_FIELD_NUMBER: _ClassVar[int]
     MULTI_STEP_DECODING_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_OWN_CACHE_FIELD_NUMBER: _ClassVar[int]
     GRAPH_BATCHES_FIELD_NUMBER: _ClassVar[int]
     GPU_BUDGET_BYTES_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
@@ -218,6 +219,7 @@ class Deployment(_message.Message):
     gpus: int
     kernels_named: bool
     multi_step_decoding: bool
+    keeps_own_cache: bool
     graph_batches: _containers.RepeatedScalarFieldContainer[int]
     gpu_budget_bytes: int
     warnings: _containers.RepeatedScalarFieldContainer[str]
@@ -227,10 +229,10 @@ class Deployment(_message.Message):
     offload_dir: str
     hosts: int
     host: int
-    def __init__(self, config_folder: _Optional[str] = ..., weights_path: _Optional[str] = ..., is_gguf: bool = ..., listed_files: _Optional[_Iterable[str]] = ..., model_options: _Optional[_Union[ModelOptions, _Mapping]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., cores: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., min_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_concurrent_requests: _Optional[int] = ..., max_outputs: _Optional[int] = ..., cache_blocks: _Optional[int] = ..., gpus: _Optional[int] = ..., kernels_named: bool = ..., multi_step_decoding: bool = ..., graph_batches: _Optional[_Iterable[int]] = ..., gpu_budget_bytes: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., crashed_trials: _Optional[_Mapping[str, str]] = ..., has_served: bool = ..., offloaded: _Optional[_Mapping[str, str]] = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ...) -> None: ...
+    def __init__(self, config_folder: _Optional[str] = ..., weights_path: _Optional[str] = ..., is_gguf: bool = ..., listed_files: _Optional[_Iterable[str]] = ..., model_options: _Optional[_Union[ModelOptions, _Mapping]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., cores: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., min_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_concurrent_requests: _Optional[int] = ..., max_outputs: _Optional[int] = ..., cache_blocks: _Optional[int] = ..., gpus: _Optional[int] = ..., kernels_named: bool = ..., multi_step_decoding: bool = ..., keeps_own_cache: bool = ..., graph_batches: _Optional[_Iterable[int]] = ..., gpu_budget_bytes: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., crashed_trials: _Optional[_Mapping[str, str]] = ..., has_served: bool = ..., offloaded: _Optional[_Mapping[str, str]] = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ...) -> None: ...
 
 class Findings(_message.Message):
-    __slots__ = ("problems", "deployment", "plan", "text", "vocabulary", "listing", "needs_download", "files", "file_stamps", "page_cache_bytes", "rotary_limit", "generation_rules", "identity", "variants")
+    __slots__ = ("problems", "deployment", "plan", "text", "vocabulary", "listing", "needs_download", "files", "file_stamps", "page_cache_bytes", "rotary_limit", "generation_rules", "identity", "variants", "from_config")
     class FileStampsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -259,6 +261,7 @@ class Findings(_message.Message):
     GENERATION_RULES_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     VARIANTS_FIELD_NUMBER: _ClassVar[int]
+    FROM_CONFIG_FIELD_NUMBER: _ClassVar[int]
     problems: _containers.RepeatedCompositeFieldContainer[Problem]
     deployment: Deployment
     plan: MemoryPlan
@@ -273,7 +276,8 @@ class Findings(_message.Message):
     generation_rules: GenerationRules
     identity: _containers.ScalarMap[str, str]
     variants: _containers.RepeatedCompositeFieldContainer[Variant]
-    def __init__(self, problems: _Optional[_Iterable[_Union[Problem, _Mapping]]] = ..., deployment: _Optional[_Union[Deployment, _Mapping]] = ..., plan: _Optional[_Union[MemoryPlan, _Mapping]] = ..., text: _Optional[_Union[TextFiles, _Mapping]] = ..., vocabulary: _Optional[int] = ..., listing: _Optional[_Union[HubListing, _Mapping]] = ..., needs_download: bool = ..., files: _Optional[_Iterable[str]] = ..., file_stamps: _Optional[_Mapping[str, FileStamp]] = ..., page_cache_bytes: _Optional[int] = ..., rotary_limit: _Optional[_Union[RotaryLimit, _Mapping]] = ..., generation_rules: _Optional[_Union[GenerationRules, _Mapping]] = ..., identity: _Optional[_Mapping[str, str]] = ..., variants: _Optional[_Iterable[_Union[Variant, _Mapping]]] = ...) -> None: ...
+    from_config: bool
+    def __init__(self, problems: _Optional[_Iterable[_Union[Problem, _Mapping]]] = ..., deployment: _Optional[_Union[Deployment, _Mapping]] = ..., plan: _Optional[_Union[MemoryPlan, _Mapping]] = ..., text: _Optional[_Union[TextFiles, _Mapping]] = ..., vocabulary: _Optional[int] = ..., listing: _Optional[_Union[HubListing, _Mapping]] = ..., needs_download: bool = ..., files: _Optional[_Iterable[str]] = ..., file_stamps: _Optional[_Mapping[str, FileStamp]] = ..., page_cache_bytes: _Optional[int] = ..., rotary_limit: _Optional[_Union[RotaryLimit, _Mapping]] = ..., generation_rules: _Optional[_Union[GenerationRules, _Mapping]] = ..., identity: _Optional[_Mapping[str, str]] = ..., variants: _Optional[_Iterable[_Union[Variant, _Mapping]]] = ..., from_config: bool = ...) -> None: ...
 
 class Variant(_message.Message):
     __slots__ = ("name", "files", "file_bytes", "needed_bytes", "fits", "chosen", "problem")
@@ -347,7 +351,7 @@ class Problem(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., subject: _Optional[str] = ..., message: _Optional[str] = ..., hint: _Optional[str] = ...) -> None: ...
 
 class MemoryPlan(_message.Message):
-    __slots__ = ("ranks", "budget_bytes", "shared_bytes", "cache_tokens", "placement", "seconds_a_step", "request_bytes", "spare_request_bytes")
+    __slots__ = ("ranks", "budget_bytes", "shared_bytes", "cache_tokens", "placement", "seconds_a_step", "request_bytes", "spare_request_bytes", "full_requests")
     RANKS_FIELD_NUMBER: _ClassVar[int]
     BUDGET_BYTES_FIELD_NUMBER: _ClassVar[int]
     SHARED_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -356,6 +360,7 @@ class MemoryPlan(_message.Message):
     SECONDS_A_STEP_FIELD_NUMBER: _ClassVar[int]
     REQUEST_BYTES_FIELD_NUMBER: _ClassVar[int]
     SPARE_REQUEST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FULL_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     ranks: _containers.RepeatedCompositeFieldContainer[RankPlan]
     budget_bytes: int
     shared_bytes: int
@@ -364,7 +369,8 @@ class MemoryPlan(_message.Message):
     seconds_a_step: float
     request_bytes: int
     spare_request_bytes: int
-    def __init__(self, ranks: _Optional[_Iterable[_Union[RankPlan, _Mapping]]] = ..., budget_bytes: _Optional[int] = ..., shared_bytes: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., placement: _Optional[_Iterable[_Union[Placed, _Mapping]]] = ..., seconds_a_step: _Optional[float] = ..., request_bytes: _Optional[int] = ..., spare_request_bytes: _Optional[int] = ...) -> None: ...
+    full_requests: int
+    def __init__(self, ranks: _Optional[_Iterable[_Union[RankPlan, _Mapping]]] = ..., budget_bytes: _Optional[int] = ..., shared_bytes: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., placement: _Optional[_Iterable[_Union[Placed, _Mapping]]] = ..., seconds_a_step: _Optional[float] = ..., request_bytes: _Optional[int] = ..., spare_request_bytes: _Optional[int] = ..., full_requests: _Optional[int] = ...) -> None: ...
 
 class Placed(_message.Message):
     __slots__ = ("weights", "tier", "bytes")

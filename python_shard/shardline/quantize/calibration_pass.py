@@ -11,11 +11,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from shardline.backends.calibration import float32_kernels
+from shardline.backends.calibration import Float32Kernels, float32_kernels
 from shardline.graph import nodes
 from shardline.graph.attributes import Experts
 from shardline.graph.cache import LayerCache
-from shardline.graph.execution import Kernels, Tensors, run_node
+from shardline.graph.execution import HostNode, Tensors, run_node
 from shardline.graph.graph import Graph
 from shardline.graph.inputs import Rows, StepInput
 from shardline.graph.liveness import Liveness
@@ -44,14 +44,18 @@ class Carried:
     """What a layer may need beside the last one's results."""
 
     side: Chunks
-    # For each KV cache that later layers read, this has its keys and values, once they are known.
-    shared: dict[LayerCache, list[Chunks]]
+    # For each KV cache that later layers read, this has its keys and values, once they are known. For each
+    # tensor that they read, it has that alone.
+    shared: dict[LayerCache | TensorSpec, list[Chunks]]
+    # `[samples, length]`: the token ids.
+    tokens: Tensor
 
 
 def pass_through(
-    layer: DecoderLayer, writer: LayerWriter, tools: Tools, x: Chunks, carried: Carried, length: int
+    layer: DecoderLayer, writer: LayerWriter, tools: Tools, x: Chunks, carried: Carried
 ) -> Chunks:
-    """Gives the layer's results. Each chunk of `x` holds whole samples of this length."""
+    """Gives the layer's results. Each chunk of `x` holds whole samples."""
+    length = carried.tokens.shape[1]
     samples = len(x.parts[0]()) // length
     kernels = float32_kernels(layer.graph, layer.vectors(), tools.matmuls.device, samples, length)
     return CalibrationPass(layer, kernels, writer, tools, carried).run(x)
@@ -59,7 +63,12 @@ def pass_through(
 
 class CalibrationPass:
     def __init__(
-        self, layer: DecoderLayer, kernels: Kernels, writer: LayerWriter, tools: Tools, carried: Carried
+        self,
+        layer: DecoderLayer,
+        kernels: Float32Kernels,
+        writer: LayerWriter,
+        tools: Tools,
+        carried: Carried,
     ) -> None:
         self._layer = layer
         self._kernels = kernels
@@ -67,7 +76,10 @@ class CalibrationPass:
         self._matmuls = tools.matmuls
         self._keep = tools.spill.keep
         self._shared = carried.shared
+        self._side = carried.side
+        self._token_ids = carried.tokens.flatten().to(tools.matmuls.device)
         self._held: dict[TensorSpec, Chunks] = {layer.side.tensor: carried.side}
+        self._held |= {tensor: carried.shared[tensor][0] for tensor in layer.borrowed()}
         # Under MLA, these are the latent, and the quantized weights of the module that expands it.
         self._latent = Chunks([])
         self._by_head: dict[str, Effect] = {}
@@ -76,13 +88,11 @@ class CalibrationPass:
         graph = self._layer.graph
         liveness = Liveness(graph)
         self._held[self._layer.x.tensor] = x
-        latents = {
-            node.v.tensor
-            for node in graph.nodes
-            if isinstance(node, nodes.Attend) and node.cache.latent and node.v
-        }
+        latents = _latents_of(graph)
         for node in graph.nodes:
             self._held[node.out] = self._compute(node)
+            if node.out in self._shared:
+                self._shared[node.out] = [self._held[node.out]]
             if node.out in latents:
                 self._latent = self._held[node.out]
             for dead in liveness.dead_after[node]:
@@ -113,9 +123,15 @@ class CalibrationPass:
     def _on_kernels(self, node: Node, inputs: dict[TensorSpec, Chunks]) -> Chunks:
         """Runs a node that has no matrix, chunk by chunk."""
         results = []
-        for parts in zip(*(chunks.parts for chunks in inputs.values()), strict=True):
+        # A node without inputs goes by the tokens alone.
+        inputs = inputs or {self._layer.side.tensor: self._side}
+        all_parts = list(zip(*(chunks.parts for chunks in inputs.values()), strict=True))
+        for chunk, parts in enumerate(all_parts):
             tensors = Tensors({tensor: part() for tensor, part in zip(inputs, parts, strict=True)})
-            results.append(self._keep(self._kernels.compute(node, tensors)))
+            if isinstance(node, nodes.RouteByToken | HostNode):
+                self._kernels.named[StepInput.TOKEN_IDS] = self._token_ids.chunk(len(all_parts))[chunk]
+            run_node(node, self._kernels, tensors)
+            results.append(self._keep(tensors.held[node.out]))
             del tensors
         return Chunks(results)
 
@@ -194,8 +210,7 @@ class CalibrationPass:
         gate_and_up, down = experts.gates_and_ups[number], experts.downs[number]
         ops = Tracer()
         both = ops.placeholder(gate_and_up.outputs)
-        gate, up = ops.columns(both, [down.inputs] * 2)
-        ops.activate(gate, experts.activation, up)
+        ops.gate(both, experts)
         (gating,) = ops.take_nodes()
         inner = self._on_kernels(
             gating, {both.tensor: self._linear(x, gate_and_up, experts.biases.get(gate_and_up))}
@@ -210,6 +225,15 @@ class CalibrationPass:
 
     def _on_each(self, function: Callable[[Tensor], Tensor], x: Chunks) -> Chunks:
         return Chunks([self._keep(function(part())) for part in x.parts])
+
+
+def _latents_of(graph: Graph) -> set[TensorSpec]:
+    """Gives MLA's latents. Under sparse attention, one is the first part of a cache's entry."""
+    entries = {node.new.tensor for node in graph.nodes if isinstance(node, nodes.AttendSparse)}
+    return {
+        *(x.v.tensor for x in graph.nodes if isinstance(x, nodes.Attend) and x.cache.latent and x.v),
+        *(x.parts[0].tensor for x in graph.nodes if isinstance(x, nodes.Concatenate) and x.out in entries),
+    }
 
 
 def _batches(counts: Sequence[int]) -> Iterator[list[int]]:

@@ -16,6 +16,7 @@ from loguru import logger
 
 from shardline.backends.calibration import Matmuls
 from shardline.graph.cache import LayerCache
+from shardline.graph.nodes import TensorSpec
 from shardline.memory import host
 from shardline.probe.findings import examine
 from shardline.problems import Problem, Problems, size_text
@@ -245,27 +246,28 @@ class Job:
             logger.info(f"Resuming after block {first} of {count}")
         started, x = time.monotonic(), Chunks([])
         lenders = _lenders(manifest)
-        carried = Carried(Chunks([]), {cache: [] for cache in lenders})
+        carried = Carried(Chunks([]), {each: [] for each in lenders}, samples.calibration)
         if len(samples.calibration) and first < count:
             embedded, carried.side = embeddings(manifest.model, tools, samples.calibration)
             saved = first and folder.kept(f"after-{first}", self._device)
             x = Chunks(saved or [spill.keep(part()) for part in embedded.parts])
-            for cache, names in lenders.items():
-                carried.shared[cache] = [
+            for lent, names in lenders.items():
+                carried.shared[lent] = [
                     Chunks(folder.kept(name, self._device)) for name in names if folder.has(name)
                 ]
         for index, layer in list(enumerate(manifest.layers))[first:]:
             file = self._start(manifest.shards[index])
             writer = LayerWriter(tools, layer, manifest.sites[index], file)
             if x.parts:
-                x = pass_through(layer, writer, tools, x, carried, samples.calibration.shape[1])
+                x = pass_through(layer, writer, tools, x, carried)
             else:
                 writer.quantize_all()
             folder.add(file, manifest.shards[index].name)
             if x.parts and index + 1 < count:
                 self._keep(f"after-{index + 1}", x)
-                for cache in filter(lenders.__contains__, layer.caches(written=True)):
-                    for name, chunks in zip(lenders[cache], carried.shared[cache], strict=True):
+                written = {*layer.caches(written=True), *layer.tensors()}
+                for lent in (each for each in lenders if each in written):
+                    for name, chunks in zip(lenders[lent], carried.shared[lent], strict=True):
                         self._keep(name, chunks)
             modules = folder.state["layers"] | writer.facts
             folder.save_without([f"after-{index}"], blocks_done=index + 1, layers=modules)
@@ -300,12 +302,13 @@ class Job:
         )
 
 
-def _lenders(manifest: Manifest) -> dict[LayerCache, list[str]]:
-    """The caches that later layers read, and the names that their keys and values are kept under."""
-    read = {cache for layer in manifest.layers for cache in layer.caches(written=False)}
-    return {
-        cache: [f"keys-{layer.number}", f"values-{layer.number}"]
-        for layer in manifest.layers
-        for cache in layer.caches(written=True)
-        if cache in read
-    }
+def _lenders(manifest: Manifest) -> dict[LayerCache | TensorSpec, list[str]]:
+    """The caches and tensors that later layers read, and the names that their contents are kept under."""
+    read = {each for layer in manifest.layers for each in (*layer.caches(written=False), *layer.borrowed())}
+    lenders: dict[LayerCache | TensorSpec, list[str]] = {}
+    for layer in manifest.layers:
+        for cache in filter(read.__contains__, layer.caches(written=True)):
+            lenders[cache] = [f"keys-{layer.number}", f"values-{layer.number}"]
+        for tensor in filter(read.__contains__, layer.tensors()):
+            lenders[tensor] = [f"selected-{layer.number}"]
+    return lenders

@@ -50,7 +50,7 @@ class LayerWriter:
         """Quantizes each module of the matrix, guided by what it is multiplied with."""
         factors = self._input_factors(matrix, inputs)
         modules = self._layer.names.modules(matrix)
-        if matrix.exact:
+        if matrix.stays_dense:
             return unchanged(modules, self._tools)
         return self._quantize_modules(
             modules, self._quantizer(modules[0].inputs, inputs, factors), inputs, prepared

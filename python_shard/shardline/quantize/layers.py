@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardline.graph.cache import LayerCache
 from shardline.graph.graph import Graph
-from shardline.graph.nodes import Attend, Value
+from shardline.graph.nodes import Attend, TensorSpec, Value
 from shardline.graph.trace import Tracer
 from shardline.models.decoder import Decoder, run_sublayers
 from shardline.weights.handles import Matrix, Slice, Vector, layer_number
@@ -87,11 +87,19 @@ class DecoderLayer:
     @cached_property
     def modules(self) -> dict[str, Module]:
         """Gives the modules to be quantized. Routers stay as they are."""
-        matrices = (matrix for node in self.graph.nodes for matrix in node.matrices if not matrix.exact)
+        matrices = (matrix for node in self.graph.nodes for matrix in node.matrices if not matrix.stays_dense)
         return {module.name: module for matrix in matrices for module in self.names.modules(matrix)}
 
     def vectors(self) -> list[Vector]:
         return [vector for node in self.graph.nodes for vector in node.vectors]
+
+    def tensors(self) -> list[TensorSpec]:
+        return [node.out for node in self.graph.nodes]
+
+    def borrowed(self) -> list[TensorSpec]:
+        """Gives the tensors that it reads from inside earlier layers, such as an indexer's selection."""
+        own = {self.x.tensor, self.side.tensor, *self.tensors()}
+        return [x.tensor for node in self.graph.nodes for x in node.inputs if x.tensor not in own]
 
     def caches(self, written: bool) -> list[LayerCache]:
         """Gives the KV caches that it fills, or else those of earlier layers that it reads."""

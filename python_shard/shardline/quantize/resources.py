@@ -6,8 +6,8 @@ from functools import partial
 
 import torch
 
-from shardline.backends.calibration import attention_floats
-from shardline.graph.nodes import Attend, Node, Recur, Route
+from shardline.backends.calibration import attention_floats, sparse_attention_floats
+from shardline.graph.nodes import Attend, AttendSparse, Node, Recur, Route, RouteByToken, Scan, SelectEntries
 from shardline.memory import host
 from shardline.problems import Problem, size_text
 from shardline.quantize.calibration_pass import CHUNK_TOKENS
@@ -86,7 +86,7 @@ def _of_layer(
         layer.side.width,
         *(tensor.width for node in nodes for tensor in (node.out, *node.temporaries)),
     ]
-    chosen = max((node.routing.chosen for node in nodes if isinstance(node, Route)), default=0)
+    chosen = max((node.routing.chosen for node in nodes if isinstance(node, Route | RouteByToken)), default=0)
     # An expert's batch can be nearly two chunks.
     rows = min(tokens, max(length, CHUNK_TOKENS) * (2 if chosen else 1))
     attending = max(map(partial(_attending, rows=rows, length=length), nodes))
@@ -104,4 +104,9 @@ def _of_layer(
 def _attending(node: Node, rows: int, length: int) -> int:
     if isinstance(node, Attend):
         return attention_floats(node, rows, length)
+    if isinstance(node, AttendSparse | SelectEntries):
+        return sparse_attention_floats(node, rows)
+    if isinstance(node, Scan):
+        # Each head gets a copy of its group's queries and keys.
+        return rows * (4 * node.out.width + 2 * node.state.shape[0] * node.state.shape[1])
     return 6 * rows * node.out.width if isinstance(node, Recur) else 0

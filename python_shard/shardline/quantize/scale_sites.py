@@ -50,7 +50,7 @@ def scale_sites_of(layer: DecoderLayer, stores_divisors: bool) -> dict[Matrix, S
 
 def _inside_experts(node: nodes.MixExperts) -> Iterator[ScaleSite]:
     """Each expert's `down` reads its own `up`, unless that is clamped on the way."""
-    if not isinstance(node.experts.activation, Clamped):
+    if node.experts.is_gated and not isinstance(node.experts.activation, Clamped):
         for gate_and_up, down in zip(node.experts.gates_and_ups, node.experts.downs, strict=True):
             yield ScaleSite([down], Outputs(gate_and_up, down.inputs), torch.arange(down.inputs))
 
@@ -65,7 +65,7 @@ def _matrices_that_read(readers: Sequence[Node]) -> list[Matrix]:
             matrices += reader.experts.gates_and_ups
         else:
             return []
-    return [] if all(matrix.exact for matrix in matrices) else matrices
+    return [] if all(matrix.stays_dense for matrix in matrices) else matrices
 
 
 def _site_at(
@@ -81,6 +81,8 @@ def _site_at(
     match node:
         case nodes.RmsNorm() | nodes.LayerNorm() if len(node.weight.slices) == 1:
             return ScaleSite(matrices, node.weight, channels)
+        case nodes.Activate() if isinstance(node.function, Clamped):
+            return None
         case nodes.Activate() if node.times or node.function == "relu":
             scaled = node.times or node.x
         case nodes.Activate() if stores_divisors:

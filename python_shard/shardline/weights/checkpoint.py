@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -11,7 +11,7 @@ import torch
 from shardline.problems import Problems
 from shardline.weights.formats import Formats
 from shardline.weights.formats.gptq import Gptq
-from shardline.weights.formats.on_load import quantize_on_load
+from shardline.weights.formats.on_load import OWN_METHODS, quantize_on_load
 from shardline.weights.formats.quantization_config import QuantizationConfig
 from shardline.weights.handles import (
     Constant,
@@ -48,6 +48,8 @@ class Role(Enum):
     """Decides what `--quantize` makes of a dense module."""
 
     LINEAR = auto()
+    # This is one diagonal block of a grouped linear module.
+    GROUPED = auto()
     # This is an embedding or a head.
     VOCABULARY = auto()
     POSITIONS = auto()
@@ -73,12 +75,20 @@ class Checkpoint:
         self._quantize = quantize
         self.cache_dtype = cache_dtype
         self.tensor_index = TensorIndex(source, problems)
+        self.quantization = quantization
         self.formats = Formats(self.tensor_index, quantization)
         self.weights: list[Weight] = []
         self._dense_elements: Counter[torch.dtype] = Counter({torch.float32: 0})
 
     def has(self, name: str) -> bool:
         return name in self.tensor_index.tensors
+
+    def first_of(self, *names: str) -> str:
+        """Gives the name under which a tensor or a module is stored, where writers differ. Else the first."""
+        return next((name for name in names if self.has(name) or self.formats.is_stored(name)), names[0])
+
+    def excuse_under(self, *prefixes: str) -> None:
+        self.tensor_index.excuse(name for name in self.tensor_index.tensors if name.startswith(prefixes))
 
     def prefix(self, usual: str) -> str:
         """A base model is saved without the prefix that its causal wrapper adds."""
@@ -94,11 +104,11 @@ class Checkpoint:
         role: Role = Role.LINEAR,
     ) -> Matrix:
         """Gives the shards as one matrix. Each has `size` inputs, of which this rank takes `local`."""
-        is_vocabulary = role is Role.VOCABULARY
-        method = self._quantize if role is Role.LINEAR or is_vocabulary else ""
+        is_vocabulary, is_linear = role is Role.VOCABULARY, role in (Role.LINEAR, Role.GROUPED)
+        method = self._quantize if is_linear or (is_vocabulary and self._quantize in OWN_METHODS) else ""
         slices: list[Slice | Dequantized | QuantizedSlice] = []
         for shard in shards:
-            found = self.formats.open(shard.module, shard.size, size, transposed, role is Role.LINEAR)
+            found = self.formats.open(shard.module, shard.size, size, transposed, is_linear)
             if isinstance(found, Gptq) and found.stored_bits < found.bits:
                 found = narrowed(found, found.stored_bits, local, size)
             if isinstance(found, QuantizedModule):
@@ -111,7 +121,17 @@ class Checkpoint:
                 else:
                     slices.append(Slice(found, shard.local, local, transposed))
         outputs = sum(len(shard.local) for shard in shards)
-        self.weights.append(matrix := Matrix(tuple(slices), outputs, len(local), exact=role is Role.GATE))
+        matrix = Matrix(
+            tuple(slices), outputs, len(local), role is Role.GATE, is_grouped=role is Role.GROUPED
+        )
+        self.weights.append(matrix)
+        return matrix
+
+    def exact_matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
+        """Gives a small tensor that is no module's `weight`, whole and in float32."""
+        tensor = self.tensor_index.find(name, (outputs, inputs))
+        slices = (Slice(tensor, range(outputs), range(inputs)),) if tensor else ()
+        self.weights.append(matrix := Matrix(slices, outputs, inputs, exact=True))
         return matrix
 
     def head_matrices(
@@ -145,31 +165,50 @@ class Checkpoint:
 
     def whole(self, name: str, shape: tuple[int, ...]) -> Vector:
         """Gives a tensor of any shape, flattened."""
-        tensor = self.tensor_index.find(name, shape)
+        return self.derived(name, shape, math.prod(shape), None)
+
+    def derived(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        size: int,
+        adjust: Callable[[torch.Tensor], torch.Tensor] | None,
+        dtypes: Collection[torch.dtype] = FLOATS,
+    ) -> Vector:
+        """Gives the `size` numbers that `adjust` makes of a flattened tensor."""
+        tensor = self.tensor_index.find(name, shape, dtypes)
         ranges = (range(math.prod(shape[:-1])), range(math.prod(shape[-1:])))
-        self.weights.append(vector := Vector((Slice(tensor, *ranges),) if tensor else (), math.prod(shape)))
+        self.weights.append(vector := Vector((Slice(tensor, *ranges),) if tensor else (), size, adjust))
         return vector
 
-    def constant(self, size: int, value: float) -> Vector:
-        self.weights.append(vector := Constant((), size, value=value))
+    def constant(
+        self, size: int, value: float, adjust: Callable[[torch.Tensor], torch.Tensor] | None = None
+    ) -> Vector:
+        self.weights.append(vector := Constant((), size, adjust, value))
         return vector
 
     def repeated(self, name: str, size: int) -> Vector:
         """Gives a tensor of one number, repeated `size` times."""
-        tensor = self.tensor_index.find(name, (1,))
-        slices = (Slice(tensor, range(1), range(1)),) if tensor else ()
-        self.weights.append(vector := Vector(slices, size, lambda number: number.repeat(size)))
-        return vector
+        return self.derived(name, (1,), size, lambda number: number.repeat(size))
 
-    def taps(self, shards: Sequence[OutputShard], count: int) -> Vector:
-        """Gives the weights of a depthwise convolution, as `[taps, channels]`."""
+    def taps(self, shards: Sequence[OutputShard], count: int, dilation: int = 1) -> Vector:
+        """Gives the weights of a depthwise convolution, as `[taps, channels]`.
+
+        A dilation puts zeros between.
+        """
         found = [
             (self.tensor_index.find(f"{shard.module}.weight", (shard.size, 1, count)), shard)
             for shard in shards
         ]
         slices = tuple(Slice(tensor, shard.local, range(count)) for tensor, shard in found if tensor)
-        size = count * sum(len(shard.local) for shard in shards)
-        self.weights.append(vector := Vector(slices, size, lambda taps: taps.view(-1, count).T.flatten()))
+        spread, channels = (count - 1) * dilation + 1, sum(len(shard.local) for shard in shards)
+
+        def by_tap(stored: torch.Tensor) -> torch.Tensor:
+            taps = torch.zeros(spread, channels)
+            taps[::dilation] = stored.view(-1, count).T
+            return taps.flatten()
+
+        self.weights.append(vector := Vector(slices, spread * channels, by_tap))
         return vector
 
     def dtype(self) -> torch.dtype:

@@ -137,6 +137,13 @@ class Matrix:
     exact: bool = False
     # If set, each slice is one head's own matrix.
     heads: int = 0
+    # Whether it is one diagonal block of its module, whose other blocks have other inputs.
+    is_grouped: bool = False
+
+    @property
+    def stays_dense(self) -> bool:
+        """`shardline quantize` calibrates a module on one input, and spares routers."""
+        return self.exact or self.is_grouped
 
     @property
     def has_superblocks(self) -> bool:
@@ -173,7 +180,8 @@ class Constant(Vector):
     value: float = 0.0
 
     def load(self) -> torch.Tensor:
-        return torch.full([self.size], self.value)
+        values = torch.full([self.size], self.value)
+        return self.adjust(values) if self.adjust else values
 
 
 Weight = Matrix | Vector

@@ -37,6 +37,10 @@ class ShardPlan:
         local, group = self.share(queries, what), queries // key_values
         return HeadShare(local, range(local.start // group, (local.stop - 1) // group + 1), group)
 
+    def cuts_groups(self, size: int, group: int) -> bool:
+        """Says whether the ranks' shares of a dimension divide any group of so many neighbours."""
+        return any(size * rank // self.ranks % group for rank in range(self.ranks))
+
     def experts(self, count: int, inner: int) -> tuple[range, range]:
         """Gives the local experts, and the local columns of each.
 

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Collection, Iterable
+from pathlib import Path
 
 import torch
 from loguru import logger
@@ -12,14 +13,14 @@ from shardline.problems import Problem, Problems
 from shardline.weights.sources.pickles import share_storage
 from shardline.weights.sources.safetensors import OpaqueTensor
 from shardline.weights.sources.source import Source, StoredTensor
-from shardline.weights.sources.stored import read_matrix
+from shardline.weights.sources.stored import FileTensor, read_matrix
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 NOT_NEEDED = re.compile(
     # These are saved by old versions of transformers, though they are computed rather than learnt.
     r"\.(attn\.bias|attention\.bias|masked_bias|rotary_emb\.inv_freq|version)$"
-    # These are for quantizing activations and the KV cache with stored scales, which we do not do.
-    r"|\.((input|input_global|output|k|v|kv|q)_(scale|zero_point))$"
+    # These are for quantizing activations with stored scales, which we do not do, or for an FP8 cache alone.
+    r"|\.((input|input_global|output|k|v|kv|q)_(scale|zero_point)|input_scale_ub|\w*activation_scale)$"
     # The shapes say the same.
     r"|\.weight_shape$|^gptq_"
 )
@@ -50,6 +51,9 @@ class TensorIndex:
     ) -> StoredTensor | None:
         """`None` means that a problem has been noted."""
         tensor = self.tensors.get(name)
+        if self.source.imagined:
+            dtype = self.source.imagined if self.source.imagined in dtypes else next(iter(dtypes))
+            return FileTensor(name, shape or (), dtype, Path(), 0)
         if tensor is None:
             if name not in self._asked and self.source.lost is not None and name not in self.source.lost:
                 self._missing.append(name)

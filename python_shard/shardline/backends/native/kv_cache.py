@@ -25,6 +25,7 @@ def layer_bytes(layer: CacheSpec, dtype: torch.dtype) -> int:
 def block_stride(layers: Sequence[CacheSpec], dtype: torch.dtype) -> int:
     """Unpadded, one layer's blocks could all meet in a few sets of a CPU's caches."""
     size = sum(layer_bytes(layer, dtype) for layer in layers)
+    size += -size % torch.float32.itemsize
     collides = size >= 256 << 10 and size % (32 << 10) == 0
     return size + 4096 if collides else size
 
@@ -38,6 +39,8 @@ class KvCache:
         self._pools: dict[CacheGroup, Tensor] = {}
         for group in dict.fromkeys(cache.group for cache in caches):
             layers = [cache for cache in caches if cache.group == group]
+            # The widest elements come first, so that all are aligned.
+            layers.sort(key=lambda layer: -layer.kept_as(dtype).itemsize)
             sizes = [layer_bytes(layer, dtype) for layer in layers]
             stride = block_stride(layers, dtype)
             memory = zero_pages(blocks[group] * stride, torch.uint8, huge=True)

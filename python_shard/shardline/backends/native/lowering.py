@@ -11,7 +11,7 @@ from shardline.backends.native.library import Machine, Program
 from shardline.backends.native.store import Packed, Store
 from shardline.graph import nodes
 from shardline.graph.attributes import Activation, Clamped
-from shardline.graph.cache import LayerState
+from shardline.graph.cache import EntryCache, LayerState
 from shardline.graph.execution import Tensors
 from shardline.graph.inputs import Rows, StepInput, StepInputs
 from shardline.graph.positions import PositionTables, follows_length
@@ -55,7 +55,7 @@ class Emitter:
 
     def activate(self, out: Tensor, x: Tensor, function: Activation, times: Tensor | None) -> None:
         if isinstance(function, Clamped):
-            self.push("clamped", [out, x, times], [function.slope, function.limit])
+            self.push("clamped", [out, x, times], [function.slope, function.limit, function.offset])
         else:
             self.push(function, [out, x, times])
 
@@ -95,6 +95,25 @@ class Lowering:
                 emit.push("add", [out, tensors[node.a], tensors[node.b]])
             case nodes.Scale():
                 emit.push("scale", [out, tensors[node.x], node.factors], [node.number])
+            case nodes.ScaleByPosition():
+                how, arrays = node.temperature, [out, tensors[node.x], self.inputs.named[StepInput.POSITIONS]]
+                emit.push("scale_by_position", arrays, [how.growth, how.period, how.shift])
+            case nodes.Concatenate():
+                for part, columns in zip(
+                    node.parts, out.split([x.width for x in node.parts], 1), strict=True
+                ):
+                    # Scaling by 1 is a copy.
+                    emit.push("scale", [columns, tensors[part]], [1])
+            case nodes.DotRuns():
+                emit.push("dot_runs", [out, tensors[node.a], tensors[node.b]], [node.run, node.first])
+            case nodes.NormRuns():
+                operands = [out, tensors[node.x], tensors[node.squares]]
+                emit.push("norm_runs", [*operands, node.weight], [node.run, node.first, node.epsilon])
+            case nodes.MixStreams():
+                emit.push("mix_streams", [out, tensors[node.x], tensors.optional(node.weights)], [node.dim])
+            case nodes.StreamWeights():
+                numbers = [node.streams, node.iterations, node.epsilon]
+                emit.push("stream_weights", [out, tensors[node.logits], node.scales, node.bases], numbers)
             case nodes.RmsNorm():
                 emit.push("rms_norm", [out, tensors[node.x], node.weight], [node.epsilon])
             case nodes.LayerNorm():
@@ -105,20 +124,39 @@ class Lowering:
                 by_row = follows_length(node.rotary)
                 table_rows = self._row_numbers if by_row else self.inputs.named[StepInput.POSITIONS]
                 arrays = [out, tensors[node.x], table_rows, self.position_tables[node.rotary]]
-                emit.push("rotate", arrays, [node.head_dim, node.first, node.rotary.adjacent])
+                numbers = [node.head_dim, node.first, node.rotary.adjacent, node.shift, node.backwards]
+                emit.push("rotate", arrays, numbers)
             case nodes.Attend():
                 self._attend(emit, node, tensors)
+            case nodes.Pool():
+                arrays, numbers = self._entries(tensors[node.x], node.earlier)
+                emit.push("pool", [out, *arrays, node.biases], [*numbers, node.ratio, node.halves])
+            case nodes.SelectEntries():
+                arrays, numbers = self._entries(tensors[node.k], node.cache)
+                operands = [out, *arrays, tensors[node.q], tensors.optional(node.weights)]
+                emit.push("select_entries", operands, [*numbers, node.count, node.as_tokens])
+            case nodes.AttendSparse():
+                self._attend_sparse(emit, node, tensors)
             case nodes.Convolve():
-                emit.push("convolve", [*self._state(node.state), out, tensors[node.x], node.taps])
+                arrays = [*self._state(node.state), out, tensors[node.x]]
+                emit.push("convolve", [*arrays, node.taps, node.bias], [node.is_activated])
             case nodes.Recur():
                 arrays = [*self._state(node.state), out, tensors[node.qkv], tensors[node.gates]]
                 numbers = [node.heads.group, node.heads.skipped]
                 emit.push("recur", [*arrays, node.rates, node.offsets], numbers)
+            case nodes.Scan():
+                arrays = [*self._state(node.state), out, tensors[node.qkv], tensors[node.gates]]
+                numbers = [node.heads.group, node.heads.skipped, *node.limits]
+                emit.push("scan", [*arrays, node.rates, node.offsets, node.skips], numbers)
+            case nodes.RouteByToken():
+                arrays = [out, tensors[node.logits], self.inputs.named[StepInput.TOKEN_IDS]]
+                numbers = [node.routing.scores, node.routing.normalize, node.routing.factor]
+                emit.push("route_by_token", [*arrays, node.table], numbers)
             case nodes.Route():
-                how = node.routing
-                numbers = [node.bias is not None, how.sigmoid, how.groups, how.groups_kept, how.ranked_by]
-                numbers += [how.normalize, how.factor]
-                emit.push("route", [out, tensors[node.logits], node.bias, how.factors], numbers)
+                routing = node.routing
+                numbers = [node.bias is not None, routing.scores, routing.groups, routing.groups_kept]
+                numbers += [routing.ranked_by, routing.normalize, routing.factor]
+                emit.push("route", [out, tensors[node.logits], node.bias, routing.factors], numbers)
             case nodes.MixExperts():
                 self._mix_experts(emit, node, tensors)
             case nodes.SelectRows():
@@ -147,8 +185,24 @@ class Lowering:
         arrays = [self.cache.layers[cache], tensors.held[node.out], *qkv, self.inputs.spans]
         numbers: list[float] = list(cache.code_bits or ())
         numbers += [len(heads.queries), cache.heads, heads.group, heads.skipped]
-        numbers += [scoring.scale, cache.group.window, scoring.cap, cache.latent]
+        numbers += [scoring.scale, cache.group.window, scoring.cap, cache.latent, scoring.chunked]
         emit.push("attend", [*arrays, scoring.sinks, block_tables, alibi], numbers)
+
+    def _attend_sparse(self, emit: Emitter, node: nodes.AttendSparse, tensors: Tensors) -> None:
+        heads, sinks = node.heads, node.scoring.sinks
+        arrays = [tensors.held[node.out], tensors[node.q], tensors.optional(node.selected), sinks]
+        numbers: list[float] = [node.selected is not None, sinks is not None, len(node.writes)]
+        numbers += [len(heads.queries), heads.group, heads.skipped, node.scoring.scale, node.latent]
+        for new, cache in node.writes:
+            more_arrays, more_numbers = self._entries(tensors[new], cache)
+            arrays += more_arrays
+            numbers += more_numbers
+        emit.push("attend_sparse", arrays, numbers)
+
+    def _entries(self, new: Tensor, cache: EntryCache) -> tuple[list[Tensor], list[float]]:
+        """The arguments by which a sparse op writes and reads a cache."""
+        arrays = [self.cache.layers[cache], new, self.inputs.spans, self.inputs.block_tables[cache.group]]
+        return arrays, [cache.ratio, cache.group.window]
 
     def _state(self, state: LayerState) -> list[Tensor]:
         """The arrays by which a recurrent op finds each sequence's state."""
@@ -158,7 +212,7 @@ class Lowering:
         """Each expert is a small program of its own, which the op runs on the rows that chose it."""
         experts = node.experts
         x, gate_and_up, inner, result = (tensors.held[tensor] for tensor in node.scratch)
-        gate, up = gate_and_up.chunk(2, 1)
+        gate, up = experts.halves(gate_and_up)
         programs = []
         for up_matrix, down_matrix in zip(experts.gates_and_ups, experts.downs, strict=True):
             programs.append(Program(self.machine))

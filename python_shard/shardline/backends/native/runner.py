@@ -132,7 +132,7 @@ class EagerRunner(_Runner):
 
     def __init__(self, graph: Graph, lowering: Lowering, collective: Collective) -> None:
         super().__init__(lowering, collective)
-        self._interpreter = Interpreter(graph, self._eager)
+        self._interpreter = Interpreter(graph, self._eager, self.inputs)
 
     def step(self, tokens: int, logits_rows: int) -> Tensor:
         self._eager.row_counts[Rows.TOKENS] = tokens

@@ -85,7 +85,7 @@ def _exercise(machine: Machine, dtype: torch.dtype) -> dict[str, torch.Tensor]:
 
     def attend(out: torch.Tensor, x: torch.Tensor, start: int) -> None:
         arrays = [cache, out, x, x, x, torch.tensor([[0, start, len(out)]], dtype=torch.int32), table]
-        machine.run_once("attend", arrays, [1, 1, 1, 0, 0.25, 0, 0, 0], rows=len(out))
+        machine.run_once("attend", arrays, [1, 1, 1, 0, 0.25, 0, 0, 0, 0], rows=len(out))
 
     attend(torch.zeros(20, width), values(20, width), start=0)
     for rows in (1, 2, 3, 4, 5, 6, max_rows):

@@ -16,7 +16,7 @@ from shardline.graph.cache import CacheSpec
 from shardline.graph.graph import Graph
 from shardline.graph.inputs import Capacity
 from shardline.graph.liveness import BufferShape, Liveness
-from shardline.graph.nodes import Linear
+from shardline.graph.nodes import Linear, SelectEntries
 from shardline.problems import Problem
 
 
@@ -52,6 +52,9 @@ class NativeSpec(BackendSpec):
         linears = [node for node in graph.nodes if isinstance(node, Linear)]
         widths = (node.x.width * 5 // 4 if node.matrix.has_superblocks else node.x.width for node in linears)
         floats += capacity.tokens * max(widths)
+        if any(isinstance(node, SelectEntries) for node in graph.nodes):
+            # The indexer scores 16 rows at a time, and ranks a copy of each.
+            floats += 2 * 16 * capacity.positions
         return FLOAT_BYTES * floats
 
     def start(self, setup: BackendSetup) -> Backend:

@@ -75,8 +75,9 @@ def paged_attention(
         for first in range(0, count, at_once):
             PROGRESS.count += 1
             last = min(count, first + at_once)
-            age = positions[start - oldest + first : start - oldest + last, None] - positions
-            visible = (age >= 0) & (age < window) if window else age >= 0  # [queries, keys]
+            own = positions[start - oldest + first : start - oldest + last, None]
+            age, reach = own - positions, own % window + 1 if node.scoring.chunked else window
+            visible = (age >= 0) & (age < reach) if window else age >= 0  # [queries, keys]
             some = queries[:, first_row + first : first_row + last]
             results.append(_attention(some, keys, values, visible, bias, sinks, node.scoring))
         first_row += count

@@ -52,7 +52,7 @@ class ReferenceRunner:
         self.inputs = inputs
         self.kernels = kernels
         self._ranks = graph.ranks
-        self._interpreter = Interpreter(graph, kernels)
+        self._interpreter = Interpreter(graph, kernels, inputs)
 
     def step(self, tokens: int, logits_rows: int) -> Tensor:
         self.kernels.begin_step(tokens, logits_rows)

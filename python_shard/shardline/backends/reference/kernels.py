@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardline.backends.reference import attention, recurrent
+from shardline.backends.reference import attention, recurrent, routing, sparse, streams
 from shardline.backends.reference.attention import Span
 from shardline.backends.reference.store import TorchStore
 from shardline.distributed.collectives import Collective
 from shardline.graph import nodes
 from shardline.graph.attributes import Activation, Clamped, Experts
-from shardline.graph.cache import RECURRENT, CacheGroup, CacheSpec, LayerCache, LayerState
+from shardline.graph.cache import RECURRENT, CacheGroup, CacheSpec, EntryCache, LayerCache, LayerState
 from shardline.graph.execution import Tensors
 from shardline.graph.graph import Graph
 from shardline.graph.inputs import Rows, StepInput, StepInputs
@@ -25,6 +25,9 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
+    "relu2": lambda x: functional.relu(x).square(),
+    "root_sigmoid": lambda x: (x.abs().clamp(min=1e-6).sqrt() * x.sign()).sigmoid(),
+    "identity": lambda x: x,
     "tanh": torch.tanh,
     "sigmoid": torch.sigmoid,
 }
@@ -55,6 +58,8 @@ class ReferenceKernels:
     def empty_cache(self, cache: CacheSpec, blocks: int) -> Tensor:
         if isinstance(cache, LayerCache):
             shape: tuple[int, ...] = (blocks * self._inputs.block_size, cache.heads, cache.stored_width)
+        elif isinstance(cache, EntryCache):
+            shape = (blocks * cache.entries_in(self._inputs.block_size), cache.width)
         else:
             shape = (blocks, *cache.shape)
         return torch.empty(shape, dtype=cache.kept_as(self._store.dtype), device=self._store.device)
@@ -108,6 +113,24 @@ class ReferenceKernels:
                 x = tensors[node.x]
                 scaled = x * node.number
                 return (scaled * vectors[node.factors]).to(x.dtype) if node.factors else scaled
+            case nodes.ScaleByPosition():
+                x, how = tensors[node.x], node.temperature
+                periods = (self.named[StepInput.POSITIONS][:, None] + how.shift) // how.period
+                return (x * (1 + how.growth * periods.float().log1p())).to(x.dtype)
+            case nodes.Concatenate():
+                return torch.cat([tensors[part] for part in node.parts], dim=1)
+            case nodes.DotRuns():
+                return streams.dot_runs(node, tensors[node.a], tensors[node.b])
+            case nodes.NormRuns():
+                return streams.norm_runs(node, tensors[node.x], tensors[node.squares], vectors[node.weight])
+            case nodes.MixStreams():
+                return streams.mix_streams(
+                    tensors[node.x], tensors.optional(node.weights), node.dim, node.out.width
+                )
+            case nodes.StreamWeights():
+                return streams.stream_weights(
+                    node, tensors[node.logits], vectors[node.scales], vectors[node.bases]
+                )
             case nodes.RmsNorm():
                 x = tensors[node.x]
                 runs = x.float().reshape(len(x), -1, node.weight.size)
@@ -123,12 +146,22 @@ class ReferenceKernels:
                 return self._rotate(node, tensors[node.x])
             case nodes.Attend():
                 return self._attend(node, tensors)
+            case nodes.Pool() | nodes.SelectEntries() | nodes.AttendSparse():
+                return self._sparse(node, tensors)
             case nodes.Convolve():
                 return self._convolve(node, tensors[node.x])
             case nodes.Recur():
                 return self._recur(node, tensors[node.qkv], tensors[node.gates])
+            case nodes.Scan():
+                return self._scan(node, tensors[node.qkv], tensors[node.gates])
             case nodes.Route():
-                return self._route(node, tensors[node.logits])
+                correction, factors = map(self._store.optional, (node.bias, node.routing.factors))
+                return routing.route(tensors[node.logits], node.routing, correction, factors)
+            case nodes.RouteByToken():
+                token_ids = self.named[StepInput.TOKEN_IDS]
+                return routing.route_by_token(
+                    tensors[node.logits], node.routing, vectors[node.table], token_ids
+                )
             case nodes.MixExperts():
                 return self._mix_experts(tensors[node.x], tensors[node.routes], node.experts)
             case nodes.SelectRows():
@@ -160,8 +193,10 @@ class ReferenceKernels:
         return torch.cat([multiplied, heads[:, :, matrix.inputs :]], dim=2).flatten(1)
 
     def _rotate(self, node: nodes.Rotate, x: Tensor) -> Tensor:
-        rows = slice(len(x)) if follows_length(node.rotary) else self.named[StepInput.POSITIONS]
+        positions = (self.named[StepInput.POSITIONS] - node.shift).clamp(min=0)
+        rows = slice(len(x)) if follows_length(node.rotary) else positions
         cos, sin = self.position_tables[node.rotary][rows, None].chunk(2, dim=2)  # [tokens, 1, pairs]
+        sin = -sin if node.backwards else sin
         heads = x.reshape(len(x), -1, node.head_dim).clone()
         turned = heads[:, :, node.first : node.first + 2 * cos.shape[2]]
         if node.rotary.adjacent:
@@ -181,8 +216,11 @@ class ReferenceKernels:
         return attention.paged_attention(node, tensors[node.q], cache, self._spans, cache_rows, alibi, sinks)
 
     def _convolve(self, node: nodes.Convolve, x: Tensor) -> Tensor:
-        taps = self._store.vectors[node.taps]
-        results = [recurrent.convolve(x[rows], state, taps) for rows, state in self._states(node.state)]
+        taps, bias = self._store.vectors[node.taps], self._store.optional(node.bias)
+        results = [
+            recurrent.convolve(x[rows], state, taps, bias, node.is_activated)
+            for rows, state in self._states(node.state)
+        ]
         return torch.cat(results).to(x.dtype)
 
     def _recur(self, node: nodes.Recur, qkv: Tensor, gates: Tensor) -> Tensor:
@@ -190,6 +228,14 @@ class ReferenceKernels:
         offsets = self._store.vectors[node.offsets]
         results = [
             recurrent.recur(qkv[rows], gates[rows], state, rates, offsets, node.heads)
+            for rows, state in self._states(node.state)
+        ]
+        return torch.cat(results).to(qkv.dtype)
+
+    def _scan(self, node: nodes.Scan, qkv: Tensor, gates: Tensor) -> Tensor:
+        learnt = [self._store.vectors[each] for each in (node.rates, node.offsets, node.skips)]
+        results = [
+            recurrent.scan(node, qkv[rows], gates[rows], state, learnt)
             for rows, state in self._states(node.state)
         ]
         return torch.cat(results).to(qkv.dtype)
@@ -202,20 +248,35 @@ class ReferenceKernels:
             yield slice(row, row + span.tokens), state if span.start else state.zero_()
             row += span.tokens
 
-    def _route(self, node: nodes.Route, logits: Tensor) -> Tensor:
-        routing = node.routing
-        scores = logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(1)
-        merits = scores + self._store.vectors[node.bias] if node.bias else scores
-        merits = merits.view(len(scores), routing.groups, -1)  # [rows, groups, experts in a group]
-        best_groups_first = merits.topk(routing.ranked_by).values.sum(2).argsort(1, descending=True)
-        dropped = best_groups_first[:, routing.groups_kept :, None].expand(-1, -1, merits.shape[2])
-        chosen = merits.scatter(1, dropped, -torch.inf).flatten(1).topk(routing.chosen).indices
-        weights = scores.gather(1, chosen)
-        if routing.normalize:
-            weights /= weights.sum(1, keepdim=True) + 1e-20
-        if routing.factors:
-            weights *= self._store.vectors[routing.factors][chosen]
-        return torch.cat([chosen, weights * routing.factor], dim=1)
+    def _sparse(
+        self, node: nodes.Pool | nodes.SelectEntries | nodes.AttendSparse, tensors: Tensors
+    ) -> Tensor:
+        results, first_row = [], 0
+        for span in self._spans:
+            own = Tensors({x.tensor: tensors.held[x.tensor][first_row:][: span.tokens] for x in node.inputs})
+            results.append(self._sparse_of_span(node, own, span))
+            first_row += span.tokens
+        return torch.cat(results).to(torch.float32 if node.out.float32 else self._store.compute_dtype)
+
+    def _sparse_of_span(
+        self, node: nodes.Pool | nodes.SelectEntries | nodes.AttendSparse, tensors: Tensors, span: Span
+    ) -> Tensor:
+        def history(new: nodes.Value, spec: EntryCache) -> sparse.History:
+            table = self._inputs.block_tables[spec.group][span.slot]
+            return sparse.History.after_writing(
+                tensors[new], spec, self.caches[spec], span, table, self._inputs.block_size
+            )
+
+        own = range(span.start, span.start + span.tokens)
+        if isinstance(node, nodes.Pool):
+            return sparse.pool(node, history(node.x, node.earlier), own, self._store.optional(node.biases))
+        positions, q = torch.arange(own.start, own.stop, device=self.device), tensors[node.q]
+        if isinstance(node, nodes.SelectEntries):
+            weights = tensors.optional(node.weights)
+            return sparse.select_entries(node, history(node.k, node.cache), positions, q, weights)
+        histories = [history(*each) for each in node.writes]
+        sinks = self._store.optional(node.scoring.sinks)
+        return sparse.attend_sparse(node, histories, positions, q, tensors.optional(node.selected), sinks)
 
     def _mix_experts(self, x: Tensor, routes: Tensor, experts: Experts) -> Tensor:
         chosen, weights = routes.chunk(2, dim=1)
@@ -224,7 +285,7 @@ class ReferenceKernels:
             if 0 <= (local := number - experts.first) < len(experts.downs):
                 rows, choices = (chosen == number).nonzero(as_tuple=True)
                 gate_and_up, down = experts.gates_and_ups[local], experts.downs[local]
-                gate, up = self._linear(x[rows], gate_and_up, experts.biases.get(gate_and_up)).chunk(2, dim=1)
+                gate, up = experts.halves(self._linear(x[rows], gate_and_up, experts.biases.get(gate_and_up)))
                 result = self._linear(activate(gate, experts.activation, up), down, experts.biases.get(down))
                 total[rows] += result * weights[rows, choices, None]
         return total.to(x.dtype)
@@ -235,6 +296,6 @@ def activate(x: Tensor, function: Activation, times: Tensor | None) -> Tensor:
         assert times is not None
         x = x.clamp(max=function.limit)
         times = times.clamp(-function.limit, function.limit)
-        return x * (function.slope * x).sigmoid() * (times + 1)
+        return x * (function.slope * x).sigmoid() * (times + function.offset)
     y = ACTIVATIONS[function](x)
     return y if times is None else (y * times).to(times.dtype)

@@ -9,7 +9,7 @@ from shardline.backends.workspace import FLOAT_BYTES, activation_floats, step_fl
 from shardline.graph.backend import Backend, BackendSetup, BackendSpec
 from shardline.graph.graph import Graph
 from shardline.graph.inputs import Capacity
-from shardline.graph.nodes import Attend, Recur
+from shardline.graph.nodes import Attend, AttendSparse, Recur
 from shardline.weights.torch_matrix import MAX_DEQUANTIZED_WEIGHTS
 
 
@@ -24,7 +24,8 @@ class ReferenceSpec(BackendSpec):
         floats = 2 * (activation_floats(graph, capacity) + step_floats(graph, capacity, self.block_size))
         floats += 4 * MAX_DEQUANTIZED_WEIGHTS + 2 * MAX_ATTENTION_SCORES
         # Attention copies a sequence's keys and values.
-        widest = max(node.out.width for node in graph.nodes if isinstance(node, Attend | Recur))
+        attending = (node for node in graph.nodes if isinstance(node, Attend | AttendSparse | Recur))
+        widest = max((node.out.width for node in attending), default=0)
         return FLOAT_BYTES * (floats + 4 * capacity.positions * widest)
 
     def start(self, setup: BackendSetup) -> Backend:

@@ -18,6 +18,7 @@ from shardline.backends.triton.rowwise import stride_of
 from shardline.graph.attributes import Alibi, Rotary, Scoring
 from shardline.graph.cache import CODE_GROUP, CacheSpec, LayerCache
 from shardline.graph.inputs import StepInput
+from shardline.graph.nodes import Rotate
 from shardline.graph.positions import follows_length
 from shardline.weights.sharding import HeadShare
 
@@ -68,8 +69,8 @@ class Attention:
         self._tables = tables
         self._plans = Plans(queue, step)
 
-    def rotate(self, x: Tensor, rotary: Rotary, head_dim: int, first: int) -> Tensor:
-        """Applies RoPE to `[tokens, heads * head_dim]`, from each head's `first` dimension on."""
+    def rotate(self, node: Rotate, x: Tensor) -> Tensor:
+        rotary, head_dim = node.rotary, node.head_dim
         out = self._queue.empty(*x.shape, dtype=x.dtype)
         table = self._tables[rotary]
         heads = x.shape[1] // head_dim
@@ -80,10 +81,12 @@ class Attention:
             *(out, x, self._step[StepInput.POSITIONS], table, x.stride(0), len(x), heads),
             DIM=head_dim,
             TILE=tile_of(head_dim),
-            FIRST=first,
+            FIRST=node.first,
             PAIRS=table.shape[1] // 2,
             ADJACENT=rotary.adjacent,
             BY_ROW=follows_length(rotary),
+            SHIFT=node.shift,
+            BACKWARDS=node.backwards,
             HEADS=at_once,
         )
         return out
@@ -218,6 +221,7 @@ class Attention:
             VALUE_BITS=value_bits,
             LATENT=cache.latent,
             CAPPED=bool(scoring.cap),
+            CHUNKED=scoring.chunked,
             ALWAYS_MASKED=short or bool(cache.group.window),
             FRONT_TILE=tile_of(front, MIN_TILE),
             BACK_TILE=tile_of(cache.key_dim - front, MIN_TILE),

@@ -41,7 +41,11 @@ class Candidate:
 
 
 TILED_OPS = frozenset(
-    node.op for node in (nodes.Linear, nodes.LinearByHead, nodes.MixExperts, nodes.Attend, nodes.Recur)
+    node.op
+    for node in (
+        *(nodes.Linear, nodes.LinearByHead, nodes.MixExperts, nodes.Attend, nodes.Recur),
+        *(nodes.Scan, nodes.SelectEntries, nodes.AttendSparse),
+    )
 )
 
 OURS = Candidate("triton")

@@ -15,6 +15,8 @@ MAX_PACKED_ROWS = 256
 # Up to here an FP8 matmul is bound by reading its weights, so quantizing the activations would gain nothing.
 MAX_UNQUANTIZED_ROWS = 64
 MAX_SPLITS = 8
+# Sparse attention's indexer holds at most so many merits, and takes a large step's tokens in turns.
+MAX_INDEX_MERITS = 1 << 26
 
 
 def tile_of(size: int, minimum: int = 1) -> int:

@@ -121,7 +121,8 @@ def _rotate_and_attend(attend: Node, producers: dict[TensorSpec, Node], graph: G
         """The node that rotated whole heads for this reader alone."""
         node = producers.get(value.tensor)
         if isinstance(node, Rotate) and value == node.out.whole and graph.read_counts[node.out] == 1:
-            return node if (node.head_dim, node.first) == (attend.cache.key_dim, 0) else None
+            is_plain = not (node.first or node.shift or node.backwards)
+            return node if is_plain and node.head_dim == attend.cache.key_dim else None
         return None
 
     rotate_q, rotate_k = rotation_of(attend.q), rotation_of(attend.k)

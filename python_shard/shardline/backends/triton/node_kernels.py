@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardline.backends.reference.kernels import ReferenceKernels
-from shardline.backends.triton import latent_attention, recurrent
+from shardline.backends.triton import latent_attention, recurrent, streams
 from shardline.backends.triton.attention import Attention, Operands
 from shardline.backends.triton.fusion import AddAndNorm, AllReduceInPlace, LatentAttend, RotateAndAttend
 from shardline.backends.triton.inputs import DeviceInputs
@@ -16,6 +16,7 @@ from shardline.backends.triton.matrices import DeviceSubmatrix
 from shardline.backends.triton.queue import Queue
 from shardline.backends.triton.recurrent import Recurrence
 from shardline.backends.triton.rowwise import Rowwise
+from shardline.backends.triton.sparse import SparseAttention
 from shardline.backends.triton.store import Store
 from shardline.distributed.collectives import Collective, Distributed
 from shardline.graph import nodes
@@ -50,6 +51,7 @@ class TritonKernels:
         self._small_all_reduce = resources.small_all_reduce
         self._caches = resources.reference.caches
         self._attention = Attention(queue, self.step, self._caches, resources.reference.position_tables)
+        self._sparse = SparseAttention(queue, self.step, self._caches, self.store.dtype)
 
     def adopt(self, x: Tensor) -> Tensor:
         return x.contiguous()
@@ -95,11 +97,38 @@ class TritonKernels:
                 )
                 return normed
             case nodes.Rotate():
-                return self._attention.rotate(tensors[node.x], node.rotary, node.head_dim, node.first)
+                return self._attention.rotate(node, tensors[node.x])
+            case nodes.ScaleByPosition():
+                return rowwise.scale_by_position(
+                    tensors[node.x], self.step[StepInput.POSITIONS], node.temperature
+                )
+            case nodes.Concatenate():
+                return rowwise.concatenate([tensors[part] for part in node.parts])
+            case nodes.DotRuns():
+                return streams.dot_runs(self.queue, node, tensors[node.a], tensors[node.b])
+            case nodes.NormRuns():
+                weight = store.vectors[node.weight]
+                return streams.norm_runs(self.queue, node, tensors[node.x], tensors[node.squares], weight)
+            case nodes.MixStreams():
+                return streams.mix_streams(self.queue, node, tensors[node.x], tensors.optional(node.weights))
+            case nodes.StreamWeights():
+                scales, bases = store.vectors[node.scales], store.vectors[node.bases]
+                return streams.stream_weights(self.queue, node, tensors[node.logits], scales, bases)
+            case nodes.Pool():
+                return self._sparse.pool(node, tensors[node.x], store.optional(node.biases))
+            case nodes.SelectEntries():
+                return self._sparse.select(
+                    node, tensors[node.q], tensors.optional(node.weights), tensors[node.k]
+                )
+            case nodes.AttendSparse():
+                return self._sparse.attend(node, tensors, store.optional(node.scoring.sinks))
             case nodes.Convolve():
-                taps, states = store.vectors[node.taps], self._caches[node.state]
-                return recurrent.convolve(self.queue, self.step, tensors[node.x], taps, states)
-            case nodes.Recur():
+                learnt = (store.vectors[node.taps], self._caches[node.state], store.optional(node.bias))
+                return recurrent.convolve(self.queue, self.step, tensors[node.x], *learnt, node.is_activated)
+            case nodes.RouteByToken():
+                table, token_ids = store.vectors[node.table], self.step[StepInput.TOKEN_IDS]
+                return rowwise.route_by_token(tensors[node.logits], node.routing, table, token_ids)
+            case nodes.Recur() | nodes.Scan():
                 return self._recur(node, tensors[node.qkv], tensors[node.gates])
             case nodes.Route():
                 bias, factors = store.optional(node.bias), store.optional(node.routing.factors)
@@ -135,7 +164,7 @@ class TritonKernels:
         ups, downs = self.store.experts(experts)
         members = self.matmuls.sort_by_expert(routes, experts.first, len(experts.downs))
         x = self.rowwise.cast(x, self.store.dtype)
-        gate, up = self.matmuls.for_pairs(x, ups, members, experts.count).chunk(2, dim=1)
+        gate, up = experts.halves(self.matmuls.for_pairs(x, ups, members, experts.count))
         inner = self.rowwise.combine(gate, experts.activation, times=up)
         return self.matmuls.mix(self.matmuls.for_pairs(inner, downs, members, experts.count), members)
 
@@ -176,10 +205,12 @@ class TritonKernels:
             run_node(member, self, absorbed)
         return absorbed.held[node.out]
 
-    def _recur(self, node: nodes.Recur, qkv: Tensor, gates: Tensor) -> Tensor:
+    def _recur(self, node: nodes.Recur | nodes.Scan, qkv: Tensor, gates: Tensor) -> Tensor:
         out = self.queue.empty(len(qkv), node.out.width, dtype=qkv.dtype)
         rates, offsets = self.store.vectors[node.rates], self.store.vectors[node.offsets]
         recurrence = Recurrence(out, qkv, gates, rates, offsets, self._caches[node.state], node.heads)
+        if isinstance(node, nodes.Scan):
+            recurrence = recurrence._replace(skips=self.store.vectors[node.skips], limits=node.limits)
         is_safe = self.queue.card.safe_tiles
         if self.step.shape.is_mixed and not is_safe:
             self.recur_over_prompts(recurrence)

@@ -20,13 +20,13 @@ SPANS_AT_ONCE, PROMPTS_AT_ONCE = 32, 4
 
 
 class Recurrence(NamedTuple):
-    """One layer's gated delta rule in one step."""
+    """One layer's gated delta rule, or with `skips` its Mamba-2 scan, in one step."""
 
     # `[tokens, heads * value_dim]`.
     out: Tensor
     # `[tokens, 2 * key heads * key_dim + heads * value_dim]`.
     qkv: Tensor
-    # `[tokens, 2 * heads]`.
+    # `[tokens, 2 * heads]`, or in a scan `[tokens, heads]`.
     gates: Tensor
     # These two are `[heads]`.
     rates: Tensor
@@ -34,9 +34,19 @@ class Recurrence(NamedTuple):
     # `[blocks, heads, key_dim, value_dim]`.
     states: Tensor
     heads: HeadShare
+    skips: Tensor | None = None
+    limits: tuple[float, float] = (0.0, 0.0)
 
 
-def convolve(queue: Queue, step: DeviceInputs, x: Tensor, taps: Tensor, states: Tensor) -> Tensor:
+def convolve(
+    queue: Queue,
+    step: DeviceInputs,
+    x: Tensor,
+    taps: Tensor,
+    states: Tensor,
+    bias: Tensor | None,
+    is_activated: bool,
+) -> Tensor:
     """Takes `[tokens, width]`, and gives the same shape. `states` is `[blocks, taps - 1, width]`."""
     out = queue.empty(*x.shape, dtype=x.dtype)
     block_tables = step.block_tables[RECURRENT]
@@ -45,9 +55,10 @@ def convolve(queue: Queue, step: DeviceInputs, x: Tensor, taps: Tensor, states: 
     queue.launch(
         recurrent.convolve,
         (_span_programs(step), ceil_div(width, columns)),
-        *(out, x, taps, states, step.spans, step.span_counts, block_tables),
+        *(out, x, taps, bias, states, step.spans, step.span_counts, block_tables),
         *(x.stride(0), block_tables.stride(0), width),
         EARLIER=earlier,
+        ACTIVATED=is_activated,
         ROWS=tile_of(earlier, 16),
         COLUMNS=columns,
     )
@@ -92,15 +103,16 @@ def _launch(
     recurrence: Recurrence,
     **settings: object,
 ) -> None:
-    out, qkv, gates, rates, offsets, states, share = recurrence
+    out, qkv, gates, rates, offsets, states, share, skips, limits = recurrence
     _, heads, key_dim, value_dim = states.shape
     block_tables = step.block_tables[RECURRENT]
     queue.launch(
         kernel,
         grid,
-        *(out, qkv, gates, rates, offsets, states, step.spans, step.span_counts, block_tables),
+        *(out, qkv, gates, rates, offsets, skips, states, step.spans, step.span_counts, block_tables),
         *(qkv.stride(0), gates.stride(0), block_tables.stride(0)),
         *(heads, len(share.key_values), share.group, share.skipped),
+        *(min(float(limit), torch.finfo(torch.float32).max) for limit in limits),
         KEY_DIM=key_dim,
         VALUE_DIM=value_dim,
         KEY_TILE=tile_of(key_dim, 16),

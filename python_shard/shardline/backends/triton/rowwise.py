@@ -1,5 +1,6 @@
 """Launches the kernels that treat each row by itself."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from shardline.arithmetic import ceil_div
 from shardline.backends.triton.card import tile_of
 from shardline.backends.triton.kernels import experts, rowwise
 from shardline.backends.triton.queue import Queue
-from shardline.graph.attributes import Activation, Clamped, Routing
+from shardline.graph.attributes import Activation, Clamped, Routing, Temperature
 
 
 def stride_of(x: Tensor | None) -> int:
@@ -53,8 +54,22 @@ class Rowwise:
             FUNCTION="clamped" if gate else function,
             SLOPE=gate.slope if gate else None,
             LIMIT=gate.limit if gate else None,
+            OFFSET=gate.offset if gate else None,
             LONE_COLUMN=x.shape[1] < like.shape[1],
         )
+        return out
+
+    def scale_by_position(self, x: Tensor, positions: Tensor, how: Temperature) -> Tensor:
+        out = self._queue.empty(*x.shape, dtype=x.dtype)
+        numbers = (x.stride(0), *x.shape, float(how.growth), how.period, how.shift)
+        self.launch(rowwise.scale_by_position, out, x, positions, *numbers)
+        return out
+
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        widths = [part.shape[1] for part in parts]
+        out = self._queue.empty(len(parts[0]), sum(widths), dtype=parts[0].dtype)
+        for part, columns in zip(parts, out.split(widths, dim=1), strict=True):
+            self.combine(part, out=columns)
         return out
 
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -94,7 +109,7 @@ class Rowwise:
             *(out, logits, bias, factors, logits.stride(0), len(out), float(routing.factor)),
             CHOSEN=routing.chosen,
             NORMALIZE=routing.normalize,
-            SIGMOID=routing.sigmoid,
+            SCORES=routing.scores.name,
             GROUPS=routing.groups,
             GROUPS_KEPT=routing.groups_kept,
             RANKED_BY=routing.ranked_by,
@@ -105,5 +120,20 @@ class Rowwise:
             CHOSEN_TILE=tile_of(routing.chosen),
             # One warp reduces without shared memory.
             num_warps=1,
+        )
+        return out
+
+    def route_by_token(self, logits: Tensor, routing: Routing, table: Tensor, token_ids: Tensor) -> Tensor:
+        out = self._queue.empty(len(logits), 2 * routing.chosen, dtype=torch.float32)
+        self._queue.launch(
+            experts.route_by_token,
+            (len(out),),
+            *(out, logits, table, token_ids, logits.stride(0), float(routing.factor)),
+            CHOSEN=routing.chosen,
+            NORMALIZE=routing.normalize,
+            SCORES=routing.scores.name,
+            EXPERTS=logits.shape[1],
+            EXPERTS_TILE=tile_of(logits.shape[1]),
+            CHOSEN_TILE=tile_of(routing.chosen),
         )
         return out

@@ -50,7 +50,7 @@ class TritonRunner:
         self.kernels = ChosenKernels(choice, ops, queue, resources)
         self._uses_plain_torch = any(choice.of(op) is PLAIN_TORCH for op in ops)
         self.graph = fuse(graph, may_fuse=lambda node: not choice.has_stepped_down(node.op))
-        self._interpreter = Interpreter(self.graph, self.kernels)
+        self._interpreter = Interpreter(self.graph, self.kernels, self.inputs)
         self._logits = queue.empty(capacity.logits_rows, graph.vocabulary, dtype=torch.float32)
         self.recorded = RecordedSteps(
             *(queue, self.graph, self.kernels, self._interpreter.liveness, self.device_inputs),

@@ -7,12 +7,12 @@ import torch
 
 from shardline.backends.shared_memory import collective_of
 from shardline.backends.triton import host
-from shardline.backends.triton.card import BLOCK_SIZE
+from shardline.backends.triton.card import BLOCK_SIZE, MAX_INDEX_MERITS
 from shardline.backends.workspace import FLOAT_BYTES, activation_floats, step_floats
 from shardline.graph.backend import Backend, BackendSetup, BackendSpec, Target
 from shardline.graph.graph import Graph
 from shardline.graph.inputs import Capacity
-from shardline.graph.nodes import MixExperts
+from shardline.graph.nodes import MixExperts, SelectEntries
 from shardline.problems import Problem
 
 
@@ -40,6 +40,8 @@ class TritonSpec(BackendSpec):
         floats += capacity.tokens * max(
             (node.routes.width // 2 * node.out.width for node in mixtures), default=0
         )
+        if any(isinstance(node, SelectEntries) for node in graph.nodes):
+            floats += min(MAX_INDEX_MERITS, capacity.tokens * capacity.positions)
         return FLOAT_BYTES * floats
 
     def start(self, setup: BackendSetup) -> Backend:

@@ -3,18 +3,19 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from shardline.graph.attributes import Routing
+from shardline.graph.attributes import Rotary, Routing, Scores
 from shardline.layers import Layer
-from shardline.layers.mla import LatentShape, MultiHeadLatentAttention
+from shardline.layers.mla import Indexer, LatentShape, MultiHeadLatentAttention
 from shardline.layers.moe import MixtureOfExperts, MoeShape
 from shardline.models.config import MAX_EXPERTS, Config
 from shardline.models.decoder import Decoder, Residual
-from shardline.models.rotary import is_scaled, read_rotary, rotary_section, yarn_magnitude
+from shardline.models.rotary import is_scaled, read_rotary, read_temperature, rotary_section, yarn_magnitude
 from shardline.models.stack import Stack
 from shardline.weights.checkpoint import Checkpoint
 from shardline.weights.handles import layer_number
 
-V3_BIAS = "e_score_correction_bias"
+V3_BIAS = "gate.e_score_correction_bias"
+IS_SPARSE = {"dense": False, "sparse": True}
 V3_DEFAULTS = {
     "first_k_dense_replace": 3,
     "n_shared_experts": 1,
@@ -31,18 +32,20 @@ def build_v2(config: Config, checkpoint: Checkpoint) -> Decoder:
     grouped = config.choice("topk_method", "greedy", {"greedy": False, "group_limited_greedy": True})
     # As in transformers, `norm_topk_prob` has no effect here. No released V2 sets it.
     config = config.with_defaults(n_shared_experts=2).with_aliases(n_routed_experts="num_experts")
-    return _build(config.with_values(rope_interleave=True), checkpoint, _routing(config, grouped), None)
+    return build_latent(
+        config.with_values(rope_interleave=True), checkpoint, grouped_routing(config, grouped), None
+    )
 
 
 def build_v3(config: Config, checkpoint: Checkpoint) -> Decoder:
     config = config.with_defaults(**V3_DEFAULTS).with_synonyms(n_routed_experts="num_local_experts")
-    return _build(config, checkpoint, v3_routing(config), V3_BIAS)
+    return build_latent(config, checkpoint, v3_routing(config), V3_BIAS)
 
 
 def v3_routing(config: Config) -> Routing:
     config.choice("scoring_func", "sigmoid", {"sigmoid": None})
     normalize = config.flag("norm_topk_prob", True)
-    return replace(_routing(config, True, ranked_by=2), sigmoid=True, normalize=normalize)
+    return replace(grouped_routing(config, True, ranked_by=2), scores=Scores.SIGMOID, normalize=normalize)
 
 
 def read_mlps(stack: Stack, routing: Routing, bias: str | None) -> Callable[[int, str], Layer]:
@@ -55,9 +58,11 @@ def read_mlps(stack: Stack, routing: Routing, bias: str | None) -> Callable[[int
     )
     first_sparse = config.count("first_k_dense_replace", 0, minimum=0)
     period = config.count("moe_layer_freq", 1)
+    usual = ["dense" if index < first_sparse or index % period else "sparse" for index in range(stack.layers)]
+    is_sparse = config.choices("mlp_layer_types", usual, IS_SPARSE)
 
     def mlp(index: int, at: str) -> Layer:
-        if index < first_sparse or index % period:
+        if not is_sparse[index]:
             return stack.mlp(at)
         shared_experts = stack.mlp(f"{at}.shared_experts", shared * inner) if shared else None
         return MixtureOfExperts(stack.checkpoint, at, experts, routing, bias=bias, shared=shared_experts)
@@ -71,7 +76,7 @@ def read_mlps(stack: Stack, routing: Routing, bias: str | None) -> Callable[[int
     return mlp
 
 
-def _routing(config: Config, grouped: bool, ranked_by: int = 1) -> Routing:
+def grouped_routing(config: Config, grouped: bool, ranked_by: int = 1) -> Routing:
     experts = config.count("n_routed_experts", maximum=MAX_EXPERTS)
     groups = config.count("n_group") if grouped else 1
     if not config.problems and (experts % groups or experts < ranked_by * groups):
@@ -83,10 +88,19 @@ def _routing(config: Config, grouped: bool, ranked_by: int = 1) -> Routing:
     chosen = config.count(
         "num_experts_per_tok", maximum=MAX_EXPERTS if config.problems else kept * experts // groups
     )
-    return Routing(chosen, False, False, groups, kept, ranked_by, config.number("routed_scaling_factor", 1.0))
+    return Routing(
+        chosen, False, Scores.SOFTMAX, groups, kept, ranked_by, config.number("routed_scaling_factor", 1.0)
+    )
 
 
-def _build(config: Config, checkpoint: Checkpoint, routing: Routing, bias: str | None) -> Decoder:
+def build_latent(
+    config: Config,
+    checkpoint: Checkpoint,
+    routing: Routing,
+    bias: str | None,
+    read_indexers: Callable[[Stack, LatentShape, Rotary], Callable[[int, str], Indexer]] | None = None,
+) -> Decoder:
+    """Builds any family of MLA and DeepSeek's experts. `read_indexers` gives each layer's indexer."""
     # All heads share the latent, whatever the count of KV heads says.
     config = config.with_defaults(q_lora_rank=1536).with_values(num_key_value_heads=1)
     stack = Stack(config, checkpoint)
@@ -105,10 +119,20 @@ def _build(config: Config, checkpoint: Checkpoint, routing: Routing, bias: str |
     if is_scaled(section) and (strength := section.optional_number("mscale_all_dim")):
         scale *= yarn_magnitude(section.number("factor"), strength) ** 2
     mlp = read_mlps(stack, routing, bias)
+    temperature = read_temperature(config)
+    indexer_of = read_indexers(stack, shape, rotary) if read_indexers else lambda index, at: None
 
     def decoder_layer(index: int, at: str) -> list[Residual]:
+        indexer = indexer_of(index, f"{at}.self_attn.indexer")
         attention = MultiHeadLatentAttention(
-            checkpoint, f"{at}.self_attn", shape, stack.attention_stored_as, rotary, scale
+            checkpoint,
+            f"{at}.self_attn",
+            shape,
+            stack.attention_stored_as,
+            rotary,
+            scale,
+            temperature,
+            indexer,
         )
         return stack.pre_norm_layer(at, attention, mlp(index, f"{at}.mlp"))
 

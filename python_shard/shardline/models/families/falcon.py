@@ -72,7 +72,9 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
     root = checkpoint.prefix("transformer.")
     scale = shape.head_dim**-0.5
     local = checkpoint.plan.heads(heads, kv_heads).queries
-    scoring = Scoring(scale, alibi=None if rotary else Alibi(_slopes(heads)[local.start : local.stop], scale))
+    scoring = Scoring(
+        scale, alibi=None if rotary else Alibi(alibi_slopes(heads)[local.start : local.stop], scale)
+    )
 
     def norm(module: str) -> LayerNorm:
         return LayerNorm(checkpoint, module, hidden, epsilon)
@@ -104,7 +106,7 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
     return Decoder(tokens, layers, [norm(f"{root}ln_f")], head, context)
 
 
-def _slopes(heads: int) -> torch.Tensor:
+def alibi_slopes(heads: int) -> torch.Tensor:
     """Gives ALiBi's slopes, a geometric series down to 1/256.
 
     Heads beyond a power of two take the steps in between.

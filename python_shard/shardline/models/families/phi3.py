@@ -22,6 +22,8 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
 
     def decoder_layer(_: int, at: str) -> list[Residual]:
         attention = stack.attention(at, fused=True, rotary=rotary, window=window)
-        return stack.pre_norm_layer(at, attention, stack.mlp(f"{at}.mlp", fused=True))
+        return stack.pre_norm_layer(
+            at, attention, stack.mlp(f"{at}.mlp", names=("gate_up_proj", "gate_up_proj", "down_proj"))
+        )
 
     return stack.decoder(decoder_layer)

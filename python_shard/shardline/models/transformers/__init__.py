@@ -1,23 +1,27 @@
-"""The transformers back end: another family's own code, on our matmuls, KV cache and tensor parallelism."""
+"""The transformers back end: another family's own code, on our matmuls and tensor parallelism.
 
+`skeleton` makes the model without weights, and `proxies` puts stand-ins where its matrices were. `rehearsal`
+then finds out by experiment how `forward` may run it, and `weights` connects it to the checkpoint.
+"""
+
+import json
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-import torch
 import transformers
-from transformers.initialization import no_init_weights
 
 from shardline import pinned
 from shardline.models.config import FILE, MAX_LAYERS, Config
-from shardline.models.transformers.attention import IMPLEMENTATION
 from shardline.models.transformers.model import TransformersModel
+from shardline.models.transformers.rehearsal import Verdict, rehearse
+from shardline.models.transformers.skeleton import Skeletons
 from shardline.problems import Problem, read_file
 from shardline.weights.checkpoint import Checkpoint
 
-LAYER_TYPES = {"full_attention", "sliding_attention"}
 HINT = "`docs/models.md` lists what can be served"
+# The memory plan builds a model for each rank, so a verdict is kept, by folder and config.
+_VERDICTS: dict[tuple[Path, str, bool], Verdict] = {}
 
 
 def build(folder: Path, config: Config, checkpoint: Checkpoint, trust_remote_code: bool) -> TransformersModel:
@@ -37,16 +41,23 @@ def build(folder: Path, config: Config, checkpoint: Checkpoint, trust_remote_cod
         raise refusal(f"which neither we nor transformers {transformers.__version__} know")
     transformers.logging.set_verbosity_error()
     _refuse_replaced_files(folder)
+    key = (folder, json.dumps(config.values), trust_remote_code)
     try:
         with warnings.catch_warnings(action="ignore"):
-            model = TransformersModel(_skeleton(folder, trust_remote_code), checkpoint)
+            skeletons = Skeletons(
+                folder / config.file if checkpoint.tensor_index.source.imagined else folder, trust_remote_code
+            )
+            if key not in _VERDICTS:
+                _VERDICTS[key] = rehearse(skeletons)
+            model = TransformersModel(skeletons, _VERDICTS[key], checkpoint)
     except Problem:
         raise
     except Exception as error:
         # This is code that we know nothing of, so it can raise anything.
-        cause = str(error).strip().partition("\n")[0][:300]
-        named = cause if isinstance(error, NotImplementedError) else f"{type(error).__name__}: {cause}"
-        raise refusal(f"which cannot be served through transformers: {named}") from error
+        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        if not isinstance(error, NotImplementedError):
+            cause = f"its own code fails on this config, with text as its only input ({cause})"
+        raise refusal(f"which cannot be served through transformers: {cause}") from error
     _refuse_replaced_files(folder)
     return model
 
@@ -62,42 +73,3 @@ def _refuse_replaced_files(folder: Path) -> None:
             raise Problem(
                 "file", path.name, message, "Start the server again to serve the files as they are now"
             )
-
-
-def _skeleton(folder: Path, trust_remote_code: bool) -> Any:
-    """Gives the model with its buffers computed, and parameters that have only a shape."""
-    config: Any = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    _refuse_unservable(config, trust_remote_code)
-
-    def emptied(_: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> Any:
-        return (
-            parameter if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
-        )
-
-    with torch.nn.modules.module.register_module_parameter_registration_hook(emptied), no_init_weights():
-        model = transformers.AutoModelForCausalLM.from_config(
-            config,
-            trust_remote_code=trust_remote_code,
-            attn_implementation=IMPLEMENTATION,
-            dtype=torch.float32,
-        )
-    if any(isinstance(module, torch.nn.Conv1d) for module in model.modules()):
-        raise NotImplementedError("it has recurrent or convolutional layers")
-    return model.eval()
-
-
-def _refuse_unservable(config: Any, trust_remote_code: bool) -> None:
-    own_class = trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    if config.is_encoder_decoder or not (
-        own_class or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    ):
-        raise NotImplementedError("it is no decoder-only language model")
-    if config.get_text_config() is not config:
-        raise NotImplementedError("it is multimodal")
-    if others := set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES:
-        raise NotImplementedError(f"it has layers of the type {', '.join(sorted(others))}")
-    if not getattr(config, "is_causal", True):
-        raise NotImplementedError("`is_causal` is false")
-    for scaling in ("dynamic", "longrope"):
-        if f"'{scaling}'" in str(getattr(config, "rope_parameters", None)):
-            raise NotImplementedError(f"its {scaling} rotary scaling would let one request change another's")

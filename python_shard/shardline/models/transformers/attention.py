@@ -31,23 +31,21 @@ class PagedAttention:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._plan = checkpoint.plan
         self._dtype = checkpoint.cache_dtype
-        self.calls = 0
         self._caches: list[LayerCache] = []
 
     def __call__(
-        self, ops: Ops, q: Tensor, k: Tensor, v: Tensor, window: int | None, scoring: Scoring
+        self, ops: Ops, call: int, q: Tensor, k: Tensor, v: Tensor, window: int | None, scoring: Scoring
     ) -> Tensor:
         """Takes `[1, heads, tokens, dim]`, and gives `[1, tokens, heads, dim]`."""
         heads = self._plan.heads(q.shape[1], k.shape[1])
         value_dim = v.shape[3]
-        if self.calls == len(self._caches):
+        if call == len(self._caches):
             self._caches.append(
                 LayerCache(
                     len(heads.key_values), k.shape[3], value_dim, cache_group(window), dtype=self._dtype
                 )
             )
-        cache = self._caches[self.calls]
-        self.calls += 1
+        cache = self._caches[call]
 
         def local(whole: Tensor, some: range) -> Value:
             """Gives these heads as `[tokens, heads * dim]`."""

@@ -39,7 +39,8 @@ def load(path: Path, config: dict[str, Any], family: str, trust_remote_code: boo
     folder, file = (path.parent, path) if is_named else (path, path / FILE)
     if file.name not in OTHER_FILES and (file.exists() or file.is_symlink()):
         return _from_json(file, config, trust_remote_code, keep_steps=is_named)
-    if not converted.has_own_code(config) and (ranks := tiktoken_file.find(folder)):
+    is_plain = tiktoken_file.is_kimis(config) or not converted.has_own_code(config)
+    if is_plain and (ranks := tiktoken_file.find(folder)):
         return _from_tiktoken(ranks, config)
     found = converted.convert(folder, config, family, trust_remote_code)
     if found is None:
@@ -79,7 +80,7 @@ def _from_json(file: Path, config: dict[str, Any], trust_remote_code: bool, keep
 
 
 def _from_tiktoken(file: Path, config: dict[str, Any]) -> Loaded:
-    tokenizer = tiktoken_file.read(file)
+    tokenizer = tiktoken_file.read(file, config)
     special_tokens = added_tokens.add(tokenizer, file.parent, config, classes.PLAIN, fill_gaps=True)
     tokenizer["post_processor"] = tiktoken_file.post_processor(tokenizer, config, special_tokens)
     return Loaded(file, json.dumps(tokenizer), special_tokens)

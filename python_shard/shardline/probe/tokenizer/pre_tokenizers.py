@@ -59,7 +59,7 @@ DEEPSEEK_V3 = _patterns(
     "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + SPACES,
 )
-KIMI_WORDS = (
+KIMI_PATTERN = r"\p{Han}+|" + (
     _cased_words(f"{CONTRACTIONS}?", r"\p{N}{1,3}")
     .replace(r"\p{Lo}\p{M}]", r"\p{Lo}\p{M}&&[^\p{Han}]]")
     .replace(r"[\r\n/]*", r"[\r\n]*")
@@ -89,7 +89,7 @@ PRE_TOKENIZERS = {
         PreTokenizer(_patterns(_cased_words("", r"\p{N}")), ignore_merges=True, adds_start=True),
     ),
     **dict.fromkeys(["gpt-4o", "llama4"], PreTokenizer(GPT4O, ignore_merges=True)),
-    "kimi-k2": PreTokenizer(_patterns(rf"\p{{Han}}+|{KIMI_WORDS}"), ignore_merges=True),
+    "kimi-k2": PreTokenizer(_patterns(KIMI_PATTERN), ignore_merges=True),
     "falcon": PreTokenizer([PUNCTUATION, *GPT2, NUMBERS_APART, _split("[0-9][0-9][0-9]")]),
     "falcon3": PreTokenizer(LLAMA3, ignore_merges=True),
     "deepseek-llm": PreTokenizer(

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from shardline.probe.tokenizer.classes import Json, byte_level, split_into_bytes, word_pattern
 from shardline.probe.tokenizer.converted import SENTENCEPIECE
+from shardline.probe.tokenizer.pre_tokenizers import KIMI_PATTERN
 from shardline.problems import Problem, read_file
 
 FILE = "tiktoken.model"
 FIRST_LINE = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")
-# The file does not say how a text is cut into words. transformers takes Llama 3's way for all.
+# The file does not say how a text is cut into words. transformers takes Llama 3's way for all but Kimi's.
 PATTERN = word_pattern(number=r"\p{N}{1,3}")
 # A byte-level vocabulary spells these bytes as themselves, and the others as the characters from U+0100 on.
 PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
@@ -25,7 +26,12 @@ def find(folder: Path) -> Path | None:
     return folder / FILE if (folder / FILE).exists() else None
 
 
-def read(path: Path) -> Json:
+def is_kimis(config: Json) -> bool:
+    """Kimi's class is plain tiktoken, so its code need not run."""
+    return "tokenization_kimi.TikTokenTokenizer" in str(config.get("auto_map"))
+
+
+def read(path: Path, config: Json) -> Json:
     """As a `tokenizer.json` without added tokens."""
     ranks = {}
     for number, line in enumerate(read_file(path, "tokenizer").splitlines(), 1):
@@ -47,7 +53,7 @@ def read(path: Path) -> Json:
     merges.sort(key=lambda pair: (ranks[pair[0] + pair[1]], ranks[pair[0]]))
     return {
         "version": "1.0",
-        "pre_tokenizer": split_into_bytes(PATTERN),
+        "pre_tokenizer": split_into_bytes(KIMI_PATTERN if is_kimis(config) else PATTERN),
         "decoder": byte_level(prefix_space=True),
         "model": {"type": "BPE", "ignore_merges": True, "vocab": ranks, "merges": merges},
     }

@@ -4,7 +4,7 @@ from collections import Counter
 
 import torch
 
-from shardline.weights.formats import awq, bitsandbytes, fp4, ggml, gptq, scaled
+from shardline.weights.formats import awq, bitsandbytes, fp4, ggml, gptq, imagined, scaled
 from shardline.weights.formats.module import Module
 from shardline.weights.formats.quantization_config import QuantizationConfig
 from shardline.weights.handles import QuantizedModule
@@ -43,6 +43,15 @@ class Formats:
         module = Module(self._tensor_index, self._quantization, name, outputs, inputs)
         method = self._quantization.method
         weight = module.peek("weight")
+        if (
+            self._tensor_index.source.imagined
+            and usually_quantized
+            and (planned := imagined.open_module(module))
+        ):
+            self.used[method] += 1
+            return planned
+        if self._tensor_index.source.imagined:
+            return module.find("weight", (inputs, outputs) if transposed else (outputs, inputs))
         if isinstance(weight, GgmlTensor) and not transposed:
             self.used["gguf"] += 1
             return ggml.open_module(weight) if module.find("weight", (outputs, inputs)) else None
@@ -57,7 +66,7 @@ class Formats:
             method, found = fp4.open_module(module)
         elif module.has("weight_packed") or (not weight and module.has("weight_shape")):
             method, found = "compressed-tensors", scaled.open_packed(module)
-        elif packed or (not weight and usually_quantized and method in ("gptq", "awq")):
+        elif packed or (not weight and usually_quantized and method in ("gptq", "awq", "auto-round")):
             is_awq = awq.is_awq(module)
             method, found = ("awq", awq.open_module(module)) if is_awq else ("gptq", gptq.open_module(module))
         elif not weight:

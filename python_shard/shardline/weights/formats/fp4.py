@@ -4,7 +4,7 @@ MXFP4's scale is a power of two. NVFP4's is FP8, beside a float32 one for the wh
 compressed-tensors divides by and ModelOpt multiplies by.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ from shardline.weights.quantized import (
     StoredCodes,
 )
 from shardline.weights.sources.source import StoredTensor
-from shardline.weights.sources.stored import read_matrix
+from shardline.weights.sources.stored import FileTensor, Retyped, read_matrix
 
 POWERS = (torch.uint8, torch.float8_e8m0fnu)
 # These are a power's bias, and the largest power of two in FP8.
@@ -78,14 +78,37 @@ def power_scales(stored: Bytes, tensor: StoredTensor) -> tuple[Floats, Floats]:
 
 def is_fp4(module: Module) -> bool:
     codes = module.peek("weight_packed") or module.peek("weight")
+    if _is_deepseeks(module):
+        return True
     if not codes or codes.dtype != torch.uint8:
         return False
     signs = ("weight_packed", "weight_scale", "weight_scale_2")
     return any(map(module.has, signs)) or module.quantization.method == "modelopt"
 
 
+def _is_deepseeks(module: Module) -> bool:
+    """DeepSeek-V4 keeps its experts as MXFP4 in signed bytes, among modules of FP8."""
+    codes = module.peek("weight")
+    return bool(codes and codes.dtype == torch.int8 and module.sides("weight")[1] * 2 == module.inputs)
+
+
+def _open_deepseeks(module: Module) -> Fp4 | None:
+    size = FP4_GROUPS[CodeType.MXFP4]
+    codes = module.find("weight", (module.outputs, module.inputs // 2), [torch.int8])
+    role = "weight_scale_inv" if module.has("weight_scale_inv") else "scale"
+    scales = module.find(role, (module.outputs, ceil_div(module.inputs, size)), POWERS)
+    if not (codes and scales):
+        return None
+    if isinstance(codes, FileTensor):
+        # A GPU reads such a tensor straight into its pinned buffers.
+        return Fp4(replace(codes, dtype=torch.uint8), 4, size, scales, None, False)
+    return Fp4(Retyped(codes.name, codes.shape, codes, torch.uint8), 4, size, scales, None, False)
+
+
 def open_module(module: Module) -> tuple[str, Fp4 | None]:
     """Gives the `quant_method` that the tensors' names belong to, and the module."""
+    if _is_deepseeks(module):
+        return "fp8", _open_deepseeks(module)
     packed = module.has("weight_packed")
     stored = module.peek("weight_scale")
     role, overall_role = ("weight_packed", "weight_global_scale") if packed else ("weight", "weight_scale_2")

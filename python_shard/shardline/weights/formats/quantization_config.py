@@ -18,6 +18,8 @@ SYNONYMS = {
     "format": "checkpoint_format",
     "method": "quant_method",
 }
+# AutoRound packs as GPTQ does, and under these names stores zero points as GPTQ's v2 does.
+PLAIN_ZEROS = ("auto_round", "auto_round:gptqmodel")
 # For each method, these values of its settings name a layout that we read.
 SUPPORTED: dict[str, dict[str, tuple[object, ...]]] = {
     "gptq": {
@@ -32,14 +34,24 @@ SUPPORTED: dict[str, dict[str, tuple[object, ...]]] = {
     "compressed-tensors": {
         "checkpoint_format": (
             *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
-            *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision", "dense"),
+            *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized", "mixed-precision", "dense"),
         ),
         "transform_config": (),
     },
-    "fp8": {"fmt": ("e4m3",), "weight_scale_semantics": ()},
+    "auto-round": {
+        "packing_format": (
+            *PLAIN_ZEROS,
+            "auto_round:auto_gptq",
+            "auto_round:auto_awq",
+            "auto_round:llm_compressor",
+        ),
+    },
+    "fp8": {"fmt": ("e4m3", "float8_e4m3fn"), "weight_scale_semantics": ()},
+    "fbgemm_fp8": {},
+    "mxfp8": {},
     "mxfp4": {},
     "modelopt": {
-        "quant_algo": ("fp8", "fp8_per_channel_per_token", "nvfp4", "w4a16_nvfp4", "mixed_precision")
+        "quant_algo": ("fp8", "fp8_per_channel_per_token", "mxfp8", "nvfp4", "w4a16_nvfp4", "mixed_precision")
     },
     "bitsandbytes": {"bnb_4bit_quant_type": ("nf4", "fp4")},
 }
@@ -58,6 +70,8 @@ class QuantizationConfig:
     # This says whether modules may differ from `bits` and `group_sizes`.
     varies: bool = False
     packs_weights: bool = False
+    # These are all that the files state, for a plan that has no tensors to go by.
+    settings: dict[str, Any] = field(default_factory=dict)
     _told: set[str] = field(default_factory=set)
 
     def contradict(self, key: str, stated: object, found: str) -> None:
@@ -97,11 +111,16 @@ def read_quantization_config(
     if not settings:
         return QuantizationConfig()
     method = settings.get("quant_method") or _infer_method(settings)
+    if method in ("auto-round", "auto_round", "intel/auto-round"):
+        # Its first versions named the packing otherwise.
+        method = "auto-round"
+        settings.setdefault("packing_format", settings.get("backend", "auto_round:auto_gptq"))
 
     def refuse(key: str, value: object, origin: str = "") -> Problem:
         origin = origin or origins.get(key, "`quantization_config` in `config.json`")
         return Problem("config", key, f"{origin} is {str(value)[:80]}, a layout that cannot be served", HINT)
 
+    settings.setdefault("expert_dtype", config.get("expert_dtype"))
     if not isinstance(method, str) or method not in SUPPORTED:
         raise refuse("quant_method", method)
     for key, values in SUPPORTED[method].items():
@@ -143,7 +162,8 @@ def _section(value: object) -> dict[str, Any]:
 
 
 def _quantization(method: str, settings: dict[str, Any], schemes: list[dict[str, Any]]) -> QuantizationConfig:
-    overrides = [_section(each) for each in _section(settings.get("dynamic")).values()]
+    by_module = _section(settings.get("dynamic")) | _section(settings.get("extra_config"))
+    overrides = [_section(each) for each in by_module.values()]
     sizes = [each.get("group_size") for each in (settings, *overrides, *schemes)]
     for tile in (settings.get("weight_block_size"), *(scheme.get("block_structure") for scheme in schemes)):
         sizes += tile if isinstance(tile, list) else []
@@ -154,7 +174,9 @@ def _quantization(method: str, settings: dict[str, Any], schemes: list[dict[str,
         [size if size > 0 else 2**31 for size in sizes if isinstance(size, int)],
         asymmetric=bool(schemes) and all(scheme.get("symmetric") is False for scheme in schemes),
         act_order=any(each.get("desc_act") for each in overrides) or settings.get("desc_act"),
-        plain_zeros=settings.get("checkpoint_format") == "gptq_v2",
+        plain_zeros=settings.get("checkpoint_format") == "gptq_v2"
+        or settings.get("packing_format") in PLAIN_ZEROS,
         varies=bool(overrides or settings.get("dynamic_bits")),
         packs_weights=str(settings.get("checkpoint_format")).endswith("pack-quantized"),
+        settings=settings,
     )

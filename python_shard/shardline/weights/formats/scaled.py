@@ -1,4 +1,4 @@
-"""Rows of codes with a grid of scales: compressed-tensors, block and ModelOpt FP8, and bitsandbytes' int8."""
+"""Rows of codes with a grid of scales: compressed-tensors, FP8 in all its forms, and bitsandbytes' int8."""
 
 import math
 from dataclasses import dataclass
@@ -30,10 +30,11 @@ from shardline.weights.quantized import (
     StoredCodes,
 )
 from shardline.weights.sources.source import StoredTensor
-from shardline.weights.sources.stored import read_matrix
+from shardline.weights.sources.stored import Retyped, read_matrix
 from shardline.weights.tensor_index import FLOATS
 
-SCALE_TYPES = (*FLOATS, torch.float8_e8m0fnu)
+# MXFP8 stores its scales, which are powers of two, as bytes.
+SCALE_TYPES = (*FLOATS, torch.float8_e8m0fnu, torch.uint8)
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,10 @@ def open_packed(module: Module) -> Scaled | None:
 def open_bytes(module: Module) -> tuple[str, Scaled | None]:
     """Opens a `weight` of int8 or FP8. Gives the method that its scale's name belongs to, and the module."""
     names = {"compressed-tensors": "weight_scale", "fp8": "weight_scale_inv", "bitsandbytes": "SCB"}
-    names["modelopt"] = "weight_scale"
+    # DeepSeek's own files call the scale so.
+    names["fp8"] = "scale" if module.has("scale") else names["fp8"]
+    names |= dict.fromkeys(["modelopt", "fbgemm_fp8", "auto-round"], "weight_scale")
+    names["mxfp8"] = max(("weight_scale_inv", "weight_scale"), key=module.has)
     method = max(names, key=lambda method: (module.has(names[method]), method == module.quantization.method))
     codes = module.find("weight", (module.outputs, module.inputs), (torch.int8, torch.float8_e4m3fn))
     found = _assemble(module, codes, 8, names[method])
@@ -141,6 +145,8 @@ def _find_grid(module: Module, role: str) -> Grid | None:
     width = module.group_size(columns)
     expected = (ceil_div(module.outputs, height), ceil_div(module.inputs, width))[: len(shape)]
     tensor = module.find(role, expected, SCALE_TYPES)
+    if tensor and tensor.dtype == torch.uint8:
+        tensor = Retyped(tensor.name, tensor.shape, tensor, torch.float8_e8m0fnu)
     return Grid(tensor, height, width) if tensor else None
 
 

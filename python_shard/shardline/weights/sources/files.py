@@ -199,6 +199,10 @@ class WeightFiles:
     is_gguf: bool = False
 
 
+class NoWeights(Problem):
+    """`check` can still plan from the config."""
+
+
 def weight_files(files: Files, config_folder: Path | None = None) -> WeightFiles:
     """`config_folder` is needed only where the config is not among the files."""
     if isinstance(files, Listed):
@@ -220,7 +224,7 @@ def weight_files(files: Files, config_folder: Path | None = None) -> WeightFiles
     for name in files.names():
         _refuse_other_format(name)
     message = f"`{SINGLE_FILE}` is missing from `{files.folder}`, which has no other weights either"
-    raise Problem("file", SINGLE_FILE, message, "Copy or download the model again")
+    raise NoWeights("file", SINGLE_FILE, message, "Copy or download the model again")
 
 
 def configured_weights(folder: Path) -> str | None:

@@ -54,6 +54,8 @@ class Source:
     # Where the weight files describe the model themselves, this is that description in `config.json`'s terms.
     config: dict[str, Any] | None = None
     gguf: GgufOrigin | None = None
+    # For a plan from the config alone: any tensor that is asked for is taken to exist, in this type.
+    imagined: torch.dtype | None = None
 
 
 @dataclass

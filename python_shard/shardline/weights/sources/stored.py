@@ -124,6 +124,41 @@ class Flattened(View):
 
 
 @dataclass(frozen=True)
+class Reshaped(View):
+    """A small `base`, which is read whole."""
+
+    def read(self, rows: range, columns: range) -> Pieces:
+        whole = read_matrix(self.base).view(-1, self.shape[-1])
+        yield 0, whole[rows.start : rows.stop, columns.start : columns.stop]
+
+
+@dataclass(frozen=True)
+class RepeatedRows(View):
+    """Each row of a narrow `base`, so many times."""
+
+    times: int
+
+    def read(self, rows: range, columns: range) -> Pieces:
+        which = torch.arange(rows.start, rows.stop) // self.times
+        stored = read_matrix(self.base, range(int(which[0]), int(which[-1]) + 1), columns)
+        yield 0, stored.view(torch.uint8)[which - which[0]].view(self.dtype)
+
+
+@dataclass(frozen=True)
+class Retyped(View):
+    """The bytes of `base` as another type of the same size."""
+
+    as_dtype: torch.dtype
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.as_dtype
+
+    def read(self, rows: range, columns: range) -> Pieces:
+        return ((first, piece.view(self.as_dtype)) for first, piece in self.base.read(rows, columns))
+
+
+@dataclass(frozen=True)
 class Joined(View):
     """`parts`, all shaped as `base`, one below the other or side by side."""
 

@@ -96,6 +96,7 @@ def attend_to_keys(
     VALUE_BITS: tl.constexpr,
     LATENT: tl.constexpr,
     CAPPED: tl.constexpr,
+    CHUNKED: tl.constexpr,
     KEYS: tl.constexpr,
     PAGED: tl.constexpr,
     STAGES: tl.constexpr,
@@ -131,7 +132,8 @@ def attend_to_keys(
             scores += tl.load(biases[:, None] + key[None, :], mask=live[None, :], other=0.0) * LOG2_E
         if MASKED:
             age = position[:, None] - key[None, :]
-            scores = tl.where(live[None, :] & (age >= 0) & (age < window), scores, MINUS_INFINITY)
+            reach = position[:, None] % window + 1 if CHUNKED else window
+            scores = tl.where(live[None, :] & (age >= 0) & (age < reach), scores, MINUS_INFINITY)
         higher = tl.maximum(highest, tl.max(scores, 1))
         weights = tl.exp2(scores - higher[:, None])
         rescale = tl.exp2(highest - higher)
@@ -187,6 +189,7 @@ def attend(
     VALUE_BITS: tl.constexpr,
     LATENT: tl.constexpr,
     CAPPED: tl.constexpr,
+    CHUNKED: tl.constexpr,
     ALWAYS_MASKED: tl.constexpr,
     FRONT_TILE: tl.constexpr,
     BACK_TILE: tl.constexpr,
@@ -255,13 +258,13 @@ def attend(
             state = attend_to_keys(
                 state, queries, position, biases, keys, first_key, first_masked, scoring,
                 KEY_DIM, VALUE_DIM, FRONT_DIM, KEY_BITS, VALUE_BITS,
-                LATENT, CAPPED, KEYS, PAGED, STAGES, False,
+                LATENT, CAPPED, CHUNKED, KEYS, PAGED, STAGES, False,
             )
             first_key = first_masked
         total, highest, mass = attend_to_keys(
             state, queries, position, biases, keys, first_key, end_key, scoring,
             KEY_DIM, VALUE_DIM, FRONT_DIM, KEY_BITS, VALUE_BITS,
-            LATENT, CAPPED, KEYS, PAGED, STAGES, True,
+            LATENT, CAPPED, CHUNKED, KEYS, PAGED, STAGES, True,
         )
         # fmt: on
 

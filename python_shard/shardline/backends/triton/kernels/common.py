@@ -112,3 +112,11 @@ def is_last_to_arrive(counter: Pointer, expected: Number) -> Number:
     tl.debug_barrier()
     tl.store(counter, 0, mask=last)
     return last
+
+
+@triton.jit
+def softplus(x: Tile) -> Tile:
+    # Below this, adding 1 would lose the digits that a square root or a long recurrence brings out.
+    small = tl.exp(-tl.abs(x))
+    series = small * (1 - small * (0.5 - small * (1 / 3)))
+    return tl.maximum(x, 0.0) + tl.where(small < 0.01, series, tl.log(1 + small))

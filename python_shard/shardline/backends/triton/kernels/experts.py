@@ -14,6 +14,7 @@ from shardline.backends.triton.kernels.common import (
     Tile,
     follow_last_kernel,
     narrow,
+    softplus,
 )
 from shardline.backends.triton.kernels.matmuls import ALIGNMENT, FIELDS, RUNS, SOURCES
 
@@ -28,6 +29,53 @@ def first_best(merits: Tile, numbers: Tile) -> Tile:
     return tl.min(tl.where(merits == best, numbers, 1 << 30), AXIS, keep_dims=True)
 
 
+@triton.jit
+def scores_of(logits: Tile, exists: Tile, SCORES: tl.constexpr) -> Tile:
+    if SCORES == "SIGMOID":
+        scores = 1 / (1 + tl.exp(-logits))
+    elif SCORES == "SQRT_SOFTPLUS":
+        scores = tl.sqrt(softplus(logits))
+    else:
+        scores = tl.where(exists, logits, MINUS_INFINITY)
+        scores = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
+        scores /= tl.sum(scores, 1, keep_dims=True)
+    return scores
+
+
+@triton.jit
+def route_by_token(
+    out: Pointer,
+    logits: Pointer,
+    table: Pointer,
+    token_ids: Pointer,
+    logits_stride: Number,
+    factor: Number,
+    CHOSEN: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    SCORES: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    EXPERTS_TILE: tl.constexpr,
+    CHOSEN_TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """A program has one row."""
+    if OVERLAP:
+        follow_last_kernel()
+    row = tl.program_id(0)
+    expert, choice = tl.arange(0, EXPERTS_TILE)[None, :], tl.arange(0, CHOSEN_TILE)
+    own_logits = tl.load(logits + row * logits_stride + expert, expert < EXPERTS, 0.0).to(tl.float32)
+    scores = scores_of(own_logits, expert < EXPERTS, SCORES)
+    numbers = tl.load(table + tl.load(token_ids + row) * CHOSEN + choice, choice < CHOSEN, -1.0)
+    weights = tl.sum(tl.where(numbers.to(tl.int32)[:, None] == expert, scores, 0.0), 1)
+    if NORMALIZE:
+        weights /= tl.sum(weights) + 1e-20
+    are_same = (numbers[:, None] == numbers[None, :]).to(tl.int32)
+    is_repeat = tl.sum(tl.where(choice[None, :] < choice[:, None], are_same, 0), 1) > 0
+    weights = tl.where(is_repeat, 0.0, weights * tl.sum(are_same, 1) * factor)
+    tl.store(out + row * (2 * CHOSEN) + choice, tl.where(is_repeat, EXPERTS, numbers), choice < CHOSEN)
+    tl.store(out + row * (2 * CHOSEN) + CHOSEN + choice, weights, choice < CHOSEN)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def route(
     out: Pointer,
@@ -39,7 +87,7 @@ def route(
     factor: Number,
     CHOSEN: tl.constexpr,
     NORMALIZE: tl.constexpr,
-    SIGMOID: tl.constexpr,
+    SCORES: tl.constexpr,
     GROUPS: tl.constexpr,
     GROUPS_KEPT: tl.constexpr,
     RANKED_BY: tl.constexpr,
@@ -58,12 +106,7 @@ def route(
     expert = place // MEMBERS_TILE * MEMBERS + place % MEMBERS_TILE
     exists = (place // MEMBERS_TILE < GROUPS) & (place % MEMBERS_TILE < MEMBERS)
     scores = tl.load(logits + row * logits_stride + expert, (row < rows) & exists, 0.0).to(tl.float32)
-    if SIGMOID:
-        scores = 1 / (1 + tl.exp(-scores))
-    else:
-        scores = tl.where(exists, scores, MINUS_INFINITY)
-        scores = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
-        scores /= tl.sum(scores, 1, keep_dims=True)
+    scores = scores_of(scores, exists, SCORES)
     merits = scores
     if bias is not None:
         merits += tl.load(bias + expert, exists, 0.0)

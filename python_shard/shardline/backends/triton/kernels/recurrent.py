@@ -1,4 +1,6 @@
-"""Gated DeltaNet's two ops, which `graph/nodes.py` defines.
+"""The recurrent ops, which `graph/nodes.py` defines.
+
+Given `skips`, the delta rule's kernels run Mamba-2's scan.
 
 A program has some columns of one span at a time. The programs take turns at the spans.
 """
@@ -23,6 +25,7 @@ from shardline.backends.triton.kernels.common import (
     dot,
     follow_last_kernel,
     narrow,
+    softplus,
 )
 
 
@@ -47,6 +50,7 @@ def convolve(
     out: Pointer,
     x: Pointer,
     taps: Pointer,
+    bias: Pointer,
     states: Pointer,
     spans: Pointer,
     span_counts: Pointer,
@@ -55,6 +59,7 @@ def convolve(
     table_stride: Number,
     width: Number,
     EARLIER: tl.constexpr,
+    ACTIVATED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -75,7 +80,11 @@ def convolve(
             for tap in tl.static_range(EARLIER + 1):
                 weights = tl.load(taps + tap * width + column, column < width, 0.0)
                 total += weights * inputs_at(token + (tap - EARLIER), live, sources, EARLIER)
-            result = narrow(total / (1 + tl.exp(-total)), out.dtype.element_ty)
+            if bias is not None:
+                total += tl.load(bias + column, column < width, 0.0)
+            if ACTIVATED:
+                total /= 1 + tl.exp(-total)
+            result = narrow(total, out.dtype.element_ty)
             tl.store(out + (first_row + token) * width + column, result, mask=live)
         kept = (row < EARLIER) & (column < width)
         latest = inputs_at(count - EARLIER + row, kept, sources, EARLIER)
@@ -84,13 +93,7 @@ def convolve(
 
 
 @triton.jit
-def softplus(x: Tile) -> Tile:
-    return tl.maximum(x, 0.0) + tl.log(1 + tl.exp(-tl.abs(x)))
-
-
-@triton.jit
-def load_unit(places: Tile, live: Tile) -> Tile:
-    x = tl.load(places, live, 0.0).to(tl.float32)
+def to_unit_length(x: Tile) -> Tile:
     return x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + 1e-6)
 
 
@@ -101,6 +104,7 @@ def recur(
     gates: Pointer,
     rates: Pointer,
     offsets: Pointer,
+    skips: Pointer,
     states: Pointer,
     spans: Pointer,
     span_counts: Pointer,
@@ -112,6 +116,8 @@ def recur(
     key_heads: Number,
     group: Number,
     skipped: Number,
+    least: Number,
+    most: Number,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     KEY_TILE: tl.constexpr,
@@ -144,14 +150,20 @@ def recur(
             row = first_row + token
             own = qkv + row * qkv_stride
             own_gates = gates + row * gates_stride + head
-            q = load_unit(own + query_at, has_key)
-            k = load_unit(own + key_heads * KEY_DIM + query_at, has_key)
+            q = tl.load(own + query_at, has_key, 0.0).to(tl.float32)
+            k = tl.load(own + key_heads * KEY_DIM + query_at, has_key, 0.0).to(tl.float32)
             v = tl.load(own + 2 * key_heads * KEY_DIM + value_at, has_value, 0.0).to(tl.float32)
             b = tl.load(own_gates, head < heads, 0.0).to(tl.float32)
-            a = tl.load(own_gates + heads, head < heads, 0.0).to(tl.float32)
-            state *= tl.exp(-rate * softplus(a + offset))
-            state += k * ((v - tl.sum(state * k, 1, keep_dims=True)) / (1 + tl.exp(-b)))
-            result = tl.sum(state * q, 1, keep_dims=True) * (KEY_DIM**-0.5)
+            if skips is None:
+                q, k = to_unit_length(q), to_unit_length(k)
+                a = tl.load(own_gates + heads, head < heads, 0.0).to(tl.float32)
+                state *= tl.exp(-rate * softplus(a + offset))
+                state += k * ((v - tl.sum(state * k, 1, keep_dims=True)) / (1 + tl.exp(-b)))
+                result = tl.sum(state * q, 1, keep_dims=True) * (KEY_DIM**-0.5)
+            else:
+                step = tl.minimum(tl.maximum(softplus(b + offset), least), most)
+                state = state * tl.exp(-rate * step) + k * (v * step)
+                result = tl.sum(state * q, 1, keep_dims=True) + tl.load(skips + head, head < heads, 0.0) * v
             tl.store(
                 out + row * heads * VALUE_DIM + value_at, narrow(result, out.dtype.element_ty), has_value
             )
@@ -190,6 +202,7 @@ def recur_in_chunks(
     gates: Pointer,
     rates: Pointer,
     offsets: Pointer,
+    skips: Pointer,
     states: Pointer,
     spans: Pointer,
     span_counts: Pointer,
@@ -201,6 +214,8 @@ def recur_in_chunks(
     key_heads: Number,
     group: Number,
     skipped: Number,
+    least: Number,
+    most: Number,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     KEY_TILE: tl.constexpr,
@@ -212,7 +227,8 @@ def recur_in_chunks(
     """The chunked prefill, for spans of several tokens. The grid is spans, heads, and tiles of columns.
 
     Token t adds `k[t] u[t]` to the state. Within a chunk, `u[t]` depends linearly on the earlier ones, so all
-    follow from one triangular system, and all else is matmuls. A `fading` is the logarithm of a decay.
+    follow from one triangular system, and all else is matmuls. In a scan, `u[t]` is just `dt[t] v[t]`. A
+    `fading` is the logarithm of a decay.
     """
     if OVERLAP:
         follow_last_kernel()
@@ -237,11 +253,16 @@ def recur_in_chunks(
             # Keys and queries stay as they are stored, and their lengths are divided out of the products.
             k = tl.load(own + key_heads * KEY_DIM + query_at, has_key, 0.0)  # [tokens, key_dim]
             v = tl.load(own + 2 * key_heads * KEY_DIM + value_at, has_value, 0.0).to(tl.float32)
-            k_scale = inverse_length(k)
             own_gates = gates + row * gates_stride + head
-            strength = 1 / (1 + tl.exp(-tl.load(own_gates, live, 0.0).to(tl.float32)))
-            a = tl.load(own_gates + heads, live, 0.0).to(tl.float32)
-            own_fading = tl.where(live, -rate * softplus(a + offset), 0.0)
+            b = tl.load(own_gates, live, 0.0).to(tl.float32)
+            if skips is None:
+                k_scale = inverse_length(k)
+                strength = 1 / (1 + tl.exp(-b))
+                step = softplus(tl.load(own_gates + heads, live, 0.0).to(tl.float32) + offset)
+            else:
+                k_scale = tl.full([CHUNK], 1.0, tl.float32)
+                step = tl.minimum(tl.maximum(softplus(b + offset), least), most)
+            own_fading = tl.where(live, -rate * step, 0.0)
             fading = tl.cumsum(own_fading, 0)
             # `[tokens, tokens]`: from one token to a later one. A difference of sums would lose digits.
             is_earlier = token[None, :] < token[:, None]
@@ -251,20 +272,24 @@ def recur_in_chunks(
             )
 
             zeros = tl.zeros([CHUNK, CHUNK], tl.float32)
-            overlaps = dot(k, tl.trans(k), zeros) * carried
-            lower = tl.where(is_earlier, overlaps * (strength * k_scale)[:, None], 0.0)
-            recalled = (
-                tl.dot(k.to(tl.float32), state, input_precision=PRECISION)
-                * (tl.exp(fading) * k_scale)[:, None]
-            )
-            inverse = inverse_of_identity_plus(lower, CHUNK, PRECISION)
-            updates = tl.dot(inverse, (v - recalled) * strength[:, None], input_precision=PRECISION)
+            if skips is None:
+                overlaps = dot(k, tl.trans(k), zeros) * carried
+                lower = tl.where(is_earlier, overlaps * (strength * k_scale)[:, None], 0.0)
+                recalled = tl.dot(k.to(tl.float32), state, input_precision=PRECISION)
+                recalled *= (tl.exp(fading) * k_scale)[:, None]
+                inverse = inverse_of_identity_plus(lower, CHUNK, PRECISION)
+                updates = tl.dot(inverse, (v - recalled) * strength[:, None], input_precision=PRECISION)
+            else:
+                updates = v * step[:, None]
 
             q = tl.load(own + query_at, has_key, 0.0)
-            q_scale = inverse_length(q) * (KEY_DIM**-0.5)
             scores = dot(q, tl.trans(k), zeros) * carried
             result = tl.dot(q.to(tl.float32), state, input_precision=PRECISION) * tl.exp(fading)[:, None]
-            result = tl.dot(scores, updates, result, input_precision=PRECISION) * q_scale[:, None]
+            result = tl.dot(scores, updates, result, input_precision=PRECISION)
+            if skips is None:
+                result *= inverse_length(q)[:, None] * (KEY_DIM**-0.5)
+            else:
+                result += tl.load(skips + head) * v
             tl.store(
                 out + row[:, None] * heads * VALUE_DIM + value_at,
                 narrow(result, out.dtype.element_ty),

@@ -30,6 +30,7 @@ def copy_rotated(
     FIRST: tl.constexpr,
     PAIRS: tl.constexpr,
     ADJACENT: tl.constexpr,
+    BACKWARDS: tl.constexpr = False,
 ) -> None:
     """Each argument has a row for each head. `angles` points at its position's cosines, then sines."""
     column = tl.arange(0, TILE)[None, :]
@@ -47,7 +48,7 @@ def copy_rotated(
         other = tl.load(heads + FIRST + partner, rotates, 0.0).to(tl.float32)
         cos = tl.load(angles + pair, rotates, 1.0)
         sin = tl.load(angles + PAIRS + pair, rotates, 0.0)
-        x = x * cos + tl.where(is_low, -other, other) * sin
+        x = x * cos + tl.where(is_low, -other, other) * (-sin if BACKWARDS else sin)
     if out_heads.dtype.element_ty == tl.uint8:
         # It rounds twice as the reference does, since FP8's steps are too wide to round differently.
         x = narrow(x, heads.dtype.element_ty).to(tl.float32)
@@ -87,16 +88,20 @@ def rotate(
     PAIRS: tl.constexpr,
     ADJACENT: tl.constexpr,
     BY_ROW: tl.constexpr,
+    SHIFT: tl.constexpr,
+    BACKWARDS: tl.constexpr,
     HEADS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     if OVERLAP:
         follow_last_kernel()
     row, head, live = heads_of_tile(tl.program_id(0), rows, heads, HEADS)
-    angles = table + (row if BY_ROW else tl.load(positions + row, live, 0)) * (2 * PAIRS)
+    angles = table + (row if BY_ROW else tl.maximum(tl.load(positions + row, live, 0) - SHIFT, 0)) * (
+        2 * PAIRS
+    )
     to = out + (row * heads + head) * DIM
     source = x + row * x_stride + head * DIM
-    copy_rotated(to, source, live, angles, DIM, TILE, FIRST, PAIRS, ADJACENT)
+    copy_rotated(to, source, live, angles, DIM, TILE, FIRST, PAIRS, ADJACENT, BACKWARDS)
 
 
 @triton.jit(do_not_specialize=["rows", "heads", "kv_heads", "kv_tiles", "table_stride"])

@@ -47,6 +47,7 @@ def elementwise(
     FUNCTION: tl.constexpr,
     SLOPE: tl.constexpr,
     LIMIT: tl.constexpr,
+    OFFSET: tl.constexpr,
     LONE_COLUMN: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -72,19 +73,50 @@ def elementwise(
         y = y / (1 + tl.exp(-1.5957691216057308 * (y + 0.044715 * y * y * y)))
     elif FUNCTION == "relu":
         y = tl.where(y < 0, 0.0, y)
+    elif FUNCTION == "relu2":
+        y = tl.where(y < 0, 0.0, y * y)
+    elif FUNCTION == "root_sigmoid":
+        root = tl.sqrt(tl.maximum(tl.abs(y), 1e-6))
+        y = 1 / (1 + tl.exp(tl.where(y < 0, root, tl.where(y > 0, -root, y))))
     elif FUNCTION == "tanh":
         y = tanh(y)
     else:
-        tl.static_assert(FUNCTION is None)
+        tl.static_assert(FUNCTION is None or FUNCTION == "identity")
     y *= number
     if times is not None:
         factor = tl.load(times + row * times_stride + column, present, 0.0).to(tl.float32)
         if FUNCTION == "clamped":
-            factor = tl.where(factor > LIMIT, LIMIT, tl.where(factor < -LIMIT, -LIMIT, factor)) + 1
+            factor = tl.where(factor > LIMIT, LIMIT, tl.where(factor < -LIMIT, -LIMIT, factor)) + OFFSET
         y *= factor
     if plus is not None:
         y += tl.load(plus + row * plus_stride + column, present, 0.0).to(tl.float32)
     tl.store(out + row * out_stride + column, narrow(y, out.dtype.element_ty), mask=present)
+
+
+@triton.jit(do_not_specialize=["rows", "period", "shift"])
+def scale_by_position(
+    out: Pointer,
+    x: Pointer,
+    positions: Pointer,
+    x_stride: Number,
+    rows: Number,
+    width: Number,
+    growth: Number,
+    period: Number,
+    shift: Number,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    if OVERLAP:
+        follow_last_kernel()
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    present = (row < rows) & (column < width)
+    periods = (tl.load(positions + row, row < rows, 0) + shift) // period
+    y = tl.load(x + row * x_stride + column, present, 0.0).to(tl.float32)
+    y *= 1 + growth * tl.log(1 + periods.to(tl.float32))
+    tl.store(out + row * width + column, narrow(y, out.dtype.element_ty), mask=present)
 
 
 @triton.jit(do_not_specialize=["stretches"])

@@ -35,7 +35,7 @@ class FlaDeltaRule(OutsideKernels):
             super().recur_over_prompts(recurrence)
 
     def _recur_over_chunks(self, recurrence: Recurrence) -> None:
-        out, qkv, gates, rates, offsets, states, share = recurrence
+        out, qkv, gates, rates, offsets, states, share, *_ = recurrence
         _, heads, key_dim, value_dim = states.shape
         key_head = (torch.arange(heads, device=qkv.device) + share.skipped) // share.group
         widths = [len(share.key_values) * key_dim] * 2 + [heads * value_dim]

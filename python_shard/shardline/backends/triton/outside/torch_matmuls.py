@@ -49,7 +49,7 @@ class GroupedMatmuls(OutsideKernels):
         queue.call(
             lambda: gate_and_up.copy_(functional.grouped_mm(x[order // members.chosen], ups.mT, offs=ends))
         )
-        gate, up = gate_and_up.chunk(2, dim=1)
+        gate, up = experts.halves(gate_and_up)
         inner = self.rowwise.combine(gate, experts.activation, times=up)
         queue.call(lambda: results.index_copy_(0, order, functional.grouped_mm(inner, downs.mT, offs=ends)))
         return self.matmuls.mix(results, members)

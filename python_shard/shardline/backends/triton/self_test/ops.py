@@ -20,11 +20,24 @@ from shardline.backends.triton.matrices import Kind
 from shardline.backends.triton.runner import TritonRunner
 from shardline.backends.triton.self_test.errors import FP8_TOLERANCE, TOLERANCES, have_same_bits, worst_error
 from shardline.graph.attributes import Experts, Rotary, Routing, Scoring
-from shardline.graph.cache import CacheGroup, CacheSpec, LayerCache, LayerState
+from shardline.graph.cache import CacheGroup, CacheSpec, EntryCache, LayerCache, LayerState
 from shardline.graph.execution import HostNode, Tensors, run_node
 from shardline.graph.graph import Graph
 from shardline.graph.inputs import Capacity, Rows, StepInput
-from shardline.graph.nodes import Attend, Embed, Fused, MixExperts, Node, Route, TensorSpec, Value
+from shardline.graph.nodes import (
+    Attend,
+    AttendSparse,
+    Embed,
+    Fused,
+    MixExperts,
+    Node,
+    NormRuns,
+    Route,
+    RouteByToken,
+    SelectEntries,
+    TensorSpec,
+    Value,
+)
 from shardline.weights.handles import Matrix, Vector
 
 # There is one count for each tile of a matmul, and one beyond them.
@@ -59,6 +72,12 @@ def with_stubs(runner: TritonRunner) -> Iterator[list[Node]]:
 
 def _members(node: Node) -> Sequence[Node]:
     return node.members if isinstance(node, Fused) else [node]
+
+
+def _members_of(lists: Tensor, end: int) -> Tensor:
+    """Takes numbers below `end`, or -1, and gives `[rows, end + 1]` with a 1 for each that a row lists."""
+    places = lists.nan_to_num().long().clamp(-1, end - 1) + 1
+    return lists.new_zeros(len(lists), end + 1).scatter_(1, places, 1.0)
 
 
 class OpTest:
@@ -175,15 +194,21 @@ class OpTest:
         for _ in range(self._repeats - 1):
             if not all(map(have_same_bits, results_of(run_chosen), results)):
                 return f"on {rows} rows its result changes from run to run"
-        if isinstance(node, Route):
+        if isinstance(node, Route | RouteByToken):
             # The experts' numbers would hide an error in their much smaller weights.
             results = list(results[0].chunk(2, dim=1))
             expected = list(expected[0].chunk(2, dim=1))
+        if isinstance(node, SelectEntries):
+            # A near tie may fall either way, which changes one member of a list but shifts many.
+            results[0], expected[0] = (
+                _members_of(each[0], self._capacity.positions) for each in (results, expected)
+            )
         has_fp8_cache = any(cache.dtype == torch.float8_e4m3fn for cache in caches)
         has_fp8_matmul = any(
             runner.kernels.ours.matmuls.quantizes_to_fp8(kind, rows) for kind in self._kinds(node)
         )
-        tolerance = FP8_TOLERANCE if has_fp8_cache or has_fp8_matmul else TOLERANCES[expected[0].dtype]
+        is_coarse = has_fp8_cache or has_fp8_matmul or isinstance(node, SelectEntries)
+        tolerance = FP8_TOLERANCE if is_coarse else TOLERANCES[expected[0].dtype]
         for result, truth in zip(results, expected, strict=True):
             if not (error := worst_error(result, truth)) <= tolerance:
                 return f"on {rows} rows it is off by {error:.2g} of the reference's result"
@@ -218,6 +243,8 @@ class OpTest:
         ids = torch.arange(rows) * 7919
         if isinstance(node, Embed):
             ids = ids % (node.table.outputs + 1) + node.first
+        elif isinstance(node, RouteByToken):
+            ids %= node.table.size // node.routing.chosen
         inputs.named[StepInput.TOKEN_IDS][:rows, 0] = ids
         logits_rows = min(rows, self._capacity.rows(Rows.LOGITS))
         inputs.named[StepInput.LOGITS_INDICES][:logits_rows, 0] = torch.arange(logits_rows) * 5 % rows
@@ -233,6 +260,11 @@ class OpTest:
             tensors[tensor] = self._random(rows, tensor.width, dtype=dtype)
         if isinstance(node, MixExperts):
             tensors[node.routes.tensor] = self._routes(rows, node.routes.width // 2, node.experts)
+        elif isinstance(node, NormRuns):
+            tensors[node.squares.tensor].abs_().add_(node.run)
+        elif isinstance(node, AttendSparse) and node.selected:
+            # Every second entry is listed, and those that a token does not have yet are passed over.
+            tensors[node.selected.tensor][:] = 2 * torch.arange(node.selected.width, device=self._device)
         return Tensors(tensors)
 
     def _random_caches(self, node: Node) -> list[Tensor]:
@@ -244,6 +276,11 @@ class OpTest:
     def _random_cache(self, spec: CacheSpec) -> Tensor:
         if isinstance(spec, LayerState):
             return self._random(DECODING + 1, *spec.shape, dtype=torch.float32)
+        if isinstance(spec, EntryCache):
+            entries = (self._long_blocks + CROWD) * spec.entries_in(BLOCK_SIZE)
+            return self._random(entries, spec.width, dtype=self._store.dtype).to(
+                spec.kept_as(self._store.dtype)
+            )
         values = self._random(
             (self._long_blocks + CROWD) * BLOCK_SIZE, spec.heads, spec.width, dtype=self._store.dtype
         )
@@ -283,15 +320,15 @@ class OpTest:
                 kinds = frozenset(
                     group.first.kind for groups in self._store.experts(field) for group in groups
                 )
-                return kinds, field.activation, len(field.biases)
+                return kinds, field.is_gated, field.activation, len(field.biases)
             case Routing():
                 return replace(field, factors=None), field.factors is None
             case Vector():
                 return field.size
-            case LayerCache() | LayerState():
+            case LayerCache() | EntryCache() | LayerState():
                 return tuple(vars(field).values())
             case Rotary():
                 return field.width, field.adjacent, field.limit
             case Scoring():
-                return field.cap, field.alibi is None, field.sinks is None
+                return field.cap, field.alibi is None, field.sinks is None, field.chunked
         return field
