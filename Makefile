@@ -63,11 +63,13 @@ bench: install .venv/.test-$(TORCH)
 	$(BIN)/python benchmarks/steps.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/hybrid_families.py
+	$(BIN)/python benchmarks/sparse_attention.py
 	$(BIN)/python benchmarks/promises.py
 	$(BIN)/python benchmarks/request_costs.py
 	$(BIN)/python benchmarks/caching_and_speculation.py
 	$(BIN)/python benchmarks/fairness.py
 	$(BIN)/python benchmarks/quantized.py
+	$(BIN)/python benchmarks/long_context.py
 	$(BIN)/python benchmarks/offload.py
 	$(BIN)/python benchmarks/quantizer.py
 	$(BIN)/python benchmarks/gpu_host.py

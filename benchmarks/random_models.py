@@ -50,8 +50,10 @@ def save_4gb_falcon(folder: Path) -> Path:
 
 
 def save(config: Any, folder: Path) -> Path:
+    is_wrapper = config.get_text_config() is not config
+    kind = transformers.AutoModelForImageTextToText if is_wrapper else transformers.AutoModelForCausalLM
     with torch.device("meta"):
-        model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model: Any = kind.from_config(config, dtype=torch.bfloat16)
     model.to_empty(device="cpu").tie_weights()
     # The count is a prime, so that no two rows are alike.
     values = torch.randn(4_194_301, generator=torch.Generator().manual_seed(0)).mul_(0.02).bfloat16()
@@ -59,6 +61,12 @@ def save(config: Any, folder: Path) -> Path:
         own = values.roll(7919 * number) + (parameter.dim() == 1 and name.endswith("weight"))
         for piece in parameter.data.view(-1).split(len(values)):
             piece.copy_(own[: len(piece)])
+    for name, buffer in model.named_buffers():
+        if name.endswith("tid2eid"):
+            # Each token has its own experts, all different.
+            buffer.copy_(torch.rand(len(buffer), config.n_routed_experts).topk(buffer.shape[1]).indices)
+        else:
+            buffer.fill_(1)
     model.save_pretrained(folder, max_shard_size="1GB")
     transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
     return folder

@@ -40,7 +40,7 @@ WEIGHTS = {
 # What takes only a second is at the mercy of the machine's other users, so it is measured more often.
 ROUND = {
     SMOL: ["single", "prefill", "batch", "single", "prefill"],
-    SMOL_LARGE: ["single", "batch", "prefill"],
+    SMOL_LARGE: ["single", "batch", "single", "prefill", "single"],
 }
 # A long context takes minutes to fill, so only these have that workload.
 WITH_LONG_CONTEXT = {(SMOL, "Q8_0"), (SMOL_LARGE, "Q4_K_M")}
@@ -75,9 +75,12 @@ def starters_of(name: str, model: Path, weights: str) -> dict[str, Any]:
     }
 
 
-def race(name: str, model: Path, weights: str, rounds: int, limits: Limits) -> dict[str, Result]:
+def race(
+    name: str, model: Path, weights: str, rounds: int, limits: Limits, is_brief: bool
+) -> dict[str, Result]:
     starters = starters_of(name, model, weights)
-    workloads = [*ROUND[name], "long"] if (name, weights) in WITH_LONG_CONTEXT else ROUND[name]
+    has_long = (name, weights) in WITH_LONG_CONTEXT and not (is_brief and name == SMOL_LARGE)
+    workloads = [*ROUND[name], "long"] if has_long else ROUND[name]
     with ExitStack() as stack:
         running: dict[str, engines.Engine] = {
             engine_name: stack.enter_context(each) for engine_name, each in starters.items()
@@ -103,7 +106,7 @@ def race(name: str, model: Path, weights: str, rounds: int, limits: Limits) -> d
                     results[engine_name].figures[workload].append(next(iter(measured.values())))
         ids = transformers.AutoTokenizer.from_pretrained(model).encode(engines.TEXT.read_text())
         for engine_name, engine in running.items():
-            if engine.score and engine_name != TWO_SHARDS:
+            if engine.score and engine_name != TWO_SHARDS and not is_brief:
                 results[engine_name].perplexity = engines.perplexity(engine.score, ids)
     return results
 
@@ -154,6 +157,9 @@ def main() -> None:
     parser.add_argument(
         "--weights", nargs="+", help=f"{', '.join(OWN_WEIGHTS)}, or a type of `llama-quantize`"
     )
+    parser.add_argument(
+        "--brief", action="store_true", help="leave out perplexity, and the 1.7B's long context"
+    )
     parser.add_argument("--report", type=Path, default=Path("bench-report"), help="the folder to write to")
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
@@ -165,7 +171,10 @@ def main() -> None:
         if not rounds:
             continue
         model, limits = smol_folder(name), Limits()
-        races = {each: race(name, model, each, rounds, limits) for each in arguments.weights or WEIGHTS[name]}
+        races = {
+            each: race(name, model, each, rounds, limits, arguments.brief)
+            for each in arguments.weights or WEIGHTS[name]
+        }
         rows = [row for weights, results in races.items() for row in rows_of(model, weights, results, limits)]
         report += f"\n{name}: medians of {rounds} rounds (and their range), on {limits}\n\n"
         report += table(["Weights", "", *HEADINGS.values(), "Weights, MB", "Perplexity"], rows)

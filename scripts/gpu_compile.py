@@ -27,7 +27,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from ggml_blocks import TYPE_NAMES, matrix_of, random_tensor
-from in_memory import Drawn, Weights, attention, latent_attention, recurrence, run_steps
+from in_memory import Drawn, Weights, attention, indexed_attention, latent_attention, recurrence, run_steps
 from shardline.backends.triton import kernels
 from shardline.backends.triton.backend import TritonBackend
 from shardline.backends.triton.candidates import SAFE, TILED_OPS
@@ -36,9 +36,19 @@ from shardline.backends.triton.inputs import recall_tokens
 from shardline.backends.triton.queue import Queue
 from shardline.backends.triton.sampler import DeviceSampler
 from shardline.distributed.collectives import Alone
-from shardline.graph.attributes import Alibi, Clamped, Experts, Rotary, RotaryLimit, Routing, Scoring
+from shardline.graph.attributes import (
+    Alibi,
+    Clamped,
+    Experts,
+    Rotary,
+    RotaryLimit,
+    Routing,
+    Scores,
+    Scoring,
+    Temperature,
+)
 from shardline.graph.cache import INT4 as INT4_CACHE
-from shardline.graph.cache import RECURRENT, LayerCache
+from shardline.graph.cache import RECURRENT, EntryCache, LayerCache, LayerState
 from shardline.graph.sampling import SampleRow, SamplingParams
 from shardline.proto.shard_pb2 import Sampling
 from shardline.weights.handles import Matrix
@@ -189,7 +199,7 @@ def mixture(coding: Coding | None, routing: Routing, count: int, size: int = 128
         ups = stored(weights, 256, coding, size)
         downs = stored(weights, 512, coding, size, 128)
         experts = Experts(0, [ups] * 8, [downs] * 8, "silu")
-        bias = weights.vector(count) if routing.sigmoid else None
+        bias = weights.vector(count) if routing.scores else None
 
         def hidden(ops: Any) -> Any:
             x = ops.embed(table, 0)
@@ -237,6 +247,70 @@ def other_row_ops(weights: Any) -> Any:
     return hidden, [[1]]
 
 
+def compressed(weights: Any) -> Any:
+    """Builds DeepSeek-V4's attention over compressed entries and a window."""
+    widths = [64 * 512, 512, 2048]
+    table, biases = weights.matrix(8, sum(widths)), weights.vector(4 * 1024)
+    latest, entries, window = EntryCache(2048), EntryCache(512, 4), EntryCache(512)
+    scoring, rotary = Scoring(1.0, sinks=weights.vector(64)), Rotary(lambda _: torch.ones(32), adjacent=True)
+
+    def hidden(ops: Any) -> Any:
+        q, new, projected = ops.columns(ops.embed(table, 0), widths)
+        pooled = ops.rotate(ops.pool(projected, latest, 4, 2, biases), rotary, 512, 448, shift=3)
+        writes = [(pooled, entries), (new, window)]
+        return ops.attend_sparse(q, writes, None, ShardPlan(0, 1).heads(64, 1), scoring, 512)
+
+    return hidden, [[1, 40]]
+
+
+def sparse_by_groups(weights: Any) -> Any:
+    """Builds Qwen4's attention, whose indexer chooses groups of tokens."""
+    widths = [16 * 256, 4 * 256, 4 * 128, 128]
+    table = weights.matrix(8, sum(widths))
+    latest, keys, entries = EntryCache(128), EntryCache(128, 4), EntryCache(4 * 256)
+
+    def hidden(ops: Any) -> Any:
+        q, new, index_q, index_k = ops.columns(ops.embed(table, 0), widths)
+        selected = ops.select_entries(index_q, None, ops.pool(index_k, latest, 4), keys, 512, as_tokens=True)
+        return ops.attend_sparse(q, [(new, entries)], selected, ShardPlan(0, 1).heads(16, 2), Scoring(1.0))
+
+    return hidden, [[1, 40]]
+
+
+def mamba(weights: Any) -> Any:
+    widths = [2 * 8 * 128 + 64 * 64, 64]
+    table, taps, bias = (
+        weights.matrix(8, sum(widths)),
+        weights.vector(4 * widths[0]),
+        weights.vector(widths[0]),
+    )
+    learnt, norm = tuple(weights.vector(64) for _ in range(3)), weights.vector(4096)
+    latest, state = LayerState((3, widths[0])), LayerState((64, 128, 64))
+
+    def hidden(ops: Any) -> Any:
+        x, steps = ops.columns(ops.embed(table, 0), widths)
+        x = ops.convolve(x, taps, latest, bias)
+        x = ops.scan(x, steps, learnt, (0.0, 100.0), state, ShardPlan(0, 1).heads(64, 8))
+        return ops.norm_runs(x, ops.dot_runs(x, x, 512, 0, 8), norm, 512, 0, 1e-6)
+
+    return hidden, [[1, 40]]
+
+
+def streams(weights: Any) -> Any:
+    """Builds a hyper-connection of four streams, and the other ops that work on a row alone."""
+    table, scales, bases = weights.matrix(8, 4 * 4096 + 24), weights.vector(3), weights.vector(24)
+    by_token = weights.vector(8 * 6)
+
+    def hidden(ops: Any) -> Any:
+        x, logits = ops.columns(ops.embed(table, 0), [4 * 4096, 24])
+        reads, _, mixing = ops.columns(ops.stream_weights(logits, scales, bases, 4, 20, 1e-6), [4, 4, 16])
+        ops.route_by_token(logits, Routing(6, True, Scores.SQRT_SOFTPLUS), by_token)
+        parts = [ops.mix_streams(x, reads, 4096, 1), ops.mix_streams(x, mixing, 4096, 4)]
+        return ops.scale_by_position(ops.activate(ops.concatenate(parts), "relu2"), Temperature(0.1, 8192))
+
+    return hidden, [[1, 40]]
+
+
 def by_head(weights: Any) -> Any:
     slices = weights.matrix(512, 128).slices * 2
     weights.all.append(matrix := Matrix(slices, 1024, 128, heads=2))
@@ -256,8 +330,8 @@ CASES: dict[str, Case] = {
     "nf4": matmul(NF4, 64),
     "fp8": matmul(FP8),
     "experts-dense": mixture(None, Routing(2, True), 8),
-    "experts-int4-act-order": mixture(INT4, Routing(2, False, False, 8, 3), 160, 100),
-    "experts-fp8": mixture(FP8, Routing(8, True, True, 8, 4, 2), 256),
+    "experts-int4-act-order": mixture(INT4, Routing(2, False, Scores.SOFTMAX, 8, 3), 160, 100),
+    "experts-fp8": mixture(FP8, Routing(8, True, Scores.SIGMOID, 8, 4, 2), 256),
     "nvfp4": matmul(Coding(4, 0, CodeType.NVFP4)),
     "mxfp4": matmul(Coding(4, 0, CodeType.MXFP4)),
     "experts-int4-symmetric": mixture(Coding(4, 8), Routing(2, True), 8),
@@ -269,6 +343,11 @@ CASES: dict[str, Case] = {
     "Q4_K-uneven": ggml_matmul("Q4_K", range(171, 512)),
     "attention-sinks": lambda weights: attending(64, 8, 64, 64, sinks=weights.vector(64))(weights),
     "recurrent": lambda weights: (recurrence(weights, ShardPlan(0, 1).heads(32, 16), 128, 128), [[1, 40]]),
+    "recurrent-mamba": mamba,
+    "sparse-latent": lambda weights: (indexed_attention(weights, 128, 512, 64, 64, 128, 2048), [[1, 40]]),
+    "sparse-compressed": compressed,
+    "sparse-by-groups": sparse_by_groups,
+    "streams": streams,
     "by-head": by_head,
     "other-row-ops": other_row_ops,
     "heads-of-64-alibi": attending(71, 1, 64, 64, alibi=Alibi(torch.ones(71), 1.0)),

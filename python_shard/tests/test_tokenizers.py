@@ -256,6 +256,16 @@ def test_a_tiktoken_file(tmp_path, name, monkeypatch):
         assert ours.decode(ids[1:], skip_special_tokens=False) == sample
 
 
+def test_kimis_tiktoken_file_needs_none_of_its_code(tmp_path):
+    write_ranks(tmp_path / "tiktoken.model")
+    config = {"auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}}
+    text, problems = read(write(tmp_path, tokenizer=None, tokenizer_config=config))
+    assert not problems
+    sample = "in日本語WeAre"
+    words = tokenizers.Tokenizer.from_str(text.tokenizer_json).pre_tokenizer.pre_tokenize_str(sample)
+    assert [sample[slice(*span)] for _, span in words] == ["in", "日本語", "We", "Are"]
+
+
 def test_a_damaged_tiktoken_file_is_named(tmp_path):
     write_ranks(path := tmp_path / "tokenizer.model")
     lines = path.read_text().splitlines()

@@ -79,7 +79,7 @@ class SparseAttention:
                 RATIO=spec.ratio,
                 EACH=spec.ratio if node.as_tokens else 1,
                 ROWS=together,
-                ENTRIES=4096 // together,
+                ENTRIES=2048 // together,
                 num_warps=16,
                 maxnreg=128,
             )
