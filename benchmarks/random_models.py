@@ -51,7 +51,7 @@ def save_4gb_falcon(folder: Path) -> Path:
 
 def save(config: Any, folder: Path) -> Path:
     is_wrapper = config.get_text_config() is not config
-    kind = transformers.AutoModelForImageTextToText if is_wrapper else transformers.AutoModelForCausalLM
+    kind: Any = transformers.AutoModelForImageTextToText if is_wrapper else transformers.AutoModelForCausalLM
     with torch.device("meta"):
         model: Any = kind.from_config(config, dtype=torch.bfloat16)
     model.to_empty(device="cpu").tie_weights()

@@ -22,10 +22,10 @@ CONTEXT, ROUNDS = 8 * INDEX, 41
 HEADS = {"DeepSeek-V3.2": (128, 64), "GLM-5": (64, 32)}
 
 
-def decode_step(make: Callable[[Weights], Any]) -> Callable[[], object]:
+def decode_step(weights: Weights, hidden: Any) -> Callable[[], object]:
     """Gives a step at the context's last position, over a cache of random values."""
-    weights = Weights()
-    graph = trace(Formula(make(weights)))
+    model: Any = Formula(hidden)
+    graph = trace(model)
     backend = loaded(weights, isa.candidates()[0], torch.bfloat16, len(os.sched_getaffinity(0)))
     blocks = CONTEXT // 16
     runner = backend.compile(graph, Capacity(1, 1, CONTEXT), dict.fromkeys(graph.groups, blocks))
@@ -41,12 +41,13 @@ def main() -> None:
     rows = []
     for name, (heads, index_heads) in HEADS.items():
         share = ShardPlan(0, 1).heads(heads, 1)
-        sizes = (heads, RANK, ROTARY_DIM, index_heads, INDEX_DIM, INDEX)
+        all_keys, chosen_keys = Weights(), Weights()
         steps = [
+            decode_step(all_keys, attention(all_keys, share, ROTARY_DIM, RANK, latent=True)),
             decode_step(
-                lambda weights, share=share: attention(weights, share, ROTARY_DIM, RANK, latent=True)
+                chosen_keys,
+                indexed_attention(chosen_keys, heads, RANK, ROTARY_DIM, index_heads, INDEX_DIM, INDEX),
             ),
-            decode_step(lambda weights, sizes=sizes: indexed_attention(weights, *sizes)),
         ]
         seconds: list[list[float]] = [[], []]
         for _ in range(ROUNDS):

@@ -209,7 +209,7 @@ pub fn scan<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let recurrence = Recurrence::take(arguments, 1)?;
     let skips = arguments.table::<f32>(Some(recurrence.rates.width))?;
     let (least, most) = (arguments.number()? as f32, arguments.number()? as f32);
-    require!(least <= most, "no time step is from {least} to {most}");
+    require!(least.le(&most), "no time step is from {least} to {most}");
     Ok(recurrence.into_op(
         simd,
         #[inline(always)]
