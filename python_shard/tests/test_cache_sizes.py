@@ -16,7 +16,7 @@ FULL, WINDOWED = cache_group(None), cache_group(1024)
 
 
 def sizes_of(positions, *caches):
-    graph = SimpleNamespace(caches=caches, groups=[cache.group for cache in caches])
+    graph = SimpleNamespace(own_cache=None, caches=caches, groups=[cache.group for cache in caches])
     return CacheSizes(graph, torch.bfloat16, Capacity(512, 128, positions), BACKENDS["native"])
 
 

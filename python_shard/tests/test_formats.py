@@ -231,7 +231,7 @@ def test_bad_values_are_refused_while_loading(dense, tmp_path, layout, role, val
         (GPTQ | {"pack_dtype": "int16"}, "int16"),
         ({"quant_method": "awq", "version": "gemv_fast"}, "gemv_fast"),
         (COMPRESSED | {"format": "marlin-24"}, "marlin-24"),
-        (COMPRESSED | {"config_groups": {"a": {"format": "mxfp8-quantized"}}}, "mxfp8"),
+        (COMPRESSED | {"config_groups": {"a": {"format": "marlin-24"}}}, "marlin-24"),
         ({"quant_method": "modelopt", "quant_algo": "W4A16_AWQ"}, "w4a16_awq"),
         (COMPRESSED | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         (COMPRESSED | {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
