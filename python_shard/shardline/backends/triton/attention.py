@@ -254,6 +254,7 @@ class Attention:
             ROWS_AT_ONCE=at_once,
             SPLITS_AT_ONCE=max(2, 64 // at_once),
             COLUMNS=columns,
+            maxnreg=255,
         )
 
     def _cache(self, cache: LayerCache) -> Tensor:

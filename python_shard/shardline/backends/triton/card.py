@@ -56,6 +56,12 @@ class MatmulTile(Tile):
 @dataclass(frozen=True)
 class AttentionTile(Tile):
     keys: int
+    # This lifts the limit that ptxas would set itself.
+    may_take_all_registers: bool = False
+
+    @property
+    def max_registers(self) -> int | None:
+        return 255 if self.may_take_all_registers else super().max_registers
 
 
 @dataclass(frozen=True)
@@ -108,8 +114,10 @@ class Card:
         columns = min(tile_of(width), elements)
         return min(elements // columns, 16 * min(self.stretch, 4)), columns
 
-    def matmul_tile(self, rows: int, outputs: int, packed: bool, operands: torch.dtype) -> MatmulTile:
-        """Activations that were quantized to FP8 come as bytes."""
+    def matmul_tile(
+        self, rows: int, outputs: int, packed: bool, operands: torch.dtype, is_intricate: bool = False
+    ) -> MatmulTile:
+        """Activations that were quantized to FP8 come as bytes. `is_intricate` is `Kind`'s."""
         deep = 4 if self._has_large_shared_memory else 3
         if self.stretch > 1:
             rows = min(tile_of(rows, 16), 256)
@@ -124,7 +132,8 @@ class Card:
             return MatmulTile(128 if tall else 64, warps=8, stages=deep, outputs=128, run=0, resident=0)
         if rows <= 32:
             resident = 2
-            if packed:
+            # On these cards, an intricate code would spill from a third of the registers.
+            if packed and not (rows > 16 and is_intricate and self.capability in (80, 120)):
                 resident = 4 if rows <= 16 else 3
             return MatmulTile(tile_of(rows, 16), warps=4, stages=deep, outputs=64, run=128, resident=resident)
         if rows <= 64 or packed:
@@ -150,7 +159,8 @@ class Card:
             rows = 32 if large and (group > 16 or not short) else 16
             return AttentionTile(rows, warps=8, stages=2, keys=32 if large else 16)
         if short:
-            return AttentionTile(16, warps=4, stages=5, keys=32 if width > 128 or not large else 64)
+            keys, spills = 32 if width > 128 or not large else 64, self.capability == 120
+            return AttentionTile(16, warps=4, stages=5, keys=keys, may_take_all_registers=spills)
         if width > 128:
             return AttentionTile(64 if large else 32, warps=8, stages=2, keys=32)
         if self.capability == 90:

@@ -163,8 +163,9 @@ class Matmuls:
         x_scales = None
         if self.quantizes_to_fp8(kind, rows_together):
             x, x_scales = self.quantize_to_fp8(x, kind.run)
+        operands = x.dtype if kind.coding else kind.dtype
         tile = self._card.matmul_tile(
-            rows_together, kind.outputs, bool(kind.coding), x.dtype if kind.coding else kind.dtype
+            rows_together, kind.outputs, bool(kind.coding), operands, kind.is_intricate
         )
         runs = submatrix.runs if kind.coding else ceil_div(kind.inputs, tile.run)
         row_tiles = ceil_div(len(out), tile.rows)

@@ -48,6 +48,13 @@ class Kind:
         return isinstance(self.coding, Coding) and self.coding.code_type is CodeType.FP8
 
     @property
+    def is_intricate(self) -> bool:
+        """Says whether decoding takes many registers, as for a grid or for a small float."""
+        if isinstance(self.coding, SuperblockCoding):
+            return self.coding.grid is not None
+        return self.is_fp8 or bool(self.coding and self.coding.fp4_group)
+
+    @property
     def settings(self) -> dict[str, object]:
         unset: dict[str, object] = dict.fromkeys(["BITS", "CODE_TYPE", "ZERO", "QUADS", "SUPERBLOCKS"])
         if (coding := self.coding) is None:

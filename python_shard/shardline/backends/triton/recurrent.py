@@ -77,7 +77,8 @@ def recur_by_token(queue: Queue, step: DeviceInputs, recurrence: Recurrence, all
 def recur_by_chunk(queue: Queue, step: DeviceInputs, recurrence: Recurrence) -> None:
     """Serves the spans of several tokens."""
     _, heads, _, value_dim = recurrence.states.shape
-    columns = min(tile_of(value_dim, 16), 32 * queue.card.stretch)
+    # Without wgmma, 32 columns of the state do not fit in the registers.
+    columns = min(tile_of(value_dim, 16), (32 if queue.card.capability == 90 else 16) * queue.card.stretch)
     programs = 1 if queue.card.interpreted else min(step.max_spans, PROMPTS_AT_ONCE)
     grid = (programs, heads, ceil_div(value_dim, columns))
     _launch(
