@@ -46,7 +46,7 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
         stack.epsilon,
     )
     config.require_divisor(
-        "o_groups", shape.output_groups, "num_attention_heads` times `head_dim", stack.heads * shape.head_dim
+        "o_groups", shape.output_groups, "num_attention_heads * head_dim", stack.heads * shape.head_dim
     )
     near, far = _read_rotaries(config, stack.head_dim)
     types, rates = _layer_types(config, stack.layers), config.section("compress_rates")
