@@ -52,7 +52,7 @@ def generate(server, inputs="Hello", **parameters):
         *[(GENERATE, "best_of", value) for value in (0, 2, 3)],
         (GENERATE, "watermark", True),
         (GENERATE, "grammar", {"type": "regex", "value": "a("}),
-        (GENERATE, "adapter_id", "mine"),
+        (GENERATE, "adapter_id", 7),
         *[
             (COMPLETIONS, "prompt", value)
             for value in ("", [], [[]], None, [VOCABULARY], [-1], [1.5], ["a", ""])

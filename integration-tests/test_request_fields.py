@@ -27,7 +27,6 @@ CHANGE_THE_OUTPUT = {
     "compaction": {"type": "summarize"},
     "context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]},
     "output_config": {"task_budget": {"total": 9}},
-    "adapter_id": "mine",
     "watermark": True,
     "allowed_token_ids": [100],
     "prompt_logprobs": 0,

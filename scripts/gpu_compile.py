@@ -9,7 +9,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from itertools import starmap
 from pathlib import Path
@@ -37,6 +37,7 @@ from shardline.backends.triton.queue import Queue
 from shardline.backends.triton.sampler import DeviceSampler
 from shardline.distributed.collectives import Alone
 from shardline.graph.attributes import (
+    AdapterSite,
     Alibi,
     Clamped,
     Experts,
@@ -49,9 +50,10 @@ from shardline.graph.attributes import (
 )
 from shardline.graph.cache import INT4 as INT4_CACHE
 from shardline.graph.cache import RECURRENT, EntryCache, LayerCache, LayerState
+from shardline.graph.inputs import StepInput
 from shardline.graph.sampling import SampleRow, SamplingParams
 from shardline.proto.shard_pb2 import Sampling
-from shardline.weights.handles import Matrix
+from shardline.weights.handles import Buffer, Matrix
 from shardline.weights.quantized import CodeType, Coding
 from shardline.weights.sharding import ShardPlan
 
@@ -318,6 +320,33 @@ def by_head(weights: Any) -> Any:
     return lambda ops: ops.linear_by_head(ops.embed(table, 0), matrix), [[1], [32], [64], [300]]
 
 
+def adapted(weights: Any) -> Any:
+    """Builds an embedding, a matmul and experts that adapters change."""
+    directory, pool = Buffer((), 3 * 64, rows=3, is_integer=True), Buffer((), 2 << 16, rows=2)
+    weights.all += [directory, pool]
+    matrix, site = weights.matrix(512, 512), AdapterSite(0, directory, pool, 48)
+    experts = Experts(0, [weights.matrix(256, 512)] * 8, [weights.matrix(512, 128)] * 8, "silu", site=site)
+
+    def hidden(ops: Any) -> Any:
+        slots = ops.adapter_slots(2)
+        x = ops.adapt(ops.embed(matrix, 0), None, slots, site)
+        x = ops.adapt(ops.linear(x, matrix, None), x, slots, site)
+        mixed = ops.experts(x, ops.route(ops.columns(x, [8, 504])[0], Routing(2, True), None), experts)
+        *earlier, last = ops.take_nodes()
+        for node in (*earlier, replace(last, slots=slots)):
+            ops._emit(node)
+        return mixed
+
+    return hidden, [[1], [300]]
+
+
+def tower(weights: Any) -> Any:
+    """Builds attention that goes both ways within windows, and Gemma 4's clipping."""
+    reaches = {"ahead": StepInput.WINDOW_AHEAD, "behind": StepInput.WINDOW_BEHIND}
+    attend, bounds = attention(weights, ShardPlan(0, 1).heads(16, 16), 72, 72, **reaches), weights.vector(2)
+    return lambda ops: ops.clamp(attend(ops), bounds), [[300]]
+
+
 CASES: dict[str, Case] = {
     "layer": layer,
     "dense": matmul(None),
@@ -349,6 +378,9 @@ CASES: dict[str, Case] = {
     "sparse-by-groups": sparse_by_groups,
     "streams": streams,
     "by-head": by_head,
+    "adapters": adapted,
+    "tower": tower,
+    "attention-two-way-windowed": attending(8, 4, 256, 256, window=2047, ahead=StepInput.AHEAD),
     "other-row-ops": other_row_ops,
     "heads-of-64-alibi": attending(71, 1, 64, 64, alibi=Alibi(torch.ones(71), 1.0)),
     "heads-of-96-windowed": attending(4, 4, 96, 96, window=2047),

@@ -18,6 +18,7 @@ from pathlib import Path
 BINARY = os.environ.get("SHARDLINE_TEST_BINARY") or str(Path(sys.executable).with_name("shardline"))
 DEVICE = os.environ.get("SHARDLINE_TEST_DEVICE", "cpu")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GPT2 = "openai-community/gpt2"
 # Only a test that has already failed waits this long.
 PATIENCE = 180

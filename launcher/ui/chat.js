@@ -1,3 +1,4 @@
+import { attach, picture, takeAttachments } from "./attachments.js";
 import { byId, element } from "./dom.js";
 
 const [form, prompt, messages, greeting] = ["composer", "prompt", "messages", "greeting"].map(byId);
@@ -5,8 +6,8 @@ const history = [];
 // Present while an answer is being written.
 let answering = null;
 
-function show(role, text) {
-  const content = element("div", "content", text);
+function show(role, ...children) {
+  const content = element("div", "content", ...children);
   content.dir = "auto";
   const note = element("p", "note");
   greeting.remove();
@@ -37,7 +38,8 @@ async function request(signal) {
   const info = await fetch("info", { signal });
   if (!info.ok) throw await refusal(info);
   // A model without a chat template continues the last message.
-  const chats = (await info.json()).has_chat_template;
+  // Only the chat route can say why it takes no image.
+  const chats = (await info.json()).has_chat_template || Array.isArray(history.at(-1).content);
   if (!chats) body.prompt = history.at(-1).content;
   else body.messages = system.value ? [{ role: "system", content: system.value }, ...history] : history;
 
@@ -99,12 +101,14 @@ function setAnswering(controller) {
 
 form.addEventListener("submit", async (event) => {
   event.preventDefault();
-  const asked = prompt.value;
-  if (answering || !asked.trim()) return;
+  if (answering) return;
+  const [asked, images] = [prompt.value, takeAttachments()];
+  if (!asked.trim() && !images.length) return;
   prompt.value = "";
   prompt.focus();
-  history.push({ role: "user", content: asked });
-  show("user", asked);
+  const parts = [...images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text: asked }];
+  history.push({ role: "user", content: images.length ? parts : asked });
+  show("user", ...images.map(picture), asked);
   const { content, note } = show("assistant", "");
   setAnswering(new AbortController());
   const said = await writeAnswer(content, answering.signal).catch((error) => {
@@ -119,6 +123,7 @@ form.addEventListener("submit", async (event) => {
     // The turn never happened, so the message goes back to be sent again.
     history.pop();
     prompt.value ||= asked;
+    images.forEach(attach);
   }
   setAnswering(null);
 });

@@ -90,7 +90,11 @@ async function refresh() {
   showLoading(state, metric("shardline_loading_done_bytes"), metric("shardline_loading_total_bytes"));
   showCache(kv_blocks, metric);
   plot(metric("shardline_generated_tokens_total"));
-  if (!byId("model").textContent) setText(byId("model"), (await (await get("info")).json()).model_id ?? "");
+  if (!byId("model").textContent) {
+    const info = await (await get("info")).json();
+    setText(byId("model"), info.model_id ?? "");
+    byId("attach").hidden = !info.takes_images;
+  }
 }
 
 async function poll() {

@@ -3,7 +3,7 @@
 import json
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, NotRequired, Self, TypedDict, Unpack
 
 import grpc
 
@@ -31,6 +31,8 @@ CHANNEL_OPTIONS = (("grpc.max_receive_message_length", -1),)
 class Message(TypedDict):
     role: str
     content: str
+    # The bytes of PNG, JPEG, WebP or GIF files, which come before the text.
+    images: NotRequired[Sequence[bytes]]
 
 
 # A text to continue, the same as token ids, or a conversation to answer.
@@ -57,6 +59,7 @@ class Options(TypedDict, total=False):
     json_schema: str | Mapping[str, Any]
     regex: str
     cache_salt: str
+    model: str
 
 
 class ShardlineError(Exception):

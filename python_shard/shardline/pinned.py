@@ -7,13 +7,17 @@ others, so a restart is not changed by a file that is replaced, added or deleted
 
 import errno
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO
 
 # For each pinned file's path, the name of the launcher's descriptor under `/proc`. Empty in the probe.
 _PINS: dict[Path, Path] = {}
+_DESCRIPTOR = re.compile(r"/proc/\d+/fd/\d+")
+_LIFTED = ContextVar("lifted", default=False)
 _RECORDINGS: list[dict[Path, os.stat_result]] = []
 
 
@@ -24,7 +28,10 @@ def use(pins: Mapping[str, str]) -> None:
 
 def locate(path: Path) -> Path:
     """The name under which the file that had this path at the start can be opened."""
-    if _PINS and path not in _PINS:
+    # A file that the launcher opened later comes as its descriptor, followed by its name for messages.
+    if _DESCRIPTOR.fullmatch(str(path.parent)):
+        return path.parent
+    if _PINS and path not in _PINS and not _LIFTED.get():
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
     return _PINS.get(path, path)
 
@@ -46,6 +53,16 @@ def files_in(folder: Path) -> list[Path]:
 
 def are_in_use() -> bool:
     return bool(_PINS)
+
+
+@contextmanager
+def lifted() -> Iterator[None]:
+    """Lets this thread read files that are not the model's."""
+    token = _LIFTED.set(True)
+    try:
+        yield
+    finally:
+        _LIFTED.reset(token)
 
 
 @contextmanager

@@ -53,7 +53,8 @@ class Problems:
 
 
 def problem_message(problem: Problem) -> control.Problem:
-    return control.Problem(**{name: sendable(text) for name, text in vars(problem).items()})
+    names = control.Problem.DESCRIPTOR.fields_by_name
+    return control.Problem(**{name: sendable(getattr(problem, name)) for name in names})
 
 
 def sendable(text: str) -> str:
@@ -94,11 +95,22 @@ def unreadable(path: Path, kind: str, error: OSError) -> Problem:
 
 
 def read_json(path: Path, kind: str) -> dict[str, Any]:
-    try:
-        value = json.loads(read_file(path, kind))
-    except (ValueError, RecursionError) as error:
-        message = f"`{path.name}` is not valid JSON: {error}"
-        raise Problem(kind, path.name, message, f"Repair `{path}`, or download it again") from error
+    value = _parsed(path, kind)
     if not isinstance(value, dict):
         raise Problem(kind, path.name, f"`{path.name}` holds a {type(value).__name__}, not a JSON object")
     return value
+
+
+def read_json_list(path: Path, kind: str) -> list[Any]:
+    value = _parsed(path, kind)
+    if not isinstance(value, list):
+        raise Problem(kind, path.name, f"`{path.name}` holds a {type(value).__name__}, not a JSON list")
+    return value
+
+
+def _parsed(path: Path, kind: str) -> object:
+    try:
+        return json.loads(read_file(path, kind))
+    except (ValueError, RecursionError) as error:
+        message = f"`{path.name}` is not valid JSON: {error}"
+        raise Problem(kind, path.name, message, f"Repair `{path}`, or download it again") from error

@@ -41,6 +41,7 @@ from shardline.graph.inputs import Capacity, StepInputs
 from shardline.graph.trace import trace
 from shardline.probe.devices import graph_batches
 from shardline.proto.shard_pb2 import Admission, Blocks, Entry, InfoResponse, Sampling, Step
+from shardline.shard.checks import Checks
 from shardline.shard.service import Arrival, ShardService
 from shardline.weights import upload
 from shardline.weights.quantized import Coding
@@ -350,7 +351,7 @@ def test_the_service_begins_a_step_while_the_last_is_unfinished_and_ends_on_a_la
 
             return finish
 
-    service, replies = ShardService(InfoResponse(), lambda _: Late()), SimpleQueue()
+    service, replies = ShardService(InfoResponse(), lambda _: Late(), Checks()), SimpleQueue()
     service._blocks = [1]
     service._arrived = {number: Arrival(Step(number=number), True, replies, {}) for number in (1, 2, 3)}
     with pytest.raises(RuntimeError, match="the card has failed"):

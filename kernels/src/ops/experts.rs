@@ -105,12 +105,17 @@ fn best(candidates: impl Iterator<Item = usize>, count: usize, merit: impl Fn(us
 /// A row adds its experts' results in the order of their numbers, whatever the other rows chose.
 ///
 /// Programs: one for each local expert, from `expert_in` to `expert_out`. Arrays: out and x `[rows, hidden]`,
-/// routes `[rows, 2 × k]`, expert_in and expert_out `[rows, hidden]`. Numbers: the first local expert.
+/// routes `[rows, 2 × k]`, expert_in and expert_out `[rows, hidden]`, and optionally the adapters' slots
+/// `[rows, 1]` with a place for those of one expert's rows. Numbers: the first local expert.
 pub fn experts<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let (out, x) = (arguments.output::<f32>()?, arguments.input::<f32>(None)?);
     let routes = arguments.input::<f32>(None)?;
     let (expert_in, expert_out) = (arguments.output::<f32>()?, arguments.input::<f32>(Some(out.width))?);
     require!(expert_in.width == x.width, "the experts take {} inputs, not {}", expert_in.width, x.width);
+    let slots = match arguments.optional::<f32>(Some(1))? {
+        Some(all) => Some((all, arguments.output::<f32>()?)),
+        None => None,
+    };
     let (first, programs) = (arguments.count()?, mem::take(&mut arguments.programs));
     Ok(Box::new(move |machine, rows| {
         let mut choices = Vec::new();
@@ -128,6 +133,9 @@ pub fn experts<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
             each_row(simd, machine, expert_in, batch.len(), |at, expert_in| {
                 expert_in.copy_from_slice(x.row(batch[at].1))
             });
+            if let Some((all, own)) = slots {
+                each_row(simd, machine, own, batch.len(), |at, own| own[0] = all.row(batch[at].1)[0]);
+            }
             programs[batch[0].0].run(machine, &[batch.len()])?;
             spread(simd, machine, batch.len(), out.width, |at| {
                 let (_, row, weight) = batch[at];

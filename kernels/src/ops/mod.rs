@@ -5,6 +5,7 @@
 //! A builder's comment lists its arrays and numbers in the order that it takes them. Arrays are `f32` unless
 //! it says otherwise, and `rows` is the number of rows in the step.
 
+mod adapters;
 mod attention;
 mod experts;
 mod linear;
@@ -49,6 +50,8 @@ pub fn build<S: Simd>(simd: S, name: &str, arguments: &mut Arguments) -> Result<
         "pack" => for_element!(matrix::pack, simd, arguments),
         "embed" => for_element!(matrix::embed, simd, arguments),
         "linear" => for_element!(linear::linear, simd, arguments),
+        "adapt" => for_element!(adapters::adapt, simd, arguments),
+        "clamp" => rowwise::clamp(simd.plain(), arguments),
         "embed_quantized" => quantized::embed(simd, arguments),
         "linear_quantized" => quantized::linear(simd, arguments),
         "embed_superblocks" => superblocks::embed(simd.plain(), arguments),

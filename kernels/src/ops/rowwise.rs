@@ -245,6 +245,18 @@ pub fn rotate<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     )
 }
 
+/// Holds each value between two bounds.
+///
+/// Arrays: out and x `[rows, width]`, the bounds `[1, 2]`.
+pub fn clamp<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
+    let out = arguments.output()?;
+    let (x, bounds) = (arguments.input::<f32>(Some(out.width))?, arguments.table::<f32>(Some(2))?);
+    row_op!(simd, |row, out| {
+        let (low, high) = (bounds.row(0)[0], bounds.row(0)[1]);
+        out.iter_mut().zip(x.row(row)).for_each(|(out, x)| *out = x.max(low).min(high));
+    })
+}
+
 /// Copies the chosen rows, such as those whose logits are wanted.
 ///
 /// Arrays: out `[rows, width]`, x `[any, width]`, the indexes `[rows, 1]` of `i32`.

@@ -1,7 +1,7 @@
 //! The routes that describe the server. None of them waits for the scheduler or a shard.
 
 use super::{
-    App,
+    App, Service,
     error::{ApiError, OpenAiError, Result, TgiError},
 };
 use crate::{
@@ -11,9 +11,9 @@ use crate::{
 };
 use axum::{
     Json, Router,
-    extract::State,
+    extract::{Path, State, rejection::PathRejection},
     http::{HeaderMap, StatusCode, header::CONTENT_TYPE},
-    response::IntoResponse,
+    response::{IntoResponse, Response},
     routing::get,
 };
 use serde::Serialize;
@@ -78,6 +78,9 @@ pub struct Model {
     object: &'static str,
     created: u64,
     owned_by: String,
+    /// For a LoRA adapter: its base model
+    #[serde(skip_serializing_if = "Option::is_none")]
+    parent: Option<String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -86,18 +89,41 @@ pub struct Models {
     data: Vec<Model>,
 }
 
-/// The served model
-#[utoipa::path(get, path = "/v1/models", tag = "OpenAI", responses(
-    (status = OK, description = "A list of one", body = Models),
-    (status = UNAUTHORIZED, description = "The key is missing or wrong", body = OpenAiError),
-))]
-pub async fn models(app: State<App>) -> Json<Models> {
-    Json(Models { object: "list", data: vec![model(app).await.0] })
+impl Model {
+    /// Until the model is loaded, only its name is known.
+    fn of(app: &App, service: Option<&Service>) -> Self {
+        let id = service.map_or(&app.model_id, |service| &service.model_id).clone();
+        let base = app.models.get().filter(|_| service.is_some_and(|service| service.adapter.is_some()));
+        Self {
+            owned_by: id.clone(),
+            id,
+            object: "model",
+            created: 0,
+            parent: base.map(|models| models.base.model_id.clone()),
+        }
+    }
 }
 
-/// Any name stands for the served model, as it does in a request.
-pub async fn model(State(app): State<App>) -> Json<Model> {
-    Json(Model { id: app.model_id.clone(), object: "model", created: 0, owned_by: app.model_id.clone() })
+/// The served model and its adapters
+#[utoipa::path(get, path = "/v1/models", tag = "OpenAI", responses(
+    (status = OK, description = "The first answers a request that names none", body = Models),
+    (status = UNAUTHORIZED, description = "The key is missing or wrong", body = OpenAiError),
+))]
+pub async fn models(State(app): State<App>) -> Json<Models> {
+    let data = match app.models.get() {
+        Some(models) => models.all().iter().map(|service| Model::of(&app, Some(service))).collect(),
+        None => vec![Model::of(&app, None)],
+    };
+    Json(Models { object: "list", data })
+}
+
+/// A name stands for what it does in a request.
+pub async fn model(State(app): State<App>, name: Result<Path<String>, PathRejection>) -> Response {
+    let name = name.map_or_else(|_| char::REPLACEMENT_CHARACTER.into(), |Path(name)| name);
+    match app.models.get().map(|models| models.named(&name)).transpose() {
+        Ok(service) => Json(Model::of(&app, service.as_deref())).into_response(),
+        Err(error) => error.into_openai_response(),
+    }
 }
 
 #[derive(Serialize, ToSchema)]
@@ -108,6 +134,9 @@ pub struct Info {
     model_pipeline_tag: Option<String>,
     model_dtype: String,
     has_chat_template: bool,
+    takes_images: bool,
+    /// `generate`, `embed` or `rerank`
+    task: &'static str,
     /// Null without a chat template
     chat_format: Option<FormatSummary>,
     max_concurrent_requests: usize,
@@ -140,6 +169,11 @@ pub async fn info(State(app): State<App>, headers: HeaderMap) -> Result<Json<Inf
         model_pipeline_tag: service.pipeline_tag.clone(),
         model_dtype: service.dtype.clone(),
         has_chat_template: service.text.chat.is_some(),
+        takes_images: service.images.is_some(),
+        task: service
+            .pooling
+            .as_ref()
+            .map_or("generate", |pooling| if pooling.reranks { "rerank" } else { "embed" }),
         chat_format: service.text.chat.as_ref().map(|chat| chat.format(true).summary()),
         max_concurrent_requests: service.max_requests,
         max_best_of: options.max_best_of,

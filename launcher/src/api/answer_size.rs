@@ -8,7 +8,7 @@ use super::{
 use crate::{scheduler::Token, text::Vocabulary};
 
 /// The channel of its events, its readers, its trace and its part of a reply's envelope.
-const ANSWER_BYTES: usize = 12 << 10;
+pub const ANSWER_BYTES: usize = 12 << 10;
 /// A token in the scheduler and its prefix keys, in each shard and on its way there, and in the n-grams of `--speculate`.
 const SCHEDULED_TOKEN_BYTES: usize = 24;
 const SHARD_TOKEN_BYTES: usize = 8;
@@ -53,7 +53,9 @@ impl AnswerSize {
         let sequence = ANSWER_BYTES
             + prompt * sequence_token_bytes(service)
             + new * token_bytes(service, request)
-            + settings_bytes(service, request);
+            + settings_bytes(service, request)
+            // Each shard keeps a sequence's image files until it has computed them.
+            + service.shards as usize * request.images.iter().map(|placed| placed.image.data.len()).sum::<usize>();
         let text = USUAL_TOKEN_LENGTH * TEXT_COPIES;
         let listed = LISTED_TOKEN_BYTES + (1 + top) * (LOGPROB_BYTES + text);
         let scored = if request.score_prompt { prompt * listed } else { 0 };
@@ -65,7 +67,7 @@ impl AnswerSize {
     }
 }
 
-fn sequence_token_bytes(service: &Service) -> usize {
+pub fn sequence_token_bytes(service: &Service) -> usize {
     let ngrams = if service.speculates { NGRAM_BYTES } else { 0 };
     SCHEDULED_TOKEN_BYTES + service.shards as usize * SHARD_TOKEN_BYTES + ngrams
 }

@@ -33,7 +33,7 @@ pub struct Body {
     pub json: Value,
     pub size: BodySize,
     pub renaming: Renaming,
-    _lease: Lease,
+    lease: Lease,
 }
 
 fn refuse(status: StatusCode, message: String) -> ApiError {
@@ -79,7 +79,7 @@ impl Body {
         let parse = move || parse_object(&bytes).map(|json| (BodySize::of_json(&json, length), json, lease));
         let (size, json, mut lease) = queue.run_if(is_long, parse).await??;
         lease.resize(size.parsed).await?;
-        Ok(Self { json, size, renaming: Renaming::default(), _lease: lease })
+        Ok(Self { json, size, renaming: Renaming::default(), lease })
     }
 
     /// The body with the fields that the route reads, or the refusal of one that it cannot honour.
@@ -87,6 +87,15 @@ impl Body {
         let length = self.size.bytes;
         let check = move || fields::check(route, &mut self.json).map(|renaming| Self { renaming, ..self });
         service.workers.for_body(length).run_if(length > LONG_BODY, check).await?
+    }
+
+    /// Call this once something large has been taken out.
+    pub fn measure_again(&mut self) {
+        self.size = BodySize::of_json(&self.json, self.size.bytes);
+    }
+
+    pub fn give_back_spare_memory(&mut self) {
+        self.lease.shrink_to(self.size.parsed);
     }
 
     /// The caller's salt, and that of any `cache_salt`.

@@ -18,7 +18,7 @@ const RENDERED_TEXT_COPIES: usize = 12;
 const RENDERED_STRUCTURE_COPIES: usize = 6;
 
 /// The fields that turn into the prompt, and of which nothing else is left while the request is answered.
-const PROMPT_FIELDS: [&str; 5] = ["prompt", "inputs", "messages", "input", "system"];
+const PROMPT_FIELDS: [&str; 6] = ["query", "prompt", "inputs", "messages", "input", "system"];
 /// A string under any other key may be JSON that is parsed in its turn, as a call's `arguments` are.
 const TEXT_KEYS: [&str; 6] = ["content", "text", "prompt", "inputs", "input", "output"];
 

@@ -60,7 +60,7 @@ struct ErrorDetails {
     message: String,
     r#type: &'static str,
     param: Option<String>,
-    /// `context_length_exceeded`, `invalid_api_key`, `rate_limit_exceeded` or null
+    /// `context_length_exceeded`, `invalid_api_key`, `model_not_found`, `rate_limit_exceeded` or null
     code: Option<&'static str>,
     http_status_code: u16,
 }
@@ -151,6 +151,7 @@ impl ApiError {
     pub fn openai_body(&self) -> OpenAiError {
         let code = match self.status {
             StatusCode::UNAUTHORIZED => Some("invalid_api_key"),
+            StatusCode::NOT_FOUND if self.field.is_some() => Some("model_not_found"),
             StatusCode::TOO_MANY_REQUESTS => Some("rate_limit_exceeded"),
             _ => None,
         };

@@ -11,7 +11,7 @@ use super::{
     verdict::Verdict,
 };
 use crate::{
-    driver::Times,
+    driver::{Conditioning, PlacedImage, Times},
     grammars::{Compiled, Guide},
     observe::traces,
     proto::shard::{Sampling, sampling::Logprobs},
@@ -38,6 +38,7 @@ const REPLY_STEP_BYTES: usize = 32 << 10;
 #[derive(Clone, Default)]
 pub struct GenerationRequest {
     pub prompt: Vec<u32>,
+    pub images: Arc<[PlacedImage]>,
     pub max_new_tokens: usize,
     pub sampling: Sampling,
     pub stops: Arc<[String]>,
@@ -286,10 +287,21 @@ async fn submit(
     times.trace_steps(trace.steps());
 
     let mask = guide.as_ref().map(Guide::first_mask);
-    let salts = accepted.salts.clone();
-    let sequence = Request { prompt, salts, max_new_tokens, end_ids: end_ids.clone(), score_prompt, mask };
+    let conditioning =
+        Conditioning { adapter: service.adapter.clone(), images: request.images, ..Default::default() };
+    let has_two_way_images = service.images.as_ref().is_some_and(|images| images.two_way);
+    let sequence = Request {
+        prompt,
+        salts: accepted.salts.iter().copied().chain(conditioning.image_salts()).collect(),
+        max_new_tokens,
+        end_ids: end_ids.clone(),
+        score_prompt,
+        mask,
+        adapter: conditioning.adapter_salt(),
+        two_way: if has_two_way_images { conditioning.image_runs() } else { Default::default() },
+    };
     let sampling = Box::new(WithBans { sampling: request.sampling, bans: service.model_bans.clone() });
-    let events = service.driver.submit(sequence, sampling, guide, times.clone()).await?;
+    let events = service.driver.submit(sequence, sampling, conditioning, guide, times.clone()).await?;
 
     let generation = Generation {
         events: Relay::new(events, accepted.account.clone(), max_new_tokens, token_bytes),
@@ -327,6 +339,7 @@ impl Generation {
         let (token, end) = loop {
             match self.events.next().await? {
                 Event::Scored(tokens) => scored.extend(tokens),
+                Event::Pooled(_) => return Err(ApiError::generation("this model generates no text")),
                 Event::Token(token) => break (Some(token), None),
                 Event::Finished(token, end) => break (token, Some(end)),
                 Event::Failed(cause) => return Err(ApiError::generation(&cause)),

@@ -3,6 +3,7 @@
 
 mod about;
 mod activity;
+mod adapters;
 mod agents;
 mod answer_size;
 mod body;
@@ -15,11 +16,14 @@ mod error;
 mod fields;
 mod generation;
 pub mod grpc;
+mod images;
+mod models;
 mod openai;
 mod openapi;
 mod outgoing;
 mod overflow;
 mod pages;
+mod pooling;
 mod reason;
 mod rebinding;
 mod relay;
@@ -35,13 +39,16 @@ mod verdict;
 mod workers;
 
 use crate::{
-    driver::Rejection,
+    driver::{Image, Rejection},
     observe::{self, traces},
+    proto::control::ListedAdapter,
     scheduler::{Refusal, Salt},
     share::{Account, Share},
     status::{SharedStatus, State, Status},
+    text::Text,
 };
 pub use about::worker_router;
+pub use adapters::MAX_RUNTIME_FILES;
 use axum::{
     extract::Request,
     http::{HeaderMap, StatusCode},
@@ -51,7 +58,10 @@ pub use caller::Keys;
 use caller::Peer;
 pub use connections::{Connections, Protocol};
 use error::{ApiError, Result};
+pub use images::ImageHosts;
 use metrics_exporter_prometheus::PrometheusHandle;
+pub use models::BASE_NAMES;
+use models::Models;
 pub use openai::{LineReply, answer_line, max_line_bytes};
 pub use rebinding::guard;
 pub use routes::router;
@@ -79,7 +89,7 @@ pub struct AppState {
     pub model_id: String,
     pub options: Options,
     pub status: SharedStatus,
-    pub service: OnceLock<Arc<Service>>,
+    pub models: OnceLock<Models>,
     /// The requests that a shutdown waits for.
     pub accepted: TaskTracker,
     metrics: PrometheusHandle,
@@ -97,6 +107,7 @@ struct Accepted {
     account: Account,
     /// They keep the request to its caller's part of the prefix cache.
     salts: Vec<Salt>,
+    given_images: Arc<[Arc<Image>]>,
     /// The request asks for no token, and only fills the prefix cache.
     prefill_only: bool,
     at: Instant,
@@ -112,7 +123,7 @@ impl AppState {
             model_id,
             max_requests: requests.into(),
             status: watch::Sender::new(Status::default()),
-            service: OnceLock::new(),
+            models: OnceLock::new(),
             accepted: TaskTracker::new(),
             metrics: observe::metrics::start(),
             share: Share::new(SHARE_BEFORE_PLAN, requests),
@@ -135,12 +146,21 @@ impl AppState {
         self.max_requests.load(Relaxed)
     }
 
+    /// From now on requests are served. Gives the service of those that name no model.
+    pub fn open(&self, base: Service, adapters: &[ListedAdapter], their_texts: &[Arc<Text>]) -> &Service {
+        &self.models.get_or_init(|| Models::new(&self.model_id, base, adapters, their_texts)).default
+    }
+
     fn service(&self) -> Result<&Arc<Service>> {
+        Ok(&self.models()?.default)
+    }
+
+    fn models(&self) -> Result<&Models> {
         if self.options.shards_only {
             let reason = "this server was started with `--shards-only`, and takes no requests itself";
             return Err(ApiError::new(StatusCode::NOT_FOUND, "route", reason));
         }
-        self.service.get().ok_or_else(|| self.unavailable())
+        self.models.get().ok_or_else(|| self.unavailable())
     }
 
     fn unavailable(&self) -> ApiError {
@@ -164,12 +184,30 @@ impl AppState {
             body.json["max_tokens"] = 1.into();
         }
         let caller = self.options.keys.caller(&head.headers, head.extensions.get::<Peer>())?;
-        let accepted = self.admit(head.uri.path(), &head.headers, account.clone(), body.salts(caller)?)?;
+        let (path, service) = (head.uri.path(), self.service_for(route, &body)?);
+        let mut accepted = self.admit(service, path, &head.headers, account.clone(), body.salts(caller)?)?;
+        let only_counts = path.ends_with("tokenize") || path.ends_with("count_tokens");
+        let body = accepted.take_images(body, route, !only_counts).await?;
         Ok((Accepted { prefill_only, ..accepted }, body))
+    }
+
+    /// The model or the adapter that a body names.
+    fn service_for(&self, route: fields::Routes, body: &Body) -> Result<Arc<Service>> {
+        let given = conversation::Place::of(&body.json);
+        let adapter_id = if route == fields::TGI {
+            given.get("parameters").get("adapter_id")
+        } else {
+            given.get("adapter_id")
+        };
+        match adapter_id.text_or("")? {
+            "" => self.models()?.named(given.get("model").text_or("")?),
+            name => self.models()?.with_adapter_id(name),
+        }
     }
 
     fn admit(
         &self,
+        service: Arc<Service>,
         route: &str,
         headers: &HeaderMap,
         account: Account,
@@ -178,7 +216,6 @@ impl AppState {
         if self.status.borrow().state == State::Draining {
             return Err(self.unavailable());
         }
-        let (service, status) = (self.service()?.clone(), self.status.clone());
         // The scheduler counts generations too, but only once they have been tokenized.
         // Those that wait for memory have a limit of their own, so that they keep no small request out.
         if self.accepted.len() >= self.max_requests() + self.share.usage().waiters {
@@ -187,9 +224,10 @@ impl AppState {
         let trace = traces::Request::begin(route, headers);
         Ok(Accepted {
             service,
-            status,
+            status: self.status.clone(),
             account,
             salts,
+            given_images: Arc::default(),
             prefill_only: false,
             at: Instant::now(),
             trace,

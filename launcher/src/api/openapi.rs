@@ -3,9 +3,9 @@
 #![expect(dead_code, reason = "these types are only described")]
 
 use super::{
-    App, about, agents,
+    App, about, adapters, agents,
     error::{AnthropicError, OpenAiError, TgiError},
-    openai,
+    openai, pooling,
     sampling::SamplingParams,
     tgi,
 };
@@ -21,6 +21,7 @@ use utoipa::{
     info(title = "Shardline", description = "OpenAI's, Anthropic's and TGI's routes for one language model."),
     paths(
         openai::chat_completions, openai::completions, agents::responses, about::models,
+        pooling::embeddings, pooling::rerank, adapters::load, adapters::unload,
         agents::messages, agents::count_tokens,
         tgi::root, tgi::generate, tgi::generate_stream, tgi::invocations,
         tgi::tokenize::tokenize, tgi::tokenize::chat_tokenize,
@@ -82,6 +83,7 @@ pub enum AnthropicErrors {
 #[derive(ToSchema)]
 #[schema(examples(json!({"inputs": "Once upon a time", "parameters": {"max_new_tokens": 20}})))]
 pub struct GenerateRequest {
+    /// For a model that takes images, `![](URL)` stands for one
     #[schema(min_length = 1)]
     inputs: String,
     parameters: Option<GenerateParameters>,
@@ -168,7 +170,27 @@ pub struct Message {
 #[serde(untagged)]
 pub enum Content {
     Text(String),
-    Parts(Vec<TextPart>),
+    Parts(Vec<ContentPart>),
+}
+
+#[derive(ToSchema)]
+#[serde(untagged)]
+pub enum ContentPart {
+    Text(TextPart),
+    Image(ImagePart),
+}
+
+#[derive(ToSchema)]
+pub struct ImagePart {
+    #[schema(pattern = "^image_url$")]
+    r#type: String,
+    image_url: ImageUrl,
+}
+
+#[derive(ToSchema)]
+pub struct ImageUrl {
+    /// A `data:` URL of a PNG, JPEG, WebP or GIF file, or a URL on one of `--allow-image-hosts`
+    url: String,
 }
 
 #[derive(ToSchema)]

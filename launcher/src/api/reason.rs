@@ -12,7 +12,7 @@ use axum::http::StatusCode;
 
 const MAX_BYTES: usize = 300;
 /// Names inside messages and tools, which the table of fields does not list.
-const INNER_NAMES: [&str; 16] = [
+const INNER_NAMES: [&str; 21] = [
     "role",
     "content",
     "type",
@@ -29,6 +29,11 @@ const INNER_NAMES: [&str; 16] = [
     "tool_call_id",
     "call_id",
     "output",
+    "images",
+    "image_url",
+    "url",
+    "source",
+    "data",
 ];
 
 pub fn of(error: &ApiError) -> String {

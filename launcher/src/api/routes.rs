@@ -1,6 +1,6 @@
 //! The HTTP routes, and who may call them.
 
-use super::{App, about, agents, error::ApiError, openai, openapi, overflow, pages, tgi};
+use super::{App, about, adapters, agents, error::ApiError, openai, openapi, overflow, pages, pooling, tgi};
 use axum::{
     Router,
     extract::{Request, State},
@@ -31,6 +31,12 @@ pub fn router(app: App) -> Router {
         .route("/v1/responses", post(agents::responses).route_layer(streamed_overflow).route_layer(keyed()))
         .route("/v1/messages", post(agents::messages).route_layer(keyed()))
         .route("/v1/messages/count_tokens", post(agents::count_tokens).route_layer(keyed()))
+        .route("/v1/embeddings", post(pooling::embeddings).route_layer(keyed()))
+        .route("/v1/rerank", post(pooling::rerank).route_layer(keyed()))
+        .route("/v2/rerank", post(pooling::rerank).route_layer(keyed()))
+        .route("/rerank", post(pooling::rerank).route_layer(keyed()))
+        .route("/v1/load_lora_adapter", post(adapters::load).route_layer(keyed()))
+        .route("/v1/unload_lora_adapter", post(adapters::unload).route_layer(keyed()))
         .route("/v1/models", get(about::models).route_layer(keyed()))
         .route("/v1/models/{*model}", get(about::model).route_layer(keyed()))
         .route("/info", get(about::info))
@@ -61,7 +67,7 @@ async fn require_key(State(app): State<App>, request: Request, next: Next) -> Re
 pub fn refuse(path: &str, error: ApiError) -> Response {
     match error.counted() {
         error if path.starts_with("/v1/messages") => error.into_anthropic_response(),
-        error if path.starts_with("/v1/") => error.into_openai_response(),
+        error if path.starts_with("/v1/") || path.ends_with("/rerank") => error.into_openai_response(),
         error => error.into_response(),
     }
 }

@@ -1,7 +1,7 @@
 //! What generation routes work with, once the model is known.
 
-use super::{Keys, ModelBans, Workers};
-use crate::{driver, grammars::Grammars, text::Text};
+use super::{ImageHosts, Keys, ModelBans, Workers};
+use crate::{driver, grammars::Grammars, proto::control, text::Text};
 use axum::http::HeaderValue;
 use std::{sync::Arc, time::Duration};
 
@@ -29,8 +29,12 @@ pub struct Options {
     pub keys: Keys,
     pub cors_origins: Vec<HeaderValue>,
     pub hostname: Option<String>,
+    pub runtime_adapters: bool,
+    pub image_hosts: ImageHosts,
 }
 
+/// There is one for the base model, and one for each of its adapters.
+#[derive(Clone)]
 pub struct Service {
     pub model_id: String,
     pub commit: Option<String>,
@@ -47,7 +51,14 @@ pub struct Service {
     pub model_bans: Arc<ModelBans>,
     /// The stop strings of the model's generation config.
     pub model_stops: Vec<String>,
-    pub text: Text,
+    pub text: Arc<Text>,
+    pub adapter: Option<Arc<driver::Adapter>>,
+    /// Present if the model takes images.
+    pub images: Option<Arc<control::Images>>,
+    /// Why it does not, although it has a vision tower.
+    pub tower_left_out: String,
+    /// Present for an embedding model or a reranker, which generates nothing.
+    pub pooling: Option<Arc<control::Pooling>>,
     pub grammars: Arc<Grammars>,
     pub driver: driver::Handle,
     pub workers: Workers,

@@ -25,6 +25,8 @@ const TOKENS_PER_CUT: usize = 8;
 pub enum Wanted {
     /// All of them, which must fit the context length.
     Prompt,
+    /// At least so many of the first.
+    First(usize),
     /// At least so many of the last.
     Last(usize),
     All,
@@ -61,13 +63,17 @@ impl Job {
             let _scratch = self.reserve(span.len() * TOKENIZER_BYTES_PER_BYTE)?;
             encode(span).map_err(|cause| ApiError::invalid(field, format!("cannot be tokenized: {cause}")))
         };
-        let (mut count, mut reserved) = (0, 0);
+        let (mut count, mut reserved, mut has_enough) = (0, 0, false);
         // This gets each window's new tokens, and the bytes done so far. It stops a text that is far too long.
         let take = |more: &[PlacedId], done: usize| {
             count += more.len();
             match wanted {
                 Wanted::Prompt if count > self.max_input_tokens + COUNTED_EXCESS && done < text.len() => {
                     return Err(validate::too_long(self, field, "about ", count * text.len() / done));
+                }
+                Wanted::First(kept) if tokens.len() > kept => {
+                    has_enough = true;
+                    return Err(ApiError::invalid(field, "is not read any further"));
                 }
                 Wanted::Last(kept) if tokens.len() > 2 * kept => _ = tokens.drain(..tokens.len() - kept),
                 _ => {}
@@ -81,7 +87,7 @@ impl Job {
         };
         let outcome = windows::encode(text, one_window, take);
         drop(held);
-        match (outcome, wanted) {
+        match (if has_enough { Ok(()) } else { outcome }, wanted) {
             (Err(error), Wanted::Prompt) => Err(self.overflow_or(error, field, [text].into_iter())),
             (Err(error), _) => Err(error),
             (Ok(()), _) => self.keep(tokens.len() * size_of::<u32>()).map(|()| tokens),

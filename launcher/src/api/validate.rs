@@ -25,6 +25,14 @@ pub fn within<T: PartialOrd + Display + Copy>(
     }
 }
 
+/// Refuses a request for text to a model that only embeds or reranks.
+pub fn generates(service: &Service) -> Result<()> {
+    let Some(pooling) = &service.pooling else { return Ok(()) };
+    let (kind, route) =
+        if pooling.reranks { ("a reranker", "rerank") } else { ("an embedding model", "embeddings") };
+    Err(ApiError::invalid("model", format!("is {kind}, which generates no text: use /v1/{route}")))
+}
+
 /// The stop strings of a request, which gives one or a list of them.
 pub fn stops(service: &Service, stop: Option<&Value>) -> Result<Arc<[String]>> {
     let given = match stop {
@@ -64,8 +72,11 @@ pub fn copies(field: &str, asked: Option<i64>, flag: &str, max: usize) -> Result
 
 pub fn too_long(service: &Service, field: &str, about: &str, prompt_tokens: usize) -> ApiError {
     let (max_prompt_tokens, max_total_tokens) = (service.max_input_tokens, service.max_total_tokens);
-    let flag =
-        if max_prompt_tokens + 1 < max_total_tokens { "--max-input-tokens" } else { "--max-total-tokens" };
+    let flag = if max_prompt_tokens + usize::from(service.pooling.is_none()) < max_total_tokens {
+        "--max-input-tokens"
+    } else {
+        "--max-total-tokens"
+    };
     let complaint =
         format!("has {about}{prompt_tokens} tokens, and may have at most {max_prompt_tokens} under `{flag}`");
     let overflow = Overflow { prompt_tokens, max_prompt_tokens, max_total_tokens, new_tokens: None };

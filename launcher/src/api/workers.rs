@@ -5,7 +5,10 @@ use super::{
     body_size::BodySize,
     error::{ApiError, Result},
 };
-use crate::share::{Lease, Shortage};
+use crate::{
+    driver::Image,
+    share::{Lease, Shortage},
+};
 use axum::http::StatusCode;
 use std::{
     cell::{Cell, RefCell},
@@ -19,6 +22,7 @@ use tokio_util::sync::CancellationToken;
 pub const LONG_BODY: usize = 32 << 10;
 
 /// Three queues, each with `--validation-workers` threads, so that quick work never waits behind slow.
+#[derive(Clone)]
 pub struct Workers {
     short_bodies: Queue,
     long_bodies: Queue,
@@ -65,6 +69,8 @@ impl Queue {
 pub struct Job {
     service: Arc<Service>,
     pub size: BodySize,
+    /// The request's own.
+    pub given_images: Arc<[Arc<Image>]>,
     lease: RefCell<Lease>,
     reserved: Cell<usize>,
     kept: Cell<usize>,
@@ -131,6 +137,7 @@ impl Accepted {
             let job = Job {
                 service: self.service.clone(),
                 size,
+                given_images: self.given_images.clone(),
                 lease: lease.into(),
                 reserved: 0.into(),
                 kept: 0.into(),

@@ -6,6 +6,8 @@ use clap::{ArgAction, Args, builder::BoolishValueParser};
 use std::{path::PathBuf, time::Duration};
 
 const MODEL: &str = "Model";
+const ADAPTERS: &str = "LoRA adapters";
+const IMAGES: &str = "Images";
 const DEVICES: &str = "Devices";
 const HOSTS: &str = "Several hosts";
 const PREFIX_CACHING: &str = "Prefix caching";
@@ -73,6 +75,35 @@ pub struct ServeFlags {
     /// How many times --rope-scaling multiplies the context length [default: 1]
     #[arg(long, env, value_name = "FACTOR", help_heading = MODEL)]
     pub rope_factor: Option<f64>,
+    /// Serve embeddings, or a reranker's scores, pooled in this way; `none` generates text [default: as sentence-transformers' files say]
+    #[arg(long, env = "SHARDLINE_POOLING", value_parser = ["cls", "mean", "last", "yes-no", "none"], help_heading = MODEL)]
+    pub pooling: Option<String>,
+
+    /// Adapters that a request may name as its `model`: hub ids, `ID@REVISION` or `NAME=FOLDER`
+    #[arg(long, env, value_delimiter = ',', value_name = "ID,NAME=PATH,...", help_heading = ADAPTERS)]
+    pub lora_adapters: Vec<String>,
+    /// How many adapters are in memory, and so in one step; the others wait on disk [default: up to 16, in an eighth of the budget]
+    #[arg(long, env = "SHARDLINE_MAX_LORAS", value_name = "N", help_heading = ADAPTERS)]
+    pub max_loras: Option<u32>,
+    /// Let every caller load adapters from this host's folders, and unload them, with /v1/load_lora_adapter and /v1/unload_lora_adapter
+    #[arg(long, env = "SHARDLINE_ALLOW_RUNTIME_LORA", value_parser = BoolishValueParser::new(), help_heading = ADAPTERS)]
+    pub allow_runtime_lora: bool,
+    /// The rank that adapters loaded at run time have room for. Listed ones may have any
+    #[arg(long, env = "SHARDLINE_MAX_LORA_RANK", default_value_t = 16, value_name = "N", help_heading = ADAPTERS)]
+    pub max_lora_rank: u32,
+
+    /// Leave the vision tower out, and refuse images
+    #[arg(long, env = "SHARDLINE_LANGUAGE_MODEL_ONLY", value_parser = BoolishValueParser::new(), help_heading = IMAGES)]
+    pub language_model_only: bool,
+    /// Hosts that images may be fetched from; `*.example.com` and `*` reach public addresses only [default: none, so only `data:` URLs]
+    #[arg(long, env = "SHARDLINE_ALLOW_IMAGE_HOSTS", value_delimiter = ',', value_name = "HOST,...", help_heading = IMAGES)]
+    pub allow_image_hosts: Vec<String>,
+    /// An image is scaled down to so many tokens, in models that take any size [default: 2048 on a CPU, 4096 on GPUs, or 1152 where memory is short]
+    #[arg(long, env = "SHARDLINE_MAX_IMAGE_TOKENS", value_name = "N", help_heading = IMAGES)]
+    pub max_image_tokens: Option<u32>,
+    /// A file with more pixels is refused, unless it is a JPEG that can be decoded smaller [default: 25000000, or 4200000 where memory is short]
+    #[arg(long, env = "SHARDLINE_MAX_IMAGE_PIXELS", value_name = "N", help_heading = IMAGES)]
+    pub max_image_pixels: Option<u32>,
 
     /// The tensor parallel size: how many shards to split the model over, on all hosts together [default: one per GPU, or one per CPU host]
     #[arg(long, env, value_name = "N", help_heading = DEVICES)]
@@ -164,7 +195,7 @@ pub struct ServeFlags {
     /// The cap on `top_n_tokens`, `top_logprobs` and `logprobs`
     #[arg(long, env, default_value_t = 32, value_name = "N", help_heading = LIMITS)]
     pub max_top_n_tokens: u32,
-    /// Prompts in one /v1/completions request
+    /// Prompts, inputs or documents in one request
     #[arg(long, env, default_value_t = 2048, value_name = "N", help_heading = LIMITS)]
     pub max_client_batch_size: u32,
     /// Bytes in a request's body
@@ -248,6 +279,8 @@ impl ServeFlags {
             rope_factor,
             trust_remote_code: self.hub.trust_remote_code,
             ignore_adapter: self.ignore_adapter,
+            pooling: self.pooling.clone().unwrap_or_default(),
+            language_model_only: self.language_model_only,
         }
     }
 }

@@ -32,7 +32,6 @@ const NO_WATERMARK: Verdict = Ignored("watermarks are not supported");
 const NO_TUNNEL: Verdict = Ignored("no tunnel is opened");
 
 const FLAGS: &[Flag] = &[
-    value("lora-adapters", Refused),
     switch("ngrok", Refused),
     switch("disable-custom-kernels", Ignored("`--kernels reference` runs plain torch")),
     value("waiting-served-ratio", CHUNKED),
@@ -50,7 +49,7 @@ const VARIABLES: [(&str, &str); 4] = [
     ("ATTENTION", "`--kernels` chooses the kernels"),
     ("PREFILL_CHUNKING", "long prompts are always cut into chunks"),
     ("TGI_WIGGLE_ROOM", "`--cuda-memory-fraction` and `--max-gpu-memory` bound the memory"),
-    ("MAX_IMAGE_FETCH_SIZE", "no image is ever fetched"),
+    ("MAX_IMAGE_FETCH_SIZE", "`--payload-limit` bounds the images that a request has fetched"),
 ];
 
 impl Flag {

@@ -1,5 +1,6 @@
 //! From the command line to one validated [`Command`].
 
+mod adapters;
 mod cluster;
 mod flags;
 mod generate;

@@ -1,6 +1,7 @@
 //! The flags, checked against each other and sorted by who needs them.
 
 use super::{
+    adapters,
     cluster::cluster,
     flags::{HubFlags, ServeFlags},
 };
@@ -91,6 +92,12 @@ impl TryFrom<ServeFlags> for Settings {
         let probe = control::Settings {
             model: Some(model_source(&flags.model_id, &flags.hub)),
             model_options: Some(flags.model_options()),
+            adapters: adapters::listed(&flags)?,
+            runtime_adapters: flags.allow_runtime_lora,
+            max_adapter_rank: flags.max_lora_rank,
+            max_adapters: flags.max_loras,
+            max_image_tokens: flags.max_image_tokens,
+            max_image_pixels: flags.max_image_pixels,
             device: chosen(&flags.device),
             kernels: chosen(&flags.kernels),
             collective: chosen(&flags.collective),
@@ -150,6 +157,11 @@ impl TryFrom<ServeFlags> for Settings {
             keep_alive_timeout: flags.keep_alive_timeout,
             keys: keys(&flags.api_key)?,
             hostname: flags.hostname.clone(),
+            runtime_adapters: flags.allow_runtime_lora,
+            image_hosts: api::ImageHosts::new(&flags.allow_image_hosts).map_err(|entry| {
+                invalid(format!("`--allow-image-hosts` has `{}`, which is no host", entry.escape_debug()))
+                    .with_hint("It reads like images.example.com,*.example.org,10.0.0.7:9000")
+            })?,
             cors_origins: flags
                 .cors_allow_origin
                 .iter()
@@ -197,6 +209,10 @@ fn check_ranges(flags: &ServeFlags) -> Result<(), Failure> {
         ("max-client-batch-size", Some(flags.max_client_batch_size), 1..=MAX_TOKENS),
         ("max-best-of", Some(flags.max_best_of), 1..=MAX_TOKENS),
         ("max-choices", Some(flags.max_choices), 1..=MAX_TOKENS),
+        ("max-loras", flags.max_loras, 1..=1024),
+        ("max-lora-rank", Some(flags.max_lora_rank), 1..=1024),
+        ("max-image-tokens", flags.max_image_tokens, 16..=1 << 16),
+        ("max-image-pixels", flags.max_image_pixels, 1..=MAX_TOKENS),
         ("speculate", Some(flags.speculate), 0..=64),
         ("validation-workers", flags.validation_workers, 1..=256),
     ];
@@ -249,6 +265,10 @@ fn check_combinations(flags: &ServeFlags, input: Option<u32>) -> Result<(), Fail
         "`--grpc-port` takes requests, and with `--shards-only` there is no scheduler to give them to".into()
     } else if flags.shards_only && flags.speculate > 0 {
         "`--speculate` is the scheduler's work, and with `--shards-only` there is no scheduler".into()
+    } else if flags.allow_runtime_lora && (flags.nnodes > 1 || flags.shards_only) {
+        "`--allow-runtime-lora` goes with neither `--nnodes` nor `--shards-only`: list the adapters in `--lora-adapters`".into()
+    } else if flags.language_model_only && !flags.allow_image_hosts.is_empty() {
+        "`--language-model-only` refuses images, so `--allow-image-hosts` cannot go with it".into()
     } else if flags.sharded == Some(true) && flags.num_shard == Some(1) {
         "`--sharded true` contradicts `--num-shard 1`".into()
     } else if let Some((input, total)) = input.zip(total).filter(|(input, total)| input >= total) {

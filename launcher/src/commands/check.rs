@@ -5,35 +5,69 @@ use crate::{
     failure::{self, Failure},
     observe::logs::size,
     ports,
-    proto::control::{Deployment, Findings, MemoryPlan, Variant},
+    proto::control::{self, Deployment, Findings, MemoryPlan, NamedAdapter, Pooling, Problem, Variant},
     supervisor::{self, Processes, Sockets},
-    text::Text,
+    text::{Text, TextModel, format::FormatFlags},
 };
 use serde_json::json;
-use std::io::Write;
+use std::{io::Write, sync::Arc};
 
 pub struct Inspection {
     /// Holds every problem, the launcher's too.
     pub findings: Findings,
+    /// What the probe was asked. Where `--model-id` is an adapter, this has its base model and lists the adapter.
+    pub asked: control::Settings,
     /// Present if there is no problem.
-    pub ready: Option<(Text, Sockets)>,
+    pub ready: Option<(Texts, Sockets)>,
+}
+
+pub struct Texts {
+    pub base: Arc<Text>,
+    /// One for each of `Findings.adapter_texts`.
+    pub of_adapters: Vec<Arc<Text>>,
 }
 
 pub async fn inspect(processes: &mut Processes, settings: &Settings) -> Result<Inspection, Failure> {
     processes.step_timeout = Some(settings.policy.step_timeout);
-    let mut findings = processes.probe(settings.probe.clone()).await?;
-    let (files, vocabulary) = (findings.text.take().unwrap_or_default(), findings.vocabulary);
+    let mut asked = settings.probe.clone();
+    let mut findings = processes.probe(asked.clone()).await?;
+    if let Some(base) = findings.adapter_base.take() {
+        let mut source = asked.model.replace(base);
+        source.iter_mut().for_each(|source| source.listing = findings.listing.clone());
+        asked.adapters.insert(0, NamedAdapter { name: settings.model_id.clone(), source });
+        findings = processes.probe(asked.clone()).await?;
+        if findings.adapter_base.is_some() {
+            let message = "the adapter's base model is only an adapter too".into();
+            let hint = "Give the model as `--model-id`, and the adapter in `--lora-adapters`".into();
+            findings.problems.push(Problem {
+                kind: "adapter".into(),
+                subject: "--model-id".into(),
+                message,
+                hint,
+            });
+        }
+    }
     let formats = settings.formats.clone();
-    let text = tokio::task::spawn_blocking(move || Text::load(&files, vocabulary, &formats))
-        .await
-        .expect("loading does not panic");
+    let load = move || (load_texts(&mut findings, &formats), findings);
+    let (text, mut findings) = tokio::task::spawn_blocking(load).await.expect("loading does not panic");
     let text = text.map_err(|problems| findings.problems.extend(problems));
     findings.problems.extend(findings.deployment.as_ref().and_then(supervisor::check_interface));
     let shards = findings.deployment.as_ref().map_or(1, |deployment| deployment.shards.max(1));
     let sockets = Sockets::claim(settings.socket_prefix.as_deref(), shards)
         .map_err(|problem| findings.problems.push(problem));
     let ready = text.ok().zip(sockets.ok()).filter(|_| findings.problems.is_empty());
-    Ok(Inspection { findings, ready })
+    Ok(Inspection { findings, asked, ready })
+}
+
+/// Takes the files out of the findings, since a tokenizer's can have tens of megabytes.
+fn load_texts(findings: &mut Findings, formats: &FormatFlags) -> Result<Texts, Vec<Problem>> {
+    let mut model = TextModel::from(&*findings);
+    let base = Text::load(&findings.text.take().unwrap_or_default(), &model, formats)?.into();
+    let pool = findings.deployment.as_ref().and_then(|deployment| deployment.adapters.as_ref());
+    model.vocabulary += pool.map_or(0, |pool| pool.added_tokens);
+    let of_adapters =
+        findings.adapter_texts.drain(..).map(|files| Text::load(&files, &model, formats).map(Arc::new));
+    Ok(Texts { base, of_adapters: of_adapters.collect::<Result<_, _>>()? })
 }
 
 pub async fn check(mut settings: Settings, as_json: bool) -> Result<(), Failure> {
@@ -41,7 +75,8 @@ pub async fn check(mut settings: Settings, as_json: bool) -> Result<(), Failure>
     let mut processes = Processes::default();
     let inspection = inspect(&mut processes, &settings).await;
     processes.stop().await;
-    let Findings { mut problems, deployment, plan, variants, from_config, .. } = inspection?.findings;
+    let Findings { mut problems, deployment, plan, variants, from_config, pooling, .. } =
+        inspection?.findings;
     let addresses = [(Some(settings.address), "--port"), (settings.grpc_address, "--grpc-port")];
     let opened = addresses.map(|(address, flag)| address.map(|address| ports::bind(address, flag)));
     problems.extend(opened.into_iter().filter_map(|listener| listener?.err()));
@@ -62,6 +97,10 @@ pub async fn check(mut settings: Settings, as_json: bool) -> Result<(), Failure>
                 "num_shard": chosen.shards, "max_total_tokens": chosen.max_total_tokens,
                 "max_batch_prefill_tokens": chosen.max_step_tokens, "max_batch_size": chosen.max_sequences,
                 "max_concurrent_requests": chosen.max_concurrent_requests,
+                "max_loras": chosen.adapters.as_ref().map_or(0, |pool| pool.slots),
+                "max_image_tokens": chosen.images.as_ref().map(|images| images.largest_image),
+                "tower_left_out": Some(&chosen.tower_left_out).filter(|why| !why.is_empty()),
+                "pooling": pooling.as_ref().map(|pooling| &pooling.method),
             })
         });
         let mut report =
@@ -76,6 +115,7 @@ pub async fn check(mut settings: Settings, as_json: bool) -> Result<(), Failure>
     } else {
         let mut lines = describe_variants(&variants);
         lines.extend(planned.into_iter().flat_map(|(deployment, plan)| describe(deployment, plan)));
+        lines.extend(deployment.iter().flat_map(|deployment| describe_uses(deployment, pooling.as_ref())));
         if from_config {
             lines.push("this plan is from the config alone: no weights were there to check".into());
         }
@@ -121,6 +161,32 @@ fn total_bytes(deployment: &Deployment, plan: &MemoryPlan) -> u64 {
     } else {
         ranks.max().unwrap_or(0)
     }
+}
+
+/// What the model does beside continuing text, or in place of that.
+pub fn describe_uses(deployment: &Deployment, pooling: Option<&Pooling>) -> Vec<String> {
+    let mut lines = Vec::new();
+    if let Some(pool) = deployment.adapters.as_ref().filter(|pool| pool.slots > 0) {
+        lines.push(format!(
+            "LoRA adapters: {} listed, and room for {} in memory",
+            pool.listed.len(),
+            pool.slots
+        ));
+    }
+    if let Some(images) = &deployment.images {
+        let (pixels, tokens) = (images.max_pixels as f64 / 1e6, images.largest_image);
+        lines.push(format!("an image may have {pixels} megapixels, and becomes at most {tokens} tokens"));
+    } else if !deployment.tower_left_out.is_empty() {
+        lines.push(format!(
+            "the vision tower is left out, so images are refused: {}",
+            deployment.tower_left_out
+        ));
+    }
+    lines.extend(pooling.map(|Pooling { reranks, dimensions, method, .. }| match reranks {
+        true => format!("it reranks, with {method} pooling"),
+        false => format!("it embeds in {dimensions} dimensions, with {method} pooling"),
+    }));
+    lines
 }
 
 pub fn describe(deployment: &Deployment, plan: &MemoryPlan) -> Vec<String> {

@@ -1,8 +1,8 @@
 //! Starts the model and keeps it alive, for `serve` and `generate`; or, on a worker, this host's part of it.
 
-use super::check::{self, Inspection};
+use super::check::{self, Inspection, Texts};
 use crate::{
-    api::{App, ModelBans, Service, Workers},
+    api::{App, MAX_RUNTIME_FILES, ModelBans, Service, Workers},
     cli::Settings,
     driver,
     failure::{self, Failure, Name},
@@ -12,7 +12,7 @@ use crate::{
     scheduler::{Kind, Limits},
     status::State,
     supervisor::{self, Cluster, Processes, Roster, Sockets, Supervisor, Worker},
-    text::{Text, chat::Chat},
+    text::chat::Chat,
 };
 use axum::http::HeaderValue;
 use std::{collections::HashMap, convert::Infallible, sync::Arc, time::Instant};
@@ -32,7 +32,9 @@ pub struct Prepared {
     pub findings: Findings,
     pub deployment: Deployment,
     plan: MemoryPlan,
-    pub text: Text,
+    pub texts: Texts,
+    /// It is `--model-id`, unless that names an adapter.
+    base_id: String,
     /// What other hosts must agree with, if there are any.
     terms: HashMap<String, String>,
 }
@@ -75,11 +77,14 @@ impl Launch {
         queue_limit: usize,
         announce: impl FnOnce(&Service, &Sockets),
     ) -> Result<Infallible, Failure> {
-        let Prepared { findings, deployment, plan, text, terms } = prepared;
+        let Prepared { findings, deployment, plan, texts, base_id, terms } = prepared;
+        let text = texts.base;
         text.chat.iter().for_each(Chat::log);
         let (sockets, roster) = (self.sockets.as_ref().expect("it was prepared"), self.roster.as_ref());
         roster.inspect(|roster| roster.admit_on(terms));
-        let held_descriptors = findings.files.len() + self.roster.as_ref().map_or(0, Roster::max_callers);
+        let runtime_files = if settings.options.runtime_adapters { MAX_RUNTIME_FILES } else { 0 };
+        let held_descriptors =
+            findings.files.len() + runtime_files + self.roster.as_ref().map_or(0, Roster::max_callers);
         app.grant(
             deployment.max_concurrent_requests as usize,
             (plan.request_bytes + plan.spare_request_bytes) as usize,
@@ -102,8 +107,12 @@ impl Launch {
                 "`--speculate` is off for this model: its recurrent layers cannot undo a rejected draft token"
             );
         }
+        let (adapters, pooling) = (deployment.adapters.clone().unwrap_or_default(), findings.pooling);
+        let can_skip_prefixes = pooling.as_ref().is_none_or(|pooling| pooling.skips_prefixes);
         let limits = Limits {
-            requests: queue_limit,
+            // A request for embeddings counts as one, however many inputs it has.
+            requests: if pooling.is_some() { usize::MAX } else { queue_limit },
+            adapters: adapters.slots as usize,
             sequences: deployment.max_sequences as usize,
             step_tokens: deployment.max_step_tokens as usize,
             pools,
@@ -111,7 +120,7 @@ impl Launch {
             queues_behind_chunks: deployment.device != "cpu",
             outputs: deployment.max_outputs as usize,
             max_decode_steps: max_decode_steps(&deployment, &plan),
-            prefix_caching: settings.prefix_caching && !deployment.keeps_own_cache,
+            prefix_caching: settings.prefix_caching && !deployment.keeps_own_cache && can_skip_prefixes,
             max_draft_tokens: settings.max_draft_tokens,
             rotary: findings.rotary_limit.map(driver::rotary_limit),
         };
@@ -121,29 +130,33 @@ impl Launch {
         // Under `--shards-only` it is never given a request, and only notices a link that breaks.
         let (driver, driving) = driver::spawn(limits, app.status.clone());
         let (options, max_total_tokens) = (app.options.clone(), supervisor.max_total_tokens as usize);
-        let service = app.service.get_or_init(|| {
-            Arc::new(Service {
-                model_id: settings.model_id.clone(),
-                commit: findings.listing.as_ref().map(|listing| listing.commit.clone()),
-                pipeline_tag: findings.listing.and_then(|listing| listing.pipeline_tag),
-                compute_type: compute_type(&deployment),
-                dtype: deployment.dtype,
-                shards: deployment.shards,
-                speculates: settings.max_draft_tokens > 0,
-                max_input_tokens: options.max_input_tokens.unwrap_or(usize::MAX).min(max_total_tokens - 1),
-                max_total_tokens,
-                max_requests: app.max_requests(),
-                model_vocabulary: findings.vocabulary,
-                model_stops,
-                model_bans,
-                grammars: Grammars::new(&text, findings.vocabulary, options.validation_workers),
-                text,
-                driver: driver.clone(),
-                workers: Workers::new(options.validation_workers),
-                options,
-            })
-        });
-        announce(service, sockets);
+        // A prompt that is to be continued leaves room for one token.
+        let longest_input = max_total_tokens - usize::from(pooling.is_none());
+        let base = Service {
+            model_id: base_id,
+            commit: findings.listing.as_ref().map(|listing| listing.commit.clone()),
+            pipeline_tag: findings.listing.and_then(|listing| listing.pipeline_tag),
+            compute_type: compute_type(&deployment),
+            dtype: deployment.dtype,
+            shards: deployment.shards,
+            speculates: settings.max_draft_tokens > 0,
+            max_input_tokens: options.max_input_tokens.unwrap_or(usize::MAX).min(longest_input),
+            max_total_tokens,
+            max_requests: app.max_requests(),
+            model_vocabulary: findings.vocabulary,
+            model_stops,
+            model_bans,
+            grammars: Grammars::new(&text, findings.vocabulary, options.validation_workers),
+            text,
+            adapter: None,
+            images: deployment.images.map(Arc::new),
+            tower_left_out: deployment.tower_left_out,
+            pooling: pooling.map(Arc::new),
+            driver: driver.clone(),
+            workers: Workers::new(options.validation_workers),
+            options,
+        };
+        announce(app.open(base, &adapters.listed, &texts.of_adapters), sockets);
         Err(supervisor.keep_alive(&driver, links, driving).await)
     }
 
@@ -173,19 +186,22 @@ impl Launch {
         let launched = Instant::now();
         let begin = |activity: &str| app.status.send_modify(|status| status.reason = activity.into());
         begin("checking the model");
-        let Inspection { mut findings, ready } = check::inspect(&mut self.processes, settings).await?;
-        let (Some((text, sockets)), Some(deployment), Some(plan)) =
+        let Inspection { mut findings, asked, ready } = check::inspect(&mut self.processes, settings).await?;
+        let (Some((texts, sockets)), Some(deployment), Some(plan)) =
             (ready, findings.deployment.take(), findings.plan.take())
         else {
             return Err(failure::from_problems(&findings.problems));
         };
         self.sockets = Some(sockets);
         info!("Finished checking in {:.2} s", launched.elapsed().as_secs_f64());
-        check::describe(&deployment, &plan).iter().for_each(|line| info!("Plan: {line}"));
+        let uses = check::describe_uses(&deployment, findings.pooling.as_ref());
+        check::describe(&deployment, &plan).iter().chain(&uses).for_each(|line| info!("Plan: {line}"));
+        let mut source = asked.model.unwrap_or_default();
+        let base_id = source.model_id.clone();
 
         if findings.needs_download {
             begin("downloading the weights");
-            let (began, mut source) = (Instant::now(), settings.probe.model.clone().unwrap_or_default());
+            let began = Instant::now();
             // The branch may have moved since it was checked.
             source.listing = findings.listing.clone();
             self.processes.download(source).await?;
@@ -199,16 +215,15 @@ impl Launch {
             terms.extend(supervisor::terms::of(&settings.probe, &deployment));
         }
         app.status.send_modify(|status| status.collective = Some(deployment.collective.clone()));
-        Ok(Prepared { findings, deployment, plan, text, terms })
+        Ok(Prepared { findings, deployment, plan, texts, base_id, terms })
     }
 
     /// Ends the open requests with an error that gives this outcome's cause, and then the processes.
     pub async fn stop(&mut self, app: &App, outcome: &Result<(), Failure>) {
         app.status.send_modify(|status| status.enter(State::Draining));
-        if let Some(service) = app.service.get() {
+        if let Some(models) = app.models.get() {
             let cause = outcome.as_ref().err().map_or("it was told to shut down", |failure| &failure.cause);
-            service.driver.close(format!("The server stopped before this answer was complete: {cause}"));
-            service.grammars.stop().await;
+            models.stop(format!("The server stopped before this answer was complete: {cause}")).await;
         }
         if let Some(roster) = &self.roster {
             roster.dismiss_all(outcome).await;

@@ -44,7 +44,9 @@ pub async fn serve(settings: Settings) -> Result<(), Failure> {
             (0..service.shards)
                 .for_each(|rank| info!("Rank {rank} takes steps on unix:{}", sockets.path(rank)));
         } else {
-            info!("Open http://{address}/ui in a browser");
+            if service.pooling.is_none() {
+                info!("Open http://{address}/ui in a browser");
+            }
             info!("Try: {}", example_request(address, service));
         }
     };
@@ -91,16 +93,21 @@ fn open(address: SocketAddr, flag: &str) -> Result<(TcpListener, SocketAddr), Fa
 }
 
 fn example_request(address: SocketAddr, service: &Service) -> String {
-    let (route, input) = match service.text.chat {
-        Some(_) => (
-            "chat/completions",
-            r#""messages": [{"role": "user", "content": "What is the capital of France?"}]"#,
+    let streamed = |input| format!(r#"{{{input}, "max_tokens": 60, "temperature": 0, "stream": true}}"#);
+    let (route, body) = match (&service.pooling, &service.text.chat) {
+        (Some(pooling), _) if pooling.reranks => (
+            "rerank",
+            r#"{"query": "What do cats eat?", "documents": ["Cats eat fish.", "It rains."]}"#.into(),
         ),
-        None => ("completions", r#""prompt": "Once upon a time""#),
+        (Some(_), _) => ("embeddings", r#"{"input": "Cats eat fish."}"#.into()),
+        (None, Some(_)) => (
+            "chat/completions",
+            streamed(r#""messages": [{"role": "user", "content": "What is the capital of France?"}]"#),
+        ),
+        (None, None) => ("completions", streamed(r#""prompt": "Once upon a time""#)),
     };
     let key =
         if service.options.keys.are_required() { r#" -H "Authorization: Bearer $API_KEY""# } else { "" };
-    let body = format!(r#"{{{input}, "max_tokens": 60, "temperature": 0, "stream": true}}"#);
     format!("curl -N http://{address}/v1/{route}{key} -H 'Content-Type: application/json' -d '{body}'")
 }
 

@@ -31,6 +31,7 @@ pub struct InFlight {
 /// Dropping this closes the streams, so nothing from an old generation can arrive.
 pub struct Links {
     generation: u32,
+    pub(super) clients: Vec<ShardClient<Channel>>,
     prefills: Vec<mpsc::UnboundedSender<shard::Step>>,
     decodes: Vec<mpsc::UnboundedSender<shard::Step>>,
     replies: mpsc::UnboundedReceiver<Reply>,
@@ -51,7 +52,15 @@ impl Links {
             (0..).zip(&clients).map(open).collect()
         };
         let (prefills, decodes) = (open_all(true), open_all(false));
-        Self { generation, prefills, decodes, replies, in_flight: VecDeque::new(), _streams: streams }
+        Self {
+            generation,
+            clients,
+            prefills,
+            decodes,
+            replies,
+            in_flight: VecDeque::new(),
+            _streams: streams,
+        }
     }
 
     pub fn send(&mut self, step: Step, entries: Vec<shard::Entry>, timed: bool) {

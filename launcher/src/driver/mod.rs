@@ -1,9 +1,11 @@
 //! The task that owns the scheduler: it sends the planned steps to the shards, and each sequence's
 //! events to whoever asked for it. It outlives restarts of the shards.
 
+mod conditioning;
 mod links;
 mod masks;
 mod meter;
+mod questions;
 mod wire;
 
 use crate::{
@@ -13,11 +15,14 @@ use crate::{
     scheduler::{Event, Limits, Outcome, Part, Refusal, Request, Scheduler, SequenceId, Step},
     status::{Blocks, SharedStatus},
 };
+pub use conditioning::{Adapter, Conditioning, Image, PlacedImage};
 use links::InFlight;
 pub use links::{BrokenLink, Links};
 use masks::Masks;
 use meter::Meter;
 pub use meter::Times;
+use questions::Shards;
+pub use questions::Unanswered;
 use std::{
     collections::HashMap,
     pin::Pin,
@@ -28,7 +33,7 @@ use std::{
     time::{Duration, Instant},
 };
 use tokio::{
-    sync::{mpsc, oneshot},
+    sync::{mpsc, oneshot, watch},
     task::JoinHandle,
     time::{Sleep, sleep},
 };
@@ -44,6 +49,7 @@ enum Command {
     Cancel(SequenceId),
     Attach(Links, oneshot::Sender<BrokenLink>),
     Detach(oneshot::Sender<bool>),
+    NoteProgress,
     Close(String),
 }
 
@@ -72,6 +78,7 @@ pub trait SequenceSampling: Send + Sync {
 /// What the driver keeps for one open sequence.
 struct Client {
     sampling: Box<dyn SequenceSampling>,
+    conditioning: Conditioning,
     /// Present under a grammar, unless it is away working out the next mask.
     guide: Option<Guide>,
     times: Arc<Times>,
@@ -81,7 +88,10 @@ struct Client {
 }
 
 #[derive(Clone)]
-pub struct Handle(mpsc::UnboundedSender<Command>);
+pub struct Handle {
+    commands: mpsc::UnboundedSender<Command>,
+    shards: watch::Receiver<Shards>,
+}
 
 /// One sequence's events. Dropping it cancels the sequence.
 pub struct Events {
@@ -112,6 +122,7 @@ impl Handle {
         &self,
         request: Request,
         sampling: Box<dyn SequenceSampling>,
+        conditioning: Conditioning,
         guide: Option<Guide>,
         times: Arc<Times>,
     ) -> Result<Events, Rejection> {
@@ -123,7 +134,14 @@ impl Handle {
         self.send(Command::Submit {
             id: events.id,
             request,
-            client: Box::new(Client { sampling, guide, times, last_token: None, events: sender }),
+            client: Box::new(Client {
+                sampling,
+                conditioning,
+                guide,
+                times,
+                last_token: None,
+                events: sender,
+            }),
             verdict,
         });
         answer.await.map_err(|_| Rejection::Closed(gone()))??;
@@ -151,7 +169,7 @@ impl Handle {
 
     fn send(&self, command: Command) {
         // The supervisor watches the driver's task, and reports its end.
-        let _ = self.0.send(command);
+        let _ = self.commands.send(command);
     }
 }
 
@@ -161,7 +179,9 @@ const GATHERING: Duration = Duration::from_millis(100);
 
 pub fn spawn(limits: Limits, status: SharedStatus) -> (Handle, JoinHandle<()>) {
     let (sender, commands) = mpsc::unbounded_channel();
+    let (shards, watched) = watch::channel(Shards::Restarting);
     let driver = Driver {
+        shards,
         meter: Meter::new(&limits),
         masks: Masks::default(),
         gathers: limits.offloaded,
@@ -174,13 +194,15 @@ pub fn spawn(limits: Limits, status: SharedStatus) -> (Handle, JoinHandle<()>) {
         closed: None,
         status,
     };
-    (Handle(sender), tokio::spawn(driver.run(commands)))
+    (Handle { commands: sender, shards: watched }, tokio::spawn(driver.run(commands)))
 }
 
 struct Driver {
     scheduler: Scheduler,
     clients: HashMap<SequenceId, Box<Client>>,
     links: Option<Links>,
+    /// Whom questions go to.
+    shards: watch::Sender<Shards>,
     /// Present while the links work.
     on_broken: Option<oneshot::Sender<BrokenLink>>,
     progressed: bool,
@@ -238,6 +260,7 @@ impl Driver {
                 }
             }
             Command::Attach(links, on_broken) => {
+                self.announce(Shards::Serving(links.clients.clone()));
                 self.links = Some(links);
                 self.on_broken = Some(on_broken);
             }
@@ -245,15 +268,21 @@ impl Driver {
                 self.detach();
                 let _ = answer.send(std::mem::take(&mut self.progressed));
             }
+            Command::NoteProgress => self.progressed = true,
             Command::Close(reason) => self.close(reason),
         }
+    }
+
+    fn announce(&self, shards: Shards) {
+        self.shards.send_replace(self.closed.clone().map_or(shards, Shards::Closed));
     }
 
     fn submit(&mut self, id: SequenceId, request: Request, client: Box<Client>) -> Result<(), Rejection> {
         if let Some(closed) = &self.closed {
             return Err(Rejection::Closed(closed.clone()));
         }
-        self.scheduler.submit(id, request, client.sampling.size_in_tokens()).map_err(Rejection::Refused)?;
+        let settings_size = client.sampling.size_in_tokens() + client.conditioning.size_in_tokens();
+        self.scheduler.submit(id, request, settings_size).map_err(Rejection::Refused)?;
         if self.gathers && self.clients.is_empty() {
             self.gathering = Some(Box::pin(sleep(GATHERING)));
         }
@@ -271,6 +300,7 @@ impl Driver {
     /// Gives up the steps in flight. Their sequences are computed again on the next shards.
     fn detach(&mut self) {
         self.on_broken = None;
+        self.announce(Shards::Restarting);
         let lost = self.links.take().map_or_else(Vec::new, Links::into_lost_steps);
         for flight in &lost {
             meter::lost(&flight.step);
@@ -286,6 +316,7 @@ impl Driver {
             self.scheduler.cancel(id);
             let _ = client.events.send(Err(closed.clone()));
         }
+        self.shards.send_replace(Shards::Closed(closed.clone()));
     }
 
     /// Sends every step that the scheduler can plan now.
@@ -310,7 +341,7 @@ impl Driver {
                 client.times.note_start(entry.positions.start);
             }
             is_traced |= client.times.steps.get().is_some();
-            entries.push(wire::entry(entry, client.sampling.as_ref()));
+            entries.push(wire::entry(entry, client.sampling.as_ref(), &client.conditioning));
         }
         self.links.as_mut().expect("`on_broken` comes with links").send(step, entries, is_traced);
     }

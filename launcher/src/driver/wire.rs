@@ -1,18 +1,19 @@
 //! Between the scheduler's types and the shard protocol's.
 
-use super::SequenceSampling;
+use super::{Conditioning, SequenceSampling};
 use crate::{
     proto::{control, shard},
     scheduler::{Entry, Kind, Lookahead, Outcome, PoolSpec, Produced, RotaryLimit, Step, Token},
 };
 
-pub fn entry(entry: &Entry, sampling: &dyn SequenceSampling) -> shard::Entry {
+pub fn entry(entry: &Entry, sampling: &dyn SequenceSampling, conditioning: &Conditioning) -> shard::Entry {
     let admission = entry.admission.as_ref().map(|admission| shard::Admission {
         tokens: admission.tokens.clone(),
         sampling: Some(sampling.message(admission.prompt_len as u32)),
         score_from: admission.scored.start as u32,
         score_until: admission.scored.end as u32,
         rotary_length: admission.rotary_length as u32,
+        ..conditioning.admission(entry.positions.start)
     });
     let mut message = shard::Entry {
         allowed: entry.mask.as_deref().unwrap_or_default().into(),
@@ -46,7 +47,11 @@ pub fn outcome(outcome: shard::Outcome) -> Outcome {
     // `into_iter` would reuse the message's larger buffer, and a scored prompt's tokens are kept for long.
     let tokens = |mut tokens: Vec<shard::Token>| tokens.drain(..).map(token).collect();
     match outcome.error.is_empty() {
-        true => Ok(Produced { scored: tokens(outcome.scored), sampled: tokens(outcome.tokens) }),
+        true => Ok(Produced {
+            scored: tokens(outcome.scored),
+            sampled: tokens(outcome.tokens),
+            pooled: outcome.pooled,
+        }),
         false => Err(outcome.error),
     }
 }

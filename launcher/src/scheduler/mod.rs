@@ -10,6 +10,7 @@
 //! | `prefix.rs`, `snapshots.rs` | Prefix caching |
 //! | `lookahead.rs`, `ngram.rs` | Speculative decoding and multi-step decoding |
 //! | `overlap.rs` | When two steps may be in flight |
+//! | `two_way.rs` | Tokens that must share a step |
 
 mod blocks;
 mod lookahead;
@@ -26,6 +27,7 @@ mod snapshots;
 mod step;
 #[cfg(test)]
 mod tests;
+mod two_way;
 
 use blocks::Pools;
 pub use lookahead::Lookahead;
@@ -40,6 +42,7 @@ use std::{
     ops::Range,
 };
 pub use step::*;
+pub use two_way::TwoWayRuns;
 
 #[derive(Clone, Debug)]
 pub struct Limits {
@@ -47,6 +50,8 @@ pub struct Limits {
     pub requests: usize,
     /// The maximum number of running sequences.
     pub sequences: usize,
+    /// The maximum number of different LoRA adapters among them.
+    pub adapters: usize,
     /// The token budget of one step.
     pub step_tokens: usize,
     pub pools: Vec<PoolSpec>,
@@ -118,7 +123,9 @@ impl Scheduler {
     /// `settings_size` is what its sampling settings add to an admission, counted in tokens.
     pub fn submit(&mut self, id: SequenceId, request: Request, settings_size: usize) -> Result<(), Refusal> {
         let computed = request.prompt.len() + request.max_new_tokens.saturating_sub(1);
-        if request.prompt.is_empty() || !self.pools.could_ever_hold(computed) {
+        let fits =
+            self.pools.could_ever_hold(computed) && request.two_way.longest() <= self.limits.step_tokens;
+        if request.prompt.is_empty() || !fits {
             return Err(Refusal::Impossible);
         }
         if self.waiting.len() + self.running.len() >= self.limits.requests {

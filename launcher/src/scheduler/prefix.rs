@@ -28,6 +28,10 @@ impl Salt {
     pub fn new(position: usize, kind: &'static str, value: impl Hash) -> Self {
         Self { position, digest: key_of((kind, value)) }
     }
+
+    pub fn to_bytes(self) -> Vec<u8> {
+        self.digest.map(u64::to_le_bytes).concat()
+    }
 }
 
 pub struct Prefixes {

@@ -56,7 +56,7 @@ impl Queue {
 
     /// A sequence that comes back takes its old place, since ids rise in the order of arrival.
     pub fn push(&mut self, sequence: Sequence, pools: &Pools) {
-        let uncached = sequence.tokens_after(pools.cached(sequence.skippable()).len());
+        let uncached = sequence.tokens_after(sequence.cached(pools).len());
         self.turns.insert((uncached, sequence.id));
         self.ready.insert(sequence.id, Waiting { sequence, uncached, shortage: None, last_ahead: None });
     }

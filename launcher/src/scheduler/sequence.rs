@@ -6,10 +6,11 @@ use super::{
     lookahead::Lookahead,
     ngram::NgramProposer,
     pool::BlockId,
-    prefix::{Key, Prefixes},
+    prefix::{Key, Prefixes, Salt},
     rotary::RotaryLimit,
     snapshots::Snapshots,
     step::{Admission, End, Entry, Event, Mask, Part, Produced, Request, SequenceId},
+    two_way::TwoWayRuns,
 };
 use std::{cmp::Ordering, ops::Range};
 
@@ -28,6 +29,8 @@ pub struct Sequence {
     prefixes: Prefixes,
     proposer: Option<NgramProposer>,
     rotary: Option<RotaryLimit>,
+    pub adapter: Option<Salt>,
+    two_way: TwoWayRuns,
 }
 
 /// The shards died while computing these positions, and the sequence has not got past them since.
@@ -48,9 +51,10 @@ impl Sequence {
         rotary: Option<RotaryLimit>,
     ) -> Self {
         let prompt_len = request.prompt.len();
+        let salts = request.salts.into_iter().chain(request.adapter).collect();
         let mut sequence = Self {
             id,
-            prefixes: Prefixes::new(block_tokens, request.salts, &request.prompt),
+            prefixes: Prefixes::new(block_tokens, salts, &request.prompt),
             // Under a grammar, each draft token would need a mask of its own.
             proposer: (speculates && request.mask.is_none()).then(|| NgramProposer::new(&request.prompt)),
             tokens: request.prompt,
@@ -63,6 +67,8 @@ impl Sequence {
             is_guided: request.mask.is_some(),
             mask: request.mask,
             rotary,
+            adapter: request.adapter,
+            two_way: request.two_way,
         };
         sequence.salt_for_rotary();
         sequence
@@ -99,6 +105,18 @@ impl Sequence {
     pub fn skippable(&self) -> &[Key] {
         let first_wanted = if self.unscored.is_empty() { self.tokens.len() } else { self.unscored.start };
         self.prefixes.within(first_wanted - 1)
+    }
+
+    /// The longest run of those blocks that the prefix cache has, and that the sequence can start after.
+    pub fn cached(&self, pools: &Pools) -> &[Key] {
+        let mut cached = pools.cached(self.skippable());
+        loop {
+            let end = self.prefixes.tokens_in(cached.len());
+            match self.two_way.floor(end) {
+                start if start < end => cached = pools.cached(self.prefixes.within(start)),
+                _ => return cached,
+            }
+        }
     }
 
     /// How many of its known tokens lie after so many blocks.
@@ -170,7 +188,7 @@ impl Running {
     pub fn new(sequence: Sequence, slot: u32, pools: &mut Pools) -> Self {
         let Sequence { tokens, prefixes, .. } = &sequence;
         let seen_blocks = pools.seen(sequence.skippable());
-        let cached = pools.cached(sequence.skippable());
+        let cached = sequence.cached(pools);
         let cached_blocks = cached.len();
         let holding = pools.admit(cached, tokens.len());
         let computed = prefixes.tokens_in(cached_blocks);
@@ -278,9 +296,16 @@ impl Running {
             return self.planned..self.planned;
         }
         let snapshots = self.snapshots.as_ref().filter(|_| !self.skips_snapshots);
+        let two_way = &self.sequence.two_way;
         let stop = snapshots.and_then(|snapshots| snapshots.next_stop(self.planned));
+        let stop = stop.filter(|&stop| two_way.floor(stop) == stop);
         let end = stop.unwrap_or(length).min(self.planned + budget).min(self.max_computed);
-        self.planned..end
+        self.planned..two_way.floor(end)
+    }
+
+    /// How many of its next tokens must be computed together, if they attend both ways, or else 0.
+    pub fn next_run_length(&self) -> usize {
+        self.sequence.two_way.length_from(self.planned)
     }
 
     /// Makes the sequence's entry in a step. The block tables must already hold the positions and the lookahead.
@@ -377,6 +402,9 @@ impl Running {
         if !produced.scored.is_empty() {
             sequence.unscored.start += produced.scored.len();
             events.push(Event::Scored(produced.scored));
+        }
+        if !produced.pooled.is_empty() {
+            events.push(Event::Pooled(produced.pooled));
         }
         for token in produced.sampled {
             sequence.push(token.id);

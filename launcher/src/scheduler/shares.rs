@@ -7,11 +7,12 @@
 use super::{
     Limits, Scheduler,
     blocks::Pools,
+    prefix::Salt,
     queue::{Queue, Shortage},
     sequence::{Running, Sequence},
     step::SequenceId,
 };
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 /// The oldest prompts get one in so many of the tokens that decoding leaves.
 const OLDEST_SHARE: usize = 4;
@@ -44,6 +45,8 @@ pub struct Dealer<'a> {
     prompts: Vec<SequenceId>,
     /// For each pool, the free blocks that the running sequences are about to need.
     reserved: Vec<usize>,
+    /// The adapters of all the sequences that hold a slot.
+    adapters: HashSet<Salt>,
     admission_size: usize,
     tokens_left: usize,
     shares: Shares,
@@ -51,12 +54,13 @@ pub struct Dealer<'a> {
 
 impl<'a> Dealer<'a> {
     pub fn new(scheduler: &'a mut Scheduler) -> Self {
-        let Scheduler { limits, pools, free_slots, waiting, running, .. } = scheduler;
+        let Scheduler { limits, pools, free_slots, waiting, running, retired, .. } = scheduler;
         let mut reserved = vec![0; limits.pools.len()];
         running.values().for_each(|each| pools.reserve(&each.holding, each.admitted_len, &mut reserved));
         let prompts = running.values().filter(|each| each.prompt_left() > 0).map(|each| each.sequence.id);
         Self {
             prompts: prompts.collect(),
+            adapters: running.values().chain(&*retired).filter_map(|each| each.sequence.adapter).collect(),
             tokens_left: limits.step_tokens,
             limits,
             pools,
@@ -74,6 +78,10 @@ impl<'a> Dealer<'a> {
         if let Some(suspect) = suspect.or_else(|| self.admit_suspect()) {
             self.give(suspect, usize::MAX);
             return self.shares;
+        }
+        // A two-way run can take a whole step, and would never fit beside enough decoding sequences.
+        if let Some(&oldest) = self.prompts.first() {
+            self.give_in_turn(oldest, 0);
         }
         let decoding = self.running.values().filter(|each| each.prompt_left() == 0);
         for id in decoding.map(|each| each.sequence.id).collect::<Vec<_>>() {
@@ -105,13 +113,18 @@ impl<'a> Dealer<'a> {
         while self.tokens_left > for_the_shortest {
             let oldest = self.waiting.oldest().filter(|_| !is_stuck).map(|oldest| &oldest.sequence);
             if let Some(id) = prompts.next_if(|&id| oldest.is_none_or(|oldest| id < oldest.id)) {
-                self.give(id, self.tokens_left - for_the_shortest);
+                self.give_in_turn(id, self.tokens_left - for_the_shortest);
                 continue;
             }
             let Some(oldest) = oldest else { break };
             let id = oldest.id;
             match self.admit_unless_suspect(id) {
-                Attempt::Admitted => self.give(id, self.tokens_left - for_the_shortest),
+                Attempt::Admitted => {
+                    self.give_in_turn(id, self.tokens_left - for_the_shortest);
+                    if !self.shares.contains_key(&id) {
+                        break;
+                    }
+                }
                 Attempt::Moved => {}
                 Attempt::Refused => is_stuck = true,
             }
@@ -160,11 +173,23 @@ impl<'a> Dealer<'a> {
             let Some((_, id)) = candidate else { break };
             last_tried = candidate;
             match self.admit_unless_suspect(id) {
-                Attempt::Admitted => self.give(id, usize::MAX),
+                Attempt::Admitted => {
+                    self.give(id, usize::MAX);
+                    // Its two-way run does not fit any more, and those of later turns are longer.
+                    if !self.shares.contains_key(&id) {
+                        passed_over = MAX_PASSED_OVER;
+                    }
+                }
                 Attempt::Moved => {}
                 Attempt::Refused => passed_over += 1,
             }
         }
+    }
+
+    /// Like [`Self::give`], but a sequence that is at a two-way run gets all of that, if the step has the room.
+    fn give_in_turn(&mut self, id: SequenceId, max_tokens: usize) {
+        let run = if self.shares.contains_key(&id) { 0 } else { self.running[&id].next_run_length() };
+        self.give(id, max_tokens.max(run));
     }
 
     /// Raises a running sequence's share by at most `max_tokens`.
@@ -186,7 +211,9 @@ impl<'a> Dealer<'a> {
     /// A sequence gets blocks for all its known tokens at once, and only if the running ones keep what they
     /// are about to need: else it would be computed only to be preempted.
     fn admit(&mut self, id: SequenceId) -> Attempt {
-        if self.free_slots.is_empty() {
+        let adapter = self.waiting.ready(id).sequence.adapter;
+        let needs_adapter_slot = adapter.is_some_and(|adapter| !self.adapters.contains(&adapter));
+        if self.free_slots.is_empty() || (needs_adapter_slot && self.adapters.len() >= self.limits.adapters) {
             return Attempt::Refused;
         }
         let waiting = self.waiting.ready_mut(id);
@@ -203,7 +230,7 @@ impl<'a> Dealer<'a> {
 
         let waiting = self.waiting.ready(id);
         let keys = waiting.sequence.skippable();
-        let cached = self.pools.cached(keys);
+        let cached = waiting.sequence.cached(self.pools);
         let uncached = waiting.sequence.tokens_after(cached.len());
         let is_short = uncached <= self.limits.step_tokens;
         if let Some((leader, common_blocks)) = self.leader_of(&waiting.sequence, cached.len(), is_short) {
@@ -224,6 +251,7 @@ impl<'a> Dealer<'a> {
         }
 
         let sequence = self.waiting.remove(id).expect("it is in the queue");
+        self.adapters.extend(adapter);
         self.admission_size += sequence.admission_size();
         let slot = self.free_slots.pop().expect("a slot is free");
         let mut running = Running::new(sequence, slot, self.pools);

@@ -1,6 +1,6 @@
 //! What goes into the scheduler, and what comes out.
 
-use super::{lookahead::Lookahead, pool::BlockId, prefix::Salt};
+use super::{lookahead::Lookahead, pool::BlockId, prefix::Salt, two_way::TwoWayRuns};
 use std::{ops::Range, sync::Arc};
 
 /// Ids rise in the order of arrival.
@@ -9,17 +9,20 @@ pub type SequenceId = u64;
 /// The tokens that may come next, as `Entry.allowed` of the shard protocol has them.
 pub type Mask = Arc<[u8]>;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Request {
     pub prompt: Vec<u32>,
     /// Salts enter the keys of the prefix cache, beside the tokens.
     pub salts: Vec<Salt>,
-    /// It may be 0, to score the prompt only.
+    /// It may be 0, to score or embed the prompt only.
     pub max_new_tokens: usize,
     pub end_ids: Vec<u32>,
     pub score_prompt: bool,
     /// Under a grammar: the first token's mask. `Scheduler::allow` takes each later one.
     pub mask: Option<Mask>,
+    /// The salt of its LoRA adapter, which also tells one adapter from another.
+    pub adapter: Option<Salt>,
+    pub two_way: TwoWayRuns,
 }
 
 #[derive(Debug, PartialEq)]
@@ -100,6 +103,7 @@ pub type Outcome = Result<Produced, String>;
 pub struct Produced {
     pub scored: Vec<Token>,
     pub sampled: Vec<Token>,
+    pub pooled: Vec<f32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -112,6 +116,8 @@ pub enum End {
 pub enum Event {
     /// The prompt's tokens from the second on, in order and before anything else.
     Scored(Vec<Token>),
+    /// The result of an embedding model or a reranker.
+    Pooled(Vec<f32>),
     Token(Token),
     /// The end comes with the last token, unless none was asked for.
     Finished(Option<Token>, End),

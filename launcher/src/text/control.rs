@@ -52,10 +52,13 @@ pub struct ControlTokens {
 }
 
 /// A rendered prompt.
+#[derive(Default)]
 pub struct Prompt {
     pub text: String,
     /// The control tokens that the template wrote.
     controls: Vec<PlacedId>,
+    /// Which of the request's images it has, in order.
+    pub images: Vec<usize>,
 }
 
 impl ControlTokens {
@@ -123,7 +126,7 @@ impl ControlTokens {
 
     /// Takes the guards out of what a template has rendered.
     pub fn prompt(&self, rendered: &str) -> Prompt {
-        let mut prompt = Prompt { text: String::with_capacity(rendered.len()), controls: Vec::new() };
+        let mut prompt = Prompt { text: String::with_capacity(rendered.len()), ..Prompt::default() };
         let mut done = 0;
         for (id, span) in self.spellings.find(rendered) {
             // A guard cannot break a token of one character, and follows it instead.
@@ -203,7 +206,7 @@ impl Prompt {
         let first = self.controls.partition_point(|(_, own)| own.start < span.start);
         let inside = self.controls[first..].iter().take_while(|(_, own)| own.end <= span.end);
         let controls = inside.map(|(id, own)| (*id, own.start - span.start..own.end - span.start)).collect();
-        Self { text: self.text[span].into(), controls }
+        Self { text: self.text[span].into(), controls, images: Vec::new() }
     }
 
     /// Whether the template wrote this token at this place.

@@ -1,6 +1,7 @@
 //! A conversation, as every route that takes one builds it. Nothing here knows of a chat template.
 
 use serde_json::{Map, Value};
+use std::sync::Arc;
 
 /// Stands between two texts that a client sent apart and that the model gets as one message.
 pub const PARAGRAPH_BREAK: &str = "\n\n";
@@ -39,6 +40,15 @@ pub enum Part {
     Text(String),
     Thinking(String),
     Call(Call),
+    Image(Image),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Image {
+    /// Which of the request's images it is.
+    pub index: usize,
+    /// The tokens that stand for it, spelled out.
+    pub text: Arc<str>,
 }
 
 /// A call that the assistant made earlier.
@@ -101,6 +111,13 @@ impl Message {
         Self { role, parts, extra: Map::new() }
     }
 
+    /// Texts that follow each other become paragraphs of one.
+    pub fn of_paragraphs(role: Role, parts: impl IntoIterator<Item = Part>) -> Self {
+        let mut message = Self::new(role, Vec::new());
+        parts.into_iter().for_each(|part| message.append(part));
+        message
+    }
+
     pub fn with_text(role: Role, text: impl Into<String>) -> Self {
         Self::new(role, vec![Part::Text(text.into())])
     }
@@ -136,6 +153,17 @@ impl Message {
         })
     }
 
+    pub fn images(&self) -> impl Iterator<Item = &Image> {
+        self.parts.iter().filter_map(|part| match part {
+            Part::Image(image) => Some(image),
+            _ => None,
+        })
+    }
+
+    pub fn has_images(&self) -> bool {
+        self.images().next().is_some()
+    }
+
     pub fn has_calls(&self) -> bool {
         self.calls().next().is_some()
     }
@@ -156,6 +184,14 @@ impl Message {
     /// Takes over the parts of a later message.
     pub fn absorb(&mut self, later: Message) {
         later.parts.into_iter().for_each(|part| self.append(part));
+    }
+
+    /// Puts words right in front of the message's text.
+    pub fn prefix(&mut self, words: &str) {
+        match self.parts.first_mut() {
+            Some(Part::Text(text)) => text.insert_str(0, words),
+            _ => self.parts.insert(0, Part::Text(words.into())),
+        }
     }
 
     /// Puts a paragraph in front of the message's text.

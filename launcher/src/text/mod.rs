@@ -1,24 +1,27 @@
 //! Between text and token ids: the tokenizer, chat templates, streamed decoding and stop strings.
 
 pub mod chat;
+pub mod cl100k;
 mod control;
 pub mod conversation;
 mod decoder;
 pub mod format;
 pub mod grammar;
 mod lark;
+pub mod pair;
 pub mod schema;
 pub mod specification;
 mod stop;
 pub mod windows;
 
-use crate::proto::control::{Problem, TextFiles};
+use crate::proto::control::{Findings, Images, Pooling, Problem, TextFiles};
 use chat::{Chat, ChatError};
 pub use control::PlacedId;
 use control::Spellings;
 pub use decoder::Decoder;
 use format::{Evidence, FormatFlags};
 use grammar::Grammar;
+use pair::{Frame, PairForm, PairTemplate};
 use std::{
     collections::{HashMap, HashSet},
     path::Path,
@@ -34,6 +37,8 @@ const MAX_IDS: u32 = 1 << 24;
 pub struct Text {
     pub vocabulary: Arc<Vocabulary>,
     pub chat: Option<Chat>,
+    /// Present for a reranker.
+    pub pair_form: Option<PairForm>,
     pub end_ids: Vec<u32>,
     /// From `generation_config.json`, by the names of the request's fields.
     pub sampling_defaults: HashMap<String, f64>,
@@ -41,9 +46,25 @@ pub struct Text {
     pub checksum: u32,
 }
 
+/// What the probe has found out about the model that reads the text.
+#[derive(Clone)]
+pub struct TextModel {
+    /// The number of ids that it has, or 0 if that is unknown.
+    pub vocabulary: u32,
+    images: Option<Images>,
+    pooling: Option<Pooling>,
+}
+
+impl From<&Findings> for TextModel {
+    fn from(findings: &Findings) -> Self {
+        let images = findings.deployment.as_ref().and_then(|deployment| deployment.images.clone());
+        Self { vocabulary: findings.vocabulary, images, pooling: findings.pooling.clone() }
+    }
+}
+
 impl Text {
-    /// `model_vocabulary` is the number of ids that the model has, or 0 if that is unknown.
-    pub fn load(files: &TextFiles, model_vocabulary: u32, flags: &FormatFlags) -> Result<Self, Vec<Problem>> {
+    pub fn load(files: &TextFiles, model: &TextModel, flags: &FormatFlags) -> Result<Self, Vec<Problem>> {
+        let model_vocabulary = model.vocabulary;
         // Some files make the library panic rather than fail.
         let parsed = std::panic::catch_unwind(|| Vocabulary::parse(&files.tokenizer_json));
         let vocabulary =
@@ -73,9 +94,13 @@ impl Text {
         let declared = files.response_template.as_ref().and_then(|json| json.parse().ok());
         let evidence =
             Evidence { vocabulary: &vocabulary, end_ids: &end_ids, flags, declared: declared.as_ref() };
-        let chat = match (&files.chat_template, flags.first_given()) {
+        // An embedding model holds no conversations, whatever template it has inherited.
+        let template = files.chat_template.as_ref().filter(|_| model.pooling.is_none());
+        let chat = match (template, flags.first_given()) {
             (Some(source), _) => {
-                Chat::new(source, files.tool_template.as_deref(), &files.special_tokens, &evidence).map(Some)
+                let for_tools = files.tool_template.as_deref();
+                Chat::new(source, for_tools, &files.special_tokens, &evidence, model.images.as_ref())
+                    .map(Some)
             }
             (None, Some(flag)) => {
                 Err(ChatError::Flags(format!("`{flag}` needs a chat template, and the model has none")))
@@ -98,7 +123,31 @@ impl Text {
             );
         }
         let sampling_defaults = files.sampling_defaults.clone();
-        Ok(Self { vocabulary, chat, end_ids, sampling_defaults, checksum: checksum(files) })
+        let reranker = model.pooling.as_ref().filter(|pooling| pooling.reranks);
+        let pair_form = reranker.map(|pooling| pair_form(files, pooling, &vocabulary)).transpose()?;
+        Ok(Self { vocabulary, chat, pair_form, end_ids, sampling_defaults, checksum: checksum(files) })
+    }
+}
+
+fn pair_form(
+    files: &TextFiles,
+    pooling: &Pooling,
+    vocabulary: &Arc<Vocabulary>,
+) -> Result<PairForm, Vec<Problem>> {
+    let source = files.chat_template.as_ref();
+    match source.and_then(|source| PairTemplate::new(source, &files.special_tokens, vocabulary)) {
+        Some(template) => Ok(PairForm::Templated(template.into())),
+        None if !pooling.uses_template => Ok(PairForm::Framed(Frame::of(vocabulary))),
+        None => Err(vec![Problem {
+            kind: "chat_template".into(),
+            subject: "chat_template".into(),
+            message:
+                "a yes-or-no reranker needs the prompt that it was trained with, and this one has no chat \
+                template that writes messages with the roles `query` and `document`"
+                    .into(),
+            hint: "Write the prompt of its model card as such a template, and give it with `--chat-template`"
+                .into(),
+        }]),
     }
 }
 
@@ -227,6 +276,11 @@ impl Vocabulary {
         }
         tokens.extend(self.closing_ids.iter().map(placeless));
         tokens
+    }
+
+    /// What the tokenizer puts in front of every text, and what it puts behind.
+    pub fn frame(&self) -> (&[u32], &[u32]) {
+        (&self.start_ids, &self.closing_ids)
     }
 
     /// About the bytes of the token's text. It is 0 for an id that the tokenizer lacks.

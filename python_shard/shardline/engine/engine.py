@@ -10,22 +10,27 @@ verify draft tokens, and for bans that depend on the latest tokens.
 
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
 
+from shardline.adapters.slots import AdapterSlots
 from shardline.arithmetic import ceil_div
 from shardline.engine import lookahead
+from shardline.engine.conditioning import Adapters, Conditioning
+from shardline.engine.image_encoder import ImageEncoder
+from shardline.engine.images import Images
 from shardline.engine.input_writer import InputWriter
+from shardline.engine.pooler import Pooler
 from shardline.engine.slot import Placed, PlainDecodes, Slot
-from shardline.engine.validation import NOTHING_ALLOWED, BadEntry, Validator
+from shardline.engine.validation import NOT_FINITE, NOTHING_ALLOWED, BadEntry, Validator
 from shardline.graph.backend import Backend
 from shardline.graph.cache import CacheGroup
 from shardline.graph.graph import Graph
 from shardline.graph.inputs import Capacity
+from shardline.models.pooling import Pooling
 from shardline.proto import shard_pb2 as protocol
-
-NOT_FINITE = "the model's logits are not finite; if its dtype is float16, try `--dtype bfloat16`"
 
 # Waits for the grammar masks that follow a step, and gives them by slot.
 AwaitMasks = Callable[[], Mapping[int, bytes]]
@@ -35,9 +40,28 @@ Entries = list[tuple[protocol.Entry, protocol.Outcome]]
 NO_DECODES = PlainDecodes()
 
 
+@dataclass(frozen=True)
+class Extras:
+    """What a model has beside its graph."""
+
+    adapter_slots: AdapterSlots | None = None
+    image_encoder: ImageEncoder | None = None
+    pooling: Pooling | None = None
+    # How many token ids it takes, if its logits are not for those.
+    vocabulary: int = 0
+
+
+NO_EXTRAS = Extras()
+
+
 class Engine:
     def __init__(
-        self, backend: Backend, graph: Graph, capacity: Capacity, blocks: Mapping[CacheGroup, int]
+        self,
+        backend: Backend,
+        graph: Graph,
+        capacity: Capacity,
+        blocks: Mapping[CacheGroup, int],
+        extras: Extras = NO_EXTRAS,
     ) -> None:
         self._capacity = capacity
         self._blocks = blocks
@@ -48,8 +72,17 @@ class Engine:
         self.block_size = inputs.block_size
         self._inputs = InputWriter(inputs, bool(graph.rotary_limit), self._sampler.is_asynchronous)
         self._validator = Validator(
-            capacity, graph.vocabulary, inputs.block_size, blocks, graph.rotary_limit, bool(graph.own_cache)
+            *(capacity, extras.vocabulary or graph.vocabulary, inputs.block_size, blocks, graph.rotary_limit),
+            keeps_own_cache=bool(graph.own_cache),
+            takes_adapters=bool(extras.adapter_slots),
+            takes_images=bool(extras.image_encoder),
         )
+        self._pooler = extras.pooling and Pooler(extras.pooling, capacity.sequences)
+        self._conditionings: list[Conditioning] = [self._pooler] if self._pooler else []
+        if extras.adapter_slots:
+            self._conditionings.append(Adapters(extras.adapter_slots, capacity.sequences))
+        if extras.image_encoder:
+            self._conditionings.append(Images(extras.image_encoder, capacity.sequences))
         self._torch_model = graph.torch_model
         self._slots: dict[int, Slot] = {}
         self._readers: Readers = deque()
@@ -92,33 +125,42 @@ class Engine:
             admission=protocol.Admission(tokens=[0], sampling=sampling),
             new_blocks=[protocol.Blocks(ids=[0]) for _ in self._blocks],
             count=1,
-            sample=True,
+            sample=not self._pooler,
         )
         self._run_own(protocol.Step(entries=[entry]))
-        self._run_own(protocol.Step(entries=[protocol.Entry(start=1, count=1, sample=True)]))
+        if entry.sample:
+            self._run_own(protocol.Step(entries=[protocol.Entry(start=1, count=1, sample=True)]))
         self._free(list(self._slots))
 
     def run_largest_steps(self) -> None:
         """Runs the two steps that need the most memory. All their sequences share the first block."""
         capacity = self._capacity
         sampling = protocol.Sampling(temperature=1, top_p=0.9, logprobs=protocol.Sampling.RAW, top_n=5)
+        samples = not self._pooler
         most_sequences = (capacity.sequences, 0)
-        longest_scored = (ceil_div(capacity.tokens, capacity.positions), capacity.logits_rows + 1)
+        longest_scored = (ceil_div(capacity.tokens, capacity.positions), (capacity.logits_rows + 1) * samples)
         for sequences, score_until in (most_sequences, longest_scored):
             step = protocol.Step()
             for slot in range(sequences):
                 count = min(capacity.positions, len(range(slot, capacity.tokens, sequences)))
                 admission = protocol.Admission(tokens=[0] * count, sampling=sampling, score_until=score_until)
                 blocks = [protocol.Blocks(ids=[0] * ceil_div(count, self.block_size)) for _ in self._blocks]
-                step.entries.add(slot=slot, admission=admission, new_blocks=blocks, count=count, sample=True)
+                step.entries.add(
+                    slot=slot, admission=admission, new_blocks=blocks, count=count, sample=samples
+                )
             self._run_own(step)
         self._free(list(self._slots))
 
     def _free(self, slots: Iterable[int]) -> None:
         for number in slots:
-            self._slots.pop(number, None)
+            self._forget(number)
             if self._torch_model:
                 self._torch_model.forget(number)
+
+    def _forget(self, number: int) -> None:
+        if self._slots.pop(number, None):
+            for conditioning in self._conditionings:
+                conditioning.forget(number)
 
     def _run_own(self, step: protocol.Step) -> None:
         """Runs a step of made-up tokens. Their logits need not be finite, but no entry may be refused."""
@@ -179,6 +221,8 @@ class Engine:
                     if placed.copies_state:
                         validator.check_snapshots(entry)
                     validator.check_positions(placed, placed.count + drafts)
+                    for conditioning in self._conditionings:
+                        conditioning.place(placed)
                     batch.append(placed)
             except BadEntry as error:
                 outcome.error = str(error)
@@ -191,10 +235,16 @@ class Engine:
 
     def _admit(self, entry: protocol.Entry, may_admit: bool) -> Slot:
         number = entry.slot
-        self._slots.pop(number, None)
+        self._forget(number)
         self._validator.check_admission(entry, may_admit)
         slot = Slot(number, entry.admission, self._capacity.positions, len(self._blocks))
         self._slots[number] = slot
+        try:
+            for conditioning in self._conditionings:
+                conditioning.admit(slot, entry.admission)
+        except BadEntry:
+            self._forget(number)
+            raise
         self._inputs.reset_block_tables(number)
         self._sampler.admit(number, slot.params, slot.tokens)
         return slot
@@ -204,7 +254,10 @@ class Engine:
         for entry in copying:
             if entry.HasField("restore_state"):
                 self._runner.copy_state(entry.restore_state, self._inputs.state_block(entry.slot))
-        self._forward_and_sample(plain, batch, await_masks)
+        if self._pooler:
+            self._forward_and_pool(self._pooler, batch)
+        else:
+            self._forward_and_sample(plain, batch, await_masks)
         for entry in copying:
             if entry.HasField("save_state"):
                 self._runner.copy_state(self._inputs.state_block(entry.slot), entry.save_state)
@@ -213,6 +266,19 @@ class Engine:
                 self._score(placed)
         for further in lookahead.further_passes(batch):
             self._forward_and_sample(NO_DECODES, further, await_masks)
+
+    def _forward(self, plain: PlainDecodes, batch: Sequence[Placed], logits_indices: Sequence[int]) -> Tensor:
+        self._inputs.write_logits_indices(logits_indices)
+        tokens = self._inputs.write_batch(plain.slots, batch)
+        if self._conditionings:
+            slots = self._inputs.slots_of_rows(len(plain) + len(batch))
+            for conditioning in self._conditionings:
+                conditioning.write(self._runner.inputs, slots)
+        return self._runner.step(tokens, len(logits_indices))
+
+    def _forward_and_pool(self, pooler: Pooler, batch: Sequence[Placed]) -> None:
+        rows = [at - placed.start + placed.first_row for placed in batch for at in pooler.wanted(placed)]
+        pooler.take(batch, self._forward(NO_DECODES, batch, rows).cpu().numpy())
 
     def _forward_and_sample(
         self, plain: PlainDecodes, batch: Sequence[Placed], await_masks: AwaitMasks
@@ -223,8 +289,7 @@ class Engine:
         logits_indices = [*range(len(plain)), *(placed.last_known_row for placed in sampling)]
         first_draft = len(logits_indices)
         logits_indices += (row for placed in drafting for row in lookahead.draft_rows(placed))
-        self._inputs.write_logits_indices(logits_indices)
-        logits = self._runner.step(self._inputs.write_batch(plain.slots, batch), len(logits_indices))
+        logits = self._forward(plain, batch, logits_indices)
         if any(placed.mask_follows for placed in sampling):
             sampling = self._take_masks(logits[len(plain) :], sampling, await_masks())
         if rows := len(plain) + len(sampling):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardline.engine.slot import Placed, Slot
 from shardline.graph.cache import RECURRENT
@@ -44,6 +45,10 @@ class InputWriter:
         for span, placed in enumerate(batch, len(plain)):
             end_row = self._write_span(span, placed)
         return end_row
+
+    def slots_of_rows(self, spans: int) -> NDArray[np.int32]:
+        """Gives each row's slot, once a batch of so many spans has been written."""
+        return self._spans[:spans, 0].repeat(self._spans[:spans, 2])
 
     def _write_plain_decodes(self, slots: Sequence[Slot]) -> None:
         spans = self._spans[: len(slots)]

@@ -12,6 +12,7 @@ from shardline.graph.inputs import Capacity
 from shardline.graph.sampling import allowed_tokens
 from shardline.proto import shard_pb2 as protocol
 
+NOT_FINITE = "the model's logits are not finite; if its dtype is float16, try `--dtype bfloat16`"
 NOTHING_ALLOWED = "`allowed` rules out every token"
 
 
@@ -28,6 +29,8 @@ class Validator:
     blocks: Mapping[CacheGroup, int]
     rotary_limit: RotaryLimit | None
     keeps_own_cache: bool
+    takes_adapters: bool
+    takes_images: bool
 
     def check_admission(self, entry: protocol.Entry, may_admit: bool) -> None:
         tokens = entry.admission.tokens
@@ -39,6 +42,10 @@ class Validator:
             raise BadEntry(f"a sequence has from 1 to {self.capacity.positions} tokens, not {len(tokens)}")
         if entry.start and self.keeps_own_cache:
             raise BadEntry("this model keeps each sequence's cache itself, so an admission starts at 0")
+        if entry.admission.HasField("adapter") and not self.takes_adapters:
+            raise BadEntry("this server has no adapters")
+        if entry.admission.images and not self.takes_images:
+            raise BadEntry("this model takes no images")
         self._check_token(max(chain(tokens, entry.admission.sampling.logit_bias)))
 
     def check_new_blocks(self, entry: protocol.Entry, slot: Slot) -> None:

@@ -1,13 +1,14 @@
 """The settings that nodes carry beside their activations and weights."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Literal
 
 import torch
 
-from shardline.weights.handles import Matrix, Vector
+from shardline.graph.inputs import StepInput
+from shardline.weights.handles import Buffer, Matrix, Vector
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class Rotary:
     # Whether a pair is two neighbouring dimensions (GPT-J's style), or one from each half (NeoX's).
     adjacent: bool = False
     limit: RotaryLimit | None = None
+    # Where a position has several parts (M-RoPE), this says which of `axis_positions` each pair turns by.
+    axes: tuple[int, ...] | None = None
 
     @property
     def width(self) -> int:
@@ -84,6 +87,31 @@ class Alibi:
         return (self.slopes.to(self.rounded_to)[:, None] * torch.arange(positions)).float() * self.scale
 
 
+@dataclass(frozen=True, eq=False)
+class GivenRows:
+    """The table that holds `StepInputs.given`, from its row 1 on. Row 0 is zeros, and then a last 1."""
+
+    width: int
+
+
+@dataclass(frozen=True, eq=False)
+class Counting:
+    """A table of one column, which holds each row's number. Looking it up turns an index into a value."""
+
+    rows: int
+
+
+@dataclass(frozen=True, eq=False)
+class AdapterSite:
+    """A matmul or a look-up that adapters may change. `adapter_parts.py` describes the two buffers."""
+
+    number: int
+    directory: Buffer
+    pool: Buffer
+    # The ranks of one adapter's parts here add up to at most this.
+    max_rank: int
+
+
 @dataclass(frozen=True)
 class Scoring:
     """How attention turns the dot product of a query and a key into a score."""
@@ -96,6 +124,9 @@ class Scoring:
     sinks: Vector | None = None
     # Chunked attention: the cache's window starts at the latest multiple of its size, and does not slide.
     chunked: bool = False
+    # These inputs say how many later keys a query sees too, and how many earlier ones at most.
+    ahead: StepInput | None = None
+    behind: StepInput | None = None
 
 
 class Scores(IntEnum):
@@ -136,6 +167,8 @@ class Experts:
     biases: Mapping[Matrix, Vector] = field(default_factory=dict)
     # Under expert parallelism, the other ranks hold so many more.
     elsewhere: int = 0
+    # This is the adapters' site of the first gate and up. Its down has the next, and each expert two more.
+    site: AdapterSite | None = None
 
     @property
     def count(self) -> int:
@@ -145,6 +178,12 @@ class Experts:
     @property
     def is_gated(self) -> bool:
         return self.gates_and_ups[0].outputs > self.downs[0].inputs
+
+    def sites_of(self, index: int) -> tuple[AdapterSite, AdapterSite]:
+        """Gives the sites of this local expert's two matmuls."""
+        assert self.site
+        first = self.site.number + 2 * index
+        return replace(self.site, number=first), replace(self.site, number=first + 1)
 
     def halves(self, projected: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Splits the first matmul's result into what is activated, and what that is then multiplied by."""

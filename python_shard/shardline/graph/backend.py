@@ -50,6 +50,12 @@ class Backend(Protocol):
     def choose_kernels(self, graph: Graph, capacity: Capacity) -> dict[str, str]:
         """Names the kernel that each op will use, after any self-test. All ranks call this together."""
 
+    def companion(self, replays: bool) -> "Backend":
+        """Gives a back end for a second graph. It shares the weights, and chooses its kernels for itself.
+
+        Without `replays`, it records no steps.
+        """
+
     def compile(self, graph: Graph, capacity: Capacity, blocks: Mapping[CacheGroup, int]) -> Runner:
         """Runs the back end's own passes, and allocates the workspace and so many blocks of each group."""
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from shardline.graph.attributes import Alibi, Rotary, RotaryLimit
+from shardline.graph.attributes import Alibi, Counting, GivenRows, Rotary, RotaryLimit
 from shardline.graph.cache import RECURRENT, CacheGroup, CacheSpec
-from shardline.graph.nodes import Attend, Node, Rotate, TensorSpec, Value
+from shardline.graph.nodes import Attend, LookUp, Node, Rotate, TensorSpec, Value
 from shardline.graph.ops import Model
 from shardline.graph.torch_model import OwnCache, TorchModel
 
@@ -81,10 +81,11 @@ class Graph:
         return sorted(groups, key=lambda group: group == RECURRENT)
 
     @cached_property
-    def position_tables(self) -> list[Rotary | Alibi]:
+    def position_tables(self) -> list[Rotary | Alibi | GivenRows | Counting]:
         rotaries = [node.rotary for node in self.nodes if isinstance(node, Rotate)]
         alibis = [node.scoring.alibi for node in self.nodes if isinstance(node, Attend)]
-        return list(dict.fromkeys([*rotaries, *filter(None, alibis)]))
+        looked_up = [node.table for node in self.nodes if isinstance(node, LookUp)]
+        return list(dict.fromkeys([*rotaries, *filter(None, alibis), *looked_up]))
 
     @property
     def rotary_limit(self) -> RotaryLimit | None:

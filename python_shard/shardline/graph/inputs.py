@@ -29,6 +29,18 @@ class StepInput(Enum):
     TOKEN_IDS = ("token_ids", Rows.TOKENS)
     POSITIONS = ("positions", Rows.TOKENS)
     LOGITS_INDICES = ("logits_indices", Rows.LOGITS)
+    # The rest are 0 unless a model needs them.
+    # The slot of the row's LoRA adapter, counted from 1.
+    ADAPTER_SLOTS = ("adapter_slots", Rows.TOKENS)
+    # Which of `StepInputs.given` belongs to the row, counted from 1.
+    GIVEN_ROWS = ("given_rows", Rows.TOKENS)
+    # BERT's second text has type 1.
+    TOKEN_TYPES = ("token_types", Rows.TOKENS)
+    # Under two-way attention, a row sees so many of the rows after it, which are its own sequence's.
+    AHEAD = ("ahead", Rows.TOKENS)
+    # A vision tower's windowed layers see only so many rows to each side.
+    WINDOW_AHEAD = ("window_ahead", Rows.TOKENS)
+    WINDOW_BEHIND = ("window_behind", Rows.TOKENS)
 
     def __init__(self, _name: str, rows: Rows) -> None:
         self.rows = rows
@@ -42,11 +54,13 @@ class Capacity:
     sequences: int
     # The context length.
     positions: int
+    # So many rows can get logits in one step, however few the sequences.
+    min_logits_rows: int = 16
 
     @property
     def logits_rows(self) -> int:
         """There is a row of logits for each sequence, or for a few of a prompt's tokens at a time."""
-        return max(self.sequences, min(self.tokens, 16))
+        return max(self.sequences, min(self.tokens, self.min_logits_rows))
 
     def rows(self, kind: Rows) -> int:
         return self.tokens if kind is Rows.TOKENS else self.logits_rows
@@ -67,6 +81,10 @@ class StepInputs:
         self.named = {name: _buffer(capacity.rows(name.rows), 1) for name in StepInput}
         # `[tokens]`: for each token, the sequence length that chooses its rotary frequencies.
         self.rotary_lengths = torch.full((capacity.tokens,), capacity.positions, dtype=torch.int32)
+        # `[tokens, 3]`: each token's time, row and column, for a rotary with `axes`.
+        self.axis_positions = _buffer(capacity.tokens, 3)
+        # Float32 `[rows, width]`: an image's patches or features, if the step has any.
+        self.given: torch.Tensor | None = None
         # `[sequences, 3]`: the slot, first position and token count of each, in the order of their rows.
         self.spans = _buffer(capacity.sequences, 3)
         # Paged attention's block tables, `[slots, blocks]`. They are kept between steps.

@@ -9,7 +9,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, TypeVar
 
-from shardline.graph.attributes import Activation, Experts, Rotary, Routing, Scoring, Temperature
+from shardline.graph.attributes import (
+    Activation,
+    AdapterSite,
+    Counting,
+    Experts,
+    GivenRows,
+    Rotary,
+    Routing,
+    Scoring,
+    Temperature,
+)
 from shardline.graph.cache import CacheSpec, EntryCache, LayerCache, LayerState
 from shardline.graph.inputs import Rows, StepInput
 from shardline.weights.handles import Matrix, Vector
@@ -89,6 +99,40 @@ class Embed(Node):
     indexes: StepInput
     table: Matrix
     first: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LookUp(Node):
+    """`table[indexes]`, from its column `first` on."""
+
+    op = "look_up"
+    indexes: StepInput
+    table: GivenRows | Counting
+    first: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Adapt(Node):
+    """Changes `y`, the result of a matmul on `x`, as each row's LoRA adapter says. `slots` is `[rows, 1]`.
+
+    Without `x`, `y` is the embeddings of the step's tokens. Without `y`, it is `blank` everywhere.
+    """
+
+    op = "adapt"
+    y: Value | None
+    x: Value | None
+    slots: Value
+    site: AdapterSite
+    blank: float = 0.0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Clamp(Node):
+    """Holds `x` between the two numbers of `bounds`."""
+
+    op = "clamp"
+    x: Value
+    bounds: Vector
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -426,6 +470,14 @@ class ExpertScratch(NamedTuple):
     result: TensorSpec
 
 
+class AdaptedScratch(NamedTuple):
+    """What it needs besides under adapters: the rows' slots, and its matmuls' results before they change."""
+
+    slots: TensorSpec
+    gate_and_up: TensorSpec
+    result: TensorSpec
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MixExperts(Node):
     """The weighted sum over those of each row's chosen experts that this rank holds."""
@@ -435,10 +487,13 @@ class MixExperts(Node):
     routes: Value
     experts: Experts
     scratch: ExpertScratch
+    # These two go with `experts.site`. The first is as in `Adapt`.
+    slots: Value | None = None
+    adapted: AdaptedScratch | None = None
 
     @property
     def temporaries(self) -> Sequence[TensorSpec]:
-        return self.scratch
+        return [*self.scratch, *(self.adapted or ())]
 
     @property
     def matrices(self) -> list[Matrix]:
@@ -452,11 +507,12 @@ class MixExperts(Node):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SelectRows(Node):
-    """`x[indexes]`."""
+    """`x[indexes + shift]`."""
 
     op = "pick"
     x: Value
     indexes: StepInput
+    shift: int = 0
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

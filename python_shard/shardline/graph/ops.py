@@ -8,7 +8,17 @@ from typing import Protocol
 from torch import Tensor
 
 from shardline.graph import nodes
-from shardline.graph.attributes import Activation, Experts, Rotary, Routing, Scoring, Temperature
+from shardline.graph.attributes import (
+    Activation,
+    AdapterSite,
+    Counting,
+    Experts,
+    GivenRows,
+    Rotary,
+    Routing,
+    Scoring,
+    Temperature,
+)
 from shardline.graph.cache import EntryCache, LayerCache, LayerState
 from shardline.graph.inputs import Rows, StepInput
 from shardline.graph.nodes import ExpertScratch, Node, TensorSpec, Value
@@ -25,6 +35,21 @@ class Ops(ABC):
     def embed(self, table: Matrix, first: int, indexes: StepInput = StepInput.TOKEN_IDS) -> Value:
         out = TensorSpec(indexes.rows, table.inputs)
         return self._emit(nodes.Embed(out=out, indexes=indexes, table=table, first=first))
+
+    def look_up(self, table: GivenRows, first: int, width: int) -> Value:
+        """Gives these columns of each token's given row."""
+        out = TensorSpec(Rows.TOKENS, width)
+        return self._emit(nodes.LookUp(out=out, indexes=StepInput.GIVEN_ROWS, table=table, first=first))
+
+    def adapter_slots(self, slots: int) -> Value:
+        out, table = TensorSpec(Rows.TOKENS, 1, float32=True), Counting(slots + 1)
+        return self._emit(nodes.LookUp(out=out, indexes=StepInput.ADAPTER_SLOTS, table=table, first=0))
+
+    def adapt(self, y: Value, x: Value | None, slots: Value, site: AdapterSite) -> Value:
+        return self._emit(nodes.Adapt(out=_like(y), y=y, x=x, slots=slots, site=site))
+
+    def clamp(self, x: Value, bounds: Vector) -> Value:
+        return self._emit(nodes.Clamp(out=_like(x), x=x, bounds=bounds))
 
     def linear(self, x: Value, matrix: Matrix, bias: Vector | None) -> Value:
         out = TensorSpec(x.rows, matrix.outputs, float32=matrix.exact)
@@ -230,9 +255,9 @@ class Ops(ABC):
         activated, *times = self.columns(projected, [experts.downs[0].inputs] * (1 + experts.is_gated))
         return self.activate(activated, experts.activation, *times)
 
-    def select_rows(self, x: Value, indexes: StepInput = StepInput.LOGITS_INDICES) -> Value:
+    def select_rows(self, x: Value, indexes: StepInput = StepInput.LOGITS_INDICES, shift: int = 0) -> Value:
         out = TensorSpec(indexes.rows, x.width, x.tensor.float32)
-        return self._emit(nodes.SelectRows(out=out, x=x, indexes=indexes))
+        return self._emit(nodes.SelectRows(out=out, x=x, indexes=indexes, shift=shift))
 
     def all_reduce(self, x: Value) -> Value:
         return x if self._ranks == 1 else self._emit(nodes.AllReduce(out=_like(x), x=x))

@@ -43,6 +43,9 @@ def embedding_and_head(
     rows = shape[0] if shape[1:] == (width,) and shape[0] else vocabulary
     if rows != vocabulary and checkpoint.plan.rank == 0:
         logger.warning(f"`{stored[0]}.weight` has {rows} rows, which overrules `vocab_size` ({vocabulary})")
+    if not checkpoint.needs_head and embedding in stored:
+        checkpoint.excuse_under(f"{head}.")
+        tied, stored = True, [embedding]
     # Where both are stored they may differ, and transformers then keeps both too.
     if tied and (len(stored) < 2 or checkpoint.tensor_index.are_one(f"{embedding}.weight", f"{head}.weight")):
         table = VocabParallelEmbedding(checkpoint, stored[0] if stored else embedding, rows, width)

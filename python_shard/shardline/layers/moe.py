@@ -70,6 +70,7 @@ def unstack(
 ) -> StoredAs:
     """Lets stacked experts be asked for one by one, and says how their modules are then stored."""
     tensor_index, count = checkpoint.tensor_index, shape.experts
+    checkpoint.interleaves_experts = shape.as_gpt_oss
     *firsts, down = names
     first_stack, down_stack = stacks or (
         f"{at}.{'gate_up_proj' if len(firsts) == 2 else 'up_proj'}",

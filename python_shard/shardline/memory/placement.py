@@ -72,7 +72,7 @@ def place(settings: PlanSettings, ranks: Sequence[Rank]) -> Plan:
 
 def host_bytes(settings: PlanSettings, ranks: Sequence[Rank], plan: Plan) -> int:
     """Gives what our processes hold in RAM beside GPUs, before any weights are placed there."""
-    shards = sum(GPU_HOST_BYTES + rank.staging_bytes(settings.dtype) for rank in ranks)
+    shards = sum(GPU_HOST_BYTES + rank.host_bytes + rank.staging_bytes(settings.dtype) for rank in ranks)
     return settings.shared_bytes + plan.report.request_bytes + shards
 
 

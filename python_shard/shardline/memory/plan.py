@@ -9,20 +9,23 @@ from shardline.arithmetic import ceil_div
 from shardline.backends.shared_memory import shared_memory_bytes
 from shardline.graph.graph import Graph
 from shardline.graph.inputs import Capacity
+from shardline.memory import vision
 from shardline.memory.devices import Devices
 from shardline.memory.gpu import CUDA_SLACK_BYTES
 from shardline.memory.kv_cache import MAX_BLOCKS, CacheSizes, max_blocks
 from shardline.memory.request_share import RequestShare
+from shardline.models.assembly import Assembly
 from shardline.offload.pieces import PIECE_BYTES, STAGING_BUFFERS, groups_of
 from shardline.problems import Problem, size_text
 from shardline.proto import control_pb2 as control
-from shardline.weights.handles import Weight
 
 # We measured these pages, which a shard dirties or maps beyond the fork parent's (gRPC, threads, kernel
 # code).
 CPU_SHARD_BYTES = 30 << 20
 # This is an estimate of what importing transformers and a model's code adds to a shard.
 TRANSFORMERS_BYTES = 150 << 20
+# An adapter is read in pieces. DoRA also holds a few numbers for each output of the model.
+ADAPTER_LOADING_BYTES = 48 << 20
 # This estimates the CUDA context, NCCL's buffers and the slack. A shard measures what is really free.
 GPU_SHARD_BYTES = (1 << 30) + CUDA_SLACK_BYTES
 # A step on a CPU is kept short, since running streams wait for it.
@@ -38,12 +41,30 @@ QUALITY_LOST = {"int8": "very little quality (8-bit weights)", "int4": "some qua
 
 @dataclass(frozen=True)
 class Rank:
-    weights: Sequence[Weight]
-    graph: Graph
+    assembly: Assembly
     # These groups of weights are not on the device.
     offloaded: frozenset[str] = frozenset()
     # Sizes are remembered, since a refusal tries many plans and a model can have 30,000 matrices.
     _sizes: dict[torch.dtype, tuple[int, dict[str, int], int]] = field(default_factory=dict)
+
+    @property
+    def graph(self) -> Graph:
+        return self.assembly.graph
+
+    @property
+    def host_bytes(self) -> int:
+        """Gives what it holds in RAM whatever its device, for images and for loading an adapter."""
+        images = vision.host_bytes(self.assembly.vision) if self.assembly.vision else 0
+        return images + (ADAPTER_LOADING_BYTES if self.assembly.sites else 0)
+
+    def min_step_tokens(self, sequences: int, context_length: int) -> int:
+        """Tokens that attend both ways must share a step. An image's do so beside the running sequences."""
+        assembly = self.assembly
+        if assembly.pooling and assembly.pooling.message.two_way:
+            return context_length
+        if assembly.vision and assembly.vision.text_side.two_way:
+            return assembly.vision.tower.max_tokens + sequences
+        return 1
 
     def group_bytes(self, dtype: torch.dtype) -> dict[str, int]:
         return self._measure(dtype)[1]
@@ -62,7 +83,7 @@ class Rank:
     def _measure(self, dtype: torch.dtype) -> tuple[int, dict[str, int], int]:
         """Gives the bytes of all vectors, of each group of matrices, and of the largest weight."""
         if dtype not in self._sizes:
-            sizes = {weight: weight.bytes(dtype) for weight in self.weights}
+            sizes = {weight: weight.bytes(dtype) for weight in self.assembly.weights}
             groups = {
                 name: sum(sizes[each] for each in group) for name, group in groups_of(self.graph).items()
             }
@@ -145,7 +166,10 @@ def _plan_for_context(settings: PlanSettings, ranks: Sequence[Rank]) -> Plan:
     )
     step_tokens = settings.step_tokens or DEFAULT_STEP_TOKENS[settings.devices.kind]
     sequences = min(settings.sequences or DEFAULT_SEQUENCES, step_tokens)
+    step_tokens = max(step_tokens, ranks[0].min_step_tokens(sequences, context_length))
     capacity = Capacity(min(step_tokens, sequences * context_length), sequences, context_length)
+    if (pooling := ranks[0].assembly.pooling) and pooling.needs_every_token:
+        capacity = replace(capacity, min_logits_rows=capacity.tokens)
     on_cpu = settings.devices.kind == "cpu"
     runtime = CPU_SHARD_BYTES if on_cpu else GPU_SHARD_BYTES
     if on_cpu and ranks[0].graph.eager:
@@ -156,11 +180,13 @@ def _plan_for_context(settings: PlanSettings, ranks: Sequence[Rank]) -> Plan:
         budget_bytes=settings.budget, shared_bytes=settings.shared_bytes if on_cpu else 0
     )
     for rank in ranks:
+        images = rank.assembly.vision
         report.ranks.add(
             weight_bytes=rank.weight_bytes(settings.dtype),
             workspace_bytes=rank.staging_bytes(settings.dtype)
-            + backend.workspace_bytes(rank.graph, capacity, bool(rank.offloaded)),
-            runtime_bytes=runtime,
+            + backend.workspace_bytes(rank.graph, capacity, bool(rank.offloaded))
+            + (vision.device_bytes(images, backend, settings.dtype) if images else 0),
+            runtime_bytes=runtime + (rank.host_bytes if on_cpu else 0),
         )
     fixed = [rank.weight_bytes + rank.workspace_bytes + rank.runtime_bytes for rank in report.ranks]
     caches = [CacheSizes(rank.graph, settings.dtype, capacity, backend) for rank in ranks]

@@ -96,13 +96,17 @@ class Decoder:
         sublayers = self.sublayers[:-1] if self._deferred_mlp else self.sublayers
         return run_sublayers(sublayers, ops, x, self.side(ops, x))
 
-    def logits(self, ops: Ops, hidden: Value) -> Value:
-        x = ops.select_rows(hidden)  # [logits rows, hidden]
+    def last_hidden(self, ops: Ops, hidden: Value) -> Value:
+        """Gives what the head takes, `[logits rows, hidden]`."""
+        x = ops.select_rows(hidden)
         if self._deferred_mlp:
             x = self._deferred_mlp(ops, x)
         for layer in self.finish:
             x = layer(ops, x)
-        logits = self.head.score(ops, x)  # [logits rows, vocabulary]
+        return x
+
+    def logits(self, ops: Ops, hidden: Value) -> Value:
+        logits = self.head.score(ops, self.last_hidden(ops, hidden))  # [logits rows, vocabulary]
         if self.logit_cap:
             return ops.scale(ops.activate(ops.scale(logits, 1 / self.logit_cap), "tanh"), self.logit_cap)
         return logits

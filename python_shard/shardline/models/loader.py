@@ -1,7 +1,7 @@
 """Reads a checkpoint's config, finds its family, and builds the model for one rank."""
 
 import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,7 +12,8 @@ from shardline.graph.cache import INT4
 from shardline.graph.ops import Model
 from shardline.models.config import FILE, Config
 from shardline.models.families import gemma4
-from shardline.models.registry import FAMILIES, MAKERS_CLASSES, OMITTED_SIZES, family_of
+from shardline.models.pooling import Pooling, read_classifier, read_pooling
+from shardline.models.registry import ENCODERS, FAMILIES, MAKERS_CLASSES, OMITTED_SIZES, family_of
 from shardline.models.rotary import rescaled
 from shardline.problems import Problem, Problems, read_json
 from shardline.proto import control_pb2 as control
@@ -23,6 +24,7 @@ from shardline.weights.sharding import ShardPlan
 from shardline.weights.sources.source import Source
 
 CACHE_DTYPES = {"": None, "fp8_e4m3fn": torch.float8_e4m3fn, "int8": torch.int8, "int4": INT4}
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 WITHOUT_ROTARY = ("gpt2", "opt", "bloom", "nemotron_h")
 
 
@@ -50,6 +52,10 @@ class ModelLoader:
     options: control.ModelOptions
     # How many times longer `--rope-factor` makes the context.
     stretch: float = 1.0
+    # Present for an embedding model or a reranker.
+    pooling: Pooling | None = None
+    # A vision tower's preprocessing, as the checkpoint's files give it.
+    processor: dict[str, Any] = field(default_factory=dict)
 
     @staticmethod
     def read(
@@ -70,6 +76,10 @@ class ModelLoader:
         )
         file = FILE if needed else source.paths[0].name
         loader = ModelLoader(source, folder, config, file, quantization, options)
+        if not is_whole or options.pooling or loader.is_encoder:
+            loader.pooling = read_pooling(folder, config, options.pooling, loader.is_encoder)
+        if "vision_config" in config and not options.language_model_only and not is_whole:
+            loader.processor = _read_processor(folder)
         if options.rope_scaling:
             with problems.collecting():
                 loader = loader._with_rope_scaling(options.rope_scaling, options.rope_factor)
@@ -109,6 +119,10 @@ class ModelLoader:
         """Whether a family of ours computes the model, and not the transformers back end."""
         return str(self.text_config.get("model_type")) in FAMILIES and not self.own_code
 
+    @property
+    def is_encoder(self) -> bool:
+        return str(self.config.get("model_type")) in ENCODERS and not self.config.get("is_decoder")
+
     def with_quantize(self, method: str) -> "ModelLoader":
         """The same model under another `--quantize`, which the memory plan may suggest."""
         options = copy.copy(self.options)
@@ -119,7 +133,11 @@ class ModelLoader:
         family = str(self.text_config.get("model_type"))
         is_bare = family == "granitemoehybrid" and self.text_config.get("position_embedding_type") != "rope"
         if not self.is_built_in or family in WITHOUT_ROTARY or self.config.get("alibi") or is_bare:
-            why = "has no rotary positions" if self.is_built_in else "is served through transformers"
+            why = (
+                "has no rotary positions"
+                if self.is_built_in or self.is_encoder
+                else "is served through transformers"
+            )
             message = f"`--rope-scaling` and `--rope-factor` cannot apply to this model, which {why}"
             raise Problem("arguments", "--rope-scaling", message, "Leave both flags out")
         config = Config(self.text_config)
@@ -136,6 +154,7 @@ class ModelLoader:
         on_load = self.options.quantize if self.options.quantize in known else ""
         cache_dtype = CACHE_DTYPES[self.options.kv_cache_dtype]
         checkpoint = Checkpoint(self.source, plan, problems, self.quantization, on_load, cache_dtype)
+        checkpoint.needs_head = not self.pooling or self.pooling.reads_logits
         text = self.text_config
         config = Config(text, self.config_file, path="text_config." if self._is_wrapped else "")
         family = text.get("model_type")
@@ -144,7 +163,14 @@ class ModelLoader:
             if not isinstance(family, str):
                 config.refuse("model_type", "the name of a model family")
                 config.finish()
-            if self.is_built_in:
+            if self.is_encoder:
+                model = ENCODERS[str(family)](config, checkpoint)
+            elif self.pooling and not self.is_built_in:
+                config.refuse(
+                    "model_type", "one of Shardline's own families, for a model that embeds or reranks"
+                )
+                config.finish()
+            elif self.is_built_in:
                 self._refuse_bidirectional(config)
                 decoder = FAMILIES[str(family)](config, checkpoint)
                 model = replace(decoder, context=int(decoder.context * self.stretch))
@@ -153,6 +179,8 @@ class ModelLoader:
         finally:
             for problem in config.problems:
                 problems.add(problem)
+        if self.pooling and self.pooling.has_classifier:
+            self.pooling.layers = read_classifier(checkpoint, Config(text).count("hidden_size", 768))
         # Only a lone rank asks for every tensor.
         checkpoint.tensor_index.report(unused_too=plan.ranks == 1)
         self._check_quantize(checkpoint, on_load)
@@ -196,3 +224,17 @@ class ModelLoader:
             message = f"{flag} needs a checkpoint in that format, and this one is not quantized"
             hint = "`--quantize int8` and `--quantize int4` quantize any checkpoint as it loads"
             checkpoint.problems.add(Problem("arguments", "--quantize", message, hint))
+
+
+def _read_processor(folder: Path) -> dict[str, Any]:
+    """Newer versions of transformers nest the image processor's settings in the processor's."""
+    try:
+        outer, inner = (
+            read_json(folder / name, "config") if pinned.exists(folder / name) else {}
+            for name in PROCESSOR_FILES
+        )
+    except Problem:
+        # The tower is then left out for want of them.
+        return {}
+    nested = outer.get("image_processor")
+    return nested if isinstance(nested, dict) else inner

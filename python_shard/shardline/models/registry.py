@@ -7,6 +7,7 @@ from pathlib import Path
 from shardline.models.config import Config
 from shardline.models.decoder import Decoder
 from shardline.models.families import (
+    bert,
     bloom,
     deepseek,
     deepseek_v4,
@@ -78,6 +79,11 @@ FAMILIES: dict[str, Callable[[Config, Checkpoint], Decoder]] = {
     "granitemoehybrid": granite_hybrid.build,
     "lfm2": lfm2.build,
     "lfm2_moe": lfm2.build_moe,
+}
+# These attend both ways, and so embed or rerank.
+ENCODERS: dict[str, Callable[[Config, Checkpoint], Decoder]] = {
+    "bert": bert.build,
+    **dict.fromkeys(["roberta", "xlm-roberta", "camembert"], bert.build_roberta),
 }
 # A fine-tune or a successor may have a `model_type` of its own, and name its family's class.
 FAMILIES_BY_CLASS = {

@@ -52,7 +52,12 @@ class OffloadedWeights:
                 return PagedLinearByHead(out=node.out, x=node.x, matrix=node.matrix, weights=self)
             case nodes.MixExperts() if node.experts.gates_and_ups[0] in self.pieces:
                 return PagedExperts(
-                    out=node.out, x=node.x, routes=node.routes, experts=node.experts, weights=self
+                    out=node.out,
+                    x=node.x,
+                    routes=node.routes,
+                    experts=node.experts,
+                    slots=node.slots,
+                    weights=self,
                 )
         return node
 
@@ -173,6 +178,7 @@ class PagedExperts(HostNode):
     x: Value
     routes: Value
     experts: Experts
+    slots: Value | None
     weights: OffloadedWeights
 
     def compute(self, ops: Ops, tensors: Tensors) -> Tensor:
@@ -185,10 +191,14 @@ class PagedExperts(HostNode):
         total = torch.zeros_like(x, dtype=torch.float32)
         for index, (gate_and_up, down) in zip(used, pairs, strict=True):
             rows, choices = (local == index).nonzero(as_tuple=True)
-            both = self.weights.linear(
-                ops, ops.from_torch(x[rows]), gate_and_up, experts.biases.get(gate_and_up)
-            )
-            result = self.weights.linear(ops, ops.gate(both, experts), down, experts.biases.get(down))
+            own, slots = ops.from_torch(x[rows]), self.slots and ops.from_torch(tensors[self.slots][rows])
+            both = self.weights.linear(ops, own, gate_and_up, experts.biases.get(gate_and_up))
+            if slots:
+                both = ops.adapt(both, own, slots, experts.sites_of(index)[0])
+            inner = ops.gate(both, experts)
+            result = self.weights.linear(ops, inner, down, experts.biases.get(down))
+            if slots:
+                result = ops.adapt(result, inner, slots, experts.sites_of(index)[1])
             total[rows] += ops.to_torch(result) * route_weights[rows, choices, None]
         return total.to(x.dtype)
 

@@ -37,6 +37,9 @@ def describe(deployment: control.Deployment) -> dict[str, str]:
         "the digest of the checkpoint's quantization files and code": _side_files(deployment, config)[:16],
         "torch's version": str(torch.__version__),
     }
+    if listed := deployment.adapters.listed:
+        named = repr([(each.name, each.digest) for each in listed]).encode()
+        identity["the digest of `--lora-adapters`"] = hashlib.sha256(named).hexdigest()[:16]
     return identity | BACKENDS[deployment.kernels].identity()
 
 

@@ -67,6 +67,14 @@ def use_gguf_templates(text: control.TextFiles, metadata: Metadata) -> None:
     )
 
 
+def read_templates(folder: Path) -> dict[str, str]:
+    """Gives a folder's own chat templates, by name."""
+    config_path = folder / "tokenizer_config.json"
+    config = read_json(config_path, "tokenizer") if config_path.exists() else {}
+    _, named = _find_chat_templates(control.Settings(), folder, config_path, config)
+    return {name: template for name, template in named.items() if template}
+
+
 def _set_templates(text: control.TextFiles, source: Path, named: dict[str, str]) -> None:
     text.chat_template_path = str(source)
     text.MergeFrom(control.TextFiles(chat_template=named.get("default"), tool_template=named.get("tool_use")))

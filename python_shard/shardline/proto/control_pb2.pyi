@@ -70,23 +70,35 @@ class HubListing(_message.Message):
     def __init__(self, commit: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ..., pipeline_tag: _Optional[str] = ..., offline: _Optional[str] = ..., problem: _Optional[_Union[Problem, _Mapping]] = ..., gguf_files: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ModelOptions(_message.Message):
-    __slots__ = ("quantize", "kv_cache_dtype", "rope_scaling", "rope_factor", "trust_remote_code", "ignore_adapter")
+    __slots__ = ("quantize", "kv_cache_dtype", "rope_scaling", "rope_factor", "trust_remote_code", "ignore_adapter", "pooling", "language_model_only")
     QUANTIZE_FIELD_NUMBER: _ClassVar[int]
     KV_CACHE_DTYPE_FIELD_NUMBER: _ClassVar[int]
     ROPE_SCALING_FIELD_NUMBER: _ClassVar[int]
     ROPE_FACTOR_FIELD_NUMBER: _ClassVar[int]
     TRUST_REMOTE_CODE_FIELD_NUMBER: _ClassVar[int]
     IGNORE_ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    POOLING_FIELD_NUMBER: _ClassVar[int]
+    LANGUAGE_MODEL_ONLY_FIELD_NUMBER: _ClassVar[int]
     quantize: str
     kv_cache_dtype: str
     rope_scaling: str
     rope_factor: float
     trust_remote_code: bool
     ignore_adapter: bool
-    def __init__(self, quantize: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., rope_scaling: _Optional[str] = ..., rope_factor: _Optional[float] = ..., trust_remote_code: bool = ..., ignore_adapter: bool = ...) -> None: ...
+    pooling: str
+    language_model_only: bool
+    def __init__(self, quantize: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., rope_scaling: _Optional[str] = ..., rope_factor: _Optional[float] = ..., trust_remote_code: bool = ..., ignore_adapter: bool = ..., pooling: _Optional[str] = ..., language_model_only: bool = ...) -> None: ...
+
+class NamedAdapter(_message.Message):
+    __slots__ = ("name", "source")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    source: ModelSource
+    def __init__(self, name: _Optional[str] = ..., source: _Optional[_Union[ModelSource, _Mapping]] = ...) -> None: ...
 
 class Settings(_message.Message):
-    __slots__ = ("model", "model_options", "weights_folder", "tokenizer", "tokenizer_config", "chat_template", "device", "dtype", "kernels", "collective", "shards", "must_shard", "cores", "max_input_tokens", "max_total_tokens", "max_step_tokens", "max_cache_tokens", "max_sequences", "max_cpu_memory", "max_request_memory", "max_concurrent_requests", "max_gpu_memory", "cuda_memory_fraction", "plan_only", "input_flag", "cuda_graphs", "generation_config", "offload", "offload_dir", "hosts", "host")
+    __slots__ = ("model", "model_options", "weights_folder", "tokenizer", "tokenizer_config", "chat_template", "device", "dtype", "kernels", "collective", "shards", "must_shard", "cores", "max_input_tokens", "max_total_tokens", "max_step_tokens", "max_cache_tokens", "max_sequences", "max_cpu_memory", "max_request_memory", "max_concurrent_requests", "max_gpu_memory", "cuda_memory_fraction", "plan_only", "input_flag", "cuda_graphs", "generation_config", "offload", "offload_dir", "hosts", "host", "adapters", "runtime_adapters", "max_adapter_rank", "max_adapters", "max_image_tokens", "max_image_pixels")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     MODEL_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FOLDER_FIELD_NUMBER: _ClassVar[int]
@@ -118,6 +130,12 @@ class Settings(_message.Message):
     OFFLOAD_DIR_FIELD_NUMBER: _ClassVar[int]
     HOSTS_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    RUNTIME_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    MAX_ADAPTER_RANK_FIELD_NUMBER: _ClassVar[int]
+    MAX_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    MAX_IMAGE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_IMAGE_PIXELS_FIELD_NUMBER: _ClassVar[int]
     model: ModelSource
     model_options: ModelOptions
     weights_folder: str
@@ -149,10 +167,118 @@ class Settings(_message.Message):
     offload_dir: str
     hosts: int
     host: int
-    def __init__(self, model: _Optional[_Union[ModelSource, _Mapping]] = ..., model_options: _Optional[_Union[ModelOptions, _Mapping]] = ..., weights_folder: _Optional[str] = ..., tokenizer: _Optional[str] = ..., tokenizer_config: _Optional[str] = ..., chat_template: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., must_shard: bool = ..., cores: _Optional[int] = ..., max_input_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_cache_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_cpu_memory: _Optional[int] = ..., max_request_memory: _Optional[int] = ..., max_concurrent_requests: _Optional[int] = ..., max_gpu_memory: _Optional[int] = ..., cuda_memory_fraction: _Optional[float] = ..., plan_only: bool = ..., input_flag: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., generation_config: _Optional[str] = ..., offload: bool = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ...) -> None: ...
+    adapters: _containers.RepeatedCompositeFieldContainer[NamedAdapter]
+    runtime_adapters: bool
+    max_adapter_rank: int
+    max_adapters: int
+    max_image_tokens: int
+    max_image_pixels: int
+    def __init__(self, model: _Optional[_Union[ModelSource, _Mapping]] = ..., model_options: _Optional[_Union[ModelOptions, _Mapping]] = ..., weights_folder: _Optional[str] = ..., tokenizer: _Optional[str] = ..., tokenizer_config: _Optional[str] = ..., chat_template: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., must_shard: bool = ..., cores: _Optional[int] = ..., max_input_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_cache_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_cpu_memory: _Optional[int] = ..., max_request_memory: _Optional[int] = ..., max_concurrent_requests: _Optional[int] = ..., max_gpu_memory: _Optional[int] = ..., cuda_memory_fraction: _Optional[float] = ..., plan_only: bool = ..., input_flag: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., generation_config: _Optional[str] = ..., offload: bool = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ..., adapters: _Optional[_Iterable[_Union[NamedAdapter, _Mapping]]] = ..., runtime_adapters: bool = ..., max_adapter_rank: _Optional[int] = ..., max_adapters: _Optional[int] = ..., max_image_tokens: _Optional[int] = ..., max_image_pixels: _Optional[int] = ...) -> None: ...
+
+class AdapterPool(_message.Message):
+    __slots__ = ("slots", "elements", "parts", "rank", "targets", "added_tokens", "listed", "takes_more", "tokens_digest", "template_digest")
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    ELEMENTS_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    TARGETS_FIELD_NUMBER: _ClassVar[int]
+    ADDED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LISTED_FIELD_NUMBER: _ClassVar[int]
+    TAKES_MORE_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    TEMPLATE_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    slots: int
+    elements: int
+    parts: int
+    rank: int
+    targets: _containers.RepeatedScalarFieldContainer[str]
+    added_tokens: int
+    listed: _containers.RepeatedCompositeFieldContainer[ListedAdapter]
+    takes_more: bool
+    tokens_digest: bytes
+    template_digest: bytes
+    def __init__(self, slots: _Optional[int] = ..., elements: _Optional[int] = ..., parts: _Optional[int] = ..., rank: _Optional[int] = ..., targets: _Optional[_Iterable[str]] = ..., added_tokens: _Optional[int] = ..., listed: _Optional[_Iterable[_Union[ListedAdapter, _Mapping]]] = ..., takes_more: bool = ..., tokens_digest: _Optional[bytes] = ..., template_digest: _Optional[bytes] = ...) -> None: ...
+
+class ListedAdapter(_message.Message):
+    __slots__ = ("name", "config_path", "weights_path", "digest", "vocabulary", "text")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_PATH_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_PATH_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    VOCABULARY_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    config_path: str
+    weights_path: str
+    digest: bytes
+    vocabulary: int
+    text: int
+    def __init__(self, name: _Optional[str] = ..., config_path: _Optional[str] = ..., weights_path: _Optional[str] = ..., digest: _Optional[bytes] = ..., vocabulary: _Optional[int] = ..., text: _Optional[int] = ...) -> None: ...
+
+class Images(_message.Message):
+    __slots__ = ("max_tokens", "max_pixels", "token_id", "marker", "placeholder", "two_way", "spellings", "largest_image")
+    class SpellingsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: str
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[str] = ...) -> None: ...
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_PIXELS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    MARKER_FIELD_NUMBER: _ClassVar[int]
+    PLACEHOLDER_FIELD_NUMBER: _ClassVar[int]
+    TWO_WAY_FIELD_NUMBER: _ClassVar[int]
+    SPELLINGS_FIELD_NUMBER: _ClassVar[int]
+    LARGEST_IMAGE_FIELD_NUMBER: _ClassVar[int]
+    max_tokens: int
+    max_pixels: int
+    token_id: int
+    marker: str
+    placeholder: str
+    two_way: bool
+    spellings: _containers.ScalarMap[int, str]
+    largest_image: int
+    def __init__(self, max_tokens: _Optional[int] = ..., max_pixels: _Optional[int] = ..., token_id: _Optional[int] = ..., marker: _Optional[str] = ..., placeholder: _Optional[str] = ..., two_way: bool = ..., spellings: _Optional[_Mapping[int, str]] = ..., largest_image: _Optional[int] = ...) -> None: ...
+
+class Pooling(_message.Message):
+    __slots__ = ("reranks", "dimensions", "normalizes", "takes_sigmoid", "two_way", "skips_prefixes", "prompts", "default_prompt", "leaves_prompt_out", "lowers_case", "uses_template", "method")
+    class PromptsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    RERANKS_FIELD_NUMBER: _ClassVar[int]
+    DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
+    NORMALIZES_FIELD_NUMBER: _ClassVar[int]
+    TAKES_SIGMOID_FIELD_NUMBER: _ClassVar[int]
+    TWO_WAY_FIELD_NUMBER: _ClassVar[int]
+    SKIPS_PREFIXES_FIELD_NUMBER: _ClassVar[int]
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    LEAVES_PROMPT_OUT_FIELD_NUMBER: _ClassVar[int]
+    LOWERS_CASE_FIELD_NUMBER: _ClassVar[int]
+    USES_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    reranks: bool
+    dimensions: int
+    normalizes: bool
+    takes_sigmoid: bool
+    two_way: bool
+    skips_prefixes: bool
+    prompts: _containers.ScalarMap[str, str]
+    default_prompt: str
+    leaves_prompt_out: bool
+    lowers_case: bool
+    uses_template: bool
+    method: str
+    def __init__(self, reranks: bool = ..., dimensions: _Optional[int] = ..., normalizes: bool = ..., takes_sigmoid: bool = ..., two_way: bool = ..., skips_prefixes: bool = ..., prompts: _Optional[_Mapping[str, str]] = ..., default_prompt: _Optional[str] = ..., leaves_prompt_out: bool = ..., lowers_case: bool = ..., uses_template: bool = ..., method: _Optional[str] = ...) -> None: ...
 
 class Deployment(_message.Message):
-    __slots__ = ("config_folder", "weights_path", "is_gguf", "listed_files", "model_options", "device", "dtype", "kernels", "collective", "shards", "cores", "max_total_tokens", "min_total_tokens", "max_step_tokens", "max_sequences", "max_concurrent_requests", "max_outputs", "cache_blocks", "gpus", "kernels_named", "multi_step_decoding", "keeps_own_cache", "graph_batches", "gpu_budget_bytes", "warnings", "crashed_trials", "has_served", "offloaded", "offload_dir", "hosts", "host")
+    __slots__ = ("config_folder", "weights_path", "is_gguf", "listed_files", "model_options", "device", "dtype", "kernels", "collective", "shards", "cores", "max_total_tokens", "min_total_tokens", "max_step_tokens", "max_sequences", "max_concurrent_requests", "max_outputs", "cache_blocks", "gpus", "kernels_named", "multi_step_decoding", "keeps_own_cache", "graph_batches", "gpu_budget_bytes", "warnings", "crashed_trials", "has_served", "offloaded", "offload_dir", "hosts", "host", "adapters", "images", "tower_left_out", "answer_ids")
     class CrashedTrialsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -198,6 +324,10 @@ class Deployment(_message.Message):
     OFFLOAD_DIR_FIELD_NUMBER: _ClassVar[int]
     HOSTS_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    TOWER_LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
+    ANSWER_IDS_FIELD_NUMBER: _ClassVar[int]
     config_folder: str
     weights_path: str
     is_gguf: bool
@@ -229,10 +359,14 @@ class Deployment(_message.Message):
     offload_dir: str
     hosts: int
     host: int
-    def __init__(self, config_folder: _Optional[str] = ..., weights_path: _Optional[str] = ..., is_gguf: bool = ..., listed_files: _Optional[_Iterable[str]] = ..., model_options: _Optional[_Union[ModelOptions, _Mapping]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., cores: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., min_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_concurrent_requests: _Optional[int] = ..., max_outputs: _Optional[int] = ..., cache_blocks: _Optional[int] = ..., gpus: _Optional[int] = ..., kernels_named: bool = ..., multi_step_decoding: bool = ..., keeps_own_cache: bool = ..., graph_batches: _Optional[_Iterable[int]] = ..., gpu_budget_bytes: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., crashed_trials: _Optional[_Mapping[str, str]] = ..., has_served: bool = ..., offloaded: _Optional[_Mapping[str, str]] = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ...) -> None: ...
+    adapters: AdapterPool
+    images: Images
+    tower_left_out: str
+    answer_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, config_folder: _Optional[str] = ..., weights_path: _Optional[str] = ..., is_gguf: bool = ..., listed_files: _Optional[_Iterable[str]] = ..., model_options: _Optional[_Union[ModelOptions, _Mapping]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., cores: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., min_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_concurrent_requests: _Optional[int] = ..., max_outputs: _Optional[int] = ..., cache_blocks: _Optional[int] = ..., gpus: _Optional[int] = ..., kernels_named: bool = ..., multi_step_decoding: bool = ..., keeps_own_cache: bool = ..., graph_batches: _Optional[_Iterable[int]] = ..., gpu_budget_bytes: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., crashed_trials: _Optional[_Mapping[str, str]] = ..., has_served: bool = ..., offloaded: _Optional[_Mapping[str, str]] = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ..., adapters: _Optional[_Union[AdapterPool, _Mapping]] = ..., images: _Optional[_Union[Images, _Mapping]] = ..., tower_left_out: _Optional[str] = ..., answer_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Findings(_message.Message):
-    __slots__ = ("problems", "deployment", "plan", "text", "vocabulary", "listing", "needs_download", "files", "file_stamps", "page_cache_bytes", "rotary_limit", "generation_rules", "identity", "variants", "from_config")
+    __slots__ = ("problems", "deployment", "plan", "text", "vocabulary", "listing", "needs_download", "files", "file_stamps", "page_cache_bytes", "rotary_limit", "generation_rules", "identity", "variants", "from_config", "adapter_texts", "adapter_base", "pooling")
     class FileStampsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -262,6 +396,9 @@ class Findings(_message.Message):
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     VARIANTS_FIELD_NUMBER: _ClassVar[int]
     FROM_CONFIG_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_TEXTS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_BASE_FIELD_NUMBER: _ClassVar[int]
+    POOLING_FIELD_NUMBER: _ClassVar[int]
     problems: _containers.RepeatedCompositeFieldContainer[Problem]
     deployment: Deployment
     plan: MemoryPlan
@@ -277,7 +414,10 @@ class Findings(_message.Message):
     identity: _containers.ScalarMap[str, str]
     variants: _containers.RepeatedCompositeFieldContainer[Variant]
     from_config: bool
-    def __init__(self, problems: _Optional[_Iterable[_Union[Problem, _Mapping]]] = ..., deployment: _Optional[_Union[Deployment, _Mapping]] = ..., plan: _Optional[_Union[MemoryPlan, _Mapping]] = ..., text: _Optional[_Union[TextFiles, _Mapping]] = ..., vocabulary: _Optional[int] = ..., listing: _Optional[_Union[HubListing, _Mapping]] = ..., needs_download: bool = ..., files: _Optional[_Iterable[str]] = ..., file_stamps: _Optional[_Mapping[str, FileStamp]] = ..., page_cache_bytes: _Optional[int] = ..., rotary_limit: _Optional[_Union[RotaryLimit, _Mapping]] = ..., generation_rules: _Optional[_Union[GenerationRules, _Mapping]] = ..., identity: _Optional[_Mapping[str, str]] = ..., variants: _Optional[_Iterable[_Union[Variant, _Mapping]]] = ..., from_config: bool = ...) -> None: ...
+    adapter_texts: _containers.RepeatedCompositeFieldContainer[TextFiles]
+    adapter_base: ModelSource
+    pooling: Pooling
+    def __init__(self, problems: _Optional[_Iterable[_Union[Problem, _Mapping]]] = ..., deployment: _Optional[_Union[Deployment, _Mapping]] = ..., plan: _Optional[_Union[MemoryPlan, _Mapping]] = ..., text: _Optional[_Union[TextFiles, _Mapping]] = ..., vocabulary: _Optional[int] = ..., listing: _Optional[_Union[HubListing, _Mapping]] = ..., needs_download: bool = ..., files: _Optional[_Iterable[str]] = ..., file_stamps: _Optional[_Mapping[str, FileStamp]] = ..., page_cache_bytes: _Optional[int] = ..., rotary_limit: _Optional[_Union[RotaryLimit, _Mapping]] = ..., generation_rules: _Optional[_Union[GenerationRules, _Mapping]] = ..., identity: _Optional[_Mapping[str, str]] = ..., variants: _Optional[_Iterable[_Union[Variant, _Mapping]]] = ..., from_config: bool = ..., adapter_texts: _Optional[_Iterable[_Union[TextFiles, _Mapping]]] = ..., adapter_base: _Optional[_Union[ModelSource, _Mapping]] = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ...) -> None: ...
 
 class Variant(_message.Message):
     __slots__ = ("name", "files", "file_bytes", "needed_bytes", "fits", "chosen", "problem")

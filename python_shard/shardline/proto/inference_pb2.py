@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fshardline/proto/inference.proto\x12\x0cshardline.v1\"\xdd\x05\n\x0fGenerateRequest\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12\x12\n\nprompt_ids\x18\x02 \x03(\r\x12\'\n\x08messages\x18\x03 \x03(\x0b\x32\x15.shardline.v1.Message\x12\x1b\n\x0emax_new_tokens\x18\x04 \x01(\rH\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x05 \x01(\x02H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x06 \x01(\rH\x03\x88\x01\x01\x12\x12\n\x05top_p\x18\x07 \x01(\x02H\x04\x88\x01\x01\x12\x16\n\ttypical_p\x18\x08 \x01(\x02H\x05\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\t \x01(\x02H\x06\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\n \x01(\x02H\x07\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x0b \x01(\x02H\x08\x88\x01\x01\x12@\n\nlogit_bias\x18\x0c \x03(\x0b\x32,.shardline.v1.GenerateRequest.LogitBiasEntry\x12\x11\n\x04seed\x18\r \x01(\x04H\t\x88\x01\x01\x12\x0c\n\x04stop\x18\x0e \x03(\t\x12\x12\n\nignore_eos\x18\x0f \x01(\x08\x12\x10\n\x08logprobs\x18\x10 \x01(\x08\x12\x14\n\x0ctop_logprobs\x18\x11 \x01(\r\x12\x15\n\x0bjson_schema\x18\x12 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x13 \x01(\tH\x00\x12\x12\n\ncache_salt\x18\x14 \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\t\n\x07grammarB\x11\n\x0f_max_new_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x0c\n\n_typical_pB\x15\n\x13_repetition_penaltyB\x14\n\x12_frequency_penaltyB\x13\n\x11_presence_penaltyB\x07\n\x05_seed\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xc5\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12#\n\x06tokens\x18\x02 \x03(\x0b\x32\x13.shardline.v1.Token\x12\x31\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x1a.shardline.v1.FinishReason\x12\x15\n\rprompt_tokens\x18\x04 \x01(\r\x12\x18\n\x10generated_tokens\x18\x05 \x01(\r\x12\x11\n\x04seed\x18\x06 \x01(\x04H\x00\x88\x01\x01\x42\x07\n\x05_seed\"\\\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\r\x12\x14\n\x07logprob\x18\x02 \x01(\x02H\x00\x88\x01\x01\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\x42\n\n\x08_logprob\"<\n\x0fTokenizeRequest\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x1b\n\x13skip_special_tokens\x18\x02 \x01(\x08\"B\n\x10TokenizeResponse\x12\x0b\n\x03ids\x18\x01 \x03(\r\x12!\n\x05spans\x18\x02 \x03(\x0b\x32\x12.shardline.v1.Span\"#\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0c\n\x04stop\x18\x02 \x01(\r\"\r\n\x0bInfoRequest\"\xc0\x01\n\x0cInfoResponse\x12\x10\n\x08model_id\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\x0e\n\x06shards\x18\x03 \x01(\r\x12\x19\n\x11has_chat_template\x18\x04 \x01(\x08\x12\x18\n\x10max_input_tokens\x18\x05 \x01(\r\x12\x18\n\x10max_total_tokens\x18\x06 \x01(\r\x12\x1f\n\x17max_concurrent_requests\x18\x07 \x01(\r\x12\x0f\n\x07version\x18\x08 \x01(\t*\x83\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x01\x12\x1b\n\x17\x46INISH_REASON_END_TOKEN\x10\x02\x12\x1d\n\x19\x46INISH_REASON_STOP_STRING\x10\x03\x32\xb3\x02\n\tInference\x12I\n\x08Generate\x12\x1d.shardline.v1.GenerateRequest\x1a\x1e.shardline.v1.GenerateResponse\x12Q\n\x0eGenerateStream\x12\x1d.shardline.v1.GenerateRequest\x1a\x1e.shardline.v1.GenerateResponse0\x01\x12I\n\x08Tokenize\x12\x1d.shardline.v1.TokenizeRequest\x1a\x1e.shardline.v1.TokenizeResponse\x12=\n\x04Info\x12\x19.shardline.v1.InfoRequest\x1a\x1a.shardline.v1.InfoResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fshardline/proto/inference.proto\x12\x0cshardline.v1\"\xec\x05\n\x0fGenerateRequest\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12\x12\n\nprompt_ids\x18\x02 \x03(\r\x12\'\n\x08messages\x18\x03 \x03(\x0b\x32\x15.shardline.v1.Message\x12\x1b\n\x0emax_new_tokens\x18\x04 \x01(\rH\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x05 \x01(\x02H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x06 \x01(\rH\x03\x88\x01\x01\x12\x12\n\x05top_p\x18\x07 \x01(\x02H\x04\x88\x01\x01\x12\x16\n\ttypical_p\x18\x08 \x01(\x02H\x05\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\t \x01(\x02H\x06\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\n \x01(\x02H\x07\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x0b \x01(\x02H\x08\x88\x01\x01\x12@\n\nlogit_bias\x18\x0c \x03(\x0b\x32,.shardline.v1.GenerateRequest.LogitBiasEntry\x12\x11\n\x04seed\x18\r \x01(\x04H\t\x88\x01\x01\x12\x0c\n\x04stop\x18\x0e \x03(\t\x12\x12\n\nignore_eos\x18\x0f \x01(\x08\x12\x10\n\x08logprobs\x18\x10 \x01(\x08\x12\x14\n\x0ctop_logprobs\x18\x11 \x01(\r\x12\x15\n\x0bjson_schema\x18\x12 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x13 \x01(\tH\x00\x12\x12\n\ncache_salt\x18\x14 \x01(\t\x12\r\n\x05model\x18\x15 \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\t\n\x07grammarB\x11\n\x0f_max_new_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x0c\n\n_typical_pB\x15\n\x13_repetition_penaltyB\x14\n\x12_frequency_penaltyB\x13\n\x11_presence_penaltyB\x07\n\x05_seed\"8\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0e\n\x06images\x18\x03 \x03(\x0c\"\xc5\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12#\n\x06tokens\x18\x02 \x03(\x0b\x32\x13.shardline.v1.Token\x12\x31\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x1a.shardline.v1.FinishReason\x12\x15\n\rprompt_tokens\x18\x04 \x01(\r\x12\x18\n\x10generated_tokens\x18\x05 \x01(\r\x12\x11\n\x04seed\x18\x06 \x01(\x04H\x00\x88\x01\x01\x42\x07\n\x05_seed\"\\\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\r\x12\x14\n\x07logprob\x18\x02 \x01(\x02H\x00\x88\x01\x01\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\x42\n\n\x08_logprob\"<\n\x0fTokenizeRequest\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x1b\n\x13skip_special_tokens\x18\x02 \x01(\x08\"B\n\x10TokenizeResponse\x12\x0b\n\x03ids\x18\x01 \x03(\r\x12!\n\x05spans\x18\x02 \x03(\x0b\x32\x12.shardline.v1.Span\"#\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0c\n\x04stop\x18\x02 \x01(\r\"\r\n\x0bInfoRequest\"\xc0\x01\n\x0cInfoResponse\x12\x10\n\x08model_id\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\x0e\n\x06shards\x18\x03 \x01(\r\x12\x19\n\x11has_chat_template\x18\x04 \x01(\x08\x12\x18\n\x10max_input_tokens\x18\x05 \x01(\r\x12\x18\n\x10max_total_tokens\x18\x06 \x01(\r\x12\x1f\n\x17max_concurrent_requests\x18\x07 \x01(\r\x12\x0f\n\x07version\x18\x08 \x01(\t*\x83\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x01\x12\x1b\n\x17\x46INISH_REASON_END_TOKEN\x10\x02\x12\x1d\n\x19\x46INISH_REASON_STOP_STRING\x10\x03\x32\xb3\x02\n\tInference\x12I\n\x08Generate\x12\x1d.shardline.v1.GenerateRequest\x1a\x1e.shardline.v1.GenerateResponse\x12Q\n\x0eGenerateStream\x12\x1d.shardline.v1.GenerateRequest\x1a\x1e.shardline.v1.GenerateResponse0\x01\x12I\n\x08Tokenize\x12\x1d.shardline.v1.TokenizeRequest\x1a\x1e.shardline.v1.TokenizeResponse\x12=\n\x04Info\x12\x19.shardline.v1.InfoRequest\x1a\x1a.shardline.v1.InfoResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -23,28 +23,28 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_GENERATEREQUEST_LOGITBIASENTRY']._options = None
   _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_FINISHREASON']._serialized_start=1499
-  _globals['_FINISHREASON']._serialized_end=1630
+  _globals['_FINISHREASON']._serialized_start=1530
+  _globals['_FINISHREASON']._serialized_end=1661
   _globals['_GENERATEREQUEST']._serialized_start=50
-  _globals['_GENERATEREQUEST']._serialized_end=783
-  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_start=580
-  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_end=628
-  _globals['_MESSAGE']._serialized_start=785
-  _globals['_MESSAGE']._serialized_end=825
-  _globals['_GENERATERESPONSE']._serialized_start=828
-  _globals['_GENERATERESPONSE']._serialized_end=1025
-  _globals['_TOKEN']._serialized_start=1027
-  _globals['_TOKEN']._serialized_end=1119
-  _globals['_TOKENIZEREQUEST']._serialized_start=1121
-  _globals['_TOKENIZEREQUEST']._serialized_end=1181
-  _globals['_TOKENIZERESPONSE']._serialized_start=1183
-  _globals['_TOKENIZERESPONSE']._serialized_end=1249
-  _globals['_SPAN']._serialized_start=1251
-  _globals['_SPAN']._serialized_end=1286
-  _globals['_INFOREQUEST']._serialized_start=1288
-  _globals['_INFOREQUEST']._serialized_end=1301
-  _globals['_INFORESPONSE']._serialized_start=1304
-  _globals['_INFORESPONSE']._serialized_end=1496
-  _globals['_INFERENCE']._serialized_start=1633
-  _globals['_INFERENCE']._serialized_end=1940
+  _globals['_GENERATEREQUEST']._serialized_end=798
+  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_start=595
+  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_end=643
+  _globals['_MESSAGE']._serialized_start=800
+  _globals['_MESSAGE']._serialized_end=856
+  _globals['_GENERATERESPONSE']._serialized_start=859
+  _globals['_GENERATERESPONSE']._serialized_end=1056
+  _globals['_TOKEN']._serialized_start=1058
+  _globals['_TOKEN']._serialized_end=1150
+  _globals['_TOKENIZEREQUEST']._serialized_start=1152
+  _globals['_TOKENIZEREQUEST']._serialized_end=1212
+  _globals['_TOKENIZERESPONSE']._serialized_start=1214
+  _globals['_TOKENIZERESPONSE']._serialized_end=1280
+  _globals['_SPAN']._serialized_start=1282
+  _globals['_SPAN']._serialized_end=1317
+  _globals['_INFOREQUEST']._serialized_start=1319
+  _globals['_INFOREQUEST']._serialized_end=1332
+  _globals['_INFORESPONSE']._serialized_start=1335
+  _globals['_INFORESPONSE']._serialized_end=1527
+  _globals['_INFERENCE']._serialized_start=1664
+  _globals['_INFERENCE']._serialized_end=1971
 # @@protoc_insertion_point(module_scope)

@@ -11,7 +11,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("rank", "generation", "weight_bytes", "kernels", "block_tokens", "caches", "warnings", "next_step", "max_short_tokens", "max_total_tokens")
+    __slots__ = ("rank", "generation", "weight_bytes", "kernels", "block_tokens", "caches", "warnings", "next_step", "max_short_tokens", "max_total_tokens", "max_adapters")
     class KernelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -29,6 +29,7 @@ class InfoResponse(_message.Message):
     NEXT_STEP_FIELD_NUMBER: _ClassVar[int]
     MAX_SHORT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     rank: int
     generation: int
     weight_bytes: int
@@ -39,7 +40,8 @@ class InfoResponse(_message.Message):
     next_step: int
     max_short_tokens: int
     max_total_tokens: int
-    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., kernels: _Optional[_Mapping[str, str]] = ..., block_tokens: _Optional[int] = ..., caches: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., next_step: _Optional[int] = ..., max_short_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ...) -> None: ...
+    max_adapters: int
+    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., kernels: _Optional[_Mapping[str, str]] = ..., block_tokens: _Optional[int] = ..., caches: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., next_step: _Optional[int] = ..., max_short_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_adapters: _Optional[int] = ...) -> None: ...
 
 class CacheGroup(_message.Message):
     __slots__ = ("kind", "window", "blocks")
@@ -133,18 +135,76 @@ class Blocks(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Admission(_message.Message):
-    __slots__ = ("tokens", "sampling", "score_from", "score_until", "rotary_length")
+    __slots__ = ("tokens", "sampling", "score_from", "score_until", "rotary_length", "adapter", "images", "pool_from", "second_from")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     SCORE_FROM_FIELD_NUMBER: _ClassVar[int]
     SCORE_UNTIL_FIELD_NUMBER: _ClassVar[int]
     ROTARY_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    POOL_FROM_FIELD_NUMBER: _ClassVar[int]
+    SECOND_FROM_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     sampling: Sampling
     score_from: int
     score_until: int
     rotary_length: int
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., score_from: _Optional[int] = ..., score_until: _Optional[int] = ..., rotary_length: _Optional[int] = ...) -> None: ...
+    adapter: Adapter
+    images: _containers.RepeatedCompositeFieldContainer[Image]
+    pool_from: int
+    second_from: int
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., score_from: _Optional[int] = ..., score_until: _Optional[int] = ..., rotary_length: _Optional[int] = ..., adapter: _Optional[_Union[Adapter, _Mapping]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., pool_from: _Optional[int] = ..., second_from: _Optional[int] = ...) -> None: ...
+
+class Adapter(_message.Message):
+    __slots__ = ("name", "config_path", "weights_path", "digest", "folder")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_PATH_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_PATH_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    FOLDER_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    config_path: str
+    weights_path: str
+    digest: bytes
+    folder: str
+    def __init__(self, name: _Optional[str] = ..., config_path: _Optional[str] = ..., weights_path: _Optional[str] = ..., digest: _Optional[bytes] = ..., folder: _Optional[str] = ...) -> None: ...
+
+class AdapterVerdict(_message.Message):
+    __slots__ = ("digest", "problem")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    digest: bytes
+    problem: str
+    def __init__(self, digest: _Optional[bytes] = ..., problem: _Optional[str] = ...) -> None: ...
+
+class Image(_message.Message):
+    __slots__ = ("key", "data", "width", "height", "position")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    HEIGHT_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    key: bytes
+    data: bytes
+    width: int
+    height: int
+    position: int
+    def __init__(self, key: _Optional[bytes] = ..., data: _Optional[bytes] = ..., width: _Optional[int] = ..., height: _Optional[int] = ..., position: _Optional[int] = ...) -> None: ...
+
+class ImageLayout(_message.Message):
+    __slots__ = ("problem", "width", "height", "text", "image_tokens")
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    HEIGHT_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    problem: str
+    width: int
+    height: int
+    text: str
+    image_tokens: int
+    def __init__(self, problem: _Optional[str] = ..., width: _Optional[int] = ..., height: _Optional[int] = ..., text: _Optional[str] = ..., image_tokens: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "typical_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "count_from", "logit_bias", "seed", "logprobs", "top_n", "min_p", "bans", "no_repeat_ngram_size")
@@ -226,14 +286,16 @@ class Timing(_message.Message):
     def __init__(self, began: _Optional[int] = ..., ended: _Optional[int] = ...) -> None: ...
 
 class Outcome(_message.Message):
-    __slots__ = ("scored", "tokens", "error")
+    __slots__ = ("scored", "tokens", "error", "pooled")
     SCORED_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    POOLED_FIELD_NUMBER: _ClassVar[int]
     scored: _containers.RepeatedCompositeFieldContainer[Token]
     tokens: _containers.RepeatedCompositeFieldContainer[Token]
     error: str
-    def __init__(self, scored: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., error: _Optional[str] = ...) -> None: ...
+    pooled: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, scored: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., error: _Optional[str] = ..., pooled: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Token(_message.Message):
     __slots__ = ("id", "logprob", "top_ids", "top_logprobs")

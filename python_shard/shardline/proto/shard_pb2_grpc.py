@@ -34,6 +34,16 @@ class ShardStub(object):
                 request_serializer=shardline_dot_proto_dot_shard__pb2.Step.SerializeToString,
                 response_deserializer=shardline_dot_proto_dot_shard__pb2.StepResult.FromString,
                 )
+        self.DescribeImage = channel.unary_unary(
+                '/shardline.shard.v1.Shard/DescribeImage',
+                request_serializer=shardline_dot_proto_dot_shard__pb2.Image.SerializeToString,
+                response_deserializer=shardline_dot_proto_dot_shard__pb2.ImageLayout.FromString,
+                )
+        self.CheckAdapter = channel.unary_unary(
+                '/shardline.shard.v1.Shard/CheckAdapter',
+                request_serializer=shardline_dot_proto_dot_shard__pb2.Adapter.SerializeToString,
+                response_deserializer=shardline_dot_proto_dot_shard__pb2.AdapterVerdict.FromString,
+                )
 
 
 class ShardServicer(object):
@@ -68,6 +78,20 @@ class ShardServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DescribeImage(self, request, context):
+        """Decodes an image file, and says which tokens stand for it in a prompt. Any one rank can answer.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CheckAdapter(self, request, context):
+        """Checks an adapter that the server was not started with. All ranks must pass it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ShardServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -90,6 +114,16 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Decode,
                     request_deserializer=shardline_dot_proto_dot_shard__pb2.Step.FromString,
                     response_serializer=shardline_dot_proto_dot_shard__pb2.StepResult.SerializeToString,
+            ),
+            'DescribeImage': grpc.unary_unary_rpc_method_handler(
+                    servicer.DescribeImage,
+                    request_deserializer=shardline_dot_proto_dot_shard__pb2.Image.FromString,
+                    response_serializer=shardline_dot_proto_dot_shard__pb2.ImageLayout.SerializeToString,
+            ),
+            'CheckAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckAdapter,
+                    request_deserializer=shardline_dot_proto_dot_shard__pb2.Adapter.FromString,
+                    response_serializer=shardline_dot_proto_dot_shard__pb2.AdapterVerdict.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -166,5 +200,39 @@ class Shard(object):
         return grpc.experimental.stream_stream(request_iterator, target, '/shardline.shard.v1.Shard/Decode',
             shardline_dot_proto_dot_shard__pb2.Step.SerializeToString,
             shardline_dot_proto_dot_shard__pb2.StepResult.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def DescribeImage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/shardline.shard.v1.Shard/DescribeImage',
+            shardline_dot_proto_dot_shard__pb2.Image.SerializeToString,
+            shardline_dot_proto_dot_shard__pb2.ImageLayout.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def CheckAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/shardline.shard.v1.Shard/CheckAdapter',
+            shardline_dot_proto_dot_shard__pb2.Adapter.SerializeToString,
+            shardline_dot_proto_dot_shard__pb2.AdapterVerdict.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

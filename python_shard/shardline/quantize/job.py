@@ -123,7 +123,12 @@ class Job:
             offload=True,
             offload_dir=str(self._folder.scratch),
         )
+        # Perplexity is measured on text, whatever else the checkpoint can do.
+        settings.model_options.MergeFrom(control.ModelOptions(pooling="none", language_model_only=True))
         findings = examine(settings, self._other_bytes + host.resident_bytes())
+        if any(each.subject == "--pooling" for each in findings.problems):
+            message = f"`{source.model_id}` is an encoder, and only decoders can be quantized"
+            raise Problem("config", "model_type", message, "Serve it with `--quantize int8`")
         if findings.deployment.is_gguf:
             message = f"`{source.model_id}` is in GGUF, from which no quantized checkpoint can be written"
             raise Problem("file", source.model_id, message, "Quantize the checkpoint that it was made from")

@@ -5,7 +5,7 @@ import gc
 import torch
 
 from shardline.distributed.collectives import check_collective
-from shardline.engine.engine import Engine
+from shardline.engine.engine import Engine, Extras
 from shardline.graph.backend import Backend, BackendSpec
 from shardline.graph.graph import Graph
 from shardline.graph.inputs import Capacity
@@ -32,6 +32,7 @@ def measure_spare_bytes(
     graph: Graph,
     capacity: Capacity,
     first: Reading,
+    extras: Extras,
 ) -> int:
     """Gives what the weights and the workspace leave. All ranks call this together."""
     deployment = job.deployment
@@ -52,7 +53,7 @@ def measure_spare_bytes(
     if not spec.measures_workspace:
         return spare_now() - spec.workspace_bytes(graph, capacity, bool(deployment.offloaded))
     # An engine with next to no cache captures its CUDA graphs and runs its largest steps.
-    engine = Engine(backend, graph, capacity, dict.fromkeys(graph.groups, 1))
+    engine = Engine(backend, graph, capacity, dict.fromkeys(graph.groups, 1), extras)
     engine.run_largest_steps()
     spare = spare_now()
     del engine

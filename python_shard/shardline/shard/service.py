@@ -18,6 +18,7 @@ from shardline.engine.engine import Engine
 from shardline.memory import host
 from shardline.proto import shard_pb2 as protocol
 from shardline.proto import shard_pb2_grpc
+from shardline.shard.checks import Checks
 
 SERVICE = protocol.DESCRIPTOR.services_by_name["Shard"].full_name
 MAX_CALLS_AT_ONCE = 16
@@ -45,8 +46,10 @@ class Arrival:
 
 
 class ShardService:
-    def __init__(self, info: protocol.InfoResponse, start_engine: Callable[[Sequence[int]], Engine]) -> None:
-        self._info, self._start_engine = info, start_engine
+    def __init__(
+        self, info: protocol.InfoResponse, start_engine: Callable[[Sequence[int]], Engine], checks: Checks
+    ) -> None:
+        self._info, self._start_engine, self._checks = info, start_engine, checks
         self._changed = threading.Condition()
         self._blocks: Sequence[int] | None = None
         self._warm = threading.Event()
@@ -141,6 +144,14 @@ class ShardService:
             self._changed.notify()
         self._warm.wait()
         return protocol.WarmupResponse()
+
+    def DescribeImage(self, image: protocol.Image, context: grpc.ServicerContext) -> protocol.ImageLayout:
+        return self._checks.describe_image(image)
+
+    def CheckAdapter(
+        self, adapter: protocol.Adapter, context: grpc.ServicerContext
+    ) -> protocol.AdapterVerdict:
+        return self._checks.check_adapter(adapter)
 
     def Prefill(
         self, steps: Iterator[protocol.Step], context: grpc.ServicerContext

@@ -1,12 +1,14 @@
 """One shard, from fork to serving: join the tensor parallel group, load its weights, and run steps."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import torch
 from loguru import logger
 
+from shardline.adapters.slots import AdapterSlots
 from shardline.backends.registry import BACKENDS
 from shardline.distributed.collectives import (
     Alone,
@@ -16,19 +18,20 @@ from shardline.distributed.collectives import (
     SharedMemoryFile,
     check_collective,
 )
-from shardline.engine.engine import Engine
+from shardline.engine.engine import Engine, Extras
+from shardline.engine.image_encoder import ImageEncoder
 from shardline.graph.backend import Backend, BackendSetup, BackendSpec, TrialSetup
-from shardline.graph.graph import Graph
 from shardline.graph.inputs import Capacity
-from shardline.graph.trace import trace
-from shardline.memory import host
+from shardline.memory import host, vision
 from shardline.memory.kv_cache import CacheSizes
+from shardline.models.assembly import Assembly, assemble
 from shardline.models.loader import ModelLoader
 from shardline.offload.loading import load_offloaded
 from shardline.problems import Problems
 from shardline.proto import control_pb2 as control
 from shardline.proto import shard_pb2 as protocol
 from shardline.shard import gpu
+from shardline.shard.checks import Checks
 from shardline.weights.handles import total_bytes
 from shardline.weights.sharding import ShardPlan
 from shardline.weights.sources.files import open_deployed
@@ -47,6 +50,7 @@ class LoadedShard(NamedTuple):
     info: protocol.InfoResponse
     # Starts the engine, given how many blocks each cache group gets.
     start_engine: Callable[[Sequence[int]], Engine]
+    checks: Checks
 
 
 def open_loader(deployment: control.Deployment, problems: Problems) -> ModelLoader:
@@ -61,14 +65,20 @@ def load(job: control.ShardJob, reporter: Reporter, inherited: int | None) -> Lo
     deployment = job.deployment
     spec = BACKENDS[deployment.kernels]
     device = torch.device("cuda", job.gpu) if deployment.device == "cuda" else torch.device("cpu")
-    capacity = Capacity(deployment.max_step_tokens, deployment.max_sequences, deployment.max_total_tokens)
+    capacity = Capacity(
+        deployment.max_step_tokens,
+        deployment.max_sequences,
+        deployment.max_total_tokens,
+        deployment.max_outputs,
+    )
 
     reporter.begin("joining")
     first_reading = gpu.open_gpu(deployment, device)
     backend = _start_backend(job, spec, device, reporter, inherited)
 
     reporter.begin("loading")
-    graph, weight_bytes = _load_model(deployment, backend, device, reporter)
+    assembly, weight_bytes = _load_model(deployment, backend, device, reporter)
+    graph, extras = assembly.graph, _extras(deployment, assembly, backend, spec)
     host.return_free_memory()
     kernels = backend.choose_kernels(graph, capacity)
     if graph.eager:
@@ -77,7 +87,9 @@ def load(job: control.ShardJob, reporter: Reporter, inherited: int | None) -> Lo
     cache_sizes = CacheSizes(graph, _dtype(deployment), capacity, spec)
     blocks = deployment.cache_blocks
     if first_reading:
-        spare = gpu.measure_spare_bytes(job, spec, backend, graph, capacity, first_reading)
+        spare = gpu.measure_spare_bytes(job, spec, backend, graph, capacity, first_reading, extras)
+        # The tower has not run, so its activations are not in the measurement.
+        spare -= vision.device_bytes(assembly.vision, spec, _dtype(deployment)) if assembly.vision else 0
         min_tokens = min(deployment.min_total_tokens or capacity.positions, capacity.positions)
         blocks = min(blocks, cache_sizes.blocks_in(spare, min_tokens, not deployment.min_total_tokens))
     pools = cache_sizes.pools(blocks)
@@ -89,6 +101,7 @@ def load(job: control.ShardJob, reporter: Reporter, inherited: int | None) -> Lo
         kernels=kernels,
         warnings=[*deployment.warnings, *backend.warnings],
         block_tokens=spec.block_size,
+        max_adapters=deployment.adapters.slots,
         max_total_tokens=min(capacity.positions, blocks * spec.block_size),
         max_short_tokens=rotary_limit.tokens if rotary_limit and rotary_limit.recomputes else 0,
         caches=[
@@ -99,11 +112,24 @@ def load(job: control.ShardJob, reporter: Reporter, inherited: int | None) -> Lo
 
     def start_engine(granted: Sequence[int]) -> Engine:
         reporter.begin("warming_up")
-        engine = Engine(backend, graph, capacity, dict(zip(graph.groups, granted, strict=True)))
+        engine = Engine(backend, graph, capacity, dict(zip(graph.groups, granted, strict=True)), extras)
         engine.warm_up()
         return engine
 
-    return LoadedShard(info, start_engine)
+    return LoadedShard(info, start_engine, Checks(extras.image_encoder, assembly.sites))
+
+
+def _extras(
+    deployment: control.Deployment, assembly: Assembly, backend: Backend, spec: BackendSpec
+) -> Extras:
+    sites, images, pooling = assembly.sites, assembly.vision, assembly.pooling
+    base_files = assembly.checkpoint.tensor_index.source.paths
+    return Extras(
+        adapter_slots=AdapterSlots(sites, backend.storage, backend.collective, base_files) if sites else None,
+        image_encoder=ImageEncoder(images, backend, spec.block_size) if images else None,
+        pooling=pooling and replace(pooling, answer_ids=list(deployment.answer_ids)),
+        vocabulary=assembly.vocabulary + deployment.adapters.added_tokens,
+    )
 
 
 def _dtype(deployment: control.Deployment) -> torch.dtype:
@@ -149,8 +175,8 @@ def _connect(
 
 def _load_model(
     deployment: control.Deployment, backend: Backend, device: torch.device, reporter: Reporter
-) -> tuple[Graph, int]:
-    """Traces the model and reads its weights. Gives the graph to run, and the bytes that are resident."""
+) -> tuple[Assembly, int]:
+    """Traces the model and reads its weights. Gives what is to run, and the bytes that are resident."""
     plan = backend.collective.plan
     problems = Problems()
     # The probe has already given this model's warnings.
@@ -159,13 +185,17 @@ def _load_model(
     model, checkpoint = loader.build(plan, problems)
     logger.enable("shardline")
     problems.raise_first()
-    graph = trace(model, plan.ranks)
-    resident = checkpoint.weights
+    assembly = assemble(
+        loader, model, checkpoint, deployment.images if deployment.HasField("images") else None
+    )
+    if deployment.adapters.slots:
+        assembly = assembly.with_adapters(deployment.adapters)
+    graph, resident = assembly.graph, assembly.weights
     advance = reporter.transfer("Loading weights", total_bytes(resident, _dtype(deployment)))
     if deployment.offloaded:
-        offloaded = load_offloaded(deployment, loader, graph, checkpoint.weights, backend, device, advance)
+        offloaded = load_offloaded(deployment, loader, graph, resident, backend, device, advance)
         graph = graph.map_nodes(offloaded.rewrite)
         resident = [weight for weight in resident if weight not in offloaded.pieces]
     else:
         backend.load(resident, advance)
-    return graph, total_bytes(resident, _dtype(deployment))
+    return replace(assembly, graph=graph), total_bytes(resident, _dtype(deployment))

@@ -58,6 +58,16 @@ class Role(Enum):
     GATE = auto()
 
 
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """The modules that a matrix is cut from. Each has `inputs` in all, of which the matrix has `local`."""
+
+    shards: Sequence[OutputShard]
+    inputs: int
+    local: range
+    role: Role
+
+
 class Checkpoint:
     """One rank's view of a source. With `quantize`, dense modules are quantized as they load."""
 
@@ -78,6 +88,11 @@ class Checkpoint:
         self.quantization = quantization
         self.formats = Formats(self.tensor_index, quantization)
         self.weights: list[Weight] = []
+        self.origins: dict[Matrix, Origin] = {}
+        # Whether transformers has the experts' gates and ups by turns, as for gpt-oss.
+        self.interleaves_experts = False
+        # An embedding model may be saved without its head.
+        self.needs_head = True
         self._dense_elements: Counter[torch.dtype] = Counter({torch.float32: 0})
 
     def has(self, name: str) -> bool:
@@ -125,6 +140,7 @@ class Checkpoint:
             tuple(slices), outputs, len(local), role is Role.GATE, is_grouped=role is Role.GROUPED
         )
         self.weights.append(matrix)
+        self.origins[matrix] = Origin(shards, size, local, role)
         return matrix
 
     def exact_matrix(self, name: str, outputs: int, inputs: int) -> Matrix:

@@ -126,6 +126,13 @@ class Dequantized:
             yield (0, first, piece) if self.transposed else (first, 0, piece)
 
 
+def dense_pieces(part: Slice | Dequantized | QuantizedSlice) -> Pieces:
+    """Gives the weights that a slice stands for, in float32."""
+    if isinstance(part, QuantizedSlice):
+        part = Dequantized(part.module, part.outputs, part.inputs, transposed=False)
+    return part.pieces(torch.float32)
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Matrix:
     """Slices with the same number of inputs, stacked by output."""
@@ -182,6 +189,20 @@ class Constant(Vector):
     def load(self) -> torch.Tensor:
         values = torch.full([self.size], self.value)
         return self.adjust(values) if self.adjust else values
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer(Vector):
+    """`[rows, size // rows]` zeros that the engine fills between steps: int32, or in the model's dtype."""
+
+    rows: int = 1
+    is_integer: bool = False
+
+    def kept_as(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.int32 if self.is_integer else dtype
+
+    def bytes(self, dtype: torch.dtype) -> int:
+        return self.size * self.kept_as(dtype).itemsize
 
 
 Weight = Matrix | Vector

@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -10,7 +10,16 @@ from typing import Protocol
 
 import torch
 
-from shardline.weights.handles import Dequantized, Matrix, PackedLayout, Pieces, QuantizedSlice, Slice
+from shardline.weights.handles import (
+    Buffer,
+    Dequantized,
+    Matrix,
+    PackedLayout,
+    Pieces,
+    QuantizedSlice,
+    Slice,
+    Vector,
+)
 
 ALIGNMENT = 256
 
@@ -92,6 +101,12 @@ def zero_pages(count: int, dtype: torch.dtype, huge: bool) -> torch.Tensor:
     return torch.frombuffer(memory, dtype=dtype)
 
 
+def allocate(buffer: Buffer, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    if device.type == "cpu":
+        return zero_pages(buffer.size, buffer.kept_as(dtype), huge=True).view(buffer.rows, -1)
+    return torch.zeros(buffer.size, dtype=buffer.kept_as(dtype), device=device).view(buffer.rows, -1)
+
+
 class Storage(Protocol):
     """How a back end keeps matrices, for one who provides the memory and may take it back."""
 
@@ -101,6 +116,9 @@ class Storage(Protocol):
     changes_arrays: bool
     # This is the dtype of the activations.
     compute_dtype: torch.dtype
+
+    @property
+    def vectors(self) -> Mapping[Vector, torch.Tensor]: ...
 
     def array_specs(self, matrix: Matrix) -> list[ArraySpec]: ...
 

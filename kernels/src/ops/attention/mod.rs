@@ -1,4 +1,4 @@
-//! Paged attention: one causal kernel for prefill and decode, over a KV cache of 16-token blocks.
+//! Paged attention: one kernel for prefill and decode, over a KV cache of 16-token blocks.
 //!
 //! A cache block holds, for each KV head, the keys of 16 tokens as `[key_dim, 16]` and then their values
 //! as `[16, value_dim padded to 16]`. A lane thus owns one token's score, and later one dimension of the
@@ -47,6 +47,8 @@ const MAX_VECTORS: usize = 4;
 /// - optionally attention sinks `[1, heads]`
 /// - block tables `[slots, max blocks]` of `i32`
 /// - optionally an ALiBi bias `[heads, key positions]`
+/// - for two-way attention, `[rows, 1]` of `i32`: how many later keys each row sees, and optionally how many
+///   earlier ones
 ///
 /// Numbers: query heads, KV heads, query heads per KV head, how many of the first KV head's query heads
 /// belong to another shard, the scale, the sliding window and the scores' soft cap (0 for none), whether
@@ -122,7 +124,7 @@ struct Tile<'a, S, E, const ROWS: usize, const IN_LANE: usize> {
     /// Each row's token within the span, and its query head.
     places: [(usize, usize); ROWS],
     history: History<'a, S, E, IN_LANE>,
-    /// The history starts at this position, and the last row sees `longest` tokens of it.
+    /// The history starts at this position, and no row sees more than `longest` tokens of it.
     first: usize,
     longest: usize,
     /// A row of scores has space for a last pass of whole vectors. An extra line spreads the rows over the CPU
@@ -152,6 +154,8 @@ impl<S: Simd, E: Scalar> Attention<S, E> {
         let new = if writes { Some((arguments.input(None)?, arguments.input(None)?)) } else { None };
         let (spans, sinks) = (arguments.table(Some(3))?, arguments.optional(None)?);
         let (tables, bias) = (arguments.table(None)?, arguments.optional(None)?);
+        let mut reach = || arguments.next_dtype().map(|_| arguments.input::<i32>(Some(1))).transpose();
+        let (ahead, behind) = (reach()?, reach()?);
         let (heads, kv_heads) = (arguments.count()?, arguments.count()?);
         let (group, skipped, scale) = (arguments.count()?, arguments.count()?, arguments.number()? as f32);
         let (window, cap, latent) = (arguments.count()?, arguments.number()? as f32, arguments.flag()?);
@@ -180,7 +184,7 @@ impl<S: Simd, E: Scalar> Attention<S, E> {
         let expected = [heads * key_dim, kept.0, kept.1, heads * value_dim, shape.head_offset(kv_heads)];
         require!(widths == expected, "the widths are {widths:?}, not {expected:?}");
         let window = if window == 0 { usize::MAX } else { window };
-        let scoring = Scoring { scale, window, chunked: arguments.flag()?, cap, bias, sinks };
+        let scoring = Scoring { scale, window, chunked: arguments.flag()?, cap, bias, sinks, ahead, behind };
         Ok(Self { simd, cache, out, queries, new, spans, tables, shape, scoring })
     }
 
@@ -218,12 +222,13 @@ impl<S: Simd, E: Scalar> Attention<S, E> {
 
     fn checked_spans(&self, rows: usize) -> Result<Vec<Span<'_>>> {
         let mut spans = spans::read(&self.spans, &self.tables, rows)?;
-        for Span { positions, blocks, .. } in &mut spans {
+        for span in &mut spans {
+            let first = self.scoring.first_visible(span) / BLOCK_TOKENS;
+            let Span { positions, blocks, .. } = span;
             let used = blocks.get(..positions.end.div_ceil(BLOCK_TOKENS));
             *blocks = used.ok_or_else(|| format!("{} tokens are more than a table holds", positions.end))?;
             let biased = self.scoring.bias.map_or(usize::MAX, |bias| bias.width);
             require!(positions.end <= biased, "the bias covers only {biased} positions");
-            let first = self.scoring.visible_from(positions.start).start / BLOCK_TOKENS;
             check_indexes("block", blocks[first..].iter().copied(), self.cache.rows)?;
         }
         Ok(spans)
@@ -233,7 +238,7 @@ impl<S: Simd, E: Scalar> Attention<S, E> {
     fn stream<'a>(&self, task: &Task<'a>, next: Option<&Task<'a>>) -> Vec<*const E> {
         let parts = |task: &Task<'a>, skipped: usize| {
             let Span { positions, blocks, .. } = task.span;
-            let first = self.scoring.visible_from(positions.start).start / BLOCK_TOKENS;
+            let first = self.scoring.first_visible(task.span) / BLOCK_TOKENS;
             let (cold, offset) = (task.queries.start == 0, self.shape.head_offset(task.kv_head) + skipped);
             let blocks = if cold { &blocks[first..=positions.start / BLOCK_TOKENS] } else { &[] };
             blocks
@@ -256,11 +261,12 @@ impl<S: Simd, E: Scalar> Attention<S, E> {
             let query = task.queries.start + row;
             (query / heads.len(), heads.start + query % heads.len())
         });
-        let first_block = self.scoring.visible_from(span.positions.start + places[0].0).start / BLOCK_TOKENS;
+        let seen = places.map(|(token, _)| self.scoring.visible(span, token));
+        let first_block = seen.iter().map(|seen| seen.start).min().unwrap_or(0) / BLOCK_TOKENS;
         let (first, blocks) = (first_block * BLOCK_TOKENS, &span.blocks[first_block..]);
         let history =
             History { simd: self.simd, cache: self.cache, blocks, kv_head, shape: self.shape, stream };
-        let longest = span.positions.start + places[ROWS - 1].0 + 1 - first;
+        let longest = seen.iter().map(|seen| seen.end).max().unwrap_or(0) - first;
         Tile { places, history, first, longest, stride: longest.next_multiple_of(MAX_VECTORS * 16) + 16 }
     }
 }
@@ -334,7 +340,7 @@ impl<S: Simd, E: Element> Attention<S, E> {
     ) {
         let (span, Shape { key_dim, value_dim, padded_dim, .. }) = (task.span, self.shape);
         let Tile { places, history, first, longest, stride } = self.tile_of::<ROWS, IN_LANE>(task, stream);
-        let position = |row: usize| span.positions.start + places[row].0;
+        let visible = |row: usize| self.scoring.visible(span, places[row].0);
         let floats = scratch.floats(ROWS * (stride + padded_dim + key_dim / IN_LANE));
         let (scores, rest) = floats.split_at_mut(ROWS * stride);
         let (results, queries) = rest.split_at_mut(ROWS * padded_dim);
@@ -353,7 +359,7 @@ impl<S: Simd, E: Element> Attention<S, E> {
                 for (row, scores) in scores.chunks_exact_mut(stride).enumerate() {
                     let (scores, head) = (&mut scores[..longest.next_multiple_of(STRETCH)], places[row].1);
                     totals[row] =
-                        self.scoring.weigh::<S, IN_LANE>(self.simd, scores, first, position(row), head);
+                        self.scoring.weigh::<S, IN_LANE>(self.simd, scores, first, visible(row), head);
                 }
             },
         );

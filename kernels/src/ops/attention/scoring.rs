@@ -1,6 +1,6 @@
 //! Attention's softmax, with soft capping, ALiBi, the causal mask, the sliding window and sinks.
 
-use crate::{array::View, math, simd::Simd};
+use crate::{array::View, math, ops::spans::Span, simd::Simd};
 use std::{
     f32::consts::{LN_2, LOG2_E},
     ops::Range,
@@ -17,12 +17,29 @@ pub struct Scoring {
     pub cap: f32,
     pub bias: Option<View<f32>>,
     pub sinks: Option<View<f32>>,
+    /// For each row of the step: how many later keys it sees, and how many earlier ones at most.
+    pub ahead: Option<View<i32>>,
+    pub behind: Option<View<i32>>,
 }
 
 impl Scoring {
-    pub fn visible_from(&self, position: usize) -> Range<usize> {
-        let seen = if self.chunked { position % self.window + 1 } else { self.window };
-        (position + 1).saturating_sub(seen)..position + 1
+    /// The positions that this token of the span sees.
+    #[inline(always)]
+    pub fn visible(&self, span: &Span, token: usize) -> Range<usize> {
+        let position = span.positions.start + token;
+        let of_row = |reach: &Option<View<i32>>| {
+            reach.map(|reach| reach.row(span.first_row + token)[0] as u32 as usize)
+        };
+        let window = if self.chunked { position % self.window + 1 } else { self.window };
+        let seen = of_row(&self.behind).map_or(window, |behind| window.min(behind + 1));
+        (position + 1).saturating_sub(seen)
+            ..span.positions.end.min(position + 1 + of_row(&self.ahead).unwrap_or(0))
+    }
+
+    /// No token of the span sees an earlier position.
+    pub fn first_visible(&self, span: &Span) -> usize {
+        let position = span.positions.start;
+        (position + 1).saturating_sub(if self.chunked { position % self.window + 1 } else { self.window })
     }
 
     /// Turns the scores of the positions from `first` on into weights, and returns their sum. With two
@@ -35,10 +52,9 @@ impl Scoring {
         simd: S,
         scores: &mut [f32],
         first: usize,
-        position: usize,
+        visible: Range<usize>,
         head: usize,
     ) -> f32 {
-        let visible = self.visible_from(position);
         if self.cap > 0.0 {
             scores.iter_mut().for_each(|score| *score = self.cap * math::tanh(*score / self.cap));
         }

@@ -77,7 +77,7 @@ pub struct Prompt {
 pub struct BlockMessage {
     #[schema(pattern = "^(user|assistant|system)$")]
     role: String,
-    /// Text, or blocks of the types `text`, `thinking`, `tool_use` and `tool_result`
+    /// Text, or blocks of the types `text`, `image`, `thinking`, `tool_use` and `tool_result`
     content: TextOrList,
 }
 

@@ -13,6 +13,7 @@ use super::{
     tokenizing::Wanted,
     validate,
 };
+use crate::driver::PlacedImage;
 use crate::text::{
     PlacedId,
     chat::{Chat, Effort, Ending, PromptOptions},
@@ -25,8 +26,12 @@ pub use custom_input::{CustomInput, custom_call};
 pub use place::Place;
 use serde::Deserialize;
 use serde_json::{Map, Value};
+use std::sync::Arc;
 pub use toolbox::{CallNames, Offered, ToolChoice, ToolKind, Toolbox, qualified_name};
 use utoipa::ToSchema;
+
+/// The spelling of an image's tokens is copied with its message, and noted token by token in the prompt.
+const IMAGE_TEXT_COPIES: usize = 12;
 
 /// The fields that go with a conversation. They are the chat route's, and the other routes take them too.
 #[derive(Default, Deserialize, ToSchema)]
@@ -67,6 +72,7 @@ pub struct Rendered {
     pub text: String,
     pub tokens: Vec<PlacedId>,
     pub call_names: CallNames,
+    images: Arc<[PlacedImage]>,
     expected: ExpectedReply,
     /// The text of the message that the reply goes on from.
     continued: Option<String>,
@@ -138,10 +144,12 @@ impl ConversationRequest {
                 "This model has no chat template to render `messages` with: {advice}"
             )));
         };
-        let copies = job.reserve(job.size.rendering).map_err(|error| match wanted {
-            Wanted::Prompt => job.overflow_or(error, "messages", sure_texts(&messages)),
-            _ => error,
-        })?;
+        let copies = job.reserve(job.size.rendering + IMAGE_TEXT_COPIES * job.image_text_bytes()).map_err(
+            |error| match wanted {
+                Wanted::Prompt => job.overflow_or(error, "messages", sure_texts(&messages)),
+                _ => error,
+            },
+        )?;
         let ending = options.ending(last)?;
         let continued = (ending == Ending::Continued).then(|| last.text());
         let budget =
@@ -168,7 +176,9 @@ impl ConversationRequest {
         let mut expected =
             ExpectedReply::new(format, callable).after_prompt(&prompt.text, continued.as_deref());
         expected.thinking_budget = budget.filter(|_| expected.may_think()).map(|budget| budget as usize);
-        Ok(Rendered { text: prompt.text, tokens, call_names, expected, continued })
+        let images =
+            job.place_images("messages", prompt.images.into_iter(), tokens.iter().map(|&(id, _)| id))?;
+        Ok(Rendered { text: prompt.text, tokens, call_names, images, expected, continued })
     }
 }
 
@@ -206,6 +216,7 @@ impl Rendered {
         }
         request.starts_afresh = self.continued.is_none() && !is_regex;
         request.prompt = self.ids();
+        request.images = self.images.clone();
         request.expected = Some(expected.clone());
         let field = match (&format, expected.has_tools()) {
             (Some(_), true) if is_regex => {

@@ -3,6 +3,7 @@
 use crate::api::{
     body::excerpt,
     error::{ApiError, Result},
+    images::TAKEN_IMAGE,
 };
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
@@ -89,7 +90,12 @@ impl<'a> Place<'a> {
     }
 
     pub fn not_text(&self) -> ApiError {
-        self.unsupported("and only text is supported")
+        match self.value["type"].as_str() {
+            Some(TAKEN_IMAGE) => {
+                self.invalid("is an image, which only a user's message or a tool's result can hold")
+            }
+            _ => self.unsupported("and only text and images are supported"),
+        }
     }
 
     /// A string, or a list of parts whose texts `read` gives.

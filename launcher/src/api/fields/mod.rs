@@ -14,13 +14,13 @@ use std::{
     collections::{HashMap, HashSet},
     sync::{LazyLock, Mutex, PoisonError},
 };
-pub use table::{BATCH_LINE, CHAT, COMPLETIONS, MESSAGES, RESPONSES, Routes, TGI};
+pub use table::{BATCH_LINE, CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RERANK, RESPONSES, Routes, TGI};
 use tracing::warn;
 
 /// So many names of unknown fields are remembered and logged.
 const MAX_LOGGED: usize = 256;
 /// The members of a TGI body that do not belong in its `parameters`.
-const TGI_ENVELOPE: [&str; 4] = ["inputs", "parameters", "stream", "cache_salt"];
+const TGI_ENVELOPE: [&str; 5] = ["model", "inputs", "parameters", "stream", "cache_salt"];
 
 #[derive(Clone, Copy)]
 enum Rule {
@@ -72,6 +72,9 @@ pub fn route_of(path: &str, body: &Value) -> Routes {
         "/v1/chat/completions" | "/chat_tokenize" => CHAT,
         "/v1/responses" => RESPONSES,
         "/v1/messages" | "/v1/messages/count_tokens" => MESSAGES,
+        "/v1/embeddings" => EMBEDDINGS,
+        "/v1/rerank" | "/v2/rerank" | "/rerank" => RERANK,
+        "/v1/load_lora_adapter" | "/v1/unload_lora_adapter" => table::ADAPTERS,
         "/invocations" if body.get("inputs").is_none() => chat_or_completions(body),
         _ => TGI,
     }
@@ -210,7 +213,7 @@ fn equals(value: &Value, json: &str) -> bool {
 }
 
 /// The name is the client's text, so it is logged with escapes. The value never is.
-fn log_once(path: String) {
+pub fn log_once(path: String) {
     static LOGGED: LazyLock<Mutex<HashSet<String>>> = LazyLock::new(Mutex::default);
     let mut logged = LOGGED.lock().unwrap_or_else(PoisonError::into_inner);
     if logged.len() < MAX_LOGGED && !logged.contains(&path) {
@@ -232,7 +235,7 @@ mod tests {
 
     #[test]
     fn every_alias_names_a_field_that_its_route_reads_and_every_neutral_value_passes() {
-        for route in [COMPLETIONS, CHAT, RESPONSES, MESSAGES, TGI] {
+        for route in [COMPLETIONS, CHAT, RESPONSES, MESSAGES, TGI, EMBEDDINGS, RERANK] {
             for &path in RULES.keys() {
                 match rule(route, path) {
                     Rule::Alias(target) | Rule::Converted(target, _) => {

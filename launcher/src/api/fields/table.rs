@@ -7,7 +7,7 @@ use crate::api::sampling;
 use serde_json::Value;
 
 /// A set of routes, with a bit for each.
-pub type Routes = u8;
+pub type Routes = u16;
 
 pub const COMPLETIONS: Routes = 1;
 pub const CHAT: Routes = 1 << 1;
@@ -17,10 +17,15 @@ pub const MESSAGES: Routes = 1 << 3;
 pub const TGI: Routes = 1 << 4;
 /// A line of a batch file that holds its request as `body`.
 pub const BATCH_LINE: Routes = 1 << 5;
+pub const EMBEDDINGS: Routes = 1 << 6;
+pub const RERANK: Routes = 1 << 7;
+/// The routes that load and unload adapters.
+pub const ADAPTERS: Routes = 1 << 8;
 
 const OPENAI: Routes = COMPLETIONS | CHAT;
 const CONVERSATIONS: Routes = CHAT | RESPONSES | MESSAGES;
 const REQUESTS: Routes = COMPLETIONS | CONVERSATIONS | TGI;
+const POOLING: Routes = EMBEDDINGS | RERANK;
 const ANY: Routes = Routes::MAX;
 
 const BUDGET: &str = "thinking_token_budget";
@@ -33,7 +38,7 @@ const STATELESS: &str = "this server stores nothing, so send the whole conversat
 pub const FIELDS: &[(Routes, &str, Rule)] = &[
     // What the routes honour.
     (REQUESTS, sampling::NAMES, Read),
-    (REQUESTS, "stream cache_salt", Read),
+    (REQUESTS, "stream", Read),
     (REQUESTS & !MESSAGES, "stop", Read),
     (REQUESTS & !TGI, "ignore_eos response_format.type response_format.value", Read),
     (REQUESTS & !TGI, "response_format.json_schema.schema response_format.json_schema.strict", Read),
@@ -53,6 +58,11 @@ pub const FIELDS: &[(Routes, &str, Rule)] = &[
     (TGI, "inputs parameters do_sample max_new_tokens truncate return_full_text best_of", Read),
     (TGI, "details decoder_input_details top_n_tokens grammar.type grammar.value grammar.json_schema", Read),
     (TGI, "grammar", Object),
+    (REQUESTS | POOLING, "model adapter_id cache_salt", Read),
+    (POOLING, "truncate truncate_prompt_tokens prompt_name instruction", Read),
+    (EMBEDDINGS, "input encoding_format dimensions normalize input_type", Read),
+    (RERANK, "query documents top_n return_documents raw_scores", Read),
+    (ADAPTERS, "lora_name lora_path load_inplace", Read),
     (BATCH_LINE, "body url", Read),
     (CONVERSATIONS, "reasoning thinking", Object),
     (OPENAI, "structured_outputs", Object),
@@ -78,6 +88,10 @@ pub const FIELDS: &[(Routes, &str, Rule)] = &[
     (CONVERSATIONS, "enable_thinking reasoning.enabled", Alias(THINKS)),
     (REQUESTS & !TGI, "response_format.schema", Alias("response_format.value")),
     (TGI, "grammar.schema", Alias("grammar.value")),
+    (EMBEDDINGS, "inputs", Alias("input")),
+    (RERANK, "texts", Alias("documents")),
+    (RERANK, "top_k", Alias("top_n")),
+    (RERANK, "return_text", Alias("return_documents")),
     (OPENAI, "regex guided_regex structured_outputs.regex", Format("regex")),
     (OPENAI, "json_schema guided_json structured_outputs.json", Format("json")),
 
@@ -104,11 +118,21 @@ pub const FIELDS: &[(Routes, &str, Rule)] = &[
     (ANY, "response_format.json_schema.properties", Advice("the schema belongs in its member `schema`")),
     (OPENAI, "grammar guided_grammar guided_choice ebnf structural_tag", Advice("use `response_format`")),
     (COMPLETIONS, "prompt_logprobs", Advice("use `echo` with `logprobs`")),
+    (RERANK, "max_tokens_per_doc max_chunks_per_doc", Advice("use `truncate_prompt_tokens`")),
+    (EMBEDDINGS, "messages", Advice("use `input`")),
+    // Fields of the routes for embeddings and adapters mean nothing elsewhere.
+    (REQUESTS, "query instruction prompt_name input_type encoding_format dimensions normalize top_n", Logged),
     // No server reads another route's prompt. Agents send the last two unasked, as hints to the model.
     (ANY, "prompt messages input inputs parameters body url text.verbosity reasoning.context", Logged),
 
     // The rest would change the output. Each is served only with a value that asks for nothing.
     (TGI, "add_special_tokens include_stop_str_in_output no_stop_trim", Neutral(&["true"])),
+    (POOLING, "add_special_tokens use_activation", Neutral(&["true"])),
+    (POOLING, "stream", Neutral(&["false"])),
+    (POOLING, "truncation_side truncation_direction", Neutral(&[r#""right""#, r#""Right""#])),
+    (POOLING, "embed_dtype", Neutral(&[r#""float32""#])),
+    (POOLING, "endianness", Neutral(&[r#""native""#, r#""little""#])),
+    (RERANK, "rank_fields", Neutral(&[r#"["text"]"#])),
     (ANY, "skip_special_tokens add_generation_prompt do_sample generate detokenize", Neutral(&["true"])),
     (ANY, "include_reasoning separate_reasoning stream_reasoning parse_tool_calls", Neutral(&["true"])),
     (ANY, "echo logprobs ignore_eos add_special_tokens continue_final_message", Neutral(&["false"])),
@@ -137,7 +161,7 @@ pub const FIELDS: &[(Routes, &str, Rule)] = &[
     // OpenAI's, Anthropic's and TGI's.
     (ANY, "suffix audio moderation web_search_options context_management", Neutral(&[])),
     (ANY, "reasoning.experimental output_config.task_budget", Neutral(&[])),
-    (ANY, "container mcp_servers compaction thread resumption adapter_id guideline", Neutral(&[])),
+    (ANY, "container mcp_servers compaction thread resumption guideline", Neutral(&[])),
     // vLLM's.
     (ANY, "allowed_token_ids stop_token_ids bad_words logits_processors logprob_token_ids", Neutral(&[])),
     (ANY, "truncate_prompt_tokens prompt_embeds chat_template repetition_detection", Neutral(&[])),

@@ -3,7 +3,7 @@
 use super::{intake::Measured, request};
 use crate::{
     api::{
-        Accepted, App, Peer,
+        Accepted, App, Peer, Service,
         caller::cache_salt,
         generation::{self, Delivery, Finish, Order, Piece, Pieces},
         tokenizing::Wanted,
@@ -19,7 +19,7 @@ use futures_util::{
     StreamExt, TryStreamExt,
     stream::{self, BoxStream},
 };
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 use tokio::{
     sync::mpsc,
     time::{Instant, timeout, timeout_at},
@@ -73,7 +73,7 @@ impl inference_server::Inference for Inference {
     }
 
     async fn tokenize(&self, request: Request<TokenizeRequest>) -> Result<Response<TokenizeResponse>> {
-        let (accepted, given) = self.accept("Tokenize", request)?;
+        let (accepted, given) = self.accept("Tokenize", self.0.service()?.clone(), request)?;
         let size = given.1.size;
         let placed = accepted.work(given, size, |job, (given, _)| {
             let tokens = job.place("text", &given.text, !given.skip_special_tokens, Wanted::All)?;
@@ -104,13 +104,18 @@ impl inference_server::Inference for Inference {
 
 impl Inference {
     /// The message comes with its memory.
-    fn accept<T>(&self, call: &str, mut request: Request<T>) -> Result<(Accepted, (T, Measured))> {
+    fn accept<T>(
+        &self,
+        call: &str,
+        service: Arc<Service>,
+        mut request: Request<T>,
+    ) -> Result<(Accepted, (T, Measured))> {
         metrics::counter!("tgi_request_count").increment(1);
         let measured = request.extensions_mut().remove().expect("every message is measured");
         let account: Account = request.extensions_mut().remove().expect("every request has an account");
         let headers = request.metadata().as_ref();
         let caller = self.0.options.keys.caller(headers, request.extensions().get::<Peer>())?;
-        Ok((self.0.admit(call, headers, account, vec![caller])?, (request.into_inner(), measured)))
+        Ok((self.0.admit(service, call, headers, account, vec![caller])?, (request.into_inner(), measured)))
     }
 
     async fn start(
@@ -119,8 +124,10 @@ impl Inference {
         request: Request<GenerateRequest>,
         delivery: Delivery,
     ) -> Result<(Pieces, Summary)> {
-        let (mut accepted, (given, measured)) = self.accept(call, request)?;
+        let service = self.0.models()?.named(&request.get_ref().model)?;
+        let (mut accepted, (given, measured)) = self.accept(call, service, request)?;
         accepted.salts.extend((!given.cache_salt.is_empty()).then(|| cache_salt(&given.cache_salt)));
+        accepted.receive_images(request::images(&given)?, true).await?;
         let size = measured.size;
         let (request, constraint) =
             accepted.work((given, measured), size, |job, (given, _)| request::translate(job, given)).await?;

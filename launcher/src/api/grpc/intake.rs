@@ -23,6 +23,9 @@ const CALL_BYTES: usize = 24 << 10;
 const PREFIX_BYTES: usize = 5;
 /// The number of `GenerateRequest.json_schema`.
 const SCHEMA_FIELD: u32 = 18;
+/// The numbers of `GenerateRequest.messages` and of `Message.images`.
+const MESSAGES_FIELD: u32 = 3;
+const IMAGES_FIELD: u32 = 3;
 
 /// An extension of a call whose message has been measured.
 #[derive(Clone)]
@@ -75,20 +78,33 @@ async fn receive(app: &App, account: &Account, body: Body) -> Result<(Vec<u8>, M
     Ok((received, Measured { size, _lease: lease.into() }))
 }
 
-/// It stops at what is malformed, as the decoder will.
 fn size_of_message(message: &[u8]) -> BodySize {
-    let (mut rest, mut fields, mut schema) = (message, 0, &[][..]);
-    while let Ok((number, wire_type)) = decode_key(&mut rest) {
-        let mut field = rest;
-        if skip_field(wire_type, number, &mut rest, DecodeContext::default()).is_err() {
-            break;
+    let (mut count, mut schema, mut image_bytes) = (0, &[][..], 0);
+    for (number, content) in fields(message) {
+        count += 1;
+        if number == SCHEMA_FIELD {
+            schema = content;
+        } else if number == MESSAGES_FIELD {
+            for (_, image) in fields(content).filter(|&(number, _)| number == IMAGES_FIELD) {
+                count += 1;
+                image_bytes += image.len();
+            }
         }
-        if number == SCHEMA_FIELD && decode_varint(&mut field).is_ok() {
-            schema = &field[..field.len().saturating_sub(rest.len())];
-        }
-        fields += 1;
     }
-    BodySize::of_protobuf(message.len(), fields, schema)
+    let size = BodySize::of_protobuf(message.len() - image_bytes, count, schema);
+    // A file is in our buffer and in tonic's, and is never rendered.
+    BodySize { parsed: size.parsed + 3 * image_bytes, ..size }
+}
+
+/// Gives each field's number, and what follows its length. It stops at what is malformed, as the decoder will.
+fn fields(mut rest: &[u8]) -> impl Iterator<Item = (u32, &[u8])> {
+    std::iter::from_fn(move || {
+        let (number, wire_type) = decode_key(&mut rest).ok()?;
+        let mut field = rest;
+        skip_field(wire_type, number, &mut rest, DecodeContext::default()).ok()?;
+        let _ = decode_varint(&mut field);
+        Some((number, &field[..field.len().saturating_sub(rest.len())]))
+    })
 }
 
 /// For health and reflection, whose streams may last. All that a caller sends there stays in its account.

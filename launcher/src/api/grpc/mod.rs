@@ -72,6 +72,7 @@ impl From<ApiError> for Status {
     fn from(error: ApiError) -> Self {
         let code = match error.status {
             StatusCode::UNPROCESSABLE_ENTITY => Code::InvalidArgument,
+            StatusCode::NOT_FOUND if error.field.is_some() => Code::NotFound,
             StatusCode::UNAUTHORIZED => Code::Unauthenticated,
             StatusCode::PAYLOAD_TOO_LARGE => Code::OutOfRange,
             StatusCode::TOO_MANY_REQUESTS => Code::ResourceExhausted,

@@ -6,6 +6,7 @@ use crate::{
         conversation::{ConversationRequest, Rendered},
         error::{ApiError, Result},
         generation::GenerationRequest,
+        images::{Content, Source},
         sampling::SamplingParams,
         structure::{self, Constraint},
         tokenizing::Wanted,
@@ -15,10 +16,11 @@ use crate::{
         inference::{GenerateRequest, generate_request::Grammar},
         shard::sampling::Logprobs,
     },
-    text::conversation::{Message, Role},
+    text::conversation::{Message, Part, Role},
 };
 
 pub fn translate(job: &Job, given: &GenerateRequest) -> Result<(GenerationRequest, Option<Constraint>)> {
+    validate::generates(job)?;
     let params = SamplingParams::from_grpc(given);
     let mut sampling = params.for_grpc(job)?;
     sampling.top_n = validate::top_n(job, "top_logprobs", Some(given.top_logprobs.into()))?;
@@ -47,6 +49,23 @@ pub fn translate(job: &Job, given: &GenerateRequest) -> Result<(GenerationReques
     Ok((request, constraint))
 }
 
+/// The images of all the messages, in order.
+pub fn images(given: &GenerateRequest) -> Result<Vec<Source>> {
+    let mut sources = Vec::new();
+    for (index, message) in
+        given.messages.iter().enumerate().filter(|(_, message)| !message.images.is_empty())
+    {
+        let path = format!("messages[{index}].images");
+        if !["user", "tool"].contains(&message.role.as_str()) {
+            return Err(ApiError::invalid(&path, "can only be in a user's message or a tool's result"));
+        }
+        let source =
+            |(index, data)| Source { path: format!("{path}[{index}]"), content: Content::File(data) };
+        sources.extend(message.images.iter().cloned().enumerate().map(source));
+    }
+    Ok(sources)
+}
+
 /// The ids, and the conversation if they come from one.
 fn prompt(job: &Job, given: &GenerateRequest) -> Result<(Vec<u32>, Option<Rendered>)> {
     let (field, ids, rendered) = match (&*given.prompt, &*given.prompt_ids, &*given.messages) {
@@ -56,8 +75,14 @@ fn prompt(job: &Job, given: &GenerateRequest) -> Result<(Vec<u32>, Option<Render
             if let Some(index) = messages.iter().position(|message| message.role.is_empty()) {
                 return Err(ApiError::invalid(&format!("messages[{index}].role"), "must not be empty"));
             }
-            let messages =
-                messages.iter().map(|each| Message::with_text(Role::from_name(&each.role), &each.content));
+            let mut image_parts = (0..).map_while(|index| job.image_part(index));
+            let messages = messages.iter().map(|each| {
+                let images = image_parts.by_ref().take(each.images.len());
+                Message::new(
+                    Role::from_name(&each.role),
+                    images.chain([Part::Text(each.content.clone())]).collect(),
+                )
+            });
             let conversation = ConversationRequest { messages: messages.collect(), ..Default::default() };
             let rendered = conversation.render_to_answer(job)?;
             ("messages", rendered.ids(), Some(rendered))

@@ -50,7 +50,7 @@ pub fn translate(job: &Job, body: &Value) -> Result<Translated<ChatChoice>> {
 
     let field = if max_completion_tokens.is_some() { "max_completion_tokens" } else { "max_tokens" };
     let asked = max_completion_tokens.or(common.fields.max_tokens);
-    let call_names = common.prompt_with(job, conversation::read(body)?, field, asked)?;
+    let call_names = common.prompt_with(job, conversation::read(job, body)?, field, asked)?;
 
     let vocabulary = job.text.vocabulary.clone();
     let choice = ChatChoice { vocabulary, logprobs, begun: false, call_names, calls: 0, open_call: None };

@@ -17,8 +17,8 @@ use utoipa::ToSchema;
 
 #[derive(Deserialize, ToSchema)]
 pub struct CommonFields {
-    /// Any name is accepted. The reply names the model that answered
-    #[expect(dead_code, reason = "there is one model")]
+    /// One of `/v1/models`. A server without adapters accepts any name. The reply names the model that answered
+    #[expect(dead_code, reason = "it is read before the request is admitted")]
     model: Option<String>,
     /// By default, as many as fit
     #[schema(minimum = 0)]
@@ -62,6 +62,7 @@ pub struct Translated<C> {
 impl Common {
     /// Reads the shared fields. `defaults` are for the sampling parameters.
     pub fn read(service: &Service, body: &Value, defaults: &HashMap<String, f64>) -> Result<Self> {
+        validate::generates(service)?;
         let mut fields: CommonFields = body::parse(body)?;
         let params = SamplingParams::from_openai(body, defaults)?;
         let sampling = params.for_openai(service)?;

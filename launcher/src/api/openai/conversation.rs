@@ -2,6 +2,7 @@
 
 use crate::{
     api::{
+        Job,
         conversation::{
             ConversationOptions, ConversationRequest, Offered, Place, ToolChoice, ToolKind, Toolbox,
             custom_call,
@@ -20,16 +21,17 @@ const TYPED_KEYS: [&str; 5] = ["role", "content", "refusal", "tool_calls", "tool
 /// OpenAI's clients and Ollama's carry these beside the content.
 const NOT_TEXT: [&str; 2] = ["audio", "images"];
 
-pub fn read(body: &Value) -> Result<ConversationRequest> {
+pub fn read(job: &Job, body: &Value) -> Result<ConversationRequest> {
     let given = Place::of(body);
-    let messages = given.get("messages").required()?.items()?.iter().map(message).collect::<Result<_>>()?;
+    let messages = given.get("messages").required()?.items()?;
+    let messages = messages.iter().map(|given| message(job, given)).collect::<Result<_>>()?;
     let mut toolbox = Toolbox::default();
     given.get("tools").items()?.iter().try_for_each(|tool| add_tool(tool, &mut toolbox))?;
     toolbox.choice = tool_choice(&given.get("tool_choice"))?;
     Ok(ConversationRequest { messages, toolbox, options: ConversationOptions::read(body)? })
 }
 
-fn message(given: &Place) -> Result<Message> {
+fn message(job: &Job, given: &Place) -> Result<Message> {
     let role = match given.value["role"].as_str().filter(|role| !role.is_empty()).map(Role::from_name) {
         Some(Role::Tool { .. }) => Role::Tool { call_id: given.get("tool_call_id").text_or("")?.into() },
         Some(role) => role,
@@ -37,7 +39,7 @@ fn message(given: &Place) -> Result<Message> {
     };
     let has = |key: &&str| !given.value[key].is_null() && given.value[key] != json!([]);
     if let Some(key) = NOT_TEXT.into_iter().find(has) {
-        return Err(given.get(key).invalid("is not supported: only text is"));
+        return Err(given.get(key).invalid("is not supported: `content` takes text and `image_url` parts"));
     } else if has(&"function_call") {
         return Err(given.get("function_call").invalid("is not supported: use `tool_calls`"));
     }
@@ -48,10 +50,14 @@ fn message(given: &Place) -> Result<Message> {
     let content = given.get("content");
     match content.value {
         Value::String(text) => parts.push(Part::Text(text.clone())),
-        Value::Array(_) => parts.extend(content.items()?.iter().map(part).collect::<Result<Vec<_>>>()?),
+        Value::Array(_) => {
+            for given in content.items()? {
+                parts.push(job.image_at(&given, &role).map_or_else(|| part(&given), Ok)?);
+            }
+        }
         // An answer that ran out of tokens at once, or a tool that returned nothing, has no content.
         Value::Null if role == Role::Assistant || role.is_tool() => {}
-        _ => return Err(content.invalid("must be a string or a list of text parts")),
+        _ => return Err(content.invalid("must be a string or a list of parts")),
     }
     parts.extend(
         given.get("refusal").given().map(|text| text.text()).transpose()?.map(|text| Part::Text(text.into())),

@@ -15,7 +15,7 @@ use super::{
     fields,
     generation::{self, Delivery, Pieces},
     openapi::{ChatRequest, CompletionRequest, Event, OpenAiErrors},
-    sse,
+    pooling, sse,
 };
 use crate::{scheduler::Salt, share::Account, text::json_line};
 use axum::{
@@ -127,33 +127,41 @@ pub async fn answer_line(app: &App, line: Vec<u8>, length: usize) -> LineReply {
         let lease = account.take(BodySize::expected(length)).await?;
         let mut body = Body::decode(service, line, lease).await?;
         custom_id = body.json.get("custom_id").cloned();
+        let mut url = None;
         if body.json["body"].is_object() {
             body = body.checked(service, fields::BATCH_LINE).await?;
-            let route = if body.json["body"]["messages"].is_null() { COMPLETIONS_PATH } else { CHAT_PATH };
-            // Some providers' files leave the version out.
-            if body.json["url"].as_str().is_some_and(|url| !route.ends_with(url)) {
-                let routes =
-                    format!("`{CHAT_PATH}` for a body with `messages`, and else `{COMPLETIONS_PATH}`");
-                return Err(ApiError::invalid("url", format!("must be {routes}")));
-            }
+            url = body.json["url"].as_str().map(String::from);
             body.json = body.json["body"].take();
         }
-        let route = fields::chat_or_completions(&body.json);
+        let route = route_of_line(url.as_deref(), &body.json)?;
         let mut body = body.checked(service, route).await?;
         body.json["stream"] = false.into();
-        let accepted = app.admit(
-            "generate",
-            &HeaderMap::new(),
-            account.clone(),
-            body.salts(Salt::new(0, "batch", ()))?,
-        )?;
-        match is_chat(&body) {
-            true => whole(accepted, body, chat::translate).await,
-            false => whole(accepted, body, completions::translate).await,
+        let (service, salts) = (app.service_for(route, &body)?, body.salts(Salt::new(0, "batch", ()))?);
+        let mut accepted = app.admit(service, "generate", &HeaderMap::new(), account.clone(), salts)?;
+        let body = accepted.take_images(body, route, true).await?;
+        match route {
+            fields::CHAT => whole(accepted, body, chat::translate).await,
+            fields::COMPLETIONS => whole(accepted, body, completions::translate).await,
+            _ => pooling::answer(accepted, body, route).await,
         }
     };
     let json = answer.await.map_err(|error| error.openai_body());
     LineReply { custom_id, json, memory: account }
+}
+
+fn route_of_line(url: Option<&str>, body: &Value) -> Result<fields::Routes> {
+    let (route, path) = match fields::chat_or_completions(body) {
+        fields::CHAT => (fields::CHAT, CHAT_PATH),
+        _ if !body["prompt"].is_null() => (fields::COMPLETIONS, COMPLETIONS_PATH),
+        _ if !body["query"].is_null() => (fields::RERANK, "/v1/rerank"),
+        _ if !body["input"].is_null() => (fields::EMBEDDINGS, "/v1/embeddings"),
+        _ => (fields::COMPLETIONS, COMPLETIONS_PATH),
+    };
+    // Some providers' files leave the version out.
+    match url.filter(|url| !path.ends_with(url)) {
+        Some(_) => Err(ApiError::invalid("url", format!("must be `{path}` for such a body"))),
+        None => Ok(route),
+    }
 }
 
 pub fn max_line_bytes(app: &App) -> usize {

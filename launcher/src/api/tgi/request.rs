@@ -54,6 +54,9 @@ pub struct Parameters {
     #[schema(minimum = 1)]
     best_of: Option<i64>,
     grammar: Option<Structure>,
+    /// One of the LoRA adapters in `/v1/models`
+    #[expect(dead_code, reason = "it is read before the request is admitted")]
+    adapter_id: Option<String>,
 }
 
 pub struct Translated {
@@ -63,6 +66,7 @@ pub struct Translated {
 }
 
 pub fn translate(job: &Job, body: &Value, route: Route) -> Result<Translated> {
+    validate::generates(job)?;
     let Body { inputs, parameters, stream } = body::parse(body)?;
     let streaming = route == Route::Stream || (route == Route::Root && stream == Some(true));
     // TGI samples when there are no parameters at all, and is greedy when they are merely empty.
@@ -87,7 +91,7 @@ pub fn translate(job: &Job, body: &Value, route: Route) -> Result<Translated> {
     let truncate = validate::within("truncate", parameters.truncate, 1..=job.max_input_tokens as i64)?;
 
     let wanted = truncate.map_or(Wanted::Prompt, |kept| Wanted::Last(kept as usize));
-    let mut prompt = job.encode("inputs", &inputs, true, wanted)?;
+    let mut prompt = job.encode("inputs", &job.with_image_tokens(&inputs)?, true, wanted)?;
     prompt.drain(..truncate.map_or(0, |kept| prompt.len().saturating_sub(kept as usize)));
     validate::prompt(job, "inputs", &prompt)?;
     let max_new_tokens =
@@ -100,6 +104,7 @@ pub fn translate(job: &Job, body: &Value, route: Route) -> Result<Translated> {
     job.keep(text.len())?;
     let delivery = Delivery::of(streaming, &sampling);
     let request = GenerationRequest {
+        images: job.place_images("inputs", 0..job.given_images.len(), prompt.iter().copied())?,
         prompt,
         max_new_tokens,
         sampling,

@@ -45,6 +45,7 @@ struct ChatTokens {
 pub async fn tokenize(State(app): State<App>, request: Request) -> Result<Response> {
     handle(app, request, |job, body| {
         let request::Body { inputs, .. } = body::parse(body)?;
+        let inputs = job.with_image_tokens(&inputs)?;
         with_texts(job, &inputs, job.place("inputs", &inputs, true, Wanted::All)?)
     })
     .await
@@ -57,7 +58,7 @@ pub async fn tokenize(State(app): State<App>, request: Request) -> Result<Respon
 ))]
 pub async fn chat_tokenize(State(app): State<App>, request: Request) -> Result<Response> {
     handle(app, request, |job, body| {
-        let rendered = openai::conversation::read(body)?.render(job)?;
+        let rendered = openai::conversation::read(job, body)?.render(job)?;
         Ok(ChatTokens {
             tokenize_response: with_texts(job, &rendered.text, rendered.tokens)?,
             templated_text: rendered.text,

@@ -47,7 +47,8 @@ pub fn of(
     identity: &HashMap<String, String>,
     pinned_paths: HashMap<String, String>,
 ) -> impl Future<Output = Result<String, Failure>> + use<> {
-    let Prepared { findings, deployment, text, .. } = prepared;
+    let Prepared { findings, deployment, texts, .. } = prepared;
+    let text = &texts.base;
     let digest = |what| identity.get(&format!("the digest of the checkpoint's {what}"));
     let options = deployment.model_options.clone().unwrap_or_default();
     let rules = findings.generation_rules.as_ref().map(Message::encode_to_vec);
@@ -61,12 +62,23 @@ pub fn of(
         json!([settings.probe.max_input_tokens, settings.probe.max_total_tokens]),
         json!([name_of(settings.formats.tool_call_parser), name_of(settings.formats.reasoning_parser)]),
     ];
+    let mut further = options.given();
+    if let Some(adapters) = deployment.adapters.as_ref().filter(|pool| !pool.listed.is_empty()) {
+        let own_text = |index: u32| texts.of_adapters[index as usize].checksum;
+        // An adapter that is `--model-id` is named by its path.
+        let name = |name: &String| Some(name.clone()).filter(|name| *name != settings.model_id);
+        let listed =
+            adapters.listed.iter().map(|each| (name(&each.name), &each.digest, each.text.map(own_text)));
+        further.insert("lora_adapters".into(), json!(BTreeSet::from_iter(listed)));
+    }
+    further.extend(settings.probe.max_image_tokens.map(|tokens| ("max_image_tokens".into(), tokens.into())));
+    further.extend(settings.probe.max_image_pixels.map(|pixels| ("max_image_pixels".into(), pixels.into())));
     let sample = digest("weights").cloned();
     async move {
         let read = tokio::task::spawn_blocking(move || checksums(&pinned_paths));
         let weights = json!([sample, read.await.expect("reading does not panic")?]);
         let parts = [weights].iter().chain(&others).map(short_hash).collect();
-        Ok(join(parts, options.given()))
+        Ok(join(parts, further))
     }
 }
 

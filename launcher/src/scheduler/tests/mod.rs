@@ -8,14 +8,7 @@ use proptest::{prelude::*, test_runner::RngSeed};
 use world::*;
 
 fn request(prompt_len: u32, max_new_tokens: usize) -> Request {
-    Request {
-        prompt: (1..=prompt_len).collect(),
-        salts: Vec::new(),
-        max_new_tokens,
-        end_ids: Vec::new(),
-        score_prompt: false,
-        mask: None,
-    }
+    Request { prompt: (1..=prompt_len).collect(), max_new_tokens, ..Request::default() }
 }
 
 fn shape(step: Option<&Step>) -> Vec<(SequenceId, usize)> {
@@ -276,6 +269,37 @@ fn twins_of_a_recurrent_model_share_a_prompt_of_several_chunks() {
     ids.into_iter().for_each(|id| world.assert_undisturbed(id));
 }
 
+#[test]
+fn a_two_way_run_gets_its_step_however_many_sequences_decode() {
+    let mut world = World::new(6, 8, 400);
+    (0..4).for_each(|_| _ = world.submit(request(1, 200)).unwrap());
+    world.fill_pipeline();
+    let id = world.submit(Request { two_way: std::iter::once(2..10).collect(), ..request(12, 1) }).unwrap();
+    for _ in 0..8 {
+        world.answer();
+        world.fill_pipeline();
+    }
+    world.assert_undisturbed(id);
+    assert_eq!(
+        world.submit(Request { two_way: std::iter::once(0..9).collect(), ..request(9, 1) }),
+        Err(Refusal::Impossible)
+    );
+}
+
+#[test]
+fn an_adapter_that_lacks_a_slot_is_not_overtaken_forever() {
+    let mut world = World::new(6, 8, 400);
+    let with = |which: usize| Request { adapter: Some(Salt::new(0, "adapter", which)), ..request(2, 10) };
+    (0..ADAPTER_SLOTS).for_each(|which| _ = world.submit(with(which)).unwrap());
+    let id = world.submit(with(ADAPTER_SLOTS)).unwrap();
+    for step in 0..30 {
+        let _ = world.submit(with(step % ADAPTER_SLOTS));
+        world.fill_pipeline();
+        world.answer();
+    }
+    world.assert_undisturbed(id);
+}
+
 #[derive(Clone, Debug)]
 enum Action {
     Submit(Request),
@@ -291,11 +315,19 @@ fn action() -> impl Strategy<Value = Action> {
     let token = prop_oneof![200 => 1..23u32, 1 => Just(POISON), 1 => Just(FAULTY)];
     let prompt = (0..14u32, prop::collection::vec(token, 1..8))
         .prop_map(|(common, own)| (1..=common).chain(own).collect::<Vec<_>>());
-    let request = (prompt, 0..20usize, any::<[bool; 3]>()).prop_map(
-        |(prompt, max_new_tokens, [ends, score_prompt, guided])| Request {
+    let (adapter, image) =
+        (prop::option::weighted(0.3, 0..4), prop::option::weighted(0.3, (0..3usize, 5..8usize)));
+    let request = (prompt, 0..20usize, any::<[bool; 3]>(), adapter, image).prop_map(
+        |(prompt, max_new_tokens, [ends, score_prompt, guided], adapter, image)| Request {
+            adapter: adapter.map(|which| Salt::new(0, "adapter", which)),
+            salts: image.iter().map(|&(start, length)| Salt::new(start, "image", length)).collect(),
+            two_way: image
+                .iter()
+                .map(|&(start, length)| start..start + length)
+                .filter(|run| run.end <= prompt.len())
+                .collect(),
             mask: guided.then(|| mask_for(prompt.len())),
             prompt,
-            salts: Vec::new(),
             max_new_tokens,
             end_ids: if ends { vec![END] } else { vec![] },
             score_prompt,

@@ -1,9 +1,13 @@
 //! A scheduler with a fake model that really uses its blocks.
 
 use crate::scheduler::*;
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::{
+    collections::{BTreeMap, HashMap, HashSet, VecDeque},
+    ops::Range,
+};
 
 pub const BLOCK_TOKENS: usize = 4;
+pub const ADAPTER_SLOTS: usize = 2;
 pub const END: u32 = 0;
 /// Computing this token crashes the fake shard; the next one fails its sequence.
 pub const POISON: u32 = 1000;
@@ -67,7 +71,7 @@ fn frequencies(rotary: Option<RotaryLimit>, length: usize) -> usize {
 
 struct Slot {
     tokens: Vec<u32>,
-    scored: std::ops::Range<usize>,
+    scored: Range<usize>,
     rotary_length: usize,
     tables: Vec<Vec<u32>>,
     has_kept_logits: bool,
@@ -174,7 +178,7 @@ impl FakeShard {
         let scored =
             entry.positions.clone().map(|position| position + 1).filter(|next| slot.scored.contains(next));
         let mut produced =
-            Produced { scored: scored.map(|next| token(slot.tokens[next])).collect(), sampled: vec![] };
+            Produced { scored: scored.map(|next| token(slot.tokens[next])).collect(), ..Produced::default() };
         if entry.sample {
             assert!(entry.mask.as_ref().is_none_or(|mask| *mask == mask_for(slot.tokens.len())));
             assert_eq!(entry.positions.end, slot.tokens.len());
@@ -216,6 +220,7 @@ impl World {
             shard: FakeShard::new(&pools, None),
             scheduler: Scheduler::new(Limits {
                 requests: 8,
+                adapters: ADAPTER_SLOTS,
                 sequences,
                 step_tokens,
                 pools,
@@ -269,7 +274,20 @@ impl World {
         let known: usize = step.entries.iter().map(|entry| entry.positions.len()).sum();
         assert!(known + drafted <= limits.step_tokens && step.entries.len() + drafted <= limits.outputs);
         assert!(drafted == 0 || self.in_flight.is_empty());
+        let holders = self.scheduler.running.values().chain(&self.scheduler.retired);
+        assert!(
+            holders.filter_map(|each| each.sequence.adapter).collect::<HashSet<_>>().len() <= ADAPTER_SLOTS
+        );
+        let mut has_two_way_run = false;
         for entry in &step.entries {
+            let two_way = &self.requests[entry.sequence as usize].two_way;
+            let Range { start, end } = entry.positions;
+            assert_eq!(
+                (two_way.floor(start), two_way.floor(end)),
+                (start, end),
+                "a two-way run is never cut"
+            );
+            has_two_way_run |= start < end && two_way.length_from(start) > 0;
             assert!(
                 !self.cancelled.contains(&entry.sequence) && self.transcripts[&entry.sequence].end.is_none()
             );
@@ -281,7 +299,10 @@ impl World {
                 assert!(others.all(|other| other.sequence == entry.sequence), "a suspect runs alone");
             }
         }
-        if limits.sequences <= limits.step_tokens && self.scheduler.running_suspect().is_none() {
+        if limits.sequences <= limits.step_tokens
+            && self.scheduler.running_suspect().is_none()
+            && !has_two_way_run
+        {
             for left_out in self.scheduler.running.values().filter(|running| running.last_step < step.number)
             {
                 let could_decode = left_out.prompt_left() == 0 && !left_out.next_positions(1).is_empty();
@@ -335,6 +356,7 @@ impl World {
             assert!(transcript.end.is_none() && !self.cancelled.contains(&id));
             match event {
                 Event::Scored(tokens) => transcript.scored.extend(tokens.iter().map(|token| token.id)),
+                Event::Pooled(_) => unreachable!("the fake model generates"),
                 Event::Token(token) => {
                     transcript.sampled.push(token.id);
                     let request = &self.requests[id as usize];

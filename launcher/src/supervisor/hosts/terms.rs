@@ -26,6 +26,9 @@ pub fn of(asked: &Settings, chosen: &Deployment) -> Terms {
         ("`--collective`", chosen.collective.clone()),
         ("`--cuda-graphs`", or_unset(Some(graphs))),
         ("`--offload`", if chosen.offloaded.is_empty() { "unused" } else { "in use" }.into()),
+        ("`--max-loras`", limit(chosen.adapters.as_ref().map(|pool| pool.slots).filter(|slots| *slots > 0))),
+        ("`--max-image-tokens`", limit(chosen.images.as_ref().map(|images| images.max_tokens))),
+        ("`--max-image-pixels`", limit(chosen.images.as_ref().map(|images| images.max_pixels))),
         ("`--max-input-tokens`", limit(asked.max_input_tokens)),
         ("`--max-total-tokens`", limit(asked.max_total_tokens)),
         ("`--max-batch-prefill-tokens`", limit(asked.max_step_tokens)),
@@ -104,6 +107,7 @@ pub(super) fn localize(agreed: Deployment, own: &Deployment) -> Deployment {
         offloaded: own.offloaded,
         offload_dir: own.offload_dir,
         warnings: own.warnings,
+        adapters: own.adapters,
         ..agreed
     }
 }

@@ -75,6 +75,8 @@ pub fn result_as_text(result: Message, call: Option<&Call>) -> Message {
     let arguments = call.filter(|call| !call.arguments.is_empty()).map(|call| python_json(&call.arguments));
     let given =
         arguments.filter(|json| json.len() <= MAX_REPEATED_BYTES).map(|json| format!(", given {json},"));
-    let text = format!("{source}{} returned: {}", given.unwrap_or_default(), result.text());
-    Message::new(Role::User, vec![Part::Text(text)])
+    let parts = if result.has_images() { result.parts } else { vec![Part::Text(result.text())] };
+    let mut message = Message::new(Role::User, parts);
+    message.prefix(&format!("{source}{} returned: ", given.unwrap_or_default()));
+    message
 }

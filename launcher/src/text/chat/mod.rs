@@ -7,9 +7,10 @@
 mod effort;
 mod fit;
 mod history;
+mod images;
 mod probe;
 mod shape;
-mod template;
+pub(super) mod template;
 #[cfg(test)]
 pub mod tests;
 mod tool_prompt;
@@ -17,16 +18,17 @@ mod tool_prompt;
 use super::{
     Vocabulary,
     control::{ControlTokens, PlacedId, Prompt},
-    conversation::{Conversation, Message, Part, Role, Tool},
+    conversation::{Conversation, Image, Message, Part, Role, Tool},
     format::{Evidence, FormatSummary, Origin, ReplyFormat, Sampler, marks},
 };
+use crate::proto::control;
 pub use effort::Effort;
 use effort::{Efforts, THINKING_SWITCHES};
 use fit::Abilities;
 use regex::Regex;
 use serde_json::Value;
 pub use shape::{Ids, THINKING_KEYS};
-use shape::{Inputs, Shape};
+use shape::{ImageForm, Inputs, Shape};
 use std::{collections::HashMap, sync::Arc};
 pub use template::python_json;
 use template::{ChatTemplate, Variables};
@@ -74,6 +76,8 @@ pub struct Chat {
     own_markers: Vec<String>,
     vocabulary: Arc<Vocabulary>,
     pub reads_documents: bool,
+    /// Present if the model takes images.
+    images: Option<control::Images>,
 }
 
 /// A template, and all that has been learnt from it.
@@ -97,6 +101,7 @@ impl Chat {
         tool_source: Option<&str>,
         special_tokens: &HashMap<String, String>,
         evidence: &Evidence,
+        images: Option<&control::Images>,
     ) -> Result<Self, ChatError> {
         let usual = Renderer::new(source, special_tokens, evidence)?;
         let for_tools =
@@ -105,7 +110,9 @@ impl Chat {
         let markers: String = renderers().map(|renderer| renderer.format.summary().markers()).collect();
         // A template may put a marker together from pieces, and then only a rendering shows it.
         let rendered: String = renderers().filter_map(Renderer::every_role).collect();
-        let written = [source, tool_source.unwrap_or_default(), &markers, &rendered].concat();
+        let image_tokens: String =
+            images.iter().flat_map(|images| images.spellings.values().cloned()).collect();
+        let written = [source, tool_source.unwrap_or_default(), &markers, &rendered, &image_tokens].concat();
         let vocabulary = evidence.vocabulary.clone();
         let tag = Regex::new(r"<[^<>\s]+>|\[[^\[\]\s]+\]").expect("the pattern is valid");
         let tags = tag.find_iter(&markers).map(|found| found.as_str().to_owned());
@@ -113,6 +120,7 @@ impl Chat {
             control: ControlTokens::new(&vocabulary, &written),
             own_markers: tags.filter(|tag| vocabulary.special_spellings.find(tag).next().is_none()).collect(),
             reads_documents: written.contains("documents"),
+            images: images.cloned(),
             usual,
             for_tools,
             vocabulary,
@@ -151,6 +159,7 @@ impl Chat {
     }
 
     pub fn render(&self, conversation: Conversation, mut options: PromptOptions) -> Result<Prompt, String> {
+        let images = self.images.as_ref();
         let Conversation { messages, mut tools } = conversation;
         let mut messages = history::pair_results_with_calls(messages);
         self.guard(&mut messages, &mut tools, &mut options);
@@ -164,17 +173,20 @@ impl Chat {
         }
         let with_own_list = |mut messages| {
             tool_prompt::introduce(&mut messages, &tools, options.tool_prompt.as_deref(), &renderer.format);
-            renderer.render(messages, &[], &options)
+            renderer.render(messages, &[], &options, images)
         };
         let rendered = match tools.is_empty() {
-            true => renderer.render(messages, &[], &options),
+            true => renderer.render(messages, &[], &options, images),
             // Templates that spell a schema out in their own words fail on many a valid one.
             false if renderer.abilities.lists_tools => renderer
-                .render(messages.clone(), &tools, &options)
+                .render(messages.clone(), &tools, &options, images)
                 .or_else(|error| with_own_list(messages).map_err(|_| error)),
             false => with_own_list(messages),
         };
-        Ok(self.control.prompt(&rendered?))
+        let (text, images) = rendered?;
+        let mut prompt = self.control.prompt(&text);
+        prompt.images = images.iter().map(|image| image.index).collect();
+        Ok(prompt)
     }
 
     pub fn encode(&self, prompt: &Prompt) -> Result<Vec<PlacedId>, String> {
@@ -194,6 +206,7 @@ impl Chat {
                 match part {
                     Part::Text(text) => *text = self.control.guard(text, kept),
                     Part::Thinking(text) => guard(text),
+                    Part::Image(_) => {}
                     Part::Call(call) => {
                         [&mut call.id, &mut call.name]
                             .into_iter()
@@ -239,34 +252,42 @@ impl Renderer {
         messages: Vec<Message>,
         tools: &[Tool],
         options: &PromptOptions,
-    ) -> Result<String, String> {
+        image_spelling: Option<&control::Images>,
+    ) -> Result<(String, Vec<Image>), String> {
         let mut messages = self.abilities.for_request(!tools.is_empty()).fit(messages, &self.format)?;
         if let Some(last) = messages.last_mut().filter(|_| options.ending == Ending::Continued) {
+            if last.has_images() {
+                return Err("a message with an image cannot be continued".into());
+            }
             let text = last.text() + CONTINUE_HERE;
             last.parts.retain(|part| !matches!(part, Part::Text(_)));
             last.parts.push(Part::Text(text));
         }
         let add_generation_prompt = options.ending == Ending::NewTurn;
-        let inputs =
-            Inputs { messages: &messages, tools, variables: &options.variables, add_generation_prompt };
-        let text = self.shape.render(&self.template, inputs).map_err(|error| match error.kind() {
-            minijinja::ErrorKind::OutOfFuel => {
-                "it takes too long over them, so shorten the conversation".into()
-            }
-            _ => error.to_string(),
+        let (text, images) = images::render_with_images(image_spelling, &messages, |images| {
+            let variables = &options.variables;
+            let inputs = Inputs { messages: &messages, tools, variables, add_generation_prompt, images };
+            self.shape.render(&self.template, inputs).map_err(|error| match error.kind() {
+                minijinja::ErrorKind::OutOfFuel => {
+                    "it takes too long over them, so shorten the conversation".into()
+                }
+                _ => error.to_string(),
+            })
         })?;
         if options.ending != Ending::Continued {
-            return Ok(text);
+            return Ok((text, images));
         }
         let end =
             text.rfind(CONTINUE_HERE.trim_end()).ok_or("it drops the message that is to be continued")?;
         // A template that trims the marker's space would have trimmed the message's too.
-        Ok(if text[end..].starts_with(CONTINUE_HERE) { &text[..end] } else { text[..end].trim_end() }.into())
+        let kept = if text[end..].starts_with(CONTINUE_HERE) { &text[..end] } else { text[..end].trim_end() };
+        Ok((kept.into(), images))
     }
 
     fn every_role(&self) -> Option<String> {
         let tools = if self.abilities.lists_tools { probe::sample_tools() } else { Vec::new() };
-        self.render(probe::every_role(), &tools, &PromptOptions::default()).ok()
+        let (text, _) = self.render(probe::every_role(), &tools, &PromptOptions::default(), None).ok()?;
+        Some(text)
     }
 }
 
@@ -285,7 +306,16 @@ impl TemplateSampler<'_> {
         variables: &Variables,
     ) -> Option<String> {
         self.shape
-            .render(self.template, Inputs { messages, tools, variables, add_generation_prompt: prompt })
+            .render(
+                self.template,
+                Inputs {
+                    messages,
+                    tools,
+                    variables,
+                    add_generation_prompt: prompt,
+                    images: ImageForm::Parts,
+                },
+            )
             .ok()
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{
     fit::{Abilities, TextBesideCalls},
-    shape::{Ids, Inputs, Shape, ToolPlace},
+    shape::{Ids, ImageForm, Inputs, Shape, ToolPlace},
     template::{ChatTemplate, Variables, is_raised},
 };
 use crate::text::{
@@ -150,7 +150,8 @@ struct Probe<'a> {
 
 impl Probe<'_> {
     fn render(&self, messages: &[Message], tools: &[Tool]) -> Result<String, minijinja::Error> {
-        let inputs = Inputs { messages, tools, variables: &Variables::new(), add_generation_prompt: true };
+        let (variables, images) = (&Variables::new(), ImageForm::Parts);
+        let inputs = Inputs { messages, tools, variables, add_generation_prompt: true, images };
         self.shape.render(self.template, inputs)
     }
 

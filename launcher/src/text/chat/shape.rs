@@ -1,7 +1,7 @@
 //! Turns typed messages into the JSON that a chat template reads. Templates differ in the shape they expect.
 
 use super::template::{ChatTemplate, Variables, python_json};
-use crate::text::conversation::{Call, Message, Role, Tool};
+use crate::text::conversation::{Call, Message, Part, Role, Tool};
 use serde_json::{Value, json};
 use std::collections::HashMap;
 
@@ -47,6 +47,14 @@ pub enum Ids {
     Named,
 }
 
+/// How images reach the template. An inline image is this marker in the message's text.
+#[derive(Clone, Copy)]
+pub enum ImageForm<'a> {
+    Parts,
+    InlineInResults(&'a str),
+    Inline(&'a str),
+}
+
 /// What a template is rendered with.
 #[derive(Clone, Copy)]
 pub struct Inputs<'a> {
@@ -54,17 +62,19 @@ pub struct Inputs<'a> {
     pub tools: &'a [Tool],
     pub variables: &'a Variables,
     pub add_generation_prompt: bool,
+    pub images: ImageForm<'a>,
 }
 
 impl Shape {
     pub fn render(&self, template: &ChatTemplate, inputs: Inputs) -> Result<String, minijinja::Error> {
         let mut ids = HashMap::new();
         let mut messages: Vec<_> =
-            inputs.messages.iter().map(|message| self.message(message, &mut ids)).collect();
+            inputs.messages.iter().map(|message| self.message(message, inputs.images, &mut ids)).collect();
         let tools: Vec<_> = inputs.tools.iter().map(|tool| self.tool(tool)).collect();
         if !tools.is_empty() && self.tools_in != ToolPlace::Variable {
             if !inputs.messages.first().is_some_and(|first| first.role.is_instruction()) {
-                messages.insert(0, self.message(&Message::with_text(Role::System, ""), &mut ids));
+                messages
+                    .insert(0, self.message(&Message::with_text(Role::System, ""), inputs.images, &mut ids));
             }
             if self.tools_in == ToolPlace::SystemMessage {
                 let functions: Vec<_> = inputs.tools.iter().map(|tool| &tool.definition).collect();
@@ -76,10 +86,20 @@ impl Shape {
     }
 
     /// `ids` maps the id of each earlier call to the one that the template has been given for it.
-    fn message(&self, message: &Message, ids: &mut HashMap<String, String>) -> Value {
-        let (role, text) = (message.role.name(), message.text());
+    fn message(&self, message: &Message, images: ImageForm, ids: &mut HashMap<String, String>) -> Value {
+        let marker = match images {
+            ImageForm::Inline(marker) => Some(marker),
+            ImageForm::InlineInResults(marker) if message.role.is_tool() => Some(marker),
+            _ => None,
+        };
+        let text = match marker.filter(|_| message.has_images()) {
+            Some(marker) => with_markers(message, marker),
+            None => message.text(),
+        };
+        let role = message.role.name();
         let shaped_as = if message.role.is_instruction() { "system" } else { role };
         let content = match text {
+            _ if message.has_images() && marker.is_none() => content_parts(message),
             text if text.is_empty() && self.null_content && message.has_calls() => Value::Null,
             text if self.roles_with_parts.contains(&shaped_as) => json!([{"type": "text", "text": text}]),
             text => text.into(),
@@ -126,6 +146,25 @@ impl Shape {
         }
         json!({"type": "function", "function": function})
     }
+}
+
+/// Gives the form that transformers' processors take.
+fn content_parts(message: &Message) -> Value {
+    let shaped = message.parts.iter().filter_map(|part| match part {
+        Part::Text(text) => Some(json!({"type": "text", "text": text})),
+        Part::Image(_) => Some(json!({"type": "image"})),
+        _ => None,
+    });
+    shaped.collect()
+}
+
+fn with_markers(message: &Message, marker: &str) -> String {
+    let lines = message.parts.iter().filter_map(|part| match part {
+        Part::Text(text) if !text.is_empty() => Some(text.as_str()),
+        Part::Image(_) => Some(marker),
+        _ => None,
+    });
+    lines.collect::<Vec<_>>().join("\n")
 }
 
 impl Ids {

@@ -44,7 +44,7 @@ pub fn chat_with(source: &str, vocabulary: &Arc<Vocabulary>, declared: Option<&V
     let tokens = [("bos_token", ""), ("eos_token", "</s>")].map(|(name, token)| (name.into(), token.into()));
     let end_ids = Vec::from_iter(vocabulary.special_id("</s>"));
     let evidence = Evidence { vocabulary, end_ids: &end_ids, flags: &FormatFlags::default(), declared };
-    match Chat::new(source, None, &tokens.into(), &evidence) {
+    match Chat::new(source, None, &tokens.into(), &evidence, None) {
         Ok(chat) => chat,
         Err(ChatError::Template(cause) | ChatError::Flags(cause)) => panic!("{cause}"),
     }

@@ -34,6 +34,9 @@ class NativeBackend:
         """The self-test has chosen among the instruction sets already, since the weights' layout follows."""
         return dict.fromkeys(graph.op_names(), NAME)
 
+    def companion(self, replays: bool) -> "NativeBackend":
+        return self
+
     def compile(
         self, graph: Graph, capacity: Capacity, blocks: Mapping[CacheGroup, int]
     ) -> ReplayRunner | EagerRunner:

@@ -10,11 +10,11 @@ from shardline.backends.native.kv_cache import KvCache
 from shardline.backends.native.library import Machine, Program
 from shardline.backends.native.store import Packed, Store
 from shardline.graph import nodes
-from shardline.graph.attributes import Activation, Clamped
+from shardline.graph.attributes import Activation, AdapterSite, Clamped
 from shardline.graph.cache import EntryCache, LayerState
 from shardline.graph.execution import Tensors
 from shardline.graph.inputs import Rows, StepInput, StepInputs
-from shardline.graph.positions import PositionTables, follows_length
+from shardline.graph.positions import PositionTables, is_by_row
 from shardline.weights.handles import Matrix, Vector
 
 
@@ -53,6 +53,11 @@ class Emitter:
         else:
             self.push("linear", [*packed.arrays, *operands], [epilogue])
 
+    def adapt(
+        self, out: Tensor, y: Tensor | None, x: Tensor, slots: Tensor, site: AdapterSite, blank: float = 0.0
+    ) -> None:
+        self.push("adapt", [site.pool, site.directory, out, slots, x, y], [site.number, blank])
+
     def activate(self, out: Tensor, x: Tensor, function: Activation, times: Tensor | None) -> None:
         if isinstance(function, Clamped):
             self.push("clamped", [out, x, times], [function.slope, function.limit, function.offset])
@@ -83,6 +88,14 @@ class Lowering:
                 arrays = [*packed.arrays, out, self.inputs.named[node.indexes]]
                 numbers = [*packed.numbers, node.first, node.table.outputs]
                 emit.push(f"embed{packed.op_suffix}", arrays, numbers)
+            case nodes.LookUp():
+                table = self.position_tables[node.table][:, node.first : node.first + node.out.width]
+                emit.push("pick", [out, table, self.inputs.named[node.indexes]])
+            case nodes.Adapt():
+                x = tensors[node.x] if node.x else self.inputs.named[StepInput.TOKEN_IDS]
+                emit.adapt(out, tensors.optional(node.y), x, tensors[node.slots], node.site, node.blank)
+            case nodes.Clamp():
+                emit.push("clamp", [out, tensors[node.x], node.bounds])
             case nodes.Linear():
                 emit.linear(out, tensors[node.x], node.matrix, node.bias)
             case LinearWithEpilogue():
@@ -121,7 +134,7 @@ class Lowering:
             case nodes.Activate():
                 emit.activate(out, tensors[node.x], node.function, tensors.optional(node.times))
             case nodes.Rotate():
-                by_row = follows_length(node.rotary)
+                by_row = is_by_row(node.rotary)
                 table_rows = self._row_numbers if by_row else self.inputs.named[StepInput.POSITIONS]
                 arrays = [out, tensors[node.x], table_rows, self.position_tables[node.rotary]]
                 numbers = [node.head_dim, node.first, node.rotary.adjacent, node.shift, node.backwards]
@@ -160,7 +173,7 @@ class Lowering:
             case nodes.MixExperts():
                 self._mix_experts(emit, node, tensors)
             case nodes.SelectRows():
-                emit.push("pick", [out, tensors[node.x], self.inputs.named[node.indexes]])
+                emit.push("pick", [out, tensors[node.x][node.shift :], self.inputs.named[node.indexes]])
             case nodes.AllReduce():
                 emit.push("all_reduce", [out, tensors[node.x]])
             case nodes.AllGather():
@@ -186,7 +199,8 @@ class Lowering:
         numbers: list[float] = list(cache.code_bits or ())
         numbers += [len(heads.queries), cache.heads, heads.group, heads.skipped]
         numbers += [scoring.scale, cache.group.window, scoring.cap, cache.latent, scoring.chunked]
-        emit.push("attend", [*arrays, scoring.sinks, block_tables, alibi], numbers)
+        reaches = [self.inputs.named[name] for name in (scoring.ahead, scoring.behind) if name]
+        emit.push("attend", [*arrays, scoring.sinks, block_tables, alibi, *reaches], numbers)
 
     def _attend_sparse(self, emit: Emitter, node: nodes.AttendSparse, tensors: Tensors) -> None:
         heads, sinks = node.heads, node.scoring.sinks
@@ -214,11 +228,21 @@ class Lowering:
         x, gate_and_up, inner, result = (tensors.held[tensor] for tensor in node.scratch)
         gate, up = experts.halves(gate_and_up)
         programs = []
-        for up_matrix, down_matrix in zip(experts.gates_and_ups, experts.downs, strict=True):
+        # Without adapters, the matmuls' results are final.
+        slots, projected, unadapted = None, gate_and_up, result
+        if node.adapted:
+            slots, projected, unadapted = (tensors.held[tensor] for tensor in node.adapted)
+        for index, (up_matrix, down_matrix) in enumerate(
+            zip(experts.gates_and_ups, experts.downs, strict=True)
+        ):
             programs.append(Program(self.machine))
             expert = Emitter(programs[-1], self.store, Rows.TOKENS)
-            expert.linear(gate_and_up, x, up_matrix, experts.biases.get(up_matrix))
+            expert.linear(projected, x, up_matrix, experts.biases.get(up_matrix))
+            if slots is not None:
+                expert.adapt(gate_and_up, projected, x, slots, experts.sites_of(index)[0])
             expert.activate(inner, gate, experts.activation, up)
-            expert.linear(result, inner, down_matrix, experts.biases.get(down_matrix))
+            expert.linear(unadapted, inner, down_matrix, experts.biases.get(down_matrix))
+            if slots is not None:
+                expert.adapt(result, unadapted, inner, slots, experts.sites_of(index)[1])
         arrays = [tensors.held[node.out], tensors[node.x], tensors[node.routes], x, result]
-        emit.push("experts", arrays, [experts.first], programs)
+        emit.push("experts", [*arrays, tensors.optional(node.slots), slots], [experts.first], programs)

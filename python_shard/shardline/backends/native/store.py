@@ -11,9 +11,9 @@ from torch import Tensor
 
 from shardline.arithmetic import ceil_div
 from shardline.backends.native.library import Machine
-from shardline.weights.handles import Matrix, PackedLayout, Vector, Weight
+from shardline.weights.handles import Buffer, Matrix, PackedLayout, Vector, Weight
 from shardline.weights.packed import GROUP
-from shardline.weights.storage import ArraySpec, bytes_of, carve, submatrices_of, zero_pages
+from shardline.weights.storage import ArraySpec, allocate, bytes_of, carve, submatrices_of, zero_pages
 from shardline.weights.superblocks import Grid, SuperblockLayout
 
 # Each holds a few pieces of weights, in memory that the workspace will need only later.
@@ -91,6 +91,9 @@ class Store:
         own = threading.local()
 
         def read(weight: Weight) -> Weight:
+            if isinstance(weight, Buffer):
+                self.vectors[weight] = allocate(weight, self.dtype, torch.device("cpu"))
+                return weight
             if isinstance(weight, Vector):
                 self.vectors[weight] = weight.load()[None]
                 return weight

@@ -52,6 +52,8 @@ def paged_attention(
     cache_rows: Sequence[Tensor],
     alibi: Tensor | None,
     sinks: Tensor | None,
+    ahead: Tensor | None = None,
+    behind: Tensor | None = None,
 ) -> Tensor:
     """Gathers each sequence's keys and values, and attends to them a few queries at a time."""
     spec = node.cache
@@ -77,8 +79,13 @@ def paged_attention(
             last = min(count, first + at_once)
             own = positions[start - oldest + first : start - oldest + last, None]
             age, reach = own - positions, own % window + 1 if node.scoring.chunked else window
-            visible = (age >= 0) & (age < reach) if window else age >= 0  # [queries, keys]
-            some = queries[:, first_row + first : first_row + last]
+            own_rows = slice(first_row + first, first_row + last)
+            visible = age >= (0 if ahead is None else -ahead[own_rows, None])  # [queries, keys]
+            if window:
+                visible &= age < reach
+            if behind is not None:
+                visible &= age <= behind[own_rows, None]
+            some = queries[:, own_rows]
             results.append(_attention(some, keys, values, visible, bias, sinks, node.scoring))
         first_row += count
     return torch.cat(results, dim=1).transpose(0, 1).flatten(1)

@@ -38,6 +38,9 @@ class ReferenceBackend:
         """It has no self-test, since it is what the others are tested against."""
         return dict.fromkeys(graph.op_names(), NAME)
 
+    def companion(self, replays: bool) -> "ReferenceBackend":
+        return self
+
     def compile(
         self, graph: Graph, capacity: Capacity, blocks: Mapping[CacheGroup, int]
     ) -> "ReferenceRunner":

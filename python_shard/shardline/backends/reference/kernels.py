@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardline.backends.reference import attention, recurrent, routing, sparse, streams
+from shardline.backends.reference import adapters, attention, recurrent, routing, sparse, streams
 from shardline.backends.reference.attention import Span
 from shardline.backends.reference.store import TorchStore
 from shardline.distributed.collectives import Collective
 from shardline.graph import nodes
-from shardline.graph.attributes import Activation, Clamped, Experts
+from shardline.graph.attributes import Activation, AdapterSite, Clamped, Experts
 from shardline.graph.cache import RECURRENT, CacheGroup, CacheSpec, EntryCache, LayerCache, LayerState
 from shardline.graph.execution import Tensors
 from shardline.graph.graph import Graph
 from shardline.graph.inputs import Rows, StepInput, StepInputs
-from shardline.graph.positions import PositionTables, follows_length
+from shardline.graph.positions import PositionTables, is_by_row
 from shardline.weights.handles import Matrix, Vector
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -103,6 +103,17 @@ class ReferenceKernels:
         match node:
             case nodes.Embed():
                 return self._embed(node)
+            case nodes.LookUp():
+                rows = self.position_tables[node.table][:, node.first : node.first + node.out.width]
+                found = rows[self.named[node.indexes]]
+                return found if node.out.float32 else found.to(self._store.compute_dtype)
+            case nodes.Adapt():
+                x = tensors[node.x] if node.x else self.named[StepInput.TOKEN_IDS]
+                y = tensors[node.y] if node.y else x.new_full((len(x), node.out.width), node.blank)
+                return self._adapt(y, x, tensors[node.slots], node.site)
+            case nodes.Clamp():
+                x = tensors[node.x]
+                return x.float().clamp(*vectors[node.bounds]).to(x.dtype)
             case nodes.Linear():
                 return self._linear(tensors[node.x], node.matrix, node.bias)
             case nodes.LinearByHead():
@@ -163,9 +174,11 @@ class ReferenceKernels:
                     tensors[node.logits], node.routing, vectors[node.table], token_ids
                 )
             case nodes.MixExperts():
-                return self._mix_experts(tensors[node.x], tensors[node.routes], node.experts)
+                return self._mix_experts(
+                    tensors[node.x], tensors[node.routes], node.experts, tensors.optional(node.slots)
+                )
             case nodes.SelectRows():
-                return tensors[node.x][self.named[node.indexes]]
+                return tensors[node.x][self.named[node.indexes] + node.shift]
             case nodes.AllReduce():
                 return self._collective.all_reduce(tensors[node.x])
             case nodes.AllGather():
@@ -187,6 +200,10 @@ class ReferenceKernels:
         y = self._store.matrices[matrix].multiply(x.float() if matrix.exact else x)
         return y if bias is None else y.add_(self._store.vectors[bias])
 
+    def _adapt(self, y: Tensor, x: Tensor, slots: Tensor, site: AdapterSite) -> Tensor:
+        directory, pool = self._store.vectors[site.directory], self._store.vectors[site.pool]
+        return adapters.adapt(y, x, slots, directory, pool, site.number)
+
     def _linear_by_head(self, x: Tensor, matrix: Matrix) -> Tensor:
         heads = x.reshape(len(x), matrix.heads, -1)
         multiplied = self._store.matrices[matrix].multiply_by_head(heads[:, :, : matrix.inputs])
@@ -194,7 +211,7 @@ class ReferenceKernels:
 
     def _rotate(self, node: nodes.Rotate, x: Tensor) -> Tensor:
         positions = (self.named[StepInput.POSITIONS] - node.shift).clamp(min=0)
-        rows = slice(len(x)) if follows_length(node.rotary) else positions
+        rows = slice(len(x)) if is_by_row(node.rotary) else positions
         cos, sin = self.position_tables[node.rotary][rows, None].chunk(2, dim=2)  # [tokens, 1, pairs]
         sin = -sin if node.backwards else sin
         heads = x.reshape(len(x), -1, node.head_dim).clone()
@@ -213,7 +230,11 @@ class ReferenceKernels:
             attention.write_cache(node, tensors[node.k], tensors[node.v], cache, self._spans, cache_rows)
         alibi = self.position_tables[node.scoring.alibi] if node.scoring.alibi else None
         sinks = self._store.optional(node.scoring.sinks)
-        return attention.paged_attention(node, tensors[node.q], cache, self._spans, cache_rows, alibi, sinks)
+        ahead, behind = (
+            self.named[name] if name else None for name in (node.scoring.ahead, node.scoring.behind)
+        )
+        q = tensors[node.q]
+        return attention.paged_attention(node, q, cache, self._spans, cache_rows, alibi, sinks, ahead, behind)
 
     def _convolve(self, node: nodes.Convolve, x: Tensor) -> Tensor:
         taps, bias = self._store.vectors[node.taps], self._store.optional(node.bias)
@@ -278,15 +299,21 @@ class ReferenceKernels:
         sinks = self._store.optional(node.scoring.sinks)
         return sparse.attend_sparse(node, histories, positions, q, tensors.optional(node.selected), sinks)
 
-    def _mix_experts(self, x: Tensor, routes: Tensor, experts: Experts) -> Tensor:
+    def _mix_experts(self, x: Tensor, routes: Tensor, experts: Experts, slots: Tensor | None) -> Tensor:
         chosen, weights = routes.chunk(2, dim=1)
         total = torch.zeros_like(x, dtype=torch.float32)
         for number in chosen.long().unique().tolist():
             if 0 <= (local := number - experts.first) < len(experts.downs):
                 rows, choices = (chosen == number).nonzero(as_tuple=True)
                 gate_and_up, down = experts.gates_and_ups[local], experts.downs[local]
-                gate, up = experts.halves(self._linear(x[rows], gate_and_up, experts.biases.get(gate_and_up)))
-                result = self._linear(activate(gate, experts.activation, up), down, experts.biases.get(down))
+                projected = self._linear(x[rows], gate_and_up, experts.biases.get(gate_and_up))
+                if slots is not None:
+                    projected = self._adapt(projected, x[rows], slots[rows], experts.sites_of(local)[0])
+                gate, up = experts.halves(projected)
+                inner = activate(gate, experts.activation, up)
+                result = self._linear(inner, down, experts.biases.get(down))
+                if slots is not None:
+                    result = self._adapt(result, inner, slots[rows], experts.sites_of(local)[1])
                 total[rows] += result * weights[rows, choices, None]
         return total.to(x.dtype)
 

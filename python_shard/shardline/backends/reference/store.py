@@ -8,8 +8,8 @@ from torch import Tensor
 
 from shardline.progress import PROGRESS
 from shardline.weights import torch_matrix
-from shardline.weights.handles import Matrix, Vector, Weight
-from shardline.weights.storage import ArraySpec
+from shardline.weights.handles import Buffer, Matrix, Vector, Weight
+from shardline.weights.storage import ArraySpec, allocate
 from shardline.weights.torch_matrix import StoredMatrix
 from shardline.weights.upload import upload
 
@@ -30,7 +30,10 @@ class TorchStore:
 
     def load(self, weights: Sequence[Weight], advance: Callable[[int], None]) -> None:
         for vector in (weight for weight in weights if isinstance(weight, Vector)):
-            self.vectors[vector] = vector.load().to(self.device)
+            if isinstance(vector, Buffer):
+                self.vectors[vector] = allocate(vector, self.dtype, self.device)
+            else:
+                self.vectors[vector] = vector.load().to(self.device)
             advance(vector.bytes(self.dtype))
         matrices = [weight for weight in weights if isinstance(weight, Matrix)]
         if self.uploads:

@@ -15,11 +15,11 @@ from shardline.backends.triton.kernels import rotary as rotary_kernels
 from shardline.backends.triton.kernels.attention_plan import ALL_KEYS, OWN_KEYS
 from shardline.backends.triton.queue import Queue
 from shardline.backends.triton.rowwise import stride_of
-from shardline.graph.attributes import Alibi, Rotary, Scoring
+from shardline.graph.attributes import Rotary, Scoring
 from shardline.graph.cache import CODE_GROUP, CacheSpec, LayerCache
 from shardline.graph.inputs import StepInput
 from shardline.graph.nodes import Rotate
-from shardline.graph.positions import follows_length
+from shardline.graph.positions import Table, is_by_row
 from shardline.weights.sharding import HeadShare
 
 # A tensor core multiplies tiles of at least this size.
@@ -60,7 +60,7 @@ class Attention:
         queue: Queue,
         step: DeviceInputs,
         caches: Mapping[CacheSpec, Tensor],
-        tables: Mapping[Rotary | Alibi, Tensor],
+        tables: Mapping[Table, Tensor],
     ) -> None:
         self._queue = queue
         self._card = queue.card
@@ -84,7 +84,7 @@ class Attention:
             FIRST=node.first,
             PAIRS=table.shape[1] // 2,
             ADJACENT=rotary.adjacent,
-            BY_ROW=follows_length(rotary),
+            BY_ROW=is_by_row(rotary),
             SHIFT=node.shift,
             BACKWARDS=node.backwards,
             HEADS=at_once,
@@ -122,7 +122,7 @@ class Attention:
             TILE=tile_of(max(dims)),
             PAIRS=table.shape[1] // 2 if rotary else 0,
             ADJACENT=rotary is not None and rotary.adjacent,
-            BY_ROW=rotary is not None and follows_length(rotary),
+            BY_ROW=rotary is not None and is_by_row(rotary),
             HEADS=at_once,
         )
         return rotated
@@ -206,12 +206,13 @@ class Attention:
         key_bits, value_bits = cache.code_bits or (None, None)
         block_tables = step.block_tables[cache.group] if paged else None
         alibi = self._tables[scoring.alibi] if scoring.alibi else None
+        reaches = [step[name] if name else None for name in (scoring.ahead, scoring.behind)]
         layout = (len(operands.heads.queries), cache.heads, operands.group, operands.skipped)
         queue.launch(
             attention.attend,
             (settings.likely_items(step) * cache.heads,),
             *(operands.out, operands.masses, partials, partial_masses, operands.q, operands.keys),
-            *(plan.items, plan.totals, block_tables, alibi, operands.sinks),
+            *(plan.items, plan.totals, block_tables, alibi, operands.sinks, *reaches),
             *(*map(stride_of, (operands.q, block_tables, alibi)), *layout, window),
             *(float(scoring.scale), float(scoring.cap)),
             KEY_DIM=cache.key_dim,
@@ -222,7 +223,7 @@ class Attention:
             LATENT=cache.latent,
             CAPPED=bool(scoring.cap),
             CHUNKED=scoring.chunked,
-            ALWAYS_MASKED=short or bool(cache.group.window),
+            ALWAYS_MASKED=short or bool(cache.group.window or scoring.behind),
             FRONT_TILE=tile_of(front, MIN_TILE),
             BACK_TILE=tile_of(cache.key_dim - front, MIN_TILE),
             VALUE_TILE=tile_of(cache.value_dim, MIN_TILE),

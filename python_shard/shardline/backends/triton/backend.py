@@ -1,5 +1,6 @@
 """Loads weights, chooses kernels by trying them, and compiles a graph for them."""
 
+import copy
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -83,6 +84,12 @@ class TritonBackend:
         self.warnings += trials.warnings
         names = {op: self.choice.of(op).name for op in graph.op_names()}
         return names | ({ALL_REDUCE: OneShotAllReduce.name} if self.choice.small_all_reduce else {})
+
+    def companion(self, replays: bool) -> "TritonBackend":
+        other = copy.copy(self)
+        if not replays:
+            other.graph_batches, other.replay = (), None
+        return other
 
     def compile(self, graph: Graph, capacity: Capacity, blocks: Mapping[CacheGroup, int]) -> TritonRunner:
         queue, trials = queue_for_replay(self.queue, self.replay), self._trials

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shardline.backends.reference.kernels import ReferenceKernels
 from shardline.backends.triton import latent_attention, recurrent, streams
+from shardline.backends.triton.adapters import Adapters, Pairs
 from shardline.backends.triton.attention import Attention, Operands
 from shardline.backends.triton.fusion import AddAndNorm, AllReduceInPlace, LatentAttend, RotateAndAttend
 from shardline.backends.triton.inputs import DeviceInputs
@@ -51,6 +52,8 @@ class TritonKernels:
         self._small_all_reduce = resources.small_all_reduce
         self._caches = resources.reference.caches
         self._attention = Attention(queue, self.step, self._caches, resources.reference.position_tables)
+        self._tables = resources.reference.position_tables
+        self._adapters = Adapters(queue, self.store)
         self._sparse = SparseAttention(queue, self.step, self._caches, self.store.dtype)
 
     def adopt(self, x: Tensor) -> Tensor:
@@ -81,6 +84,14 @@ class TritonKernels:
             case nodes.Embed():
                 (submatrix,) = store.submatrices[node.table]
                 return self.matmuls.embed(self.step[node.indexes], submatrix, node.first)
+            case nodes.LookUp():
+                table = self._tables[node.table][:, node.first : node.first + node.out.width]
+                found = rowwise.take_rows(table, self.step[node.indexes])
+                return found if node.out.float32 else rowwise.cast(found, store.dtype)
+            case nodes.Adapt():
+                return self._adapt(node, tensors)
+            case nodes.Clamp():
+                return rowwise.clamp(tensors[node.x], store.vectors[node.bounds])
             case nodes.LinearByHead():
                 (submatrix,) = store.submatrices[node.matrix]
                 return self.matmuls.by_head(tensors[node.x], submatrix, node.matrix.heads)
@@ -133,10 +144,12 @@ class TritonKernels:
             case nodes.Route():
                 bias, factors = store.optional(node.bias), store.optional(node.routing.factors)
                 return rowwise.route(tensors[node.logits], node.routing, bias, factors)
+            case nodes.MixExperts(slots=nodes.Value() as slots):
+                return self._mix_experts(tensors[node.x], tensors[node.routes], node.experts, tensors[slots])
             case nodes.MixExperts():
                 return self.mix_experts(tensors[node.x], tensors[node.routes], node.experts)
             case nodes.SelectRows():
-                return rowwise.take_rows(tensors[node.x], self.step[node.indexes])
+                return rowwise.take_rows(tensors[node.x], self.step[node.indexes], -node.shift)
             case AllReduceInPlace():
                 return self._all_reduce_in_place(tensors[node.x])
             case nodes.AllReduce():
@@ -160,13 +173,32 @@ class TritonKernels:
         recurrent.recur_by_chunk(self.queue, self.step, recurrence)
 
     def mix_experts(self, x: Tensor, routes: Tensor, experts: Experts) -> Tensor:
+        return self._mix_experts(x, routes, experts, None)
+
+    def _mix_experts(self, x: Tensor, routes: Tensor, experts: Experts, slots: Tensor | None) -> Tensor:
         """Two grouped matmuls, with a row for each pair of a token and one of its experts."""
         ups, downs = self.store.experts(experts)
         members = self.matmuls.sort_by_expert(routes, experts.first, len(experts.downs))
-        x = self.rowwise.cast(x, self.store.dtype)
-        gate, up = experts.halves(self.matmuls.for_pairs(x, ups, members, experts.count))
+
+        def multiply(x: Tensor, matmul: int) -> Tensor:
+            y = self.matmuls.for_pairs(x, (ups, downs)[matmul], members, experts.count)
+            if slots is None:
+                return y
+            site, pairs = experts.sites_of(0)[matmul], Pairs(routes, experts.first, len(experts.downs))
+            return self._adapters.after_matmul(y, x, slots, site, y.shape[1], pairs=pairs)
+
+        gate, up = experts.halves(multiply(self.rowwise.cast(x, self.store.dtype), 0))
         inner = self.rowwise.combine(gate, experts.activation, times=up)
-        return self.matmuls.mix(self.matmuls.for_pairs(inner, downs, members, experts.count), members)
+        return self.matmuls.mix(multiply(inner, 1), members)
+
+    def _adapt(self, node: nodes.Adapt, tensors: Tensors) -> Tensor:
+        slots, y = tensors[node.slots], tensors.optional(node.y)
+        if node.x:
+            return self._adapters.after_matmul(
+                y, tensors[node.x], slots, node.site, node.out.width, node.blank
+            )
+        assert y is not None
+        return self._adapters.after_look_up(y, self.step[StepInput.TOKEN_IDS], slots, node.site)
 
     def _linear(self, x: Tensor, matrix: Matrix, bias: Vector | None) -> Tensor:
         x = x if matrix.exact else self.rowwise.cast(x, self.store.dtype)

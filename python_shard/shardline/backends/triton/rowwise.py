@@ -65,6 +65,11 @@ class Rowwise:
         self.launch(rowwise.scale_by_position, out, x, positions, *numbers)
         return out
 
+    def clamp(self, x: Tensor, bounds: Tensor) -> Tensor:
+        out = self._queue.empty(*x.shape, dtype=x.dtype)
+        self.launch(rowwise.clamp, out, x, bounds, x.stride(0), *x.shape)
+        return out
+
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
         widths = [part.shape[1] for part in parts]
         out = self._queue.empty(len(parts[0]), sum(widths), dtype=parts[0].dtype)

@@ -17,6 +17,7 @@ from shardline.weights.sources.gguf.variants import Variant, is_gguf_name, parts
 
 CONFIG_FILE = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_HINT = "Give the base model as `--model-id`, and the adapter in `--lora-adapters`"
 SINGLE_FILE = "model.safetensors"
 # In the config, it names the file or the index to load in place of the standard ones.
 WEIGHTS_KEY = "transformers_weights"
@@ -203,6 +204,12 @@ class NoWeights(Problem):
     """`check` can still plan from the config."""
 
 
+class OnlyAnAdapter(Problem):
+    """A server then runs it on the base model that it names."""
+
+    base: control.ModelSource
+
+
 def weight_files(files: Files, config_folder: Path | None = None) -> WeightFiles:
     """`config_folder` is needed only where the config is not among the files."""
     if isinstance(files, Listed):
@@ -273,11 +280,19 @@ def _setting(path: Path, key: str) -> object:
 
 
 def _only_an_adapter(folder: Path) -> Problem:
-    base = _setting(folder / ADAPTER_CONFIG, "base_model_name_or_path")
-    owner = f"`{base}`" if base and isinstance(base, str) else "another model"
-    message = f"this is only an adapter for {owner} (`{ADAPTER_CONFIG}`), and adapters cannot be served"
-    hint = "Merge it into its base model with PEFT's `merge_and_unload()`, and serve the result"
-    return Problem("adapter", ADAPTER_CONFIG, message, hint)
+    base, revision = (
+        _setting(folder / ADAPTER_CONFIG, key) for key in ("base_model_name_or_path", "revision")
+    )
+    if not (base and isinstance(base, str)):
+        message = f"this is only an adapter, and its `{ADAPTER_CONFIG}` names no base model"
+        return Problem("adapter", ADAPTER_CONFIG, message, ADAPTER_HINT)
+    message = f"this is only an adapter for `{base}` (`{ADAPTER_CONFIG}`)"
+    hint = "Merge it into its base model with PEFT's `merge_and_unload()`, and use the result"
+    problem = OnlyAnAdapter("adapter", ADAPTER_CONFIG, message, hint)
+    problem.base = control.ModelSource(
+        model_id=base, revision=revision if isinstance(revision, str) else None
+    )
+    return problem
 
 
 def check_start(file: BinaryIO, path: Path) -> bytes:

@@ -36,7 +36,7 @@ def open_source(files: Files, problems: Problems, config_folder: Path | None = N
     source = Source(paths=[files.folder / name for name in names])
     headers = {}
     with ThreadPoolExecutor(HEADERS_AT_ONCE) as pool:
-        reads = {name: pool.submit(_read_header, files, name) for name in names}
+        reads = {name: pool.submit(read_header, files, name) for name in names}
     for name, read in reads.items():
         try:
             headers[name] = read.result()
@@ -73,7 +73,7 @@ def open_source(files: Files, problems: Problems, config_folder: Path | None = N
     return source
 
 
-def _read_header(files: Files, name: str) -> Header:
+def read_header(files: Files, name: str) -> Header:
     path = files.folder / name
     with files.open(name) as file:
         if check_start(file, path).startswith(GGUF_MAGIC):

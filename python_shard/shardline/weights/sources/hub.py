@@ -54,11 +54,18 @@ SMALL_FILES = (
     "additional_chat_templates/*.jinja",
     "chat_template.json",
     "processor_config.json",
+    "preprocessor_config.json",
+    # These are sentence-transformers'.
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "[0-9]_*/config.json",
+    "[0-9]_Dense/model.safetensors",
     *INDEX_FILES,
     *SIDE_FILES,
 )
 # These are fetched only where there is no `tokenizer.json`.
-OLD_TOKENIZER_FILES = ("vocab.json", "merges.txt", "tokenizer.model", "tiktoken.model")
+OLD_TOKENIZER_FILES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "tiktoken.model")
 # A repository's own code may import or open these.
 CODE_FILES = ("*.py", "*.tiktoken", "*.model", "vocab.*", "merges.txt")
 

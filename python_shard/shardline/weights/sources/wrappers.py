@@ -108,4 +108,6 @@ def refuse_adapter(source: Source, folders: Iterable[Files]) -> None:
         f"{found}, and nothing says whether it is merged into them: `--ignore-adapter` uses them as they are"
     )
     hint = "If it is not merged yet, call PEFT's `merge_and_unload()` and save the model to a new folder"
+    if subject == ADAPTER_CONFIG:
+        hint += ", or serve it with `--ignore-adapter --lora-adapters NAME=FOLDER`"
     raise Problem("adapter", subject, message, hint)

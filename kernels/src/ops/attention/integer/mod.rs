@@ -133,7 +133,7 @@ impl<S: Simd> IntegerAttention<S> {
                 scores,
                 &value_scales[..longest.next_multiple_of(BLOCK_TOKENS)],
                 first,
-                task.span.positions.start + token,
+                self.attention.scoring.visible(task.span, token),
                 head,
             );
         }
@@ -177,7 +177,7 @@ impl<S: Simd> IntegerAttention<S> {
         scores: &mut [f32],
         value_scales: &[f32],
         first: usize,
-        position: usize,
+        visible: Range<usize>,
         head: usize,
     ) -> (f32, f32) {
         // Adding this and taking it away turns the tiniest weights to zero, before they can become subnormal.
@@ -187,7 +187,7 @@ impl<S: Simd> IntegerAttention<S> {
         simd.enter(
             #[inline(always)]
             || {
-                let total = self.attention.scoring.weigh::<S, 1>(simd, scores, first, position, head);
+                let total = self.attention.scoring.weigh::<S, 1>(simd, scores, first, visible, head);
                 let (mut units, mut offsets) = ([0.0; BLOCK_TOKENS], [-self.values.center(); BLOCK_TOKENS]);
                 for token in 0..BLOCK_TOKENS {
                     // The number of fields is a power of two.

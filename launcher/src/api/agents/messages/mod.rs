@@ -72,7 +72,7 @@ struct ThinkingTokens {
 }
 
 pub fn count(job: &Job, body: &Value) -> Result<TokenCount> {
-    Ok(TokenCount { input_tokens: request::conversation(body)?.render(job)?.tokens.len() })
+    Ok(TokenCount { input_tokens: request::conversation(job, body)?.render(job)?.tokens.len() })
 }
 
 pub struct Messages;
@@ -89,7 +89,10 @@ impl Dialect for Messages {
         if let Some(schema) = request::schema(body)? {
             common.constraint = Some(structure::json_schema(job, "output_config.format", schema)?);
         }
-        Ok((common.prompt_with(job, request::conversation(body)?, "max_tokens", Some(max_tokens))?, Self))
+        Ok((
+            common.prompt_with(job, request::conversation(job, body)?, "max_tokens", Some(max_tokens))?,
+            Self,
+        ))
     }
 
     fn refusal(error: ApiError) -> Response {

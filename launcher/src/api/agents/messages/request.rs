@@ -2,12 +2,13 @@
 
 use crate::{
     api::{
+        Job,
         conversation::{
             ConversationOptions, ConversationRequest, Offered, Place, ToolChoice, ToolKind, Toolbox,
         },
         error::Result,
     },
-    text::conversation::{Call, Conversation, Message, PARAGRAPH_BREAK, Part, Role, Tool},
+    text::conversation::{Call, Conversation, Message, Part, Role, Tool},
 };
 use serde_json::Value;
 use std::collections::HashMap;
@@ -16,7 +17,7 @@ use std::collections::HashMap;
 /// the next, so in the prompt it would defeat the prefix cache.
 const BILLING_NOTE: &str = "x-anthropic-billing-header:";
 
-pub fn conversation(body: &Value) -> Result<ConversationRequest> {
+pub fn conversation(job: &Job, body: &Value) -> Result<ConversationRequest> {
     let (given, mut reader) = (Place::of(body), Reader::default());
     given.get("tools").items()?.iter().try_for_each(|tool| reader.add_tool(tool))?;
     if let Some(system) = given.get("system").given() {
@@ -30,7 +31,7 @@ pub fn conversation(body: &Value) -> Result<ConversationRequest> {
     if messages.is_empty() {
         return Err(given.get("messages").invalid("must hold at least one message"));
     }
-    messages.iter().try_for_each(|message| reader.add_message(message))?;
+    messages.iter().try_for_each(|message| reader.add_message(job, message))?;
 
     let Reader { conversation, mut toolbox, .. } = reader;
     let choice = given.get("tool_choice").options()?;
@@ -96,18 +97,18 @@ impl Reader {
         }
     }
 
-    fn add_message(&mut self, message: &Place) -> Result<()> {
+    fn add_message(&mut self, job: &Job, message: &Place) -> Result<()> {
         let (role, content) = (Role::from_name(message.get("role").text()?), message.get("content"));
         if !matches!(role, Role::System | Role::User | Role::Assistant) {
             return Err(message.get("role").invalid(r#"must be "user", "assistant" or "system""#));
         } else if content.value.is_array() {
-            return content.items()?.iter().try_for_each(|block| self.add_content_block(&role, block));
+            return content.items()?.iter().try_for_each(|block| self.add_content_block(job, &role, block));
         }
         self.conversation.append(role, Part::Text(content.texts(plain_text)?.concat()));
         Ok(())
     }
 
-    fn add_content_block(&mut self, role: &Role, block: &Place) -> Result<()> {
+    fn add_content_block(&mut self, job: &Job, role: &Role, block: &Place) -> Result<()> {
         let part = match (block.kind()?, role) {
             ("thinking", Role::Assistant) => Part::Thinking(block.get("thinking").text()?.into()),
             // Only the model that wrote it could read it.
@@ -117,10 +118,13 @@ impl Reader {
                 Part::Call(Call::new(block.get("id").text()?, block.get("name").text()?, input))
             }
             ("tool_result", Role::User) => {
-                let failed = if block.value["is_error"] == true { "Error: " } else { "" };
-                let text = format!("{failed}{}", joined(&block.get("content"))?);
                 let role = Role::Tool { call_id: block.get("tool_use_id").text()?.into() };
-                self.conversation.messages.push(Message::with_text(role, text));
+                let mut result =
+                    Message::of_paragraphs(role.clone(), parts_in(job, &role, &block.get("content"))?);
+                if block.value["is_error"] == true {
+                    result.prefix("Error: ");
+                }
+                self.conversation.messages.push(result);
                 return Ok(());
             }
             ("thinking" | "redacted_thinking" | "tool_use" | "tool_result", _) => {
@@ -134,7 +138,12 @@ impl Reader {
                 self.withdrawn.extend(self.toolbox.remove(name).map(|tool| (name.into(), tool)));
                 Part::Text(format!("The tool {name} is not available any more."))
             }
-            _ => Part::Text(text_of(block)?),
+            _ => {
+                parts_of(job, role, block)?
+                    .into_iter()
+                    .for_each(|part| self.conversation.append(role.clone(), part));
+                return Ok(());
+            }
         };
         self.conversation.append(role.clone(), part);
         Ok(())
@@ -170,27 +179,37 @@ fn plain_text<'a>(block: &Place<'a>) -> Result<&'a str> {
 }
 
 /// A string or a list of content blocks, which may be left out.
-fn joined(content: &Place) -> Result<String> {
+fn parts_in(job: &Job, role: &Role, content: &Place) -> Result<Vec<Part>> {
     match content.value {
-        Value::String(text) => Ok(text.clone()),
-        _ => Ok(content.items()?.iter().map(text_of).collect::<Result<Vec<_>>>()?.join(PARAGRAPH_BREAK)),
+        Value::String(text) => Ok(vec![Part::Text(text.clone())]),
+        _ => Ok(content
+            .items()?
+            .iter()
+            .map(|block| parts_of(job, role, block))
+            .collect::<Result<Vec<_>>>()?
+            .concat()),
     }
 }
 
-fn text_of(block: &Place) -> Result<String> {
-    let (labels, text) = match block.kind()? {
-        "tool_reference" => return Ok(is_available(block.get("tool_name").text()?)),
-        "search_result" => (["title", "source"], joined(&block.get("content"))?),
+/// Each text is a paragraph.
+fn parts_of(job: &Job, role: &Role, block: &Place) -> Result<Vec<Part>> {
+    let text = |text: &str| vec![Part::Text(text.into())];
+    let (labels, parts) = match block.kind()? {
+        _ if let Some(image) = job.image_at(block, role) => return Ok(vec![image]),
+        "tool_reference" => return Ok(text(&is_available(block.get("tool_name").text()?))),
+        "search_result" => (["title", "source"], parts_in(job, role, &block.get("content"))?),
         "document" => match block.value["source"]["type"].as_str() {
-            Some("text") => (["title", "context"], block.get("source").get("data").text()?.into()),
-            Some("content") => (["title", "context"], joined(&block.get("source").get("content"))?),
+            Some("text") => (["title", "context"], text(block.get("source").get("data").text()?)),
+            Some("content") => {
+                (["title", "context"], parts_in(job, role, &block.get("source").get("content"))?)
+            }
             _ => return Err(block.unsupported("and only one with a `source` of text is supported")),
         },
-        _ => return Ok(plain_text(block)?.into()),
+        _ => return Ok(text(plain_text(block)?)),
     };
     if block.value["citations"]["enabled"] == true {
         return Err(block.get("citations").invalid("is not supported"));
     }
     let labels = labels.into_iter().filter_map(|key| block.value[key].as_str());
-    Ok(labels.chain([text.as_str()]).collect::<Vec<_>>().join(PARAGRAPH_BREAK))
+    Ok(labels.flat_map(text).chain(parts).collect())
 }

@@ -97,7 +97,7 @@ impl Dialect for Responses {
         }
         let max_tokens = Place::of(body).get("max_output_tokens").parse()?;
         let call_names =
-            common.prompt_with(job, request::conversation(body)?, "max_output_tokens", max_tokens)?;
+            common.prompt_with(job, request::conversation(job, body)?, "max_output_tokens", max_tokens)?;
         let settings = settings(body);
         job.keep(SETTINGS_COPIES * settings.values().map(tree_bytes).sum::<usize>())?;
         let created_at = jiff::Timestamp::now().as_second();

@@ -2,6 +2,7 @@
 
 use crate::{
     api::{
+        Job,
         conversation::{
             ConversationOptions, ConversationRequest, Offered, Place, ToolChoice, ToolKind, Toolbox,
             custom_call, qualified_name,
@@ -16,7 +17,7 @@ const MAX_NAMESPACE_BYTES: usize = 256;
 /// The name under which the model calls a client's search for further tools.
 const TOOL_SEARCH: &str = "tool_search";
 
-pub fn conversation(body: &Value) -> Result<ConversationRequest> {
+pub fn conversation(job: &Job, body: &Value) -> Result<ConversationRequest> {
     let (given, mut reader) = (Place::of(body), Reader::default());
     if body["include"].as_array().is_some_and(|all| all.contains(&"message.output_text.logprobs".into())) {
         return Err(given
@@ -31,7 +32,7 @@ pub fn conversation(body: &Value) -> Result<ConversationRequest> {
     match input.value {
         Value::String(text) => reader.conversation.append(Role::User, Part::Text(text.clone())),
         Value::Array(items) if !items.is_empty() => {
-            input.items()?.iter().try_for_each(|item| reader.add_item(item))?
+            input.items()?.iter().try_for_each(|item| reader.add_item(job, item))?
         }
         _ => return Err(input.invalid("must be a string, or a list of at least one item")),
     }
@@ -66,10 +67,10 @@ impl Reader {
         }
     }
 
-    fn add_item(&mut self, item: &Place) -> Result<()> {
+    fn add_item(&mut self, job: &Job, item: &Place) -> Result<()> {
         let call_id = || item.get("call_id").text();
         let part = match item.kind_or("message")? {
-            "message" => return self.add_message(item),
+            "message" => return self.add_message(job, item),
             "reasoning" => {
                 let texts = ["content", "summary"].into_iter().filter_map(|key| item.get(key).given());
                 let texts: Vec<_> = texts.map(|texts| joined(&texts)).collect::<Result<_>>()?;
@@ -87,15 +88,17 @@ impl Reader {
                 Part::Call(Call::from_text(item.get("call_id").text_or("")?, TOOL_SEARCH, &arguments))
             }
             "function_call_output" | "custom_tool_call_output" => {
-                self.add_result(call_id()?, joined(&item.get("output"))?);
+                let role = Role::Tool { call_id: call_id()?.into() };
+                let parts = parts(job, &role, &item.get("output"))?;
+                self.conversation.messages.push(Message::of_paragraphs(role, parts));
                 return Ok(());
             }
             "tool_search_output" => {
                 let found = self.add_found_tools(item)?;
-                self.add_result(
-                    item.get("call_id").text_or("")?,
-                    format!("Tools found: [{}]", found.join(", ")),
-                );
+                let role = Role::Tool { call_id: item.get("call_id").text_or("")?.into() };
+                self.conversation
+                    .messages
+                    .push(Message::with_text(role, format!("Tools found: [{}]", found.join(", "))));
                 return Ok(());
             }
             "additional_tools" => return self.add_found_tools(item).map(drop),
@@ -114,11 +117,13 @@ impl Reader {
         Ok(())
     }
 
-    fn add_message(&mut self, message: &Place) -> Result<()> {
-        let (role, text) = (Role::from_name(message.get("role").text()?), joined(&message.get("content"))?);
+    fn add_message(&mut self, job: &Job, message: &Place) -> Result<()> {
+        let (role, content) = (Role::from_name(message.get("role").text()?), message.get("content"));
         match role {
-            Role::System | Role::Developer => self.instruct(text),
-            Role::User | Role::Assistant => self.conversation.append(role, Part::Text(text)),
+            Role::System | Role::Developer => self.instruct(joined(&content)?),
+            Role::User | Role::Assistant => parts(job, &role, &content)?
+                .into_iter()
+                .for_each(|part| self.conversation.append(role.clone(), part)),
             _ => {
                 return Err(message
                     .get("role")
@@ -126,10 +131,6 @@ impl Reader {
             }
         }
         Ok(())
-    }
-
-    fn add_result(&mut self, call_id: &str, text: String) {
-        self.conversation.messages.push(Message::with_text(Role::Tool { call_id: call_id.into() }, text));
     }
 
     /// Adds an item's `tools`, and gives the model's names for them.
@@ -185,6 +186,16 @@ fn text<'a>(part: &Place<'a>) -> Result<&'a str> {
 
 fn joined(content: &Place) -> Result<String> {
     Ok(content.texts(text)?.join(PARAGRAPH_BREAK))
+}
+
+/// A string, or a list of texts and images.
+fn parts(job: &Job, role: &Role, content: &Place) -> Result<Vec<Part>> {
+    if content.value.as_array().is_none_or(Vec::is_empty) {
+        return Ok(vec![Part::Text(joined(content)?)]);
+    }
+    let part =
+        |given: &Place| job.image_at(given, role).map_or_else(|| Ok(Part::Text(text(given)?.into())), Ok);
+    content.items()?.iter().map(part).collect()
 }
 
 /// The model's name for the tool that a call or a choice names.

@@ -1,4 +1,4 @@
-"""Paged attention, causal, over a KV cache that is `[blocks * BLOCK_SIZE, KV heads, width]`.
+"""Paged attention, causal or two-way, over a KV cache that is `[blocks * BLOCK_SIZE, KV heads, width]`.
 
 It works through the items of `attention_plan.py`. Scores are kept in base 2, and a mass is the logarithm of
 the sum of their powers (the log-sum-exp).
@@ -172,6 +172,8 @@ def attend(
     block_tables: Pointer,
     alibi: Pointer,
     sinks: Pointer,
+    ahead: Pointer,
+    behind: Pointer,
     q_stride: Number,
     table_stride: Number,
     alibi_stride: Number,
@@ -205,7 +207,7 @@ def attend(
     power of two. In a latent cache the front is also the value. Only an integer cache has `KEY_BITS`.
 
     Without `block_tables`, `cache` has a row for each of the step's tokens, and the result continues from
-    what `out` and `masses` hold for the earlier keys.
+    what `out` and `masses` hold for the earlier keys. `ahead` and `behind` are `[tokens]`, as in `Scoring`.
     """
     if OVERLAP:
         follow_last_kernel()
@@ -249,8 +251,23 @@ def attend(
         queries = (front_q, back_q)
         keys = (cache + kv_head * WIDTH, blocks, kv_heads * WIDTH)
         position = start + token
-        scoring = (scale, cap, window)
         first_key, end_key = tl.load(item + FIRST_KEY), tl.load(item + END_KEY)
+        if ahead is not None:
+            # The plan is causal, so the last split takes the later keys too.
+            later = tl.load(ahead + first_row + token, live, 0)
+            position += later
+            if tl.load(item + SPLIT) + 1 == tl.load(item + SPLITS):
+                first_key = tl.minimum(first_key, end_key)
+                end_key = tl.maximum(end_key, tl.max(tl.where(live, position, 0)) + 1)
+            # The window is now counted from the last key that a query sees.
+            if behind is not None:
+                reach = tl.load(behind + first_row + token, live, 0) + 1 + later
+                first_key = tl.maximum(first_key, tl.min(tl.where(live, position + 1 - reach, end_key)))
+            else:
+                reach = window + later
+            scoring = (scale, cap, reach[:, None])
+        else:
+            scoring = (scale, cap, window)
         # fmt: off
         if not ALWAYS_MASKED:
             seen_by_all = tl.minimum(end_key, start + tl.load(item + TILE) * ROWS // group) - first_key

@@ -162,3 +162,25 @@ def norm(
     if bias is not None:
         y += tl.load(bias + column, column < width, 0.0)
     tl.store(out + place, narrow(y, out.dtype.element_ty), mask=present)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def clamp(
+    out: Pointer,
+    x: Pointer,
+    bounds: Pointer,
+    x_stride: Number,
+    rows: Number,
+    width: Number,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    if OVERLAP:
+        follow_last_kernel()
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    present = (row < rows) & (column < width)
+    values = tl.load(x + row * x_stride + column, present, 0.0).to(tl.float32)
+    held = tl.minimum(tl.maximum(values, tl.load(bounds)), tl.load(bounds + 1))
+    tl.store(out + row * width + column, narrow(held, out.dtype.element_ty), present)

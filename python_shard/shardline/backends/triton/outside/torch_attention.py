@@ -138,7 +138,7 @@ def _is_plain(node: Node, store: Store, max_dim: int, windows: bool) -> bool:
     cache, scoring, heads = node.cache, node.scoring, node.heads
     has_whole_groups = cache.heads == 1 or len(heads.queries) == cache.heads * heads.group
     fits = cache.key_dim == cache.value_dim <= max_dim and cache.key_dim % 8 == 0
-    is_bent = bool(scoring.cap or scoring.alibi or scoring.sinks or scoring.chunked)
+    is_bent = bool(scoring.cap or scoring.alibi or scoring.sinks or scoring.chunked or scoring.ahead)
     is_16_bit = cache.dtype is None and store.dtype.itemsize == 2
     return (
         has_whole_groups

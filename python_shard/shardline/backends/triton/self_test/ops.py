@@ -18,13 +18,15 @@ from shardline.backends.triton.candidates import deciding_op
 from shardline.backends.triton.card import BLOCK_SIZE, MAX_PACKED_ROWS, Card
 from shardline.backends.triton.matrices import Kind
 from shardline.backends.triton.runner import TritonRunner
+from shardline.backends.triton.self_test.adapters import plant_adapter
 from shardline.backends.triton.self_test.errors import FP8_TOLERANCE, TOLERANCES, have_same_bits, worst_error
-from shardline.graph.attributes import Experts, Rotary, Routing, Scoring
+from shardline.graph.attributes import AdapterSite, Counting, Experts, GivenRows, Rotary, Routing, Scoring
 from shardline.graph.cache import CacheGroup, CacheSpec, EntryCache, LayerCache, LayerState
 from shardline.graph.execution import HostNode, Tensors, run_node
 from shardline.graph.graph import Graph
 from shardline.graph.inputs import Capacity, Rows, StepInput
 from shardline.graph.nodes import (
+    Adapt,
     Attend,
     AttendSparse,
     Embed,
@@ -35,6 +37,7 @@ from shardline.graph.nodes import (
     Route,
     RouteByToken,
     SelectEntries,
+    SelectRows,
     TensorSpec,
     Value,
 )
@@ -239,6 +242,10 @@ class OpTest:
         for slot, (start, count) in enumerate(spans):
             inputs.spans[slot] = torch.tensor([slot, start, count])
             inputs.named[StepInput.POSITIONS][rows : rows + count, 0] = torch.arange(start, start + count)
+            # Only a two-way op reads these.
+            for name, reach in ((StepInput.AHEAD, count), (StepInput.WINDOW_AHEAD, 7)):
+                inputs.named[name][rows : rows + count, 0] = torch.arange(count).flip(0).clamp(max=reach)
+            inputs.named[StepInput.WINDOW_BEHIND][rows : rows + count] = 9
             rows += count
         ids = torch.arange(rows) * 7919
         if isinstance(node, Embed):
@@ -247,7 +254,8 @@ class OpTest:
             ids %= node.table.size // node.routing.chosen
         inputs.named[StepInput.TOKEN_IDS][:rows, 0] = ids
         logits_rows = min(rows, self._capacity.rows(Rows.LOGITS))
-        inputs.named[StepInput.LOGITS_INDICES][:logits_rows, 0] = torch.arange(logits_rows) * 5 % rows
+        shift = node.shift if isinstance(node, SelectRows) else 0
+        inputs.named[StepInput.LOGITS_INDICES][:logits_rows, 0] = torch.arange(logits_rows) * 5 % rows - shift
         self.runner.device_inputs.send(rows, logits_rows)
         self.runner.reference.begin_step(rows, logits_rows)
         return rows
@@ -258,6 +266,9 @@ class OpTest:
             # In 16 bits two of a router's logits could tie.
             dtype = torch.float32 if tensor.float32 or isinstance(node, Route) else self._store.dtype
             tensors[tensor] = self._random(rows, tensor.width, dtype=dtype)
+        if isinstance(node, Adapt | MixExperts) and node.slots:
+            plant_adapter(node, self._store, self._seeded)
+            tensors[node.slots.tensor][:, 0] = torch.arange(rows, device=self._device) % 3 != 1
         if isinstance(node, MixExperts):
             tensors[node.routes.tensor] = self._routes(rows, node.routes.width // 2, node.experts)
         elif isinstance(node, NormRuns):
@@ -320,7 +331,7 @@ class OpTest:
                 kinds = frozenset(
                     group.first.kind for groups in self._store.experts(field) for group in groups
                 )
-                return kinds, field.is_gated, field.activation, len(field.biases)
+                return kinds, field.is_gated, field.activation, len(field.biases), field.site is None
             case Routing():
                 return replace(field, factors=None), field.factors is None
             case Vector():
@@ -328,7 +339,16 @@ class OpTest:
             case LayerCache() | EntryCache() | LayerState():
                 return tuple(vars(field).values())
             case Rotary():
-                return field.width, field.adjacent, field.limit
+                return field.width, field.adjacent, field.limit, field.axes is None
+            case AdapterSite() | GivenRows() | Counting():
+                return type(field).__name__
             case Scoring():
-                return field.cap, field.alibi is None, field.sinks is None, field.chunked
+                return (
+                    field.cap,
+                    field.alibi is None,
+                    field.sinks is None,
+                    field.chunked,
+                    field.ahead,
+                    field.behind,
+                )
         return field
