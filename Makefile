@@ -70,6 +70,9 @@ bench: install .venv/.test-$(TORCH)
 	$(BIN)/python benchmarks/fairness.py
 	$(BIN)/python benchmarks/quantized.py
 	$(BIN)/python benchmarks/long_context.py
+	$(BIN)/python benchmarks/adapters.py
+	$(BIN)/python benchmarks/images.py
+	$(BIN)/python benchmarks/embeddings.py
 	$(BIN)/python benchmarks/offload.py
 	$(BIN)/python benchmarks/quantizer.py
 	$(BIN)/python benchmarks/gpu_host.py
