@@ -32,9 +32,9 @@ class Server:
 
 
 @contextmanager
-def serving(model: str, *flags: str) -> Iterator[Server]:
+def serving(model: str, *flags: str, binary: str = BINARY) -> Iterator[Server]:
     command = [
-        BINARY,
+        binary,
         "--model-id",
         model,
         "--device",

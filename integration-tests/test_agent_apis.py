@@ -385,7 +385,7 @@ PICTURE = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "imag
         (
             RESPONSES,
             {"input": user({"type": "input_image"})},
-            "`input[0].content[0]` has the type `input_image`",
+            "`input[0].content[0].image_url` must be a string",
         ),
         (RESPONSES, {"input": user({"type": "input_file"})}, "has the type `input_file`"),
         (RESPONSES, {"input": [{"type": "item_reference"}]}, "stores nothing"),
@@ -404,11 +404,11 @@ PICTURE = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "imag
         (RESPONSES, {"tools": [{"type": "web_search"}]}, "`tools[0]` has the type `web_search`"),
         (RESPONSES, {"tools": [FUNCTION, {"type": "mcp"}]}, "`tools[1]` has the type `mcp`"),
         (RESPONSES, {"tools": [FUNCTION, FUNCTION]}, "`tools[1].name` must be"),
-        (MESSAGES, {"messages": user({"type": "image"})}, "`messages[0].content[0]` has the type `image`"),
+        (MESSAGES, {"messages": user({"type": "image"})}, "`messages[0].content[0]` must hold its image"),
         (
             MESSAGES,
             {"messages": [CALLED, *user(PICTURE)]},
-            "`messages[1].content[0].content[0]` has the type `image`",
+            "`messages[1].content[0].content[0]` must hold its image",
         ),
         (COUNT, {"messages": user({"type": "document"})}, "has the type `document`"),
         (MESSAGES, {"messages": [{"role": "tool", "content": ""}]}, "`messages[0].role` must be"),
@@ -427,8 +427,8 @@ def test_a_refusal_names_the_clients_own_field(model, route, fields, cause):
     assert cause in reply.json["error"]["message"]
 
 
-@pytest.mark.parametrize("kind", ["image_url", "input_audio", "file"])
-def test_the_chat_route_refuses_what_is_not_text(tiny_server, kind):
+@pytest.mark.parametrize("kind", ["input_audio", "file"])
+def test_the_chat_route_refuses_what_is_neither_text_nor_an_image(tiny_server, kind):
     reply = tiny_server.request("/v1/chat/completions", {"messages": user({"type": kind, kind: {}})})
     assert (reply.status, f"has the type `{kind}`" in reply.json["error"]["message"]) == (422, True)
 

@@ -45,8 +45,6 @@ def test_nothing_changes_the_bits_of_a_model_with_a_state_of_its_own(tmp_path, n
     cache_tokens = 512 if name == "qwen4_exp" else 320
     flags = ["--max-batch-prefill-tokens", 19, "--max-batch-total-tokens", cache_tokens, "--speculate", 3]
     with Server(model, "--num-shard", 2, *flags) as server:
-        is_recurrent = name in ("qwen3_5", "nemotron_h", "lfm2", "qwen4_exp")
-        assert ("`--speculate` is off for this model" in server.log) == is_recurrent
         assert answer(server, prompt) == (alone, 0)
         assert answer(server, prompt) == (alone, 64)
         assert answer(server, turn) == (next_turn, 128)

@@ -52,7 +52,6 @@ def generate(server, inputs="Hello", **parameters):
         *[(GENERATE, "best_of", value) for value in (0, 2, 3)],
         (GENERATE, "watermark", True),
         (GENERATE, "grammar", {"type": "regex", "value": "a("}),
-        (GENERATE, "adapter_id", 7),
         *[
             (COMPLETIONS, "prompt", value)
             for value in ("", [], [[]], None, [VOCABULARY], [-1], [1.5], ["a", ""])
@@ -96,6 +95,11 @@ def test_a_bad_field_is_named(server, route, field, value):
     reply = server.request(route, body)
     assert (reply.status, reply.json["error_type"]) == (422, "validation")
     assert f"`{field}" in (reply.json["error"] if route == GENERATE else reply.json["error"]["message"])
+
+
+def test_an_adapter_id_must_be_text(server):
+    reply = server.request(GENERATE, VALID[GENERATE] | {"parameters": {"adapter_id": 7}})
+    assert (reply.status, "`parameters.adapter_id` must be a string" in reply.json["error"]) == (422, True)
 
 
 def test_bad_requests_harm_no_other(server):

@@ -126,3 +126,17 @@ def test_a_proposal_says_what_it_gives_up(tmp_path):
     ended = run("check", *model_flags(tmp_path, "--max-cpu-memory", "5.5GB"))
     assert "int4" in proposed(ended)
     assert "gives up some quality (4-bit weights) and context (" in ended.stderr
+
+
+def test_gpt_oss_120b_fits_a_small_gpu_with_its_experts_on_the_cpu(own_llama):
+    full_size.hollow_mxfp4(transformers.GptOssConfig(), own_llama)
+    budgets = ("--max-gpu-memory", "12GB", "--max-cpu-memory", "64GiB")
+    report, ended = plan_of(
+        *model_flags(own_llama, "--device", "cuda", "--num-shard", 1, "--offload", *budgets)
+    )
+    (own_llama / "model.safetensors").unlink()
+    assert ended.status == 0
+    placement = report["plan"]["placement"]
+    assert {each["tier"] for each in placement if each["weights"].startswith("layer")} == {"gpu"}
+    assert sum(each["bytes"] for each in placement if each["tier"] == "cpu") > 50e9
+    assert {each["weights"] for each in placement if each["tier"] in ("ram", "disk")} <= {"embedding"}

@@ -76,7 +76,7 @@ def test_answers_are_those_of_the_resident_model_also_through_a_crash(tmp_path, 
         assert re.search(
             r"Plan: in RAM: layers? 0.*\n(.*\n)*.*Plan: on disk: layers \d+ to \d+ \(", server.log
         )
-        assert "tokens a second for each stream" in server.log
+        assert "steps a second, at the" in server.log
         assert in_parallel(lambda _: server.stream(PROMPT, 20).choices(), range(2)) == [expected] * 2
         stream = server.stream(PROMPT, 20).read(2)
         os.kill(server.shard_pid(0), signal.SIGKILL)

@@ -25,6 +25,7 @@ TESTS = {
     "kernels": [f"{UNITS}/test_{name}.py" for name in ("triton_ops", "upload", "outside_kernels")],
     "graphs": [
         f"{UNITS}/test_triton_steps.py",
+        f"{UNITS}/test_drafts.py::test_every_back_end_samples_what_it_would_without_drafts",
         f"{SERVED}/test_triton.py::test_graphs_give_what_eager_steps_do",
     ],
     "models": [f"{UNITS}/test_triton_models.py"],
@@ -40,6 +41,7 @@ TESTS = {
     ],
     "offload": [
         f"{UNITS}/test_offload.py::test_the_tiers_beside_a_gpu",
+        f"{UNITS}/test_offload.py::test_experts_on_the_cpu_match_and_no_decode_step_moves_their_weights",
         f"{UNITS}/test_quantizer.py::test_spilling_everything_changes_no_byte",
         f"{UNITS}/test_quantizer.py::test_each_width_of_code_reads_back",
         f"{UNITS}/test_quantizer.py::test_what_is_written_computes_what_calibration_saw[mixtral-awq]",

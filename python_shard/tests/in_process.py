@@ -106,19 +106,24 @@ def logits_of(
     return first
 
 
-def engine_of(path, kernels):
-    """One rank in float32, with room for four sequences of 64 tokens."""
-    model, checkpoint = loader_of(path, Problems()).build(ShardPlan(0, 1), Problems())
+def backend_of(kernels):
+    """One rank in float32."""
     if kernels == "triton":
         # This skips the test where Triton is absent.
         from on_triton import for_a_thread
 
         backend = for_a_thread(torch.float32, Alone())
         backend.graph_batches = [4]
-    elif kernels == "native":
-        backend = NativeBackend(Machine(isa.candidates()[0], 1), torch.float32, Alone())
-    else:
-        backend = ReferenceBackend(torch.device("cpu"), torch.float32, Alone())
+        return backend
+    if kernels == "native":
+        return NativeBackend(Machine(isa.candidates()[0], 1), torch.float32, Alone())
+    return ReferenceBackend(torch.device("cpu"), torch.float32, Alone())
+
+
+def engine_of(path, kernels):
+    """It has room for four sequences of 64 tokens."""
+    model, checkpoint = loader_of(path, Problems()).build(ShardPlan(0, 1), Problems())
+    backend = backend_of(kernels)
     backend.load(checkpoint.weights, lambda count: None)
     graph = trace(model)
     return Engine(backend, graph, Capacity(128, 4, 64), dict.fromkeys(graph.groups, 16))

@@ -18,15 +18,17 @@ import quantized_models as formats
 import tiny_models
 from harness import DEVICE, PATIENCE
 from shardline.backends.reference.backend import ReferenceBackend
-from shardline.offload import pieces, store
+from shardline.offload import cpu_experts, pieces, store
 from shardline.offload.loading import load_offloaded
-from shardline.offload.pager import Pager, Piece, StagingBuffer
+from shardline.offload.pager import DeviceBuffer, Pager, StagingBuffer
+from shardline.offload.piece import Piece
 from shardline.offload.pieces import DISK, EMBEDDING, RAM, groups_of
 from shardline.problems import Problem
 from shardline.proto.control_pb2 import Deployment
 from tiny_models import edit_tensors
 
 CPU = torch.device("cpu")
+CPU_EXPERTS = [("dense", 1), ("dense", 2), ("gptq", 1), ("mxfp4", 1), ("mxfp4", 2)]
 
 
 @pytest.fixture(autouse=True)
@@ -36,17 +38,20 @@ def small_pieces(monkeypatch, tmp_path):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
 
 
-def offloading(dtype, tiers=(DISK,), device=CPU, folder="", quantize=""):
+def offloading(dtype, tiers=(DISK,), device=CPU, folder="", quantize="", cached=0):
     """Groups take turns among the tiers, where `None` is resident."""
 
     def load(loader, graph, weights, backend):
         ranks = backend.collective.plan.ranks
         turns = zip(groups_of(graph), cycle(tiers))
+        if tiers == (pieces.CPU,):
+            turns = ((group, tier) for group, tier in turns if pieces.is_experts(group))
         deployment = Deployment(
             dtype=str(dtype).removeprefix("torch."),
             shards=ranks,
             model_options={"quantize": quantize},
             offload_dir=str(folder),
+            expert_cache_bytes=cached,
             offloaded={group: DISK if group == EMBEDDING else tier for group, tier in turns if tier},
         )
         offloaded = load_offloaded(deployment, loader, graph, weights, backend, device, lambda count: None)
@@ -109,6 +114,57 @@ def test_the_tiers_beside_a_gpu(tmp_path, kernels):
     assert_close(logits_of(model, tokens, kernels=backend, chunks=(6,), load=load), logits_of(dense, tokens))
 
 
+@pytest.mark.parametrize(
+    ("kind", "ranks"),
+    [("gptq", 2), *(pytest.param(kind, ranks, marks=pytest.mark.slow) for kind, ranks in CPU_EXPERTS)],
+)
+def test_experts_on_the_cpu_match_and_no_decode_step_moves_their_weights(tmp_path, monkeypatch, kind, ranks):
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 1 << 20)
+    model = dense = families.make(
+        "deepseek_v3", tmp_path / "dense", n_routed_experts=8, moe_intermediate_size=32
+    )
+    if kind == "gptq":
+        model = formats.quantize(dense, tmp_path / "model", formats.gptq(4, 16))
+    elif kind == "mxfp4":
+        dense = families.make("gpt_oss", tmp_path / "oss", hidden_size=64, intermediate_size=64)
+        model = formats.gpt_oss_mxfp4(dense, tmp_path / "model")
+    moved, fill = [], DeviceBuffer.fill
+    monkeypatch.setattr(DeviceBuffer, "fill", lambda *given: moved.append(given[1]) or fill(*given))
+    tokens, load = PROMPT[:8], offloading(torch.float32, (pieces.CPU,), torch.device(DEVICE))
+    expected = tiny_models.Reference(dense).distributions(tokens)
+    options = {"kernels": pytest.importorskip("on_triton").for_a_thread, "ranks": ranks, "load": load}
+    assert_close(logits_of(model, tokens, chunks=(6, 1), **options), expected)
+    assert not moved
+    if kind != "dense":
+        monkeypatch.setattr(cpu_experts, "STREAMED_FROM_ROWS", 1)
+        assert_close(logits_of(model, tokens, chunks=(7,), **options), expected)
+        assert moved
+
+
+@pytest.mark.parametrize(("name", "ranks", "quantize"), [("gpt_oss", 2, ""), ("deepseek_v2-lite", 3, "int4")])
+def test_cached_experts_keep_their_bits(tmp_path, monkeypatch, name, ranks, quantize):
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 1 << 20)
+    model, options = families.make(name, tmp_path / "model"), {"ranks": ranks, "quantize": quantize}
+    load = offloading(torch.float32, quantize=quantize, cached=1 << 24)
+    assert torch.equal(logits_of(model, load=load, **options), logits_of(model, **options))
+
+
+def test_cached_experts_are_read_once_and_the_least_recent_make_room(tmp_path, monkeypatch):
+    model, mapped = families.make("qwen3_moe", tmp_path / "model"), store.mapped
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 1 << 20)
+    expected = logits_of(model, chunks=[1] * 60)
+
+    def reads(cached):
+        offsets = []
+        monkeypatch.setattr(store, "mapped", lambda *given: offsets.append(given[1]) or mapped(*given))
+        load = offloading(torch.float32, (None, None, None, DISK, None), cached=cached)
+        assert torch.equal(logits_of(model, chunks=[1] * 60, load=load), expected)
+        return offsets
+
+    none, some, every = reads(0), reads(200_000), reads(1 << 24)
+    assert len(none) > len(some) > len(every) == len(set(none))
+
+
 def test_memory_that_cannot_be_pinned_is_used_as_it_is(monkeypatch, warnings):
     answers = iter([True, False])
     monkeypatch.setattr(store, "_pin", lambda memory, gpu: next(answers))
@@ -126,7 +182,7 @@ def test_later_pieces_are_read_while_one_is_in_use():
     asked = queue.SimpleQueue()
 
     class Watched(StagingBuffer):
-        def fill(self, piece):
+        def fill(self, piece, pages):
             asked.put(piece.offset)
 
     pager = Pager(

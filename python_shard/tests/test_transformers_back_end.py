@@ -78,7 +78,7 @@ def test_experts_with_a_gate_of_their_own_run_one_by_one(tmp_path):
     ("family", "changes", "reason"),
     [
         ("t5", {}, "it is no decoder-only language model"),
-        ("bert", {}, "depends on later tokens, as in an encoder"),
+        ("megatron-bert", {}, "depends on later tokens, as in an encoder"),
         ("ministral", {"head_dim": None}, "its own code fails on this config"),
         ("biogpt", {"max_position_embeddings": 1 << 21}, "`biogpt.embed_positions.weight` has more than"),
     ],

@@ -15,12 +15,14 @@ use crate::{
 };
 use std::ops::Range;
 
-/// These are the first three arrays of each op: the states `[blocks, state size]`, the spans
-/// `[sequences, 3]`, and the block tables, whose first column names each slot's state.
+/// These are the first four arrays of each op: the states `[blocks, state size]`, the spans
+/// `[sequences, 3]`, the block tables, whose first column names each slot's state, and `[rows, 1]`, the block
+/// that gets a copy of the state after each row, unless that is 0.
 struct States {
     states: View<f32>,
     spans: View<i32>,
     tables: View<i32>,
+    copies: View<i32>,
 }
 
 impl States {
@@ -29,12 +31,14 @@ impl States {
             states: arguments.state()?,
             spans: arguments.table(Some(3))?,
             tables: arguments.table(None)?,
+            copies: arguments.input(Some(1))?,
         })
     }
 
     fn checked_spans(&self, rows: usize) -> Result<Vec<Span<'_>>> {
         let spans = spans::read(&self.spans, &self.tables, rows)?;
-        let blocks: Vec<_> = spans.iter().map(|span| span.blocks[0]).collect();
+        let copies = (0..rows).map(|row| self.copies.row(row)[0]).filter(|&block| block != 0);
+        let blocks: Vec<_> = spans.iter().map(|span| span.blocks[0]).chain(copies).collect();
         check_indexes("block", blocks.iter().copied(), self.states.rows)?;
         spans::check_distinct(blocks).map(|()| spans)
     }
@@ -52,6 +56,19 @@ impl States {
             state.fill(0.0);
         }
         state
+    }
+
+    /// Makes this part of the copy that is wanted after the row, if any.
+    ///
+    /// # Safety
+    /// Nothing else may touch that part meanwhile.
+    #[inline(always)]
+    unsafe fn copy_after(&self, row: usize, first: usize, state: &[f32]) {
+        if let block @ 1.. = self.copies.row(row)[0] {
+            // SAFETY: The caller has that part to itself.
+            let copy = unsafe { self.states.part_mut(block as usize, first..first + state.len()) };
+            copy.copy_from_slice(state);
+        }
     }
 }
 
@@ -97,6 +114,8 @@ pub fn convolve<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
                         }
                         state.copy_within(new.len().., 0);
                         state[(earlier - 1) * new.len()..].copy_from_slice(new);
+                        // SAFETY: no two rows name one block, and this task alone has these columns.
+                        unsafe { kept.copy_after(row, first * earlier, state) };
                     }
                 },
             )
@@ -176,6 +195,8 @@ impl Recurrence {
                             };
                             // SAFETY: as above.
                             step(head, token, state, unsafe { out.part_mut(row, columns.clone()) });
+                            // SAFETY: no two rows name one block, and this task alone has this head.
+                            unsafe { kept.copy_after(row, head * size, state) };
                         }
                     },
                 )

@@ -158,9 +158,12 @@ pub struct ServeFlags {
     /// Reuse the KV cache of prompts and answers that began alike
     #[arg(long, env, default_value = "true", action = ArgAction::Set, value_parser = BoolishValueParser::new(), help_heading = PREFIX_CACHING)]
     pub prefix_caching: bool,
-    /// Verify up to N draft tokens in each step, proposed by n-gram lookup where a text repeats itself; on a CPU, no answer changes
-    #[arg(long, env, default_value_t = 0, value_name = "N", help_heading = SPECULATION)]
-    pub speculate: u32,
+    /// Verify up to N draft tokens in each step, or with `auto` as many as pay; they come from --draft-model, the checkpoint's MTP head or n-gram lookup; on a CPU, no answer changes [default: auto with a draft model, or where an offloaded model gains as its own draft; otherwise 0]
+    #[arg(long, env, value_name = "N|auto", value_parser = speculate, help_heading = SPECULATION)]
+    pub speculate: Option<Speculate>,
+    /// A smaller model with the same tokenizer, or Gemma 4's assistant, named as --model-id is; or `self`, for a 4-bit copy of the model that stays in memory
+    #[arg(long, env, value_name = "MODEL|self", help_heading = SPECULATION)]
+    pub draft_model: Option<String>,
 
     /// Queued and running generations; more are answered with 429 [default: 128 on a CPU, 512 on GPUs]
     #[arg(long, env, value_name = "N", help_heading = LIMITS)]
@@ -289,5 +292,24 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     match text.trim().parse::<f64>() {
         Ok(seconds) if (0.0..=1e9).contains(&seconds) => Ok(Duration::from_secs_f64(seconds)),
         _ => Err("expected a number of seconds from 0 to 1000000000"),
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Speculate {
+    Auto,
+    Tokens(u32),
+}
+
+impl Speculate {
+    pub fn tokens(self) -> Option<u32> {
+        if let Self::Tokens(tokens) = self { Some(tokens) } else { None }
+    }
+}
+
+fn speculate(given: &str) -> Result<Speculate, &'static str> {
+    match given {
+        "auto" => Ok(Speculate::Auto),
+        _ => given.parse().map(Speculate::Tokens).map_err(|_| "it is a number of draft tokens, or `auto`"),
     }
 }

@@ -3,7 +3,7 @@
 use super::{
     adapters,
     cluster::cluster,
-    flags::{HubFlags, ServeFlags},
+    flags::{HubFlags, ServeFlags, Speculate},
 };
 use crate::{
     api,
@@ -50,8 +50,6 @@ pub struct Settings {
     pub options: api::Options,
     pub policy: Policy,
     pub prefix_caching: bool,
-    /// For one sequence in one step. 0 turns speculative decoding off.
-    pub max_draft_tokens: usize,
     pub formats: FormatFlags,
     pub socket_prefix: Option<PathBuf>,
     pub drain_timeout: Duration,
@@ -98,6 +96,14 @@ impl TryFrom<ServeFlags> for Settings {
             max_adapters: flags.max_loras,
             max_image_tokens: flags.max_image_tokens,
             max_image_pixels: flags.max_image_pixels,
+            draft_tokens: flags.speculate.and_then(Speculate::tokens),
+            speculates_auto: flags.speculate == Some(Speculate::Auto),
+            draft: flags.draft_model.as_deref().filter(|name| *name != "self").map(|name| {
+                // `--revision` is the model's, and no code is run for a draft.
+                control::ModelSource { revision: None, fetches_code: false, ..model_source(name, &flags.hub) }
+            }),
+            drafts_itself: flags.draft_model.as_deref() == Some("self"),
+            may_draft_itself: !flags.shards_only && flags.speculate.and_then(Speculate::tokens).is_none(),
             device: chosen(&flags.device),
             kernels: chosen(&flags.kernels),
             collective: chosen(&flags.collective),
@@ -131,6 +137,7 @@ impl TryFrom<ServeFlags> for Settings {
             hosts: flags.nnodes,
             host: flags.node_rank,
             plan_only: false,
+            runs_a_batch: false,
             input_flag: if flags.max_input_length.is_some() {
                 "--max-input-length"
             } else {
@@ -187,7 +194,6 @@ impl TryFrom<ServeFlags> for Settings {
             options,
             policy: Policy { max_restarts: flags.max_restarts, step_timeout: flags.step_timeout },
             prefix_caching: flags.prefix_caching,
-            max_draft_tokens: flags.speculate as usize,
             formats: flags.formats,
             socket_prefix: flags.shard_uds_path,
             drain_timeout: flags.graceful_termination_timeout,
@@ -213,7 +219,7 @@ fn check_ranges(flags: &ServeFlags) -> Result<(), Failure> {
         ("max-lora-rank", Some(flags.max_lora_rank), 1..=1024),
         ("max-image-tokens", flags.max_image_tokens, 16..=1 << 16),
         ("max-image-pixels", flags.max_image_pixels, 1..=MAX_TOKENS),
-        ("speculate", Some(flags.speculate), 0..=64),
+        ("speculate", flags.speculate.and_then(Speculate::tokens), 0..=64),
         ("validation-workers", flags.validation_workers, 1..=256),
     ];
     if flags.max_request_memory.is_some_and(|size| size.0 < MIN_REQUEST_MEMORY) {
@@ -263,8 +269,14 @@ fn check_combinations(flags: &ServeFlags, input: Option<u32>) -> Result<(), Fail
         "`--max-input-tokens` and `--max-input-length` are one setting: give only one".into()
     } else if flags.shards_only && flags.grpc_port.is_some() {
         "`--grpc-port` takes requests, and with `--shards-only` there is no scheduler to give them to".into()
-    } else if flags.shards_only && flags.speculate > 0 {
+    } else if flags.shards_only && flags.speculate.is_some_and(|asked| asked != Speculate::Tokens(0)) {
         "`--speculate` is the scheduler's work, and with `--shards-only` there is no scheduler".into()
+    } else if flags.shards_only && flags.draft_model.is_some() {
+        "`--draft-model` needs the scheduler, and with `--shards-only` there is none".into()
+    } else if flags.draft_model.as_deref() == Some("") {
+        "`--draft-model` is empty".into()
+    } else if flags.draft_model.is_some() && flags.speculate == Some(Speculate::Tokens(0)) {
+        "`--speculate 0` leaves `--draft-model` nothing to do: give only one of them".into()
     } else if flags.allow_runtime_lora && (flags.nnodes > 1 || flags.shards_only) {
         "`--allow-runtime-lora` goes with neither `--nnodes` nor `--shards-only`: list the adapters in `--lora-adapters`".into()
     } else if flags.language_model_only && !flags.allow_image_hosts.is_empty() {

@@ -5,7 +5,10 @@ use crate::{
     failure::{self, Failure},
     observe::logs::size,
     ports,
-    proto::control::{self, Deployment, Findings, MemoryPlan, NamedAdapter, Pooling, Problem, Variant},
+    proto::control::{
+        self, Deployment, Findings, MemoryPlan, NamedAdapter, Pooling, Problem, Variant,
+        speculation::Proposer,
+    },
     supervisor::{self, Processes, Sockets},
     text::{Text, TextModel, format::FormatFlags},
 };
@@ -100,6 +103,7 @@ pub async fn check(mut settings: Settings, as_json: bool) -> Result<(), Failure>
                 "max_loras": chosen.adapters.as_ref().map_or(0, |pool| pool.slots),
                 "max_image_tokens": chosen.images.as_ref().map(|images| images.largest_image),
                 "tower_left_out": Some(&chosen.tower_left_out).filter(|why| !why.is_empty()),
+                "proposer": chosen.speculation.as_ref().map(|each| each.proposer().as_str_name().to_lowercase()),
                 "pooling": pooling.as_ref().map(|pooling| &pooling.method),
             })
         });
@@ -173,6 +177,17 @@ pub fn describe_uses(deployment: &Deployment, pooling: Option<&Pooling>) -> Vec<
             pool.slots
         ));
     }
+    if let Some(speculation) = &deployment.speculation {
+        let proposer = match speculation.proposer() {
+            Proposer::Ngrams => "n-gram lookup",
+            Proposer::DraftModel => "the draft model",
+            Proposer::Mtp => "the checkpoint's MTP head",
+            Proposer::Assistant => "the assistant",
+            Proposer::Self_ => "a 4-bit copy of the model",
+        };
+        let tuned = if speculation.is_adaptive { ", as far as they pay" } else { "" };
+        lines.push(format!("{proposer} drafts up to {} tokens in a step{tuned}", speculation.max_tokens));
+    }
     if let Some(images) = &deployment.images {
         let (pixels, tokens) = (images.max_pixels as f64 / 1e6, images.largest_image);
         lines.push(format!("an image may have {pixels} megapixels, and becomes at most {tokens} tokens"));
@@ -233,16 +248,20 @@ pub fn describe(deployment: &Deployment, plan: &MemoryPlan) -> Vec<String> {
         let tier = match placed.tier.as_str() {
             "gpu" => "on the GPU",
             "ram" => "in RAM",
+            "cpu" => "in RAM, and computed on the CPU",
             _ => "on disk",
         };
         lines.push(format!("{tier}: {} ({})", placed.weights, size(placed.bytes)));
     }
     if plan.seconds_a_step > 0.0 {
         lines.push(format!(
-            "expect at most {:.2} tokens a second for each stream, at 2 GB/s from disk{}; streams that run \
-             together share each read",
+            "expect about {:.2} steps a second, at the {:.1} GB/s from disk and {:.0} GB/s from RAM that were \
+             measured here{}; a step gives each stream a token{}",
             1.0 / plan.seconds_a_step,
-            if device == "cpu" { "" } else { " and 12 GB/s to a GPU" },
+            plan.disk_rate / 1e9,
+            plan.memory_rate / 1e9,
+            if device == "cpu" { "" } else { ", and an assumed 12 GB/s to a GPU" },
+            if deployment.speculation.is_some() { ", and its accepted draft tokens" } else { "" },
         ));
     }
     lines

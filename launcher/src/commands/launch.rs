@@ -9,7 +9,7 @@ use crate::{
     grammars::Grammars,
     observe::traces::Exporter,
     proto::control::{Deployment, Findings, MemoryPlan},
-    scheduler::{Kind, Limits},
+    scheduler::Limits,
     status::State,
     supervisor::{self, Cluster, Processes, Roster, Sockets, Supervisor, Worker},
     text::chat::Chat,
@@ -17,7 +17,7 @@ use crate::{
 use axum::http::HeaderValue;
 use std::{collections::HashMap, convert::Infallible, sync::Arc, time::Instant};
 use tokio_util::sync::CancellationToken;
-use tracing::{info, warn};
+use tracing::info;
 
 /// Call [`Self::stop`] on every path: it ends the processes first, and their files go after.
 #[derive(Default)]
@@ -102,11 +102,6 @@ impl Launch {
         );
         let (links, pools) = supervisor.start().await?;
         let deployment = supervisor.deployment.clone();
-        if settings.max_draft_tokens > 0 && pools.iter().any(|pool| pool.kind == Kind::Recurrent) {
-            warn!(
-                "`--speculate` is off for this model: its recurrent layers cannot undo a rejected draft token"
-            );
-        }
         let (adapters, pooling) = (deployment.adapters.clone().unwrap_or_default(), findings.pooling);
         let can_skip_prefixes = pooling.as_ref().is_none_or(|pooling| pooling.skips_prefixes);
         let limits = Limits {
@@ -121,7 +116,7 @@ impl Launch {
             outputs: deployment.max_outputs as usize,
             max_decode_steps: max_decode_steps(&deployment, &plan),
             prefix_caching: settings.prefix_caching && !deployment.keeps_own_cache && can_skip_prefixes,
-            max_draft_tokens: settings.max_draft_tokens,
+            speculation: driver::speculation(&deployment),
             rotary: findings.rotary_limit.map(driver::rotary_limit),
         };
         let rules = findings.generation_rules.unwrap_or_default();
@@ -139,7 +134,7 @@ impl Launch {
             compute_type: compute_type(&deployment),
             dtype: deployment.dtype,
             shards: deployment.shards,
-            speculates: settings.max_draft_tokens > 0,
+            speculates: deployment.speculation.is_some(),
             max_input_tokens: options.max_input_tokens.unwrap_or(usize::MAX).min(longest_input),
             max_total_tokens,
             max_requests: app.max_requests(),
@@ -206,6 +201,10 @@ impl Launch {
             source.listing = findings.listing.clone();
             self.processes.download(source).await?;
             info!("Finished downloading in {:.2} s", began.elapsed().as_secs_f64());
+        }
+        if let Some(draft) = findings.draft_download.take() {
+            begin("downloading the draft model");
+            self.processes.download(draft).await?;
         }
         self.processes.pin_files(&findings).await?;
         let mut terms = HashMap::new();

@@ -51,7 +51,7 @@ impl Times {
     }
 
     pub(super) fn note_drafts(&self, proposed: usize, accepted: usize) {
-        if proposed > 0 {
+        if proposed + accepted > 0 {
             self.accepted_drafts.fetch_add(accepted as u32, Relaxed);
             counter!(DRAFT_TOKENS).increment(proposed as u64);
             counter!(ACCEPTED_DRAFT_TOKENS).increment(accepted as u64);
@@ -88,13 +88,18 @@ impl Meter {
 
     /// Records a step whose tokens have been delivered. Returns how long the step took.
     pub fn answered(&mut self, method: &'static str, sent: Instant, answered: Instant) -> Duration {
-        // A step starts when the one before it ends, not when it is sent.
-        let started = sent.max(std::mem::replace(&mut self.last_answer, answered));
+        let started = self.started(sent);
+        self.last_answer = answered;
         histogram!("tgi_batch_forward_duration", "method" => method).record(answered - started);
         histogram!("tgi_batch_filter_duration", "method" => method).record(answered.elapsed());
         histogram!("tgi_batch_inference_duration", "method" => method).record(started.elapsed());
         counter!("tgi_batch_inference_success", "method" => method).increment(1);
         answered - started
+    }
+
+    /// A step starts when the one before it ends, not when it is sent.
+    pub fn started(&self, sent: Instant) -> Instant {
+        sent.max(self.last_answer)
     }
 
     pub fn publish(&self, counts: &Counts) {

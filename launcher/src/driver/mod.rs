@@ -37,7 +37,7 @@ use tokio::{
     task::JoinHandle,
     time::{Sleep, sleep},
 };
-pub use wire::{pools, rotary_limit};
+pub use wire::{pools, rotary_limit, speculation};
 
 enum Command {
     Submit {
@@ -390,10 +390,10 @@ impl Driver {
             if let Some(client) = self.clients.get(&entry.sequence)
                 && let Ok(produced) = outcome
             {
-                let accepted = produced.sampled.len().saturating_sub(1);
-                client.times.note_drafts(entry.lookahead.draft_len(), accepted);
+                client.times.note_drafts(produced.proposed, produced.accepted);
             }
         }
+        self.scheduler.measure(&step, &outcomes, answered - self.meter.started(sent));
         let events = self.scheduler.record(step, outcomes);
         self.deliver(events);
         self.masks.last_step_took = self.meter.answered(method, sent, answered);

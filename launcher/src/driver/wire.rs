@@ -3,7 +3,10 @@
 use super::{Conditioning, SequenceSampling};
 use crate::{
     proto::{control, shard},
-    scheduler::{Entry, Kind, Lookahead, Outcome, PoolSpec, Produced, RotaryLimit, Step, Token},
+    scheduler::{
+        Entry, Expectation, Kind, Lookahead, Outcome, PoolSpec, Produced, RotaryLimit, Speculation, Step,
+        Token,
+    },
 };
 
 pub fn entry(entry: &Entry, sampling: &dyn SequenceSampling, conditioning: &Conditioning) -> shard::Entry {
@@ -31,6 +34,7 @@ pub fn entry(entry: &Entry, sampling: &dyn SequenceSampling, conditioning: &Cond
     match &entry.lookahead {
         Lookahead::None => {}
         Lookahead::Draft(tokens) => message.guesses.clone_from(tokens),
+        Lookahead::Propose(count) => message.propose = *count as u32,
         Lookahead::MultiStep(extra_steps) => message.further = *extra_steps as u32,
     }
     message
@@ -51,6 +55,9 @@ pub fn outcome(outcome: shard::Outcome) -> Outcome {
             scored: tokens(outcome.scored),
             sampled: tokens(outcome.tokens),
             pooled: outcome.pooled,
+            proposed: outcome.proposed as usize,
+            accepted: outcome.accepted as usize,
+            rejected: outcome.rejected,
         }),
         false => Err(outcome.error),
     }
@@ -67,6 +74,22 @@ fn token(token: shard::Token) -> Token {
 pub fn rotary_limit(limit: control::RotaryLimit) -> RotaryLimit {
     let tokens = limit.tokens as usize;
     if limit.recomputes { RotaryLimit::Longrope(tokens) } else { RotaryLimit::Dynamic(tokens) }
+}
+
+pub fn speculation(deployment: &control::Deployment) -> Option<Speculation> {
+    use control::speculation::Proposer;
+    let chosen = deployment.speculation.as_ref()?;
+    let is_offloaded = !deployment.offloaded.is_empty();
+    Some(Speculation {
+        max_tokens: chosen.max_tokens as usize,
+        in_shards: chosen.proposer() != Proposer::Ngrams,
+        tuning: chosen.is_adaptive.then_some(Expectation {
+            acceptance: if chosen.proposer() == Proposer::Self_ { 0.92 } else { 0.7 },
+            proposer_cost: chosen.cost,
+            free_rows: if deployment.device == "cpu" && !is_offloaded { 12.0 } else { 64.0 },
+            plain_samples: if is_offloaded { 1 } else { 4 },
+        }),
+    })
 }
 
 /// Each pool is as large as the smallest that any rank can hold.

@@ -1,10 +1,11 @@
 //! Lookahead: an entry reserves N positions past its known tokens, and its step returns from 1 to N + 1 tokens.
 //!
 //! Speculative decoding and multi-step decoding are both that, and neither changes an answer. The rest of the
-//! scheduler only asks a [`Lookahead`] for its length. So another source of tokens, such as a proposer in the shard,
-//! is one more variant: [`Planner::propose`] chooses it, and `driver/wire.rs` sends it.
+//! scheduler only asks a [`Lookahead`] for its length. So another source of tokens is one more variant:
+//! [`Planner::propose`] chooses it, and `driver/wire.rs` sends it.
 
 use super::{Scheduler, blocks::Pools, sequence::Running, shares::Shares};
+use std::ops::Range;
 
 /// The tokens that one multi-step decode may sample, over all its sequences. More sequences make each forward pass
 /// longer, so there are fewer passes.
@@ -17,6 +18,8 @@ pub enum Lookahead {
     /// Speculative decoding. One forward pass verifies these draft tokens, and samples one more token for each
     /// that it accepts.
     Draft(Vec<u32>),
+    /// The same, with up to so many draft tokens that the shards' own proposer makes.
+    Propose(usize),
     /// Multi-step decoding. So many more times, the shards compute the token just sampled and sample another,
     /// with no round trip in between.
     MultiStep(usize),
@@ -28,7 +31,7 @@ impl Lookahead {
         match self {
             Self::None => 0,
             Self::Draft(tokens) => tokens.len(),
-            Self::MultiStep(extra_steps) => *extra_steps,
+            Self::Propose(count) | Self::MultiStep(count) => *count,
         }
     }
 
@@ -39,7 +42,7 @@ impl Lookahead {
     /// How many of its positions hold draft tokens. Each takes a row of the step, and may be rejected.
     pub fn draft_len(&self) -> usize {
         match self {
-            Self::Draft(tokens) => tokens.len(),
+            Self::Draft(_) | Self::Propose(_) => self.len(),
             Self::None | Self::MultiStep(_) => 0,
         }
     }
@@ -47,8 +50,6 @@ impl Lookahead {
 
 /// Gives each entry of one step its lookahead, out of what the step's known tokens leave.
 pub struct Planner {
-    /// For one sequence.
-    max_draft_tokens: usize,
     /// The rows of the step that are still free for draft tokens.
     spare_rows: usize,
     extra_steps: usize,
@@ -59,16 +60,19 @@ impl Planner {
         let limits = &scheduler.limits;
         let spare_tokens = limits.step_tokens - shares.values().sum::<usize>();
         let spare_outputs = limits.outputs - shares.len();
-        Self {
-            max_draft_tokens: limits.max_draft_tokens,
-            spare_rows: spare_tokens.min(spare_outputs),
-            extra_steps: scheduler.decode_steps() - 1,
-        }
+        Self { spare_rows: spare_tokens.min(spare_outputs), extra_steps: scheduler.decode_steps() - 1 }
     }
 
-    /// Reserves KV cache blocks for a lookahead from position `start`. If they are lacking, the entry does without.
-    pub fn reserve(&mut self, running: &mut Running, start: usize, pools: &mut Pools) -> Lookahead {
-        let lookahead = self.propose(running, start);
+    /// Reserves KV cache blocks for a lookahead after these positions. If they are lacking, the entry does without.
+    pub fn reserve(
+        &mut self,
+        running: &mut Running,
+        positions: &Range<usize>,
+        pools: &mut Pools,
+    ) -> Lookahead {
+        let start = positions.end;
+        // An entry that only samples from kept logits has no forward pass.
+        let lookahead = if positions.is_empty() { Lookahead::None } else { self.propose(running, start) };
         if !pools.grow(&mut running.holding, start + lookahead.len()) {
             return Lookahead::None;
         }
@@ -80,7 +84,7 @@ impl Planner {
         // The step samples one token anyway, and the answer's last token is never computed.
         let max_len = running.tokens_left().saturating_sub(1).min(running.max_computed - start);
         let lookahead = if running.has_draft() {
-            Lookahead::Draft(running.draft(max_len.min(self.max_draft_tokens).min(self.spare_rows)))
+            running.draft(max_len.min(self.spare_rows))
         } else {
             Lookahead::MultiStep(max_len.min(self.extra_steps))
         };

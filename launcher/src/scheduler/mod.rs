@@ -8,11 +8,13 @@
 //! | `shares.rs` | Chunked prefill, and admission |
 //! | `blocks.rs`, `pool.rs` | The block tables of paged attention |
 //! | `prefix.rs`, `snapshots.rs` | Prefix caching |
-//! | `lookahead.rs`, `ngram.rs` | Speculative decoding and multi-step decoding |
+//! | `lookahead.rs` | What speculative decoding and multi-step decoding have in common |
+//! | `speculation.rs`, `depth.rs`, `ngram.rs` | Speculative decoding |
 //! | `overlap.rs` | When two steps may be in flight |
 //! | `two_way.rs` | Tokens that must share a step |
 
 mod blocks;
+mod depth;
 mod lookahead;
 mod masks;
 mod ngram;
@@ -24,12 +26,15 @@ mod rotary;
 mod sequence;
 mod shares;
 mod snapshots;
+mod speculation;
 mod step;
 #[cfg(test)]
 mod tests;
 mod two_way;
 
 use blocks::Pools;
+pub use depth::Expectation;
+use depth::Tuner;
 pub use lookahead::Lookahead;
 pub use pool::{Kind, PoolSpec};
 pub use prefix::Salt;
@@ -37,6 +42,7 @@ use queue::Queue;
 pub use rotary::RotaryLimit;
 use sequence::{Running, Sequence};
 use shares::{Dealer, Shares};
+pub use speculation::Speculation;
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
     ops::Range,
@@ -64,8 +70,7 @@ pub struct Limits {
     pub outputs: usize,
     /// The maximum number of forward passes in one step. 1 turns multi-step decoding off.
     pub max_decode_steps: usize,
-    /// The maximum for one sequence in one step. 0 turns speculative decoding off.
-    pub max_draft_tokens: usize,
+    pub speculation: Option<Speculation>,
     pub prefix_caching: bool,
     pub rotary: Option<RotaryLimit>,
 }
@@ -94,6 +99,7 @@ pub struct Scheduler {
     retired: Vec<Running>,
     /// Present until the masks that follow the latest step are settled: the sequences that still lack theirs.
     awaited_masks: Option<HashSet<SequenceId>>,
+    tuner: Option<Tuner>,
     planned_steps: u64,
     recorded_steps: u64,
     chunks: u64,
@@ -107,6 +113,7 @@ impl Scheduler {
             pools: Pools::new(&limits.pools, limits.step_tokens),
             free_slots: (0..limits.sequences as u32).rev().collect(),
             freed_slots: Vec::new(),
+            tuner: limits.speculation.and_then(|each| Some(Tuner::new(each.tuning?, each.max_tokens))),
             limits,
             waiting: Queue::default(),
             running: BTreeMap::new(),
@@ -132,10 +139,8 @@ impl Scheduler {
             return Err(Refusal::Overloaded);
         }
         let block_tokens = self.pools.shareable_block_tokens().filter(|_| self.limits.prefix_caching);
-        // A recurrent state cannot undo a rejected draft token.
-        let speculates = self.limits.max_draft_tokens > 0 && !self.pools.has_states();
-        let sequence =
-            Sequence::new(id, request, settings_size, block_tokens, speculates, self.limits.rotary);
+        let Limits { speculation, rotary, .. } = self.limits;
+        let sequence = Sequence::new(id, request, settings_size, block_tokens, speculation, rotary);
         self.waiting.push(sequence, &self.pools);
         Ok(())
     }
@@ -148,6 +153,7 @@ impl Scheduler {
 
     /// The next step, unless there is nothing to do until one in flight has been recorded.
     pub fn plan(&mut self) -> Option<Step> {
+        self.choose_depths();
         if !self.may_plan() {
             return None;
         }
@@ -272,7 +278,7 @@ impl Scheduler {
         for (id, share) in shares {
             let running = self.running.get_mut(&id).expect("only a running sequence has a share");
             let positions = running.next_positions(share);
-            let lookahead = lookaheads.reserve(running, positions.end, &mut self.pools);
+            let lookahead = lookaheads.reserve(running, &positions, &mut self.pools);
             let entry = running.plan(positions, lookahead, self.planned_steps, &mut self.pools);
             if entry.mask_follows {
                 self.awaited_masks.get_or_insert_default().insert(id);

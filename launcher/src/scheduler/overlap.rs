@@ -28,7 +28,7 @@ impl Scheduler {
 
     fn must_await_its_step(&self, running: &Running) -> bool {
         // Nobody knows where a step with a lookahead ends, and a draft starts from the latest token.
-        if running.has_lookahead_in_flight || running.has_draft() {
+        if running.has_lookahead_in_flight || running.awaits_draft() {
             return true;
         }
         let Some(chunk_end) = running.end_of_chunk_in_flight() else { return false };

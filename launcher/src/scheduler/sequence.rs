@@ -4,11 +4,11 @@
 use super::{
     blocks::{Holding, Pools},
     lookahead::Lookahead,
-    ngram::NgramProposer,
     pool::BlockId,
     prefix::{Key, Prefixes, Salt},
     rotary::RotaryLimit,
     snapshots::Snapshots,
+    speculation::{Drafter, Speculation},
     step::{Admission, End, Entry, Event, Mask, Part, Produced, Request, SequenceId},
     two_way::TwoWayRuns,
 };
@@ -27,7 +27,7 @@ pub struct Sequence {
     /// The mask for the token after `tokens`. It stays until that token is known, through a restart too.
     pub mask: Option<Mask>,
     prefixes: Prefixes,
-    proposer: Option<NgramProposer>,
+    pub drafter: Drafter,
     rotary: Option<RotaryLimit>,
     pub adapter: Option<Salt>,
     two_way: TwoWayRuns,
@@ -47,7 +47,7 @@ impl Sequence {
         request: Request,
         settings_size: usize,
         block_tokens: Option<usize>,
-        speculates: bool,
+        speculation: Option<Speculation>,
         rotary: Option<RotaryLimit>,
     ) -> Self {
         let prompt_len = request.prompt.len();
@@ -55,8 +55,7 @@ impl Sequence {
         let mut sequence = Self {
             id,
             prefixes: Prefixes::new(block_tokens, salts, &request.prompt),
-            // Under a grammar, each draft token would need a mask of its own.
-            proposer: (speculates && request.mask.is_none()).then(|| NgramProposer::new(&request.prompt)),
+            drafter: Drafter::new(speculation, &request.prompt),
             tokens: request.prompt,
             prompt_len,
             max_tokens: prompt_len + request.max_new_tokens,
@@ -142,9 +141,7 @@ impl Sequence {
         self.tokens.push(token);
         self.mask = None;
         self.prefixes.follow(&self.tokens);
-        if let Some(proposer) = &mut self.proposer {
-            proposer.follow(&self.tokens);
-        }
+        self.drafter.follow(&self.tokens);
     }
 
     fn generates(&self) -> bool {
@@ -278,14 +275,19 @@ impl Running {
 
     /// Whether the proposer has draft tokens to follow the latest known token.
     pub fn has_draft(&self) -> bool {
-        self.computed >= self.admitted_len
-            && self.sequence.proposer.as_ref().is_some_and(NgramProposer::has_draft)
+        self.computed >= self.admitted_len && self.sequence.drafter.has_draft()
+    }
+
+    /// Whether it has draft tokens now, or is sure to once the last chunk of its prompt has returned.
+    pub fn awaits_draft(&self) -> bool {
+        self.has_draft() || (self.prompt_left() == 0 && self.sequence.drafter.always_drafts())
     }
 
     /// At most `max_len` draft tokens to follow the latest known token.
-    pub fn draft(&self, max_len: usize) -> Vec<u32> {
-        let Sequence { tokens, proposer, .. } = &self.sequence;
-        proposer.as_ref().map_or_else(Vec::new, |proposer| proposer.propose(tokens, max_len))
+    pub fn draft(&self, max_len: usize) -> Lookahead {
+        let Sequence { tokens, drafter, .. } = &self.sequence;
+        let allowed = self.snapshots.as_ref().map_or(max_len, |snapshots| snapshots.max_drafts(tokens.len()));
+        drafter.draft(tokens, max_len.min(allowed))
     }
 
     /// The next positions to compute, at most `budget` of them.
@@ -392,11 +394,7 @@ impl Running {
         }
 
         let sequence = &mut self.sequence;
-        if let Some(proposer) = &mut sequence.proposer
-            && entry.lookahead.draft_len() > 0
-        {
-            proposer.learn(accepted);
-        }
+        sequence.drafter.learn(&produced);
         sequence.suspicion.take_if(|suspicion| entry.positions.end >= suspicion.positions.end);
         let mut events = Vec::new();
         if !produced.scored.is_empty() {

@@ -28,6 +28,12 @@ impl Snapshots {
         self.stops.into_iter().find(|&stop| stop > start)
     }
 
+    /// How many draft tokens may follow `end` tokens. Accepted ones would skip the ends of blocks, where an answer's
+    /// state is saved, so they stop short of every fourth.
+    pub fn max_drafts(&self, end: usize) -> usize {
+        (end + 1).next_multiple_of(4 * self.block_tokens) - end - 1
+    }
+
     /// Takes a block for the state after `end` tokens, if that state is wanted and a block is available.
     pub fn reserve_at(&self, end: usize, states: &mut Pool, holding: &mut Holding) -> Option<BlockId> {
         let wanted =

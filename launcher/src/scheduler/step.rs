@@ -104,6 +104,10 @@ pub struct Produced {
     pub scored: Vec<Token>,
     pub sampled: Vec<Token>,
     pub pooled: Vec<f32>,
+    /// Of draft tokens. See `Outcome` in `shard.proto`.
+    pub proposed: usize,
+    pub accepted: usize,
+    pub rejected: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

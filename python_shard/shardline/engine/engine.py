@@ -11,6 +11,7 @@ verify draft tokens, and for bans that depend on the latest tokens.
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from torch import Tensor
@@ -23,12 +24,14 @@ from shardline.engine.image_encoder import ImageEncoder
 from shardline.engine.images import Images
 from shardline.engine.input_writer import InputWriter
 from shardline.engine.pooler import Pooler
+from shardline.engine.proposers import start_proposer
 from shardline.engine.slot import Placed, PlainDecodes, Slot
 from shardline.engine.validation import NOT_FINITE, NOTHING_ALLOWED, BadEntry, Validator
 from shardline.graph.backend import Backend
-from shardline.graph.cache import CacheGroup
+from shardline.graph.cache import RECURRENT, CacheGroup
 from shardline.graph.graph import Graph
 from shardline.graph.inputs import Capacity
+from shardline.models.drafts.draft import Draft
 from shardline.models.pooling import Pooling
 from shardline.proto import shard_pb2 as protocol
 
@@ -49,6 +52,9 @@ class Extras:
     pooling: Pooling | None = None
     # How many token ids it takes, if its logits are not for those.
     vocabulary: int = 0
+    # A draft comes with a back end that has chosen its kernels for it.
+    draft: tuple[Draft, Backend] | None = None
+    spare_states: int = 0
 
 
 NO_EXTRAS = Extras()
@@ -66,8 +72,16 @@ class Engine:
         self._capacity = capacity
         self._blocks = blocks
         self._vocabulary = graph.vocabulary
-        self._runner = backend.compile(graph, capacity, blocks)
+        # The spare states lie after those that the launcher hands out.
+        spare_states = range(blocks.get(RECURRENT, 0), blocks.get(RECURRENT, 0) + extras.spare_states)
+        pools = {**blocks, RECURRENT: spare_states.stop} if spare_states else blocks
+        self._runner = backend.compile(graph, capacity, pools)
         self._sampler = self._runner.make_sampler()
+        proposer = None
+        if extras.draft:
+            draft, its_backend = extras.draft
+            proposer = start_proposer(its_backend, draft, self._runner, pools, graph.vocabulary)
+        self._speculator = lookahead.Speculator(self._runner, self._sampler, proposer, spare_states)
         inputs = self._runner.inputs
         self.block_size = inputs.block_size
         self._inputs = InputWriter(inputs, bool(graph.rotary_limit), self._sampler.is_asynchronous)
@@ -76,6 +90,8 @@ class Engine:
             keeps_own_cache=bool(graph.own_cache),
             takes_adapters=bool(extras.adapter_slots),
             takes_images=bool(extras.image_encoder),
+            has_proposer=bool(proposer),
+            has_spare_states=bool(spare_states),
         )
         self._pooler = extras.pooling and Pooler(extras.pooling, capacity.sequences)
         self._conditionings: list[Conditioning] = [self._pooler] if self._pooler else []
@@ -104,9 +120,10 @@ class Engine:
             self._free(step.freed_slots)
         plain, others = self._take_plain_decodes(step, result)
         batch, resumed = self._place_entries(plain, others, may_admit)
+        if resumed or batch:
+            await_masks = cache(await_masks)
         while resumed:
-            placed, kept_logits = resumed.pop()
-            self._sample(kept_logits, [placed])
+            self._sample_kept(*resumed.pop(), await_masks)
         if plain or batch:
             self._run_batch(plain, batch, await_masks)
         wait = self._sampler.fence()
@@ -129,7 +146,12 @@ class Engine:
         )
         self._run_own(protocol.Step(entries=[entry]))
         if entry.sample:
-            self._run_own(protocol.Step(entries=[protocol.Entry(start=1, count=1, sample=True)]))
+            propose = int(
+                bool(self._speculator.proposer) and min(self._capacity.tokens, self._capacity.positions) > 2
+            )
+            self._run_own(
+                protocol.Step(entries=[protocol.Entry(start=1, count=1, sample=True, propose=propose)])
+            )
         self._free(list(self._slots))
 
     def run_largest_steps(self) -> None:
@@ -158,7 +180,10 @@ class Engine:
                 self._torch_model.forget(number)
 
     def _forget(self, number: int) -> None:
-        if self._slots.pop(number, None):
+        if slot := self._slots.pop(number, None):
+            self._speculator.drop_verified(slot)
+            if self._speculator.proposer:
+                self._speculator.proposer.forget(number)
             for conditioning in self._conditionings:
                 conditioning.forget(number)
 
@@ -209,7 +234,7 @@ class Engine:
                     self._inputs.append_blocks(entry, slot)
                 slot.plain_until = 0
                 placed = Placed(entry, slot, rows, outcome)
-                drafts = len(placed.drafts)
+                drafts = len(placed.drafts) + placed.propose
                 if placed.allowed or placed.mask_follows:
                     validator.check_mask(placed)
                 if placed.count == 0 and slot.kept_logits is not None:
@@ -221,6 +246,10 @@ class Engine:
                     if placed.copies_state:
                         validator.check_snapshots(entry)
                     validator.check_positions(placed, placed.count + drafts)
+                    if slot.verified and (verified := self._speculator.take_verified(placed)) is not None:
+                        resumed.append((placed, verified))
+                        taken_slots.add(number)
+                        continue
                     for conditioning in self._conditionings:
                         conditioning.place(placed)
                     batch.append(placed)
@@ -249,16 +278,29 @@ class Engine:
         self._sampler.admit(number, slot.params, slot.tokens)
         return slot
 
+    def _sample_kept(self, placed: Placed, logits: Tensor, await_masks: AwaitMasks) -> None:
+        """Samples from logits that an earlier step has computed: for a late mask, or for a draft token."""
+        if placed.entry.HasField("save_state"):
+            self._runner.copy_state(self._inputs.state_block(placed.slot.number), placed.entry.save_state)
+        if not placed.mask_follows or self._take_masks(logits, [placed], await_masks()):
+            # The slot's next entry is held against its verified draft tokens, on every rank alike.
+            (self._sample_now if placed.slot.verified else self._sample)(logits, [placed])
+
     def _run_batch(self, plain: PlainDecodes, batch: Sequence[Placed], await_masks: AwaitMasks) -> None:
-        copying = [placed.entry for placed in batch if placed.copies_state]
-        for entry in copying:
+        for entry in (placed.entry for placed in batch if placed.copies_state):
             if entry.HasField("restore_state"):
                 self._runner.copy_state(entry.restore_state, self._inputs.state_block(entry.slot))
+        if drafting := [placed for placed in batch if placed.drafts or placed.propose]:
+            for placed in drafting:
+                if placed.propose and placed.mask_follows:
+                    # The first draft token is drawn under the mask.
+                    placed.allowed = await_masks().get(placed.slot.number, b"")
+            self._speculator.draft(batch)
         if self._pooler:
             self._forward_and_pool(self._pooler, batch)
         else:
             self._forward_and_sample(plain, batch, await_masks)
-        for entry in copying:
+        for entry in (placed.entry for placed in batch if placed.copies_state and not placed.states):
             if entry.HasField("save_state"):
                 self._runner.copy_state(self._inputs.state_block(entry.slot), entry.save_state)
         for placed in batch:
@@ -288,15 +330,18 @@ class Engine:
         # The logits have a row for each entry that samples, and then one for each draft token.
         logits_indices = [*range(len(plain)), *(placed.last_known_row for placed in sampling)]
         first_draft = len(logits_indices)
-        logits_indices += (row for placed in drafting for row in lookahead.draft_rows(placed))
+        logits_indices += (
+            row for placed in drafting for row in range(placed.last_known_row + 1, placed.end_row)
+        )
         logits = self._forward(plain, batch, logits_indices)
+        if batch and self._speculator.proposer:
+            self._speculator.proposer.follow(batch)
         if any(placed.mask_follows for placed in sampling):
             sampling = self._take_masks(logits[len(plain) :], sampling, await_masks())
         if rows := len(plain) + len(sampling):
             self._sample(logits[:rows] if rows < len(logits_indices) else logits, sampling, plain)
         if drafting:
-            self._read_tokens()
-            lookahead.verify_drafts(logits[first_draft:], drafting, self._sample_now)
+            self._speculator.verify(logits[first_draft:], drafting, self._sample_now, self._read_tokens)
 
     def _take_masks(
         self, logits: Tensor, sampling: Sequence[Placed], masks: Mapping[int, bytes]

@@ -23,7 +23,7 @@ class ImageEncoder:
         """All ranks make one together."""
         self.vision = vision
         graph, capacity = vision.graph, vision.tower.capacity
-        backend = backend.companion(replays=False)
+        backend = backend.companion(max_replayed=0)
         backend.choose_kernels(graph, capacity)
         blocks = ceil_div(capacity.tokens, block_size)
         self._runner = backend.compile(graph, capacity, dict.fromkeys(graph.groups, blocks))

@@ -1,6 +1,6 @@
 """What a shard keeps of a sequence: nothing that the launcher could not send again."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
@@ -10,12 +10,25 @@ from shardline.graph.sampling import SampleRow, SamplingParams, Tokens
 from shardline.proto import shard_pb2 as protocol
 
 
+@dataclass
+class Verified:
+    """Draft tokens that a step has computed, and after which no token has been sampled yet."""
+
+    tokens: list[int]
+    # `[tokens, vocabulary]`.
+    logits: Tensor
+    # On a recurrent model, the block that has the state after each.
+    states: list[int]
+
+
 class Slot:
     def __init__(
         self, number: int, admission: protocol.Admission, context_length: int, cache_groups: int
     ) -> None:
         self.number = number
-        self.length = self.admitted = len(admission.tokens)
+        self.length = len(admission.tokens)
+        # So many first tokens are read from the host. An asynchronous sampler keeps a later one itself.
+        self.admitted = self.length
         self.rotary_length = admission.rotary_length or self.length
         self.params = SamplingParams.of(admission.sampling)
         self.bans = Bans(admission.sampling) or None
@@ -25,6 +38,7 @@ class Slot:
         self.failed = False
         # The `[1, vocabulary]` logits for its next token, if a step computed them and got no mask in time.
         self.kept_logits: Tensor | None = None
+        self.verified: Verified | None = None
         # How much of each of its block tables is filled.
         self.block_counts = [0] * cache_groups
         # Its blocks are known to hold so many positions, which saves counting them in each step.
@@ -72,16 +86,27 @@ class Placed:
         # This is the entry's own mask, or the one that followed it.
         self.allowed = entry.allowed
         self.mask_follows = entry.mask_follows
-        self.drafts: Sequence[int] = entry.guesses or ()
+        self.drafts = list(entry.guesses)
+        self.propose = entry.propose
+        # The spare recurrent blocks for the state after its last known token, and after each draft token.
+        self.states: list[int] = []
         self.further = entry.further
         self.copies_state = entry.HasField("restore_state") or entry.HasField("save_state")
 
     @property
     def reserved_positions(self) -> int:
         """This is its lookahead."""
-        return len(self.drafts) + self.further
+        return max(len(self.drafts), self.propose) + self.further
 
     @property
     def last_known_row(self) -> int:
         """The row of the last known token. Draft tokens take the rows after it."""
         return self.first_row + self.count - 1
+
+    @property
+    def end_row(self) -> int:
+        return self.first_row + self.count + len(self.drafts)
+
+    @property
+    def is_guided(self) -> bool:
+        return bool(self.allowed) or self.mask_follows

@@ -31,6 +31,8 @@ class Validator:
     keeps_own_cache: bool
     takes_adapters: bool
     takes_images: bool
+    has_proposer: bool = False
+    has_spare_states: bool = False
 
     def check_admission(self, entry: protocol.Entry, may_admit: bool) -> None:
         tokens = entry.admission.tokens
@@ -59,10 +61,8 @@ class Validator:
                 )
 
     def check_mask(self, placed: Placed) -> None:
-        if placed.mask_follows and (placed.allowed or placed.reserved_positions or not placed.samples):
-            raise BadEntry(
-                "`mask_follows` needs `sample`, and cannot go with `allowed`, `guesses` or `further`"
-            )
+        if placed.mask_follows and (placed.allowed or placed.further or not placed.samples):
+            raise BadEntry("`mask_follows` needs `sample`, and cannot go with `allowed` or `further`")
         if self.allows_nothing(placed.allowed):
             raise BadEntry(NOTHING_ALLOWED)
 
@@ -77,16 +77,20 @@ class Validator:
             raise BadEntry(f"an entry with no positions can only `sample`, from `start` {length}")
 
     def check_lookahead(self, placed: Placed, spare_logits_rows: int) -> None:
-        if placed.drafts:
-            if RECURRENT in self.blocks:
+        if placed.propose and (placed.drafts or placed.count != 1 or not self.has_proposer):
+            raise BadEntry("`propose` needs a proposer in the shard and a `count` of 1, and no `guesses`")
+        if placed.drafts or placed.propose:
+            if RECURRENT in self.blocks and not self.has_spare_states:
                 raise BadEntry("a model with recurrent layers takes no `guesses`")
-            if placed.allowed or not placed.samples:
-                raise BadEntry("`guesses` need `sample`, and cannot go with `allowed`")
-            if len(placed.drafts) > spare_logits_rows:
+            if not placed.samples:
+                raise BadEntry("`guesses` need `sample`")
+            if len(placed.drafts) + placed.propose > spare_logits_rows:
                 raise BadEntry(f"the step samples and guesses more than {self.capacity.logits_rows} tokens")
-            self._check_token(max(placed.drafts))
+            self._check_token(max(placed.drafts, default=0))
         saves_state = placed.entry.HasField("save_state")
-        if placed.further and (placed.allowed or placed.drafts or saves_state or not placed.samples):
+        if placed.further and (
+            placed.allowed or placed.drafts or placed.propose or saves_state or not placed.samples
+        ):
             raise BadEntry(
                 "`further` needs `sample`, and cannot go with `allowed`, `guesses` or `save_state`"
             )
@@ -114,7 +118,7 @@ class Validator:
 
     def plain_until(self, slot: Slot) -> int:
         """Gives the length up to which the slot's plain decode entries would pass all of these checks."""
-        if slot.bans or self.rotary_limit or self.capacity.tokens < self.capacity.sequences:
+        if slot.bans or slot.verified or self.rotary_limit or self.capacity.tokens < self.capacity.sequences:
             return 0
         return min(slot.positions_held, self.capacity.positions)
 

@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 
 from shardline.distributed.collectives import Collective, SharedMemoryFile
+from shardline.graph.attributes import Experts
 from shardline.graph.cache import CacheGroup, CacheSpec
 from shardline.graph.graph import Graph
 from shardline.graph.inputs import Capacity, StepInputs
@@ -15,6 +16,12 @@ from shardline.graph.sampling import Sampler
 from shardline.problems import Problem
 from shardline.weights.handles import Weight
 from shardline.weights.storage import Storage
+
+# An `ExpertHost` works on so many rows at a time.
+EXPERT_HOST_ROWS = 256
+# For a draft's graph: the caches that are another runner's. Its own then start out as zeros, since a draft
+# may read positions that it has skipped.
+Borrowed = Mapping[CacheSpec, torch.Tensor] | None
 
 
 class Runner(Protocol):
@@ -27,6 +34,12 @@ class Runner(Protocol):
 
     def more_logits(self, logits_rows: int) -> torch.Tensor:
         """Runs only the `logits` entry point again, for other logits indices of the same step."""
+
+    def hidden(self, tokens: int) -> torch.Tensor:
+        """Gives `[tokens, width]`, the result of the `hidden` entry point in the latest step."""
+
+    def cache_of(self, cache: CacheSpec) -> torch.Tensor:
+        """Gives it in the form that `compile` can borrow."""
 
     def copy_state(self, source: int, target: int) -> None:
         """Copies one block of the recurrent group to another, in every layer."""
@@ -50,14 +63,28 @@ class Backend(Protocol):
     def choose_kernels(self, graph: Graph, capacity: Capacity) -> dict[str, str]:
         """Names the kernel that each op will use, after any self-test. All ranks call this together."""
 
-    def companion(self, replays: bool) -> "Backend":
+    def companion(self, max_replayed: int) -> "Backend":
         """Gives a back end for a second graph. It shares the weights, and chooses its kernels for itself.
 
-        Without `replays`, it records no steps.
+        It records no step of more than `max_replayed` sequences.
         """
 
-    def compile(self, graph: Graph, capacity: Capacity, blocks: Mapping[CacheGroup, int]) -> Runner:
+    def compile(
+        self, graph: Graph, capacity: Capacity, blocks: Mapping[CacheGroup, int], borrowed: Borrowed = None
+    ) -> Runner:
         """Runs the back end's own passes, and allocates the workspace and so many blocks of each group."""
+
+
+class ExpertHost(Protocol):
+    """Computes routed experts on the CPU, for a back end that runs the rest on a GPU."""
+
+    @property
+    def storage(self) -> Storage: ...
+
+    def load(self, weights: Sequence[Weight], advance: Callable[[int], None]) -> None: ...
+
+    def mix(self, experts: Experts, x: torch.Tensor, routes: torch.Tensor) -> torch.Tensor:
+        """Is `MixExperts`, on tensors in the host's memory."""
 
 
 @dataclass(frozen=True)

@@ -127,6 +127,12 @@ class Interpreter:
             self.tensors = Tensors()
             run_nodes(self._graph.entry_points["hidden"].nodes, self._kernels, self.tensors, self.liveness)
 
+    def hidden(self) -> Tensor:
+        """Gives what `run_hidden` has computed."""
+        if self._graph.eager:
+            return self._eager_ops.to_torch(self._eager_hidden)
+        return self.tensors[self._graph.entry_points["hidden"].result]
+
     def run_logits(self) -> Tensor:
         """Gives `[logits rows, vocabulary]`."""
         if self._graph.eager:

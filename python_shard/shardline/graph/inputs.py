@@ -42,6 +42,10 @@ class StepInput(Enum):
     WINDOW_AHEAD = ("window_ahead", Rows.TOKENS)
     WINDOW_BEHIND = ("window_behind", Rows.TOKENS)
 
+    # Unless 0, the recurrent block that gets a copy of the state after this row, to undo later draft tokens.
+    # Within a span, the rows that have one come last.
+    STATE_COPIES = ("state_copies", Rows.TOKENS)
+
     def __init__(self, _name: str, rows: Rows) -> None:
         self.rows = rows
 

@@ -13,6 +13,7 @@ from shardline.graph.backend import BackendSpec
 from shardline.graph.cache import RECURRENT, CacheGroup, CacheKind
 from shardline.graph.graph import Graph
 from shardline.graph.inputs import Capacity
+from shardline.models.drafts.draft import Draft
 from shardline.problems import Problem, size_text
 
 # Short sequences need as much of a windowed layer as of a full one, and a state each. So these pools do not
@@ -28,7 +29,21 @@ def max_blocks(fits: Callable[[int], bool]) -> int:
 
 
 class CacheSizes:
-    def __init__(self, graph: Graph, dtype: torch.dtype, capacity: Capacity, backend: BackendSpec) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        dtype: torch.dtype,
+        capacity: Capacity,
+        backend: BackendSpec,
+        draft: Draft | None = None,
+        spare_states: int = 0,
+    ) -> None:
+        self._draft, self._spare_states = draft, spare_states
+        own_caches = draft.own_caches if draft else []
+        self._draft_block_bytes = {
+            group: backend.block_bytes([cache for cache in own_caches if cache.group == group], dtype)
+            for group in {cache.group for cache in own_caches}
+        }
         self._capacity = capacity
         self._block_size = backend.block_size
         self._block_bytes = {
@@ -56,7 +71,12 @@ class CacheSizes:
         return pools
 
     def bytes(self, blocks: int) -> int:
-        return self._bytes(self.pools(blocks))
+        pools = self.pools(blocks)
+        total = self._bytes(pools) + self._spare_states * self._block_bytes.get(RECURRENT, 0)
+        if self._draft:
+            own = self._draft.blocks(pools, self._capacity, self._block_size)
+            total += sum(own[group] * size for group, size in self._draft_block_bytes.items())
+        return total
 
     def sequences_in(self, blocks: int, tokens: int) -> int:
         """Gives how many sequences of this length the pools hold at once."""

@@ -2,14 +2,21 @@
 
 import os
 import shutil
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
+import torch
+
 from shardline.arithmetic import ceil_div
-from shardline.graph.nodes import Route
+from shardline.backends.workspace import FLOAT_BYTES
+from shardline.graph.backend import EXPERT_HOST_ROWS
+from shardline.graph.graph import Graph
+from shardline.graph.nodes import MixExperts, Route
 from shardline.memory.plan import DEFAULT_SEQUENCES, Plan, PlanSettings, Rank, make_plan
-from shardline.offload.pieces import DISK, EMBEDDING, RAM, offloaded_tables
+from shardline.memory.speeds import Rates
+from shardline.offload.pieces import CPU, DISK, EMBEDDING, RAM, groups_of, is_experts, offloaded_tables
 from shardline.offload.store import DISK_HINT, file_name, folder_of
 from shardline.problems import Problem, size_text
 from shardline.proto import control_pb2 as control
@@ -19,8 +26,14 @@ STEP_TOKENS = {
     "cpu": (2048, 1024, 512, 256, 128, 64, 32),
     "cuda": (8192, 4096, 2048, 1024, 512, 256, 128, 32),
 }
-# The expected speed assumes these bytes a second: an NVMe disk, and PCIe 3. The launcher quotes them.
-DISK_RATE, LINK_RATE = 2e9, 12e9
+# The expected speed assumes these bytes a second for PCIe 3, since the probe never opens a GPU.
+LINK_RATE = 12e9
+# It also assumes these for the memory of a modest GPU.
+GPU_RATE = 300e9
+# With less room than for so many steps' experts, a cache of them would drop each before its next use.
+MIN_CACHED_STEPS = 1.5
+# The buffers of experts that are computed on the CPU have about so many floats for each row and hidden unit.
+EXPERT_HOST_FLOATS = 12
 # This is an estimate of what a shard's CUDA libraries and context hold in RAM.
 GPU_HOST_BYTES = 1 << 30
 
@@ -36,7 +49,9 @@ def place(settings: PlanSettings, ranks: Sequence[Rank]) -> Plan:
     *larger, floor = (make_plan(replace(settings, step_tokens=tokens), bare) for tokens in steps)
     if not floor.fits:
         return floor
-    allowed = floor.needed_bytes + (settings.budget - floor.needed_bytes) // 3
+    # A byte that keeps a recent expert saves more reads than one that keeps any other weight.
+    caches_experts = on_cpu and not settings.runs_a_batch and any(map(is_experts, groups))
+    allowed = floor.needed_bytes + (settings.budget - floor.needed_bytes) // (6 if caches_experts else 3)
     tokens, plan = steps[-1], floor
     for larger_tokens, larger_plan in zip(steps, larger, strict=False):
         if larger_plan.needed_bytes <= allowed:
@@ -50,24 +65,86 @@ def place(settings: PlanSettings, ranks: Sequence[Rank]) -> Plan:
         # On a CPU the cache keeps to a quarter of the budget. Here it would leave no memory for weights.
         settings = replace(settings, cache_tokens=max(plan.report.cache_tokens // 2, plan.min_tokens))
         plan = make_plan(settings, bare)
+    if caches_experts and not settings.cache_tokens:
+        context = plan.capacity.positions
+        settings = replace(
+            settings, cache_tokens=max(plan.report.cache_tokens // 4, context), context=context
+        )
+        plan = make_plan(settings, bare)
     settings = replace(settings, cache_tokens=plan.report.cache_tokens, context=plan.capacity.positions)
 
     sharers = ceil_div(len(ranks), len(settings.devices.gpu_bytes) or len(ranks))
     spare = settings.budget - plan.planned_bytes
     host_spare = settings.host_budget - host_bytes(settings, bare, plan)
-    tiers = {}
-    for group in groups:
-        sizes = [rank.group_bytes(settings.dtype)[group] for rank in ranks]
-        if (size := sum(sizes) if on_cpu else sharers * max(sizes)) <= spare:
+    computes_experts = not on_cpu and _can_compute_on_cpu(ranks[0])
+    if computes_experts:
+        host_spare -= sum(map(_expert_host_bytes, ranks))
+    tiers: dict[str, str] = {}
+    cache_bytes = 0
+    sizes = {group: [rank.group_bytes(settings.dtype)[group] for rank in ranks] for group in groups}
+    experts = list(filter(is_experts, groups))
+    for group, own in sizes.items():
+        is_first = on_cpu and experts[:1] == [group]
+        if is_first and _cache_helps(ranks[0], sum(sum(sizes[each]) for each in experts), spare):
+            # All layers' experts take turns in what is left, since routers favour some over others.
+            tiers |= dict.fromkeys(experts, DISK)
+            cache_bytes, spare = spare, 0
+        if group in tiers:
+            continue
+        if (size := sum(own) if on_cpu else sharers * max(own)) <= spare:
             spare -= size
-        elif not on_cpu and group != EMBEDDING and sum(sizes) <= host_spare:
-            tiers[group], host_spare = RAM, host_spare - sum(sizes)
+        elif not on_cpu and group != EMBEDDING and sum(own) <= host_spare:
+            tiers[group], host_spare = (
+                CPU if computes_experts and is_experts(group) else RAM,
+                host_spare - sum(own),
+            )
         else:
             tiers[group] = DISK
+    if not on_cpu and any(is_experts(group) and tier == DISK for group, tier in tiers.items()):
+        cache_bytes = max(0, host_spare)
     plan = make_plan(settings, [replace(rank, offloaded=frozenset(tiers)) for rank in ranks])
     plan.report.placement.extend(_placement(settings, ranks, tiers))
-    plan.report.seconds_a_step = _seconds_a_step(settings, ranks, tiers)
-    return replace(plan, offloaded=tiers)
+    if cache_bytes:
+        plan.report.placement.add(weights="the experts that were used last", tier=RAM, bytes=cache_bytes)
+    if on_cpu:
+        for rank in plan.report.ranks:
+            rank.weight_bytes += cache_bytes // len(ranks)
+        plan = replace(plan, planned_bytes=plan.planned_bytes + cache_bytes)
+    return replace(plan, offloaded=tiers, expert_cache_bytes=cache_bytes // len(ranks))
+
+
+def chosen_share(graph: Graph) -> float:
+    """Gives the share of the routed experts that one token uses."""
+    route = next((node for node in graph.nodes if isinstance(node, Route)), None)
+    return route.routing.chosen / route.logits.width if route else 0
+
+
+def bytes_a_token(graph: Graph, dtype: torch.dtype) -> float:
+    """Gives the bytes of the matrices that one token reads."""
+    return sum(
+        sum(each.bytes(dtype) for each in group) * (chosen_share(graph) if is_experts(name) else 1)
+        for name, group in groups_of(graph).items()
+        if name != EMBEDDING
+    )
+
+
+def _cache_helps(rank: Rank, expert_bytes: int, spare: int) -> bool:
+    return MIN_CACHED_STEPS * chosen_share(rank.graph) * expert_bytes <= spare < expert_bytes
+
+
+def _can_compute_on_cpu(rank: Rank) -> bool:
+    """An adapter's weights are on the GPU, so the experts that it changes must come there."""
+    mixtures = [node for node in rank.graph.nodes if isinstance(node, MixExperts)]
+    return bool(mixtures) and not any(node.slots for node in mixtures)
+
+
+def _expert_host_bytes(rank: Rank) -> int:
+    widths = (
+        max(node.x.width, node.scratch.gate_and_up.width)
+        for node in rank.graph.nodes
+        if isinstance(node, MixExperts)
+    )
+    return FLOAT_BYTES * EXPERT_HOST_FLOATS * EXPERT_HOST_ROWS * max(widths)
 
 
 def host_bytes(settings: PlanSettings, ranks: Sequence[Rank], plan: Plan) -> int:
@@ -81,7 +158,7 @@ def unused_ram(settings: PlanSettings, ranks: Sequence[Rank], plan: Plan) -> int
     if settings.devices.kind == "cpu":
         return settings.budget - plan.planned_bytes
     placed = [replace(rank, offloaded=frozenset(plan.offloaded)) for rank in ranks]
-    weights = sum(each.bytes for each in plan.report.placement if each.tier == RAM)
+    weights = sum(each.bytes for each in plan.report.placement if each.tier in (RAM, CPU))
     return settings.host_budget - host_bytes(settings, placed, plan) - weights
 
 
@@ -141,15 +218,24 @@ def _placement(
         )
 
 
-def _seconds_a_step(settings: PlanSettings, ranks: Sequence[Rank], tiers: Mapping[str, str]) -> float:
-    """Gives the time of one token's reads. The ranks share a disk, and each GPU has a link of its own."""
-    route = next((node for node in ranks[0].graph.nodes if isinstance(node, Route)), None)
-    chosen = route.routing.chosen / route.logits.width if route else 0
-    read = dict.fromkeys((RAM, DISK), 0.0)
-    for group, tier in tiers.items():
-        if group == EMBEDDING:
-            continue
-        share = chosen if group.startswith("experts") else 1
-        read[tier] += share * sum(rank.group_bytes(settings.dtype)[group] for rank in ranks)
-    linked = 0 if settings.devices.kind == "cpu" else sum(read.values()) / len(ranks)
-    return max(read[DISK] / DISK_RATE, linked / LINK_RATE)
+def usual_read_bytes(graph: Graph, dtype: torch.dtype) -> int:
+    return statistics.median_low(each.bytes(dtype) for group in groups_of(graph).values() for each in group)
+
+
+def seconds_a_step(settings: PlanSettings, ranks: Sequence[Rank], plan: Plan, rates: Rates) -> float:
+    """Gives the time of one token's reads. The ranks share a disk, and each GPU has a link of its own.
+
+    Routers are taken to choose evenly. One that favours some experts makes their cache more useful.
+    """
+    read = dict.fromkeys((None, RAM, CPU, DISK), 0.0)
+    on_disk = cached = 0.0
+    for group in ranks[0].group_bytes(settings.dtype).keys() - {EMBEDDING}:
+        size, tier = sum(rank.group_bytes(settings.dtype)[group] for rank in ranks), plan.offloaded.get(group)
+        read[tier] += size * (chosen_share(ranks[0].graph) if is_experts(group) else 1)
+        on_disk += size * (is_experts(group) and tier == DISK)
+    if on_disk:
+        cached = chosen_share(ranks[0].graph) * min(on_disk, plan.expert_cache_bytes * len(ranks))
+    from_disk = (read[DISK] - cached) / rates.disk
+    if settings.devices.kind == "cpu":
+        return from_disk + (read[None] + cached) / rates.memory
+    return max(from_disk, (read[RAM] + read[DISK]) / len(ranks) / LINK_RATE) + read[CPU] / rates.memory

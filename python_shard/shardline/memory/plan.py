@@ -7,6 +7,8 @@ import torch
 
 from shardline.arithmetic import ceil_div
 from shardline.backends.shared_memory import shared_memory_bytes
+from shardline.backends.workspace import FLOAT_BYTES
+from shardline.graph.backend import BackendSpec
 from shardline.graph.graph import Graph
 from shardline.graph.inputs import Capacity
 from shardline.memory import vision
@@ -56,6 +58,18 @@ class Rank:
         """Gives what it holds in RAM whatever its device, for images and for loading an adapter."""
         images = vision.host_bytes(self.assembly.vision) if self.assembly.vision else 0
         return images + (ADAPTER_LOADING_BYTES if self.assembly.sites else 0)
+
+    def draft_bytes(self, backend: BackendSpec, capacity: Capacity) -> int:
+        """Gives the draft's workspace, and the logits that sequences under a grammar keep of draft tokens."""
+        draft, depth = self.assembly.draft, self.assembly.max_draft_tokens
+        kept_rows = min(capacity.logits_rows, capacity.sequences * depth)
+        workspace = backend.workspace_bytes(draft.graph, draft.capacity(capacity), False) if draft else 0
+        return workspace + FLOAT_BYTES * kept_rows * self.graph.vocabulary
+
+    def cache_sizes(self, backend: BackendSpec, dtype: torch.dtype, capacity: Capacity) -> CacheSizes:
+        return CacheSizes(
+            self.graph, dtype, capacity, backend, self.assembly.draft, self.assembly.spare_states
+        )
 
     def min_step_tokens(self, sequences: int, context_length: int) -> int:
         """Tokens that attend both ways must share a step. An image's do so beside the running sequences."""
@@ -111,6 +125,8 @@ class PlanSettings:
     total_tokens: int | None
     step_tokens: int | None
     cache_tokens: int | None
+    # For a job whose requests are all known, the size of a batch counts for more than one stream's speed.
+    runs_a_batch: bool = False
 
 
 @dataclass(frozen=True)
@@ -126,6 +142,8 @@ class Plan:
     min_tokens: int
     # This has the tier of each group that is not on the device.
     offloaded: Mapping[str, str] = field(default_factory=dict)
+    # For each rank: the RAM in which it keeps the experts from the disk that it has used last.
+    expert_cache_bytes: int = 0
 
     @property
     def fits(self) -> bool:
@@ -170,6 +188,8 @@ def _plan_for_context(settings: PlanSettings, ranks: Sequence[Rank]) -> Plan:
     capacity = Capacity(min(step_tokens, sequences * context_length), sequences, context_length)
     if (pooling := ranks[0].assembly.pooling) and pooling.needs_every_token:
         capacity = replace(capacity, min_logits_rows=capacity.tokens)
+    elif ranks[0].assembly.max_draft_tokens >= capacity.min_logits_rows:
+        capacity = replace(capacity, min_logits_rows=ranks[0].assembly.max_draft_tokens + 1)
     on_cpu = settings.devices.kind == "cpu"
     runtime = CPU_SHARD_BYTES if on_cpu else GPU_SHARD_BYTES
     if on_cpu and ranks[0].graph.eager:
@@ -185,11 +205,12 @@ def _plan_for_context(settings: PlanSettings, ranks: Sequence[Rank]) -> Plan:
             weight_bytes=rank.weight_bytes(settings.dtype),
             workspace_bytes=rank.staging_bytes(settings.dtype)
             + backend.workspace_bytes(rank.graph, capacity, bool(rank.offloaded))
+            + rank.draft_bytes(backend, capacity)
             + (vision.device_bytes(images, backend, settings.dtype) if images else 0),
             runtime_bytes=runtime + (rank.host_bytes if on_cpu else 0),
         )
     fixed = [rank.weight_bytes + rank.workspace_bytes + rank.runtime_bytes for rank in report.ranks]
-    caches = [CacheSizes(rank.graph, settings.dtype, capacity, backend) for rank in ranks]
+    caches = [rank.cache_sizes(backend, settings.dtype, capacity) for rank in ranks]
     # All processes on a CPU share one budget, and so do the ranks on one GPU.
     budgets = 1 if on_cpu else min(len(ranks), len(settings.devices.gpu_bytes) or len(ranks))
     share = settings.request_share

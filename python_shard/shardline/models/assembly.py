@@ -5,11 +5,15 @@ from dataclasses import dataclass, replace
 
 from shardline.adapters.sites import Sites, with_sites
 from shardline.adapters.targets import Target, targets_of
+from shardline.graph.cache import RECURRENT
 from shardline.graph.graph import Graph
 from shardline.graph.ops import Model
 from shardline.graph.trace import trace
 from shardline.models.config import Config
 from shardline.models.decoder import Decoder
+from shardline.models.drafts.draft import Draft, Proposer
+from shardline.models.drafts.heads import build_assistant, build_mtp
+from shardline.models.drafts.models import build_draft_model, build_self
 from shardline.models.loader import PROCESSOR_FILES, ModelLoader, ServedModel
 from shardline.models.pooling import Pooling, WithoutHead
 from shardline.models.vision import TOWERS
@@ -20,6 +24,9 @@ from shardline.proto import control_pb2 as control
 from shardline.weights.checkpoint import Checkpoint
 from shardline.weights.handles import Weight
 from shardline.weights.sharding import ShardPlan
+
+# These serve two sequences with three draft tokens each. Further sequences of a step go without.
+MIN_SPARE_STATES = 8
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,15 @@ class Assembly:
     pooling: Pooling | None = None
     vision: Vision | None = None
     sites: Sites | None = None
+    draft: Draft | None = None
+    # For one sequence in one step. It is 0 without speculative decoding.
+    max_draft_tokens: int = 0
+
+    @property
+    def spare_states(self) -> int:
+        """A recurrent model keeps its state after each draft token, and after the token before them."""
+        is_needed = self.max_draft_tokens and RECURRENT in self.graph.groups
+        return max(MIN_SPARE_STATES, self.max_draft_tokens + 1) if is_needed else 0
 
     @property
     def targets(self) -> list[Target]:
@@ -54,10 +70,53 @@ class Assembly:
         return replace(self, graph=graph, weights=[*self.weights, sites.directory, sites.pool], sites=sites)
 
 
+@dataclass(frozen=True)
+class Drafting:
+    proposer: Proposer
+    max_tokens: int
+    # This is a draft model's or an assistant's.
+    loader: ModelLoader | None = None
+
+
 def assemble(
-    loader: ModelLoader, model: ServedModel, checkpoint: Checkpoint, images: control.Images | None = None
+    loader: ModelLoader,
+    model: ServedModel,
+    checkpoint: Checkpoint,
+    images: control.Images | None = None,
+    drafting: Drafting | None = None,
 ) -> Assembly:
     """Without `images`, any tower is left out."""
+    if drafting and drafting.proposer in (Proposer.MTP, Proposer.ASSISTANT) and isinstance(model, Decoder):
+        model = replace(model, gives_hidden=True)
+    assembly = _assemble_model(loader, model, checkpoint, images)
+    if not drafting:
+        return assembly
+    draft = _build_draft(drafting, loader, model, assembly)
+    weights = [*assembly.weights, *(draft.weights if draft else ())]
+    return replace(assembly, weights=weights, draft=draft, max_draft_tokens=drafting.max_tokens)
+
+
+def _build_draft(
+    drafting: Drafting, loader: ModelLoader, model: ServedModel, assembly: Assembly
+) -> Draft | None:
+    plan = assembly.checkpoint.plan
+    match drafting.proposer:
+        case Proposer.NGRAMS:
+            return None
+        case Proposer.DRAFT_MODEL if drafting.loader:
+            return build_draft_model(drafting.loader, plan)
+        case Proposer.SELF:
+            return build_self(loader, assembly.graph, plan)
+        case Proposer.MTP if isinstance(model, Decoder):
+            return build_mtp(loader, model, plan)
+        case Proposer.ASSISTANT if drafting.loader and isinstance(model, Decoder):
+            return build_assistant(drafting.loader, model, assembly.graph, plan)
+    raise Problem("config", "--draft-model", "this draft needs a model of one of our own families")
+
+
+def _assemble_model(
+    loader: ModelLoader, model: ServedModel, checkpoint: Checkpoint, images: control.Images | None
+) -> Assembly:
     ranks, pooling = checkpoint.plan.ranks, loader.pooling
     if images is None or not isinstance(model, Decoder):
         traced: Model = model

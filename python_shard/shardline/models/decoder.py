@@ -54,6 +54,18 @@ def run_sublayers(sublayers: Sequence[Layer | WithSideInput], ops: Ops, x: Value
 
 
 @dataclass(frozen=True)
+class MtpLayers:
+    """A head for multi-token prediction (MTP). It shares the model's embedding and its head."""
+
+    # These two norm the next token's embedding and the last hidden state, which `join` takes in that order.
+    embedding_norm: Layer
+    hidden_norm: Layer
+    join: Layer
+    # This is one decoder layer, and a last norm.
+    rest: Layer
+
+
+@dataclass(frozen=True)
 class Decoder:
     tokens: VocabParallelEmbedding
     sublayers: Sequence[Layer | WithSideInput]
@@ -70,6 +82,10 @@ class Decoder:
     logit_cap: float | None = None
     # It makes the side input from the embeddings.
     side: Layer = unchanged
+    # It asks for the tensors of the checkpoint's head for multi-token prediction, if there is one.
+    read_mtp: Callable[[], MtpLayers] | None = None
+    # Whether `hidden` goes on to what the head takes, for every token, since a draft starts from that.
+    gives_hidden: bool = False
 
     @property
     def vocabulary(self) -> int:
@@ -83,7 +99,9 @@ class Decoder:
     def _deferred_mlp(self) -> Residual | None:
         """No later token reads the last MLP's results, so it runs only on the rows that get logits."""
         last = self.sublayers[-1]
-        return last if isinstance(last, Residual) and isinstance(last.layer, Mlp) else None
+        if self.gives_hidden or not isinstance(last, Residual):
+            return None
+        return last if isinstance(last.layer, Mlp) else None
 
     def embed(self, ops: Ops) -> Value:
         x = self.embedded(ops, self.tokens.look_up(ops))
@@ -94,16 +112,15 @@ class Decoder:
     def hidden(self, ops: Ops) -> Value:
         x = self.embed(ops)  # [tokens, hidden]
         sublayers = self.sublayers[:-1] if self._deferred_mlp else self.sublayers
-        return run_sublayers(sublayers, ops, x, self.side(ops, x))
+        x = run_sublayers(sublayers, ops, x, self.side(ops, x))
+        return in_turn(*self.finish)(ops, x) if self.gives_hidden else x
 
     def last_hidden(self, ops: Ops, hidden: Value) -> Value:
         """Gives what the head takes, `[logits rows, hidden]`."""
         x = ops.select_rows(hidden)
         if self._deferred_mlp:
             x = self._deferred_mlp(ops, x)
-        for layer in self.finish:
-            x = layer(ops, x)
-        return x
+        return x if self.gives_hidden else in_turn(*self.finish)(ops, x)
 
     def logits(self, ops: Ops, hidden: Value) -> Value:
         logits = self.head.score(ops, self.last_hidden(ops, hidden))  # [logits rows, vocabulary]

@@ -7,12 +7,12 @@ from typing import Any
 from shardline.layers import Layer
 from shardline.layers.attention import Attention, AttentionShape, Gated, Projections
 from shardline.layers.embedding import embedding_and_head
-from shardline.layers.linear import StoredAs
+from shardline.layers.linear import ColumnParallelLinear, StoredAs
 from shardline.layers.mlp import Mlp
 from shardline.layers.moe import USUAL_NAMES
 from shardline.layers.norm import RmsNorm
 from shardline.models.config import ACTIVATIONS, MAX_LAYERS, Config
-from shardline.models.decoder import Decoder, Residual, WithSideInput
+from shardline.models.decoder import Decoder, MtpLayers, Residual, WithSideInput, in_turn
 from shardline.weights.checkpoint import Checkpoint
 
 IS_WINDOWED = {"full_attention": False, "sliding_attention": True}
@@ -100,6 +100,20 @@ class Stack:
             Residual(self.norm(f"{at}.post_attention_layernorm"), mlp),
         ]
 
+    def mtp(
+        self, at: str, names: Sequence[str], decoder_layer: Callable[[], Sequence[Layer]]
+    ) -> Callable[[], MtpLayers] | None:
+        """`names` are those of its two first norms, its projection and its last norm. Exports may drop it."""
+        embedding_norm, hidden_norm, join, last_norm = (f"{at}.{name}" for name in names)
+        if f"{hidden_norm}.weight" not in self.checkpoint.tensor_index.tensors:
+            return None
+        return lambda: MtpLayers(
+            self.norm(embedding_norm),
+            self.norm(hidden_norm),
+            ColumnParallelLinear.whole(self.checkpoint, join, self.hidden, 2 * self.hidden, StoredAs()),
+            in_turn(*decoder_layer(), self.norm(last_norm)),
+        )
+
     def decoder(
         self,
         decoder_layer: Callable[[int, str], Sequence[Layer | WithSideInput]],
@@ -134,6 +148,6 @@ def _find_root(checkpoint: Checkpoint) -> str:
             name for name in names if not name.startswith(root) and "lm_head" not in name
         )
     # Qwen2-VL keeps its text model in the usual place.
-    # The tensors for multi-token prediction only draft tokens, and change no answer.
+    # The tensors for multi-token prediction are read only to draft tokens, which changes no answer.
     checkpoint.excuse_under("visual.", "mtp.", "model.mtp.")
     return root or checkpoint.prefix("model.")

@@ -11,16 +11,20 @@ from loguru import logger
 from torch import Tensor
 
 from shardline import pinned
-from shardline.graph.backend import Backend
+from shardline.backends.registry import start_expert_host
+from shardline.graph.backend import Backend, ExpertHost
 from shardline.graph.graph import Graph
+from shardline.graph.nodes import MixExperts
 from shardline.models.loader import ModelLoader
+from shardline.offload.cpu_experts import can_stream
 from shardline.offload.layouts import Layouts
-from shardline.offload.pager import DeviceBuffer, Pager, Piece, StagingBuffer
+from shardline.offload.pager import DeviceBuffer, Pager, StagingBuffer
 from shardline.offload.paging_pass import OffloadedWeights
+from shardline.offload.piece import Piece
 from shardline.offload.pieces import (
+    CPU,
     DISK,
     EMBEDDING,
-    RAM,
     STAGING_BUFFERS,
     groups_of,
     offloaded_tables,
@@ -41,14 +45,17 @@ Advance = Callable[[int], None]
 
 def load_offloaded(
     deployment: control.Deployment,
-    loader: ModelLoader,
+    loader: ModelLoader | None,
     graph: Graph,
     weights: Sequence[Weight],
     backend: Backend,
     device: torch.device,
     advance: Advance,
 ) -> OffloadedWeights:
-    """Loads the resident weights too. The result's `rewrite` is the pass that the graph then needs."""
+    """Loads the resident weights too. The result's `rewrite` is the pass that the graph then needs.
+
+    Weights that no `loader` has read are not kept between starts.
+    """
     plan = backend.collective.plan
     storage = backend.storage
     dtype = getattr(torch, deployment.dtype)
@@ -59,19 +66,25 @@ def load_offloaded(
     cuts = {matrix: pieces_of(matrix, dtype) for matrix in pieces}
     sizes = {piece: bytes_of(storage.array_specs(piece)) for cut in cuts.values() for piece in cut}
     pinner, largest = Pinner(device), max(sizes.values())
-    if device.type == "cuda" or storage.changes_arrays or RAM in deployment.offloaded.values():
+    host = _start_host(deployment, graph, dtype) if CPU in deployment.offloaded.values() else None
+    on_cpu: dict[Matrix, ExpertHost] = {}
+    if device.type == "cuda" or storage.changes_arrays or set(deployment.offloaded.values()) != {DISK}:
         on_device = [DeviceBuffer(pinner.memory(largest), device) for _ in range(STAGING_BUFFERS)]
         staging, buffer = list[StagingBuffer](on_device), on_device[0].host
     else:
         staging = [StagingBuffer() for _ in range(STAGING_BUFFERS)]
         buffer = pinner.memory(largest)
     files = Files(deployment, plan.rank)
-    origin = _origin(loader, storage) if deployment.offload_dir else None
+    origin = _origin(loader, storage) if loader and deployment.offload_dir else None
     tables = _store_tables(
         offloaded_tables(graph, deployment.offloaded), dtype, storage.compute_dtype, files, origin, buffer
     )
     for name, group in groups.items():
-        if name != EMBEDDING:
+        if host and deployment.offloaded[name] == CPU:
+            on_cpu |= dict.fromkeys(group, host)
+        if host and group[0] in on_cpu and not can_stream(group, host.storage, storage):
+            host.load(group, lambda _: None)
+        elif name != EMBEDDING:
             own = [(matrix, piece) for matrix in group for piece in cuts[matrix]]
             packed = _packed([piece for _, piece in own], storage, buffer)
             *offsets, size = accumulate((sizes[piece] for _, piece in own), initial=0)
@@ -84,12 +97,24 @@ def load_offloaded(
                     holder[offset:][: len(filled)] = filled
             for (matrix, piece), offset in zip(own, offsets, strict=True):
                 pieces[matrix].append(Piece(piece, holder, offset, sizes[piece]))
+                if host and matrix in on_cpu and isinstance(holder, Tensor):
+                    specs = host.storage.array_specs(matrix)
+                    host.storage.hold(matrix, specs, carve(holder[offset:][: sizes[piece]], specs))
         advance(sum(matrix.bytes(dtype) for matrix in group))
     if files.reused:
         logger.info(f"Reused {files.reused} files of packed weights in `{deployment.offload_dir}`")
     paged = (piece.matrix for own in pieces.values() for piece in own)
-    pager = Pager(storage, staging, Layouts(paged, storage, files), files)
-    return OffloadedWeights(graph, pager, pieces, tables)
+    pager = Pager(storage, staging, Layouts(paged, storage, files), files, deployment.expert_cache_bytes)
+    return OffloadedWeights(graph, pager, pieces, tables, on_cpu)
+
+
+def _start_host(deployment: control.Deployment, graph: Graph, dtype: torch.dtype) -> ExpertHost:
+    """This host's ranks share its cores."""
+    ranks_here = max(1, deployment.shards // (deployment.hosts or 1))
+    host = start_expert_host(max(1, deployment.cores // ranks_here), dtype)
+    mixtures = (node.experts for node in graph.nodes if isinstance(node, MixExperts))
+    host.load([bias for experts in mixtures for bias in experts.biases.values()], lambda _: None)
+    return host
 
 
 def _store_tables(

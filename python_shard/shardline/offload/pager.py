@@ -1,39 +1,33 @@
 """Brings pieces to where they are computed with, a few ahead of the one in use."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import islice
-from typing import BinaryIO
 
 import torch
 from torch import Tensor
 
 from shardline.offload import store
+from shardline.offload.expert_cache import ExpertCache
 from shardline.offload.layouts import Layouts
+from shardline.offload.piece import Piece
 from shardline.offload.pieces import STAGING_BUFFERS
 from shardline.progress import PROGRESS
 from shardline.weights.handles import Matrix
 from shardline.weights.storage import ArraySpec, Storage, carve
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Piece:
-    matrix: Matrix
-    # This is the file or the pinned RAM that holds its group.
-    holder: BinaryIO | Tensor
-    offset: int
-    size: int
-
-
 class StagingBuffer:
     """One piece's share of a CPU's budget, which the piece takes by being mapped."""
 
-    def fill(self, piece: Piece) -> Tensor:
+    # Whether `fill` has work to do for a piece that is in RAM.
+    copies = False
+
+    def fill(self, piece: Piece, cached: Tensor | None) -> Tensor:
         assert not isinstance(piece.holder, Tensor)
-        return store.mapped(piece.holder, piece.offset, piece.size)
+        return store.mapped(piece.holder, piece.offset, piece.size) if cached is None else cached
 
     def give_back(self) -> None:
         """The piece's pages leave with its last tensor."""
@@ -42,14 +36,18 @@ class StagingBuffer:
 class DeviceBuffer(StagingBuffer):
     """A buffer for one piece on a GPU, and a second in RAM through which the disk is read."""
 
+    copies = True
+
     def __init__(self, host: Tensor, device: torch.device) -> None:
         self.host = host
         self._memory = torch.empty_like(host, device=device)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def fill(self, piece: Piece) -> Tensor:
+    def fill(self, piece: Piece, cached: Tensor | None) -> Tensor:
         if isinstance(piece.holder, Tensor):
             source = piece.holder[piece.offset :][: piece.size]
+        elif cached is not None:
+            source = cached
         else:
             source = store.read(piece.holder, piece.offset, self.host[: piece.size])
         if not self._stream:
@@ -69,11 +67,18 @@ class DeviceBuffer(StagingBuffer):
 
 class Pager:
     def __init__(
-        self, storage: Storage, buffers: Iterable[StagingBuffer], layouts: Layouts, files: store.Files
+        self,
+        storage: Storage,
+        buffers: Iterable[StagingBuffer],
+        layouts: Layouts,
+        files: store.Files,
+        cache_bytes: int = 0,
     ) -> None:
+        self.cache = ExpertCache(cache_bytes)
         self._files = files
         self._storage = storage
         self._free = list(buffers)
+        self._copies = self._free[0].copies
         self._layouts = layouts
         self._expected: deque[Piece] = deque()
         self._arriving: dict[Piece, tuple[StagingBuffer, Future[tuple[list[ArraySpec], list[Tensor]]]]] = {}
@@ -99,6 +104,22 @@ class Pager:
         self._files.check_unchanged(piece.holder)
         self._read_ahead()
 
+    def can_borrow_in_place(self, pieces: Iterable[Piece]) -> bool:
+        return not self._copies and all(map(self.cache.has_place_for, pieces))
+
+    @contextmanager
+    def borrow_in_place(self, pieces: Sequence[Piece]) -> Iterator[None]:
+        """The back end holds all of these at once. They are in the cache, and so take no staging buffer."""
+        for piece in pieces:
+            self._storage.hold(piece.matrix, *self._fetch(piece, StagingBuffer()))
+        try:
+            yield
+        finally:
+            for piece in pieces:
+                self._storage.drop(piece.matrix)
+        for holder in {piece.holder for piece in pieces}:
+            self._files.check_unchanged(holder)
+
     def _hand_over(self, piece: Piece) -> StagingBuffer:
         buffer, arrival = self._arriving.pop(piece)
         self._storage.hold(piece.matrix, *arrival.result())
@@ -114,9 +135,15 @@ class Pager:
         for piece in wanted:
             if piece not in self._arriving:
                 buffer = self._free.pop()
-                self._arriving[piece] = buffer, self._readers.submit(self._fetch, piece, buffer)
+                if buffer.copies or not self.cache.has_read(piece):
+                    arrival = self._readers.submit(self._fetch, piece, buffer)
+                else:
+                    # Waking a thread would take longer.
+                    arrival = Future()
+                    arrival.set_result(self._fetch(piece, buffer))
+                self._arriving[piece] = buffer, arrival
 
     def _fetch(self, piece: Piece, buffer: StagingBuffer) -> tuple[list[ArraySpec], list[Tensor]]:
         PROGRESS.count += 1
         specs = self._layouts.array_specs(piece.matrix)
-        return specs, carve(buffer.fill(piece), specs)
+        return specs, carve(buffer.fill(piece, self.cache.pages_of(piece)), specs)

@@ -12,13 +12,16 @@ from torch import Tensor
 
 from shardline.graph import nodes
 from shardline.graph.attributes import Experts
+from shardline.graph.backend import ExpertHost
 from shardline.graph.execution import HostNode, Tensors
 from shardline.graph.graph import Graph
 from shardline.graph.inputs import StepInput
 from shardline.graph.nodes import Node, Value
 from shardline.graph.ops import Ops
 from shardline.graph.trace import Tracer
-from shardline.offload.pager import Pager, Piece
+from shardline.offload.cpu_experts import CpuExperts
+from shardline.offload.pager import Pager
+from shardline.offload.piece import Piece
 from shardline.offload.pieces import STAGING_BUFFERS, slices_in
 from shardline.offload.tables import StoredTable
 from shardline.weights.handles import Matrix, Vector
@@ -32,8 +35,10 @@ class OffloadedWeights:
         pager: Pager,
         pieces: Mapping[Matrix, Sequence[Piece]],
         tables: Mapping[Matrix, StoredTable],
+        on_cpu: Mapping[Matrix, ExpertHost],
     ) -> None:
-        """`pieces` has every offloaded matrix. A table that is only looked up has none."""
+        """`pieces` has every offloaded matrix. One that never travels, such as a table, has none."""
+        self._on_cpu = on_cpu
         self.pager = pager
         self.pieces = pieces
         self.tables = tables
@@ -51,7 +56,8 @@ class OffloadedWeights:
             case nodes.LinearByHead() if node.matrix in self.pieces:
                 return PagedLinearByHead(out=node.out, x=node.x, matrix=node.matrix, weights=self)
             case nodes.MixExperts() if node.experts.gates_and_ups[0] in self.pieces:
-                return PagedExperts(
+                first = node.experts.gates_and_ups[0]
+                paged = PagedExperts(
                     out=node.out,
                     x=node.x,
                     routes=node.routes,
@@ -59,6 +65,17 @@ class OffloadedWeights:
                     slots=node.slots,
                     weights=self,
                 )
+                if host := self._on_cpu.get(first):
+                    streamed = paged if self.pieces[first] else None
+                    return CpuExperts(
+                        out=node.out,
+                        x=node.x,
+                        routes=node.routes,
+                        experts=node.experts,
+                        host=host,
+                        streamed=streamed,
+                    )
+                return paged
         return node
 
     def expect(self, matrices: Sequence[Matrix], first_of_node: Matrix) -> None:
@@ -187,7 +204,18 @@ class PagedExperts(HostNode):
         local = chosen.long() - experts.first
         used = [index for index in local.unique().tolist() if 0 <= index < len(experts.downs)]
         pairs = [(experts.gates_and_ups[index], experts.downs[index]) for index in used]
-        self.weights.expect([matrix for pair in pairs for matrix in pair], experts.gates_and_ups[0])
+        matrices = [matrix for pair in pairs for matrix in pair]
+        pieces = [piece for matrix in matrices for piece in self.weights.pieces[matrix]]
+        pager = self.weights.pager
+        pager.cache.admit(pieces, may_evict=chosen.numel() <= experts.count)
+        if used and len(pieces) == len(matrices) and not self.slots and pager.can_borrow_in_place(pieces):
+            # One op does it all, for a mixture that has only these experts, and one more on some other rank.
+            renumbered = torch.searchsorted(torch.tensor(used), local)
+            renumbered[(local < 0) | (local >= len(experts.downs))] = len(used)
+            routes = ops.from_torch(torch.cat([renumbered.to(route_weights), route_weights], dim=1))
+            with pager.borrow_in_place(pieces):
+                return ops.to_torch(ops.experts(ops.from_torch(x), routes, self._only(pairs, pieces)))
+        self.weights.expect(matrices, experts.gates_and_ups[0])
         total = torch.zeros_like(x, dtype=torch.float32)
         for index, (gate_and_up, down) in zip(used, pairs, strict=True):
             rows, choices = (local == index).nonzero(as_tuple=True)
@@ -201,6 +229,18 @@ class PagedExperts(HostNode):
                 result = ops.adapt(result, inner, slots, experts.sites_of(index)[1])
             total[rows] += ops.to_torch(result) * route_weights[rows, choices, None]
         return total.to(x.dtype)
+
+    def _only(self, pairs: Sequence[tuple[Matrix, Matrix]], pieces: Sequence[Piece]) -> Experts:
+        held = [piece.matrix for piece in pieces]
+        biases = zip(held, map(self.experts.biases.get, chain.from_iterable(pairs)), strict=True)
+        return replace(
+            self.experts,
+            gates_and_ups=held[::2],
+            downs=held[1::2],
+            first=0,
+            elsewhere=1,
+            biases={matrix: bias for matrix, bias in biases if bias},
+        )
 
     def stubs(self) -> Sequence[Node]:
         ops = Tracer()

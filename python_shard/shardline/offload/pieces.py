@@ -11,7 +11,8 @@ from shardline.graph.nodes import Embed, MixExperts, Node
 from shardline.weights.handles import Dequantized, Matrix, QuantizedSlice, Slice, layer_number
 from shardline.weights.packed import GROUP
 
-RAM, DISK = "ram", "disk"
+# Experts in the last of these tiers are in RAM too, and are computed there.
+RAM, DISK, CPU = "ram", "disk", "cpu"
 HEAD, EMBEDDING = "head", "embedding"
 # This is large enough for a disk's and a GPU link's full speed, and small beside any budget.
 PIECE_BYTES = 32 << 20
@@ -34,6 +35,10 @@ def groups_of(graph: Graph) -> dict[str, list[Matrix]]:
     return groups
 
 
+def is_experts(group: str) -> bool:
+    return group.startswith("experts")
+
+
 def offloaded_tables(graph: Graph, offloaded: Container[str]) -> list[Matrix]:
     """Gives the tables that are looked up, in these groups. A tied embedding is in the head's group."""
     tables = {node.table for node in graph.nodes if isinstance(node, Embed)}
@@ -44,9 +49,9 @@ def offloaded_tables(graph: Graph, offloaded: Container[str]) -> list[Matrix]:
 def _group(matrix: Matrix, node: Node) -> str:
     tensors = [part.tensor if isinstance(part, Slice) else part.module.tensor for part in matrix.slices[:1]]
     number = layer_number(tensors[0].name) if tensors else None
-    if number is None:
-        return HEAD
-    return f"experts {number}" if isinstance(node, MixExperts) else f"layer {number}"
+    if isinstance(node, MixExperts):
+        return f"experts {number or 0}"
+    return HEAD if number is None else f"layer {number}"
 
 
 def pieces_of(matrix: Matrix, dtype: torch.dtype) -> list[Matrix]:

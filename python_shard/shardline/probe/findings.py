@@ -12,7 +12,7 @@ from shardline.memory import host
 from shardline.memory import plan as memory
 from shardline.models.config import FILE
 from shardline.models.loader import ModelLoader
-from shardline.probe import adapters, variants
+from shardline.probe import adapters, drafts, variants
 from shardline.probe.devices import choose_devices
 from shardline.probe.generation import Generation, read_generation, read_gguf_generation
 from shardline.probe.places import open_place
@@ -58,6 +58,7 @@ def _examine_model(
     _choose_variant(settings, machine, weights, findings)
     with pinned.recording() as opened:
         source, loader = _read_model(settings, files, weights, problems)
+        draft = drafts.open_draft(settings, findings, problems)
         listed = adapters.read_listed(settings, findings.deployment.adapters, problems)
     if alone := next((each for each in problems if isinstance(each, OnlyAnAdapter)), None):
         findings.adapter_base.CopyFrom(alone.base)
@@ -68,6 +69,9 @@ def _examine_model(
         )
         return
     _list_files(source, opened, findings)
+    if draft:
+        findings.draft_files.extend(str(path) for path in draft.source.paths if path not in source.paths)
+        findings.files.extend(set(findings.draft_files) - set(findings.files))
     deployment = findings.deployment
     deployment.config_folder = str(files.folder)
     deployment.weights_path = str(weights.description if isinstance(weights, Listed) else weights.folder)
@@ -91,7 +95,7 @@ def _examine_model(
     elif loader:
         if (listed or settings.runtime_adapters) and not problems:
             adapters.read_texts(settings, str(loader.text_config.get("model_type")), findings, problems)
-        plan_model(settings, machine, loader, findings, problems, listed)
+        plan_model(settings, machine, loader, findings, problems, listed, draft)
 
 
 def _lone_config(model_id: str) -> Path | None:

@@ -10,13 +10,14 @@ from loguru import logger
 
 from shardline.adapters.files import Adapter
 from shardline.arithmetic import ceil_div
-from shardline.memory import host, placement
+from shardline.memory import host, placement, speeds
 from shardline.memory import plan as memory
 from shardline.memory.devices import Devices
 from shardline.memory.request_share import RequestShare
-from shardline.models.assembly import assemble
+from shardline.models.assembly import Drafting, assemble
 from shardline.models.loader import ModelLoader, ServedModel
-from shardline.probe import adapters, images, pooling
+from shardline.offload import store
+from shardline.probe import adapters, images, pooling, speculation
 from shardline.probe.devices import graph_batches
 from shardline.probe.quiet import quietly
 from shardline.problems import Problem, Problems
@@ -57,6 +58,7 @@ class Planner:
             self._listed = adapters.fitting(listed, assemble(loader, self.model, self._whole), problems)
         # Without this, any tower is left out.
         self._images: control.Images | None = None
+        self._drafting: Drafting | None = None
         self._built = cache(self._build)
         self.ranks = cache(self._assemble)
 
@@ -85,7 +87,13 @@ class Planner:
             total_tokens=settings.max_total_tokens or None,
             step_tokens=settings.max_step_tokens or None,
             cache_tokens=settings.max_cache_tokens or None,
+            runs_a_batch=settings.runs_a_batch,
         )
+
+    def plan_with_draft(self, drafting: Drafting | None) -> tuple[list[memory.Rank], memory.Plan]:
+        """Later plans keep this proposer."""
+        self._drafting = drafting
+        return self.plan()
 
     def plan(self, with_images: control.Images | None = None) -> tuple[list[memory.Rank], memory.Plan]:
         self._images = with_images
@@ -111,7 +119,8 @@ class Planner:
             return [loader.build(ShardPlan(rank, shards), Problems()) for rank in ranks]
 
     def _assemble(self, shards: int, quantize: str) -> list[memory.Rank]:
-        assemblies = [assemble(self._loader, *each, self._images) for each in self._built(shards, quantize)]
+        built = self._built(shards, quantize)
+        assemblies = [assemble(self._loader, *each, self._images, self._drafting) for each in built]
         if self._listed or self._settings.runtime_adapters:
             sizes = adapters.pool_for(self._settings, self._listed, assemblies, self.settings)
             assemblies = [each.with_adapters(sizes) for each in assemblies]
@@ -125,6 +134,7 @@ def plan_model(
     findings: control.Findings,
     problems: Problems,
     listed: Sequence[Adapter] = (),
+    draft: ModelLoader | None = None,
 ) -> None:
     deployment, devices = findings.deployment, machine.devices
     tokenizer_bytes = sum(len(text.tokenizer_json) for text in (findings.text, *findings.adapter_texts))
@@ -138,6 +148,19 @@ def plan_model(
     # Without the headers or the GPUs, the sizes are guesses, and the real problem is known already.
     if loader.source.lost != set() or not planned.budget:
         return
+    if settings.offload_dir:
+        deployment.offload_dir = str(Path(settings.offload_dir).expanduser().absolute())
+    deployment.cores = min(settings.cores, host.cores())
+
+    graph = ranks[0].graph
+
+    def rates() -> speeds.Rates:
+        read_bytes = placement.usual_read_bytes(graph, planned.dtype)
+        return speeds.measure(store.folder_of(deployment, 0), deployment.cores, read_bytes)
+
+    if not problems:
+        chooser = speculation.Chooser(settings, planned, planner.plan_with_draft, rates)
+        ranks, plan = chooser.choose(loader, model, draft, findings, (ranks, plan))
     if plan.fits and not problems:
         ranks, plan = _with_tower(settings, planner, loader, findings, (ranks, plan))
     if loader.pooling:
@@ -156,6 +179,8 @@ def plan_model(
         placement.check_host(planned, ranks, plan)
     if plan.offloaded:
         placement.check_disk(deployment, ranks, planned)
+        findings.plan.disk_rate, findings.plan.memory_rate = rates()
+        findings.plan.seconds_a_step = placement.seconds_a_step(planned, ranks, plan, rates())
     wanted = planned.context if loader.pooling else model.context
     if not (planned.total_tokens or planned.cache_tokens) and plan.capacity.positions < wanted:
         reason = "more would leave less room for weights" if plan.offloaded else "no more fit"
@@ -215,8 +240,7 @@ def _record_plan(
 ) -> None:
     devices = planned.devices
     deployment.offloaded.update(plan.offloaded)
-    if settings.offload_dir:
-        deployment.offload_dir = str(Path(settings.offload_dir).expanduser().absolute())
+    deployment.expert_cache_bytes = plan.expert_cache_bytes
     deployment.device = devices.kind
     deployment.shards = devices.shards
     deployment.gpus = len(devices.gpu_bytes)
@@ -226,7 +250,6 @@ def _record_plan(
     deployment.multi_step_decoding = devices.backend.uses_multi_step_decoding
     deployment.collective = devices.collective
     deployment.dtype = str(planned.dtype).removeprefix("torch.")
-    deployment.cores = min(settings.cores, host.cores())
     deployment.max_total_tokens = plan.capacity.positions
     deployment.min_total_tokens = 0 if planned.total_tokens else plan.min_tokens
     deployment.max_concurrent_requests = planned.request_share.concurrent_requests

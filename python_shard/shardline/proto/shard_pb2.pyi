@@ -101,7 +101,7 @@ class Masks(_message.Message):
     def __init__(self, allowed: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class Entry(_message.Message):
-    __slots__ = ("slot", "admission", "new_blocks", "start", "count", "sample", "allowed", "guesses", "restore_state", "save_state", "further", "mask_follows")
+    __slots__ = ("slot", "admission", "new_blocks", "start", "count", "sample", "allowed", "guesses", "restore_state", "save_state", "further", "mask_follows", "propose")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     ADMISSION_FIELD_NUMBER: _ClassVar[int]
     NEW_BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -114,6 +114,7 @@ class Entry(_message.Message):
     SAVE_STATE_FIELD_NUMBER: _ClassVar[int]
     FURTHER_FIELD_NUMBER: _ClassVar[int]
     MASK_FOLLOWS_FIELD_NUMBER: _ClassVar[int]
+    PROPOSE_FIELD_NUMBER: _ClassVar[int]
     slot: int
     admission: Admission
     new_blocks: _containers.RepeatedCompositeFieldContainer[Blocks]
@@ -126,7 +127,8 @@ class Entry(_message.Message):
     save_state: int
     further: int
     mask_follows: bool
-    def __init__(self, slot: _Optional[int] = ..., admission: _Optional[_Union[Admission, _Mapping]] = ..., new_blocks: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., sample: bool = ..., allowed: _Optional[bytes] = ..., guesses: _Optional[_Iterable[int]] = ..., restore_state: _Optional[int] = ..., save_state: _Optional[int] = ..., further: _Optional[int] = ..., mask_follows: bool = ...) -> None: ...
+    propose: int
+    def __init__(self, slot: _Optional[int] = ..., admission: _Optional[_Union[Admission, _Mapping]] = ..., new_blocks: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., sample: bool = ..., allowed: _Optional[bytes] = ..., guesses: _Optional[_Iterable[int]] = ..., restore_state: _Optional[int] = ..., save_state: _Optional[int] = ..., further: _Optional[int] = ..., mask_follows: bool = ..., propose: _Optional[int] = ...) -> None: ...
 
 class Blocks(_message.Message):
     __slots__ = ("ids",)
@@ -286,16 +288,22 @@ class Timing(_message.Message):
     def __init__(self, began: _Optional[int] = ..., ended: _Optional[int] = ...) -> None: ...
 
 class Outcome(_message.Message):
-    __slots__ = ("scored", "tokens", "error", "pooled")
+    __slots__ = ("scored", "tokens", "error", "pooled", "proposed", "accepted", "rejected")
     SCORED_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     POOLED_FIELD_NUMBER: _ClassVar[int]
+    PROPOSED_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    REJECTED_FIELD_NUMBER: _ClassVar[int]
     scored: _containers.RepeatedCompositeFieldContainer[Token]
     tokens: _containers.RepeatedCompositeFieldContainer[Token]
     error: str
     pooled: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, scored: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., error: _Optional[str] = ..., pooled: _Optional[_Iterable[float]] = ...) -> None: ...
+    proposed: int
+    accepted: int
+    rejected: bool
+    def __init__(self, scored: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., error: _Optional[str] = ..., pooled: _Optional[_Iterable[float]] = ..., proposed: _Optional[int] = ..., accepted: _Optional[int] = ..., rejected: bool = ...) -> None: ...
 
 class Token(_message.Message):
     __slots__ = ("id", "logprob", "top_ids", "top_logprobs")

@@ -30,11 +30,13 @@ class Design:
     mixer: Literal["attention", "windowed", "mla", "deltanet"] = "attention"
     has_experts: bool = False
     cache_dtype: torch.dtype | None = None
+    experts_on_cpu: bool = False
 
 
 class RandomModel:
     def __init__(self, design: Design, sizes: Sizes, layers: int, dtype: torch.dtype) -> None:
         self._design = design
+        self.experts_on_cpu = design.experts_on_cpu
         self._sizes = sizes
         self.weights = weights = RandomWeights(dtype)
         self._rotary = _rotary(sizes.head_dim // 2 if design.mixer == "mla" else sizes.head_dim)

@@ -5,12 +5,18 @@ from dataclasses import dataclass
 import torch
 
 from shardline.arithmetic import ceil_div
+from shardline.backends.registry import REFERENCE
 from shardline.engine.engine import Engine
-from shardline.graph.backend import BackendSpec
+from shardline.graph.backend import Backend, BackendSpec
 from shardline.graph.cache import RECURRENT
+from shardline.graph.graph import Graph
 from shardline.graph.inputs import Capacity
 from shardline.graph.trace import trace
+from shardline.memory.host import cores
+from shardline.offload.loading import load_offloaded
+from shardline.offload.pieces import CPU, groups_of, is_experts
 from shardline.problems import size_text
+from shardline.proto import control_pb2 as control
 from shardline.selftest.host import Host
 from shardline.selftest.process import StageFailure
 from shardline.selftest.random_model import RandomModel
@@ -43,7 +49,10 @@ def serve(
     graph = trace(model, 1)
     weight_bytes = total_bytes(model.weights.all, host.dtype)
     before = _reserved_bytes(host)
-    backend.load(model.weights.all, lambda count: None)
+    if model.experts_on_cpu and spec is not REFERENCE:
+        graph = _with_experts_on_cpu(host, backend, graph, model)
+    else:
+        backend.load(model.weights.all, lambda count: None)
     reserved = _reserved_bytes(host) - before
     if reserved > MAX_RESERVED_SHARE * weight_bytes + MAX_RESERVED_EXTRA:
         raise StageFailure(f"torch reserved {size_text(reserved)} for {size_text(weight_bytes)} of weights")
@@ -55,6 +64,19 @@ def serve(
     engine = Engine(backend, graph, capacity, blocks)
     engine.warm_up()
     return Served(Traffic(engine, capacity, blocks, graph.vocabulary), kernels, weight_bytes, reserved)
+
+
+def _with_experts_on_cpu(host: Host, backend: Backend, graph: Graph, model: RandomModel) -> Graph:
+    deployment = control.Deployment(
+        dtype=str(host.dtype).removeprefix("torch."),
+        shards=1,
+        cores=cores(),
+        offloaded=dict.fromkeys(filter(is_experts, groups_of(graph)), CPU),
+    )
+    loaded = load_offloaded(
+        deployment, None, graph, model.weights.all, backend, host.device, lambda count: None
+    )
+    return graph.map_nodes(loaded.rewrite)
 
 
 def _reserved_bytes(host: Host) -> int:

@@ -47,6 +47,9 @@ _STAGES = [
     _layer("deltanet", "with Gated DeltaNet and act-order", Design("int4-act-order", "deltanet")),
     _layer("mla", "with MLA and 8-bit weights", Design("int8", "mla")),
     _layer("nvfp4", "with NVFP4 weights", Design("nvfp4")),
+    _layer(
+        "cpu-experts", "with 4-bit experts on the CPU", Design("int4", has_experts=True, experts_on_cpu=True)
+    ),
     _timing("time-dense", "with 16-bit weights", Design()),
     _timing("time-int4", "with symmetric 4-bit weights", Design("int4")),
     _timing("time-int4-zero-points", "with asymmetric 4-bit weights", Design("int4-zero-points")),

@@ -24,7 +24,7 @@ from shardline.graph.backend import Backend, BackendSetup, BackendSpec, TrialSet
 from shardline.graph.inputs import Capacity
 from shardline.memory import host, vision
 from shardline.memory.kv_cache import CacheSizes
-from shardline.models.assembly import Assembly, assemble
+from shardline.models.assembly import Assembly, Drafting, assemble
 from shardline.models.loader import ModelLoader
 from shardline.offload.loading import load_offloaded
 from shardline.problems import Problems
@@ -83,8 +83,13 @@ def load(job: control.ShardJob, reporter: Reporter, inherited: int | None) -> Lo
     kernels = backend.choose_kernels(graph, capacity)
     if graph.eager:
         kernels["other"] = "transformers"
+    if draft := assembly.draft:
+        own_capacity = draft.capacity(capacity)
+        its_backend = backend.companion(own_capacity.sequences)
+        its_backend.choose_kernels(draft.graph, own_capacity)
+        extras = replace(extras, draft=(draft, its_backend))
 
-    cache_sizes = CacheSizes(graph, _dtype(deployment), capacity, spec)
+    cache_sizes = CacheSizes(graph, _dtype(deployment), capacity, spec, assembly.draft, assembly.spare_states)
     blocks = deployment.cache_blocks
     if first_reading:
         spare = gpu.measure_spare_bytes(job, spec, backend, graph, capacity, first_reading, extras)
@@ -129,6 +134,7 @@ def _extras(
         image_encoder=ImageEncoder(images, backend, spec.block_size) if images else None,
         pooling=pooling and replace(pooling, answer_ids=list(deployment.answer_ids)),
         vocabulary=assembly.vocabulary + deployment.adapters.added_tokens,
+        spare_states=assembly.spare_states,
     )
 
 
@@ -173,6 +179,11 @@ def _connect(
     return Alone()
 
 
+def _drafting(speculation: control.Speculation, problems: Problems) -> Drafting | None:
+    loader = open_loader(speculation.draft, problems) if speculation.HasField("draft") else None
+    return Drafting(speculation.proposer, speculation.max_tokens, loader) if speculation.max_tokens else None
+
+
 def _load_model(
     deployment: control.Deployment, backend: Backend, device: torch.device, reporter: Reporter
 ) -> tuple[Assembly, int]:
@@ -183,11 +194,10 @@ def _load_model(
     logger.disable("shardline")
     loader = open_loader(deployment, problems)
     model, checkpoint = loader.build(plan, problems)
-    logger.enable("shardline")
     problems.raise_first()
-    assembly = assemble(
-        loader, model, checkpoint, deployment.images if deployment.HasField("images") else None
-    )
+    images = deployment.images if deployment.HasField("images") else None
+    assembly = assemble(loader, model, checkpoint, images, _drafting(deployment.speculation, problems))
+    logger.enable("shardline")
     if deployment.adapters.slots:
         assembly = assembly.with_adapters(deployment.adapters)
     graph, resident = assembly.graph, assembly.weights
@@ -195,6 +205,9 @@ def _load_model(
     if deployment.offloaded:
         offloaded = load_offloaded(deployment, loader, graph, resident, backend, device, advance)
         graph = graph.map_nodes(offloaded.rewrite)
+        if draft := assembly.draft:
+            # It may share the model's embedding and head.
+            assembly = replace(assembly, draft=replace(draft, graph=draft.graph.map_nodes(offloaded.rewrite)))
         resident = [weight for weight in resident if weight not in offloaded.pieces]
     else:
         backend.load(resident, advance)

@@ -45,9 +45,10 @@ pub fn of(
     settings: &Settings,
     prepared: &Prepared,
     identity: &HashMap<String, String>,
-    pinned_paths: HashMap<String, String>,
+    mut pinned_paths: HashMap<String, String>,
 ) -> impl Future<Output = Result<String, Failure>> + use<> {
     let Prepared { findings, deployment, texts, .. } = prepared;
+    pinned_paths.retain(|path, _| !findings.draft_files.contains(path));
     let text = &texts.base;
     let digest = |what| identity.get(&format!("the digest of the checkpoint's {what}"));
     let options = deployment.model_options.clone().unwrap_or_default();

@@ -67,6 +67,7 @@ pub async fn generate(settings: Settings, files: BatchFiles) -> Result<(), Failu
 }
 
 async fn run(mut settings: Settings, batch: &mut Batch) -> Result<(), Failure> {
+    settings.probe.runs_a_batch = true;
     let (mut signals, exporter) = (Signals::listen()?, start_traces(&settings)?);
     // Nobody is waiting, and a refusal would be written down for good.
     settings.options.recovery_timeout = None;

@@ -248,12 +248,20 @@ fn a_window_and_a_step_suffice_for_any_length() {
 
 #[test]
 fn a_recurrent_model_starts_from_a_prompt_an_answer_or_a_prefix_that_was_seen_twice() {
-    let mut world = World::with_pools(4, 64, &[(Kind::Full, 100), (Kind::Recurrent, 12)]).sharing(4);
+    let mut world = World::with_pools(4, 64, &[(Kind::Full, 100), (Kind::Recurrent, 12)]).sharing(0);
     let prompt: Vec<_> = (1..=22).collect();
     let longer = [prompt.clone(), undisturbed(&request(22, 10)).sampled].concat();
     let branch = |token| [&prompt[..9], &[token; 9]].concat();
     let prompts = [prompt.clone(), prompt.clone(), longer, branch(1), branch(2)];
     assert_eq!(starts(&mut world, prompts), [0, 20, 28, 0, 8]);
+}
+
+#[test]
+fn draft_tokens_skip_no_fourth_snapshot_of_an_answer() {
+    let mut world = World::with_pools(4, 64, &[(Kind::Full, 100), (Kind::Recurrent, 12)]).sharing(4);
+    let prompt: Vec<_> = (1..=25).collect();
+    let longer = [prompt.clone(), undisturbed(&request(25, 10)).sampled].concat();
+    assert_eq!(starts(&mut world, [prompt, longer]), [0, 32]);
 }
 
 #[test]
@@ -355,7 +363,7 @@ proptest! {
         max_decode_steps in prop_oneof![Just(1), 2..5usize],
         window in prop::option::of((1..14usize, 3..24usize)),
         states in prop::option::weighted(0.4, 1..7usize),
-        max_draft_tokens in prop::option::weighted(0.7, 0..5usize),
+        (max_draft_tokens, in_shards) in (prop::option::weighted(0.7, 0..5usize), any::<bool>()),
         rotary in prop::option::of(prop_oneof![
             3 => (1..30usize).prop_map(RotaryLimit::Longrope),
             1 => (1..20usize).prop_map(RotaryLimit::Dynamic),
@@ -373,6 +381,7 @@ proptest! {
         world.scheduler.limits.offloaded = offloaded;
         if let Some(max_draft_tokens) = max_draft_tokens {
             world = world.sharing(max_draft_tokens);
+            world.scheduler.limits.speculation.iter_mut().for_each(|each| each.in_shards = in_shards);
         }
         let mut chance_crashes = 0;
         for action in actions {

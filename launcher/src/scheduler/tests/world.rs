@@ -24,8 +24,15 @@ pub fn mask_for(position: usize) -> Mask {
     position.to_le_bytes().into()
 }
 
-fn draft(entry: &Entry) -> &[u32] {
-    if let Lookahead::Draft(tokens) = &entry.lookahead { tokens } else { &[] }
+fn draft(entry: &Entry, known: &[u32]) -> Vec<u32> {
+    match &entry.lookahead {
+        Lookahead::Draft(tokens) => tokens.clone(),
+        Lookahead::Propose(count) => {
+            assert_eq!(entry.positions.len(), 1);
+            known.iter().rev().take(3).rev().copied().cycle().take(*count).collect()
+        }
+        _ => Vec::new(),
+    }
 }
 
 pub fn extra_steps(entry: &Entry) -> usize {
@@ -148,7 +155,8 @@ impl FakeShard {
         } else if new.contains(&FAULTY) {
             return Some(Err("faulty".into()));
         }
-        let tokens = [&slot.tokens[..entry.positions.end], draft(entry)].concat();
+        let draft = draft(entry, &slot.tokens);
+        let tokens = [&slot.tokens[..entry.positions.end], &draft].concat();
         let rotated = |(&token, length)| (token, frequencies(self.rotary, slot.rotary_length.max(length)));
         let history: Vec<Rotated> = tokens.iter().zip(1..).map(rotated).collect();
         if let Some(RotaryLimit::Longrope(_)) = self.rotary {
@@ -156,6 +164,7 @@ impl FakeShard {
             assert!(history.iter().all(|&(_, used)| used == wanted));
         }
         let start = entry.positions.start;
+        let mut own_state = None;
         for (pool, (kind, table)) in self.kinds.iter().zip(&slot.tables).enumerate() {
             let oldest = match *kind {
                 Kind::Full => 0,
@@ -167,7 +176,8 @@ impl FakeShard {
                         &self.states[&entry.restore.unwrap_or(table[0])]
                     };
                     assert_eq!((state.as_slice(), table.len()), (&history[..start], 1));
-                    self.states.extend(entry.save.iter().chain(table).map(|&id| (id, history.clone())));
+                    self.states.extend(entry.save.map(|id| (id, history[..entry.positions.end].to_vec())));
+                    own_state = Some(table[0]);
                     continue;
                 }
             };
@@ -182,15 +192,21 @@ impl FakeShard {
         if entry.sample {
             assert!(entry.mask.as_ref().is_none_or(|mask| *mask == mask_for(slot.tokens.len())));
             assert_eq!(entry.positions.end, slot.tokens.len());
-            for proposed in draft(entry).iter().map(Some).chain([None]) {
+            for proposed in draft.iter().map(Some).chain([None]) {
                 let sampled = next_token(&tokens[..slot.tokens.len()]);
                 slot.tokens.push(sampled);
                 produced.sampled.push(token(sampled));
-                if proposed != Some(&sampled) {
+                // Under a grammar, the next token's mask is not known yet.
+                if proposed != Some(&sampled) || entry.mask.is_some() {
+                    produced.rejected = proposed.is_some_and(|proposed| *proposed != sampled);
                     break;
                 }
+                produced.accepted += 1;
             }
         }
+        produced.proposed = draft.len();
+        let kept = entry.positions.end + produced.accepted;
+        self.states.extend(own_state.map(|id| (id, history[..kept].to_vec())));
         Some(Ok(produced))
     }
 }
@@ -229,7 +245,7 @@ impl World {
                 max_decode_steps: 1,
                 outputs: sequences.max(5),
                 prefix_caching: false,
-                max_draft_tokens: 0,
+                speculation: None,
                 rotary: None,
             }),
             in_flight: VecDeque::new(),
@@ -244,7 +260,8 @@ impl World {
 
     pub fn sharing(mut self, max_draft_tokens: usize) -> Self {
         self.scheduler.limits.prefix_caching = true;
-        self.scheduler.limits.max_draft_tokens = max_draft_tokens;
+        let speculation = Speculation { max_tokens: max_draft_tokens, in_shards: false, tuning: None };
+        self.scheduler.limits.speculation = Some(speculation).filter(|_| max_draft_tokens > 0);
         self
     }
 
@@ -270,7 +287,7 @@ impl World {
         let step = self.scheduler.plan()?;
         let limits = &self.scheduler.limits;
         assert!(step.entries.len() <= limits.sequences);
-        let drafted: usize = step.entries.iter().map(|entry| draft(entry).len()).sum();
+        let drafted: usize = step.entries.iter().map(|entry| entry.lookahead.draft_len()).sum();
         let known: usize = step.entries.iter().map(|entry| entry.positions.len()).sum();
         assert!(known + drafted <= limits.step_tokens && step.entries.len() + drafted <= limits.outputs);
         assert!(drafted == 0 || self.in_flight.is_empty());

@@ -11,6 +11,7 @@ from shardline.backends.native.lowering import Lowering
 from shardline.backends.native.runner import EagerRunner, ReplayRunner
 from shardline.backends.native.store import Store
 from shardline.distributed.collectives import Collective
+from shardline.graph.backend import Borrowed
 from shardline.graph.cache import CacheGroup
 from shardline.graph.graph import Graph
 from shardline.graph.inputs import Capacity, StepInputs
@@ -34,14 +35,14 @@ class NativeBackend:
         """The self-test has chosen among the instruction sets already, since the weights' layout follows."""
         return dict.fromkeys(graph.op_names(), NAME)
 
-    def companion(self, replays: bool) -> "NativeBackend":
+    def companion(self, max_replayed: int) -> "NativeBackend":
         return self
 
     def compile(
-        self, graph: Graph, capacity: Capacity, blocks: Mapping[CacheGroup, int]
+        self, graph: Graph, capacity: Capacity, blocks: Mapping[CacheGroup, int], borrowed: Borrowed = None
     ) -> ReplayRunner | EagerRunner:
         inputs = StepInputs(capacity, blocks, BLOCK_SIZE)
-        cache = KvCache(graph.caches, self.storage.dtype, blocks)
+        cache = KvCache(graph.caches, self.storage.dtype, blocks, borrowed or {})
         tables = PositionTables(graph.position_tables, inputs, torch.device("cpu"))
         lowering = Lowering(self.machine, self.storage, cache, tables, inputs)
         if graph.eager:

@@ -32,11 +32,16 @@ def block_stride(layers: Sequence[CacheSpec], dtype: torch.dtype) -> int:
 
 class KvCache:
     def __init__(
-        self, caches: Sequence[CacheSpec], dtype: torch.dtype, blocks: Mapping[CacheGroup, int]
+        self,
+        caches: Sequence[CacheSpec],
+        dtype: torch.dtype,
+        blocks: Mapping[CacheGroup, int],
+        borrowed: Mapping[CacheSpec, Tensor],
     ) -> None:
         # Each is `[blocks, elements]`, a view of its group's pool.
-        self.layers: dict[CacheSpec, Tensor] = {}
+        self.layers: dict[CacheSpec, Tensor] = dict(borrowed)
         self._pools: dict[CacheGroup, Tensor] = {}
+        caches = [cache for cache in caches if cache not in borrowed]
         for group in dict.fromkeys(cache.group for cache in caches):
             layers = [cache for cache in caches if cache.group == group]
             # The widest elements come first, so that all are aligned.

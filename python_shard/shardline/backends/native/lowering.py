@@ -220,7 +220,8 @@ class Lowering:
 
     def _state(self, state: LayerState) -> list[Tensor]:
         """The arrays by which a recurrent op finds each sequence's state."""
-        return [self.cache.layers[state], self.inputs.spans, self.inputs.block_tables[state.group]]
+        tables, copies = self.inputs.block_tables[state.group], self.inputs.named[StepInput.STATE_COPIES]
+        return [self.cache.layers[state], self.inputs.spans, tables, copies]
 
     def _mix_experts(self, emit: Emitter, node: nodes.MixExperts, tensors: Tensors) -> None:
         """Each expert is a small program of its own, which the op runs on the rows that chose it."""

@@ -12,6 +12,7 @@ from shardline.backends.native.lowering import Lowering
 from shardline.backends.native.sampler import SamplingKernel
 from shardline.backends.shared_memory import SharedMemory
 from shardline.distributed.collectives import Collective
+from shardline.graph.cache import CacheSpec
 from shardline.graph.execution import HostNode, Interpreter, Tensors, run_node
 from shardline.graph.graph import Graph
 from shardline.graph.inputs import Rows, StepInput
@@ -67,6 +68,9 @@ class _Runner:
         self._lowering = lowering
         self._eager = EagerKernels(lowering, collective)
 
+    def cache_of(self, cache: CacheSpec) -> Tensor:
+        return self._lowering.cache.layers[cache]
+
     def copy_state(self, source: int, target: int) -> None:
         self._lowering.cache.copy_state(source, target)
 
@@ -86,6 +90,7 @@ class ReplayRunner(_Runner):
         self._tensors = Tensors({tensor: buffers[index] for tensor, index in liveness.buffer_of.items()})
         self.stages = self._compile(graph.nodes)
         self._logits_stages = self._compile(graph.entry_points["logits"].nodes)
+        self._hidden = graph.entry_points["hidden"].result
         # A step empties the CPU's caches, after which any call into torch takes some 50 microseconds.
         logits = self._tensors[graph.logits]
         self._logits = [logits[:rows] for rows in range(len(logits) + 1)]
@@ -100,6 +105,9 @@ class ReplayRunner(_Runner):
         for stage in self._logits_stages:
             stage(0, logits_rows)
         return self._logits[logits_rows]
+
+    def hidden(self, tokens: int) -> Tensor:
+        return self._tensors[self._hidden][:tokens]
 
     def _compile(self, nodes: Sequence[Node]) -> list[Stage]:
         """Gives one program for each segment. A resident model on shared memory is a single segment."""
@@ -139,6 +147,9 @@ class EagerRunner(_Runner):
         self._lowering.position_tables.refill(tokens)
         self._interpreter.run_hidden()
         return self.more_logits(logits_rows)
+
+    def hidden(self, tokens: int) -> Tensor:
+        return self._interpreter.hidden()
 
     def more_logits(self, logits_rows: int) -> Tensor:
         self._eager.row_counts[Rows.LOGITS] = logits_rows

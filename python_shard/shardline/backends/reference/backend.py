@@ -10,7 +10,8 @@ from shardline.backends.reference.kernels import ReferenceKernels
 from shardline.backends.reference.sampler import sample_tokens
 from shardline.backends.reference.store import TorchStore
 from shardline.distributed.collectives import Collective
-from shardline.graph.cache import CacheGroup
+from shardline.graph.backend import Borrowed
+from shardline.graph.cache import CacheGroup, CacheSpec
 from shardline.graph.execution import Interpreter
 from shardline.graph.graph import Graph
 from shardline.graph.inputs import Capacity, Rows, StepInputs
@@ -38,15 +39,15 @@ class ReferenceBackend:
         """It has no self-test, since it is what the others are tested against."""
         return dict.fromkeys(graph.op_names(), NAME)
 
-    def companion(self, replays: bool) -> "ReferenceBackend":
+    def companion(self, max_replayed: int) -> "ReferenceBackend":
         return self
 
     def compile(
-        self, graph: Graph, capacity: Capacity, blocks: Mapping[CacheGroup, int]
+        self, graph: Graph, capacity: Capacity, blocks: Mapping[CacheGroup, int], borrowed: Borrowed = None
     ) -> "ReferenceRunner":
         inputs = StepInputs(capacity, blocks, self._block_size)
         return ReferenceRunner(
-            graph, inputs, ReferenceKernels(self.storage, self.collective, graph, inputs, blocks)
+            graph, inputs, ReferenceKernels(self.storage, self.collective, graph, inputs, blocks, borrowed)
         )
 
 
@@ -65,6 +66,12 @@ class ReferenceRunner:
     def more_logits(self, logits_rows: int) -> Tensor:
         self.kernels.copy_inputs(Rows.LOGITS, logits_rows)
         return self._logits(logits_rows)
+
+    def hidden(self, tokens: int) -> Tensor:
+        return self._interpreter.hidden()
+
+    def cache_of(self, cache: CacheSpec) -> Tensor:
+        return self.kernels.caches[cache]
 
     def copy_state(self, source: int, target: int) -> None:
         self.kernels.copy_state(source, target)

@@ -13,6 +13,7 @@ from shardline.backends.reference.store import TorchStore
 from shardline.distributed.collectives import Collective
 from shardline.graph import nodes
 from shardline.graph.attributes import Activation, AdapterSite, Clamped, Experts
+from shardline.graph.backend import Borrowed
 from shardline.graph.cache import RECURRENT, CacheGroup, CacheSpec, EntryCache, LayerCache, LayerState
 from shardline.graph.execution import Tensors
 from shardline.graph.graph import Graph
@@ -43,6 +44,7 @@ class ReferenceKernels:
         graph: Graph,
         inputs: StepInputs,
         blocks: Mapping[CacheGroup, int],
+        borrowed: Borrowed = None,
     ) -> None:
         # cuDNN's attention builds a plan for each new length, and every decode step has one.
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -50,7 +52,10 @@ class ReferenceKernels:
         self._store = store
         self._collective = collective
         self._inputs = inputs
-        self.caches = {cache: self.empty_cache(cache, blocks[cache.group]) for cache in graph.caches}
+        self.caches = dict(borrowed or {})
+        for cache in (cache for cache in graph.caches if cache not in self.caches):
+            own = self.empty_cache(cache, blocks[cache.group])
+            self.caches[cache] = own if borrowed is None else own.zero_()
         self.position_tables = PositionTables(graph.position_tables, inputs, store.device)
         # The current step's named inputs on the device, each int64 `[rows]`.
         self.named: dict[StepInput, Tensor] = {}
@@ -262,12 +267,18 @@ class ReferenceKernels:
         return torch.cat(results).to(qkv.dtype)
 
     def _states(self, spec: LayerState) -> Iterator[tuple[slice, Tensor]]:
-        """Gives each sequence's rows, and its state before them."""
-        row = 0
+        """Gives runs of each sequence's rows, and the state before them, which the caller then advances."""
+        first, copies = 0, self._inputs.named[StepInput.STATE_COPIES].numpy()[:, 0]
         for span in self._spans:
             state = self.caches[spec][int(self._inputs.block_tables[RECURRENT][span.slot, 0])]
-            yield slice(row, row + span.tokens), state if span.start else state.zero_()
-            row += span.tokens
+            if not span.start:
+                state.zero_()
+            end = first + span.tokens
+            for last in sorted({end - 1, *(first + copies[first:end].nonzero()[0]).tolist()}):
+                yield slice(first, last + 1), state
+                if block := int(copies[last]):
+                    self.caches[spec][block] = state
+                first = last + 1
 
     def _sparse(
         self, node: nodes.Pool | nodes.SelectEntries | nodes.AttendSparse, tensors: Tensors

@@ -26,7 +26,7 @@ from shardline.backends.triton.store import Store
 from shardline.backends.triton.trials import Trials, trial_name
 from shardline.backends.triton.verdicts import Verdicts
 from shardline.distributed.collectives import Collective, Distributed
-from shardline.graph.backend import TrialSetup
+from shardline.graph.backend import Borrowed, TrialSetup
 from shardline.graph.cache import CacheGroup
 from shardline.graph.graph import Graph
 from shardline.graph.inputs import Capacity
@@ -85,16 +85,20 @@ class TritonBackend:
         names = {op: self.choice.of(op).name for op in graph.op_names()}
         return names | ({ALL_REDUCE: OneShotAllReduce.name} if self.choice.small_all_reduce else {})
 
-    def companion(self, replays: bool) -> "TritonBackend":
+    def companion(self, max_replayed: int) -> "TritonBackend":
         other = copy.copy(self)
-        if not replays:
-            other.graph_batches, other.replay = (), None
+        other.graph_batches = [batch for batch in self.graph_batches if batch <= max_replayed]
+        other.replay = self.replay if other.graph_batches else None
         return other
 
-    def compile(self, graph: Graph, capacity: Capacity, blocks: Mapping[CacheGroup, int]) -> TritonRunner:
+    def compile(
+        self, graph: Graph, capacity: Capacity, blocks: Mapping[CacheGroup, int], borrowed: Borrowed = None
+    ) -> TritonRunner:
         queue, trials = queue_for_replay(self.queue, self.replay), self._trials
-        runner = TritonRunner(queue, self.storage, self.collective, self.choice, graph, capacity, blocks)
-        if trials:
+        runner = TritonRunner(
+            queue, self.storage, self.collective, self.choice, graph, capacity, blocks, borrowed
+        )
+        if trials and borrowed is None:
             self._check_ends_of_caches(runner, trials, blocks)
         if self.replay:
             with trials.running(trial_name(REPLAY, self.replay.name)) if trials else nullcontext():

@@ -243,6 +243,10 @@ class TritonKernels:
         recurrence = Recurrence(out, qkv, gates, rates, offsets, self._caches[node.state], node.heads)
         if isinstance(node, nodes.Scan):
             recurrence = recurrence._replace(skips=self.store.vectors[node.skips], limits=node.limits)
+        if self.step.shape.is_mixed:
+            recurrent.recur_by_token(
+                self.queue, self.step, recurrence, True, self.step[StepInput.STATE_COPIES]
+            )
         is_safe = self.queue.card.safe_tiles
         if self.step.shape.is_mixed and not is_safe:
             self.recur_over_prompts(recurrence)

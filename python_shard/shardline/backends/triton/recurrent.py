@@ -11,6 +11,7 @@ from shardline.backends.triton.inputs import DeviceInputs
 from shardline.backends.triton.kernels import recurrent
 from shardline.backends.triton.queue import Queue
 from shardline.graph.cache import RECURRENT
+from shardline.graph.inputs import StepInput
 from shardline.weights.sharding import HeadShare
 
 # The chunked prefill takes so many tokens at a time. With more, its registers spill.
@@ -56,6 +57,7 @@ def convolve(
         recurrent.convolve,
         (_span_programs(step), ceil_div(width, columns)),
         *(out, x, taps, bias, states, step.spans, step.span_counts, block_tables),
+        step[StepInput.STATE_COPIES],
         *(x.stride(0), block_tables.stride(0), width),
         EARLIER=earlier,
         ACTIVATED=is_activated,
@@ -65,13 +67,17 @@ def convolve(
     return out
 
 
-def recur_by_token(queue: Queue, step: DeviceInputs, recurrence: Recurrence, all_spans: bool) -> None:
-    """Serves the spans of one token, or `all_spans`."""
+def recur_by_token(
+    queue: Queue, step: DeviceInputs, recurrence: Recurrence, all_spans: bool, copies: Tensor | None = None
+) -> None:
+    """Serves the spans of one token, or `all_spans`. Given `copies`, it only copies the states."""
     _, heads, _, value_dim = recurrence.states.shape
     stretch = queue.card.stretch
     columns = min(tile_of(value_dim), 32 * stretch)
     grid = (_span_programs(step), ceil_div(heads, stretch), ceil_div(value_dim, columns))
-    _launch(queue, step, recurrent.recur, grid, recurrence, HEADS=stretch, COLUMNS=columns, ALL=all_spans)
+    _launch(
+        queue, step, recurrent.recur, grid, recurrence, copies, HEADS=stretch, COLUMNS=columns, ALL=all_spans
+    )
 
 
 def recur_by_chunk(queue: Queue, step: DeviceInputs, recurrence: Recurrence) -> None:
@@ -102,6 +108,7 @@ def _launch(
     kernel: Any,
     grid: tuple[int, ...],
     recurrence: Recurrence,
+    *further: Tensor | None,
     **settings: object,
 ) -> None:
     out, qkv, gates, rates, offsets, states, share, skips, limits = recurrence
@@ -114,6 +121,7 @@ def _launch(
         *(qkv.stride(0), gates.stride(0), block_tables.stride(0)),
         *(heads, len(share.key_values), share.group, share.skipped),
         *(min(float(limit), torch.finfo(torch.float32).max) for limit in limits),
+        *further,
         KEY_DIM=key_dim,
         VALUE_DIM=value_dim,
         KEY_TILE=tile_of(key_dim, 16),

@@ -18,7 +18,8 @@ from shardline.backends.triton.recorded_steps import RecordedSteps
 from shardline.backends.triton.sampler import DeviceSampler
 from shardline.backends.triton.store import Store
 from shardline.distributed.collectives import Collective
-from shardline.graph.cache import CacheGroup
+from shardline.graph.backend import Borrowed
+from shardline.graph.cache import CacheGroup, CacheSpec
 from shardline.graph.execution import HostNode, Interpreter, Tensors
 from shardline.graph.graph import Graph
 from shardline.graph.inputs import Capacity, Rows, StepInput, StepInputs
@@ -38,13 +39,14 @@ class TritonRunner:
         graph: Graph,
         capacity: Capacity,
         blocks: Mapping[CacheGroup, int],
+        borrowed: Borrowed = None,
     ) -> None:
         self.queue = queue
         self.store = store
         self.choice = choice
         self.inputs = StepInputs(capacity, blocks, BLOCK_SIZE)
         self.device_inputs = DeviceInputs(queue, self.inputs)
-        self.reference = ReferenceKernels(store, collective, graph, self.inputs, blocks)
+        self.reference = ReferenceKernels(store, collective, graph, self.inputs, blocks, borrowed)
         resources = Resources(store, self.device_inputs, self.reference, collective, choice.small_all_reduce)
         ops = ops_of(graph)
         self.kernels = ChosenKernels(choice, ops, queue, resources)
@@ -75,6 +77,13 @@ class TritonRunner:
         if self._uses_plain_torch:
             self.reference.copy_inputs(Rows.LOGITS, logits_rows)
         return self._run_logits(logits_rows)
+
+    def hidden(self, tokens: int) -> Tensor:
+        result = self.graph.entry_points["hidden"].result
+        return (self._replayed[result] if self._replayed else self._interpreter.hidden())[:tokens]
+
+    def cache_of(self, cache: CacheSpec) -> Tensor:
+        return self.reference.caches[cache]
 
     def copy_state(self, source: int, target: int) -> None:
         self.reference.copy_state(source, target)

@@ -1,6 +1,6 @@
 """DeepSeek-V2 and V3: multi-head latent attention (MLA), and experts routed by group beside shared ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from shardline.graph.attributes import Rotary, Routing, Scores
@@ -8,7 +8,7 @@ from shardline.layers import Layer
 from shardline.layers.mla import Indexer, LatentShape, MultiHeadLatentAttention
 from shardline.layers.moe import MixtureOfExperts, MoeShape
 from shardline.models.config import MAX_EXPERTS, Config
-from shardline.models.decoder import Decoder, Residual
+from shardline.models.decoder import Decoder, MtpLayers, Residual
 from shardline.models.rotary import is_scaled, read_rotary, read_temperature, rotary_section, yarn_magnitude
 from shardline.models.stack import Stack
 from shardline.weights.checkpoint import Checkpoint
@@ -62,7 +62,7 @@ def read_mlps(stack: Stack, routing: Routing, bias: str | None) -> Callable[[int
     is_sparse = config.choices("mlp_layer_types", usual, IS_SPARSE)
 
     def mlp(index: int, at: str) -> Layer:
-        if not is_sparse[index]:
+        if not is_sparse[min(index, stack.layers - 1)]:
             return stack.mlp(at)
         shared_experts = stack.mlp(f"{at}.shared_experts", shared * inner) if shared else None
         return MixtureOfExperts(stack.checkpoint, at, experts, routing, bias=bias, shared=shared_experts)
@@ -74,6 +74,16 @@ def read_mlps(stack: Stack, routing: Routing, bias: str | None) -> Callable[[int
         name for name in tensor_index.tensors if mtp_layers and layer_number(name) in mtp_layers
     )
     return mlp
+
+
+def mtp_of(
+    stack: Stack, decoder_layer: Callable[[int, str], Sequence[Layer]]
+) -> Callable[[], MtpLayers] | None:
+    """It is stored as a layer past the last. Where there are several, the first serves for every depth."""
+    at = f"{stack.root}layers.{stack.layers}"
+    return stack.mtp(
+        at, ("enorm", "hnorm", "eh_proj", "shared_head.norm"), lambda: decoder_layer(stack.layers, at)
+    )
 
 
 def grouped_routing(config: Config, grouped: bool, ranked_by: int = 1) -> Routing:
@@ -136,4 +146,4 @@ def build_latent(
         )
         return stack.pre_norm_layer(at, attention, mlp(index, f"{at}.mlp"))
 
-    return stack.decoder(decoder_layer)
+    return stack.decoder(decoder_layer, read_mtp=None if read_indexers else mtp_of(stack, decoder_layer))

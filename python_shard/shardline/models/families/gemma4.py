@@ -1,6 +1,7 @@
 """Gemma 4's text model: heads of two sizes, late layers that read earlier ones' caches, an embedding for each
 layer, and experts beside the MLP."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from shardline.graph.attributes import Rotary, Routing, Scoring
@@ -34,12 +35,13 @@ DEFAULTS = {
 }
 
 
-def build(config: Config, checkpoint: Checkpoint) -> Decoder:
+def build(config: Config, checkpoint: Checkpoint, caches: Sequence[LayerCache] = ()) -> Decoder:
+    """An assistant is given the `caches` of the model that it drafts for, and has none of its own."""
     config = with_rotary(config.with_defaults(**DEFAULTS))
     stack = Stack(config, checkpoint)
     stack.activation = config.choice("hidden_activation", "gelu_pytorch_tanh", ACTIVATIONS)
     config.choice("use_bidirectional_attention", "vision", {"vision": None})
-    attentions, mixture = Attentions(stack), _read_mixture(stack)
+    attentions, mixture = Attentions(stack, caches), _read_mixture(stack)
     mlp_factor = 2 if config.flag("use_double_wide_mlp", False) else 1
     cap = config.optional_number("final_logit_softcapping")
     width = config.optional_count("hidden_size_per_layer_input")
@@ -95,17 +97,20 @@ class Heads:
 class Attentions:
     """From `first_reader` on, a layer reads the cache of the last one of its kind before that."""
 
-    def __init__(self, stack: Stack) -> None:
+    def __init__(self, stack: Stack, caches: Sequence[LayerCache]) -> None:
         config, self._stack = stack.config, stack
         self._windows = stack.windows(config.count("sliding_window"), lambda index: (index + 1) % 6 > 0)
         self._windows[-1] = None
         self._values_are_keys = config.flag("attention_k_eq_v", False)
         self.first_reader = stack.layers - config.count("num_kv_shared_layers", 0, stack.layers, minimum=0)
-        if not config.problems and set(self._windows[: self.first_reader]) != set(self._windows):
+        if caches:
+            self.first_reader = 0
+        elif not config.problems and set(self._windows[: self.first_reader]) != set(self._windows):
             config.refuse("num_kv_shared_layers", "small enough to leave a layer of each kind its own cache")
         self._heads = {window: self._read_heads(self._windows.index(window)) for window in set(self._windows)}
         refuse_two_limits(config, (heads.rotary for heads in self._heads.values()))
-        self._caches: dict[int | None, LayerCache] = {}
+        # They are keyed by whether they have a window.
+        self._caches = {bool(cache.group.window): cache for cache in caches}
 
     def _read_heads(self, index: int) -> Heads:
         stack = self._stack
@@ -164,9 +169,9 @@ class Attentions:
             rotary=heads.rotary,
             window=window,
             head_norms=norms,
-            cache=self._caches[window] if reads else None,
+            cache=self._caches[bool(window)] if reads else None,
         )
-        self._caches[window] = attention.cache
+        self._caches[bool(window)] = attention.cache
         return attention
 
 

@@ -3,7 +3,7 @@
 from shardline.layers.linear import StoredAs
 from shardline.models.config import Config
 from shardline.models.decoder import Decoder, Residual
-from shardline.models.families.deepseek import V3_BIAS, build_latent, read_mlps, v3_routing
+from shardline.models.families.deepseek import V3_BIAS, build_latent, mtp_of, read_mlps, v3_routing
 from shardline.models.rotary import read_rotary
 from shardline.models.stack import Stack
 from shardline.weights.checkpoint import Checkpoint
@@ -46,7 +46,7 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
         attention = stack.attention(at, normed_heads=normed, rotary=rotary, output_stored_as=StoredAs())
         return stack.pre_norm_layer(at, attention, mlp(index, f"{at}.mlp"))
 
-    return stack.decoder(decoder_layer)
+    return stack.decoder(decoder_layer, read_mtp=mtp_of(stack, decoder_layer))
 
 
 def build_vision(config: Config, checkpoint: Checkpoint) -> Decoder:

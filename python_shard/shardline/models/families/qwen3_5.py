@@ -17,6 +17,7 @@ from shardline.weights.checkpoint import Checkpoint, OutputShard, Role
 
 DEFAULTS = {"max_position_embeddings": 32_768, "head_dim": 256, "partial_rotary_factor": 0.25}
 NEXT_DEFAULTS = {"num_key_value_heads": 2, "num_experts": 512, "num_experts_per_tok": 10}
+MTP_NAMES = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
 IS_RECURRENT = {"full_attention": False, "linear_attention": True}
 
 
@@ -93,9 +94,10 @@ def _decoder(stack: Stack, mlp: Callable[[int, str], Layer], is_fused: bool = Fa
     def decoder_layer(index: int, at: str) -> list[Residual]:
         mixer: Layer = (
             DeltaNet(stack.checkpoint, f"{at}.linear_attn", replace(shape, is_fused=is_fused), stack.epsilon)
-            if recurrent[index]
+            if index < stack.layers and recurrent[index]
             else stack.attention(at, normed_heads=True, gated=True, rotary=rotary)
         )
         return stack.pre_norm_layer(at, mixer, mlp(index, f"{at}.mlp"))
 
-    return stack.decoder(decoder_layer)
+    mtp = stack.mtp("mtp", MTP_NAMES, lambda: decoder_layer(stack.layers, "mtp.layers.0"))
+    return stack.decoder(decoder_layer, read_mtp=mtp)

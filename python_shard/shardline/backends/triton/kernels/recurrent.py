@@ -55,6 +55,7 @@ def convolve(
     spans: Pointer,
     span_counts: Pointer,
     block_tables: Pointer,
+    copies: Pointer,
     x_stride: Number,
     table_stride: Number,
     width: Number,
@@ -87,6 +88,12 @@ def convolve(
             result = narrow(total, out.dtype.element_ty)
             tl.store(out + (first_row + token) * width + column, result, mask=live)
         kept = (row < EARLIER) & (column < width)
+        if tl.load(copies + first_row + count - 1) > 0:
+            for after in range(count):
+                copy = tl.load(copies + first_row + after).to(tl.int64)
+                if copy > 0:
+                    then = inputs_at(after + 1 - EARLIER + row, kept, sources, EARLIER)
+                    tl.store(states + (copy * EARLIER + row) * width + column, then, mask=kept)
         latest = inputs_at(count - EARLIER + row, kept, sources, EARLIER)
         tl.debug_barrier()
         tl.store(state + row * width, latest, mask=kept)
@@ -118,6 +125,7 @@ def recur(
     skipped: Number,
     least: Number,
     most: Number,
+    copies: Pointer,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     KEY_TILE: tl.constexpr,
@@ -128,7 +136,8 @@ def recur(
 ) -> None:
     """Goes token by token, with the state in registers. It takes the spans of one token, or `ALL`.
 
-    The grid is spans, tiles of heads, and tiles of the values' columns.
+    The grid is spans, tiles of heads, and tiles of the values' columns. Given `copies`, it takes the spans
+    that want copies of their states, makes those, and changes nothing else.
     """
     if OVERLAP:
         follow_last_kernel()
@@ -145,7 +154,9 @@ def recur(
     for span in range(tl.program_id(0), end_span, tl.num_programs(0)):
         block, start, count, first_row = open_span(spans + span * FIELDS, block_tables, table_stride)
         places = states + ((block * heads + head) * KEY_DIM + dim) * VALUE_DIM + column
-        state = tl.load(places, has_value & (dim < tl.where(start > 0, KEY_DIM, 0)), 0.0)
+        if copies is not None:
+            count = tl.where(tl.load(copies + first_row + count - 1) > 0, count, 0)
+        state = tl.load(places, has_value & (dim < tl.where(tl.minimum(start, count) > 0, KEY_DIM, 0)), 0.0)
         for token in range(count):
             row = first_row + token
             own = qkv + row * qkv_stride
@@ -164,10 +175,16 @@ def recur(
                 step = tl.minimum(tl.maximum(softplus(b + offset), least), most)
                 state = state * tl.exp(-rate * step) + k * (v * step)
                 result = tl.sum(state * q, 1, keep_dims=True) + tl.load(skips + head, head < heads, 0.0) * v
-            tl.store(
-                out + row * heads * VALUE_DIM + value_at, narrow(result, out.dtype.element_ty), has_value
-            )
-        tl.store(places, state, mask=has_value & (dim < KEY_DIM))
+            if copies is None:
+                result = narrow(result, out.dtype.element_ty)
+                tl.store(out + row * heads * VALUE_DIM + value_at, result, has_value)
+            else:
+                copy = tl.load(copies + row).to(tl.int64)
+                if copy > 0:
+                    elsewhere = places + (copy - block) * heads * (KEY_DIM * VALUE_DIM)
+                    tl.store(elsewhere, state, mask=has_value & (dim < KEY_DIM))
+        if copies is None:
+            tl.store(places, state, mask=has_value & (dim < KEY_DIM))
 
 
 @triton.jit

@@ -1,0 +1,1 @@
+"""The graphs that propose draft tokens. `engine/proposers/` runs them."""

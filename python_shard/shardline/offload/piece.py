@@ -1,0 +1,23 @@
+"""Where a piece of an offloaded matrix lies."""
+
+import mmap
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from torch import Tensor
+
+from shardline.weights.handles import Matrix
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Piece:
+    matrix: Matrix
+    # This is the file or the pinned RAM that holds its group.
+    holder: BinaryIO | Tensor
+    offset: int
+    size: int
+
+    @property
+    def held_bytes(self) -> int:
+        """Gives what it takes while it is mapped."""
+        return self.size + 2 * mmap.PAGESIZE

@@ -1,0 +1,171 @@
+"""Each proposer's logits against transformers', and the engine's tokens with and without its drafts."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from in_process import PROMPT, assert_close, backend_of, loader_of
+from safetensors.torch import load_file
+from transformers.modeling_layers import MtpModel
+
+import families
+import tiny_drafts
+from shardline.engine.engine import Engine, Extras
+from shardline.graph.cache import RECURRENT
+from shardline.graph.inputs import Capacity
+from shardline.models.assembly import Drafting, assemble
+from shardline.models.drafts.draft import Proposer
+from shardline.problems import Problems
+from shardline.proto import shard_pb2 as protocol
+from shardline.weights.sharding import ShardPlan
+from tiny_models import Reference
+
+DEPTH, KNOWN = 3, PROMPT[:21]
+# A strong bias makes a random draft agree with a random model, though not always.
+FEW = {"logit_bias": {70: 30, 71: 29}}
+
+
+class Stream:
+    """One sequence in an engine with a proposer. It keeps the logits that the draft tokens are drawn from."""
+
+    def __init__(self, path, proposer, draft=None, kernels="native"):
+        loader, its_loader = loader_of(path, Problems()), draft and loader_of(draft, Problems())
+        built = loader.build(ShardPlan(0, 1), Problems())
+        assembly = assemble(loader, *built, drafting=Drafting(proposer, DEPTH, its_loader))
+        backend, capacity = backend_of(kernels), Capacity(16, 2, 64)
+        backend.load(assembly.weights, lambda count: None)
+        backend.choose_kernels(assembly.graph, capacity)
+        companion = backend.companion(2)
+        companion.choose_kernels(assembly.draft.graph, assembly.draft.capacity(capacity))
+        self._groups = assembly.graph.groups
+        extras = Extras(draft=(assembly.draft, companion), spare_states=assembly.spare_states)
+        self._engine = Engine(backend, assembly.graph, capacity, dict.fromkeys(self._groups, 8), extras)
+        self._engine.warm_up()
+        sampler, self.draft_logits = self._engine._speculator.proposer.runner.sampler, []
+        sample = sampler.sample
+        sampler.sample = lambda logits, rows: (
+            self.draft_logits.append(logits[0].cpu().clone()) or sample(logits, rows)
+        )
+
+    def _run(self, **entry):
+        (outcome,) = self._engine.run(protocol.Step(entries=[protocol.Entry(**entry)]), True).outcomes
+        assert not outcome.error
+        self.tokens += [token.id for token in outcome.tokens]
+        return outcome
+
+    def begin(self, **sampling):
+        self.tokens = list(KNOWN)
+        table = range(64 // self._engine.block_size)[::-1]
+        blocks = [protocol.Blocks(ids=[1] if group == RECURRENT else table) for group in self._groups]
+        admission = protocol.Admission(tokens=KNOWN, sampling=protocol.Sampling(**sampling))
+        self._run(admission=admission, new_blocks=blocks, count=13)
+        self._run(start=13, count=8, sample=True)
+        return self
+
+    def decode(self, propose=DEPTH):
+        self.draft_logits.clear()
+        return self._run(start=len(self.tokens) - 1, count=1, sample=True, propose=propose)
+
+
+def mtp_of(path, model):
+    """Gives the head as a function of `[1, tokens]` ids and `[1, tokens, hidden]` states."""
+    if not model.config.model_type.startswith("qwen"):
+        model._keys_to_ignore_on_load_unexpected = [r"model\.layers\.2.*"]
+        head = MtpModel.from_pretrained(model)
+        return lambda ids, states: head.forward_layer(0, states, torch.arange(ids.shape[1])[None], None, ids)
+    # transformers leaves this head out. Its layer and its norms are those of a model with one layer.
+    config = copy.deepcopy(model.config)
+    config.num_hidden_layers, config.layer_types = 1, ["full_attention"]
+    own, stored = type(model.model)(config), load_file(path / "model.safetensors")
+    stored = {name.removeprefix("mtp."): each for name, each in stored.items() if name.startswith("mtp.")}
+    assert own.load_state_dict(stored, strict=False).missing_keys == ["embed_tokens.weight"]
+
+    def normed(name, x):
+        return torch.func.functional_call(own.norm, {"weight": stored[f"pre_fc_norm_{name}.weight"]}, x)
+
+    def head(ids, states):
+        both = torch.cat([normed("embedding", model.model.embed_tokens(ids)), normed("hidden", states)], -1)
+        return own(inputs_embeds=both @ stored["fc.weight"].T, use_cache=False).last_hidden_state
+
+    return head
+
+
+@pytest.mark.parametrize("name", ["glm4_moe", "deepseek_v3", "qwen3_5"])
+@torch.no_grad()
+def test_an_mtp_heads_logits_match(tmp_path, name):
+    path = tiny_drafts.with_mtp(name, tmp_path)
+    stream, model = Stream(path, Proposer.MTP).begin(), Reference(path).model
+    head = mtp_of(path, model)
+    for _ in range(3):
+        ids = torch.tensor([stream.tokens])
+        assert stream.decode().proposed == DEPTH
+        states, ids = model.model(ids[:, :-1], use_cache=False).last_hidden_state, ids[:, 1:]
+        for found in stream.draft_logits:
+            state = head(ids, states)[:, -1:]
+            expected = model.lm_head(state)[0]
+            assert_close(found[None], expected)
+            states, ids = torch.cat([states, state], 1), torch.cat([ids, expected.argmax(1)[None]], 1)
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+@torch.no_grad()
+def test_the_assistants_logits_match(tmp_path, ordered):
+    path, draft = (
+        families.make("gemma4", tmp_path / "model"),
+        tiny_drafts.assistant(tmp_path / "own", ordered),
+    )
+    stream, model = Stream(path, Proposer.ASSISTANT, draft).begin(), Reference(path).model
+    assistant = transformers.AutoModelForCausalLM.from_pretrained(draft)
+    for _ in range(3):
+        ids = torch.tensor([stream.tokens])
+        assert stream.decode().proposed == DEPTH
+        seen = model.model(ids[:, :-1], use_cache=False, return_shared_kv_states=True)
+        state, token, shared = seen.last_hidden_state[:, -1:], ids[:, -1:], dict(seen.shared_kv_states)
+        window = model.config.sliding_window
+        shared["sliding_attention"] = tuple(each[:, :, -window:] for each in shared["sliding_attention"])
+        for found in stream.draft_logits:
+            both = torch.cat([model.model.embed_tokens(token), state], -1)
+            own = assistant(
+                inputs_embeds=both, position_ids=torch.tensor([[ids.shape[1] - 1]]), shared_kv_states=shared
+            )
+            scored = found.isfinite()
+            assert scored.sum() == (100 if ordered else len(found))
+            torch.testing.assert_close(found[scored], own.logits[0, 0, scored], atol=2e-4, rtol=0)
+            state, token = own.last_hidden_state, own.logits.argmax(-1)
+
+
+@pytest.mark.parametrize("name", ["mistral", "qwen3_5", "nemotron_h", "lfm2"])
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 1.5, "top_p": 0.9, "seed": 3}])
+def test_a_draft_with_the_models_own_weights_is_always_right(tmp_path, name, sampling):
+    path = families.make(name, tmp_path)
+    stream = Stream(path, Proposer.DRAFT_MODEL, path).begin(**sampling)
+    # A plain step leaves the draft something to catch up on.
+    assert [stream.decode(depth).accepted for depth in (3, 2, 0, 0, 3)] == [3, 2, 0, 0, 3]
+
+
+@pytest.mark.parametrize(
+    ("name", "proposer", "kernels"),
+    [
+        ("qwen3_5", Proposer.SELF, "native"),
+        ("qwen3_5", Proposer.MTP, "reference"),
+        ("nemotron_h", Proposer.SELF, "reference"),
+        ("gemma4", Proposer.SELF, "native"),
+        ("qwen3_5", Proposer.MTP, "triton"),
+        pytest.param("nemotron_h", Proposer.SELF, "triton", marks=pytest.mark.slow),
+        pytest.param("gemma4", Proposer.ASSISTANT, "triton", marks=pytest.mark.slow),
+        pytest.param("mistral", Proposer.DRAFT_MODEL, "triton", marks=pytest.mark.slow),
+    ],
+)
+def test_every_back_end_samples_what_it_would_without_drafts(tmp_path, name, proposer, kernels):
+    path = (tiny_drafts.with_mtp if proposer == Proposer.MTP else families.make)(name, tmp_path / "model")
+    draft = tiny_drafts.assistant(tmp_path / "own") if proposer == Proposer.ASSISTANT else None
+    stream = Stream(path, proposer, path if proposer == Proposer.DRAFT_MODEL else draft, kernels)
+    sampling = {"temperature": 3, "seed": 2, **FEW}
+    stream.begin(**sampling)
+    assert sum(stream.decode().accepted for _ in range(2 if kernels == "triton" else 6))
+    with_drafts = stream.tokens
+    stream.begin(**sampling)
+    while len(stream.tokens) < len(with_drafts):
+        stream.decode(0)
+    assert stream.tokens == with_drafts
