@@ -2,11 +2,7 @@
 
 import argparse
 import os
-import socket
 import statistics
-import subprocess
-import time
-import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,8 +11,6 @@ from typing import Any
 
 import transformers
 
-import engines
-import outside_tools
 import random_models
 from offload import evictor
 from serving import SMOL, SMOL_LARGE, Server, cpu_name, post, serving, smol_folder
@@ -31,7 +25,6 @@ QUESTIONS = (
     "A train goes 180 km in 2.5 hours. How far does it go in 4 hours? Show your steps.",
 )
 BUDGET = 2 << 30
-LLAMA_DRAFTS = ("--spec-type", "draft-simple")
 Side = Callable[[], float]
 
 
@@ -78,65 +71,10 @@ def resident(rounds: int, tokens: int, parts: Sequence[str]) -> None:
         for server in servers.values():
             over_http(server.url)(["Hello"], 16)
         if "pair" in parts:
-            greedy = sides(list(drafts))
-            if "llama.cpp" in parts:
-                peer = stack.enter_context(llama_server("-md", gguf_of(SMOL), *LLAMA_DRAFTS))
-                greedy["the 135M, in llama.cpp"] = lambda: llama_speed(peer, prompts, tokens)
-            compare("one stream, greedy", rounds, greedy)
+            compare("one stream, greedy", rounds, sides(list(drafts)))
             compare("one stream, at 0.7", rounds, sides(["the 135M"], temperature=0.7, seed=1))
         if "useless" in parts:
             compare("16 streams, greedy", rounds, sides(["the 135M"], streams=16))
-
-
-@contextmanager
-def llama_server(*flags: object) -> Iterator[Server]:
-    """llama.cpp's bindings for Python take no draft model, and its own server does."""
-    with socket.create_server(("127.0.0.1", 0)) as trial:
-        port, threads = trial.getsockname()[1], len(os.sched_getaffinity(0))
-    program = outside_tools.conda_program("llama-server", "llama.cpp")
-    command = [
-        program,
-        "-m",
-        gguf_of(SMOL_LARGE),
-        "--host",
-        "127.0.0.1",
-        "--port",
-        port,
-        "-t",
-        threads,
-        "-c",
-        1024,
-    ]
-    server, quiet = f"http://127.0.0.1:{port}", subprocess.DEVNULL
-    with subprocess.Popen(list(map(str, [*command, *flags])), stdout=quiet, stderr=quiet) as process:
-        try:
-            while not is_healthy(server):
-                assert process.poll() is None, "llama-server has ended"
-                time.sleep(0.5)
-            yield Server(server, process.pid)
-        finally:
-            process.terminate()
-
-
-def is_healthy(url: str) -> bool:
-    try:
-        with urllib.request.urlopen(f"{url}/health"):
-            return True
-    except OSError:
-        return False
-
-
-def gguf_of(model: str) -> Path:
-    folder = smol_folder(model)
-    return engines.gguf_file(folder, "BF16", random_models.CONVERTED / f"{folder.name}-converted")
-
-
-def llama_speed(server: Server, prompts: Sequence[str], tokens: int) -> float:
-    body = {"n_predict": tokens, "temperature": 0, "ignore_eos": True, "cache_prompt": False}
-    timings = [post(server, "/completion", body | {"prompt": prompt})["timings"] for prompt in prompts]
-    return float(
-        1000 * sum(each["predicted_n"] for each in timings) / sum(each["predicted_ms"] for each in timings)
-    )
 
 
 @contextmanager
@@ -182,7 +120,7 @@ def offloaded(tokens: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    every = ["pair", "llama.cpp", "useless", "offloaded"]
+    every = ["pair", "useless", "offloaded"]
     parser.add_argument("--parts", nargs="*", choices=every, default=every)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=64)
