@@ -67,6 +67,7 @@ bench: install .venv/.test-$(TORCH)
 	$(BIN)/python benchmarks/promises.py
 	$(BIN)/python benchmarks/request_costs.py
 	$(BIN)/python benchmarks/caching_and_speculation.py
+	$(BIN)/python benchmarks/waking.py
 	$(BIN)/python benchmarks/drafts.py
 	$(BIN)/python benchmarks/experts.py
 	$(BIN)/python benchmarks/fairness.py

@@ -1,6 +1,7 @@
 """What SmolLM2-1.7B gains from the 135M as its draft, from a useless one, and offloaded from its own copy."""
 
 import argparse
+import json
 import os
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,6 +12,8 @@ from typing import Any
 
 import transformers
 
+import engines
+import outside_tools
 import random_models
 from offload import evictor
 from serving import SMOL, SMOL_LARGE, Server, cpu_name, post, serving, smol_folder
@@ -25,6 +28,8 @@ QUESTIONS = (
     "A train goes 180 km in 2.5 hours. How far does it go in 4 hours? Show your steps.",
 )
 BUDGET = 2 << 30
+# llama.cpp's bindings take a fixed number of draft tokens.
+PEER_DEPTH = 4
 Side = Callable[[], float]
 
 
@@ -50,6 +55,17 @@ def compare(name: str, rounds: int, sides: Mapping[str, Side]) -> None:
         print(f"| {name} | {side} | {spread(own)} | {ratio:.2f} |", flush=True)
 
 
+def llama_cpp_speed(prompts: Sequence[str], tokens: int, depth: int) -> float:
+    folders = [smol_folder(model) for model in (SMOL_LARGE, SMOL)]
+    files = [
+        str(engines.gguf_file(each, "BF16", random_models.CONVERTED / f"{each.name}-converted"))
+        for each in folders
+    ]
+    script = Path(__file__).with_name("outside") / "llama_cpp_drafts.py"
+    task = json.dumps([*files, depth, tokens, prompts])
+    return float(outside_tools.succeed(outside_tools.llama_cpp_python(), script, task).split()[-1])
+
+
 def resident(rounds: int, tokens: int, parts: Sequence[str]) -> None:
     prompts = chat_prompts()
     with ExitStack() as stack:
@@ -71,7 +87,11 @@ def resident(rounds: int, tokens: int, parts: Sequence[str]) -> None:
         for server in servers.values():
             over_http(server.url)(["Hello"], 16)
         if "pair" in parts:
-            compare("one stream, greedy", rounds, sides(list(drafts)))
+            greedy = sides(list(drafts))
+            if "llama.cpp" in parts:
+                greedy["none, in llama.cpp"] = lambda: llama_cpp_speed(prompts, tokens, 0)
+                greedy["the 135M, in llama.cpp"] = lambda: llama_cpp_speed(prompts, tokens, PEER_DEPTH)
+            compare("one stream, greedy", rounds, greedy)
             compare("one stream, at 0.7", rounds, sides(["the 135M"], temperature=0.7, seed=1))
         if "useless" in parts:
             compare("16 streams, greedy", rounds, sides(["the 135M"], streams=16))
@@ -120,7 +140,7 @@ def offloaded(tokens: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    every = ["pair", "useless", "offloaded"]
+    every = ["pair", "llama.cpp", "useless", "offloaded"]
     parser.add_argument("--parts", nargs="*", choices=every, default=every)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=64)

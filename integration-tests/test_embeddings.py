@@ -245,6 +245,6 @@ def test_a_batch_file_may_ask_for_embeddings(tmp_path, minilm):
     (tmp_path / "in").write_text("".join(json.dumps(line) + "\n" for line in lines))
     ended = run("generate", *model_flags(MINILM), "--input", tmp_path / "in", "--output", tmp_path / "out")
     assert ended.status == 0, ended.stderr
-    records = map(json.loads, (tmp_path / "out").read_text().splitlines())
-    found = [each["embedding"] for record in records for each in record["data"]]
+    plain, wrapped = map(json.loads, (tmp_path / "out").read_text().splitlines())
+    found = [each["embedding"] for reply in (plain, wrapped["response"]["body"]) for each in reply["data"]]
     assert_close(np.array(found), embed(minilm, [TEXTS[0], *TEXTS[:2]]))

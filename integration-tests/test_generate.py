@@ -64,7 +64,7 @@ def test_records_keep_the_order_and_a_bad_line_stops_nothing(llama, tiny_server,
     assert all(cause in record["error"]["message"] for cause, record in zip(causes, errors, strict=True))
     assert first["choices"] == tiny_server.ok("/v1/completions", slow)["choices"]
     assert chat["choices"] == tiny_server.ok("/v1/chat/completions", CHAT | {"stream": False})["choices"]
-    assert (last["custom_id"], last["choices"]) == (
+    assert (last["custom_id"], last["response"]["body"]["choices"]) == (
         "seven",
         tiny_server.ok("/v1/completions", quick)["choices"],
     )
@@ -139,9 +139,9 @@ def test_wrong_files_are_refused_before_the_model_loads_and_left_alone(llama, tm
             False,
         )
     assert [(tmp_path / name).read_text() for name in ("in.jsonl", "out.jsonl")] == [request, "My notes"]
-    (tmp_path / "in.jsonl").write_text(f"[{request}]")
+    (tmp_path / "in.jsonl").write_text(f"[{request}")
     ended = run(*arguments(llama, tmp_path))
-    assert (ended.status, "is a JSON array" in ended.last_line) == (1, True)
+    assert (ended.status, "begins as a JSON array" in ended.last_line) == (1, True)
 
 
 # As version 1 has them, but for the checksums, which are of the model's path.

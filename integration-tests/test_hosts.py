@@ -9,7 +9,18 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from harness import PATIENCE, Server, Stream, free_port, in_parallel, injecting, model_flags, run, wait_until
+from harness import (
+    PATIENCE,
+    Server,
+    Stream,
+    completion,
+    free_port,
+    in_parallel,
+    injecting,
+    model_flags,
+    run,
+    wait_until,
+)
 from namespaces import ServerOn, two_hosts
 from tiny_models import edit_tensors
 
@@ -73,6 +84,21 @@ class Loopback:
 def hosts(llama):
     with ExitStack() as stack:
         yield Loopback(stack, llama)
+
+
+def test_every_host_sleeps_and_finds_its_own_blocks_on_its_own_disk(hosts, tmp_path):
+    leader, worker = (hosts.start(host, "--kv-cache-dir", tmp_path / str(host)) for host in range(2))
+    leader.wait_for_log("Ready at")
+    body = completion(list(range(5, 45)), 8)
+    first = leader.ok("/v1/completions", body)
+    assert leader.request("/sleep", b"").status == 200
+    wait_until(lambda: not worker.status()["shards"])
+    again = leader.ok("/v1/completions", body)
+    assert (
+        again["choices"] == first["choices"]
+        and again["usage"]["prompt_tokens_details"]["cached_tokens"] == 32
+    )
+    assert all(list((tmp_path / host).rglob("*.block")) for host in "01")
 
 
 def test_two_namespaces_answer_as_one_host_through_a_lost_launcher_and_a_cut_cable(llama, tmp_path):

@@ -66,7 +66,7 @@ def generate(server, inputs="Hello", **parameters):
         (COMPLETIONS, "stream", "yes"),
         *[(COMPLETIONS, "n", value) for value in (0, -1, 129)],
         (COMPLETIONS, "best_of", 2),
-        (CHAT, "guided_choice", ["a"]),
+        (CHAT, "guided_choice", "a"),
         (CHAT, "functions", [{"name": "f"}]),
         *[
             (CHAT, "messages", value)

@@ -126,7 +126,9 @@ def test_a_plan_for_a_small_gpu_uses_all_three_tiers(opt_6_7b):
     }
     assert sum(held.values()) == pytest.approx(13.3e9, rel=0.01)
     assert held["gpu"] > 0 and 5e9 < held["ram"] < 7e9 and report["plan"]["total_bytes"] <= 4e9
-    assert report["plan"]["seconds_a_step"] == pytest.approx(held["disk"] / 2e9, rel=0.1)
+    # The slowest way in sets the pace: the disk at its measured rate, or the bus that all of it crosses.
+    slowest = max(held["disk"] / report["plan"]["disk_rate"], (held["ram"] + held["disk"]) / 12e9)
+    assert report["plan"]["seconds_a_step"] == pytest.approx(slowest, rel=0.1)
 
 
 @pytest.mark.parametrize(

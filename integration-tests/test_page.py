@@ -5,7 +5,7 @@ from urllib.parse import urljoin
 
 import pytest
 
-from harness import SMOL, Server, injecting
+from harness import DEVICE, SMOL, Server, injecting
 from outside_tools import SCRIPTS, chromium, python_environment, succeed
 
 
@@ -40,3 +40,15 @@ def test_chromium_chats_and_watches_a_killed_shard_come_back(tmp_path):
         succeed(python, SCRIPTS / "browse.py", server.url, "sesame", browser, gate, tmp_path)
         assert server.status()["restarts"] == 1
     print(f"the screenshots are in {tmp_path}")
+
+
+@pytest.mark.slow
+def test_chromium_picks_a_model_and_renders_markdown_safely(llama, tmp_path):
+    python, browser = python_environment("playwright", "playwright") / "python", chromium()
+    tables = "".join(f"[{name}]\nmodel-id = '{llama}'\n" for name in ("first", "second", "embedder"))
+    (tmp_path / "models.toml").write_text(tables + "pooling = 'mean'\n")
+    with Server(
+        None, "serve", "--models", tmp_path / "models.toml", "--port", 0, "--device", DEVICE
+    ) as server:
+        succeed(python, SCRIPTS / "pick_a_model.py", server.url, browser, tmp_path)
+        assert server.status()["restarts"] == 1

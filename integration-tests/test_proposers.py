@@ -7,6 +7,7 @@ import signal
 import pytest
 
 import families
+import tiny_adapters
 import tiny_drafts
 import tiny_models
 from harness import Server, completion, in_parallel, model_flags, run
@@ -79,6 +80,22 @@ def test_answers_keep_their_bits_alone_together_and_through_a_kill(tmp_path, nam
             assert [token for each in choices for token in each["token_ids"]] == ids
             assert [value for each in choices for value in each["logprobs"]["token_logprobs"]] == logprobs
         server.wait_for_restarts(1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("draft", ["self", "another"])
+def test_adapters_keep_their_bits_beside_a_draft(llama, tmp_path, draft):
+    tiny_adapters.make(llama, tmp_path, target_modules="all-linear")
+    flags = ["--num-shard", 2, "--lora-adapters", f"tuned={tmp_path}"]
+    requests = [fields | {"model": name} for fields in SETTINGS for name in ("tuned", str(llama))]
+    with Server(llama, *flags) as plain:
+        expected = [answer(plain, fields) for fields in requests]
+    with Server(
+        llama, *flags, "--speculate", 3, "--draft-model", llama if draft == "another" else draft
+    ) as server:
+        assert [answer(server, fields) for fields in requests] == expected
+        assert in_parallel(lambda fields: answer(server, fields), requests) == expected
+        assert expected[0] != expected[1] and server.metric(ACCEPTED) > 0
 
 
 def check(model, *flags):

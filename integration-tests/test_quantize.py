@@ -48,8 +48,9 @@ def test_tgis_command_with_nothing_added_writes_a_whole_checkpoint(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "the model writes its own text: 32 samples of 48 tokens" in done.stderr
     assert re.search(
-        r"h.1.self_attention.dense: error \d.*\n.*Block 2 of 2 is saved, 0:00:00 left", done.stderr
+        r"Block 2 of 2 is saved, 0:00:00 left: 4 linear layers, with an error of \d", done.stderr
     )
+    assert "Settings: GPTQ, 4 bits" in done.stderr and "Settings: GPTQ, 4 bits" in done.stdout
     assert re.search(
         r"Perplexity on 192 tokens written by the model: [\d.]+ before, [\d.]+ after", done.stdout
     )

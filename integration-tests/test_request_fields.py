@@ -28,13 +28,11 @@ CHANGE_THE_OUTPUT = {
     "context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]},
     "output_config": {"task_budget": {"total": 9}},
     "watermark": True,
-    "allowed_token_ids": [100],
-    "prompt_logprobs": 0,
-    "structured_outputs": {"choice": ["a"]},
-    "min_tokens": 5,
+    "use_beam_search": True,
+    "logprob_token_ids": [100],
+    "structured_outputs": {"structural_tag": "{}"},
     "lora_path": "mine",
     "stop_regex": "a",
-    "ebnf": 'root ::= "a"',
     "mirostat": 2,
     "dry_multiplier": 0.8,
     "samplers": ["top_k"],
@@ -209,9 +207,9 @@ def test_a_batch_line_is_held_to_the_same_rules(llama, tmp_path):
     body = {"prompt": "Hi", "ignore_eos": True, "max_completion_tokens": 2}
     lines = [
         {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": body},
-        body | {"allowed_token_ids": [5]},
-        {"body": body | {"allowed_token_ids": [5]}},
-        {"url": "/v1/embeddings", "body": body},
+        body | {"mirostat": 2},
+        {"body": body | {"mirostat": 2}},
+        {"url": "/v1/images", "body": body},
         {"temperature": 0, "body": body},
         body | {"prompt": "a" * 300},
     ]
@@ -219,7 +217,7 @@ def test_a_batch_line_is_held_to_the_same_rules(llama, tmp_path):
     files = ["--input", tmp_path / "in", "--output", tmp_path / "out"]
     run("generate", *model_flags(llama, "--max-total-tokens", 200), *files, env={"API_KEY": ""})
     served, *refused = map(json.loads, (tmp_path / "out").read_text().splitlines())
-    assert served["usage"]["completion_tokens"] == 2
-    fields = ["allowed_token_ids", "allowed_token_ids", "url", "temperature", "prompt"]
+    assert served["response"]["body"]["usage"]["completion_tokens"] == 2
+    fields = ["mirostat", "mirostat", "url", "temperature", "prompt"]
     assert [record["error"]["param"] for record in refused] == fields
     assert refused[-1]["error"]["code"] == "context_length_exceeded"

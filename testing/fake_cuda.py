@@ -292,7 +292,7 @@ def serve(case, card, folder):
         begin_trial=lambda name: setattr(card, "trial", name),
     )
     with card:
-        info, start_engine, _ = start.load(job, reporter, None)
+        info, start_engine, *_ = start.load(job, reporter, None)
         engine = start_engine([each.blocks for each in info.caches])
         card.is_serving, card.eager_launches, card.replays = True, 0, 0
         for step in traffic(info, min(deployment.max_step_tokens, info.max_total_tokens - 2)):

@@ -30,11 +30,12 @@ def python_environment(name: str, *requirements: str, without: Sequence[str] = (
     return folder / "bin"
 
 
-def python_packages(name: str, *requirements: str) -> Path:
+def python_packages(name: str, *requirements: str, with_dependencies: bool = False) -> Path:
     """A folder for `PYTHONPATH`. What else the packages need comes from our environment."""
     folder, wanted = TOOLS / name, " ".join(requirements)
     if not (stamp := folder / "installed").exists() or stamp.read_text() != wanted:
-        install = [_uv(), "pip", "install", "--quiet", "--no-deps", "--python", sys.executable]
+        install = [_uv(), "pip", "install", "--quiet", "--python", sys.executable]
+        install += [] if with_dependencies else ["--no-deps"]
         subprocess.run([*install, "--target", folder, *requirements], check=True)
         stamp.write_text(wanted)
     return folder
@@ -53,7 +54,7 @@ def frameworks_python() -> Path:
     """For the libraries that people build agents with."""
     frameworks = ("litellm", "langchain", "langchain-openai", "langchain-anthropic", "openai-agents")
     # They hold thousands of modules, of which a test imports few.
-    requirements = ("--no-compile-bytecode", *frameworks, "pydantic-ai-slim[openai]")
+    requirements = ("--no-compile-bytecode", *frameworks, "pydantic-ai-slim[openai]", "numpy")
     return python_environment("frameworks", *requirements) / "python"
 
 

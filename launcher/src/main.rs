@@ -14,6 +14,7 @@ mod heap;
 mod observe;
 mod ports;
 mod proto;
+mod residency;
 mod scheduler;
 mod share;
 mod signals;
@@ -22,7 +23,7 @@ mod supervisor;
 mod text;
 
 use cli::Command;
-use commands::{check, download, generate, quantize, serve};
+use commands::{check, download, generate, quantize, serve, several};
 use failure::{Failure, Name};
 use observe::logs;
 use std::{io::Write, os::unix::process::CommandExt, process::ExitCode};
@@ -55,7 +56,9 @@ fn run(command: Command) -> Result<(), Failure> {
         .map_err(|error| Failure::new(Name::WebserverCannotStart, format!("no event loop: {error}")))?;
     let outcome = match command {
         Command::Serve(settings) if settings.is_worker() => runtime.block_on(serve::work(settings)),
-        Command::Serve(settings) => runtime.block_on(serve::serve(settings)),
+        Command::Serve(settings) => runtime.block_on(serve::serve(vec![settings], false)),
+        Command::ServeSeveral(models) => runtime.block_on(serve::serve(models, true)),
+        Command::CheckSeveral { models, json } => runtime.block_on(several::check(models, json)),
         Command::Check { settings, json } => runtime.block_on(check::check(settings, json)),
         Command::Generate { settings, files } => runtime.block_on(generate::generate(settings, files)),
         Command::Wait => runtime.block_on(async {

@@ -183,6 +183,20 @@ impl Account {
         self.state().balance(self.0.id).is_answering = true;
     }
 
+    /// Awaits something that may in turn wait for other requests. This one does not count as working meanwhile.
+    pub async fn stalled<T>(&self, wait: impl Future<Output = T>) -> T {
+        struct Stall<'a>(&'a Account);
+        impl Drop for Stall<'_> {
+            fn drop(&mut self) {
+                self.0.state().balance(self.0.0.id).waits -= 1;
+            }
+        }
+        self.state().balance(self.0.id).waits += 1;
+        let _stall = Stall(self);
+        self.state().settle();
+        wait.await
+    }
+
     /// The maximum that one request may hold before it is answered.
     pub fn limit(&self) -> usize {
         self.state().limit()

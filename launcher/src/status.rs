@@ -11,6 +11,10 @@ pub type SharedStatus = watch::Sender<Status>;
 pub struct Status {
     pub state: State,
     pub restarts: u32,
+    /// Why the shards were last restarted, or could not be started
+    pub last_failure: Option<String>,
+    /// How often the shards were ended on purpose
+    pub sleeps: u32,
     pub collective: Option<String>,
     pub kernels: BTreeMap<String, String>,
     /// What the shards want the operator to know.
@@ -36,6 +40,11 @@ pub enum State {
     Starting,
     Ready,
     Recovering,
+    /// It has no shards, and a request starts them.
+    Sleeping,
+    Waking,
+    /// Only under `--models`, since a server of one model would have ended.
+    Failed,
     Draining,
 }
 
@@ -73,7 +82,8 @@ impl Status {
         const WITHHELD: &str = "the reason needs the API key";
         self.shards.iter_mut().for_each(|shard| shard.pid = None);
         let worry = self.worry.as_ref().map(|_| format!("not ready: {WITHHELD}"));
-        Self { warnings: Vec::new(), reason: WITHHELD.into(), worry, ..self }
+        let last_failure = self.last_failure.as_ref().map(|_| WITHHELD.into());
+        Self { warnings: Vec::new(), reason: WITHHELD.into(), worry, last_failure, ..self }
     }
 
     /// Why a request would not be served now.
@@ -82,6 +92,8 @@ impl Status {
             State::Starting => Some(format!("starting: {}", self.reason)),
             State::Recovering => Some(format!("restarting the shards: {}", self.reason)),
             State::Draining => Some("shutting down".into()),
+            State::Failed => Some(format!("failed: {}", self.reason)),
+            State::Sleeping | State::Waking => None,
             State::Ready => self.worry.clone(),
         }
     }

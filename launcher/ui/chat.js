@@ -1,5 +1,7 @@
 import { attach, picture, takeAttachments } from "./attachments.js";
 import { byId, element } from "./dom.js";
+import { markdown } from "./markdown.js";
+import { chosenModel, get, keyHeaders, ofChosenModel } from "./server.js";
 
 const [form, prompt, messages, greeting] = ["composer", "prompt", "messages", "greeting"].map(byId);
 const history = [];
@@ -11,7 +13,7 @@ function show(role, ...children) {
   content.dir = "auto";
   const note = element("p", "note");
   greeting.remove();
-  messages.append(element("article", role, element("h3", "", role === "user" ? "You" : "Model"), content, note));
+  messages.append(element("article", role, element("h3", "", role === "user" ? "You" : chosenModel() || "Model"), content, note));
   messages.scrollTop = messages.scrollHeight;
   return { content, note };
 }
@@ -30,12 +32,13 @@ async function refusal(response) {
 }
 
 async function request(signal) {
-  const { system, key } = form.elements;
+  const { system } = form.elements;
   const body = { stream: true, stream_options: { include_usage: true } };
   for (const input of form.querySelectorAll("input[type=number]")) {
     if (input.value) body[input.name] = input.valueAsNumber;
   }
-  const info = await fetch("info", { signal });
+  if (chosenModel()) body.model = chosenModel();
+  const info = await get(ofChosenModel("info"), signal);
   if (!info.ok) throw await refusal(info);
   // A model without a chat template continues the last message.
   // Only the chat route can say why it takes no image.
@@ -43,8 +46,7 @@ async function request(signal) {
   if (!chats) body.prompt = history.at(-1).content;
   else body.messages = system.value ? [{ role: "system", content: system.value }, ...history] : history;
 
-  const headers = { "Content-Type": "application/json" };
-  if (key.value) headers.Authorization = `Bearer ${key.value}`;
+  const headers = { "Content-Type": "application/json", ...keyHeaders() };
   const route = chats ? "v1/chat/completions" : "v1/completions";
   const response = await fetch(route, { method: "POST", headers, body: JSON.stringify(body), signal });
   if (!response.ok) throw await refusal(response);
@@ -67,8 +69,25 @@ async function* chunks(response) {
   throw new Error("The connection closed before the answer was complete");
 }
 
+// Shows a text that grows. It is rendered again once a frame at most, since a mark can change what came before it.
+function growingMarkdown(content) {
+  const answer = { text: "", add, render };
+  let frame = null;
+  function render() {
+    cancelAnimationFrame(frame);
+    frame = null;
+    following(() => content.replaceChildren(...markdown(answer.text)));
+  }
+  function add(text) {
+    answer.text += text;
+    frame ??= requestAnimationFrame(render);
+  }
+  content.classList.add("markdown");
+  return answer;
+}
+
 // Returns what to say below the answer.
-async function writeAnswer(content, signal) {
+async function writeAnswer(content, answer, signal) {
   const thought = element("div", "content");
   thought.dir = "auto";
   const thinking = element("details", "thinking", element("summary", "", "Thinking"), thought);
@@ -82,8 +101,8 @@ async function writeAnswer(content, signal) {
           if (!thinking.isConnected) content.before(thinking);
           thought.append(choice.delta.reasoning);
         }
-        content.append(choice.delta?.content ?? choice.text ?? "");
       });
+      answer.add(choice.delta?.content ?? choice.text ?? "");
       finish = choice.finish_reason;
     }
     tokens = usage?.completion_tokens ?? tokens;
@@ -111,14 +130,16 @@ form.addEventListener("submit", async (event) => {
   show("user", ...images.map(picture), asked);
   const { content, note } = show("assistant", "");
   setAnswering(new AbortController());
-  const said = await writeAnswer(content, answering.signal).catch((error) => {
+  const answer = growingMarkdown(content);
+  const said = await writeAnswer(content, answer, answering.signal).catch((error) => {
     if (answering.signal.aborted) return "Stopped";
     note.classList.add("error");
     return error.message;
   });
+  answer.render();
   following(() => note.append(said));
-  if (content.textContent) {
-    history.push({ role: "assistant", content: content.textContent });
+  if (answer.text) {
+    history.push({ role: "assistant", content: answer.text });
   } else {
     // The turn never happened, so the message goes back to be sent again.
     history.pop();

@@ -1,27 +1,22 @@
 import { byId, element, setText } from "./dom.js";
+import { chosenModel, get, ofChosenModel } from "./server.js";
 
 const POLL_MS = 500;
 const PLOT_MS = 60_000;
 const MAX_EVENTS = 6;
 // Each is { at, tokens, rate }, oldest first.
 let samples = [];
+let [listed, isListStale] = [[], false];
 let last = { state: "connecting", restarts: null };
 
 const size = (bytes) => (bytes >= 1e9 ? `${(bytes / 1e9).toFixed(2)}\xa0GB` : `${(bytes / 1e6).toFixed(0)}\xa0MB`);
 const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 
-// Without the server's key, replies leave out the model's name, process ids and the causes of restarts.
-function get(path) {
-  const key = byId("composer").elements.key.value;
-  // A header with other characters would make `fetch` throw.
-  const headers = /^[ -~]+$/.test(key) ? { Authorization: `Bearer ${key}` } : {};
-  return fetch(path, { headers, signal: AbortSignal.timeout(10_000) });
-}
-
-function parseMetrics(text) {
-  const pairs = text.split("\n").map((line) => line.split(" "));
+// Under `--models`, a model's own series have its name as their label.
+function parseMetrics(text, model) {
+  const pairs = text.split("\n").map((line) => [line.slice(0, line.lastIndexOf(" ")), line.split(" ").at(-1)]);
   const values = new Map(pairs.map(([name, value]) => [name, Number(value)]));
-  return (name) => values.get(name) ?? 0;
+  return (name) => values.get(`${name}{model=${JSON.stringify(model)}}`) ?? values.get(name) ?? 0;
 }
 
 function logEvent(text) {
@@ -30,10 +25,12 @@ function logEvent(text) {
   events.children[MAX_EVENTS]?.remove();
 }
 
-function showState(state, restarts, reason) {
+function showState(state, restarts, reason, lastFailure) {
   // A restart can be over between two polls, so the count tells of it.
   if (state !== last.state) logEvent(state === "ready" ? "ready" : reason);
-  else if (state === "ready" && restarts > last.restarts) logEvent("ready again, after a restart");
+  else if (state === "ready" && restarts > last.restarts) logEvent(`ready again, after a restart: ${lastFailure}`);
+  setText(byId("last-failure"), `The last failure: ${lastFailure}`);
+  byId("last-failure").hidden = !lastFailure || reason.includes(lastFailure);
   last = { state, restarts };
   byId("state").dataset.state = state;
   setText(byId("state"), state);
@@ -51,7 +48,7 @@ function shardRow({ rank, pid, device, phase, weight_bytes }) {
 
 function showLoading(state, done, total) {
   const [text, bar] = byId("loading").children;
-  byId("loading").hidden = !["starting", "recovering"].includes(state) || !total;
+  byId("loading").hidden = !["starting", "recovering", "waking"].includes(state) || !total;
   setText(text, `Weights: ${size(done)} of ${size(total)}`);
   bar.value = done / (total || 1);
 }
@@ -80,19 +77,42 @@ function plot(tokens) {
   setText(byId("peak"), `peak ${peak.toFixed(0)}`);
 }
 
+// A choice is shown only where there is one. Embedding models and rerankers cannot chat, and are left out.
+async function listModels() {
+  // Each refusal would be a line in the server's log, and only a caller who has the key is told the model's name.
+  const { model, models } = await (await get("status")).json();
+  if (!(model ?? models?.[0].model)) return;
+  const { data } = await (await get("v1/models")).json();
+  const names = data.map((model) => model.id);
+  if (String(names) === String(listed)) return;
+  const infos = await Promise.all(names.map((name) => get(`info?model=${encodeURIComponent(name)}`)));
+  const tasks = await Promise.all(infos.map(async (info) => (await info.json()).task ?? "generate"));
+  const offered = names.length > 1 ? names.filter((_, index) => tasks[index] === "generate") : [];
+  const chosen = chosenModel();
+  byId("picker").replaceChildren(...offered.map((name) => new Option(name, name, false, name === chosen)));
+  byId("picker").hidden = !offered.length;
+  listed = names;
+  if (chosenModel() !== chosen) setText(byId("model"), "");
+}
+
 async function refresh() {
-  const [status, metrics, health] = await Promise.all(["status", "metrics", "health"].map(get));
-  const { state, restarts, shards, kv_blocks } = await status.json();
-  const metric = parseMetrics(await metrics.text());
+  // A server that is starting cannot say yet what each model does.
+  const isOpen = !["connecting", "offline", "starting"].includes(last.state);
+  if (isOpen && (!listed.length || isListStale)) await listModels();
+  isListStale = false;
+  const paths = [ofChosenModel("status"), "metrics", ofChosenModel("health")];
+  const [status, metrics, health] = await Promise.all(paths.map((path) => get(path)));
+  const { model, state, restarts, last_failure, shards, kv_blocks } = await status.json();
+  const metric = parseMetrics(await metrics.text(), model);
   const reason = health.ok ? "" : (await health.json()).error;
-  showState(state === "ready" && reason ? "stalled" : state, restarts, reason || (state === "ready" ? "" : state));
+  showState(state === "ready" && reason ? "stalled" : state, restarts, reason || (state === "ready" ? "" : state), last_failure);
   byId("shards").replaceChildren(...shards.map(shardRow));
   showLoading(state, metric("shardline_loading_done_bytes"), metric("shardline_loading_total_bytes"));
   showCache(kv_blocks, metric);
   plot(metric("shardline_generated_tokens_total"));
   if (!byId("model").textContent) {
-    const info = await (await get("info")).json();
-    setText(byId("model"), info.model_id ?? "");
+    const info = await (await get(ofChosenModel("info"))).json();
+    setText(byId("model"), [info.model_id, info.model_id && info.quantization].filter(Boolean).join(" · "));
     byId("attach").hidden = !info.takes_images;
   }
 }
@@ -101,9 +121,17 @@ async function poll() {
   await refresh().catch(() => {
     showState("offline", null, "the server does not answer");
     byId("shards").replaceChildren();
+    byId("picker").replaceChildren();
+    listed = [];
     setText(byId("model"), "");
   });
   setTimeout(poll, POLL_MS);
 }
 
+byId("picker").addEventListener("focus", () => (isListStale = true));
+byId("picker").addEventListener("change", () => {
+  setText(byId("model"), "");
+  samples = [];
+  last = { state: "connecting", restarts: null };
+});
 poll();

@@ -28,6 +28,17 @@ if "import_freezes_if" in FAULTS and Path(FAULTS["import_freezes_if"]).exists():
     signal.raise_signal(signal.SIGSTOP)
 if "resting_bytes" in FAULTS:
     host.resting_bytes = lambda: FAULTS["resting_bytes"]
+if "disk_is_full_while" in FAULTS:
+    from shardline.block_store import files
+
+    def open_on_a_full_disk(folder, name, flags, _open=files._open):
+        opened = _open(folder, name, flags)
+        if flags & os.O_EXCL and Path(FAULTS["disk_is_full_while"]).exists():
+            os.close(opened)
+            return os.open("/dev/full", os.O_WRONLY)
+        return opened
+
+    files._open = open_on_a_full_disk
 if "free_disk_bytes" in FAULTS:
     usage = shutil.disk_usage("/")._replace(free=FAULTS["free_disk_bytes"])
     shutil.disk_usage = lambda path: usage

@@ -1,22 +1,25 @@
-//! The routes that describe the server. None of them waits for the scheduler or a shard.
+//! The routes that describe the server. None of them waits for the scheduler or a shard, or wakes a model.
 
 use super::{
-    App, Service,
+    App, ServedModel,
     error::{ApiError, OpenAiError, Result, TgiError},
+    loaded::Named,
+    query::Query,
+    served::ModelFacts,
 };
 use crate::{
-    observe::metrics::{MEMORY_WAITERS, READY, REQUEST_MEMORY, REQUEST_MEMORY_IN_USE},
-    status::Status,
-    text::format::FormatSummary,
+    observe::metrics::{MEMORY_WAITERS, READY, REQUEST_MEMORY, REQUEST_MEMORY_IN_USE, SLEEPING},
+    status::{self, Status},
 };
 use axum::{
     Json, Router,
     extract::{Path, State, rejection::PathRejection},
-    http::{HeaderMap, StatusCode, header::CONTENT_TYPE},
+    http::{HeaderMap, StatusCode, Uri, header::CONTENT_TYPE},
     response::{IntoResponse, Response},
     routing::get,
 };
 use serde::Serialize;
+use std::sync::Arc;
 use utoipa::ToSchema;
 
 /// All that a host other than the leader answers.
@@ -31,9 +34,34 @@ pub fn worker_router(app: App) -> Router {
         .with_state(app)
 }
 
+/// The status of the model, or else of the whole server.
+fn status_of(app: &App, model: Option<&Arc<ServedModel>>) -> Status {
+    let mut whole = app.status.borrow().clone();
+    if !app.has_several {
+        return whole;
+    }
+    if let Some(model) = model {
+        let own = model.status.borrow().clone();
+        return if whole.state == status::State::Ready {
+            own
+        } else {
+            Status { state: whole.state, reason: whole.reason, ..own }
+        };
+    }
+    for model in &app.models {
+        let own = model.status.borrow();
+        whole.restarts += own.restarts;
+        whole.sleeps += own.sleeps;
+        whole.shards.extend_from_slice(&own.shards);
+        whole.kv_blocks.total += own.kv_blocks.total;
+        whole.kv_blocks.in_use += own.kv_blocks.in_use;
+    }
+    whole
+}
+
 /// The status as this caller may see it.
-fn status_for(app: &App, headers: &HeaderMap) -> Status {
-    let status = app.status.borrow().clone();
+fn status_for(app: &App, model: Option<&Arc<ServedModel>>, headers: &HeaderMap) -> Status {
+    let status = status_of(app, model);
     if app.options.keys.check(headers).is_ok() { status } else { status.without_details() }
 }
 
@@ -43,28 +71,63 @@ pub async fn live() {}
 
 /// Whether a request would be served now
 ///
-/// Also at `/ping` and `/`.
-#[utoipa::path(get, path = "/health", tag = "Server", responses(
+/// Also at `/ping` and `/`. A model that sleeps counts as healthy.
+#[utoipa::path(get, path = "/health", tag = "Server", params(("model" = Option<String>, Query)), responses(
+    (status = "4XX", description = "There is no such model", body = TgiError),
     (status = OK, description = "It would"),
     (status = SERVICE_UNAVAILABLE, description = "Why not", body = TgiError),
 ))]
-pub async fn health(State(app): State<App>, headers: HeaderMap) -> Result<()> {
-    let reason = status_for(&app, &headers).unready_because();
+pub async fn health(State(app): State<App>, uri: Uri, headers: HeaderMap) -> Result<()> {
+    let reason = status_for(&app, Query::of(&uri).model(&app, &headers)?, &headers).unready_because();
     reason.map_or(Ok(()), |reason| Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "healthcheck", reason)))
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct NamedStatus {
+    /// Null for all of several models together, and for a caller who lacks the server's key
+    model: Option<String>,
+    #[serde(flatten)]
+    status: Status,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct StatusReply {
+    #[serde(flatten)]
+    own: NamedStatus,
+    /// Under `--models`: each one's
+    #[serde(skip_serializing_if = "Option::is_none")]
+    models: Option<Vec<NamedStatus>>,
 }
 
 /// The state of the shards and the cache
 ///
-/// Process ids and warnings need the key, if the server has one.
-#[utoipa::path(get, path = "/status", tag = "Server", responses((status = OK, description = "The state", body = Status)))]
-pub async fn status(State(app): State<App>, headers: HeaderMap) -> Json<Status> {
-    Json(status_for(&app, &headers))
+/// Names, process ids, causes and warnings need the key, if the server has one.
+#[utoipa::path(get, path = "/status", tag = "Server", params(("model" = Option<String>, Query)), responses(
+    (status = OK, description = "The state", body = StatusReply),
+    (status = "4XX", description = "There is no such model", body = TgiError),
+))]
+pub async fn status(State(app): State<App>, uri: Uri, headers: HeaderMap) -> Result<Json<StatusReply>> {
+    let has_key = app.options.keys.check(&headers).is_ok();
+    let named = |model: Option<&Arc<ServedModel>>| NamedStatus {
+        model: model.filter(|_| has_key).map(|model| model.name().into()),
+        status: status_for(&app, model, &headers),
+    };
+    let chosen = Query::of(&uri).model(&app, &headers)?.or(app.models.first().filter(|_| !app.has_several));
+    let models = chosen.is_none().then(|| app.models.iter().map(Some).map(named).collect());
+    Ok(Json(StatusReply { own: named(chosen), models }))
 }
 
 /// Prometheus metrics
 #[utoipa::path(get, path = "/metrics", tag = "Server", responses((status = OK, description = "The metrics", body = String)))]
 pub async fn metrics(State(app): State<App>) -> impl IntoResponse {
     metrics::gauge!(READY).set(u8::from(app.status.borrow().unready_because().is_none()));
+    for model in &app.models {
+        let status = model.status.borrow();
+        model.label.apply(|| {
+            metrics::gauge!(READY).set(u8::from(status.unready_because().is_none()));
+            metrics::gauge!(SLEEPING).set(u8::from(status.state == status::State::Sleeping));
+        });
+    }
     let usage = app.share.usage();
     metrics::gauge!(REQUEST_MEMORY).set(usage.capacity as f64);
     metrics::gauge!(REQUEST_MEMORY_IN_USE).set(usage.used as f64);
@@ -90,60 +153,61 @@ pub struct Models {
 }
 
 impl Model {
-    /// Until the model is loaded, only its name is known.
-    fn of(app: &App, service: Option<&Service>) -> Self {
-        let id = service.map_or(&app.model_id, |service| &service.model_id).clone();
-        let base = app.models.get().filter(|_| service.is_some_and(|service| service.adapter.is_some()));
+    fn new(id: &str, parent: Option<&str>) -> Self {
         Self {
-            owned_by: id.clone(),
-            id,
+            id: id.into(),
             object: "model",
             created: 0,
-            parent: base.map(|models| models.base.model_id.clone()),
+            owned_by: id.into(),
+            parent: parent.map(Into::into),
         }
+    }
+
+    /// Lists each name that leads to this model or to an adapter of it.
+    fn all_of(app: &App, model: &ServedModel) -> Vec<Self> {
+        let aliases = model.options.served_names.iter().skip(1).map(|alias| Self::new(alias, None));
+        let Some(loaded) = model.loaded().filter(|_| !app.has_several) else {
+            let adapters = model.options.adapter_names.iter().map(|name| Self::new(name, Some(model.name())));
+            return [Self::new(model.name(), None)].into_iter().chain(aliases).chain(adapters).collect();
+        };
+        let parent = loaded.base.model_id.as_str();
+        let services = loaded.all();
+        let own =
+            services.iter().map(|each| Self::new(&each.model_id, each.adapter.as_ref().map(|_| parent)));
+        own.chain(aliases).collect()
     }
 }
 
-/// The served model and its adapters
+/// The served models and their adapters
 #[utoipa::path(get, path = "/v1/models", tag = "OpenAI", responses(
     (status = OK, description = "The first answers a request that names none", body = Models),
     (status = UNAUTHORIZED, description = "The key is missing or wrong", body = OpenAiError),
 ))]
 pub async fn models(State(app): State<App>) -> Json<Models> {
-    let data = match app.models.get() {
-        Some(models) => models.all().iter().map(|service| Model::of(&app, Some(service))).collect(),
-        None => vec![Model::of(&app, None)],
-    };
-    Json(Models { object: "list", data })
+    Json(Models {
+        object: "list",
+        data: app.models.iter().flat_map(|model| Model::all_of(&app, model)).collect(),
+    })
 }
 
 /// A name stands for what it does in a request.
 pub async fn model(State(app): State<App>, name: Result<Path<String>, PathRejection>) -> Response {
     let name = name.map_or_else(|_| char::REPLACEMENT_CHARACTER.into(), |Path(name)| name);
-    match app.models.get().map(|models| models.named(&name)).transpose() {
-        Ok(service) => Json(Model::of(&app, service.as_deref())).into_response(),
+    match app.model_for(&Named { model: name.clone(), ..Named::default() }) {
+        Ok(model) => {
+            let mut all = Model::all_of(&app, model);
+            Json(all.swap_remove(all.iter().position(|each| each.id == name).unwrap_or(0))).into_response()
+        }
         Err(error) => error.into_openai_response(),
     }
 }
 
 #[derive(Serialize, ToSchema)]
 pub struct Info {
-    /// It may be a path, so like `model_sha` it is null for a caller who lacks the server's key
-    model_id: Option<String>,
-    model_sha: Option<String>,
-    model_pipeline_tag: Option<String>,
-    model_dtype: String,
-    has_chat_template: bool,
-    takes_images: bool,
-    /// `generate`, `embed` or `rerank`
-    task: &'static str,
-    /// Null without a chat template
-    chat_format: Option<FormatSummary>,
-    max_concurrent_requests: usize,
+    #[serde(flatten)]
+    model: ModelFacts,
     max_best_of: usize,
     max_stop_sequences: usize,
-    max_input_tokens: usize,
-    max_total_tokens: usize,
     validation_workers: usize,
     max_client_batch_size: usize,
     router: &'static str,
@@ -152,35 +216,40 @@ pub struct Info {
     docker_label: Option<String>,
 }
 
+pub(super) fn facts(app: &App, model: &ServedModel) -> Result<ModelFacts> {
+    app.check_open()?;
+    model
+        .facts()
+        .ok_or_else(|| ApiError::unavailable(model.status.borrow().unready_because().unwrap_or_default()))
+}
+
 /// The model, and the limits in force
-#[utoipa::path(get, path = "/info", tag = "Server", responses(
+///
+/// Of several models, it describes the one that is named, or else the first.
+#[utoipa::path(get, path = "/info", tag = "Server", params(("model" = Option<String>, Query)), responses(
     (status = OK, description = "The model and the limits", body = Info),
+    (status = "4XX", description = "There is no such model", body = TgiError),
     (status = SERVICE_UNAVAILABLE, description = "The model is not loaded yet", body = TgiError),
 ))]
-pub async fn info(State(app): State<App>, headers: HeaderMap) -> Result<Json<Info>> {
-    let (options, has_key) = (&app.options, app.options.keys.check(&headers).is_ok());
-    let service = app.service().map_err(|error| match status_for(&app, &headers).unready_because() {
-        Some(message) if !options.shards_only => ApiError { message, ..error },
-        _ => error,
+pub async fn info(State(app): State<App>, uri: Uri, headers: HeaderMap) -> Result<Json<Info>> {
+    let model = Query::of(&uri).model(&app, &headers)?.unwrap_or(&app.models[0]);
+    let options = &model.options;
+    let mut facts = facts(&app, model).map_err(|error| {
+        match status_for(&app, Some(model), &headers).unready_because() {
+            Some(message) if !options.shards_only => ApiError { message, ..error },
+            _ => error,
+        }
     })?;
+    if options.keys.check(&headers).is_err() {
+        facts.model_id = None;
+        facts.model_sha = None;
+        facts.served_model_name = None;
+    }
     Ok(Json(Info {
-        model_id: has_key.then(|| service.model_id.clone()),
-        model_sha: service.commit.clone().filter(|_| has_key),
-        model_pipeline_tag: service.pipeline_tag.clone(),
-        model_dtype: service.dtype.clone(),
-        has_chat_template: service.text.chat.is_some(),
-        takes_images: service.images.is_some(),
-        task: service
-            .pooling
-            .as_ref()
-            .map_or("generate", |pooling| if pooling.reranks { "rerank" } else { "embed" }),
-        chat_format: service.text.chat.as_ref().map(|chat| chat.format(true).summary()),
-        max_concurrent_requests: service.max_requests,
+        model: facts,
         max_best_of: options.max_best_of,
         max_stop_sequences: options.max_stop_sequences,
-        max_input_tokens: service.max_input_tokens,
-        max_total_tokens: service.max_total_tokens,
-        validation_workers: options.validation_workers,
+        validation_workers: app.options.validation_workers,
         max_client_batch_size: options.max_client_batch_size,
         router: "text-generation-router",
         version: env!("CARGO_PKG_VERSION"),

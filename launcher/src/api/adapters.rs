@@ -3,7 +3,7 @@
 use super::{
     App, Service, body,
     error::{ApiError, Result},
-    models::{self, BASE_NAMES, Models},
+    loaded::{self, BASE_NAMES, LoadedModel},
     openapi::OpenAiErrors,
 };
 use crate::{
@@ -76,7 +76,7 @@ pub async fn unload(State(app): State<App>, request: Request) -> Response {
         if lora_name == models.default.model_id {
             return Err(ApiError::invalid("lora_name", "is `--model-id`, which cannot be unloaded"));
         }
-        models.adapters().remove(&lora_name).ok_or_else(|| models::unknown("lora_name", &lora_name))?;
+        models.adapters().remove(&lora_name).ok_or_else(|| loaded::unknown("lora_name", &lora_name))?;
         info!("Unloaded the adapter `{}`", lora_name.escape_debug());
         Ok(format!("The adapter `{lora_name}` is unloaded."))
     })
@@ -86,7 +86,7 @@ pub async fn unload(State(app): State<App>, request: Request) -> Response {
 async fn respond<T: DeserializeOwned>(
     app: App,
     request: Request,
-    work: impl AsyncFnOnce(&Models, T) -> Result<String>,
+    work: impl AsyncFnOnce(&LoadedModel, T) -> Result<String>,
 ) -> Response {
     let outcome = async {
         if !app.options.runtime_adapters {
@@ -95,7 +95,9 @@ async fn respond<T: DeserializeOwned>(
         }
         let (accepted, body) = app.accept(request).await?;
         accepted.outwait_recovery().await?;
-        work(app.models()?, body::parse(&body.json)?).await
+        // The flag does not go with `--models`.
+        let loaded = app.models[0].loaded().expect("a request was accepted");
+        work(&loaded, body::parse(&body.json)?).await
     };
     match outcome.await {
         Ok(message) => message.into_response(),
@@ -104,7 +106,7 @@ async fn respond<T: DeserializeOwned>(
 }
 
 impl Load {
-    fn check_name(&self, models: &Models) -> Result<()> {
+    fn check_name(&self, models: &LoadedModel) -> Result<()> {
         let (name, adapters) = (self.lora_name.as_str(), models.adapters());
         let loaded = adapters.values().flat_map(|service| &service.adapter);
         let complaint = if !(1..=MAX_NAME_BYTES).contains(&name.len()) {
@@ -112,6 +114,7 @@ impl Load {
         } else if BASE_NAMES.contains(&name)
             || name == models.base.model_id
             || name == models.default.model_id
+            || models.base.options.served_names.contains(&self.lora_name)
         {
             "is a name of the model itself".into()
         } else if adapters.contains_key(name) {

@@ -1,11 +1,13 @@
 //! Reads a JSON body, so that every complaint names its field.
 
 use super::{
-    AppState, Service,
+    AppState,
     body_size::{BodySize, JsonEstimate},
     caller::cache_salt,
+    conversation::Place,
     error::{ApiError, Result},
     fields::{self, Renaming, Routes},
+    loaded::Named,
     workers::LONG_BODY,
 };
 use crate::{
@@ -59,13 +61,13 @@ impl Body {
             return Err(refuse(StatusCode::UNSUPPORTED_MEDIA_TYPE, message));
         }
         let (bytes, lease) = receive(app, account, content).await?;
-        Self::decode(app.service()?, bytes, lease).await
+        Self::decode(app, bytes, lease).await
     }
 
     /// Each stage's memory is taken before it runs. `lease` covers the bytes so far.
-    pub async fn decode(service: &Service, bytes: Vec<u8>, lease: Lease) -> Result<Self> {
-        let (length, limit) = (bytes.len(), service.options.payload_limit);
-        let (queue, is_long) = (service.workers.for_body(length), length > LONG_BODY);
+    pub async fn decode(app: &AppState, bytes: Vec<u8>, lease: Lease) -> Result<Self> {
+        let (length, limit) = (bytes.len(), app.options.payload_limit);
+        let (queue, is_long) = (app.workers.for_body(length), length > LONG_BODY);
         let (estimate, bytes, mut lease) =
             queue.run_if(is_long, move || (JsonEstimate::of(&bytes), bytes, lease)).await?;
         let max_values = ASSURED_VALUES.max(limit / BYTES_PER_VALUE);
@@ -83,10 +85,10 @@ impl Body {
     }
 
     /// The body with the fields that the route reads, or the refusal of one that it cannot honour.
-    pub async fn checked(mut self, service: &Service, route: Routes) -> Result<Self> {
+    pub async fn checked(mut self, app: &AppState, route: Routes) -> Result<Self> {
         let length = self.size.bytes;
         let check = move || fields::check(route, &mut self.json).map(|renaming| Self { renaming, ..self });
-        service.workers.for_body(length).run_if(length > LONG_BODY, check).await?
+        app.workers.for_body(length).run_if(length > LONG_BODY, check).await?
     }
 
     /// Call this once something large has been taken out.
@@ -96,6 +98,18 @@ impl Body {
 
     pub fn give_back_spare_memory(&mut self) {
         self.lease.shrink_to(self.size.parsed);
+    }
+
+    pub fn named(&self, route: Routes) -> Result<Named> {
+        let given = Place::of(&self.json);
+        let adapter_id = match route {
+            fields::TGI => given.get("parameters").get("adapter_id"),
+            _ => given.get("adapter_id"),
+        };
+        Ok(Named {
+            model: given.get("model").text_or("")?.into(),
+            adapter_id: adapter_id.text_or("")?.into(),
+        })
     }
 
     /// The caller's salt, and that of any `cache_salt`.
@@ -155,7 +169,7 @@ async fn receive(app: &AppState, account: &Account, content: axum::body::Body) -
     }
     let reserve = async |lease: &mut Lease, length: usize| match length {
         _ if length > limit => Err(too_large(limit)),
-        _ if let Err(unready) = app.service() => Err(unready),
+        _ if let Err(unready) = app.check_open() => Err(unready),
         _ => Ok(lease.resize(lease.bytes().max(BodySize::expected(length))).await?),
     };
     let (mut chunks, mut lease, mut seen) = (content.into_data_stream(), account.lease(), 0);

@@ -49,7 +49,8 @@ impl Keys {
     /// Requests share cached prefixes only if this salt is the same.
     pub(super) fn caller(&self, headers: &HeaderMap, peer: Option<&Peer>) -> Result<Salt> {
         if let Some(index) = self.check(headers)? {
-            return Ok(Salt::new(0, "key", index));
+            // Its index could be another key's after a new start, which `--kv-cache-dir` outlasts.
+            return Ok(Salt::new(0, "key", &self.0[index]));
         }
         // Anybody can send any header, and many clients send the same placeholder for a key. So headers
         // never replace the address. They only tell apart the callers behind it, such as a proxy's.

@@ -77,13 +77,6 @@ struct AnthropicDetails {
     message: String,
 }
 
-impl OpenAiError {
-    /// The message, if the same request could be answered later.
-    pub fn passing_cause(&self) -> Option<&str> {
-        matches!(self.error.http_status_code, 429 | 503).then_some(&self.error.message)
-    }
-}
-
 impl ApiError {
     pub fn new(status: StatusCode, kind: &'static str, message: impl Into<String>) -> Self {
         Self { status, kind, message: message.into(), field: None, overflow: None }
@@ -169,7 +162,7 @@ impl ApiError {
         }
     }
 
-    fn openai_status(&self) -> StatusCode {
+    pub fn openai_status(&self) -> StatusCode {
         if self.overflow.is_some() { StatusCode::BAD_REQUEST } else { self.status }
     }
 

@@ -42,7 +42,10 @@ pub struct GenerationRequest {
     pub max_new_tokens: usize,
     pub sampling: Sampling,
     pub stops: Arc<[String]>,
+    pub stop_ids: Arc<[u32]>,
+    /// Whether the stop string or the stop token stays in the text.
     pub keep_stop: bool,
+    pub min_tokens: usize,
     pub ignore_eos: bool,
     pub score_prompt: bool,
     /// The length of the prompt's text, if the reply repeats it.
@@ -162,7 +165,9 @@ struct Generation {
     decoder: Decoder,
     reader: Option<Reader>,
     stops: StopStrings,
-    end_ids: Vec<u32>,
+    /// The tokens that end the answer, and are no part of its text.
+    unwritten_ids: Vec<u32>,
+    min_tokens: usize,
     verdict: Verdict,
     times: Arc<Times>,
     trace: traces::Generation,
@@ -177,6 +182,11 @@ struct Generation {
 /// follow each other.
 pub async fn start(accepted: &Accepted, order: Order) -> Result<Vec<Pieces>> {
     let Order { requests, copies, constraint, delivery } = order;
+    if let Some(short) = requests.iter().find(|request| request.max_new_tokens < request.min_tokens) {
+        let complaint =
+            format!("is {}, and the answer may have only {} tokens", short.min_tokens, short.max_new_tokens);
+        return Err(ApiError::invalid("min_tokens", complaint));
+    }
     let account = &accepted.account;
     let count = requests.len() * copies;
     let listing_limit = account.limit() / 4 / count.max(1);
@@ -225,6 +235,11 @@ async fn compile_grammar(
     if requests.iter().any(|request| request.ignore_eos) {
         let complaint = format!("cannot go with `{}`, whose answers have an end", constraint.field);
         return Err(ApiError::invalid("ignore_eos", complaint));
+    }
+    if requests.iter().any(|request| !request.sampling.allowed.is_empty()) {
+        let complaint =
+            format!("cannot go with `{}`, which chooses the allowed tokens itself", constraint.field);
+        return Err(ApiError::invalid("allowed_token_ids", complaint));
     }
     Ok(Arc::new(constraint.compile(accepted, answers).await?))
 }
@@ -279,9 +294,13 @@ async fn submit(
     let max_new_tokens = if accepted.prefill_only { 0 } else { max_new_tokens };
     let preceding_tokens = if request.starts_afresh { &[] } else { &prompt[..] };
     let decoder = Decoder::new(service.text.vocabulary.clone(), preceding_tokens);
-    let end_ids = if request.ignore_eos { Vec::new() } else { service.text.end_ids.clone() };
-    histogram!("tgi_request_input_length").record(prompt.len() as f64);
-    histogram!("tgi_request_max_new_tokens").record(max_new_tokens as f64);
+    let model_end_ids = if request.ignore_eos { &[] } else { &service.text.end_ids[..] };
+    let end_ids = [model_end_ids, &request.stop_ids].concat();
+    let unwritten_ids = if request.keep_stop { model_end_ids.into() } else { end_ids.clone() };
+    service.label.apply(|| {
+        histogram!("tgi_request_input_length").record(prompt.len() as f64);
+        histogram!("tgi_request_max_new_tokens").record(max_new_tokens as f64);
+    });
     let times = Arc::new(Times::queued_now(accepted.at));
     let trace = accepted.trace.generation(prompt.len());
     times.trace_steps(trace.steps());
@@ -300,7 +319,12 @@ async fn submit(
         adapter: conditioning.adapter_salt(),
         two_way: if has_two_way_images { conditioning.image_runs() } else { Default::default() },
     };
-    let sampling = Box::new(WithBans { sampling: request.sampling, bans: service.model_bans.clone() });
+    let sampling = Box::new(WithBans {
+        sampling: request.sampling,
+        bans: service.model_bans.clone(),
+        min_tokens: request.min_tokens as u32,
+        end_ids,
+    });
     let events = service.driver.submit(sequence, sampling, conditioning, guide, times.clone()).await?;
 
     let generation = Generation {
@@ -311,7 +335,8 @@ async fn submit(
         stops,
         delivery,
         reply_reserve,
-        end_ids,
+        unwritten_ids,
+        min_tokens: request.min_tokens,
         verdict,
         times,
         trace,
@@ -391,7 +416,7 @@ impl Generation {
     /// Turns a token into what can be sent, and says whether a stop string has matched.
     fn read(&mut self, token: Option<&Token>, end: Option<End>) -> (Reading, bool) {
         let vocabulary = &self.accepted.service.text.vocabulary;
-        let id = token.map(|token| token.id).filter(|id| !self.end_ids.contains(id));
+        let id = token.map(|token| token.id).filter(|id| !self.unwritten_ids.contains(id));
         let special = id.filter(|&id| vocabulary.is_special(id));
         let plain = id.filter(|&id| !vocabulary.is_special(id));
         let mut text = plain.map(|id| self.decoder.push(id)).unwrap_or_default();
@@ -405,6 +430,9 @@ impl Generation {
             None => Reading { text, ..Reading::default() },
         };
 
+        if self.generated as usize <= self.min_tokens {
+            return (reading, false);
+        }
         let (mut text, mut stopped) = self.stops.push(&reading.text);
         if let Some(id) = special.filter(|_| !stopped && reading.thought_tokens == 0) {
             let (released, matched) = self.stops.push_hidden(&vocabulary.decode(&[id]));
@@ -424,7 +452,7 @@ impl Generation {
         // The scheduler does not know of stop strings.
         self.events.cancel();
         let timing = Timing::ending_now(&self.times, self.generated);
-        timing.record();
+        self.accepted.service.label.apply(|| timing.record());
         self.trace.succeed(self.generated, &format!("{finish:?}"), timing.queue);
         tracing::debug!("Generated {} tokens in {:.3} s", self.generated, timing.total.as_secs_f64());
         timing

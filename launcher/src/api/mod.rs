@@ -6,6 +6,7 @@ mod activity;
 mod adapters;
 mod agents;
 mod answer_size;
+mod batch;
 mod body;
 mod body_size;
 mod caller;
@@ -17,19 +18,22 @@ mod fields;
 mod generation;
 pub mod grpc;
 mod images;
-mod models;
+mod loaded;
 mod openai;
 mod openapi;
 mod outgoing;
 mod overflow;
 mod pages;
 mod pooling;
+mod query;
 mod reason;
 mod rebinding;
 mod relay;
 mod routes;
 mod sampling;
+mod served;
 mod service;
+mod sleep;
 mod sse;
 mod structure;
 mod tgi;
@@ -40,12 +44,11 @@ mod workers;
 
 use crate::{
     driver::{Image, Rejection},
-    observe::{self, traces},
-    proto::control::ListedAdapter,
+    observe::{self, model_label::ModelLabel, traces},
+    residency::{Hold, Residency},
     scheduler::{Refusal, Salt},
     share::{Account, Share},
     status::{SharedStatus, State, Status},
-    text::Text,
 };
 pub use about::worker_router;
 pub use adapters::MAX_RUNTIME_FILES;
@@ -53,23 +56,24 @@ use axum::{
     extract::Request,
     http::{HeaderMap, StatusCode},
 };
+pub use batch::{LineError, LineReply, answer_line, max_line_bytes};
 use body::Body;
 pub use caller::Keys;
 use caller::Peer;
 pub use connections::{Connections, Protocol};
 use error::{ApiError, Result};
 pub use images::ImageHosts;
+pub use loaded::BASE_NAMES;
+use loaded::Named;
 use metrics_exporter_prometheus::PrometheusHandle;
-pub use models::BASE_NAMES;
-use models::Models;
-pub use openai::{LineReply, answer_line, max_line_bytes};
 pub use rebinding::guard;
 pub use routes::router;
 pub use sampling::ModelBans;
+pub use served::ServedModel;
 pub use service::{Options, Service};
 use std::{
     sync::{
-        Arc, OnceLock,
+        Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
     time::Instant,
@@ -86,10 +90,16 @@ const REQUESTS_BEFORE_PLAN: usize = 128;
 pub type App = Arc<AppState>;
 
 pub struct AppState {
-    pub model_id: String,
+    /// What concerns the whole server is read here, and the rest in each model's own.
     pub options: Options,
+    /// Without `--models`, it is the model's.
     pub status: SharedStatus,
-    pub models: OnceLock<Models>,
+    /// The first answers a request that names none.
+    pub models: Vec<Arc<ServedModel>>,
+    /// Whether they come from `--models`, and so are loaded when they are asked for.
+    pub has_several: bool,
+    pub residency: Residency,
+    pub workers: Workers,
     /// The requests that a shutdown waits for.
     pub accepted: TaskTracker,
     metrics: PrometheusHandle,
@@ -113,17 +123,29 @@ struct Accepted {
     at: Instant,
     trace: traces::Request,
     /// Shared, since a token's own clone would count as another request.
-    _token: Arc<TaskTrackerToken>,
+    _held: Arc<(TaskTrackerToken, Hold)>,
 }
 
 impl AppState {
-    pub fn new(model_id: String, options: Options) -> App {
+    /// Each model comes with its `--model-id`.
+    pub fn new(models: Vec<(String, Options)>, has_several: bool) -> App {
+        let options = models[0].1.clone();
         let requests = options.max_concurrent_requests.unwrap_or(REQUESTS_BEFORE_PLAN);
+        let (status, residency) = (watch::Sender::new(Status::default()), Residency::default());
+        let served = |(model_id, options): (String, Options)| {
+            let (status, label) = match has_several {
+                true => (SharedStatus::default(), ModelLabel::of(&options.served_names[0])),
+                false => (status.clone(), ModelLabel::default()),
+            };
+            Arc::new(ServedModel::new(model_id, options, status, residency.add_model(), label))
+        };
         Arc::new(Self {
-            model_id,
+            models: models.into_iter().map(served).collect(),
+            has_several,
+            residency,
+            workers: Workers::new(options.validation_workers),
             max_requests: requests.into(),
-            status: watch::Sender::new(Status::default()),
-            models: OnceLock::new(),
+            status,
             accepted: TaskTracker::new(),
             metrics: observe::metrics::start(),
             share: Share::new(SHARE_BEFORE_PLAN, requests),
@@ -146,21 +168,36 @@ impl AppState {
         self.max_requests.load(Relaxed)
     }
 
-    /// From now on requests are served. Gives the service of those that name no model.
-    pub fn open(&self, base: Service, adapters: &[ListedAdapter], their_texts: &[Arc<Text>]) -> &Service {
-        &self.models.get_or_init(|| Models::new(&self.model_id, base, adapters, their_texts)).default
-    }
-
-    fn service(&self) -> Result<&Arc<Service>> {
-        Ok(&self.models()?.default)
-    }
-
-    fn models(&self) -> Result<&Models> {
+    /// Fails until the server takes requests.
+    fn check_open(&self) -> Result<()> {
         if self.options.shards_only {
             let reason = "this server was started with `--shards-only`, and takes no requests itself";
             return Err(ApiError::new(StatusCode::NOT_FOUND, "route", reason));
         }
-        self.models.get().ok_or_else(|| self.unavailable())
+        let is_open = match self.has_several {
+            true => self.status.borrow().state != State::Starting,
+            false => self.models[0].loaded().is_some(),
+        };
+        if is_open { Ok(()) } else { Err(self.unavailable()) }
+    }
+
+    /// It wakes nothing, so that a wrong name costs nothing.
+    fn model_for(&self, named: &Named) -> Result<&Arc<ServedModel>> {
+        let first = &self.models[0];
+        if !self.has_several {
+            first.loaded().map(|loaded| loaded.service_for(named)).transpose()?;
+            return Ok(first);
+        }
+        let (field, name) = match named {
+            Named { adapter_id, .. } if !adapter_id.is_empty() => ("adapter_id", adapter_id),
+            Named { model, .. } => ("model", model),
+        };
+        let has_the_name = |model: &&Arc<ServedModel>| {
+            name.is_empty()
+                || model.options.served_names.contains(name)
+                || model.options.adapter_names.contains(name)
+        };
+        self.models.iter().find(has_the_name).ok_or_else(|| loaded::unknown(field, name))
     }
 
     fn unavailable(&self) -> ApiError {
@@ -173,46 +210,39 @@ impl AppState {
         let account: &Account = head.extensions.get().expect("every request has an account");
         // Read first: a client that stalls in its body must not hold a shutdown up.
         let body = Body::read(self, account, &head.headers, content).await?;
-        if let Some(overflow::Streaming(streaming)) = head.extensions.get() {
-            streaming.get_or_init(|| body.json["stream"] == true);
+        if let Some(overflow::Streaming(streaming)) = head.extensions.get()
+            && body.json["stream"] == true
+        {
+            let model = self.model_for(&body.named(fields::RESPONSES)?).unwrap_or(&self.models[0]);
+            streaming.get_or_init(|| model.name().into());
         }
         let route = fields::route_of(head.uri.path(), &body.json);
-        let mut body = body.checked(self.service()?, route).await?;
+        let mut body = body.checked(self, route).await?;
         // Anthropic's way to warm the cache. The prompt is made and checked as for an answer of one token.
         let prefill_only = route == fields::MESSAGES && body.json["max_tokens"] == 0;
         if prefill_only {
             body.json["max_tokens"] = 1.into();
         }
         let caller = self.options.keys.caller(&head.headers, head.extensions.get::<Peer>())?;
-        let (path, service) = (head.uri.path(), self.service_for(route, &body)?);
-        let mut accepted = self.admit(service, path, &head.headers, account.clone(), body.salts(caller)?)?;
+        let (path, named) = (head.uri.path(), body.named(route)?);
+        let mut accepted =
+            self.admit(&named, path, &head.headers, account.clone(), body.salts(caller)?).await?;
         let only_counts = path.ends_with("tokenize") || path.ends_with("count_tokens");
         let body = accepted.take_images(body, route, !only_counts).await?;
         Ok((Accepted { prefill_only, ..accepted }, body))
     }
 
-    /// The model or the adapter that a body names.
-    fn service_for(&self, route: fields::Routes, body: &Body) -> Result<Arc<Service>> {
-        let given = conversation::Place::of(&body.json);
-        let adapter_id = if route == fields::TGI {
-            given.get("parameters").get("adapter_id")
-        } else {
-            given.get("adapter_id")
-        };
-        match adapter_id.text_or("")? {
-            "" => self.models()?.named(given.get("model").text_or("")?),
-            name => self.models()?.with_adapter_id(name),
-        }
-    }
-
-    fn admit(
+    /// Waits for the model, if it sleeps.
+    async fn admit(
         &self,
-        service: Arc<Service>,
+        named: &Named,
         route: &str,
         headers: &HeaderMap,
         account: Account,
         salts: Vec<Salt>,
     ) -> Result<Accepted> {
+        self.check_open()?;
+        let model = self.model_for(named)?;
         if self.status.borrow().state == State::Draining {
             return Err(self.unavailable());
         }
@@ -221,17 +251,19 @@ impl AppState {
         if self.accepted.len() >= self.max_requests() + self.share.usage().waiters {
             return Err(Rejection::Refused(Refusal::Overloaded).into());
         }
-        let trace = traces::Request::begin(route, headers);
+        let (trace, token, at) =
+            (traces::Request::begin(route, headers), self.accepted.token(), Instant::now());
+        let (hold, loaded) = model.hold(&account).await?;
         Ok(Accepted {
-            service,
-            status: self.status.clone(),
+            service: loaded.service_for(named)?,
+            status: model.status.clone(),
             account,
             salts,
             given_images: Arc::default(),
             prefill_only: false,
-            at: Instant::now(),
+            at,
             trace,
-            _token: Arc::new(self.accepted.token()),
+            _held: Arc::new((token, hold)),
         })
     }
 }

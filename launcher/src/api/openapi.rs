@@ -6,8 +6,8 @@ use super::{
     App, about, adapters, agents,
     error::{AnthropicError, OpenAiError, TgiError},
     openai, pooling,
-    sampling::SamplingParams,
-    tgi,
+    sampling::{SamplingParams, token_rules::TokenRules},
+    sleep, tgi,
 };
 use axum::{Json, extract::State};
 use serde_json::Value;
@@ -18,13 +18,14 @@ use utoipa::{
 
 #[derive(OpenApi)]
 #[openapi(
-    info(title = "Shardline", description = "OpenAI's, Anthropic's and TGI's routes for one language model."),
+    info(title = "Shardline", description = "OpenAI's, Anthropic's and TGI's routes for language models."),
     paths(
         openai::chat_completions, openai::completions, agents::responses, about::models,
         pooling::embeddings, pooling::rerank, adapters::load, adapters::unload,
         agents::messages, agents::count_tokens,
         tgi::root, tgi::generate, tgi::generate_stream, tgi::invocations,
         tgi::tokenize::tokenize, tgi::tokenize::chat_tokenize,
+        sleep::sleep, sleep::wake_up, sleep::is_sleeping,
         about::info, about::health, about::live, about::status, about::metrics,
     ),
     components(schemas(TgiError, OpenAiError, AnthropicError, tgi::StreamEvent)),
@@ -114,6 +115,8 @@ pub struct ChatRequest {
     #[serde(flatten)]
     common: openai::CommonFields,
     #[serde(flatten)]
+    token_rules: TokenRules,
+    #[serde(flatten)]
     sampling: SamplingParams,
 }
 
@@ -125,6 +128,8 @@ pub struct CompletionRequest {
     own: openai::CompletionFields,
     #[serde(flatten)]
     common: openai::CommonFields,
+    #[serde(flatten)]
+    token_rules: TokenRules,
     #[serde(flatten)]
     sampling: SamplingParams,
 }

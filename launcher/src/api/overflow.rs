@@ -1,12 +1,8 @@
 //! A request that exceeds the context length. Clients shorten their history only if the refusal has the very
 //! words or code of the API's maker.
 
-use super::{App, sse};
-use axum::{
-    extract::{Request, State},
-    middleware::Next,
-    response::Response,
-};
+use super::sse;
+use axum::{extract::Request, middleware::Next, response::Response};
 use futures_util::stream;
 use serde_json::{Value, json};
 use std::sync::{Arc, OnceLock};
@@ -44,9 +40,9 @@ impl Overflow {
     }
 }
 
-/// An extension of a request, in which whoever reads its body notes whether it asks for a stream.
+/// An extension of a request, in which whoever reads its body notes the model's name if it asks for a stream.
 #[derive(Clone, Default)]
-pub struct Streaming(pub Arc<OnceLock<bool>>);
+pub struct Streaming(pub Arc<OnceLock<String>>);
 
 /// An extension of a response that refuses an overflow in OpenAI's shape: its `error`.
 #[derive(Clone)]
@@ -54,17 +50,17 @@ pub struct Refused(pub Value);
 
 /// On `/v1/responses`, OpenAI opens the stream before it finds an overflow. Codex recognises one only as a
 /// `response.failed`, and OpenAI's own clients raise their exception at the `error` before it.
-pub async fn fail_in_stream(State(app): State<App>, mut request: Request, next: Next) -> Response {
+pub async fn fail_in_stream(mut request: Request, next: Next) -> Response {
     let streaming = Streaming::default();
     request.extensions_mut().insert(streaming.clone());
     let mut refusal = next.run(request).await;
-    let (Some(Refused(error)), Some(true)) = (refusal.extensions_mut().remove(), streaming.0.get()) else {
+    let (Some(Refused(error)), Some(model)) = (refusal.extensions_mut().remove(), streaming.0.get()) else {
         return refusal;
     };
     let (id, created_at) = (format!("resp_{:032x}", fastrand::u128(..)), jiff::Timestamp::now().as_second());
     let response = |status: &str, error: Value| {
         json!({
-            "id": id, "object": "response", "created_at": created_at, "model": app.model_id, "status": status,
+            "id": id, "object": "response", "created_at": created_at, "model": model, "status": status,
             "error": error, "output": [], "tools": [], "tool_choice": "auto", "parallel_tool_calls": true,
         })
     };

@@ -18,12 +18,14 @@ const POLICY: &str =
     "default-src 'self'; img-src 'self' data:; style-src 'self' 'unsafe-inline'; base-uri 'none'";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
-const UI: [(&str, &str, &str); 6] = [
+const UI: [(&str, &str, &str); 8] = [
     ("/ui", "text/html; charset=utf-8", include_str!("../../ui/index.html")),
     ("/ui/style.css", "text/css; charset=utf-8", include_str!("../../ui/style.css")),
     ("/ui/chat.js", SCRIPT, include_str!("../../ui/chat.js")),
     ("/ui/monitor.js", SCRIPT, include_str!("../../ui/monitor.js")),
     ("/ui/attachments.js", SCRIPT, include_str!("../../ui/attachments.js")),
+    ("/ui/markdown.js", SCRIPT, include_str!("../../ui/markdown.js")),
+    ("/ui/server.js", SCRIPT, include_str!("../../ui/server.js")),
     ("/ui/dom.js", SCRIPT, include_str!("../../ui/dom.js")),
 ];
 

@@ -1,11 +1,13 @@
 //! The HTTP routes, and who may call them.
 
-use super::{App, about, adapters, agents, error::ApiError, openai, openapi, overflow, pages, pooling, tgi};
+use super::{
+    App, about, adapters, agents, error::ApiError, openai, openapi, overflow, pages, pooling, sleep, tgi,
+};
 use axum::{
     Router,
     extract::{Request, State},
     http::{HeaderValue, Method, StatusCode, Uri},
-    middleware::{Next, from_fn_with_state},
+    middleware::{Next, from_fn, from_fn_with_state},
     response::{IntoResponse, Response},
     routing::{get, post},
 };
@@ -18,7 +20,7 @@ pub fn router(app: App) -> Router {
         }
     };
     let keyed = || from_fn_with_state(app.clone(), require_key);
-    let streamed_overflow = from_fn_with_state(app.clone(), overflow::fail_in_stream);
+    let streamed_overflow = from_fn(overflow::fail_in_stream);
     let router = Router::new()
         .route("/", post(tgi::root).route_layer(keyed()).get(about::health))
         .route("/generate", post(tgi::generate).route_layer(keyed()))
@@ -39,6 +41,9 @@ pub fn router(app: App) -> Router {
         .route("/v1/unload_lora_adapter", post(adapters::unload).route_layer(keyed()))
         .route("/v1/models", get(about::models).route_layer(keyed()))
         .route("/v1/models/{*model}", get(about::model).route_layer(keyed()))
+        .route("/sleep", post(sleep::sleep).route_layer(keyed()))
+        .route("/wake_up", post(sleep::wake_up).route_layer(keyed()))
+        .route("/is_sleeping", get(sleep::is_sleeping))
         .route("/info", get(about::info))
         .route("/health", get(about::health))
         .route("/ping", get(about::health))

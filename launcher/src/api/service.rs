@@ -1,7 +1,7 @@
 //! What generation routes work with, once the model is known.
 
 use super::{ImageHosts, Keys, ModelBans, Workers};
-use crate::{driver, grammars::Grammars, proto::control, text::Text};
+use crate::{driver, grammars::Grammars, observe::model_label::ModelLabel, proto::control, text::Text};
 use axum::http::HeaderValue;
 use std::{sync::Arc, time::Duration};
 
@@ -31,15 +31,24 @@ pub struct Options {
     pub hostname: Option<String>,
     pub runtime_adapters: bool,
     pub image_hosts: ImageHosts,
+    /// If there are any, they replace `--model-id` as the model's name. Replies give the first.
+    pub served_names: Vec<String>,
+    pub adapter_names: Vec<String>,
+}
+
+impl Options {
+    /// A prompt that is to be continued leaves room for one token.
+    pub fn longest_input(&self, max_total_tokens: usize, generates: bool) -> usize {
+        self.max_input_tokens.unwrap_or(usize::MAX).min(max_total_tokens - usize::from(generates))
+    }
 }
 
 /// There is one for the base model, and one for each of its adapters.
 #[derive(Clone)]
 pub struct Service {
     pub model_id: String,
-    pub commit: Option<String>,
+    pub label: ModelLabel,
     pub pipeline_tag: Option<String>,
-    pub dtype: String,
     pub shards: u32,
     pub speculates: bool,
     pub compute_type: HeaderValue,

@@ -20,10 +20,11 @@ use utoipa::ToSchema;
 /// TGI's `grammar`, or OpenAI's `response_format`.
 #[derive(Deserialize, ToSchema)]
 pub struct Structure {
-    /// `text`, `regex`, `json`, `json_object` or `json_schema`
-    #[schema(pattern = "^(text|regex|json|json_object|json_schema)$")]
+    /// `text`, `regex`, `choice`, `grammar`, `json`, `json_object` or `json_schema`
+    #[schema(pattern = "^(text|regex|choice|grammar|json|json_object|json_schema)$")]
     r#type: String,
-    /// As in TGI: a regular expression, a JSON Schema, or `{"schema": ...}` for `json_schema`
+    /// As in TGI: a regular expression, a JSON Schema, or `{"schema": ...}` for `json_schema`. A `choice` has a list
+    /// of strings, and a `grammar` is in GBNF
     value: Option<Value>,
     /// As in OpenAI's API
     json_schema: Option<NamedSchema>,
@@ -51,6 +52,12 @@ impl Structure {
             ("regex", _) => {
                 return Err(ApiError::invalid(field, "needs a regular expression as its `value`"));
             }
+            ("choice", choices) => return regex(service, field, one_of(field, choices)?).map(Some),
+            ("grammar", Some(Value::String(grammar))) => {
+                check_allowed(service, field, grammar.len())?;
+                return Ok(Some(Constraint::of_format(field, AnswerFormat::Gbnf(grammar))));
+            }
+            ("grammar", _) => return Err(ApiError::invalid(field, "needs a grammar in GBNF, as a string")),
             ("json", None) => json!({}),
             ("json_object", None) => any_object(),
             ("json" | "json_object", Some(schema)) => schema,
@@ -60,7 +67,7 @@ impl Structure {
                 None => return Err(ApiError::invalid(field, r#"needs a `json_schema`: {"schema": ...}"#)),
             },
             (other, _) => {
-                let known = "text, regex, json, json_object and json_schema";
+                let known = "text, regex, choice, grammar, json, json_object and json_schema";
                 return Err(ApiError::invalid(
                     field,
                     format!("has the type `{}`; there are {known}", excerpt(other)),
@@ -69,6 +76,15 @@ impl Structure {
         };
         json_schema(service, field, schema).map(Some)
     }
+}
+
+/// The regular expression for one of these strings.
+fn one_of(field: &str, choices: Option<Value>) -> Result<String> {
+    let choices =
+        choices.and_then(|choices| Vec::<String>::deserialize(choices).ok()).filter(|all| !all.is_empty());
+    let choices =
+        choices.ok_or_else(|| ApiError::invalid(field, "needs a list of strings to choose from"))?;
+    Ok(Vec::from_iter(choices.iter().map(|choice| regex::escape(choice))).join("|"))
 }
 
 pub fn regex(service: &Service, field: &'static str, pattern: String) -> Result<Constraint> {

@@ -24,7 +24,10 @@ pub fn listed(flags: &ServeFlags) -> Result<Vec<NamedAdapter>, Failure> {
         let (name, place, revision) = split(entry);
         if name.is_empty() || place.is_empty() || revision == Some("") {
             return Err(refuse(format!("has the incomplete entry `{}`", entry.escape_debug())));
-        } else if name == flags.model_id || api::BASE_NAMES.contains(&name) {
+        } else if name == flags.model_id
+            || flags.served_model_name.iter().any(|served| served == name)
+            || api::BASE_NAMES.contains(&name)
+        {
             return Err(refuse(format!(
                 "gives an adapter the name `{name}`, which stands for the base model"
             )));

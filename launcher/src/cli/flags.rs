@@ -38,6 +38,12 @@ pub struct ServeFlags {
     /// A hub id, a folder, a GGUF file, `REPO:QUANT`, or DeepSpeed's JSON list of model-parallel parts
     #[arg(long, env, help_heading = MODEL)]
     pub model_id: String,
+    /// Serve several models, from a TOML file with a table of flags for each name; each is loaded when it is asked for
+    #[arg(long, value_name = "FILE", help_heading = MODEL)]
+    pub models: Option<String>,
+    /// The name that requests must give as their `model`; may be repeated [default: any name will do]
+    #[arg(long, env = "SHARDLINE_SERVED_MODEL_NAME", value_name = "NAME", help_heading = MODEL)]
+    pub served_model_name: Vec<String>,
     #[command(flatten)]
     pub hub: HubFlags,
     /// A folder that holds the weight files, in place of the model's own
@@ -158,6 +164,12 @@ pub struct ServeFlags {
     /// Reuse the KV cache of prompts and answers that began alike
     #[arg(long, env, default_value = "true", action = ArgAction::Set, value_parser = BoolishValueParser::new(), help_heading = PREFIX_CACHING)]
     pub prefix_caching: bool,
+    /// Also keep the prefix cache in this folder, where it outlasts sleep, restarts and the server
+    #[arg(long, env = "SHARDLINE_KV_CACHE_DIR", value_name = "DIR", help_heading = PREFIX_CACHING)]
+    pub kv_cache_dir: Option<String>,
+    /// The maximum size of that folder's files, of all models together [default: 10GB]
+    #[arg(long, env = "SHARDLINE_KV_CACHE_DIR_SIZE", value_name = "SIZE", help_heading = PREFIX_CACHING)]
+    pub kv_cache_dir_size: Option<ByteSize>,
     /// Verify up to N draft tokens in each step, or with `auto` as many as pay; they come from --draft-model, the checkpoint's MTP head or n-gram lookup; on a CPU, no answer changes [default: auto with a draft model, or where an offloaded model gains as its own draft; otherwise 0]
     #[arg(long, env, value_name = "N|auto", value_parser = speculate, help_heading = SPECULATION)]
     pub speculate: Option<Speculate>,
@@ -241,6 +253,12 @@ pub struct ServeFlags {
     /// The service's name in traces
     #[arg(long, env, default_value = "text-generation-inference.router", value_name = "NAME", help_heading = SERVER)]
     pub otlp_service_name: String,
+    /// End a model's shards once it has had no request for this long; the next request starts them [default: never]
+    #[arg(long, env = "SHARDLINE_SLEEP_AFTER", value_parser = seconds, value_name = "SECONDS", help_heading = SERVER)]
+    pub sleep_after: Option<Duration>,
+    /// For `shardline.LLM`, which holds the other end of that pipe.
+    #[arg(long, hide = true)]
+    pub end_with_stdin: bool,
     /// Log the build and the GPUs before starting
     #[arg(long, short, help_heading = SERVER)]
     pub env: bool,

@@ -3,12 +3,15 @@
 mod adapters;
 mod cluster;
 mod flags;
+mod foreign;
 mod generate;
 mod host;
 mod inert;
+mod models_file;
 mod quantize;
 mod reference;
 mod settings;
+mod several;
 mod tgi_server;
 mod variables;
 
@@ -32,6 +35,11 @@ use variables::Variables;
 
 pub enum Command {
     Serve(Settings),
+    ServeSeveral(Vec<Settings>),
+    CheckSeveral {
+        models: Vec<Settings>,
+        json: bool,
+    },
     Check {
         settings: Settings,
         json: bool,
@@ -53,7 +61,7 @@ pub fn parse() -> Result<Command, Failure> {
     let program = std::env::args_os().next().unwrap_or_default();
     // `text-generation-launcher` needs nothing, since Shardline has the same flags.
     if Path::new(&program).file_name() != Some(tgi_server::NAME.as_ref()) {
-        return command(&definition().try_get_matches().map_err(usage)?, None);
+        return own_command(program, std::env::args_os().skip(1).collect());
     }
     let Translation { arguments, log_level, warning } =
         tgi_server::Command::try_parse().map_err(usage)?.translate();
@@ -64,6 +72,37 @@ pub fn parse() -> Result<Command, Failure> {
     };
     let matches = definition().try_get_matches_from([program].into_iter().chain(arguments)).map_err(usage)?;
     command(&matches, log_level).inspect(|_| warning.iter().for_each(|warning| warn!("{warning}")))
+}
+
+fn own_command(program: OsString, mut words: Vec<OsString>) -> Result<Command, Failure> {
+    let definition = definition();
+    let first = words.first().map_or("-".into(), |word| word.to_string_lossy().into_owned());
+    let named =
+        definition.find_subcommand(&first).filter(|_| ["serve", "check", "generate"].contains(&&*first));
+    if named.is_none() && !first.starts_with('-') {
+        return command(
+            &definition.try_get_matches_from([program].into_iter().chain(words)).map_err(usage)?,
+            None,
+        );
+    }
+    let start: Vec<_> = [program].into_iter().chain(words.drain(..usize::from(named.is_some()))).collect();
+    let mut translation = foreign::translate(words, named.unwrap_or(&definition), named.is_some())?;
+    if first != "generate" {
+        translation.adopt_key_variable();
+    }
+    if let Some(path) = translation.value_of("models") {
+        return match &*first {
+            "generate" => Err(settings::invalid("`generate` runs one model, so it does not take `--models`")),
+            "check" => several::settings("check", &translation, &path)
+                .map(|(models, json)| Command::CheckSeveral { models, json }),
+            _ => several::settings("serve", &translation, &path)
+                .map(|(models, _)| Command::ServeSeveral(models)),
+        };
+    }
+    let matches = definition.try_get_matches_from(start.iter().chain(&translation.words)).map_err(usage)?;
+    let command = command(&matches, None);
+    translation.log();
+    command
 }
 
 /// Where a failure's cause names a flag whose value came from a variable, it names that variable too.
@@ -101,6 +140,11 @@ fn command(matches: &ArgMatches, log_level: Option<String>) -> Result<Command, F
                 let cause = "`generate` serves nobody, so it takes neither `--shards-only` nor `--grpc-port`";
                 return Err(Failure::new(Name::ArgumentValidation, cause));
             }
+            if settings.policy.sleep_after.is_some() {
+                return Err(settings::invalid(
+                    "`generate` is never idle, so it does not take `--sleep-after`",
+                ));
+            }
             if settings.is_worker() {
                 let cause = "`generate` runs on the host with `--node-rank 0`, and `serve` on the others";
                 return Err(Failure::new(Name::ArgumentValidation, cause));
@@ -113,14 +157,19 @@ fn command(matches: &ArgMatches, log_level: Option<String>) -> Result<Command, F
 }
 
 fn settings(matches: &ArgMatches, log_level: Option<String>) -> Result<Settings, Failure> {
+    let flags = start_log(matches, log_level)?;
+    inert::judge(matches)?;
+    flags.try_into()
+}
+
+fn start_log(matches: &ArgMatches, log_level: Option<String>) -> Result<ServeFlags, Failure> {
     let flags = ServeFlags::from_arg_matches(matches).map_err(usage)?;
     logs::start(flags.hub.json_output, log_level);
     if flags.env {
         host::log();
     }
     variables::log_service_links(&serve_flags(clap::Command::new("serve")));
-    inert::judge(matches)?;
-    flags.try_into()
+    Ok(flags)
 }
 
 fn serve_flags(command: clap::Command) -> clap::Command {
@@ -139,7 +188,11 @@ fn definition() -> clap::Command {
         .about("Serves a language model across one or more devices")
         .args_conflicts_with_subcommands(true)
         .subcommand_negates_reqs(true)
-        .subcommand(serving(named("serve")).about("Serve a model (the default)"))
+        .subcommand(
+            serving(named("serve"))
+                .about("Serve a model (the default)")
+                .override_usage("shardline serve <MODEL | --models FILE> [OPTIONS]"),
+        )
         .subcommand(
             serving(named("check").arg(json)).about("Say whether `serve` would start, from headers alone"),
         )
@@ -147,7 +200,7 @@ fn definition() -> clap::Command {
             serving(BatchFiles::augment_args(named("generate")))
                 // It serves nobody, so the variable is not meant for it.
                 .mut_arg("api_key", |argument| argument.env(Resettable::Reset))
-                .about("Answer a JSON Lines file of requests"),
+                .about("Answer a file of requests or of prompts"),
         )
         .subcommand(
             tidy(QuantizeFlags::augment_args(named("quantize")))

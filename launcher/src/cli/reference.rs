@@ -1,6 +1,6 @@
 //! Writes `docs/flags.md` from the definition that the binary parses with.
 
-use super::inert;
+use super::{foreign, inert};
 use clap::{Arg, Command};
 
 const INTRODUCTION: &str = "\
@@ -8,7 +8,7 @@ const INTRODUCTION: &str = "\
 
 `make flags` writes this page from the binary. A flag beats its variable, and an empty variable counts as unset. A
 switch's variable is `true`, `false`, `1` or `0`. `serve`, `check` and `generate` take all the flags in the first
-sections.
+sections, and a bare word after one of them is `--model-id`.
 ";
 
 pub fn markdown(definition: &Command) -> String {
@@ -29,7 +29,10 @@ pub fn markdown(definition: &Command) -> String {
             page += &table(&format!("`{}`", command.get_name()), own.iter());
         }
     }
-    page + "\n## Refused and ignored\n\n| Flag or variable | Treatment |\n|---|---|\n" + &inert::rows()
+    page + "\n## Refused and ignored\n\n| Flag or variable | Treatment |\n|---|---|\n"
+        + &inert::rows()
+        + "\n## vLLM's and llama.cpp's\n\n| Flag | Here |\n|---|---|\n"
+        + &foreign::rows()
 }
 
 fn table<'a>(heading: &str, flags: impl Iterator<Item = &'a Arg>) -> String {

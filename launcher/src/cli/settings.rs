@@ -24,6 +24,7 @@ use std::{
 /// Far above any real use, and low enough that no size computed from a limit overflows.
 const MAX_TOKENS: u32 = 1 << 30;
 const MAX_SHARDS: u32 = 1024;
+const DEFAULT_KV_CACHE_DIR_BYTES: u64 = 10_000_000_000;
 const MIN_REQUEST_MEMORY: u64 = 16_000_000;
 /// Shardline's own, and then those of TGI's that name a format that we read or make.
 const QUANTIZATIONS: [&str; 10] = [
@@ -39,6 +40,7 @@ const QUANTIZATIONS: [&str; 10] = [
     "bitsandbytes-fp4",
 ];
 
+#[derive(Clone)]
 pub struct Settings {
     pub model_id: String,
     pub address: SocketAddr,
@@ -53,9 +55,14 @@ pub struct Settings {
     pub formats: FormatFlags,
     pub socket_prefix: Option<PathBuf>,
     pub drain_timeout: Duration,
+    pub ends_with_stdin: bool,
 }
 
 impl Settings {
+    pub fn for_api(&self) -> (String, api::Options) {
+        (self.model_id.clone(), self.options.clone())
+    }
+
     pub fn is_worker(&self) -> bool {
         self.cluster.as_ref().is_some_and(|cluster| cluster.host > 0)
     }
@@ -138,6 +145,12 @@ impl TryFrom<ServeFlags> for Settings {
             host: flags.node_rank,
             plan_only: false,
             runs_a_batch: false,
+            block_store: flags.kv_cache_dir.map(|folder| control::BlockStore {
+                folder,
+                max_bytes: flags.kv_cache_dir_size.map_or(DEFAULT_KV_CACHE_DIR_BYTES, |size| size.0),
+                model_key: Vec::new(),
+            }),
+            shared_budget: None,
             input_flag: if flags.max_input_length.is_some() {
                 "--max-input-length"
             } else {
@@ -165,6 +178,8 @@ impl TryFrom<ServeFlags> for Settings {
             keys: keys(&flags.api_key)?,
             hostname: flags.hostname.clone(),
             runtime_adapters: flags.allow_runtime_lora,
+            served_names: distinct(flags.served_model_name),
+            adapter_names: probe.adapters.iter().map(|adapter| adapter.name.clone()).collect(),
             image_hosts: api::ImageHosts::new(&flags.allow_image_hosts).map_err(|entry| {
                 invalid(format!("`--allow-image-hosts` has `{}`, which is no host", entry.escape_debug()))
                     .with_hint("It reads like images.example.com,*.example.org,10.0.0.7:9000")
@@ -192,10 +207,15 @@ impl TryFrom<ServeFlags> for Settings {
             model_id: flags.model_id,
             probe,
             options,
-            policy: Policy { max_restarts: flags.max_restarts, step_timeout: flags.step_timeout },
+            policy: Policy {
+                max_restarts: flags.max_restarts,
+                step_timeout: flags.step_timeout,
+                sleep_after: flags.sleep_after,
+            },
             prefix_caching: flags.prefix_caching,
             formats: flags.formats,
             socket_prefix: flags.shard_uds_path,
+            ends_with_stdin: flags.end_with_stdin,
             drain_timeout: flags.graceful_termination_timeout,
         })
     }
@@ -234,7 +254,11 @@ fn check_ranges(flags: &ServeFlags) -> Result<(), Failure> {
             )));
         }
     }
-    for (name, size) in [("max-cpu-memory", flags.max_cpu_memory), ("max-gpu-memory", flags.max_gpu_memory)] {
+    for (name, size) in [
+        ("max-cpu-memory", flags.max_cpu_memory),
+        ("max-gpu-memory", flags.max_gpu_memory),
+        ("kv-cache-dir-size", flags.kv_cache_dir_size),
+    ] {
         if let Some(size) = size.filter(|size| size.0 < 1_000_000) {
             let cause = format!("`--{name}` is only {} bytes", size.0);
             return Err(invalid(cause).with_hint("Sizes have a unit, as in 900MiB or 4GB"));
@@ -273,6 +297,17 @@ fn check_combinations(flags: &ServeFlags, input: Option<u32>) -> Result<(), Fail
         "`--speculate` is the scheduler's work, and with `--shards-only` there is no scheduler".into()
     } else if flags.shards_only && flags.draft_model.is_some() {
         "`--draft-model` needs the scheduler, and with `--shards-only` there is none".into()
+    } else if flags.shards_only && (flags.sleep_after.is_some() || flags.kv_cache_dir.is_some()) {
+        "`--sleep-after` and `--kv-cache-dir` need the scheduler, and with `--shards-only` there is none"
+            .into()
+    } else if flags.kv_cache_dir.is_some() && !flags.prefix_caching {
+        "`--kv-cache-dir` keeps the prefix cache, which `--prefix-caching false` turns off".into()
+    } else if flags.kv_cache_dir.is_none() && flags.kv_cache_dir_size.is_some() {
+        "`--kv-cache-dir-size` needs `--kv-cache-dir`".into()
+    } else if flags.kv_cache_dir.as_deref() == Some("") {
+        "`--kv-cache-dir` is empty".into()
+    } else if flags.served_model_name.iter().any(|name| name.is_empty()) {
+        "`--served-model-name` is empty".into()
     } else if flags.draft_model.as_deref() == Some("") {
         "`--draft-model` is empty".into()
     } else if flags.draft_model.is_some() && flags.speculate == Some(Speculate::Tokens(0)) {
@@ -293,6 +328,12 @@ fn check_combinations(flags: &ServeFlags, input: Option<u32>) -> Result<(), Fail
         return Ok(());
     };
     Err(invalid(cause))
+}
+
+fn distinct(mut names: Vec<String>) -> Vec<String> {
+    let mut seen = std::collections::HashSet::new();
+    names.retain(|name| seen.insert(name.clone()));
+    names
 }
 
 fn keys(values: &[String]) -> Result<api::Keys, Failure> {

@@ -12,7 +12,7 @@ use crate::{
     supervisor::{self, Processes, Sockets},
     text::{Text, TextModel, format::FormatFlags},
 };
-use serde_json::json;
+use serde_json::{Value, json};
 use std::{io::Write, sync::Arc};
 
 pub struct Inspection {
@@ -74,66 +74,79 @@ fn load_texts(findings: &mut Findings, formats: &FormatFlags) -> Result<Texts, V
 }
 
 pub async fn check(mut settings: Settings, as_json: bool) -> Result<(), Failure> {
-    settings.probe.plan_only = true;
     let mut processes = Processes::default();
-    let inspection = inspect(&mut processes, &settings).await;
+    let findings = examine(&mut processes, &mut settings).await;
     processes.stop().await;
-    let Findings { mut problems, deployment, plan, variants, from_config, pooling, .. } =
-        inspection?.findings;
+    let findings = findings?;
+    print(if as_json { vec![format!("{:#}", json_report(&findings))] } else { report(&settings, &findings) });
+    if findings.problems.is_empty() { Ok(()) } else { Err(failure::from_problems(&findings.problems)) }
+}
+
+/// Also tries the ports, and may plan for GPUs that this host lacks.
+pub async fn examine(processes: &mut Processes, settings: &mut Settings) -> Result<Findings, Failure> {
+    settings.probe.plan_only = true;
+    let mut findings = inspect(processes, settings).await?.findings;
     let addresses = [(Some(settings.address), "--port"), (settings.grpc_address, "--grpc-port")];
     let opened = addresses.map(|(address, flag)| address.map(|address| ports::bind(address, flag)));
-    problems.extend(opened.into_iter().filter_map(|listener| listener?.err()));
+    findings.problems.extend(opened.into_iter().filter_map(|listener| listener?.err()));
     if let Some(cluster) = settings.cluster.as_ref().filter(|cluster| cluster.host == 0) {
-        problems.extend(cluster.listen().await.err());
+        findings.problems.extend(cluster.listen().await.err());
     }
-    let planned = deployment.as_ref().zip(plan.as_ref());
+    Ok(findings)
+}
 
-    let report = if as_json {
-        let plan = planned.map(|(deployment, plan)| {
-            let mut described = json!(plan);
-            described["total_bytes"] = total_bytes(deployment, plan).into();
-            described
-        });
-        let chosen = planned.map(|(chosen, _)| {
-            json!({
-                "device": chosen.device, "dtype": chosen.dtype, "kernels": chosen.kernels, "collective": chosen.collective,
-                "num_shard": chosen.shards, "max_total_tokens": chosen.max_total_tokens,
-                "max_batch_prefill_tokens": chosen.max_step_tokens, "max_batch_size": chosen.max_sequences,
-                "max_concurrent_requests": chosen.max_concurrent_requests,
-                "max_loras": chosen.adapters.as_ref().map_or(0, |pool| pool.slots),
-                "max_image_tokens": chosen.images.as_ref().map(|images| images.largest_image),
-                "tower_left_out": Some(&chosen.tower_left_out).filter(|why| !why.is_empty()),
-                "proposer": chosen.speculation.as_ref().map(|each| each.proposer().as_str_name().to_lowercase()),
-                "pooling": pooling.as_ref().map(|pooling| &pooling.method),
-            })
-        });
-        let mut report =
-            json!({"ok": problems.is_empty(), "problems": problems, "settings": chosen, "plan": plan});
-        if from_config {
-            report["from_config"] = true.into();
-        }
-        if !variants.is_empty() {
-            report["variants"] = json!(variants);
-        }
-        vec![format!("{report:#}")]
-    } else {
-        let mut lines = describe_variants(&variants);
-        lines.extend(planned.into_iter().flat_map(|(deployment, plan)| describe(deployment, plan)));
-        lines.extend(deployment.iter().flat_map(|deployment| describe_uses(deployment, pooling.as_ref())));
-        if from_config {
-            lines.push("this plan is from the config alone: no weights were there to check".into());
-        }
-        let verdict = if from_config { "would fit" } else { "would start" };
-        lines.extend(
-            problems.is_empty().then(|| format!("`{}` {verdict}.", settings.model_id.escape_debug())),
-        );
-        lines
-    };
-    for line in report {
+pub fn json_report(findings: &Findings) -> Value {
+    let Findings { problems, deployment, plan, variants, from_config, pooling, quantization, .. } = findings;
+    let planned = deployment.as_ref().zip(plan.as_ref());
+    let plan = planned.map(|(deployment, plan)| {
+        let mut described = json!(plan);
+        described["total_bytes"] = total_bytes(deployment, plan).into();
+        described
+    });
+    let chosen = planned.map(|(chosen, _)| {
+        json!({
+            "device": chosen.device, "dtype": chosen.dtype, "kernels": chosen.kernels, "collective": chosen.collective,
+            "quantization": Some(quantization).filter(|formats| !formats.is_empty()),
+            "num_shard": chosen.shards, "max_total_tokens": chosen.max_total_tokens,
+            "max_batch_prefill_tokens": chosen.max_step_tokens, "max_batch_size": chosen.max_sequences,
+            "max_concurrent_requests": chosen.max_concurrent_requests,
+            "max_loras": chosen.adapters.as_ref().map_or(0, |pool| pool.slots),
+            "max_image_tokens": chosen.images.as_ref().map(|images| images.largest_image),
+            "tower_left_out": Some(&chosen.tower_left_out).filter(|why| !why.is_empty()),
+            "proposer": chosen.speculation.as_ref().map(|each| each.proposer().as_str_name().to_lowercase()),
+            "pooling": pooling.as_ref().map(|pooling| &pooling.method),
+        })
+    });
+    let mut report =
+        json!({"ok": problems.is_empty(), "problems": problems, "settings": chosen, "plan": plan});
+    if *from_config {
+        report["from_config"] = true.into();
+    }
+    if !variants.is_empty() {
+        report["variants"] = json!(variants);
+    }
+    report
+}
+
+pub fn report(settings: &Settings, findings: &Findings) -> Vec<String> {
+    let Findings { problems, deployment, plan, variants, from_config, pooling, .. } = findings;
+    let planned = deployment.as_ref().zip(plan.as_ref());
+    let mut lines = describe_variants(variants);
+    lines.extend(planned.into_iter().flat_map(|(deployment, plan)| describe(deployment, plan)));
+    lines.extend(deployment.iter().flat_map(|deployment| describe_uses(deployment, pooling.as_ref())));
+    if *from_config {
+        lines.push("this plan is from the config alone: no weights were there to check".into());
+    }
+    let verdict = if *from_config { "would fit" } else { "would start" };
+    lines.extend(problems.is_empty().then(|| format!("`{}` {verdict}.", settings.model_id.escape_debug())));
+    lines
+}
+
+pub fn print(lines: Vec<String>) {
+    for line in lines {
         // A reader that has seen enough may close the pipe; the exit status still tells.
         let _ = writeln!(std::io::stdout(), "{line}");
     }
-    if problems.is_empty() { Ok(()) } else { Err(failure::from_problems(&problems)) }
 }
 
 fn describe_variants(variants: &[Variant]) -> Vec<String> {
@@ -187,6 +200,10 @@ pub fn describe_uses(deployment: &Deployment, pooling: Option<&Pooling>) -> Vec<
         };
         let tuned = if speculation.is_adaptive { ", as far as they pay" } else { "" };
         lines.push(format!("{proposer} drafts up to {} tokens in a step{tuned}", speculation.max_tokens));
+    }
+    if let Some(store) = &deployment.block_store {
+        let folder = store.folder.escape_debug();
+        lines.push(format!("the prefix cache is also kept in `{folder}`, within {}", size(store.max_bytes)));
     }
     if let Some(images) = &deployment.images {
         let (pixels, tokens) = (images.max_pixels as f64 / 1e6, images.largest_image);

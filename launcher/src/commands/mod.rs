@@ -6,3 +6,4 @@ pub mod generate;
 mod launch;
 pub mod quantize;
 pub mod serve;
+pub mod several;

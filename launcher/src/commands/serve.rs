@@ -1,15 +1,19 @@
 //! `shardline serve`, from opening the ports to the last process's end.
 
-use super::launch::{Launch, start_traces};
+use super::{
+    launch::{Launch, start_traces},
+    several,
+};
 use crate::{
     api::{self, App, AppState, Connections, Protocol, Service},
     cli::Settings,
     failure::{self, Failure, Name},
     heap, ports,
-    signals::Signals,
+    signals::{self, Signals},
     status::State,
-    supervisor::Sockets,
+    supervisor::{Processes, Sockets},
 };
+use futures_util::future::join_all;
 use std::{
     net::SocketAddr,
     time::{Duration, Instant},
@@ -21,13 +25,17 @@ use tracing::{info, warn};
 /// How long clients get to read their last events before the process ends.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub async fn serve(settings: Settings) -> Result<(), Failure> {
-    let (launched, mut signals) = (Instant::now(), Signals::listen()?);
+/// There are settings for each model, which agree in all that concerns the server. `has_several` is for `--models`.
+pub async fn serve(models: Vec<Settings>, has_several: bool) -> Result<(), Failure> {
+    let (settings, launched, mut signals) = (&models[0], Instant::now(), Signals::listen()?);
+    if settings.ends_with_stdin {
+        signals.watch_stdin()?;
+    }
     let (listener, address) = open(settings.address, "--port")?;
     let grpc = settings.grpc_address.map(|address| open(address, "--grpc-port")).transpose()?;
-    let exporter = start_traces(&settings)?;
-    let (app, connections) =
-        (AppState::new(settings.model_id.clone(), settings.options.clone()), Connections::default());
+    let exporter = start_traces(settings)?;
+    let app = AppState::new(models.iter().map(Settings::for_api).collect(), has_several);
+    let connections = Connections::default();
     let routes = api::guard(api::router(app.clone()), &app, address);
     connections.serve(listener, Protocol::Http, routes, app.clone());
     if let Some((listener, address)) = grpc {
@@ -38,8 +46,9 @@ pub async fn serve(settings: Settings) -> Result<(), Failure> {
     let accepted = app.accepted.clone();
     tokio::spawn(heap::trim_while(move || accepted.is_empty()));
 
+    let log_readiness = || info!("Ready at http://{address} after {:.2} s", launched.elapsed().as_secs_f64());
     let announce = |service: &Service, sockets: &Sockets| {
-        info!("Ready at http://{address} after {:.2} s", launched.elapsed().as_secs_f64());
+        log_readiness();
         if service.options.shards_only {
             (0..service.shards)
                 .for_each(|rank| info!("Rank {rank} takes steps on unix:{}", sockets.path(rank)));
@@ -50,12 +59,29 @@ pub async fn serve(settings: Settings) -> Result<(), Failure> {
             info!("Try: {}", example_request(address, service));
         }
     };
-    let mut launch = Launch::default();
+    let processes = Processes::default();
+    let mut launches: Vec<_> =
+        app.models.iter().map(|model| Launch::new(model.clone(), processes.sibling())).collect();
+    let running = async {
+        if !has_several {
+            return launches[0].run(settings, &app, announce).await;
+        }
+        let announce = || {
+            log_readiness();
+            info!("Open http://{address}/ui in a browser. Each model is loaded when a request names it");
+        };
+        several::run(&mut launches, &models, &app, announce).await
+    };
     let outcome = tokio::select! {
-        failure = launch.run(&settings, &app, announce) => failure.map(|never| match never {}),
+        outcome = running => outcome,
         () = drain(&mut signals, &app, settings.drain_timeout, || ()) => Ok(()),
     };
-    let _ = tokio::join!(biased; launch.stop(&app, &outcome), timeout(FLUSH_TIMEOUT, connections.close()));
+    let stopping = async {
+        // The models share their fork parent, so no shard may end before all have saved their prefixes.
+        join_all(launches.iter().map(|launch| launch.end_requests(&app, &outcome))).await;
+        join_all(launches.iter_mut().map(|launch| launch.end_processes(&outcome))).await;
+    };
+    let _ = tokio::join!(biased; stopping, timeout(FLUSH_TIMEOUT, connections.close()));
     exporter.flush().await;
     outcome.inspect(|()| info!("Stopped"))
 }
@@ -65,8 +91,7 @@ pub async fn work(settings: Settings) -> Result<(), Failure> {
     let (mut signals, leaving) = (Signals::listen()?, CancellationToken::new());
     let cluster = settings.cluster.as_ref().expect("a worker has one");
     let (listener, address) = open(settings.address, "--port")?;
-    let (app, connections) =
-        (AppState::new(settings.model_id.clone(), settings.options.clone()), Connections::default());
+    let (app, connections) = (AppState::new(vec![settings.for_api()], false), Connections::default());
     let routes = api::guard(api::worker_router(app.clone()), &app, address);
     connections.serve(listener, Protocol::Http, routes, app.clone());
     info!("Listening on http://{address}, for probes and metrics only");
@@ -76,9 +101,9 @@ pub async fn work(settings: Settings) -> Result<(), Failure> {
         let _needed = app.accepted.token();
         drain(&mut signals, &app, settings.drain_timeout, || leaving.cancel()).await;
     };
-    let mut launch = Launch::default();
+    let mut launch = Launch::new(app.models[0].clone(), Processes::default());
     let outcome = tokio::select! {
-        outcome = launch.work(&settings, cluster, &app, &leaving) => outcome,
+        outcome = launch.work(&settings, cluster, &leaving) => outcome,
         () = leave => Ok(()),
     };
     launch.stop(&app, &outcome).await;
@@ -114,6 +139,9 @@ fn example_request(address: SocketAddr, service: &Service) -> String {
 /// Waits for a signal, and then for the accepted requests, the deadline or a second signal.
 async fn drain(signals: &mut Signals, app: &App, deadline: Duration, on_signal: impl FnOnce()) {
     let name = signals.next().await;
+    if name == signals::END_OF_STDIN {
+        return info!("Stopping at once, since standard input has ended");
+    }
     on_signal();
     app.status.send_modify(|status| status.enter(State::Draining));
     app.accepted.close();

@@ -75,6 +75,7 @@ impl Times {
 pub struct Meter {
     last_answer: Instant,
     cache_tokens: usize,
+    published: Counts,
 }
 
 impl Meter {
@@ -83,7 +84,7 @@ impl Meter {
         let cache_tokens = paged.map(|pool| pool.blocks * pool.block_tokens).max().unwrap_or(0);
         gauge!("tgi_batch_max_total_tokens").set(cache_tokens as f64);
         gauge!("tgi_batch_total_tokens").set(cache_tokens as f64);
-        Self { last_answer: Instant::now(), cache_tokens }
+        Self { last_answer: Instant::now(), cache_tokens, published: Counts::default() }
     }
 
     /// Records a step whose tokens have been delivered. Returns how long the step took.
@@ -102,16 +103,22 @@ impl Meter {
         sent.max(self.last_answer)
     }
 
-    pub fn publish(&self, counts: &Counts) {
+    pub fn publish(&mut self, counts: Counts) {
         let held_tokens = self.cache_tokens * counts.blocks_in_use / counts.blocks.max(1);
         gauge!("tgi_queue_size").set(counts.waiting as f64);
         gauge!("tgi_batch_current_size").set(counts.running as f64);
         gauge!("tgi_batch_current_max_tokens").set(held_tokens as f64);
         gauge!(BLOCKS).set(counts.blocks as f64);
         gauge!(BLOCKS_IN_USE).set(counts.blocks_in_use as f64);
-        counter!(CHUNKS).absolute(counts.chunks);
-        counter!(PREEMPTIONS).absolute(counts.preemptions);
-        counter!(LATE_MASKS).absolute(counts.late_masks);
+        // A model that is loaded again has a new scheduler, which counts from 0.
+        let before = std::mem::replace(&mut self.published, counts);
+        counter!(CHUNKS).increment(counts.chunks - before.chunks);
+        counter!(PREEMPTIONS).increment(counts.preemptions - before.preemptions);
+        counter!(LATE_MASKS).increment(counts.late_masks - before.late_masks);
+    }
+
+    pub fn publish_no_cache(&mut self) {
+        self.publish(Counts { waiting: 0, running: 0, blocks: 0, blocks_in_use: 0, ..self.published });
     }
 }
 

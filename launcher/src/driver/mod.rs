@@ -6,11 +6,12 @@ mod links;
 mod masks;
 mod meter;
 mod questions;
+mod transfers;
 mod wire;
 
 use crate::{
     grammars::Guide,
-    observe::traces::StepSpan,
+    observe::{model_label::ModelLabel, traces::StepSpan},
     proto::shard,
     scheduler::{Event, Limits, Outcome, Part, Refusal, Request, Scheduler, SequenceId, Step},
     status::{Blocks, SharedStatus},
@@ -35,8 +36,9 @@ use std::{
 use tokio::{
     sync::{mpsc, oneshot, watch},
     task::JoinHandle,
-    time::{Sleep, sleep},
+    time::{Sleep, sleep, timeout},
 };
+use transfers::Transfers;
 pub use wire::{pools, rotary_limit, speculation};
 
 enum Command {
@@ -50,6 +52,7 @@ enum Command {
     Attach(Links, oneshot::Sender<BrokenLink>),
     Detach(oneshot::Sender<bool>),
     NoteProgress,
+    SavePrefixes(oneshot::Sender<()>),
     Close(String),
 }
 
@@ -162,6 +165,13 @@ impl Handle {
         progressed.await.unwrap_or(false)
     }
 
+    /// Waits until the prefix cache is on the disk, if it is kept there, but not for long.
+    pub async fn save_prefixes(&self) {
+        let (sender, saved) = oneshot::channel();
+        self.send(Command::SavePrefixes(sender));
+        let _ = timeout(SAVING_PATIENCE, saved).await;
+    }
+
     /// Ends every open request with this reason, and refuses new ones.
     pub fn close(&self, reason: String) {
         self.send(Command::Close(reason));
@@ -176,6 +186,7 @@ impl Handle {
 /// How long a request that finds offloaded shards idle waits for others to batch with.
 /// It is short beside a step that reads offloaded weights, and long enough for a burst of requests to arrive.
 const GATHERING: Duration = Duration::from_millis(100);
+const SAVING_PATIENCE: Duration = Duration::from_secs(10);
 
 pub fn spawn(limits: Limits, status: SharedStatus) -> (Handle, JoinHandle<()>) {
     let (sender, commands) = mpsc::unbounded_channel();
@@ -184,6 +195,8 @@ pub fn spawn(limits: Limits, status: SharedStatus) -> (Handle, JoinHandle<()>) {
         shards,
         meter: Meter::new(&limits),
         masks: Masks::default(),
+        transfers: Transfers::default(),
+        awaiting_saves: Vec::new(),
         gathers: limits.offloaded,
         gathering: None,
         scheduler: Scheduler::new(limits),
@@ -194,7 +207,10 @@ pub fn spawn(limits: Limits, status: SharedStatus) -> (Handle, JoinHandle<()>) {
         closed: None,
         status,
     };
-    (Handle { commands: sender, shards: watched }, tokio::spawn(driver.run(commands)))
+    (
+        Handle { commands: sender, shards: watched },
+        tokio::spawn(ModelLabel::current().during(driver.run(commands))),
+    )
 }
 
 struct Driver {
@@ -208,6 +224,9 @@ struct Driver {
     progressed: bool,
     closed: Option<Closed>,
     masks: Masks,
+    transfers: Transfers,
+    /// Dropping one of these tells its caller that nothing is left to save.
+    awaiting_saves: Vec<oneshot::Sender<()>>,
     /// Whether a request that finds the shards idle waits for company, and until when it does.
     gathers: bool,
     gathering: Option<Pin<Box<Sleep>>>,
@@ -222,14 +241,16 @@ impl Driver {
             while self.send_masks() {
                 self.send_steps();
             }
+            self.start_transfers();
             self.publish();
             let links = self.links.as_mut().filter(|_| self.on_broken.is_some());
             // An arm whose future is absent gives `None`, which does not match its pattern, and so is left out.
             tokio::select! {
                 command = commands.recv() => match command {
                     Some(command) => self.obey(command),
-                    None => return,
+                    None => return self.meter.publish_no_cache(),
                 },
+                Some((transfer, done)) = self.transfers.next() => self.scheduler.transferred(transfer, &done),
                 Some(()) = async { self.gathering.as_mut()?.await; Some(()) } => self.gathering = None,
                 done = self.masks.next() => if let Some(done) = done {
                     self.allow(done);
@@ -269,6 +290,7 @@ impl Driver {
                 let _ = answer.send(std::mem::take(&mut self.progressed));
             }
             Command::NoteProgress => self.progressed = true,
+            Command::SavePrefixes(saved) => self.awaiting_saves.push(saved),
             Command::Close(reason) => self.close(reason),
         }
     }
@@ -306,6 +328,7 @@ impl Driver {
             meter::lost(&flight.step);
             self.trace(flight, false);
         }
+        self.transfers.abandon().for_each(|transfer| self.scheduler.transferred(transfer, &[]));
         let failed = self.scheduler.restart(lost.into_iter().map(|flight| flight.step).collect());
         self.deliver(failed);
     }
@@ -329,6 +352,17 @@ impl Driver {
             meter::planned(&step, began);
             began = Instant::now();
             self.send_step(step);
+        }
+    }
+
+    fn start_transfers(&mut self) {
+        let usable = self.on_broken.is_some() && self.scheduler.keeps_prefixes_on_disk();
+        let Some(links) = self.links.as_ref().filter(|_| usable) else { return self.awaiting_saves.clear() };
+        while let Some(transfer) = self.scheduler.next_transfer() {
+            self.transfers.start(transfer, links.clients.clone());
+        }
+        if self.transfers.is_empty() && !links.is_busy() {
+            self.awaiting_saves.clear();
         }
     }
 
@@ -436,9 +470,9 @@ impl Driver {
     }
 
     /// Updates the metrics and `/status`.
-    fn publish(&self) {
+    fn publish(&mut self) {
         let counts = self.scheduler.counts();
-        self.meter.publish(&counts);
+        self.meter.publish(counts);
         // Nobody waits for these, so nobody is woken.
         self.status.send_if_modified(|status| {
             status.kv_blocks = Blocks { total: counts.blocks, in_use: counts.blocks_in_use };

@@ -1,5 +1,6 @@
 //! The Prometheus metrics. Those that TGI has keep its names; `docs/api.md` lists them all.
 
+use super::model_label::Labelling;
 use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 use std::time::Duration;
@@ -8,7 +9,11 @@ pub const CHUNKS: &str = "shardline_prefill_chunks_total";
 pub const PREEMPTIONS: &str = "shardline_preemptions_total";
 pub const LATE_MASKS: &str = "shardline_late_masks_total";
 pub const RESTARTS: &str = "shardline_restarts_total";
+pub const SLEEPS: &str = "shardline_sleeps_total";
 pub const READY: &str = "shardline_ready";
+pub const SLEEPING: &str = "shardline_sleeping";
+pub const BLOCKS_LOADED: &str = "shardline_kv_blocks_loaded_total";
+pub const BLOCKS_SAVED: &str = "shardline_kv_blocks_saved_total";
 pub const MISSING_HOSTS: &str = "shardline_missing_hosts";
 pub const BLOCKS: &str = "shardline_kv_blocks";
 pub const BLOCKS_IN_USE: &str = "shardline_kv_blocks_in_use";
@@ -26,19 +31,57 @@ pub const DROPPED_SPANS: &str = "shardline_dropped_spans_total";
 pub const LOADED_BYTES: &str = "shardline_loading_done_bytes";
 pub const BYTES_TO_LOAD: &str = "shardline_loading_total_bytes";
 
+/// The help of TGI's metrics. None of them appears before it has a value.
+const TGI_HELP: [(&str, &str); 27] = [
+    ("tgi_request_count", "Requests received"),
+    ("tgi_request_success", "Generations and pooling requests that finished"),
+    ("tgi_request_failure", "Requests that were refused, failed or were dropped, by cause"),
+    ("tgi_request_duration", "Seconds from a request's arrival to its end"),
+    ("tgi_request_validation_duration", "Seconds from a request's arrival until it was queued"),
+    ("tgi_request_queue_duration", "Seconds in the queue"),
+    ("tgi_request_inference_duration", "Seconds from a request's first step to its end"),
+    ("tgi_request_mean_time_per_token_duration", "A request's seconds of inference for each token"),
+    ("tgi_request_input_length", "Tokens in a prompt"),
+    ("tgi_request_max_new_tokens", "Tokens that a request allowed"),
+    ("tgi_request_generated_tokens", "Tokens in an answer"),
+    ("tgi_request_skipped_tokens", "Accepted draft tokens in an answer"),
+    ("tgi_queue_size", "Sequences that are waiting"),
+    ("tgi_batch_current_size", "Sequences that are running"),
+    ("tgi_batch_current_max_tokens", "Tokens that the running sequences' blocks can hold"),
+    ("tgi_batch_max_total_tokens", "Tokens that the KV cache can hold"),
+    ("tgi_batch_total_tokens", "Tokens that the KV cache can hold"),
+    ("tgi_batch_next_size", "Sequences admitted in one step"),
+    ("tgi_batch_inference_count", "Steps sent to the shards"),
+    ("tgi_batch_inference_success", "Steps that the shards answered"),
+    ("tgi_batch_inference_failure", "Steps that were lost with the shards"),
+    ("tgi_batch_inference_duration", "Seconds for a step, with the delivery of its tokens"),
+    ("tgi_batch_forward_duration", "Seconds that the shards took for a step"),
+    ("tgi_batch_filter_duration", "Seconds to record a step's outcomes"),
+    ("tgi_batch_decode_duration", "Seconds to turn a token into text"),
+    ("tgi_batch_concat", "Steps in which new sequences joined running ones"),
+    ("tgi_batch_concat_duration", "Seconds to plan such a step"),
+];
+
 pub fn start() -> PrometheusHandle {
     let durations: Vec<_> = (1..=35).map(|power| 0.0001 * 1.5f64.powi(power)).collect();
     let lengths: Vec<_> = (0..=20).map(|power| f64::from(1 << power)).collect();
-    let handle = PrometheusBuilder::new()
+    let recorder = PrometheusBuilder::new()
         .set_buckets(&lengths)
         .and_then(|builder| builder.set_buckets_for_metric(Matcher::Suffix("duration".into()), &durations))
-        .and_then(PrometheusBuilder::install_recorder)
-        .expect("the buckets are not empty, and this runs once");
+        .expect("the buckets are not empty")
+        .build_recorder();
+    let handle = recorder.handle();
+    metrics::set_global_recorder(Labelling(recorder)).map_err(drop).expect("this runs once");
+    // The exporter keeps a help text by the name alone, whatever the metric's type.
+    TGI_HELP.into_iter().for_each(|(name, description)| describe_counter!(name, description));
     let counters = [
         (CHUNKS, "Prompt chunks that did not finish their prompt"),
         (PREEMPTIONS, "Sequences that gave up their cache blocks, to be recomputed later"),
         (LATE_MASKS, "Tokens under a grammar that missed a step, because their mask was not ready"),
         (RESTARTS, "Restarts of the shards"),
+        (SLEEPS, "Times that the shards were ended on purpose"),
+        (BLOCKS_LOADED, "Blocks of the KV cache that were read back from --kv-cache-dir"),
+        (BLOCKS_SAVED, "Blocks of the KV cache that were written to --kv-cache-dir"),
         (TOKENS, "Tokens generated, counted as they come"),
         (CACHED_TOKENS, "Prompt tokens that were found in the prefix cache"),
         (DRAFT_TOKENS, "Draft tokens proposed for speculative decoding"),
@@ -54,6 +97,7 @@ pub fn start() -> PrometheusHandle {
     describe_histogram!(BETWEEN_TOKENS, "Seconds between two tokens of one answer");
     let gauges = [
         (READY, "1 while /health is 200"),
+        (SLEEPING, "1 while the model has no shards, and a request would start them"),
         (MISSING_HOSTS, "Hosts that the leader is waiting for"),
         (BLOCKS, "Blocks in the KV cache"),
         (BLOCKS_IN_USE, "Blocks held by live requests"),

@@ -4,6 +4,7 @@ use super::{
     pool::{BlockId, Kind, Pool, PoolSpec},
     prefix::Key,
 };
+use std::ops::{Index, IndexMut};
 
 #[derive(Default)]
 pub struct Table {
@@ -50,20 +51,29 @@ impl Pools {
 
     /// The longest run of leading keys that a sequence can start after.
     pub fn cached<'a>(&self, keys: &'a [Key]) -> &'a [Key] {
-        let mut skipped = self.seen(keys);
-        let missing =
-            |pool: &Pool, skipped| pool.spec.needed_to_skip(skipped).find(|&at| !pool.has(&keys[at]));
-        let partial = || self.pools.iter().filter(|pool| pool.spec.kind != Kind::Full);
-        while let Some(fewer) = partial().find_map(|pool| missing(pool, skipped)) {
-            skipped = fewer;
-        }
-        &keys[..skipped]
+        &keys[..self.skippable(keys.len(), |pool, at| self.pools[pool].has(&keys[at]))]
     }
 
     /// How many leading keys the layers that keep every token have blocks for.
     pub fn seen(&self, keys: &[Key]) -> usize {
-        let full = || self.pools.iter().filter(|pool| pool.spec.kind == Kind::Full);
-        keys.iter().take_while(|key| full().all(|pool| pool.has(key))).count()
+        self.held_in_full(keys.len(), |pool, at| self.pools[pool].has(&keys[at]))
+    }
+
+    /// Like [`Self::cached`], for so many blocks. `has` takes a pool and a block's place in the sequence.
+    pub fn skippable(&self, blocks: usize, has: impl Fn(usize, usize) -> bool) -> usize {
+        let mut skipped = self.held_in_full(blocks, &has);
+        let partial = || self.specs().enumerate().filter(|(_, spec)| spec.kind != Kind::Full);
+        while let Some(fewer) =
+            partial().find_map(|(pool, spec)| spec.needed_to_skip(skipped).find(|&at| !has(pool, at)))
+        {
+            skipped = fewer;
+        }
+        skipped
+    }
+
+    pub fn held_in_full(&self, blocks: usize, has: impl Fn(usize, usize) -> bool) -> usize {
+        let full = || self.specs().enumerate().filter(|(_, spec)| spec.kind == Kind::Full);
+        (0..blocks).take_while(|&at| full().all(|(pool, _)| has(pool, at))).count()
     }
 
     /// How many of each pool's available blocks a new sequence needs.
@@ -192,7 +202,21 @@ impl Pools {
         self.total() - self.pools.iter().map(Pool::available).sum::<usize>()
     }
 
-    fn specs(&self) -> impl Iterator<Item = &PoolSpec> {
+    pub fn specs(&self) -> impl Iterator<Item = &PoolSpec> {
         self.pools.iter().map(|pool| &pool.spec)
+    }
+}
+
+impl Index<usize> for Pools {
+    type Output = Pool;
+
+    fn index(&self, index: usize) -> &Pool {
+        &self.pools[index]
+    }
+}
+
+impl IndexMut<usize> for Pools {
+    fn index_mut(&mut self, index: usize) -> &mut Pool {
+        &mut self.pools[index]
     }
 }

@@ -8,6 +8,7 @@
 //! | `shares.rs` | Chunked prefill, and admission |
 //! | `blocks.rs`, `pool.rs` | The block tables of paged attention |
 //! | `prefix.rs`, `snapshots.rs` | Prefix caching |
+//! | `disk.rs` | The prefix cache on disk |
 //! | `lookahead.rs` | What speculative decoding and multi-step decoding have in common |
 //! | `speculation.rs`, `depth.rs`, `ngram.rs` | Speculative decoding |
 //! | `overlap.rs` | When two steps may be in flight |
@@ -15,6 +16,7 @@
 
 mod blocks;
 mod depth;
+mod disk;
 mod lookahead;
 mod masks;
 mod ngram;
@@ -35,6 +37,8 @@ mod two_way;
 use blocks::Pools;
 pub use depth::Expectation;
 use depth::Tuner;
+use disk::Disk;
+pub use disk::{StoredBlock, Transfer};
 pub use lookahead::Lookahead;
 pub use pool::{Kind, PoolSpec};
 pub use prefix::Salt;
@@ -72,6 +76,7 @@ pub struct Limits {
     pub max_decode_steps: usize,
     pub speculation: Option<Speculation>,
     pub prefix_caching: bool,
+    pub keeps_prefixes_on_disk: bool,
     pub rotary: Option<RotaryLimit>,
 }
 
@@ -89,6 +94,7 @@ pub struct Counts {
 pub struct Scheduler {
     limits: Limits,
     pools: Pools,
+    disk: Disk,
     free_slots: Vec<u32>,
     /// The slots that have been freed since the last step was planned.
     freed_slots: Vec<u32>,
@@ -111,6 +117,7 @@ impl Scheduler {
     pub fn new(limits: Limits) -> Self {
         Self {
             pools: Pools::new(&limits.pools, limits.step_tokens),
+            disk: Disk::default(),
             free_slots: (0..limits.sequences as u32).rev().collect(),
             freed_slots: Vec::new(),
             tuner: limits.speculation.and_then(|each| Some(Tuner::new(each.tuning?, each.max_tokens))),
@@ -141,7 +148,7 @@ impl Scheduler {
         let block_tokens = self.pools.shareable_block_tokens().filter(|_| self.limits.prefix_caching);
         let Limits { speculation, rotary, .. } = self.limits;
         let sequence = Sequence::new(id, request, settings_size, block_tokens, speculation, rotary);
-        self.waiting.push(sequence, &self.pools);
+        self.enqueue(sequence);
         Ok(())
     }
 
@@ -159,7 +166,7 @@ impl Scheduler {
         }
         while !self.continue_running() {
             // A step in flight may free blocks, and its tokens must be known before anyone is preempted.
-            if self.in_flight() > 0 {
+            if self.in_flight() > 0 || self.disk.holds_blocks() {
                 return None;
             }
             self.preempt_youngest();
@@ -184,7 +191,11 @@ impl Scheduler {
                 Ok(produced) => running.record(entry, produced),
                 Err(cause) => vec![Event::Failed(cause)],
             };
+            let published_before = running.published;
             running.publish(entry, &mut self.pools);
+            if self.limits.keeps_prefixes_on_disk {
+                self.disk.note_computed(running, entry, published_before, &self.pools);
+            }
             self.waiting.wake_followers(id, running.published, &self.pools);
             if new.last().is_some_and(Event::is_last) {
                 self.retire(id);
@@ -198,7 +209,7 @@ impl Scheduler {
     }
 
     /// The shards have died with these steps in flight. Everything becomes uncomputed; a sequence that
-    /// has now crashed them twice by itself fails.
+    /// has now crashed them twice by itself fails. No transfer may be open.
     pub fn restart(&mut self, lost: Vec<Step>) -> Vec<(SequenceId, Event)> {
         let mut lost_positions: HashMap<SequenceId, Range<usize>> = HashMap::new();
         for entry in lost.iter().flat_map(|step| &step.entries) {
@@ -224,7 +235,7 @@ impl Scheduler {
                 let cause = "a shard crashed twice on this request while it ran alone";
                 events.push((sequence.id, Event::Failed(cause.into())));
             } else {
-                self.waiting.push(sequence, &self.pools);
+                self.enqueue(sequence);
             }
         }
         events
@@ -327,6 +338,9 @@ impl Scheduler {
     }
 
     fn release(&mut self, running: Running) -> Sequence {
+        if self.limits.keeps_prefixes_on_disk {
+            self.disk.note_end(&running, &self.pools);
+        }
         self.pools.release(running.holding);
         self.free_slots.push(running.slot);
         self.freed_slots.push(running.slot);

@@ -62,7 +62,7 @@ impl PoolSpec {
 struct Block {
     users: u32,
     key: Option<Key>,
-    /// Its place in `Pool::idle`, while it is there.
+    /// When a sequence last gave it back, which is its place in `Pool::idle`.
     released: u64,
 }
 
@@ -113,15 +113,18 @@ impl Pool {
     }
 
     pub fn give_back(&mut self, id: BlockId) {
+        self.releases += 1;
+        self.blocks[id as usize].released = self.releases;
+        self.give_back_unused(id);
+    }
+
+    /// The block keeps its place in the order of eviction, since no sequence has read it.
+    pub fn give_back_unused(&mut self, id: BlockId) {
         let block = &mut self.blocks[id as usize];
         block.users -= 1;
         match (block.users, block.key) {
             (0, None) => self.free.push(id),
-            (0, Some(_)) => {
-                self.releases += 1;
-                block.released = self.releases;
-                self.idle.insert(self.releases, id);
-            }
+            (0, Some(_)) => _ = self.idle.insert(block.released, id),
             _ => {}
         }
     }

@@ -1,17 +1,28 @@
 //! The keys of prefix caching: each full block of a sequence is named by all the tokens and salts up to its end.
 
-use std::{
-    hash::{BuildHasher, Hash, RandomState},
-    sync::LazyLock,
-};
+use sha2::{Digest, Sha256};
+use std::hash::{Hash, Hasher};
 
-/// 128 bits under a secret that is random for each launcher, so two prefixes collide neither by chance nor by design.
-pub type Key = [u64; 2];
+/// 128 bits of SHA-256, so a prefix gets another's key neither by chance nor by design. It is the same in every
+/// launcher, which the prefix cache on disk relies on.
+pub type Key = [u8; 16];
 
-static SECRET: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+struct Digesting(Sha256);
+
+impl Hasher for Digesting {
+    fn write(&mut self, bytes: &[u8]) {
+        self.0.update(bytes);
+    }
+
+    fn finish(&self) -> u64 {
+        unreachable!("`key_of` reads the digest")
+    }
+}
 
 fn key_of(contents: impl Hash) -> Key {
-    [0u8, 1].map(|half| SECRET.hash_one((half, &contents)))
+    let mut hasher = Digesting(Sha256::new());
+    contents.hash(&mut hasher);
+    *hasher.0.finalize().first_chunk().expect("a digest has 32 bytes")
 }
 
 /// Something beside the tokens that must be the same for two sequences to share a block: who may see the
@@ -30,7 +41,7 @@ impl Salt {
     }
 
     pub fn to_bytes(self) -> Vec<u8> {
-        self.digest.map(u64::to_le_bytes).concat()
+        self.digest.into()
     }
 }
 

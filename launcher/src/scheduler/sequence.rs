@@ -3,6 +3,7 @@
 
 use super::{
     blocks::{Holding, Pools},
+    disk::OnDisk,
     lookahead::Lookahead,
     pool::BlockId,
     prefix::{Key, Prefixes, Salt},
@@ -31,6 +32,8 @@ pub struct Sequence {
     rotary: Option<RotaryLimit>,
     pub adapter: Option<Salt>,
     two_way: TwoWayRuns,
+    /// Present from the search of the disk until its admission.
+    pub on_disk: Option<OnDisk>,
 }
 
 /// The shards died while computing these positions, and the sequence has not got past them since.
@@ -68,6 +71,7 @@ impl Sequence {
             rotary,
             adapter: request.adapter,
             two_way: request.two_way,
+            on_disk: None,
         };
         sequence.salt_for_rotary();
         sequence
@@ -182,16 +186,18 @@ pub struct Running {
 
 impl Running {
     /// Admits a sequence. The pools must have the blocks that it needs.
-    pub fn new(sequence: Sequence, slot: u32, pools: &mut Pools) -> Self {
+    pub fn new(mut sequence: Sequence, slot: u32, pools: &mut Pools) -> Self {
+        let seen_on_disk = sequence.on_disk.take().map(|on_disk| on_disk.seen);
         let Sequence { tokens, prefixes, .. } = &sequence;
-        let seen_blocks = pools.seen(sequence.skippable());
+        let seen_blocks = pools.seen(sequence.skippable()).max(seen_on_disk.unwrap_or(0));
         let cached = sequence.cached(pools);
         let cached_blocks = cached.len();
         let holding = pools.admit(cached, tokens.len());
         let computed = prefixes.tokens_in(cached_blocks);
         let takes_snapshots = prefixes.are_shared() && pools.has_states();
         Self {
-            snapshots: takes_snapshots.then(|| Snapshots::new(prefixes, seen_blocks, tokens.len())),
+            snapshots: takes_snapshots
+                .then(|| Snapshots::new(prefixes, seen_blocks, tokens.len(), seen_on_disk.is_some())),
             skips_snapshots: false,
             sent: vec![0; holding.tables.len()],
             admitted_len: sequence.tokens.len(),
@@ -219,6 +225,15 @@ impl Running {
     pub fn common_blocks(&self, keys: &[Key]) -> usize {
         let own = self.sequence.prefixes.within(self.admitted_len);
         own.iter().zip(keys).take_while(|(own, other)| own == other).count()
+    }
+
+    pub fn published_keys(&self) -> &[Key] {
+        &self.sequence.prefixes.within(self.computed)[..self.published]
+    }
+
+    /// The key of its answer's latest recurrent state that is in the prefix cache.
+    pub fn last_snapshot(&self) -> Option<Key> {
+        self.snapshots.as_ref()?.latest_of_answer
     }
 
     /// The tokens of its prompt that no step has been planned for.

@@ -7,6 +7,7 @@
 use super::{
     Limits, Scheduler,
     blocks::Pools,
+    disk::Disk,
     prefix::Salt,
     queue::{Queue, Shortage},
     sequence::{Running, Sequence},
@@ -30,7 +31,7 @@ pub type Shares = BTreeMap<SequenceId, usize>;
 
 enum Attempt {
     Admitted,
-    /// It now follows a leader, or has a later turn.
+    /// It now follows a leader, waits for the disk, or has a later turn.
     Moved,
     Refused,
 }
@@ -38,6 +39,7 @@ enum Attempt {
 pub struct Dealer<'a> {
     limits: &'a Limits,
     pools: &'a mut Pools,
+    disk: &'a mut Disk,
     free_slots: &'a mut Vec<u32>,
     waiting: &'a mut Queue,
     running: &'a mut BTreeMap<SequenceId, Running>,
@@ -54,7 +56,7 @@ pub struct Dealer<'a> {
 
 impl<'a> Dealer<'a> {
     pub fn new(scheduler: &'a mut Scheduler) -> Self {
-        let Scheduler { limits, pools, free_slots, waiting, running, retired, .. } = scheduler;
+        let Scheduler { limits, pools, disk, free_slots, waiting, running, retired, .. } = scheduler;
         let mut reserved = vec![0; limits.pools.len()];
         running.values().for_each(|each| pools.reserve(&each.holding, each.admitted_len, &mut reserved));
         let prompts = running.values().filter(|each| each.prompt_left() > 0).map(|each| each.sequence.id);
@@ -64,6 +66,7 @@ impl<'a> Dealer<'a> {
             tokens_left: limits.step_tokens,
             limits,
             pools,
+            disk,
             free_slots,
             waiting,
             running,
@@ -248,6 +251,11 @@ impl<'a> Dealer<'a> {
             let trusted_for = keys.len() / BLOCKS_LOOKED_UP_PER_STEP;
             self.waiting.ready_mut(id).shortage = Some(Shortage { needs, trusted_for });
             return Attempt::Refused;
+        }
+        let sequence = &mut self.waiting.ready_mut(id).sequence;
+        if let Some(loader) = self.disk.begin_loading(sequence, self.pools, &self.reserved) {
+            self.waiting.follow(id, loader, usize::MAX);
+            return Attempt::Moved;
         }
 
         let sequence = self.waiting.remove(id).expect("it is in the queue");

@@ -9,17 +9,25 @@ use super::{
     step::Entry,
 };
 
+/// A long prompt that goes to the disk has one more snapshot, about so many tokens before its end. A later prompt
+/// with another question about the same text starts there.
+const QUESTION_TOKENS: usize = 96;
+const MIN_LONG_PROMPT: usize = 1024;
+
 pub struct Snapshots {
     block_tokens: usize,
-    /// The positions within the prompt.
-    stops: [usize; 2],
-    latest_of_answer: Option<Key>,
+    /// The positions within the prompt. The last is the highest.
+    stops: [usize; 3],
+    pub latest_of_answer: Option<Key>,
 }
 
 impl Snapshots {
     /// Other sequences began with the first `seen` blocks too.
-    pub fn new(prefixes: &Prefixes, seen: usize, known: usize) -> Self {
-        let stops = [seen, prefixes.within(known - 1).len()].map(|blocks| prefixes.tokens_in(blocks));
+    pub fn new(prefixes: &Prefixes, seen: usize, known: usize, goes_to_disk: bool) -> Self {
+        let is_long = goes_to_disk && known >= prefixes.tokens_in(seen) + MIN_LONG_PROMPT;
+        let before_question = if is_long { prefixes.within(known - QUESTION_TOKENS).len() } else { 0 };
+        let stops = [seen, before_question, prefixes.within(known - 1).len()]
+            .map(|blocks| prefixes.tokens_in(blocks));
         Self { block_tokens: prefixes.tokens_in(1), stops, latest_of_answer: None }
     }
 
@@ -37,7 +45,7 @@ impl Snapshots {
     /// Takes a block for the state after `end` tokens, if that state is wanted and a block is available.
     pub fn reserve_at(&self, end: usize, states: &mut Pool, holding: &mut Holding) -> Option<BlockId> {
         let wanted =
-            end.is_multiple_of(self.block_tokens) && (self.stops.contains(&end) || end > self.stops[1]);
+            end.is_multiple_of(self.block_tokens) && (self.stops.contains(&end) || end > self.stops[2]);
         if !wanted || states.available() == 0 {
             return None;
         }
@@ -50,7 +58,7 @@ impl Snapshots {
     pub fn record(&mut self, entry: &Entry, prefixes: &Prefixes, states: &mut Pool, holding: &mut Holding) {
         if let Some((id, &key)) = entry.save.zip(prefixes.within(entry.positions.end).last()) {
             states.publish(id, key);
-            if entry.positions.end > self.stops[1]
+            if entry.positions.end > self.stops[2]
                 && let Some(earlier) = self.latest_of_answer.replace(key)
             {
                 states.forget(&earlier);

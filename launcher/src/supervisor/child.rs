@@ -14,6 +14,7 @@ use tokio::{
     sync::{mpsc, oneshot},
     task::JoinHandle,
 };
+use tracing::Instrument;
 
 const WARNING: u32 = 30;
 const LONGEST_LINE: u64 = 16 << 10;
@@ -71,8 +72,8 @@ impl Child {
         events: Events,
     ) -> Self {
         let rank = if let Some(job::Job::Shard(shard)) = &job.job { Some(shard.rank) } else { None };
-        let last_output = tokio::spawn(forward_output(output, rank));
-        let watcher = tokio::spawn(async move {
+        let last_output = tokio::spawn(forward_output(output, rank).in_current_span());
+        let watching = async move {
             let send = |event| _ = events.send((rank.unwrap_or(0), event));
             let mut exit = Exit::default();
             // The channel closes when the process ends, so no report is lost to the exit.
@@ -89,8 +90,8 @@ impl Child {
             let was_reaped = exit.status.is_some();
             send(Event::Exit(exit));
             was_reaped
-        });
-        Self { pid, watcher }
+        };
+        Self { pid, watcher: tokio::spawn(watching.in_current_span()) }
     }
 
     pub fn kill(&self) {

@@ -42,6 +42,9 @@ const REAPING_POLL: Duration = Duration::from_millis(2);
 /// Importing torch from a network disk can take minutes. A parent that is still busy after this never ends.
 const LONGEST_IMPORT: Duration = Duration::from_secs(30 * 60);
 
+/// vLLM's and llama.cpp's names for `API_KEY`.
+pub const KEY_VARIABLES: [&str; 2] = ["VLLM_API_KEY", "LLAMA_API_KEY"];
+
 /// `SHARDLINE_PYTHON`, or else the interpreter of the environment that we are installed in.
 pub fn python(module: &str) -> Command {
     let beside = |name| Some(std::env::current_exe().ok()?.with_file_name(name)).filter(|path| path.exists());
@@ -53,6 +56,7 @@ pub fn python(module: &str) -> Command {
     set_hub_variables(&mut command);
     // A model's own code may run there.
     command.env_remove("API_KEY").env_remove("NGROK_AUTHTOKEN").env_remove(super::TOKEN_VARIABLE);
+    KEY_VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
     command
 }
 
@@ -138,7 +142,7 @@ impl ForkParent {
         !self.forked.is_closed() && !deadline::is_stopped(self.pid())
     }
 
-    fn pid(&self) -> u32 {
+    pub fn pid(&self) -> u32 {
         self.group.as_raw_pid() as u32
     }
 

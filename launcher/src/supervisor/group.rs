@@ -109,7 +109,7 @@ impl Group {
         step_timeout: Duration,
         status: SharedStatus,
     ) -> Result<Self, Failure> {
-        let generation = status.borrow().restarts;
+        let generation = status.borrow().restarts + status.borrow().sleeps;
         let watchdog = Watchdog::new(deployment.shards, step_timeout);
         let (heartbeat_seconds, oom_kills) = (watchdog.period().as_secs_f64(), OomKills::new());
         let network =

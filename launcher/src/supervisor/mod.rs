@@ -19,22 +19,20 @@ mod watchdog;
 use crate::{
     driver::{self, Links},
     failure::{Failure, Name},
-    observe::metrics::RESTARTS,
+    observe::metrics::{RESTARTS, SLEEPS},
     proto::control::Deployment,
+    residency::{Departure, Tenancy},
     scheduler::PoolSpec,
     status::{SharedStatus, State},
 };
-pub use fork_parent::{no_python, python};
+pub use fork_parent::{KEY_VARIABLES, no_python, python};
 use group::{Group, Started};
 pub use hosts::{Cluster, Roster, TOKEN_VARIABLE, Token, Worker, check_interface, report_to_leader, terms};
 pub use processes::Processes;
 pub use quantizer::{Quantizer, RESUME_HINT};
 pub use ranks::ranks_of;
 pub use sockets::Sockets;
-use std::{
-    convert::Infallible,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 use tokio::task::JoinHandle;
 use tracing::{info, warn};
 
@@ -49,6 +47,7 @@ const PASSING_RETRIES: u32 = 7;
 pub struct Policy {
     pub max_restarts: u32,
     pub step_timeout: Duration,
+    pub sleep_after: Option<Duration>,
 }
 
 /// Keeps one group of shards alive.
@@ -61,6 +60,8 @@ pub struct Supervisor<'a> {
     policy: Policy,
     status: SharedStatus,
     group: Option<Group>,
+    /// Whether a group failed to be forked whole, so that some of its shards may live.
+    may_have_strays: bool,
     pools: Option<Vec<PoolSpec>>,
     /// The deployment's, or less if a GPU had less room than planned. It is known once the shards have started.
     pub max_total_tokens: u32,
@@ -83,6 +84,7 @@ impl<'a> Supervisor<'a> {
             policy,
             status,
             group: None,
+            may_have_strays: false,
             pools: None,
             max_total_tokens: 0,
         }
@@ -90,41 +92,86 @@ impl<'a> Supervisor<'a> {
 
     /// The first start is not retried, unless a host was lost, a file touched, or a kernel crashed in its trial.
     /// What else fails now would fail again.
-    pub async fn start(&mut self) -> Result<(Links, Vec<PoolSpec>), Failure> {
+    pub async fn start(&mut self) -> Result<Links, Failure> {
         let mut started = self.start_patiently().await;
         while let Some(lost) = started.as_ref().err().filter(|failure| failure.host_is_lost) {
             warn!("The shards will start again when every host is back, because {}", lost.cause);
             started = self.restart_after(Duration::ZERO).await;
         }
-        let links = started.map_err(|failure| failure.with(|facts| facts.name = Name::ShardCannotStart))?;
-        Ok((links, self.pools.clone().unwrap_or_default()))
+        started.map_err(|failure| failure.with(|facts| facts.name = Name::ShardCannotStart))
     }
 
-    /// Serves through `links` and through those of every later group, and returns only to give up.
+    /// Starts the shards for requests that are waiting, and so tries again as after any other death.
+    pub async fn wake(&mut self) -> Result<Links, Failure> {
+        let mut attempts = 0;
+        loop {
+            let failure = match self.start().await {
+                Err(failure) if !failure.permanent && attempts < self.policy.max_restarts => failure,
+                outcome => return outcome,
+            };
+            warn!("Starting the shards again, because {}", failure.cause);
+            self.status.send_modify(|status| status.last_failure = Some(failure.cause.clone()));
+            self.end_generation(attempts.checked_sub(1).map_or(Duration::ZERO, backoff)).await;
+            attempts += 1;
+        }
+    }
+
+    /// It is known once the shards have started.
+    pub fn pools(&self) -> Vec<PoolSpec> {
+        self.pools.clone().unwrap_or_default()
+    }
+
+    /// Serves through `links` and through those of every later group. It returns to give up, or once it has ended
+    /// the shards for the model to sleep.
     pub async fn keep_alive(
         &mut self,
         driver: &driver::Handle,
         links: Links,
-        driving: JoinHandle<()>,
-    ) -> Failure {
-        unless_driver_ends(driving, self.serve_and_restart(driver, links)).await
+        driving: &mut JoinHandle<()>,
+        tenancy: &Tenancy,
+    ) -> Result<(), Failure> {
+        let departure = unless_driver_ends(driving, self.serve_and_restart(driver, links, tenancy)).await?;
+        driver.save_prefixes().await;
+        driver.detach().await;
+        self.stop_group().await;
+        metrics::counter!(SLEEPS).increment(1);
+        self.status.send_modify(|status| {
+            status.enter(State::Sleeping);
+            status.sleeps += 1;
+        });
+        let reason = match departure {
+            Departure::Told => "`/sleep` was called",
+            Departure::Idle => "`--sleep-after` has passed",
+            Departure::Displaced => "another model needs the memory",
+        };
+        info!("Asleep, because {reason}. A request wakes the model");
+        Ok(())
     }
 
-    async fn serve_and_restart(&mut self, driver: &driver::Handle, links: Links) -> Failure {
+    async fn serve_and_restart(
+        &mut self,
+        driver: &driver::Handle,
+        links: Links,
+        tenancy: &Tenancy,
+    ) -> Result<Departure, Failure> {
         let (mut started, mut in_a_row) = (Ok(links), 0);
         let mut first_failure: Option<Failure> = None;
         loop {
             let began = Instant::now();
             let (failure, served) = match started {
-                Ok(links) => (self.serve(driver, links).await, began.elapsed()),
+                Ok(links) => match self.serve(driver, links, tenancy).await {
+                    Ok(departure) => return Ok(departure),
+                    Err(failure) => (failure, began.elapsed()),
+                },
                 Err(failure) => (failure, Duration::ZERO),
             };
             if self.policy.max_restarts == 0 && !failure.host_is_lost {
-                return failure;
+                return Err(failure);
             }
             self.status.send_modify(|status| {
                 status.enter(State::Recovering);
                 status.reason = failure.cause.clone();
+                status.last_failure = Some(failure.cause.clone());
             });
             // The time that it took to notice a stall was not spent serving.
             if driver.detach().await || served > PROVEN_AFTER + self.policy.step_timeout {
@@ -136,7 +183,7 @@ impl<'a> Supervisor<'a> {
                 continue;
             }
             if failure.permanent || in_a_row == self.policy.max_restarts {
-                return give_up(failure, first_failure, in_a_row);
+                return Err(give_up(failure, first_failure, in_a_row));
             }
 
             let pause = in_a_row.checked_sub(1).map_or(Duration::ZERO, backoff);
@@ -203,7 +250,12 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    async fn serve(&mut self, driver: &driver::Handle, links: Links) -> Failure {
+    async fn serve(
+        &mut self,
+        driver: &driver::Handle,
+        links: Links,
+        tenancy: &Tenancy,
+    ) -> Result<Departure, Failure> {
         let broken = driver.attach(links);
         self.status.send_modify(|status| {
             if let Some(since) = status.recovering_since {
@@ -211,16 +263,16 @@ impl<'a> Supervisor<'a> {
             }
             status.enter(State::Ready);
         });
-        let until_broken = async {
-            match broken.await {
-                Ok(broken) => Err::<Infallible, _>(broken),
-                // The driver has died, which `unless_driver_ends` reports.
-                Err(_) => std::future::pending().await,
+        let sleep_after = self.policy.sleep_after;
+        let work = async {
+            tokio::select! {
+                biased;
+                // Without a sender the driver has died, which `unless_driver_ends` reports.
+                Ok(broken) = broken => Err(broken),
+                departure = tenancy.until_departure(sleep_after) => Ok(departure),
             }
         };
-        let Err(failure) =
-            self.group.as_mut().expect("links come with a group").supervise(until_broken).await;
-        failure
+        self.group.as_mut().expect("links come with a group").supervise(work).await
     }
 
     async fn start_group(&mut self) -> Result<Links, Failure> {
@@ -229,16 +281,20 @@ impl<'a> Supervisor<'a> {
             None => Vec::new(),
         };
         self.processes.files.verify().await?;
-        let parent = self.processes.parent().await?;
+        let mut parent = self.processes.parent().await?;
+        self.may_have_strays = true;
         let group = Group::fork(
-            parent,
+            &mut parent,
             &self.deployment,
             self.sockets,
             workers,
             self.policy.step_timeout,
             self.status.clone(),
-        );
-        let started = self.group.insert(group.await?).start(self.sockets, self.pools.as_deref()).await;
+        )
+        .await?;
+        drop(parent);
+        self.may_have_strays = false;
+        let started = self.group.insert(group).start(self.sockets, self.pools.as_deref()).await;
         // This comes first, since a file that is being written also makes shards fail.
         self.processes.files.confirm_untouched().await?;
         let Started { links, pools, max_total_tokens } = started?;
@@ -258,11 +314,11 @@ impl<'a> Supervisor<'a> {
         Ok(links)
     }
 
-    async fn stop_group(&mut self) {
+    pub async fn stop_group(&mut self) {
         self.processes.stop_unless_running().await;
         let reaped = match self.group.take() {
             Some(group) => group.stop().await,
-            None => false,
+            None => !std::mem::take(&mut self.may_have_strays),
         };
         if !reaped {
             self.processes.stop().await;
@@ -291,21 +347,24 @@ fn give_up(last: Failure, first: Option<Failure>, restarts: u32) -> Failure {
 }
 
 /// The scheduler holds the only copy of every request, so its death cannot be recovered from.
-async fn unless_driver_ends(driving: JoinHandle<()>, work: impl Future<Output = Failure>) -> Failure {
+async fn unless_driver_ends<T>(
+    driving: &mut JoinHandle<()>,
+    work: impl Future<Output = Result<T, Failure>>,
+) -> Result<T, Failure> {
     tokio::select! {
         biased;
         ended = driving => {
             let how = ended.err().map_or_else(|| "it returned".into(), |panic| panic.to_string());
-            Failure::new(Name::WebserverFailed, format!("the scheduler stopped: {how}")).with_hint(blame::BUG_HINT)
+            Err(Failure::new(Name::WebserverFailed, format!("the scheduler stopped: {how}")).with_hint(blame::BUG_HINT))
         }
-        failure = work => failure,
+        outcome = work => outcome,
     }
 }
 
 #[tokio::test]
 async fn a_dead_scheduler_is_fatal() {
-    let driving = tokio::spawn(async { panic!("a block was lost") });
-    let failure = unless_driver_ends(driving, std::future::pending()).await;
+    let mut driving = tokio::spawn(async { panic!("a block was lost") });
+    let failure = unless_driver_ends::<()>(&mut driving, std::future::pending()).await.unwrap_err();
     assert_eq!(failure.name, Name::WebserverFailed);
     assert!(failure.cause.contains("a block was lost"), "{}", failure.cause);
 }

@@ -9,9 +9,10 @@ use crate::{
 use std::{
     collections::HashMap,
     convert::Infallible,
+    sync::Arc,
     time::{Duration, Instant},
 };
-use tokio::sync::mpsc;
+use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard, mpsc};
 use tracing::warn;
 
 const SLOW_CHECK: Duration = Duration::from_secs(30);
@@ -23,13 +24,25 @@ const HELPER: &str = "a helper process";
 /// Call [`Self::stop`] on every path. Only a launcher that is killed outright relies on the kernel.
 #[derive(Default)]
 pub struct Processes {
-    parent: Option<ForkParent>,
+    /// Several models have one between them, since it holds torch. It is locked while it forks.
+    parent: Arc<Mutex<Option<ForkParent>>>,
+    /// The process id of the one that was last asked to fork for this model.
+    used_parent: Option<u32>,
     pub(super) files: PinnedFiles,
     /// `--step-timeout`, for a command that has the flag.
     pub step_timeout: Option<Duration>,
 }
 
 impl Processes {
+    /// The processes of another model, which are forked from the same parent.
+    pub fn sibling(&self) -> Self {
+        Self { parent: self.parent.clone(), ..Self::default() }
+    }
+
+    pub fn unpin_files(&mut self) {
+        self.files = PinnedFiles::default();
+    }
+
     /// For each of the model's files, the path under which it is read as it was when it was pinned.
     pub fn pinned_paths(&self) -> &HashMap<String, String> {
         &self.files.descriptors
@@ -60,31 +73,36 @@ impl Processes {
         outcome.map(drop).map_err(|failure| failure.with(|facts| facts.name = Name::DownloadError))
     }
 
-    /// What another host's checkpoint and software must equal. The weights must be on this host.
-    pub async fn identify(&mut self, deployment: Deployment) -> Result<HashMap<String, String>, Failure> {
+    /// Finds `identity` and `cache_key`. The weights must be on this host.
+    pub async fn identify(&mut self, deployment: Deployment) -> Result<Findings, Failure> {
         let findings = self.run_job(job::Job::Identify(deployment), "sampling the checkpoint").await;
         let findings =
             findings.map_err(|failure| failure.with(|facts| facts.name = Name::ShardCannotStart))?;
-        Ok(findings.unwrap_or_default().identity)
+        Ok(findings.unwrap_or_default())
     }
 
+    /// Ends the fork parent and all its children, unless another model has replaced it already.
     pub async fn stop(&mut self) {
-        if let Some(parent) = self.parent.take() {
+        let mut shared = self.parent.lock().await;
+        if let Some(parent) = shared.take_if(|parent| Some(parent.pid()) == self.used_parent) {
             parent.stop().await;
         }
     }
 
-    pub(super) async fn parent(&mut self) -> Result<&mut ForkParent, Failure> {
+    pub(super) async fn parent(&mut self) -> Result<MappedMutexGuard<'_, ForkParent>, Failure> {
         self.stop_unless_running().await;
-        let mut parent = self.parent.take().map_or_else(|| ForkParent::spawn(self.step_timeout()), Ok)?;
+        let mut shared = self.parent.lock().await;
+        let mut parent = shared.take().map_or_else(|| ForkParent::spawn(self.step_timeout()), Ok)?;
         parent.pinned_files.clone_from(&self.files.descriptors);
-        Ok(self.parent.insert(parent))
+        self.used_parent = Some(parent.pid());
+        Ok(MutexGuard::map(shared, |shared| shared.insert(parent)))
     }
 
     /// A fork parent that is dead or frozen reaps no child and forks none, so nothing should wait for it.
     pub(super) async fn stop_unless_running(&mut self) {
-        if self.parent.as_ref().is_some_and(|parent| !parent.is_running()) {
-            self.stop().await;
+        let mut shared = self.parent.lock().await;
+        if let Some(parent) = shared.take_if(|parent| !parent.is_running()) {
+            parent.stop().await;
         }
     }
 

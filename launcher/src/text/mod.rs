@@ -6,6 +6,7 @@ mod control;
 pub mod conversation;
 mod decoder;
 pub mod format;
+mod gbnf;
 pub mod grammar;
 mod lark;
 pub mod pair;
@@ -158,9 +159,12 @@ fn checksum(files: &TextFiles) -> u32 {
     crc32fast::hash(json_line(&(tokenizer, templates, special_tokens)).as_bytes())
 }
 
-/// JSON allows these three characters raw, but Python takes them for line ends.
 pub fn json_line(value: &impl serde::Serialize) -> String {
-    let line = serde_json::to_string(value).expect("a reply's keys are strings");
+    one_json_line(&serde_json::to_string(value).expect("a reply's keys are strings"))
+}
+
+/// JSON allows these three characters raw, but Python takes them for line ends.
+pub fn one_json_line(line: &str) -> String {
     line.replace('\u{85}', "\\u0085").replace('\u{2028}', "\\u2028").replace('\u{2029}', "\\u2029")
 }
 

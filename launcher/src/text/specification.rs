@@ -3,6 +3,7 @@
 use super::{
     Grammar, SpecialIds,
     format::ReplyRules,
+    gbnf,
     lark::Lark,
     schema::{ArgumentTypes, Notation, Source},
 };
@@ -12,6 +13,7 @@ use std::rc::Rc;
 #[derive(Serialize, Deserialize)]
 pub enum AnswerFormat {
     Regex(String),
+    Gbnf(String),
     Json(Source),
 }
 
@@ -44,6 +46,11 @@ pub(super) fn in_function(name: &str, cause: &str) -> String {
 }
 
 impl Specification {
+    /// Whether the answer's format is one that says every character, white space included.
+    pub fn is_free_form(&self) -> bool {
+        matches!(self.answer, Some(AnswerFormat::Regex(_) | AnswerFormat::Gbnf(_)))
+    }
+
     pub fn has_lenient_tools(&self) -> bool {
         self.functions().any(|(_, source)| !source.strict)
     }
@@ -79,6 +86,9 @@ impl Specification {
             (Some(AnswerFormat::Regex(pattern)), Some(_)) => {
                 Some(lark.terminal(format!(r"/{}/ & ~/\n(.|\n)*/", llguidance::regex_to_lark(pattern, ""))))
             }
+            (Some(AnswerFormat::Gbnf(grammar)), _) => {
+                Some(gbnf::rule(&mut lark, grammar).map_err(Flaw::InAnswerFormat)?)
+            }
             (Some(AnswerFormat::Json(source)), _) => {
                 Some(source.compile().map_err(Flaw::InAnswerFormat)?.rule(&mut lark, &Notation::Json))
             }
@@ -97,7 +107,7 @@ impl Specification {
                     types.extend(reply.needs_types().then(|| schema.argument_types()));
                     schemas.push(if is_dropped { any.clone() } else { Rc::new(schema) });
                 }
-                let is_regex = matches!(self.answer, Some(AnswerFormat::Regex(_)));
+                let is_regex = self.is_free_form();
                 reply.grammar(lark, answer, is_regex, &schemas).map_err(Flaw::InTools)?
             }
         };

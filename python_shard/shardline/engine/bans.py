@@ -1,4 +1,4 @@
-"""Tokens that a sequence may not choose next, as a model's generation config can ask."""
+"""Tokens that a sequence may not choose next, as a request or a model's generation config can ask."""
 
 from collections import defaultdict
 from collections.abc import Iterator

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, uint8
 
 from shardline.adapters.slots import AdapterSlots
 from shardline.arithmetic import ceil_div
@@ -75,6 +75,7 @@ class Engine:
         # The spare states lie after those that the launcher hands out.
         spare_states = range(blocks.get(RECURRENT, 0), blocks.get(RECURRENT, 0) + extras.spare_states)
         pools = {**blocks, RECURRENT: spare_states.stop} if spare_states else blocks
+        self._pools, self._caches = pools, graph.caches
         self._runner = backend.compile(graph, capacity, pools)
         self._sampler = self._runner.make_sampler()
         proposer = None
@@ -134,6 +135,11 @@ class Engine:
             return result
 
         return finish
+
+    def memory_of(self, group: CacheGroup) -> list[Tensor]:
+        """Gives a uint8 `[blocks, bytes]` view of each of the group's layers."""
+        layers = (self._runner.cache_of(cache) for cache in self._caches if cache.group == group)
+        return [layer.view(uint8).view(self._pools[group], -1) for layer in layers if layer.numel()]
 
     def warm_up(self) -> None:
         """Runs two tokens through everything, so that a fault shows before the first request."""
@@ -372,9 +378,9 @@ class Engine:
         for placed in sampling:
             slot = placed.slot
             slot.plain_until = self._validator.plain_until(slot)
-            slot.sample_row.allowed = placed.allowed
+            allowed = slot.sample_row.allowed = placed.allowed or slot.allowed
             if slot.bans:
-                slot.sample_row.banned = slot.bans.after(slot.tokens, placed.allowed, self._vocabulary)
+                slot.sample_row.banned = slot.bans.after(slot.tokens, allowed, self._vocabulary)
                 must_wait |= slot.bans.reads_tokens
         slots = plain.slots + [placed.slot for placed in sampling]
         outcomes = plain.outcomes + [placed.outcome for placed in sampling]

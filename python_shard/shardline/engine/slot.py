@@ -32,6 +32,8 @@ class Slot:
         self.rotary_length = admission.rotary_length or self.length
         self.params = SamplingParams.of(admission.sampling)
         self.bans = Bans(admission.sampling) or None
+        # This is its mask wherever an entry has none.
+        self.allowed = admission.sampling.allowed
         # The positions whose tokens get their log-probabilities.
         self.scored = range(admission.score_from, min(admission.score_until, self.length))
         # Whether sampling has met logits that are not finite. Later steps may have been queued by then.

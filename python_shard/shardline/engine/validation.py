@@ -36,6 +36,8 @@ class Validator:
 
     def check_admission(self, entry: protocol.Entry, may_admit: bool) -> None:
         tokens = entry.admission.tokens
+        if (allowed := entry.admission.sampling.allowed) and self.allows_nothing(allowed):
+            raise BadEntry(NOTHING_ALLOWED)
         if not may_admit:
             raise BadEntry("only Prefill admits sequences")
         if entry.slot >= self.capacity.sequences:
@@ -118,7 +120,8 @@ class Validator:
 
     def plain_until(self, slot: Slot) -> int:
         """Gives the length up to which the slot's plain decode entries would pass all of these checks."""
-        if slot.bans or slot.verified or self.rotary_limit or self.capacity.tokens < self.capacity.sequences:
+        is_special = slot.bans or slot.allowed or slot.verified
+        if is_special or self.rotary_limit or self.capacity.tokens < self.capacity.sequences:
             return 0
         return min(slot.positions_held, self.capacity.positions)
 

@@ -28,7 +28,7 @@ def do(job: control.Job, channel: Channel, inherited: int | None) -> int:
         elif job.HasField("probe"):
             channel.send(control.Report(findings=findings.examine(job.probe, host.resting_bytes())))
         elif job.HasField("identify"):
-            channel.send(control.Report(findings=control.Findings(identity=identity.describe(job.identify))))
+            channel.send(control.Report(findings=identity.describe(job.identify)))
         else:
             # Only this job needs an HTTP client.
             from shardline.weights.sources import download

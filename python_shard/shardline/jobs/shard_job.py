@@ -14,7 +14,7 @@ from shardline.shard.service import ShardService
 def serve(job: control.ShardJob, channel: Channel, inherited: int | None) -> NoReturn:
     threading.Thread(target=_beat, args=(channel, job.heartbeat_seconds), daemon=True).start()
     loaded = start.load(job, channel, inherited)
-    service = ShardService(loaded.info, loaded.start_engine, loaded.checks)
+    service = ShardService(loaded.info, loaded.start_engine, loaded.checks, loaded.open_store)
     service.listen(job.socket_path)
     channel.send(control.Report(listening=True))
     service.run()

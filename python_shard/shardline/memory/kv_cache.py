@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 
 from shardline.arithmetic import ceil_div
+from shardline.block_store.store import READS_AHEAD
 from shardline.graph.backend import BackendSpec
 from shardline.graph.cache import RECURRENT, CacheGroup, CacheKind
 from shardline.graph.graph import Graph
@@ -22,6 +23,8 @@ ENOUGH_SEQUENCES = 16
 # A sequence needs its own state, the snapshot that it starts from, and one that it leaves.
 MIN_STATES = 3
 MAX_BLOCKS = 1 << 31
+# This is for the threads of `--kv-cache-dir`, and for its list of files to evict.
+BLOCK_STORE_BYTES = 6 << 20
 
 
 def max_blocks(fits: Callable[[int], bool]) -> int:
@@ -77,6 +80,15 @@ class CacheSizes:
             own = self._draft.blocks(pools, self._capacity, self._block_size)
             total += sum(own[group] * size for group, size in self._draft_block_bytes.items())
         return total
+
+    def transfer_bytes(self) -> int:
+        """Gives what `--kv-cache-dir` holds beside the pools: a block being saved, and a few being loaded.
+
+        Only one of those is a recurrent state.
+        """
+        paged = (size for group, size in self._block_bytes.items() if group != RECURRENT)
+        largest = max(self._block_bytes.values(), default=0)
+        return 2 * largest + (READS_AHEAD + 1) * max(paged, default=0) + BLOCK_STORE_BYTES
 
     def sequences_in(self, blocks: int, tokens: int) -> int:
         """Gives how many sequences of this length the pools hold at once."""

@@ -38,6 +38,8 @@ DEFAULT_CONCURRENT_REQUESTS = {"cpu": 128, "cuda": 512}
 LARGE_STEP_TOKENS, LARGE_STEP_SEQUENCES, SHARE_KEPT = 8192, 512, 0.85
 # Left to itself, the context length shrinks to what fits, but not below this.
 MIN_DEFAULT_CONTEXT = 256
+# Among several models, each one's KV cache holds so many tokens if they fit, however small its share.
+MIN_SHARED_CONTEXT = 8192
 QUALITY_LOST = {"int8": "very little quality (8-bit weights)", "int4": "some quality (4-bit weights)"}
 
 
@@ -127,6 +129,10 @@ class PlanSettings:
     cache_tokens: int | None
     # For a job whose requests are all known, the size of a batch counts for more than one stream's speed.
     runs_a_batch: bool = False
+    # So many models take turns in the budget.
+    models: int = 1
+    # Whether there is a `--kv-cache-dir`.
+    stores_blocks: bool = False
 
 
 @dataclass(frozen=True)
@@ -209,8 +215,11 @@ def _plan_for_context(settings: PlanSettings, ranks: Sequence[Rank]) -> Plan:
             + (vision.device_bytes(images, backend, settings.dtype) if images else 0),
             runtime_bytes=runtime + (rank.host_bytes if on_cpu else 0),
         )
-    fixed = [rank.weight_bytes + rank.workspace_bytes + rank.runtime_bytes for rank in report.ranks]
     caches = [rank.cache_sizes(backend, settings.dtype, capacity) for rank in ranks]
+    if settings.stores_blocks and on_cpu:
+        for planned, cache in zip(report.ranks, caches, strict=True):
+            planned.runtime_bytes += cache.transfer_bytes()
+    fixed = [rank.weight_bytes + rank.workspace_bytes + rank.runtime_bytes for rank in report.ranks]
     # All processes on a CPU share one budget, and so do the ranks on one GPU.
     budgets = 1 if on_cpu else min(len(ranks), len(settings.devices.gpu_bytes) or len(ranks))
     share = settings.request_share
@@ -231,6 +240,10 @@ def _plan_for_context(settings: PlanSettings, ranks: Sequence[Rank]) -> Plan:
         elif ranks[0].offloaded:
             # The rest of the budget keeps weights in memory.
             allowed = min(allowed, quarter)
+    if settings.models > 1 and not settings.cache_tokens:
+        # All the caches together get a quarter of the budget, so that more of the models stay loaded.
+        with_share = fullest(0) + settings.budget // (4 * settings.models)
+        allowed = min(allowed, max(with_share, fullest(blocks_for(min(context_length, MIN_SHARED_CONTEXT)))))
     maximum = min(
         sequences * blocks_for(context_length), blocks_for(settings.cache_tokens or 0) or MAX_BLOCKS
     )

@@ -12,7 +12,7 @@ from shardline.memory import host
 from shardline.memory import plan as memory
 from shardline.models.config import FILE
 from shardline.models.loader import ModelLoader
-from shardline.probe import adapters, drafts, variants
+from shardline.probe import adapters, drafts, shared_budget, variants
 from shardline.probe.devices import choose_devices
 from shardline.probe.generation import Generation, read_generation, read_gguf_generation
 from shardline.probe.places import open_place
@@ -37,6 +37,9 @@ def examine(settings: control.Settings, resting_bytes: int) -> control.Findings:
     findings, problems = control.Findings(), Problems()
     devices = choose_devices(settings, problems)
     machine = Machine(devices, resting_bytes, cache(lambda: budget_of(settings, devices, resting_bytes)))
+    if settings.HasField("shared_budget"):
+        machine = shared_budget.settle(settings, machine)
+        findings.shared_budget.CopyFrom(settings.shared_budget)
     with problems.collecting():
         if only_config := settings.plan_only and _lone_config(settings.model.model_id):
             _plan_from_config(settings, machine, only_config, findings, problems)

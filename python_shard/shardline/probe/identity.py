@@ -13,6 +13,7 @@ import torch
 from shardline import pinned
 from shardline.backends.registry import BACKENDS
 from shardline.models.config import FILE as CONFIG_FILE
+from shardline.probe import block_store
 from shardline.problems import Problems, read_file, read_json
 from shardline.proto import control_pb2 as control
 from shardline.weights.sources.files import SIDE_FILES, open_deployed
@@ -23,8 +24,8 @@ from shardline.weights.sources.sample import sampled_digest
 INCIDENTAL_KEYS = ("_name_or_path", "transformers_version")
 
 
-def describe(deployment: control.Deployment) -> dict[str, str]:
-    """The names are those that a refusal uses."""
+def describe(deployment: control.Deployment) -> control.Findings:
+    """The identity's names are those that a refusal uses."""
     problems = Problems()
     source = open_source(open_deployed(deployment), problems, Path(deployment.config_folder))
     problems.raise_first()
@@ -40,7 +41,11 @@ def describe(deployment: control.Deployment) -> dict[str, str]:
     if listed := deployment.adapters.listed:
         named = repr([(each.name, each.digest) for each in listed]).encode()
         identity["the digest of `--lora-adapters`"] = hashlib.sha256(named).hexdigest()[:16]
-    return identity | BACKENDS[deployment.kernels].identity()
+    identity |= BACKENDS[deployment.kernels].identity()
+    findings = control.Findings(identity=identity)
+    if deployment.HasField("block_store"):
+        findings.cache_key = block_store.cache_key(deployment, identity, source.paths)
+    return findings
 
 
 def _side_files(deployment: control.Deployment, config: dict[str, Any]) -> str:

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
+from gguf import LlamaFileType
 from loguru import logger
 
 from shardline.adapters.files import Adapter
@@ -17,7 +18,7 @@ from shardline.memory.request_share import RequestShare
 from shardline.models.assembly import Drafting, assemble
 from shardline.models.loader import ModelLoader, ServedModel
 from shardline.offload import store
-from shardline.probe import adapters, images, pooling, speculation
+from shardline.probe import adapters, block_store, images, pooling, speculation
 from shardline.probe.devices import graph_batches
 from shardline.probe.quiet import quietly
 from shardline.problems import Problem, Problems
@@ -88,7 +89,16 @@ class Planner:
             step_tokens=settings.max_step_tokens or None,
             cache_tokens=settings.max_cache_tokens or None,
             runs_a_batch=settings.runs_a_batch,
+            models=settings.shared_budget.models or 1,
+            stores_blocks=settings.HasField("block_store"),
         )
+
+    def quantization(self) -> str:
+        source, used = self._loader.source, self._whole.formats.used
+        if source.gguf and isinstance(kind := source.gguf.metadata.get("general.file_type"), int):
+            names = {each.value: each.name.partition("_")[2] for each in LlamaFileType}
+            return f"GGUF {names.get(kind, '')}".strip()
+        return ", ".join(name for name, _ in used.most_common() if name) or self._loader.options.quantize
 
     def plan_with_draft(self, drafting: Drafting | None) -> tuple[list[memory.Rank], memory.Plan]:
         """Later plans keep this proposer."""
@@ -141,6 +151,7 @@ def plan_model(
     planner = Planner(settings, machine, loader, tokenizer_bytes, problems, listed)
     model, planned = planner.model, planner.settings
     findings.vocabulary = model.vocabulary
+    findings.quantization = planner.quantization()
     ranks, plan = planner.plan()
     if limit := ranks[0].graph.rotary_limit:
         findings.rotary_limit.tokens = limit.tokens
@@ -171,7 +182,14 @@ def plan_model(
     findings.plan.CopyFrom(plan.report)
     unused = placement.unused_ram(planned, ranks, plan)
     findings.plan.spare_request_bytes = planned.request_share.spare_bytes(plan.capacity.positions, unused)
+    shared_bytes = machine.resting_bytes + plan.report.request_bytes
+    ram_budget = planned.budget if devices.kind == "cpu" else planned.host_budget
+    findings.plan.own_ram_bytes = max(0, ram_budget - unused - shared_bytes)
+    findings.plan.own_gpu_bytes = 0 if devices.kind == "cpu" else plan.planned_bytes
     _record_plan(settings, planned, ranks, plan, deployment)
+    if settings.HasField("block_store"):
+        with problems.collecting():
+            block_store.describe(settings, findings)
     _choose_for_gpus(settings, devices, planned.budget, deployment)
     if not plan.fits:
         raise memory.refusal(planned, plan, planner.ranks, placement.place, settings.offload)
@@ -184,6 +202,8 @@ def plan_model(
     wanted = planned.context if loader.pooling else model.context
     if not (planned.total_tokens or planned.cache_tokens) and plan.capacity.positions < wanted:
         reason = "more would leave less room for weights" if plan.offloaded else "no more fit"
+        if planned.models > 1:
+            reason = "the models share the budget. `max-total-tokens` asks for more"
         logger.warning(
             f"Requests may have {plan.capacity.positions} of the model's {wanted} tokens: {reason}"
         )
@@ -279,7 +299,9 @@ def _choose_for_gpus(
         # A shard measures what fits, so the plan's estimate is no limit.
         maximum = deployment.max_sequences * ceil_div(deployment.max_total_tokens, devices.backend.block_size)
         asked = ceil_div(settings.max_cache_tokens, devices.backend.block_size)
-        deployment.cache_blocks = max(deployment.cache_blocks, min(maximum, asked or maximum))
+        # Among several models it is one, since the others are given what the plan leaves.
+        if not settings.HasField("shared_budget"):
+            deployment.cache_blocks = max(deployment.cache_blocks, min(maximum, asked or maximum))
         if not devices.has_bfloat16:
             deployment.warnings.append(
                 f"This GPU is below sm_80, so it runs the slower `{devices.backend.name}` kernels, "

@@ -98,7 +98,7 @@ class NamedAdapter(_message.Message):
     def __init__(self, name: _Optional[str] = ..., source: _Optional[_Union[ModelSource, _Mapping]] = ...) -> None: ...
 
 class Settings(_message.Message):
-    __slots__ = ("model", "model_options", "weights_folder", "tokenizer", "tokenizer_config", "chat_template", "device", "dtype", "kernels", "collective", "shards", "must_shard", "cores", "max_input_tokens", "max_total_tokens", "max_step_tokens", "max_cache_tokens", "max_sequences", "max_cpu_memory", "max_request_memory", "max_concurrent_requests", "max_gpu_memory", "cuda_memory_fraction", "plan_only", "input_flag", "cuda_graphs", "generation_config", "offload", "offload_dir", "hosts", "host", "adapters", "runtime_adapters", "max_adapter_rank", "max_adapters", "max_image_tokens", "max_image_pixels", "draft_tokens", "speculates_auto", "draft", "drafts_itself", "may_draft_itself", "runs_a_batch")
+    __slots__ = ("model", "model_options", "weights_folder", "tokenizer", "tokenizer_config", "chat_template", "device", "dtype", "kernels", "collective", "shards", "must_shard", "cores", "max_input_tokens", "max_total_tokens", "max_step_tokens", "max_cache_tokens", "max_sequences", "max_cpu_memory", "max_request_memory", "max_concurrent_requests", "max_gpu_memory", "cuda_memory_fraction", "plan_only", "input_flag", "cuda_graphs", "generation_config", "offload", "offload_dir", "hosts", "host", "adapters", "runtime_adapters", "max_adapter_rank", "max_adapters", "max_image_tokens", "max_image_pixels", "draft_tokens", "speculates_auto", "draft", "drafts_itself", "may_draft_itself", "runs_a_batch", "block_store", "shared_budget")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     MODEL_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FOLDER_FIELD_NUMBER: _ClassVar[int]
@@ -142,6 +142,8 @@ class Settings(_message.Message):
     DRAFTS_ITSELF_FIELD_NUMBER: _ClassVar[int]
     MAY_DRAFT_ITSELF_FIELD_NUMBER: _ClassVar[int]
     RUNS_A_BATCH_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_STORE_FIELD_NUMBER: _ClassVar[int]
+    SHARED_BUDGET_FIELD_NUMBER: _ClassVar[int]
     model: ModelSource
     model_options: ModelOptions
     weights_folder: str
@@ -185,7 +187,33 @@ class Settings(_message.Message):
     drafts_itself: bool
     may_draft_itself: bool
     runs_a_batch: bool
-    def __init__(self, model: _Optional[_Union[ModelSource, _Mapping]] = ..., model_options: _Optional[_Union[ModelOptions, _Mapping]] = ..., weights_folder: _Optional[str] = ..., tokenizer: _Optional[str] = ..., tokenizer_config: _Optional[str] = ..., chat_template: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., must_shard: bool = ..., cores: _Optional[int] = ..., max_input_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_cache_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_cpu_memory: _Optional[int] = ..., max_request_memory: _Optional[int] = ..., max_concurrent_requests: _Optional[int] = ..., max_gpu_memory: _Optional[int] = ..., cuda_memory_fraction: _Optional[float] = ..., plan_only: bool = ..., input_flag: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., generation_config: _Optional[str] = ..., offload: bool = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ..., adapters: _Optional[_Iterable[_Union[NamedAdapter, _Mapping]]] = ..., runtime_adapters: bool = ..., max_adapter_rank: _Optional[int] = ..., max_adapters: _Optional[int] = ..., max_image_tokens: _Optional[int] = ..., max_image_pixels: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., speculates_auto: bool = ..., draft: _Optional[_Union[ModelSource, _Mapping]] = ..., drafts_itself: bool = ..., may_draft_itself: bool = ..., runs_a_batch: bool = ...) -> None: ...
+    block_store: BlockStore
+    shared_budget: SharedBudget
+    def __init__(self, model: _Optional[_Union[ModelSource, _Mapping]] = ..., model_options: _Optional[_Union[ModelOptions, _Mapping]] = ..., weights_folder: _Optional[str] = ..., tokenizer: _Optional[str] = ..., tokenizer_config: _Optional[str] = ..., chat_template: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., must_shard: bool = ..., cores: _Optional[int] = ..., max_input_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_cache_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_cpu_memory: _Optional[int] = ..., max_request_memory: _Optional[int] = ..., max_concurrent_requests: _Optional[int] = ..., max_gpu_memory: _Optional[int] = ..., cuda_memory_fraction: _Optional[float] = ..., plan_only: bool = ..., input_flag: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., generation_config: _Optional[str] = ..., offload: bool = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ..., adapters: _Optional[_Iterable[_Union[NamedAdapter, _Mapping]]] = ..., runtime_adapters: bool = ..., max_adapter_rank: _Optional[int] = ..., max_adapters: _Optional[int] = ..., max_image_tokens: _Optional[int] = ..., max_image_pixels: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., speculates_auto: bool = ..., draft: _Optional[_Union[ModelSource, _Mapping]] = ..., drafts_itself: bool = ..., may_draft_itself: bool = ..., runs_a_batch: bool = ..., block_store: _Optional[_Union[BlockStore, _Mapping]] = ..., shared_budget: _Optional[_Union[SharedBudget, _Mapping]] = ...) -> None: ...
+
+class BlockStore(_message.Message):
+    __slots__ = ("folder", "max_bytes", "model_key")
+    FOLDER_FIELD_NUMBER: _ClassVar[int]
+    MAX_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MODEL_KEY_FIELD_NUMBER: _ClassVar[int]
+    folder: str
+    max_bytes: int
+    model_key: bytes
+    def __init__(self, folder: _Optional[str] = ..., max_bytes: _Optional[int] = ..., model_key: _Optional[bytes] = ...) -> None: ...
+
+class SharedBudget(_message.Message):
+    __slots__ = ("models", "ram_bytes", "gpu_bytes", "resting_bytes", "request_bytes")
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    RAM_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GPU_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RESTING_BYTES_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    models: int
+    ram_bytes: int
+    gpu_bytes: int
+    resting_bytes: int
+    request_bytes: int
+    def __init__(self, models: _Optional[int] = ..., ram_bytes: _Optional[int] = ..., gpu_bytes: _Optional[int] = ..., resting_bytes: _Optional[int] = ..., request_bytes: _Optional[int] = ...) -> None: ...
 
 class Speculation(_message.Message):
     __slots__ = ("proposer", "max_tokens", "is_adaptive", "cost", "draft")
@@ -316,7 +344,7 @@ class Pooling(_message.Message):
     def __init__(self, reranks: bool = ..., dimensions: _Optional[int] = ..., normalizes: bool = ..., takes_sigmoid: bool = ..., two_way: bool = ..., skips_prefixes: bool = ..., prompts: _Optional[_Mapping[str, str]] = ..., default_prompt: _Optional[str] = ..., leaves_prompt_out: bool = ..., lowers_case: bool = ..., uses_template: bool = ..., method: _Optional[str] = ...) -> None: ...
 
 class Deployment(_message.Message):
-    __slots__ = ("config_folder", "weights_path", "is_gguf", "listed_files", "model_options", "device", "dtype", "kernels", "collective", "shards", "cores", "max_total_tokens", "min_total_tokens", "max_step_tokens", "max_sequences", "max_concurrent_requests", "max_outputs", "cache_blocks", "gpus", "kernels_named", "multi_step_decoding", "keeps_own_cache", "graph_batches", "gpu_budget_bytes", "warnings", "crashed_trials", "has_served", "offloaded", "expert_cache_bytes", "offload_dir", "hosts", "host", "adapters", "images", "tower_left_out", "answer_ids", "speculation")
+    __slots__ = ("config_folder", "weights_path", "is_gguf", "listed_files", "model_options", "device", "dtype", "kernels", "collective", "shards", "cores", "max_total_tokens", "min_total_tokens", "max_step_tokens", "max_sequences", "max_concurrent_requests", "max_outputs", "cache_blocks", "gpus", "kernels_named", "multi_step_decoding", "keeps_own_cache", "graph_batches", "gpu_budget_bytes", "warnings", "crashed_trials", "has_served", "offloaded", "expert_cache_bytes", "offload_dir", "hosts", "host", "adapters", "images", "tower_left_out", "answer_ids", "speculation", "block_store")
     class CrashedTrialsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -368,6 +396,7 @@ class Deployment(_message.Message):
     TOWER_LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
     ANSWER_IDS_FIELD_NUMBER: _ClassVar[int]
     SPECULATION_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_STORE_FIELD_NUMBER: _ClassVar[int]
     config_folder: str
     weights_path: str
     is_gguf: bool
@@ -405,10 +434,11 @@ class Deployment(_message.Message):
     tower_left_out: str
     answer_ids: _containers.RepeatedScalarFieldContainer[int]
     speculation: Speculation
-    def __init__(self, config_folder: _Optional[str] = ..., weights_path: _Optional[str] = ..., is_gguf: bool = ..., listed_files: _Optional[_Iterable[str]] = ..., model_options: _Optional[_Union[ModelOptions, _Mapping]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., cores: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., min_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_concurrent_requests: _Optional[int] = ..., max_outputs: _Optional[int] = ..., cache_blocks: _Optional[int] = ..., gpus: _Optional[int] = ..., kernels_named: bool = ..., multi_step_decoding: bool = ..., keeps_own_cache: bool = ..., graph_batches: _Optional[_Iterable[int]] = ..., gpu_budget_bytes: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., crashed_trials: _Optional[_Mapping[str, str]] = ..., has_served: bool = ..., offloaded: _Optional[_Mapping[str, str]] = ..., expert_cache_bytes: _Optional[int] = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ..., adapters: _Optional[_Union[AdapterPool, _Mapping]] = ..., images: _Optional[_Union[Images, _Mapping]] = ..., tower_left_out: _Optional[str] = ..., answer_ids: _Optional[_Iterable[int]] = ..., speculation: _Optional[_Union[Speculation, _Mapping]] = ...) -> None: ...
+    block_store: BlockStore
+    def __init__(self, config_folder: _Optional[str] = ..., weights_path: _Optional[str] = ..., is_gguf: bool = ..., listed_files: _Optional[_Iterable[str]] = ..., model_options: _Optional[_Union[ModelOptions, _Mapping]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., collective: _Optional[str] = ..., shards: _Optional[int] = ..., cores: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., min_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., max_concurrent_requests: _Optional[int] = ..., max_outputs: _Optional[int] = ..., cache_blocks: _Optional[int] = ..., gpus: _Optional[int] = ..., kernels_named: bool = ..., multi_step_decoding: bool = ..., keeps_own_cache: bool = ..., graph_batches: _Optional[_Iterable[int]] = ..., gpu_budget_bytes: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., crashed_trials: _Optional[_Mapping[str, str]] = ..., has_served: bool = ..., offloaded: _Optional[_Mapping[str, str]] = ..., expert_cache_bytes: _Optional[int] = ..., offload_dir: _Optional[str] = ..., hosts: _Optional[int] = ..., host: _Optional[int] = ..., adapters: _Optional[_Union[AdapterPool, _Mapping]] = ..., images: _Optional[_Union[Images, _Mapping]] = ..., tower_left_out: _Optional[str] = ..., answer_ids: _Optional[_Iterable[int]] = ..., speculation: _Optional[_Union[Speculation, _Mapping]] = ..., block_store: _Optional[_Union[BlockStore, _Mapping]] = ...) -> None: ...
 
 class Findings(_message.Message):
-    __slots__ = ("problems", "deployment", "plan", "text", "vocabulary", "listing", "needs_download", "files", "file_stamps", "page_cache_bytes", "rotary_limit", "generation_rules", "identity", "variants", "from_config", "adapter_texts", "adapter_base", "pooling", "draft_download", "draft_files")
+    __slots__ = ("problems", "deployment", "plan", "text", "vocabulary", "listing", "needs_download", "files", "file_stamps", "page_cache_bytes", "rotary_limit", "generation_rules", "identity", "variants", "from_config", "adapter_texts", "adapter_base", "pooling", "draft_download", "draft_files", "quantization", "shared_budget", "cache_key")
     class FileStampsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -443,6 +473,9 @@ class Findings(_message.Message):
     POOLING_FIELD_NUMBER: _ClassVar[int]
     DRAFT_DOWNLOAD_FIELD_NUMBER: _ClassVar[int]
     DRAFT_FILES_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
+    SHARED_BUDGET_FIELD_NUMBER: _ClassVar[int]
+    CACHE_KEY_FIELD_NUMBER: _ClassVar[int]
     problems: _containers.RepeatedCompositeFieldContainer[Problem]
     deployment: Deployment
     plan: MemoryPlan
@@ -463,7 +496,10 @@ class Findings(_message.Message):
     pooling: Pooling
     draft_download: ModelSource
     draft_files: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, problems: _Optional[_Iterable[_Union[Problem, _Mapping]]] = ..., deployment: _Optional[_Union[Deployment, _Mapping]] = ..., plan: _Optional[_Union[MemoryPlan, _Mapping]] = ..., text: _Optional[_Union[TextFiles, _Mapping]] = ..., vocabulary: _Optional[int] = ..., listing: _Optional[_Union[HubListing, _Mapping]] = ..., needs_download: bool = ..., files: _Optional[_Iterable[str]] = ..., file_stamps: _Optional[_Mapping[str, FileStamp]] = ..., page_cache_bytes: _Optional[int] = ..., rotary_limit: _Optional[_Union[RotaryLimit, _Mapping]] = ..., generation_rules: _Optional[_Union[GenerationRules, _Mapping]] = ..., identity: _Optional[_Mapping[str, str]] = ..., variants: _Optional[_Iterable[_Union[Variant, _Mapping]]] = ..., from_config: bool = ..., adapter_texts: _Optional[_Iterable[_Union[TextFiles, _Mapping]]] = ..., adapter_base: _Optional[_Union[ModelSource, _Mapping]] = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ..., draft_download: _Optional[_Union[ModelSource, _Mapping]] = ..., draft_files: _Optional[_Iterable[str]] = ...) -> None: ...
+    quantization: str
+    shared_budget: SharedBudget
+    cache_key: bytes
+    def __init__(self, problems: _Optional[_Iterable[_Union[Problem, _Mapping]]] = ..., deployment: _Optional[_Union[Deployment, _Mapping]] = ..., plan: _Optional[_Union[MemoryPlan, _Mapping]] = ..., text: _Optional[_Union[TextFiles, _Mapping]] = ..., vocabulary: _Optional[int] = ..., listing: _Optional[_Union[HubListing, _Mapping]] = ..., needs_download: bool = ..., files: _Optional[_Iterable[str]] = ..., file_stamps: _Optional[_Mapping[str, FileStamp]] = ..., page_cache_bytes: _Optional[int] = ..., rotary_limit: _Optional[_Union[RotaryLimit, _Mapping]] = ..., generation_rules: _Optional[_Union[GenerationRules, _Mapping]] = ..., identity: _Optional[_Mapping[str, str]] = ..., variants: _Optional[_Iterable[_Union[Variant, _Mapping]]] = ..., from_config: bool = ..., adapter_texts: _Optional[_Iterable[_Union[TextFiles, _Mapping]]] = ..., adapter_base: _Optional[_Union[ModelSource, _Mapping]] = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ..., draft_download: _Optional[_Union[ModelSource, _Mapping]] = ..., draft_files: _Optional[_Iterable[str]] = ..., quantization: _Optional[str] = ..., shared_budget: _Optional[_Union[SharedBudget, _Mapping]] = ..., cache_key: _Optional[bytes] = ...) -> None: ...
 
 class Variant(_message.Message):
     __slots__ = ("name", "files", "file_bytes", "needed_bytes", "fits", "chosen", "problem")
@@ -537,7 +573,7 @@ class Problem(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., subject: _Optional[str] = ..., message: _Optional[str] = ..., hint: _Optional[str] = ...) -> None: ...
 
 class MemoryPlan(_message.Message):
-    __slots__ = ("ranks", "budget_bytes", "shared_bytes", "cache_tokens", "placement", "seconds_a_step", "request_bytes", "spare_request_bytes", "full_requests", "disk_rate", "memory_rate")
+    __slots__ = ("ranks", "budget_bytes", "shared_bytes", "cache_tokens", "placement", "seconds_a_step", "request_bytes", "spare_request_bytes", "full_requests", "disk_rate", "memory_rate", "own_ram_bytes", "own_gpu_bytes")
     RANKS_FIELD_NUMBER: _ClassVar[int]
     BUDGET_BYTES_FIELD_NUMBER: _ClassVar[int]
     SHARED_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -549,6 +585,8 @@ class MemoryPlan(_message.Message):
     FULL_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     DISK_RATE_FIELD_NUMBER: _ClassVar[int]
     MEMORY_RATE_FIELD_NUMBER: _ClassVar[int]
+    OWN_RAM_BYTES_FIELD_NUMBER: _ClassVar[int]
+    OWN_GPU_BYTES_FIELD_NUMBER: _ClassVar[int]
     ranks: _containers.RepeatedCompositeFieldContainer[RankPlan]
     budget_bytes: int
     shared_bytes: int
@@ -560,7 +598,9 @@ class MemoryPlan(_message.Message):
     full_requests: int
     disk_rate: float
     memory_rate: float
-    def __init__(self, ranks: _Optional[_Iterable[_Union[RankPlan, _Mapping]]] = ..., budget_bytes: _Optional[int] = ..., shared_bytes: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., placement: _Optional[_Iterable[_Union[Placed, _Mapping]]] = ..., seconds_a_step: _Optional[float] = ..., request_bytes: _Optional[int] = ..., spare_request_bytes: _Optional[int] = ..., full_requests: _Optional[int] = ..., disk_rate: _Optional[float] = ..., memory_rate: _Optional[float] = ...) -> None: ...
+    own_ram_bytes: int
+    own_gpu_bytes: int
+    def __init__(self, ranks: _Optional[_Iterable[_Union[RankPlan, _Mapping]]] = ..., budget_bytes: _Optional[int] = ..., shared_bytes: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., placement: _Optional[_Iterable[_Union[Placed, _Mapping]]] = ..., seconds_a_step: _Optional[float] = ..., request_bytes: _Optional[int] = ..., spare_request_bytes: _Optional[int] = ..., full_requests: _Optional[int] = ..., disk_rate: _Optional[float] = ..., memory_rate: _Optional[float] = ..., own_ram_bytes: _Optional[int] = ..., own_gpu_bytes: _Optional[int] = ...) -> None: ...
 
 class Placed(_message.Message):
     __slots__ = ("weights", "tier", "bytes")

@@ -136,6 +136,35 @@ class Blocks(_message.Message):
     ids: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
+class BlockKeys(_message.Message):
+    __slots__ = ("keys",)
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class StoredBlocks(_message.Message):
+    __slots__ = ("blocks",)
+    class Block(_message.Message):
+        __slots__ = ("group", "id", "key", "index")
+        GROUP_FIELD_NUMBER: _ClassVar[int]
+        ID_FIELD_NUMBER: _ClassVar[int]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        INDEX_FIELD_NUMBER: _ClassVar[int]
+        group: int
+        id: int
+        key: bytes
+        index: int
+        def __init__(self, group: _Optional[int] = ..., id: _Optional[int] = ..., key: _Optional[bytes] = ..., index: _Optional[int] = ...) -> None: ...
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    blocks: _containers.RepeatedCompositeFieldContainer[StoredBlocks.Block]
+    def __init__(self, blocks: _Optional[_Iterable[_Union[StoredBlocks.Block, _Mapping]]] = ...) -> None: ...
+
+class BlockVerdicts(_message.Message):
+    __slots__ = ("done",)
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    done: _containers.RepeatedScalarFieldContainer[bool]
+    def __init__(self, done: _Optional[_Iterable[bool]] = ...) -> None: ...
+
 class Admission(_message.Message):
     __slots__ = ("tokens", "sampling", "score_from", "score_until", "rotary_length", "adapter", "images", "pool_from", "second_from")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -209,7 +238,7 @@ class ImageLayout(_message.Message):
     def __init__(self, problem: _Optional[str] = ..., width: _Optional[int] = ..., height: _Optional[int] = ..., text: _Optional[str] = ..., image_tokens: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("temperature", "top_k", "top_p", "typical_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "count_from", "logit_bias", "seed", "logprobs", "top_n", "min_p", "bans", "no_repeat_ngram_size")
+    __slots__ = ("temperature", "top_k", "top_p", "typical_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "count_from", "logit_bias", "seed", "logprobs", "top_n", "min_p", "bans", "no_repeat_ngram_size", "allowed")
     class Logprobs(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         NONE: _ClassVar[Sampling.Logprobs]
@@ -240,6 +269,7 @@ class Sampling(_message.Message):
     MIN_P_FIELD_NUMBER: _ClassVar[int]
     BANS_FIELD_NUMBER: _ClassVar[int]
     NO_REPEAT_NGRAM_SIZE_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_FIELD_NUMBER: _ClassVar[int]
     temperature: float
     top_k: int
     top_p: float
@@ -255,7 +285,8 @@ class Sampling(_message.Message):
     min_p: float
     bans: _containers.RepeatedCompositeFieldContainer[Ban]
     no_repeat_ngram_size: int
-    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., count_from: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., logprobs: _Optional[_Union[Sampling.Logprobs, str]] = ..., top_n: _Optional[int] = ..., min_p: _Optional[float] = ..., bans: _Optional[_Iterable[_Union[Ban, _Mapping]]] = ..., no_repeat_ngram_size: _Optional[int] = ...) -> None: ...
+    allowed: bytes
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., count_from: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., logprobs: _Optional[_Union[Sampling.Logprobs, str]] = ..., top_n: _Optional[int] = ..., min_p: _Optional[float] = ..., bans: _Optional[_Iterable[_Union[Ban, _Mapping]]] = ..., no_repeat_ngram_size: _Optional[int] = ..., allowed: _Optional[bytes] = ...) -> None: ...
 
 class Ban(_message.Message):
     __slots__ = ("ids", "after", "until")

@@ -44,6 +44,21 @@ class ShardStub(object):
                 request_serializer=shardline_dot_proto_dot_shard__pb2.Adapter.SerializeToString,
                 response_deserializer=shardline_dot_proto_dot_shard__pb2.AdapterVerdict.FromString,
                 )
+        self.FindBlocks = channel.unary_unary(
+                '/shardline.shard.v1.Shard/FindBlocks',
+                request_serializer=shardline_dot_proto_dot_shard__pb2.BlockKeys.SerializeToString,
+                response_deserializer=shardline_dot_proto_dot_shard__pb2.BlockVerdicts.FromString,
+                )
+        self.LoadBlocks = channel.unary_unary(
+                '/shardline.shard.v1.Shard/LoadBlocks',
+                request_serializer=shardline_dot_proto_dot_shard__pb2.StoredBlocks.SerializeToString,
+                response_deserializer=shardline_dot_proto_dot_shard__pb2.BlockVerdicts.FromString,
+                )
+        self.SaveBlocks = channel.unary_unary(
+                '/shardline.shard.v1.Shard/SaveBlocks',
+                request_serializer=shardline_dot_proto_dot_shard__pb2.StoredBlocks.SerializeToString,
+                response_deserializer=shardline_dot_proto_dot_shard__pb2.BlockVerdicts.FromString,
+                )
 
 
 class ShardServicer(object):
@@ -92,6 +107,26 @@ class ShardServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FindBlocks(self, request, context):
+        """These three are for `--kv-cache-dir`, and may run beside steps. Each rank keeps its own part of a block, so a
+        block counts only if all ranks say so. No step in flight may write to a block that is saved or loaded.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LoadBlocks(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SaveBlocks(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ShardServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -124,6 +159,21 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.CheckAdapter,
                     request_deserializer=shardline_dot_proto_dot_shard__pb2.Adapter.FromString,
                     response_serializer=shardline_dot_proto_dot_shard__pb2.AdapterVerdict.SerializeToString,
+            ),
+            'FindBlocks': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindBlocks,
+                    request_deserializer=shardline_dot_proto_dot_shard__pb2.BlockKeys.FromString,
+                    response_serializer=shardline_dot_proto_dot_shard__pb2.BlockVerdicts.SerializeToString,
+            ),
+            'LoadBlocks': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadBlocks,
+                    request_deserializer=shardline_dot_proto_dot_shard__pb2.StoredBlocks.FromString,
+                    response_serializer=shardline_dot_proto_dot_shard__pb2.BlockVerdicts.SerializeToString,
+            ),
+            'SaveBlocks': grpc.unary_unary_rpc_method_handler(
+                    servicer.SaveBlocks,
+                    request_deserializer=shardline_dot_proto_dot_shard__pb2.StoredBlocks.FromString,
+                    response_serializer=shardline_dot_proto_dot_shard__pb2.BlockVerdicts.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -234,5 +284,56 @@ class Shard(object):
         return grpc.experimental.unary_unary(request, target, '/shardline.shard.v1.Shard/CheckAdapter',
             shardline_dot_proto_dot_shard__pb2.Adapter.SerializeToString,
             shardline_dot_proto_dot_shard__pb2.AdapterVerdict.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def FindBlocks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/shardline.shard.v1.Shard/FindBlocks',
+            shardline_dot_proto_dot_shard__pb2.BlockKeys.SerializeToString,
+            shardline_dot_proto_dot_shard__pb2.BlockVerdicts.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def LoadBlocks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/shardline.shard.v1.Shard/LoadBlocks',
+            shardline_dot_proto_dot_shard__pb2.StoredBlocks.SerializeToString,
+            shardline_dot_proto_dot_shard__pb2.BlockVerdicts.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def SaveBlocks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/shardline.shard.v1.Shard/SaveBlocks',
+            shardline_dot_proto_dot_shard__pb2.StoredBlocks.SerializeToString,
+            shardline_dot_proto_dot_shard__pb2.BlockVerdicts.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -23,7 +23,7 @@ class Evaluator:
     reporter: Reporter
 
     def __post_init__(self) -> None:
-        info, start_engine, _ = shard.load(control.ShardJob(deployment=self.deployment), self.reporter, None)
+        info, start_engine, *_ = shard.load(control.ShardJob(deployment=self.deployment), self.reporter, None)
         self._blocks = [cache.blocks for cache in info.caches]
         self._engine = start_engine(self._blocks)
 

@@ -122,8 +122,11 @@ class Folder:
         self.write_json(STATE_FILE, self.state)
 
     def write_json(self, name: str, value: object, original: Path | None = None) -> None:
+        self.write(name, (json.dumps(value, indent=2, allow_nan=False) + "\n").encode(), original)
+
+    def write(self, name: str, content: bytes, original: Path | None = None) -> None:
         """`original` is the file that it is made from, if that is not the weights."""
-        (draft := self.scratch / "draft.json").write_text(json.dumps(value, indent=2, allow_nan=False) + "\n")
+        (draft := self.scratch / "draft.json").write_bytes(content)
         _restrict(draft, [original] if original and original.exists() else self._sources)
         commit(draft, self.path / name)
 

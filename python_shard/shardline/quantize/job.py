@@ -21,15 +21,23 @@ from shardline.memory import host
 from shardline.probe.findings import examine
 from shardline.problems import Problem, Problems, size_text
 from shardline.proto import control_pb2 as control
+from shardline.quantize import model_card
 from shardline.quantize.calibration import HELD_OUT_SAMPLES, Samples, Vocabulary, read_samples
 from shardline.quantize.calibration_pass import Carried, Chunks, embeddings, pass_through
-from shardline.quantize.companions import ModelFiles, companions_of
+from shardline.quantize.companions import MODEL_CARD, ModelFiles, companions_of
 from shardline.quantize.evaluator import Evaluator
 from shardline.quantize.folder import Folder, digest_of
 from shardline.quantize.gptq import USUAL_DAMPING
 from shardline.quantize.layer_writer import LayerWriter, Tools
 from shardline.quantize.manifest import Manifest, Shard
-from shardline.quantize.report import Reporter, log_layers, summarise, time_left
+from shardline.quantize.report import (
+    Reporter,
+    describe_errors,
+    describe_settings,
+    log_layers,
+    summarise,
+    time_left,
+)
 from shardline.quantize.resources import Needs
 from shardline.quantize.spill import Spill, held
 from shardline.quantize.tensor_file import Entry, TensorFile
@@ -97,6 +105,7 @@ class Job:
             if folder.state.get("complete"):
                 logger.info(f"`{folder.path}` is complete already")
             else:
+                logger.info(f"Settings: {describe_settings(folder.state['inputs'])}, on {self._device.type}")
                 samples = self._prepare(vocabulary, samples, count, length)
                 self._quantize(manifest, samples, needs)
                 self._finish(manifest, samples, companions)
@@ -278,7 +287,7 @@ class Job:
             folder.save_without([f"after-{index}"], blocks_done=index + 1, layers=modules)
             log_layers(writer.facts)
             left = time_left(started, index + 1 - first, count - first)
-            logger.info(f"Block {index + 1} of {count} is saved, {left}")
+            logger.info(f"Block {index + 1} of {count} is saved, {left}: {describe_errors(writer.facts)}")
         if spill.written_bytes:
             logger.info(f"{size_text(spill.written_bytes)} of activations passed through the disk")
 
@@ -300,10 +309,16 @@ class Job:
         with self._evaluator(result, None, samples.held_out.shape[1]) as evaluator:
             logger.info(f"`check` passes on `{folder.path}`")
             after = evaluator.perplexity(samples.held_out)
+        perplexity = folder.state["perplexity"] | {"after": round(after, 4)}
+        source, original = self._source, companions.get(MODEL_CARD)
+        name = source.model_id if source.HasField("listing") else Path(source.model_id).absolute().name
+        folder.write(
+            MODEL_CARD,
+            model_card.compose(name, folder.state | {"perplexity": perplexity}, original),
+            original,
+        )
         folder.save_without(
-            [SAMPLES, *chain(*_lenders(manifest).values())],
-            perplexity=folder.state["perplexity"] | {"after": round(after, 4)},
-            complete=True,
+            [SAMPLES, *chain(*_lenders(manifest).values())], perplexity=perplexity, complete=True
         )
 
 

@@ -14,6 +14,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from shardline.block_store.store import BlockStore
 from shardline.engine.engine import Engine
 from shardline.memory import host
 from shardline.proto import shard_pb2 as protocol
@@ -47,8 +48,14 @@ class Arrival:
 
 class ShardService:
     def __init__(
-        self, info: protocol.InfoResponse, start_engine: Callable[[Sequence[int]], Engine], checks: Checks
+        self,
+        info: protocol.InfoResponse,
+        start_engine: Callable[[Sequence[int]], Engine],
+        checks: Checks,
+        open_store: Callable[[Engine], BlockStore | None] = lambda engine: None,
     ) -> None:
+        self._open_store = open_store
+        self._store: BlockStore | None = None
         self._info, self._start_engine, self._checks = info, start_engine, checks
         self._changed = threading.Condition()
         self._blocks: Sequence[int] | None = None
@@ -75,6 +82,7 @@ class ShardService:
         with self._changed:
             self._changed.wait_for(lambda: self._blocks is not None)
         engine = self._start_engine(self._blocks or ())
+        self._store = self._open_store(engine)
         self._set_health(serving=True)
         self._warm.set()
         finisher = ThreadPoolExecutor(1)
@@ -152,6 +160,24 @@ class ShardService:
         self, adapter: protocol.Adapter, context: grpc.ServicerContext
     ) -> protocol.AdapterVerdict:
         return self._checks.check_adapter(adapter)
+
+    def FindBlocks(self, asked: protocol.BlockKeys, context: grpc.ServicerContext) -> protocol.BlockVerdicts:
+        return protocol.BlockVerdicts(done=self._block_store(context).find(asked.keys))
+
+    def LoadBlocks(
+        self, asked: protocol.StoredBlocks, context: grpc.ServicerContext
+    ) -> protocol.BlockVerdicts:
+        return protocol.BlockVerdicts(done=self._block_store(context).load(asked.blocks))
+
+    def SaveBlocks(
+        self, asked: protocol.StoredBlocks, context: grpc.ServicerContext
+    ) -> protocol.BlockVerdicts:
+        return protocol.BlockVerdicts(done=self._block_store(context).save(asked.blocks))
+
+    def _block_store(self, context: grpc.ServicerContext) -> BlockStore:
+        if not self._store:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this shard has no `--kv-cache-dir`")
+        return self._store
 
     def Prefill(
         self, steps: Iterator[protocol.Step], context: grpc.ServicerContext

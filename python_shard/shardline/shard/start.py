@@ -10,6 +10,7 @@ from loguru import logger
 
 from shardline.adapters.slots import AdapterSlots
 from shardline.backends.registry import BACKENDS
+from shardline.block_store.store import BlockStore, Pool
 from shardline.distributed.collectives import (
     Alone,
     Collective,
@@ -51,6 +52,8 @@ class LoadedShard(NamedTuple):
     # Starts the engine, given how many blocks each cache group gets.
     start_engine: Callable[[Sequence[int]], Engine]
     checks: Checks
+    # Gives the prefix cache on disk, if there is one.
+    open_store: Callable[[Engine], BlockStore | None]
 
 
 def open_loader(deployment: control.Deployment, problems: Problems) -> ModelLoader:
@@ -121,7 +124,13 @@ def load(job: control.ShardJob, reporter: Reporter, inherited: int | None) -> Lo
         engine.warm_up()
         return engine
 
-    return LoadedShard(info, start_engine, Checks(extras.image_encoder, assembly.sites))
+    def open_store(engine: Engine) -> BlockStore | None:
+        if not deployment.HasField("block_store"):
+            return None
+        memory = [Pool(group, engine.memory_of(group)) for group in graph.groups]
+        return BlockStore(deployment.block_store, job.rank, memory)
+
+    return LoadedShard(info, start_engine, Checks(extras.image_encoder, assembly.sites), open_store)
 
 
 def _extras(

@@ -7,10 +7,11 @@ mod parts;
 mod responses;
 
 use super::{
-    App, Job,
+    Accepted, App, Job,
     body::Body,
     conversation::CallNames,
     error::{ApiError, Result},
+    fields,
     generation::{self, Delivery, Order, Pieces},
     openai::Common,
     openapi::{AnthropicErrors, OpenAiErrors},
@@ -92,6 +93,24 @@ fn refusal<D: Dialect>(error: ApiError) -> Response {
 
 async fn respond<D: Dialect>(app: App, request: Request) -> Result<Response> {
     let (accepted, body) = app.accept(request).await?;
+    answer_in::<D>(accepted, body).await
+}
+
+/// For a line of a batch file.
+pub(super) async fn answer(accepted: Accepted, body: Body, route: fields::Routes) -> Result<Response> {
+    match route {
+        fields::RESPONSES => {
+            let answer = answer_in::<responses::Responses>(accepted, body).await;
+            answer.map_err(|error| error.renamed(responses::Responses::NAMES))
+        }
+        _ => {
+            let answer = answer_in::<messages::Messages>(accepted, body).await;
+            answer.map_err(|error| error.renamed(messages::Messages::NAMES))
+        }
+    }
+}
+
+async fn answer_in<D: Dialect>(accepted: Accepted, body: Body) -> Result<Response> {
     let (service, size) = (&accepted.service, body.size);
     let read = |job: &Job, body: &Body| {
         let mut common = Common::read(job, &body.json, &job.text.sampling_defaults)?;

@@ -19,7 +19,7 @@ use crate::text::{
     chat::{Chat, Effort, Ending, PromptOptions},
     conversation::{Conversation, Message, Part, Role},
     format::ExpectedReply,
-    specification::{AnswerFormat, Specification},
+    specification::Specification,
 };
 use axum::http::StatusCode;
 pub use custom_input::{CustomInput, custom_call};
@@ -204,9 +204,7 @@ impl Rendered {
     ) -> Result<Option<Constraint>> {
         let expected = &self.expected;
         // A pattern may ask for the very space that a new message would lose.
-        let is_regex = format
-            .as_ref()
-            .is_some_and(|format| matches!(format.specification.answer, Some(AnswerFormat::Regex(_))));
+        let is_regex = format.as_ref().is_some_and(|format| format.specification.is_free_form());
         let begins_json =
             self.continued.as_ref().is_some_and(|text| text.trim_start().starts_with(['{', '[']));
         if let Some(format) = format.as_ref().filter(|_| begins_json && !is_regex) {

@@ -135,7 +135,7 @@ fn check_members(route: Routes, object: &Value, prefix: &str, aliases: &mut Vec<
             }
             Rule::Object => return Err(ApiError::invalid(&path, "must be an object")),
             // An empty schema asks for any JSON.
-            Rule::Format(kind) if *value != "" => {
+            Rule::Format(kind) if !is_empty(value) || value.is_object() => {
                 aliases.push(Alias::new(&path, "response_format", json!({"type": kind, "value": value})));
                 continue;
             }
@@ -241,7 +241,10 @@ mod tests {
                     Rule::Alias(target) | Rule::Converted(target, _) => {
                         let outer = target.split('.').next().unwrap();
                         let is_read = |path| matches!(rule(route, path), Rule::Read);
-                        assert!(is_read(target) || is_read(outer), "{path} on {route}");
+                        assert!(
+                            is_read(target) || is_read(outer) || target == "response_format",
+                            "{path} on {route}"
+                        );
                     }
                     Rule::Neutral(neutral) if !path.contains('.') => {
                         for value in neutral.iter().chain(&["null", "[]"]) {

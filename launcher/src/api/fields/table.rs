@@ -4,7 +4,7 @@
 
 use super::Rule::{self, *};
 use crate::api::sampling;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 /// A set of routes, with a bit for each.
 pub type Routes = u16;
@@ -38,12 +38,13 @@ const STATELESS: &str = "this server stores nothing, so send the whole conversat
 pub const FIELDS: &[(Routes, &str, Rule)] = &[
     // What the routes honour.
     (REQUESTS, sampling::NAMES, Read),
+    (REQUESTS & !TGI, sampling::token_rules::NAMES, Read),
     (REQUESTS, "stream", Read),
     (REQUESTS & !MESSAGES, "stop", Read),
     (REQUESTS & !TGI, "ignore_eos response_format.type response_format.value", Read),
     (REQUESTS & !TGI, "response_format.json_schema.schema response_format.json_schema.strict", Read),
     (REQUESTS & !TGI, "response_format response_format.json_schema stream_options", Object),
-    (OPENAI, "max_tokens n logprobs return_token_ids include_stop_str_in_output", Read),
+    (OPENAI, "max_tokens n logprobs prompt_logprobs return_token_ids include_stop_str_in_output", Read),
     (OPENAI, "stream_options.include_usage stream_options.continuous_usage_stats", Read),
     (COMPLETIONS, "prompt echo add_special_tokens", Read),
     (CONVERSATIONS, "tools tool_choice parallel_tool_calls tool_prompt documents", Read),
@@ -83,6 +84,9 @@ pub const FIELDS: &[(Routes, &str, Rule)] = &[
     (REQUESTS, "sampling_seed", Alias("seed")),
     (REQUESTS, "extra_key", Alias("cache_salt")),
     (OPENAI, "n_cmpl", Alias("n")),
+    (COMPLETIONS, "n_probs", Converted("logprobs", unless_zero)),
+    (CHAT, "n_probs", Converted("top_logprobs", unless_zero)),
+    (REQUESTS & !TGI, "min_new_tokens", Alias("min_tokens")),
     (OPENAI, "no_stop_trim", Alias("include_stop_str_in_output")),
     (CONVERSATIONS, "reasoning.effort reasoning.reasoning_effort", Alias("reasoning_effort")),
     (CONVERSATIONS, "enable_thinking reasoning.enabled", Alias(THINKS)),
@@ -94,6 +98,9 @@ pub const FIELDS: &[(Routes, &str, Rule)] = &[
     (RERANK, "return_text", Alias("return_documents")),
     (OPENAI, "regex guided_regex structured_outputs.regex", Format("regex")),
     (OPENAI, "json_schema guided_json structured_outputs.json", Format("json")),
+    (OPENAI, "guided_choice structured_outputs.choice", Format("choice")),
+    (OPENAI, "grammar ebnf guided_grammar structured_outputs.grammar", Format("grammar")),
+    (OPENAI, "structured_outputs.json_object", Converted("response_format", json_object)),
 
     // These say who asks, or how the maker is to schedule, store, cache or bill the request.
     (ANY, "model user metadata client_metadata store safety_identifier request_id rid custom_id", Inert),
@@ -116,8 +123,7 @@ pub const FIELDS: &[(Routes, &str, Rule)] = &[
     (CHAT, "functions", Advice("use `tools`")),
     (TGI, "response_format", Advice("use `grammar`")),
     (ANY, "response_format.json_schema.properties", Advice("the schema belongs in its member `schema`")),
-    (OPENAI, "grammar guided_grammar guided_choice ebnf structural_tag", Advice("use `response_format`")),
-    (COMPLETIONS, "prompt_logprobs", Advice("use `echo` with `logprobs`")),
+    (OPENAI, "structural_tag structured_outputs.structural_tag", Advice("use `tools`")),
     (RERANK, "max_tokens_per_doc max_chunks_per_doc", Advice("use `truncate_prompt_tokens`")),
     (EMBEDDINGS, "messages", Advice("use `input`")),
     // Fields of the routes for embeddings and adapters mean nothing elsewhere.
@@ -145,7 +151,6 @@ pub const FIELDS: &[(Routes, &str, Rule)] = &[
     (ANY, "structured_outputs.json_object structured_outputs.disable_any_whitespace", Neutral(&["false"])),
     (ANY, "structured_outputs.disable_additional_properties", Neutral(&["false"])),
     (ANY, "n n_cmpl best_of num_return_sequences num_beams length_penalty tfs_z", Neutral(&["1"])),
-    (ANY, sampling::MODEL_ONLY_NAMES, Neutral(&["0"])),
     (ANY, "top_a min_tokens min_new_tokens top_logprobs top_n_tokens n_probs", Neutral(&["0"])),
     (ANY, "mirostat dynatemp_range xtc_probability dry_multiplier n_indent", Neutral(&["0"])),
     (ANY, "no_repeat_ngram_size max_repetition_pattern_size", Neutral(&["0"])),
@@ -163,11 +168,10 @@ pub const FIELDS: &[(Routes, &str, Rule)] = &[
     (ANY, "reasoning.experimental output_config.task_budget", Neutral(&[])),
     (ANY, "container mcp_servers compaction thread resumption guideline", Neutral(&[])),
     // vLLM's.
-    (ANY, "allowed_token_ids stop_token_ids bad_words logits_processors logprob_token_ids", Neutral(&[])),
+    (ANY, "logits_processors logprob_token_ids", Neutral(&[])),
     (ANY, "truncate_prompt_tokens prompt_embeds chat_template repetition_detection", Neutral(&[])),
     (ANY, "mm_processor_kwargs kv_transfer_params vllm_xargs guided_whitespace_pattern", Neutral(&[])),
-    (ANY, "structured_outputs.choice structured_outputs.grammar", Neutral(&[])),
-    (ANY, "structured_outputs.structural_tag structured_outputs.whitespace_pattern", Neutral(&[])),
+    (ANY, "structured_outputs.whitespace_pattern", Neutral(&[])),
     // SGLang's.
     (ANY, "stop_regex lora_path session_params custom_logit_processor custom_params", Neutral(&[])),
     (ANY, "input_ids input_embeds sampling_params image_data task", Neutral(&[])),
@@ -178,6 +182,14 @@ pub const FIELDS: &[(Routes, &str, Rule)] = &[
 /// llama.cpp writes "no limit" as -1.
 fn limit(given: &Value) -> Value {
     if *given == -1 { Value::Null } else { given.clone() }
+}
+
+fn unless_zero(given: &Value) -> Value {
+    if *given == 0 { Value::Null } else { given.clone() }
+}
+
+fn json_object(is_wanted: &Value) -> Value {
+    if *is_wanted == false { Value::Null } else { json!({"type": "json_object"}) }
 }
 
 /// Claude Code asks for this in every request. The chat template decides which earlier thinking is shown.

@@ -3,7 +3,7 @@
 use super::{intake::Measured, request};
 use crate::{
     api::{
-        Accepted, App, Peer, Service,
+        Accepted, App, Named, Peer, about,
         caller::cache_salt,
         generation::{self, Delivery, Finish, Order, Piece, Pieces},
         tokenizing::Wanted,
@@ -19,7 +19,7 @@ use futures_util::{
     StreamExt, TryStreamExt,
     stream::{self, BoxStream},
 };
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 use tokio::{
     sync::mpsc,
     time::{Instant, timeout, timeout_at},
@@ -73,7 +73,7 @@ impl inference_server::Inference for Inference {
     }
 
     async fn tokenize(&self, request: Request<TokenizeRequest>) -> Result<Response<TokenizeResponse>> {
-        let (accepted, given) = self.accept("Tokenize", self.0.service()?.clone(), request)?;
+        let (accepted, given) = self.accept("Tokenize", Named::default(), request).await?;
         let size = given.1.size;
         let placed = accepted.work(given, size, |job, (given, _)| {
             let tokens = job.place("text", &given.text, !given.skip_special_tokens, Wanted::All)?;
@@ -88,15 +88,15 @@ impl inference_server::Inference for Inference {
     }
 
     async fn info(&self, _: Request<InfoRequest>) -> Result<Response<InfoResponse>> {
-        let service = self.0.service()?;
+        let facts = about::facts(&self.0, &self.0.models[0])?;
         Ok(Response::new(InfoResponse {
-            model_id: service.model_id.clone(),
-            dtype: service.dtype.clone(),
-            shards: service.shards,
-            has_chat_template: service.text.chat.is_some(),
-            max_input_tokens: service.max_input_tokens as u32,
-            max_total_tokens: service.max_total_tokens as u32,
-            max_concurrent_requests: service.max_requests as u32,
+            model_id: facts.served_model_name.unwrap_or_default(),
+            dtype: facts.model_dtype,
+            shards: facts.num_shard,
+            has_chat_template: facts.has_chat_template,
+            max_input_tokens: facts.max_input_tokens as u32,
+            max_total_tokens: facts.max_total_tokens as u32,
+            max_concurrent_requests: facts.max_concurrent_requests as u32,
             version: env!("CARGO_PKG_VERSION").into(),
         }))
     }
@@ -104,10 +104,10 @@ impl inference_server::Inference for Inference {
 
 impl Inference {
     /// The message comes with its memory.
-    fn accept<T>(
+    async fn accept<T>(
         &self,
         call: &str,
-        service: Arc<Service>,
+        named: Named,
         mut request: Request<T>,
     ) -> Result<(Accepted, (T, Measured))> {
         metrics::counter!("tgi_request_count").increment(1);
@@ -115,7 +115,8 @@ impl Inference {
         let account: Account = request.extensions_mut().remove().expect("every request has an account");
         let headers = request.metadata().as_ref();
         let caller = self.0.options.keys.caller(headers, request.extensions().get::<Peer>())?;
-        Ok((self.0.admit(service, call, headers, account, vec![caller])?, (request.into_inner(), measured)))
+        let accepted = self.0.admit(&named, call, headers, account, vec![caller]).await?;
+        Ok((accepted, (request.into_inner(), measured)))
     }
 
     async fn start(
@@ -124,8 +125,8 @@ impl Inference {
         request: Request<GenerateRequest>,
         delivery: Delivery,
     ) -> Result<(Pieces, Summary)> {
-        let service = self.0.models()?.named(&request.get_ref().model)?;
-        let (mut accepted, (given, measured)) = self.accept(call, service, request)?;
+        let named = Named { model: request.get_ref().model.clone(), ..Named::default() };
+        let (mut accepted, (given, measured)) = self.accept(call, named, request).await?;
         accepted.salts.extend((!given.cache_salt.is_empty()).then(|| cache_salt(&given.cache_salt)));
         accepted.receive_images(request::images(&given)?, true).await?;
         let size = measured.size;

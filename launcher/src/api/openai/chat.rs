@@ -53,7 +53,9 @@ pub fn translate(job: &Job, body: &Value) -> Result<Translated<ChatChoice>> {
     let call_names = common.prompt_with(job, conversation::read(job, body)?, field, asked)?;
 
     let vocabulary = job.text.vocabulary.clone();
-    let choice = ChatChoice { vocabulary, logprobs, begun: false, call_names, calls: 0, open_call: None };
+    let top_n = common.request.sampling.top_n as usize;
+    let choice =
+        ChatChoice { vocabulary, logprobs, top_n, begun: false, call_names, calls: 0, open_call: None };
     let request = common.request.clone();
     Ok(common.finish(job, vec![(request, choice)]))
 }
@@ -163,6 +165,8 @@ struct TokenLogprob {
 pub struct ChatChoice {
     vocabulary: Arc<Vocabulary>,
     logprobs: bool,
+    /// The shards may give more, for `prompt_logprobs`.
+    top_n: usize,
     begun: bool,
     call_names: CallNames,
     calls: usize,
@@ -181,7 +185,7 @@ impl Choice for ChatChoice {
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
     const VOLUNTEERS_USAGE: bool = false;
-    const READS_THINKING: bool = true;
+    const IS_CHAT: bool = true;
     type Part = ChatPart;
 
     fn render(&mut self, pieces: &[Piece], streaming: bool) -> ChatPart {
@@ -289,7 +293,8 @@ impl ChatChoice {
             logprob: logprob.map(f64::from),
             bytes: self.vocabulary.token_bytes(id),
         };
-        let top_logprobs = token.top.iter().map(|&(id, logprob)| describe(id, Some(logprob))).collect();
+        let top_logprobs =
+            token.top.iter().take(self.top_n).map(|&(id, logprob)| describe(id, Some(logprob))).collect();
         ChosenToken { own: describe(token.id, token.logprob), top_logprobs }
     }
 }

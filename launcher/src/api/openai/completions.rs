@@ -77,6 +77,7 @@ pub fn translate(job: &Job, body: &Value) -> Result<Translated<TextChoice>> {
         let choice = TextChoice {
             vocabulary: vocabulary.clone(),
             logprobs: logprobs.is_some(),
+            top_n: common.request.sampling.top_n as usize,
             offset: text.chars().count(),
             echo: echo.then(|| (text.into(), ids[0])),
         };
@@ -122,6 +123,8 @@ struct TextLogprobs {
 pub struct TextChoice {
     vocabulary: Arc<Vocabulary>,
     logprobs: bool,
+    /// The shards may give more, for `prompt_logprobs`.
+    top_n: usize,
     /// The prompt and its first token, until they have been sent.
     echo: Option<(Arc<str>, u32)>,
     /// Characters in the prompt and the answer so far.
@@ -133,7 +136,7 @@ impl Choice for TextChoice {
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = Self::OBJECT;
     const VOLUNTEERS_USAGE: bool = true;
-    const READS_THINKING: bool = false;
+    const IS_CHAT: bool = false;
     type Part = TextPart;
 
     fn render(&mut self, pieces: &[Piece], _streaming: bool) -> TextPart {
@@ -147,7 +150,8 @@ impl Choice for TextChoice {
         let first = first_id.map(|id| Token { id, ..Token::default() });
         let mut tokens: Vec<(&Token, usize)> = Vec::new();
         let (mut decoder, mut offset) = (Decoder::new(self.vocabulary.clone(), &[]), 0);
-        for token in first.iter().chain(pieces.iter().flat_map(|piece| &piece.scored)) {
+        let scored = pieces.iter().flat_map(|piece| &piece.scored).filter(|_| first_id.is_some());
+        for token in first.iter().chain(scored) {
             tokens.push((token, offset.min(self.offset)));
             // A start token that the tokenizer added is not in the text.
             if tokens.len() > 1
@@ -182,7 +186,7 @@ impl TextChoice {
     /// The likeliest tokens and, as OpenAI has it, the actual one.
     fn top(&self, token: &Token) -> Option<Map<String, Value>> {
         let mut top = Map::new();
-        for (id, logprob) in token.top.iter().copied().chain([(token.id, token.logprob?)]) {
+        for (id, logprob) in token.top.iter().copied().take(self.top_n).chain([(token.id, token.logprob?)]) {
             top.entry(self.name(id)).or_insert(logprob.into());
         }
         Some(top)

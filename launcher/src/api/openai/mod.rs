@@ -1,27 +1,26 @@
-//! OpenAI's routes, which are also the lines of `shardline generate`.
+//! OpenAI's routes for chat and completions.
 
 mod chat;
 mod common;
 mod completions;
 pub(super) mod conversation;
+mod prompt_logprobs;
 mod reply;
 
 use super::{
     Accepted, App, Job,
-    body::{Body, too_large},
-    body_size::BodySize,
+    body::Body,
     cost::Input,
-    error::{ApiError, OpenAiError, Result},
+    error::{ApiError, Result},
     fields,
     generation::{self, Delivery, Pieces},
     openapi::{ChatRequest, CompletionRequest, Event, OpenAiErrors},
-    pooling, sse,
+    sse,
 };
-use crate::{scheduler::Salt, share::Account, text::json_line};
+use crate::text::json_line;
 use axum::{
     Json,
     extract::{Request, State},
-    http::HeaderMap,
     response::{IntoResponse, Response},
 };
 pub use chat::ChatFields;
@@ -32,9 +31,6 @@ pub use completions::CompletionFields;
 use completions::TextPart;
 use reply::{Choice, Envelope, Reply};
 use serde_json::Value;
-
-const CHAT_PATH: &str = "/v1/chat/completions";
-const COMPLETIONS_PATH: &str = "/v1/completions";
 
 type Translate<C> = fn(&Job, &Value) -> Result<Translated<C>>;
 
@@ -106,66 +102,12 @@ async fn start<C: Choice>(
     Ok((generation::start(accepted, order).await.map_err(renamed)?, reply, input, delivery))
 }
 
-/// What a line of a batch file came to.
-pub struct LineReply {
-    pub custom_id: Option<Value>,
-    /// A JSON object on one line.
-    pub json: Result<String, OpenAiError>,
-    pub memory: Account,
-}
-
-/// The line is a request's body, or holds one as in OpenAI's batch files. It is never streamed. A line that is
-/// longer than [`max_line_bytes`] may have been cut, and its `length` is refused.
-pub async fn answer_line(app: &App, line: Vec<u8>, length: usize) -> LineReply {
-    let account = app.share.open();
-    let mut custom_id = None;
-    let answer = async {
-        let (service, limit) = (app.service()?, app.options.payload_limit);
-        if length > limit {
-            return Err(too_large(limit));
-        }
-        let lease = account.take(BodySize::expected(length)).await?;
-        let mut body = Body::decode(service, line, lease).await?;
-        custom_id = body.json.get("custom_id").cloned();
-        let mut url = None;
-        if body.json["body"].is_object() {
-            body = body.checked(service, fields::BATCH_LINE).await?;
-            url = body.json["url"].as_str().map(String::from);
-            body.json = body.json["body"].take();
-        }
-        let route = route_of_line(url.as_deref(), &body.json)?;
-        let mut body = body.checked(service, route).await?;
-        body.json["stream"] = false.into();
-        let (service, salts) = (app.service_for(route, &body)?, body.salts(Salt::new(0, "batch", ()))?);
-        let mut accepted = app.admit(service, "generate", &HeaderMap::new(), account.clone(), salts)?;
-        let body = accepted.take_images(body, route, true).await?;
-        match route {
-            fields::CHAT => whole(accepted, body, chat::translate).await,
-            fields::COMPLETIONS => whole(accepted, body, completions::translate).await,
-            _ => pooling::answer(accepted, body, route).await,
-        }
-    };
-    let json = answer.await.map_err(|error| error.openai_body());
-    LineReply { custom_id, json, memory: account }
-}
-
-fn route_of_line(url: Option<&str>, body: &Value) -> Result<fields::Routes> {
-    let (route, path) = match fields::chat_or_completions(body) {
-        fields::CHAT => (fields::CHAT, CHAT_PATH),
-        _ if !body["prompt"].is_null() => (fields::COMPLETIONS, COMPLETIONS_PATH),
-        _ if !body["query"].is_null() => (fields::RERANK, "/v1/rerank"),
-        _ if !body["input"].is_null() => (fields::EMBEDDINGS, "/v1/embeddings"),
-        _ => (fields::COMPLETIONS, COMPLETIONS_PATH),
-    };
-    // Some providers' files leave the version out.
-    match url.filter(|url| !path.ends_with(url)) {
-        Some(_) => Err(ApiError::invalid("url", format!("must be `{path}` for such a body"))),
-        None => Ok(route),
+/// The whole reply, as JSON on one line.
+pub(super) async fn answer(accepted: Accepted, body: Body, route: fields::Routes) -> Result<String> {
+    match route {
+        fields::CHAT => whole(accepted, body, chat::translate).await,
+        _ => whole(accepted, body, completions::translate).await,
     }
-}
-
-pub fn max_line_bytes(app: &App) -> usize {
-    app.options.payload_limit.min(BodySize::longest_within(app.share.open().limit()))
 }
 
 async fn whole<C: Choice>(accepted: Accepted, body: Body, translate: Translate<C>) -> Result<String> {

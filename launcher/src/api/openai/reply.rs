@@ -1,5 +1,6 @@
 //! The envelope around a reply's choices, whole or in chunks.
 
+use super::prompt_logprobs::{PromptLogprobs, PromptScorer};
 use crate::api::{
     generation::{Finish, Piece, Pieces},
     sse,
@@ -20,6 +21,9 @@ pub struct Envelope<P> {
     #[schema(inline)]
     choices: Vec<Numbered<P>>,
     usage: Option<Usage>,
+    /// In a chat, if it was asked for
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_logprobs: Option<PromptLogprobs>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -31,6 +35,9 @@ pub struct Numbered<P> {
     finish_reason: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     token_ids: Option<Vec<u32>>,
+    /// In a completion, if it was asked for
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_logprobs: Option<PromptLogprobs>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -63,7 +70,7 @@ pub trait Choice: Clone + Send + 'static {
     const CHUNK_OBJECT: &str;
     /// Whether a choice's last chunk has the usage so far even unasked, as in TGI.
     const VOLUNTEERS_USAGE: bool;
-    const READS_THINKING: bool;
+    const IS_CHAT: bool;
     type Part: Serialize + Send;
 
     /// The route's own keys for the next pieces: one while streaming, else all.
@@ -78,6 +85,7 @@ pub struct Reply<C> {
     pub return_token_ids: bool,
     pub include_usage: bool,
     pub continuous_usage: bool,
+    pub prompt_logprobs: Option<PromptScorer>,
     /// How many choices in a row have the same prompt, which counts once.
     pub copies: usize,
     choices: Vec<C>,
@@ -96,6 +104,7 @@ impl<C: Choice> Reply<C> {
             return_token_ids: false,
             include_usage: false,
             continuous_usage: false,
+            prompt_logprobs: None,
             copies: 1,
             choices,
             id: format!("{}-{:032x}", C::ID_PREFIX, fastrand::u128(..)),
@@ -111,7 +120,11 @@ impl<C: Choice> Reply<C> {
     pub fn whole(mut self, answers: &[Vec<Piece>]) -> Envelope<C::Part> {
         let choices =
             answers.iter().enumerate().map(|(index, pieces)| self.choice(index, pieces, false)).collect();
-        self.envelope(C::OBJECT, choices, true)
+        let scorer = self.prompt_logprobs.as_ref().filter(|_| C::IS_CHAT);
+        Envelope {
+            prompt_logprobs: scorer.map(|scorer| scorer.render(&answers[0])),
+            ..self.envelope(C::OBJECT, choices, true)
+        }
     }
 
     pub fn chunks(self, generations: Vec<Pieces>, queue: Queue) -> impl Stream<Item = Event> {
@@ -165,7 +178,15 @@ impl<C: Choice> Reply<C> {
             _ if choice.has_called() => "tool_calls",
             _ => "stop",
         });
-        Numbered { index, part, finish_reason, token_ids: self.return_token_ids.then_some(ids) }
+        let prompt_logprobs =
+            self.prompt_logprobs.as_ref().filter(|_| !C::IS_CHAT).map(|scorer| scorer.render(pieces));
+        Numbered {
+            index,
+            part,
+            finish_reason,
+            token_ids: self.return_token_ids.then_some(ids),
+            prompt_logprobs,
+        }
     }
 
     fn envelope(
@@ -180,7 +201,7 @@ impl<C: Choice> Reply<C> {
             completion_tokens,
             total_tokens: prompt_tokens + completion_tokens,
             prompt_tokens_details: PromptDetails { cached_tokens },
-            completion_tokens_details: C::READS_THINKING.then_some(CompletionDetails { reasoning_tokens }),
+            completion_tokens_details: C::IS_CHAT.then_some(CompletionDetails { reasoning_tokens }),
         };
         Envelope {
             id: self.id.clone(),
@@ -190,6 +211,7 @@ impl<C: Choice> Reply<C> {
             system_fingerprint: concat!(env!("CARGO_PKG_VERSION"), "-native"),
             choices,
             usage: with_usage.then_some(usage),
+            prompt_logprobs: None,
         }
     }
 }

@@ -117,7 +117,7 @@ pub(super) async fn answer(accepted: Accepted, mut body: Body, route: Routes) ->
         results[index] = result;
     }
     let timing = Timing::ending_now(times, 0);
-    timing.record();
+    accepted.service.label.apply(|| timing.record());
     trace.succeed(0, "Pooled", timing.queue);
 
     let (usage, account) = (Usage { prompt_tokens, total_tokens: prompt_tokens }, accepted.account.clone());
@@ -152,7 +152,7 @@ impl SequenceSampling for NoSampling {
 
 async fn compute(accepted: &Accepted, input: Input, times: Arc<Times>) -> Result<Vec<f32>> {
     let (service, Input { ids, pool_from, second_from }) = (&accepted.service, input);
-    histogram!("tgi_request_input_length").record(ids.len() as f64);
+    service.label.apply(|| histogram!("tgi_request_input_length").record(ids.len() as f64));
     let conditioning =
         Conditioning { adapter: service.adapter.clone(), pool_from, second_from, ..Default::default() };
     let is_two_way = service.pooling.as_ref().is_some_and(|pooling| pooling.two_way);

@@ -21,6 +21,9 @@ pub struct ModelBans {
 pub struct WithBans {
     pub sampling: Sampling,
     pub bans: Arc<ModelBans>,
+    /// The request's `min_tokens`, and the tokens that end its answer.
+    pub min_tokens: u32,
+    pub end_ids: Vec<u32>,
 }
 
 impl SequenceSampling for WithBans {
@@ -46,6 +49,9 @@ impl SequenceSampling for WithBans {
         }));
         sampling.bans.push(until(&rules.begin_suppress_tokens, prompt_len + 1));
         sampling.bans.extend((min_length > prompt_len).then(|| until(end_ids, min_length)));
+        sampling
+            .bans
+            .extend((self.min_tokens > 0).then(|| until(&self.end_ids, prompt_len + self.min_tokens)));
         sampling.bans.retain(|ban| !ban.ids.is_empty());
         sampling.no_repeat_ngram_size = rules.no_repeat_ngram_size;
         sampling

@@ -4,13 +4,17 @@
 //! parameter changes only this file.
 
 mod bans;
+pub mod token_rules;
 
 use super::{
     Service, body,
     error::{ApiError, Result},
     validate::{self, within},
 };
-use crate::proto::{inference::GenerateRequest, shard::Sampling};
+use crate::proto::{
+    inference::GenerateRequest,
+    shard::{Ban, Sampling},
+};
 pub use bans::{ModelBans, WithBans};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -18,13 +22,12 @@ use std::{collections::HashMap, ops::RangeInclusive, sync::Arc};
 use utoipa::ToSchema;
 
 /// The parameters that every route reads, for the table in `fields/table.rs`. `stop` has a row of its own there.
-pub const NAMES: &str = "temperature top_k top_p typical_p repetition_penalty frequency_penalty presence_penalty \
+pub const NAMES: &str = "temperature top_k top_p min_p typical_p repetition_penalty frequency_penalty presence_penalty \
                          logit_bias seed";
-/// The parameters that a request may only set to 0, which turns the model's default off.
-pub const MODEL_ONLY_NAMES: &str = "min_p";
 
 /// Beyond these, a temperature or penalty would round to zero or infinity in the shard.
 const FACTORS: RangeInclusive<f64> = 1e-30..=1e30;
+const LONGEST_BIASED_TEXT: usize = 256;
 
 /// The fields that mean the same on every route.
 #[derive(Deserialize, ToSchema)]
@@ -36,8 +39,7 @@ pub struct SamplingParams {
     top_k: Option<i64>,
     #[schema(minimum = 0, maximum = 1)]
     top_p: Option<f64>,
-    // Only the model's generation config sets it.
-    #[serde(skip)]
+    #[schema(minimum = 0, maximum = 1)]
     min_p: Option<f64>,
     #[schema(exclusive_minimum = 0, maximum = 1)]
     typical_p: Option<f64>,
@@ -47,7 +49,7 @@ pub struct SamplingParams {
     frequency_penalty: Option<f64>,
     #[schema(minimum = -2, maximum = 2)]
     presence_penalty: Option<f64>,
-    /// Token ids, each with a number from -100 to 100 to add to its logit
+    /// Token ids, each with a number from -100 to 100 to add to its logit. llama.cpp's form works too
     #[schema(value_type = Option<HashMap<String, f32>>)]
     logit_bias: Option<Value>,
     /// -1 draws a new one, as leaving it out does
@@ -70,7 +72,7 @@ impl SamplingParams {
             // Clients of other servers write "no limit" in these two ways.
             top_k: top_k.filter(|top_k| ![0, -1].contains(top_k)),
             top_p: given.top_p.or(default("top_p")),
-            min_p: default("min_p"),
+            min_p: given.min_p.or(default("min_p")),
             typical_p: given.typical_p.or(default("typical_p")),
             repetition_penalty: given.repetition_penalty.or(default("repetition_penalty")),
             frequency_penalty: given.frequency_penalty.or(default("frequency_penalty")),
@@ -132,11 +134,13 @@ impl SamplingParams {
     }
 
     fn has_filter(&self) -> bool {
-        self.top_k.is_some() || self.top_p.is_some() || self.typical_p.is_some()
+        self.top_k.is_some() || [self.top_p, self.min_p, self.typical_p].iter().any(Option::is_some)
     }
 
     fn filters_out_tokens(&self) -> bool {
-        self.top_k.is_some() || [self.top_p, self.typical_p].iter().flatten().any(|&mass| mass < 1.0)
+        self.top_k.is_some()
+            || self.min_p.is_some_and(|share| share > 0.0)
+            || [self.top_p, self.typical_p].iter().flatten().any(|&mass| mass < 1.0)
     }
 
     /// Checks each range, but for the temperature's, which differs between routes.
@@ -144,6 +148,7 @@ impl SamplingParams {
         let top_k = within("top_k", self.top_k, 1..=i32::MAX.into())?.unwrap_or(0) as u32;
         // The smallest nucleus is the likeliest token.
         let (top_k, top_p) = if self.top_p == Some(0.0) { (1, None) } else { (top_k, self.top_p) };
+        let (logit_bias, banned) = self.logit_bias(service)?;
         Ok(Sampling {
             top_k,
             top_p: within("top_p", top_p, 0.0..=1.0)?.map(|top_p| top_p as f32),
@@ -152,7 +157,8 @@ impl SamplingParams {
             repetition_penalty: factor("repetition_penalty", self.repetition_penalty)?,
             frequency_penalty: penalty("frequency_penalty", self.frequency_penalty)?,
             presence_penalty: penalty("presence_penalty", self.presence_penalty)?,
-            logit_bias: self.logit_bias(service.model_vocabulary)?,
+            logit_bias,
+            bans: Vec::from_iter((!banned.is_empty()).then(|| Ban { ids: banned, ..Ban::default() })),
             seed: self.seed()?,
             ..Sampling::default()
         })
@@ -172,29 +178,41 @@ impl SamplingParams {
         bits.ok_or_else(|| ApiError::invalid("seed", "must be a 64-bit integer"))
     }
 
-    fn logit_bias(&self, vocabulary: u32) -> Result<HashMap<u32, f32>> {
-        let wrong = || {
-            ApiError::invalid(
-                "logit_bias",
-                format!("must map token ids below {vocabulary} to numbers from -100 to 100"),
-            )
+    /// Also gives the tokens that are banned. llama.cpp has a list of pairs, in which a text stands for each of its
+    /// tokens, and `false` for a ban.
+    fn logit_bias(&self, service: &Service) -> Result<(HashMap<u32, f32>, Vec<u32>)> {
+        let vocabulary = service.model_vocabulary;
+        let (mut biases, mut banned) = (HashMap::new(), Vec::new());
+        let mut add = |id: u64, bias: &Value| {
+            let id = u32::try_from(id).ok().filter(|&id| id < vocabulary)?;
+            match bias {
+                Value::Bool(false) => banned.push(id),
+                _ => _ = biases.insert(id, bias.as_f64().filter(|bias| bias.abs() <= 100.0)? as f32),
+            }
+            Some(())
         };
-        let entry = |(id, bias): (&String, &Value)| {
-            let id = id.parse().ok().filter(|&id| id < vocabulary)?;
-            Some((id, bias.as_f64().filter(|bias| bias.abs() <= 100.0)? as f32))
+        let read = match &self.logit_bias {
+            None => Some(()),
+            Some(Value::Object(given)) => given.iter().try_for_each(|(id, bias)| add(id.parse().ok()?, bias)),
+            Some(Value::Array(pairs)) => pairs.iter().try_for_each(|pair| match &pair.as_array()?[..] {
+                [Value::String(text), bias] if text.len() <= LONGEST_BIASED_TEXT => {
+                    let ids = service.text.vocabulary.encode(text, false).ok()?;
+                    ids.into_iter().try_for_each(|id| add(id.into(), bias))
+                }
+                [id, bias] => add(id.as_u64()?, bias),
+                _ => None,
+            }),
+            Some(_) => None,
         };
-        match &self.logit_bias {
-            None => Ok(HashMap::new()),
-            Some(Value::Array(list)) if list.is_empty() => Ok(HashMap::new()),
-            Some(Value::Object(biases)) => biases.iter().map(entry).collect::<Option<_>>().ok_or_else(wrong),
-            Some(_) => Err(wrong()),
-        }
+        let complaint = || format!("must map token ids below {vocabulary} to numbers from -100 to 100");
+        read.map(|()| (biases, banned)).ok_or_else(|| ApiError::invalid("logit_bias", complaint()))
     }
 }
 
 /// How many items the parameters of varying size hold. Each copy of a request takes memory for them.
 pub fn item_count(sampling: &Sampling) -> usize {
-    sampling.logit_bias.len()
+    let bans = sampling.bans.iter().map(|ban| 4 + ban.ids.len() + ban.after.len());
+    sampling.logit_bias.len() + bans.sum::<usize>() + sampling.allowed.len() / 8
 }
 
 fn factor(field: &str, value: Option<f64>) -> Result<Option<f32>> {
@@ -242,6 +260,6 @@ mod tests {
             (params.top_k, params.top_p, params.min_p)
         };
         assert_eq!(read(json!({"top_p": null})), (Some(5), Some(0.5), Some(0.25)));
-        assert_eq!(read(json!({"top_k": -1, "top_p": 0.75, "min_p": 0})), (None, Some(0.75), None));
+        assert_eq!(read(json!({"top_k": -1, "top_p": 0.75, "min_p": 0})), (None, Some(0.75), Some(0.0)));
     }
 }

@@ -73,6 +73,11 @@ async fn handle(app: App, request: Request, route: Route) -> Result<Response> {
     respond(accepted, body, route).await.map_err(ApiError::counted)
 }
 
+/// The whole reply of `/generate`.
+pub(super) async fn answer(accepted: Accepted, body: Body) -> Result<Response> {
+    respond(accepted, body, Route::Whole).await
+}
+
 async fn respond(accepted: Accepted, mut body: Body, route: Route) -> Result<Response> {
     let (service, renaming, size) = (&accepted.service, std::mem::take(&mut body.renaming), body.size);
     let translated =

@@ -1,6 +1,10 @@
 //! The lines of a batch's input, which must stay as they were when the run counted them.
 
-use crate::failure::{Failure, Name};
+use super::other_forms::{self, Refusal};
+use crate::{
+    cli::BatchFiles,
+    failure::{Failure, Name},
+};
 use crc32fast::Hasher;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use std::{
@@ -30,7 +34,7 @@ impl Line {
 
 pub struct Input {
     path: PathBuf,
-    /// The file itself, or a copy of what a pipe gave.
+    /// The file itself, or a copy of a pipe or of another form of input.
     file: File,
     is_copy: bool,
     stamp: Stamp,
@@ -49,30 +53,28 @@ struct Tally {
 }
 
 impl Input {
-    pub fn open(path: &Path, payload_limit: usize) -> Result<Self, Failure> {
+    pub fn open(files: &BatchFiles, payload_limit: usize) -> Result<Self, Failure> {
+        let (path, kept_bytes) = (&files.input, payload_limit.saturating_add(2));
         let open = || {
             let mut file = File::open(path)?;
             // It is read more than once, which a pipe cannot be.
-            let is_copy = !file.metadata()?.is_file();
+            let mut is_copy = !file.metadata()?.is_file();
             if is_copy {
                 let mut source = std::mem::replace(&mut file, tempfile::tempfile()?);
                 io::copy(&mut source, &mut file)?;
             }
-            let (stamp, counted) = (stamp(&file)?, tally(&file)?);
-            let lines = Lines::of(&file, payload_limit.saturating_add(2))?;
-            let other_format = other_format(&file, counted.requests)?;
-            Ok((Self { path: path.into(), file, is_copy, stamp, counted, lines }, other_format))
-        };
-        match open().map_err(|error| unreadable(path, &error))? {
-            (input, None) => Ok(input),
-            (_, Some((what, hint))) => {
-                let cause = format!(
-                    "`--input {}` {what}, and must have one JSON object on each line",
-                    path.display()
-                );
-                Err(Failure::new(Name::ArgumentValidation, cause).with_hint(hint))
+            match other_forms::convert(&file, files, kept_bytes)? {
+                Ok(Some(converted)) => (file, is_copy) = (converted, true),
+                Ok(None) => {}
+                Err(refusal) => return Ok(Err(refusal)),
             }
-        }
+            let (stamp, counted, lines) = (stamp(&file)?, tally(&file)?, Lines::of(&file, kept_bytes)?);
+            Ok(Ok(Self { path: path.into(), file, is_copy, stamp, counted, lines }))
+        };
+        open().map_err(|error| unreadable(path, &error))?.map_err(|Refusal(what, hint)| {
+            Failure::new(Name::ArgumentValidation, format!("`--input {}` {what}", path.display()))
+                .with_hint(hint)
+        })
     }
 
     pub fn requests(&self) -> u64 {
@@ -132,30 +134,14 @@ fn tally(file: &File) -> io::Result<Tally> {
     Ok(lines.read)
 }
 
-/// What the file is, and a hint, if it is plainly no JSON Lines. Single bad lines only get error records.
-fn other_format(file: &File, requests: u64) -> io::Result<Option<(&'static str, &'static str)>> {
-    const SEEN_BYTES: usize = 4096;
-    let mut lines = Lines::of(file, SEEN_BYTES)?;
-    while let Some(line) = lines.next()? {
-        let (is_first, is_cut) = (lines.read.requests == 1, line.length > SEEN_BYTES);
-        match line.bytes.trim_ascii() {
-            text @ [b'[', ..] if is_first && (requests == 1 || !(is_cut || text.ends_with(b"]"))) => {
-                return Ok(Some(("is a JSON array", "`jq -c '.[]'` writes its items one to a line")));
-            }
-            b"{" if is_first => {
-                return Ok(Some(("spreads an object over several lines", "`jq -c .` joins them")));
-            }
-            [b'{', ..] => return Ok(None),
-            [] if is_cut => return Ok(None),
-            _ => {}
-        }
-    }
-    let hint = r#"A line reads like {"prompt": "Hello", "max_tokens": 20}. Unpack a compressed file first"#;
-    Ok((requests > 0).then_some(("has no line that begins with `{`", hint)))
+/// Bytes that are not UTF-8 pass as they are, so that their line is refused rather than altered.
+pub fn text_of(file: &File) -> io::Result<impl BufRead + use<>> {
+    let bytes = FromStart { file: file.try_clone()?, offset: 0 };
+    Ok(BufReader::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes)))
 }
 
 /// One pass over a file.
-struct Lines {
+pub struct Lines {
     text: Box<dyn BufRead>,
     kept_bytes: usize,
     number: u64,
@@ -163,14 +149,11 @@ struct Lines {
 }
 
 impl Lines {
-    /// Bytes that are not UTF-8 pass as they are, so that their line is refused rather than altered.
-    fn of(file: &File, kept_bytes: usize) -> io::Result<Self> {
-        let bytes = FromStart { file: file.try_clone()?, offset: 0 };
-        let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
-        Ok(Self { text: Box::new(BufReader::new(text)), kept_bytes, number: 0, read: Tally::default() })
+    pub fn of(file: &File, kept_bytes: usize) -> io::Result<Self> {
+        Ok(Self { text: Box::new(text_of(file)?), kept_bytes, number: 0, read: Tally::default() })
     }
 
-    fn next(&mut self) -> io::Result<Option<Line>> {
+    pub fn next(&mut self) -> io::Result<Option<Line>> {
         while !self.text.fill_buf()?.is_empty() {
             let line = self.read_line()?;
             if line.length > 0 {

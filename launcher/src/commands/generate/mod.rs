@@ -1,8 +1,9 @@
-//! `shardline generate`: a JSON Lines file of requests in, and one record for each out, in the same order.
+//! `shardline generate`: a file of requests in, and one record for each out, in the same order.
 
 mod backlog;
 mod fingerprint;
 mod input;
+mod other_forms;
 mod output;
 mod record;
 #[cfg(test)]
@@ -17,11 +18,12 @@ use crate::{
     share::Account,
     signals::Signals,
     status::State,
+    supervisor::Processes,
 };
 use backlog::Backlog;
 use input::{Input, Line};
 use output::Output;
-use record::{Record, Run};
+use record::{Answer, Record, Run};
 use std::collections::BTreeMap;
 use tokio::task::JoinSet;
 use tracing::{info, warn};
@@ -39,7 +41,7 @@ struct Batch {
 
 pub async fn generate(settings: Settings, files: BatchFiles) -> Result<(), Failure> {
     // Before the model is loaded, so that a wrong file costs no time.
-    let mut input = Input::open(&files.input, settings.options.payload_limit)?;
+    let mut input = Input::open(&files, settings.options.payload_limit)?;
     let output = Output::open(&files, &settings.model_id, &mut input)?;
     let (total, path) = (input.requests(), files.output.display());
     if output.records > 0 {
@@ -71,8 +73,8 @@ async fn run(mut settings: Settings, batch: &mut Batch) -> Result<(), Failure> {
     let (mut signals, exporter) = (Signals::listen()?, start_traces(&settings)?);
     // Nobody is waiting, and a refusal would be written down for good.
     settings.options.recovery_timeout = None;
-    let (app, mut launch) =
-        (AppState::new(settings.model_id.clone(), settings.options.clone()), Launch::default());
+    let app = AppState::new(vec![settings.for_api()], false);
+    let mut launch = Launch::new(app.models[0].clone(), Processes::default());
     let outcome = tokio::select! {
         biased;
         name = signals.next() => Err(Failure::new(Name::Interrupted, format!("{name} came before the last record was written"))),
@@ -85,7 +87,7 @@ async fn run(mut settings: Settings, batch: &mut Batch) -> Result<(), Failure> {
 
 impl Batch {
     async fn complete(&mut self, settings: &Settings, app: &App, launch: &mut Launch) -> Result<(), Failure> {
-        let prepared = launch.check(settings, app).await?;
+        let prepared = launch.check(settings).await?;
         let identity = launch.identify(&prepared).await?;
         let fingerprint = fingerprint::of(settings, &prepared, &identity, launch.pinned_paths().clone());
         let requests = self.input.requests();
@@ -95,7 +97,8 @@ impl Batch {
             let fingerprint = fingerprint.await?;
             self.output.go_on(&fingerprint)?;
             if needs_shards {
-                self.answer_all(app, Run { requests, fingerprint }).await?;
+                let continues_version_1 = self.output.began_in_version_1;
+                self.answer_all(app, Run { requests, fingerprint, continues_version_1 }).await?;
             }
             self.output.finish()?;
             self.input.finish()
@@ -103,7 +106,7 @@ impl Batch {
         tokio::select! {
             biased;
             // The lines in flight are counted instead of their generations, of which each may have several.
-            failure = launch.serve(prepared, settings, app, usize::MAX, |_, _| {}), if needs_shards => failure.map(|never| match never {}),
+            outcome = launch.serve(prepared, settings, app, usize::MAX, |_, _| {}), if needs_shards => outcome,
             outcome = answering => outcome,
         }
     }
@@ -164,13 +167,15 @@ impl Batch {
 /// Fails if the server is only too busy for the line. That gets no record, since a record is for good.
 async fn answer(app: App, run: Run, line: Line) -> Result<(Record, Account), Failure> {
     let (number, length, checksum) = (line.number, line.length, line.checksum.clone());
-    let LineReply { custom_id, json: answer, memory } =
+    let LineReply { custom_id, has_openai_form, json: reply, memory } =
         api::answer_line(&app, line.into_request(), length).await;
-    if let Some(cause) = answer.as_ref().err().and_then(|error| error.passing_cause()) {
+    if let Some(error) = reply.as_ref().err().filter(|error| error.may_pass()) {
         return Err(Failure::new(
             Name::WebserverFailed,
-            format!("line {number} cannot be answered now: {cause}"),
+            format!("line {number} cannot be answered now: {}", error.message),
         ));
     }
+    let is_wrapped = has_openai_form && !run.continues_version_1;
+    let answer = if is_wrapped { Answer::in_openai_form(reply) } else { Answer::plain(reply) };
     Ok((run.record(number, checksum, custom_id, answer), memory))
 }

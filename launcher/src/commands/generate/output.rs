@@ -28,6 +28,7 @@ pub struct Output {
     lacks_line_end: bool,
     /// That of the saved records. Version 1 has none.
     fingerprint: Option<String>,
+    pub began_in_version_1: bool,
     pub records: u64,
     pub errors: u64,
     pub first_error: Option<u64>,
@@ -50,6 +51,7 @@ impl Output {
             bytes: 0,
             lacks_line_end: false,
             fingerprint: None,
+            began_in_version_1: false,
             records: 0,
             errors: 0,
             first_error: None,
@@ -112,6 +114,7 @@ impl Output {
         } else if self.fingerprint.is_some() && self.fingerprint != saved.fingerprint {
             format!("holds the answers of two models, from its record {place} on")
         } else {
+            self.began_in_version_1 |= saved.version.is_none();
             self.fingerprint = saved.fingerprint;
             self.note(saved.line, saved.error.is_some());
             return Ok(());

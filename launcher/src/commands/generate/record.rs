@@ -3,9 +3,9 @@
 //! In version 1 a record has no `version`, `requests` or `fingerprint`, and its checksum is also of the model id.
 
 use super::input::Line;
-use crate::text::json_line;
+use crate::{api::LineError, text::json_line};
 use crc32fast::Hasher;
-use serde::{Deserialize, Serialize, de::IgnoredAny};
+use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 use std::io::{self, BufRead, Read};
 
@@ -13,8 +13,15 @@ pub const VERSION: u32 = 2;
 /// The default `--payload-limit` of the release that wrote version 1.
 const VERSION_1_PAYLOAD_LIMIT: usize = 2_000_000;
 /// What follows `{"line":N,` in a record of either version.
-const OPENINGS: [&str; 4] =
-    [r#""custom_id":"#, r#""id":"cmpl-"#, r#""id":"chatcmpl-"#, r#""error":{"message":"#];
+const OPENINGS: [&str; 7] = [
+    r#""custom_id":"#,
+    r#""id":"cmpl-"#,
+    r#""id":"chatcmpl-"#,
+    r#""id":"batch_req_"#,
+    r#""id":"rerank-"#,
+    r#""object":"list""#,
+    r#""error":{"message":"#,
+];
 const HEAD_BYTES: usize = 64;
 
 pub struct Record {
@@ -29,6 +36,42 @@ pub struct Record {
 pub struct Run {
     pub requests: u64,
     pub fingerprint: String,
+    /// Version 1 had no records in OpenAI's form. A file that it began goes on as it was, so that it has one form.
+    pub continues_version_1: bool,
+}
+
+/// A record's members that come from its request, as a JSON object on one line.
+pub struct Answer {
+    pub json: String,
+    pub is_error: bool,
+}
+
+impl Answer {
+    pub fn plain(reply: Result<String, LineError>) -> Self {
+        Self { is_error: reply.is_err(), json: reply.unwrap_or_else(|error| json_line(&error.body)) }
+    }
+
+    pub fn in_openai_form(reply: Result<String, LineError>) -> Self {
+        let (status, error) = match &reply {
+            Ok(_) => (200, Value::Null),
+            Err(error) => {
+                // OpenAI has one status for all that is wrong with a request.
+                let status = if error.status == 422 { 400 } else { error.status };
+                let mut details = json!(error.body)["error"].take();
+                if details["code"].is_null() {
+                    details["code"] = error.kind.into();
+                }
+                (status, details)
+            }
+        };
+        let (Self { json: body, is_error }, id) =
+            (Self::plain(reply), format!("{:032x}", fastrand::u128(..)));
+        let response = format!(r#"{{"status_code":{status},"request_id":"{id}","body":{body}}}"#);
+        Self {
+            json: format!(r#"{{"id":"batch_req_{id}","response":{response},"error":{}}}"#, json_line(&error)),
+            is_error,
+        }
+    }
 }
 
 impl Run {
@@ -37,17 +80,16 @@ impl Run {
         line: u64,
         checksum: Hasher,
         custom_id: Option<Value>,
-        answer: Result<String, impl Serialize>,
+        Answer { json, is_error }: Answer,
     ) -> Record {
         let mut head = json!({"line": line});
         if let Some(id) = custom_id {
             head["custom_id"] = id;
         }
-        let Self { requests, fingerprint } = self;
+        let Self { requests, fingerprint, .. } = self;
         let tail = json!({"version": VERSION, "requests": requests, "fingerprint": fingerprint, "checksum": hex(checksum)});
-        let is_error = answer.is_err();
         // The reply stays text, since as a tree it could take ten times the memory.
-        let objects = [json_line(&head), answer.unwrap_or_else(|error| json_line(&error)), json_line(&tail)];
+        let objects = [json_line(&head), json, json_line(&tail)];
         let [head, reply, tail] = objects.each_ref().map(|object| &object[1..object.len() - 1]);
         Record { line, is_error, text: ["{", head, ",", reply, ",", tail, "}\n"].concat().into() }
     }

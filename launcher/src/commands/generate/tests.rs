@@ -16,13 +16,18 @@ struct Folder {
 impl Folder {
     fn with(requests: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let files = BatchFiles { input: folder.path().join("in"), output: folder.path().join("out") };
+        let files = BatchFiles {
+            input: folder.path().join("in"),
+            output: folder.path().join("out"),
+            chat: false,
+            fields: None,
+        };
         fs::write(&files.input, requests).unwrap();
         Self { files, _removed: folder }
     }
 
     fn open(&self) -> Result<(Input, Output), Failure> {
-        let mut input = Input::open(&self.files.input, 1 << 25)?;
+        let mut input = Input::open(&self.files, 1 << 25)?;
         let output = Output::open(&self.files, "org/model/", &mut input)?;
         Ok((input, output))
     }
@@ -51,12 +56,12 @@ fn record(line: Line, requests: u64) -> Record {
         true => Ok(json!({"id": "cmpl-1", "text": "Grüße\n\u{0}\"", "numbers": [-1.5e-9, null, true]})),
         false => Err(json!({"error": {"message": "no"}})),
     };
-    let run = Run { requests, fingerprint: FINGERPRINT.into() };
+    let run = Run { requests, fingerprint: FINGERPRINT.into(), continues_version_1: false };
     run.record(
         line.number,
         line.checksum,
         request.get("custom_id").cloned(),
-        answer.map(|reply| reply.to_string()),
+        Answer { is_error: answer.is_err(), json: answer.unwrap_or_else(|error| error).to_string() },
     )
 }
 
@@ -165,22 +170,38 @@ async fn an_output_that_somebody_else_touches_ends_the_run() {
 }
 
 #[test]
-fn a_file_of_another_format_is_refused_whole_and_a_bad_line_is_not() {
-    let cases = [
-        (r#"[{"prompt": "a"}]"#, Some("is a JSON array")),
-        ("[\n{\"prompt\": \"a\"},\n{\"prompt\": \"b\"}\n]\n", Some("is a JSON array")),
-        ("\u{feff}[{\"prompt\": \"a\"},\n{\"prompt\": \"b\"}]", Some("is a JSON array")),
-        ("{\n  \"prompt\": \"a\"\n}\n", Some("over several lines")),
-        ("prompt,max_tokens\na,5\n", Some("no line that begins")),
-        ("[]\n{\"prompt\": \"a\"}", None),
-        ("# A title\n{\"prompt\": \"a\"}", None),
-        ("", None),
+fn an_array_and_plain_prompts_become_requests_and_other_forms_are_refused_whole() {
+    let read = |name: &str, bytes: &[u8]| {
+        let mut folder = Folder::with("");
+        folder.files.input.set_file_name(name);
+        fs::write(&folder.files.input, bytes).unwrap();
+        let mut input = folder.open().map_err(|failure| failure.cause.clone())?.0;
+        let lines = std::iter::from_fn(|| input.next().unwrap());
+        Ok::<_, String>(Vec::from_iter(
+            lines.map(|line| (line.number, serde_json::from_slice(&line.bytes).ok())),
+        ))
+    };
+    let prompt = |number: u64, text: &str| (number, Some(json!({"prompt": text})));
+    let arrays = [
+        r#"[{"prompt": "a"}, "b"]"#,
+        "[\r\n{\r\n  \"prompt\": \"a\"\r\n},\r\n{\"prompt\": \"b\"}\r\n]\r\n",
+        "\u{feff}[{\"prompt\": \"a\"},\n{\"prompt\": \"b\"}]",
     ];
-    for (text, cause) in cases {
-        match (Folder::with(text).open().err(), cause) {
-            (Some(failure), Some(cause)) => assert!(failure.cause.contains(cause), "{}", failure.cause),
-            (failure, cause) => assert!(failure.is_none() && cause.is_none(), "{text}"),
-        }
+    for array in arrays {
+        assert_eq!(read("in.json", array.as_bytes()).unwrap(), [prompt(1, "a"), prompt(2, "b")]);
+    }
+    let utf16: Vec<_> = "\u{feff}a \"x\"\r\n\r\nGrüße".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(read("in", &utf16).unwrap(), [prompt(1, "a \"x\""), prompt(3, "Grüße")]);
+    assert_eq!(read("in.txt", b"[INST] a\n{b}").unwrap(), [prompt(1, "[INST] a"), prompt(2, "{b}")]);
+    assert_eq!(read("in", b"# A title\n{\"prompt\": \"a\"}").unwrap(), [(1, None), prompt(2, "a")]);
+    let refused: [(_, &[u8], _); 4] = [
+        ("in", b"{\n  \"prompt\": \"a\"\n}\n", "over several lines"),
+        ("in.csv", b"prompt,max_tokens\na,5\n", "no line that begins"),
+        ("in.json", b"[\"a\",\n\"b\"", "begins as a JSON array"),
+        ("in.txt", b"a\nGr\xfc\xdfe", "not UTF-8 text in line 2"),
+    ];
+    for (name, bytes, cause) in refused {
+        assert!(read(name, bytes).unwrap_err().contains(cause), "{cause}");
     }
 }
 
@@ -188,6 +209,6 @@ fn a_file_of_another_format_is_refused_whole_and_a_bad_line_is_not() {
 fn a_huge_line_is_cut_as_it_is_read_and_keeps_its_checksum() {
     let line = json!({"prompt": "a".repeat(100_000)}).to_string();
     let folder = Folder::with(&format!("{line}{}\r\n", " ".repeat(20_000)));
-    let read = Input::open(&folder.files.input, 100).unwrap().next().unwrap().unwrap();
+    let read = Input::open(&folder.files, 100).unwrap().next().unwrap().unwrap();
     assert_eq!((read.bytes.len(), read.checksum.finalize()), (102, crc32fast::hash(line.as_bytes())));
 }

@@ -14,6 +14,7 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 /// Its spans appear under a service of their own.
 pub(super) static SHARD_TRACER: OnceLock<SdkTracer> = OnceLock::new();
 
+#[derive(Clone)]
 pub struct Collector {
     pub endpoint: String,
     pub service_name: String,

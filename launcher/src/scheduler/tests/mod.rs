@@ -1,5 +1,6 @@
 //! Short stories, and seeded random traffic.
 
+mod disk;
 mod fairness;
 mod world;
 

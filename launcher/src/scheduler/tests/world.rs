@@ -66,7 +66,7 @@ pub struct Transcript {
 }
 
 /// A token, and a number for the rotary frequencies that it was computed with.
-type Rotated = (u32, usize);
+pub type Rotated = (u32, usize);
 
 fn frequencies(rotary: Option<RotaryLimit>, length: usize) -> usize {
     match rotary {
@@ -86,13 +86,13 @@ struct Slot {
 
 /// Reads each history back out of the caches, and so notices a block that is stale or another's.
 #[derive(Default)]
-struct FakeShard {
+pub(super) struct FakeShard {
     kinds: Vec<Kind>,
     slots: HashMap<u32, Slot>,
     rotary: Option<RotaryLimit>,
     /// By pool, block and place: the tokens up to there.
-    cache: HashMap<(usize, u32, usize), Vec<Rotated>>,
-    states: HashMap<u32, Vec<Rotated>>,
+    pub cache: HashMap<(usize, u32, usize), Vec<Rotated>>,
+    pub states: HashMap<u32, Vec<Rotated>>,
 }
 
 impl FakeShard {
@@ -213,7 +213,7 @@ impl FakeShard {
 
 pub struct World {
     pub scheduler: Scheduler,
-    shard: FakeShard,
+    pub(super) shard: FakeShard,
     pub in_flight: VecDeque<Step>,
     pub requests: Vec<Request>,
     pub transcripts: BTreeMap<SequenceId, Transcript>,
@@ -245,6 +245,7 @@ impl World {
                 max_decode_steps: 1,
                 outputs: sequences.max(5),
                 prefix_caching: false,
+                keeps_prefixes_on_disk: false,
                 speculation: None,
                 rotary: None,
             }),

@@ -26,6 +26,7 @@ pub fn of(asked: &Settings, chosen: &Deployment) -> Terms {
         ("`--collective`", chosen.collective.clone()),
         ("`--cuda-graphs`", or_unset(Some(graphs))),
         ("`--offload`", if chosen.offloaded.is_empty() { "unused" } else { "in use" }.into()),
+        ("`--kv-cache-dir`", if chosen.block_store.is_some() { "given" } else { UNSET }.into()),
         ("`--max-loras`", limit(chosen.adapters.as_ref().map(|pool| pool.slots).filter(|slots| *slots > 0))),
         ("`--speculate`", limit(chosen.speculation.as_ref().map(|each| each.max_tokens))),
         (
@@ -113,6 +114,7 @@ pub(super) fn localize(agreed: Deployment, own: &Deployment) -> Deployment {
         expert_cache_bytes: own.expert_cache_bytes,
         speculation: own.speculation,
         offload_dir: own.offload_dir,
+        block_store: own.block_store,
         warnings: own.warnings,
         adapters: own.adapters,
         ..agreed

@@ -170,7 +170,7 @@ impl<'a> Worker<'a> {
         };
         let ((sender, events), oom_kills) = (mpsc::unbounded_channel(), OomKills::new());
         let tunnel = self.tunnel()?;
-        let ranks = Ranks::fork(self.processes.parent().await?, job, self.sockets, sender).await?;
+        let ranks = Ranks::fork(&mut *self.processes.parent().await?, job, self.sockets, sender).await?;
         let is_restart = std::mem::replace(&mut self.has_run, true);
         metrics::counter!(RESTARTS).increment(is_restart.into());
         self.status.send_modify(|status| {

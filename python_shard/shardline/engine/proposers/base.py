@@ -46,7 +46,7 @@ class Proposer(ABC):
                 # The slot's tokens past its length are free for this. The next span views this one.
                 rows[placed].all_tokens[rows[placed].position] = drawn
                 rows[placed].position += 1
-                rows[placed].allowed = b""
+                rows[placed].allowed = placed.slot.allowed
                 if len(placed.drafts) < placed.propose:
                     drafting.append((placed, span))
 
@@ -72,7 +72,8 @@ class Proposer(ABC):
     def _sample_row(self, number: int, placed: Placed) -> SampleRow:
         params = self._params_of(placed.slot.params)
         self.runner.sampler.admit(number, params, placed.slot.tokens)
-        return SampleRow(number, params, placed.slot.all_tokens, placed.slot.length, placed.allowed)
+        slot = placed.slot
+        return SampleRow(number, params, slot.all_tokens, slot.length, placed.allowed or slot.allowed)
 
     def _params_of(self, params: SamplingParams) -> SamplingParams:
         bias = params.logit_bias

@@ -1,4 +1,4 @@
-//! The names that a request may give as its `model`: the base model's, and those of its LoRA adapters.
+//! A model that has been loaded, and the names that a request may give for it and for its LoRA adapters.
 
 use super::{
     ModelBans, Service,
@@ -20,7 +20,15 @@ use std::{
 /// TGI's clients use these for the base model, beside its own id.
 pub const BASE_NAMES: [&str; 2] = ["", "tgi"];
 
-pub struct Models {
+/// What a request says of the model that is to answer it. Either may be empty.
+#[derive(Clone, Default)]
+pub(super) struct Named {
+    pub model: String,
+    /// TGI's, which is never a mere label.
+    pub adapter_id: String,
+}
+
+pub struct LoadedModel {
     pub base: Arc<Service>,
     /// It answers a request that names no model. It is the base, unless `--model-id` is an adapter.
     pub default: Arc<Service>,
@@ -30,9 +38,18 @@ pub struct Models {
     grammars: Vec<Arc<Grammars>>,
 }
 
-impl Models {
+impl LoadedModel {
     /// `texts` are the tokenizers and templates that listed adapters bring along.
-    pub(super) fn new(model_id: &str, base: Service, listed: &[ListedAdapter], texts: &[Arc<Text>]) -> Self {
+    pub(super) fn new(
+        model_id: &str,
+        mut base: Service,
+        listed: &[ListedAdapter],
+        texts: &[Arc<Text>],
+    ) -> Self {
+        let served_name = base.options.served_names.first().cloned();
+        if !listed.iter().any(|adapter| adapter.name == model_id) {
+            base.model_id = served_name.clone().unwrap_or(base.model_id);
+        }
         let base = Arc::new(base);
         // Adapters with the same text and vocabulary share one grammar parent.
         let mut variants = HashMap::from([((None, base.model_vocabulary), base.clone())]);
@@ -46,9 +63,15 @@ impl Models {
                 shard::Adapter { name: each.name.clone(), digest: each.digest.clone(), ..Default::default() };
             adapters.insert(each.name.clone(), variant.with_adapter(Adapter { message, _files: Vec::new() }));
         }
+        if let Some(name) = &served_name
+            && let Some(adapter) = adapters.remove(model_id)
+        {
+            adapters.insert(name.clone(), Arc::new(Service { model_id: name.clone(), ..(*adapter).clone() }));
+        }
         Self {
-            default: adapters.get(model_id).unwrap_or(&base).clone(),
-            refuses_other_names: base.options.runtime_adapters
+            default: adapters.get(served_name.as_deref().unwrap_or(model_id)).unwrap_or(&base).clone(),
+            refuses_other_names: served_name.is_some()
+                || base.options.runtime_adapters
                 || adapters.keys().any(|name| name != model_id),
             grammars: variants.into_values().map(|variant| variant.grammars.clone()).collect(),
             adapters: Mutex::new(adapters),
@@ -60,23 +83,20 @@ impl Models {
         self.adapters.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The service for a request's `model`.
-    pub(super) fn named(&self, name: &str) -> Result<Arc<Service>> {
-        match self.find(name) {
-            Some(service) => Ok(service),
-            None if self.refuses_other_names => Err(unknown("model", name)),
-            None => Ok(self.default.clone()),
+    pub(super) fn service_for(&self, Named { model, adapter_id }: &Named) -> Result<Arc<Service>> {
+        if !adapter_id.is_empty() {
+            return self.find(adapter_id).ok_or_else(|| unknown("adapter_id", adapter_id));
         }
+        let any_other = || (!self.refuses_other_names).then(|| self.default.clone());
+        self.find(model).or_else(any_other).ok_or_else(|| unknown("model", model))
     }
 
-    /// The service for TGI's `adapter_id`, which is never a mere label.
-    pub(super) fn with_adapter_id(&self, name: &str) -> Result<Arc<Service>> {
-        self.find(name).ok_or_else(|| unknown("adapter_id", name))
-    }
-
-    fn find(&self, name: &str) -> Option<Arc<Service>> {
+    pub(super) fn find(&self, name: &str) -> Option<Arc<Service>> {
+        let served_names = &self.base.options.served_names;
         match name {
-            _ if BASE_NAMES.contains(&name) => Some(self.default.clone()),
+            "" => Some(self.default.clone()),
+            _ if served_names.iter().any(|served| served == name) => Some(self.default.clone()),
+            _ if served_names.is_empty() && BASE_NAMES.contains(&name) => Some(self.default.clone()),
             _ if name == self.base.model_id => Some(self.base.clone()),
             _ => self.adapters().get(name).cloned(),
         }
@@ -93,6 +113,7 @@ impl Models {
     /// Ends every open request with this reason, and the grammars' processes.
     pub async fn stop(&self, reason: String) {
         self.base.driver.close(reason);
+        self.base.driver.save_prefixes().await;
         for grammars in &self.grammars {
             grammars.stop().await;
         }
