@@ -91,7 +91,7 @@ def main() -> None:
     with TemporaryDirectory(dir="/var/tmp") as temporary:
         root = Path(temporary)
         recurrent = save(transformers.AutoConfig.for_model("qwen3_5_text", **RECURRENT), root / "model")
-        models = {"SmolLM2-135M": SMOL, "Qwen3.5's layers, 150M random weights": str(recurrent)}
+        models = {"SmolLM2-135M": SMOL, "Qwen3.5's layers, with random weights": str(recurrent)}
         rows = [prefix_row(name, model, root / str(at)) for at, (name, model) in enumerate(models.items())]
     print(
         table([f"{PREFIX_TOKENS:,} tokens", "Computed, ms", "From the disk, ms", "Gain", "Files, MB"], rows)

@@ -75,16 +75,24 @@ class BlockFiles:
                     break
         return found
 
-    def read(self, name: bytes, size: int) -> Contents | None:
-        """A damaged file is deleted, so that it can be written again."""
+    def announce(self, names: list[bytes]) -> None:
+        """Has the kernel begin to read these, so that the disk is never idle between two files."""
         with private_folder(self.parent) as folder:
-            contents = np.empty(size, np.uint8)
+            for name in names:
+                with suppress(FileNotFoundError):
+                    file = _open(folder, _file_name(name), os.O_RDONLY)
+                    os.posix_fadvise(file, 0, 0, os.POSIX_FADV_WILLNEED)
+                    os.close(file)
+
+    def read(self, name: bytes, contents: Contents) -> Contents | None:
+        """Fills `contents` and gives it. A damaged file is deleted, so that it can be written again."""
+        with private_folder(self.parent) as folder:
             try:
                 with open(_file_name(name), "rb", opener=partial(_open, folder)) as file:
                     header, length = file.read(HEADER_BYTES), file.readinto(contents.data)
             except FileNotFoundError:
                 return None
-            if length == size and header == _header(name, contents):
+            if length == len(contents) and header == _header(name, contents):
                 return contents
             _delete(folder, _file_name(name))
             return None

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from typing import TypeVar
 
@@ -24,8 +24,12 @@ from shardline.proto import shard_pb2 as protocol
 Result = TypeVar("Result")
 Blocks = Sequence[protocol.StoredBlocks.Block]
 
-# So many files are being read while one is copied into its block. The memory plan counts on this.
-READS_AHEAD = 2
+# A block's first use takes page faults, which cost more than its reading. So a load is cut into so many runs.
+RUNS = 2
+# Each run reads one file while it copies another into its block. The memory plan counts on this.
+BUFFERS = 2 * RUNS
+# The kernel is told of files so many at a time, and up to twice as many ahead.
+ANNOUNCED = 32
 PATIENCE_SECONDS = 10
 # After a failure to write, or any wait that ran out, the disk is left alone for this long.
 REST_SECONDS = 30
@@ -68,7 +72,8 @@ class BlockStore:
             for index, pool in enumerate(pools)
         ]
         # Only these threads touch the disk, and never a pool. So one that hangs can be left behind.
-        self._disk = ThreadPoolExecutor(READS_AHEAD + 2)
+        self._disk = ThreadPoolExecutor(BUFFERS)
+        self._runs = ThreadPoolExecutor(RUNS)
         self._no_reads_until = self._no_writes_until = 0.0
         self._has_warned = False
 
@@ -82,19 +87,30 @@ class BlockStore:
 
     def load(self, blocks: Blocks) -> list[bool]:
         """It goes on past a damaged file, so that all of those are found and then written again."""
+        ends = pairwise(len(blocks) * run // RUNS for run in range(RUNS + 1))
+        return list(chain(*self._runs.map(self._load_run, (blocks[start:end] for start, end in ends))))
+
+    def _load_run(self, blocks: Blocks) -> list[bool]:
         reads: deque[tuple[protocol.StoredBlocks.Block, Future[Contents | None] | None]] = deque()
         loaded: list[bool] = []
+        # A new buffer's page faults take as long as reading into it. One that was given up on is not reused.
+        spare: list[Contents] = []
 
         def finish_oldest() -> None:
             block, read = reads.popleft()
             if (contents := self._await(read)) is not None:
                 self._pools[block.group].write(block.id, contents)
+                spare[:] = [contents]
             loaded.append(contents is not None)
 
-        for block in blocks:
-            name, size = self._name(block.group, block.key), self._pools[block.group].block_bytes
-            reads.append((block, self._begin(self._files.read, name, size)))
-            if len(reads) > READS_AHEAD:
+        names = [self._name(block.group, block.key) for block in blocks]
+        for at, (block, name) in enumerate(zip(blocks, names, strict=True)):
+            if at % ANNOUNCED == 0:
+                self._begin(self._files.announce, names[at + ANNOUNCED if at else 0 : at + 2 * ANNOUNCED])
+            size = self._pools[block.group].block_bytes
+            buffer = spare.pop() if spare and len(spare[0]) == size else np.empty(size, np.uint8)
+            reads.append((block, self._begin(self._files.read, name, buffer)))
+            if len(reads) > 1:
                 finish_oldest()
         while reads:
             finish_oldest()

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 
 from shardline.arithmetic import ceil_div
-from shardline.block_store.store import READS_AHEAD
+from shardline.block_store.store import BUFFERS
 from shardline.graph.backend import BackendSpec
 from shardline.graph.cache import RECURRENT, CacheGroup, CacheKind
 from shardline.graph.graph import Graph
@@ -88,7 +88,7 @@ class CacheSizes:
         """
         paged = (size for group, size in self._block_bytes.items() if group != RECURRENT)
         largest = max(self._block_bytes.values(), default=0)
-        return 2 * largest + (READS_AHEAD + 1) * max(paged, default=0) + BLOCK_STORE_BYTES
+        return 2 * largest + BUFFERS * max(paged, default=0) + BLOCK_STORE_BYTES
 
     def sequences_in(self, blocks: int, tokens: int) -> int:
         """Gives how many sequences of this length the pools hold at once."""
