@@ -34,7 +34,6 @@ RESERVED = (
     "models",
     "host",
     "hostname",
-    "port",
     "api_key",
     "json_output",
     "shards_only",
