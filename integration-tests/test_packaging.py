@@ -74,4 +74,4 @@ def test_the_gpu_bundle_runs_with_no_network_and_no_rust(tmp_path):
     command = [*offline, loopback_up, few]
     done = subprocess.run(command, cwd=copy, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert re.findall(r"^(\d+) passed\.$", (copy / "gpu-report.md").read_text(), re.MULTILINE) == ["1", "3"]
+    assert re.findall(r"^(\d+) passed\.$", (copy / "gpu-report.md").read_text(), re.MULTILINE) == ["1", "9"]

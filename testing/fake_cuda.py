@@ -33,7 +33,7 @@ from shardline.backends.reference.kernels import ReferenceKernels
 from shardline.backends.triton import host, matmuls, matrices, selection, step_sizes
 from shardline.backends.triton.outside.symmetric_memory import OneShotAllReduce
 from shardline.backends.triton.trials import Trials
-from shardline.probe import devices, findings
+from shardline.probe import devices, findings, planning
 from shardline.proto import control_pb2 as control
 from shardline.proto import shard_pb2 as protocol
 from shardline.shard import gpu, start
@@ -239,7 +239,7 @@ class Card(TorchDispatchMode):
             (selection.Selection, "choose_kernels", lambda *_: None),
             (matrices, "_put_in_lane_order", lambda *_: None),
             (step_sizes, "buckets", ends),
-            (findings, "graph_batches", lambda asked, sequences: [1, 2, sequences]),
+            (planning, "graph_batches", lambda asked, sequences: [1, 2, sequences]),
         ]
 
 
