@@ -116,18 +116,16 @@ impl<S: Simd> InRegisters<S> {
     /// `x` must be a pass over this unit, and the sums must have this row.
     #[inline(always)]
     unsafe fn add<const MODE: u8, const GROUPS: usize>(&self, simd: S, x: *const f32, row: usize) {
-        for half in 0..GROUPS {
-            // SAFETY: the caller's promise.
-            unsafe {
-                Matmul::<S, MODE>::add_group::<1>(
-                    simd,
-                    x,
-                    (half, half * STEPS / GROUPS..(half + 1) * STEPS / GROUPS),
-                    (self, 1),
-                    (self.scales.add(half * GROUP), self.has_offsets),
-                    self.sums.add(row * GROUP),
-                )
+        // SAFETY: the caller's promise.
+        unsafe {
+            let place = self.sums.add(row * GROUP);
+            let mut sums = [[simd.load(place)]];
+            for half in 0..GROUPS {
+                let steps = half * STEPS / GROUPS..(half + 1) * STEPS / GROUPS;
+                let scales = (self.scales.add(half * GROUP), self.has_offsets);
+                Matmul::<S, MODE>::add_group(simd, x, (half, steps), self, scales, &mut sums);
             }
+            simd.store(place, sums[0][0]);
         }
     }
 }

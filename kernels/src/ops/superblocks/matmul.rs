@@ -13,7 +13,6 @@ use crate::{
     machine::Machine,
     ops::{
         Op,
-        matrix::GROUP,
         output::Output,
         tiles::{Activations, Tiling},
     },
@@ -28,9 +27,6 @@ pub const VNNI: u8 = 1;
 pub const BELOW_16: u8 = 2;
 pub const BELOW_128: u8 = 3;
 pub const ANY_BYTES: u8 = 4;
-
-/// A register tile is at most this many vectors wide.
-const MAX_VECTORS: usize = 4;
 
 pub fn build<S: Simd>(simd: S, matrix: Matrix, x: View<f32>, output: Output, may_quantize: bool) -> Op {
     let build = match matrix.codes.max_byte {
@@ -154,34 +150,33 @@ impl<S: Simd, const MODE: u8> Matmul<S, MODE> {
         if const { MODE == VNNI } { self.simd.enter_vnni(body) } else { self.simd.enter(body) }
     }
 
-    /// Adds one group's products to `sums`, whose rows are `GROUP` apart. The group is the `half`th of its
-    /// unit, and has these `steps`.
+    /// Adds one group's products to `sums`. The group is the `half`th of its unit, and has these `steps`.
     ///
     /// # Safety
     /// `activations` must be at the unit in the first of `ROWS` rows. `scales` must point to a tile's first
-    /// column in a row of [`Scales::scales`]. It, `sums` and `bytes` must cover `vectors`.
+    /// column in a row of [`Scales::scales`]. It and `bytes` must cover `VECTORS`.
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "constant bounds are what keeps the sums in registers")]
-    pub unsafe fn add_group<const ROWS: usize>(
+    pub unsafe fn add_group<const ROWS: usize, const VECTORS: usize>(
         simd: S,
         activations: *const f32,
         (half, steps): (usize, Range<usize>),
-        (bytes, vectors): (&impl Bytes<S>, usize),
+        bytes: &impl Bytes<S>,
         (scales, has_offsets): (*const f32, bool),
-        sums: *mut f32,
+        sums: &mut [[S::Vector; VECTORS]; ROWS],
     ) {
-        let mut dots = [[simd.splat(0.0); MAX_VECTORS]; ROWS];
+        let mut dots = [[simd.splat(0.0); VECTORS]; ROWS];
         // SAFETY: the caller's promise.
         unsafe {
             let head = |row: usize| &*activations.add(row * Self::UNIT_WORDS).cast::<Head>();
             for row in 0..if MODE == BELOW_16 { 0 } else { ROWS } {
-                dots[row] = [simd.splat(head(row).starts[half & 1]); MAX_VECTORS];
+                dots[row] = [simd.splat(head(row).starts[half & 1]); VECTORS];
             }
             for step in steps {
                 // As floats, each of a step's four bytes meets a word of its own.
                 for byte in 0..if MODE == FLOATS { 4 } else { 1 } {
-                    let mut codes = [simd.splat(0.0); MAX_VECTORS];
-                    for vector in 0..vectors {
+                    let mut codes = [simd.splat(0.0); VECTORS];
+                    for vector in 0..VECTORS {
                         codes[vector] = bytes.get(step, vector);
                         if MODE == FLOATS {
                             let shifted = simd.shift_right(codes[vector], 8 * byte);
@@ -191,7 +186,7 @@ impl<S: Simd, const MODE: u8> Matmul<S, MODE> {
                     let word = HEAD_WORDS + if MODE == FLOATS { 4 * step + byte } else { step };
                     for row in 0..ROWS {
                         let x = simd.splat(*activations.add(row * Self::UNIT_WORDS + word));
-                        for vector in 0..vectors {
+                        for vector in 0..VECTORS {
                             let (codes, dot) = (codes[vector], dots[row][vector]);
                             dots[row][vector] = match MODE {
                                 VNNI => simd.dot_vnni(codes, x, dot),
@@ -210,7 +205,7 @@ impl<S: Simd, const MODE: u8> Matmul<S, MODE> {
                         let head = head(row);
                         let (row_scale, row_sum) = (simd.splat(head.scale), simd.splat(head.sums[half & 1]));
                         let start = simd.splat(head.starts[half & 1]);
-                        for vector in 0..vectors {
+                        for vector in 0..VECTORS {
                             let (mut dot, at) = (dots[row][vector], vector * S::LANES);
                             let mut scale = simd.load(scales.add(at));
                             if MODE == BELOW_16 {
@@ -219,12 +214,12 @@ impl<S: Simd, const MODE: u8> Matmul<S, MODE> {
                             if MODE != FLOATS {
                                 (dot, scale) = (simd.to_floats(dot), simd.mul(scale, row_scale));
                             }
-                            let mut sum = simd.load(sums.add(row * GROUP + at));
+                            let mut sum = sums[row][vector];
                             if $has_offsets {
                                 let offsets = scales.byte_add(std::mem::offset_of!(Scales, offsets));
                                 sum = simd.mul_add(simd.load(offsets.add(at)), row_sum, sum);
                             }
-                            simd.store(sums.add(row * GROUP + at), simd.mul_add(dot, scale, sum));
+                            sums[row][vector] = simd.mul_add(dot, scale, sum);
                         }
                     }
                 };

@@ -17,6 +17,11 @@ use crate::{
 };
 use std::{mem::MaybeUninit, ops::Range};
 
+/// A register tile is this many vectors wide. With AVX-512, six rows then have registers for both their
+/// integer dot products and their float sums.
+const VECTORS: usize = 2;
+type Sums<S, const ROWS: usize> = [[<S as Simd>::Vector; VECTORS]; ROWS];
+
 /// One superblock of a group of outputs.
 #[repr(C, align(64))]
 pub struct Unpacked {
@@ -168,57 +173,119 @@ impl<S: Simd, const MODE: u8> Matmul<S, MODE> {
     /// # Safety
     /// The tile's pointers must cover `ROWS` rows and its units.
     unsafe fn unpacked_tile<const ROWS: usize>(&self, tile: &Tile) {
-        let Tile { units, weights, mut x, sums, mut prefetch } = *tile;
-        let (simd, groups, has_offsets) =
-            (self.simd, self.matrix.header.groups, self.matrix.header.has_offsets());
-        let steps = STEPS / groups;
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.matrix.header.groups {
+                1 => self.tile_in_groups::<ROWS, 1>(tile),
+                _ => self.tile_in_groups::<ROWS, 2>(tile),
+            }
+        }
+    }
+
+    /// The sums stay in registers from unit to unit, until one has a second pass.
+    ///
+    /// # Safety
+    /// As for [`Self::unpacked_tile`], and a unit must have `GROUPS` groups.
+    unsafe fn tile_in_groups<const ROWS: usize, const GROUPS: usize>(&self, tile: &Tile) {
+        let Tile { units, weights, x, sums, mut prefetch } = *tile;
+        let (simd, has_offsets) = (self.simd, self.matrix.header.has_offsets());
         self.enter(
             #[inline(always)]
             // SAFETY: the caller's promise.
             move || unsafe {
-                for unit in 0..units {
-                    prefetch.advance(simd);
-                    for column in (0..GROUP).step_by(S::TILE_WIDTH) {
-                        let words =
-                            (&raw const (*weights).bytes).cast::<f32>().add(unit * STEPS * GROUP + column);
-                        let scales = (&raw const (*weights).scales.scales).cast::<f32>().add(column);
-                        macro_rules! add {
-                            ($rows:expr, $x:expr, $sums:expr) => {
-                                for half in 0..groups {
-                                    Self::add_group::<{ $rows }>(
-                                        simd,
-                                        $x,
-                                        (half, half * steps..(half + 1) * steps),
-                                        (&InCache { simd, words }, S::TILE_VECTORS),
-                                        (scales.add((unit * groups + half) * GROUP), has_offsets),
-                                        $sums,
-                                    );
-                                }
-                            };
+                let own = |unit: usize, row: usize| x.after((unit * ROWS + row) * Self::UNIT_WORDS);
+                for column in (0..GROUP).step_by(VECTORS * S::LANES) {
+                    let (sums, mut unit) = (sums.add(column), 0);
+                    let in_cache = |unit| InCache { simd, weights, unit, column, has_offsets };
+                    while unit < units {
+                        let mut held = load::<S, ROWS>(simd, sums);
+                        let mut has_second_pass = false;
+                        while unit < units && !has_second_pass {
+                            if column == 0 {
+                                prefetch.advance(simd);
+                            }
+                            in_cache(unit).add::<MODE, ROWS, GROUPS>(own(unit, 0).words, &mut held);
+                            for row in 0..if MODE == FLOATS { 0 } else { ROWS } {
+                                has_second_pass |= own(unit, row).second_pass().is_some();
+                            }
+                            unit += 1;
                         }
-                        add!(ROWS, x.words, sums.add(column));
-                        for row in 0..if MODE == FLOATS { 0 } else { ROWS } {
-                            if let Some(second) = x.after(row * Self::UNIT_WORDS).second_pass() {
-                                add!(1, second, sums.add(row * GROUP + column));
+                        store(simd, sums, held);
+                        for row in 0..if has_second_pass { ROWS } else { 0 } {
+                            if let Some(second) = own(unit - 1, row).second_pass() {
+                                let mut held = load::<S, 1>(simd, sums.add(row * GROUP));
+                                in_cache(unit - 1).add::<MODE, 1, GROUPS>(second, &mut held);
+                                store(simd, sums.add(row * GROUP), held);
                             }
                         }
                     }
-                    x = x.after(ROWS * Self::UNIT_WORDS);
                 }
             },
         )
     }
 }
 
+/// # Safety
+/// `sums` must have `ROWS` rows, `GROUP` apart, of `VECTORS` vectors.
+#[inline(always)]
+unsafe fn load<S: Simd, const ROWS: usize>(simd: S, sums: *const f32) -> Sums<S, ROWS> {
+    let mut held = [[simd.splat(0.0); VECTORS]; ROWS];
+    for (row, vectors) in held.iter_mut().enumerate() {
+        for (vector, sum) in vectors.iter_mut().enumerate() {
+            // SAFETY: the caller's promise.
+            *sum = unsafe { simd.load(sums.add(row * GROUP + vector * S::LANES)) };
+        }
+    }
+    held
+}
+
+/// # Safety
+/// As for [`load`].
+#[inline(always)]
+unsafe fn store<S: Simd, const ROWS: usize>(simd: S, sums: *mut f32, held: Sums<S, ROWS>) {
+    for (row, vectors) in held.iter().enumerate() {
+        for (vector, &sum) in vectors.iter().enumerate() {
+            // SAFETY: the caller's promise.
+            unsafe { simd.store(sums.add(row * GROUP + vector * S::LANES), sum) };
+        }
+    }
+}
+
+/// One unit of an unpacked superblock, from a register tile's first column on.
 struct InCache<S> {
     simd: S,
-    words: *const f32,
+    weights: *const Unpacked,
+    unit: usize,
+    column: usize,
+    has_offsets: bool,
+}
+
+impl<S: Simd> InCache<S> {
+    /// # Safety
+    /// The unit must have been unpacked, and `x` must be a pass over it in the first of `ROWS` rows.
+    #[inline(always)]
+    unsafe fn add<const MODE: u8, const ROWS: usize, const GROUPS: usize>(
+        &self,
+        x: *const f32,
+        sums: &mut Sums<S, ROWS>,
+    ) {
+        for half in 0..GROUPS {
+            let steps = half * STEPS / GROUPS..(half + 1) * STEPS / GROUPS;
+            // SAFETY: the caller's promise.
+            unsafe {
+                let first = (&raw const (*self.weights).scales.scales).cast::<f32>();
+                let scales = (first.add((self.unit * GROUPS + half) * GROUP + self.column), self.has_offsets);
+                Matmul::<S, MODE>::add_group(self.simd, x, (half, steps), self, scales, sums);
+            }
+        }
+    }
 }
 
 impl<S: Simd> Bytes<S> for InCache<S> {
     #[inline(always)]
     unsafe fn get(&self, step: usize, vector: usize) -> S::Vector {
+        let word = (self.unit * STEPS + step) * GROUP + self.column + vector * S::LANES;
         // SAFETY: the caller's promise.
-        unsafe { self.simd.load(self.words.add(step * GROUP + vector * S::LANES)) }
+        unsafe { self.simd.load((&raw const (*self.weights).bytes).cast::<f32>().add(word)) }
     }
 }
