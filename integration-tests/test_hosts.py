@@ -27,6 +27,7 @@ from tiny_models import edit_tensors
 TOKEN = {"SHARDLINE_CLUSTER_TOKEN": "open sesame"}
 TOKENS = 60
 SEEDED = {"temperature": 0.9, "top_p": 0.95, "repetition_penalty": 1.1}
+DRAFTED = [completion("Once upon a time", TOKENS, **fields) for fields in ({}, SEEDED | {"seed": 1})]
 
 
 def open_streams(server):
@@ -99,6 +100,15 @@ def test_every_host_sleeps_and_finds_its_own_blocks_on_its_own_disk(hosts, tmp_p
         and again["usage"]["prompt_tokens_details"]["cached_tokens"] == 32
     )
     assert all(list((tmp_path / host).rglob("*.block")) for host in "01")
+
+
+@pytest.mark.slow
+def test_every_host_runs_its_part_of_a_draft_model(hosts, llama):
+    with Server(llama, "--num-shard", 2) as alone:
+        expected = [alone.ok("/v1/completions", body)["choices"] for body in DRAFTED]
+    leader, _ = hosts.serve("--draft-model", llama, "--speculate", 3)
+    assert [leader.ok("/v1/completions", body)["choices"] for body in DRAFTED] == expected
+    assert leader.metric("shardline_accepted_guesses_total") > TOKENS
 
 
 def test_two_namespaces_answer_as_one_host_through_a_lost_launcher_and_a_cut_cable(llama, tmp_path):

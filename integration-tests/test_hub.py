@@ -61,6 +61,17 @@ def test_check_reads_only_headers_and_serve_then_downloads(hub):
     assert "Using the cached copy" in server.log
 
 
+@pytest.mark.slow
+def test_a_draft_model_is_checked_by_its_headers_and_then_downloaded(hub, llama):
+    flags = ["--draft-model", MODEL, "--speculate", 2]
+    assert run("check", *model_flags(llama, *flags), env=hub.env).status == 0
+    assert not cached_weights(hub).exists()
+    with Server(llama, *flags, env=hub.env) as server:
+        server.complete("Hello", 8)
+        assert server.metric("shardline_guessed_tokens_total") > 0
+    assert cached_weights(hub).exists()
+
+
 def test_a_branch_that_is_ahead_of_its_listing_is_fetched_whole(hub):
     """As behind a mirror whose listing lags, when another program has cached a few of the older files."""
     assert run("check", *model_flags(MODEL), env=hub.env).status == 0

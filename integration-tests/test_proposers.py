@@ -7,6 +7,7 @@ import signal
 import pytest
 
 import families
+import gguf_files
 import tiny_adapters
 import tiny_drafts
 import tiny_models
@@ -50,6 +51,7 @@ def deployment(name, proposer, folder):
                 ("gemma4", "assistant", 3),
                 ("glm4_moe", "mtp", 2),
                 ("deepseek_v3", "mtp", "auto"),
+                ("deepseek_v32", "mtp", 2),
             ]
         ),
     ],
@@ -96,6 +98,17 @@ def test_adapters_keep_their_bits_beside_a_draft(llama, tmp_path, draft):
         assert [answer(server, fields) for fields in requests] == expected
         assert in_parallel(lambda fields: answer(server, fields), requests) == expected
         assert expected[0] != expected[1] and server.metric(ACCEPTED) > 0
+
+
+@pytest.mark.slow
+def test_a_gguf_file_drafts_for_the_checkpoint_that_it_was_made_from(tmp_path):
+    model = gguf_files.llama(tmp_path / "model")
+    draft = gguf_files.write(model, tmp_path / "gguf/tiny.gguf", "Q8_0")
+    with Server(model) as plain:
+        expected = answer(plain, {})
+    with Server(model, "--draft-model", draft, "--speculate", 3) as server:
+        assert answer(server, {}) == expected
+        assert server.metric(ACCEPTED) > server.metric(GUESSED) / 2
 
 
 def check(model, *flags):

@@ -69,12 +69,12 @@ class Card(TorchDispatchMode):
         self.storages = weakref.WeakSet()
         self.graphs = weakref.WeakSet()
         self.graphs_each = 1
-        self.is_capturing = self.is_serving = False
+        self.is_capturing = self.is_serving = self.has_queued = False
         self.trial = ""
         self.faults = []
         # These are the compiled forms of our kernels: those that an op's self-test ran, and all others.
         self.tested, self.used = set(), set()
-        self.eager_launches = self.replays = 0
+        self.eager_launches = self.replays = self.waits = 0
         self.torch_ops = set()
 
     def __torch_dispatch__(self, function, types, arguments=(), named=None):
@@ -137,6 +137,7 @@ class Card(TorchDispatchMode):
         is_op_trial = self.trial and not self.trial.startswith(selection.REPLAY)
         (self.tested if is_op_trial else self.used).add(" ".join(form))
         self.eager_launches += not warmup
+        self.has_queued = True
 
         def bound(*values):
             assert len(values) == len(kernel.arg_names)
@@ -178,6 +179,10 @@ class Card(TorchDispatchMode):
         def join(transport, rank, world_size, real=torch.distributed.init_process_group, **_):
             real("fake", store=FakeStore(), rank=rank, world_size=world_size)
 
+        def wait():
+            card.waits += card.has_queued
+            card.has_queued = False
+
         def nothing(*_, **__):
             return None
 
@@ -195,7 +200,7 @@ class Card(TorchDispatchMode):
             "mem_get_info": self.mem_get_info,
             "memory_reserved": lambda: self.allocator.reserved,
             "empty_cache": self.allocator.empty_cache,
-            "Event": lambda: SimpleNamespace(record=nothing, synchronize=nothing),
+            "Event": lambda: SimpleNamespace(record=nothing, synchronize=wait),
             "stream": lambda stream: contextlib.nullcontext(),
             "CUDAGraph": Graph,
         }
@@ -294,8 +299,12 @@ def serve(case, card, folder):
     with card:
         info, start_engine, *_ = start.load(job, reporter, None)
         engine = start_engine([each.blocks for each in info.caches])
-        card.is_serving, card.eager_launches, card.replays = True, 0, 0
-        for step in traffic(info, min(deployment.max_step_tokens, info.max_total_tokens - 2)):
+        card.is_serving, card.eager_launches, card.replays, card.waits = True, 0, 0, 0
+        longest, depth = (
+            min(deployment.max_step_tokens, info.max_total_tokens - 2),
+            case.settings.get("draft_tokens"),
+        )
+        for step in drafting_traffic(info, depth) if depth else traffic(info, longest):
             assert all(outcome.tokens for outcome in engine.run(step, may_admit=True).outcomes)
         free, _ = card.mem_get_info()
     return {
@@ -309,6 +318,7 @@ def serve(case, card, folder):
         "untested_kernels": sorted(card.used - card.tested),
         "eager_launches": card.eager_launches,
         "replays": card.replays,
+        "waits": card.waits,
         "torch_ops": sorted(card.torch_ops),
     }
 
@@ -325,6 +335,17 @@ def traffic(info, longest):
         )
         yield protocol.Step(entries=[entry])
         yield protocol.Step(entries=[protocol.Entry(start=count, count=1, sample=True)])
+
+
+def drafting_traffic(info, depth):
+    """A prompt and two steps with draft tokens. Every token reads as 0, so all of those are accepted."""
+    blocks = [protocol.Blocks(ids=[0, 0]) for _ in info.caches]
+    admission = protocol.Admission(tokens=[1] * 3)
+    yield protocol.Step(
+        entries=[protocol.Entry(admission=admission, new_blocks=blocks, count=3, sample=True)]
+    )
+    for start_at in (3, 4 + depth):
+        yield protocol.Step(entries=[protocol.Entry(start=start_at, count=1, sample=True, propose=depth)])
 
 
 def run(case):

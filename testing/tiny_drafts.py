@@ -11,6 +11,7 @@ from tiny_models import edit_json, edit_tensors, save
 WIDTH = families.BASE["hidden_size"]
 QWEN_NAMES = ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm", "mtp.fc")
 LAYER_NAMES = tuple(f"model.layers.2.{name}" for name in ("enorm", "hnorm", "shared_head.norm", "eh_proj"))
+BY_LAYER = ("layer_types", "mlp_layer_types", "indexer_types")
 
 
 def with_mtp(name, folder):
@@ -27,7 +28,9 @@ def with_mtp(name, folder):
             tensors["mtp.layers.0." + old.partition(".layers.2.")[2]] = tensors.pop(old)
 
     edit_tensors(folder / "model.safetensors", add_head)
-    own = {"layer_types": kinds, "mtp_num_hidden_layers": 1} if is_qwen else {"num_nextn_predict_layers": 1}
+    config = json.loads((folder / "config.json").read_text())
+    own = {key: config[key][:2] for key in BY_LAYER if config.get(key)}
+    own["mtp_num_hidden_layers" if is_qwen else "num_nextn_predict_layers"] = 1
     edit_json(folder / "config.json", num_hidden_layers=2, **own)
     return folder
 

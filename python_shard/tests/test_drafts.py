@@ -10,13 +10,18 @@ from safetensors.torch import load_file
 from transformers.modeling_layers import MtpModel
 
 import families
+import full_size
 import tiny_drafts
+import tiny_models
 from shardline.engine.engine import Engine, Extras
 from shardline.graph.cache import RECURRENT
 from shardline.graph.inputs import Capacity
+from shardline.memory import speeds
 from shardline.models.assembly import Drafting, assemble
 from shardline.models.drafts.draft import Proposer
+from shardline.probe import findings
 from shardline.problems import Problems
+from shardline.proto import control_pb2 as control
 from shardline.proto import shard_pb2 as protocol
 from shardline.weights.sharding import ShardPlan
 from tiny_models import Reference
@@ -70,28 +75,37 @@ class Stream:
 
 def mtp_of(path, model):
     """Gives the head as a function of `[1, tokens]` ids and `[1, tokens, hidden]` states."""
-    if not model.config.model_type.startswith("qwen"):
+    if model.config.model_type in ("glm4_moe", "deepseek_v3"):
         model._keys_to_ignore_on_load_unexpected = [r"model\.layers\.2.*"]
         head = MtpModel.from_pretrained(model)
         return lambda ids, states: head.forward_layer(0, states, torch.arange(ids.shape[1])[None], None, ids)
-    # transformers leaves this head out. Its layer and its norms are those of a model with one layer.
-    config = copy.deepcopy(model.config)
-    config.num_hidden_layers, config.layer_types = 1, ["full_attention"]
-    own, stored = type(model.model)(config), load_file(path / "model.safetensors")
-    stored = {name.removeprefix("mtp."): each for name, each in stored.items() if name.startswith("mtp.")}
-    assert own.load_state_dict(stored, strict=False).missing_keys == ["embed_tokens.weight"]
+    # transformers leaves these heads out. The layer and the norms are those of a model with one layer.
+    is_qwen = model.config.model_type.startswith("qwen")
+    config, stored = copy.deepcopy(model.config), load_file(path / "model.safetensors")
+    config.num_hidden_layers, config.layer_types = 1, config.layer_types[-1:]
+    if not is_qwen:
+        config.mlp_layer_types, config.indexer_types = ["sparse"], ["full"]
+    names = tiny_drafts.QWEN_NAMES if is_qwen else tiny_drafts.LAYER_NAMES
+    embedding_norm, hidden_norm, last_norm, join = (stored.pop(f"{name}.weight") for name in names)
+    at = "mtp.layers.0." if is_qwen else "model.layers.2."
+    weights = {name.replace(at, "layers.0."): each for name, each in stored.items() if name.startswith(at)}
+    weights |= {"norm.weight": last_norm, "embed_tokens.weight": model.model.embed_tokens.weight}
+    own, found = type(model.model).from_pretrained(
+        None, config=config, state_dict=weights, output_loading_info=True
+    )
+    assert not found["missing_keys"] and not found["unexpected_keys"]
 
-    def normed(name, x):
-        return torch.func.functional_call(own.norm, {"weight": stored[f"pre_fc_norm_{name}.weight"]}, x)
+    def normed(weight, x):
+        return torch.func.functional_call(own.norm, {"weight": weight}, x)
 
     def head(ids, states):
-        both = torch.cat([normed("embedding", model.model.embed_tokens(ids)), normed("hidden", states)], -1)
-        return own(inputs_embeds=both @ stored["fc.weight"].T, use_cache=False).last_hidden_state
+        both = torch.cat([normed(embedding_norm, own.embed_tokens(ids)), normed(hidden_norm, states)], -1)
+        return own(inputs_embeds=both @ join.T, use_cache=False).last_hidden_state
 
     return head
 
 
-@pytest.mark.parametrize("name", ["glm4_moe", "deepseek_v3", "qwen3_5"])
+@pytest.mark.parametrize("name", ["glm4_moe", "deepseek_v3", "deepseek_v32", "glm_moe_dsa", "qwen3_5"])
 @torch.no_grad()
 def test_an_mtp_heads_logits_match(tmp_path, name):
     path = tiny_drafts.with_mtp(name, tmp_path)
@@ -169,3 +183,27 @@ def test_every_back_end_samples_what_it_would_without_drafts(tmp_path, name, pro
     while len(stream.tokens) < len(with_drafts):
         stream.decode(0)
     assert stream.tokens == with_drafts
+
+
+@pytest.mark.parametrize(
+    ("budget", "disk_rate", "is_chosen"), [(6e9, 2e9, True), (3e9, 2e9, False), (6e9, 40e9, False)]
+)
+def test_the_plan_makes_a_model_its_own_draft_if_the_copy_fits_and_pays(
+    tmp_path, monkeypatch, budget, disk_rate, is_chosen
+):
+    sizes = {"hidden_size": 4096, "ffn_dim": 16384, "num_hidden_layers": 32, "num_attention_heads": 32}
+    model = full_size.hollow(transformers.OPTConfig(**sizes), tiny_models.llama(tmp_path))
+    monkeypatch.setattr(speeds, "measure", lambda *_: speeds.Rates(disk_rate, 40e9))
+    settings = control.Settings(
+        model={"model_id": str(model)},
+        device="cpu",
+        cores=1,
+        max_cpu_memory=int(budget),
+        max_total_tokens=512,
+        offload=True,
+        may_draft_itself=True,
+        plan_only=True,
+    )
+    found = findings.examine(settings, 0)
+    assert not found.problems
+    assert (found.deployment.speculation.proposer == Proposer.SELF) == is_chosen

@@ -12,6 +12,7 @@ import torch
 import families
 import full_size
 import quantized_models as formats
+import tiny_drafts
 
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
 slow = pytest.mark.slow
@@ -50,6 +51,22 @@ def test_a_rank_starts_and_steps_and_a_tensor_on_the_host_would_show(tmp_path):
     assert found["replays"] == 10
     assert found["eager_launches"] <= 3 * 4
     assert "matmul got `arrivals` on cpu" in planted["faults"][0]
+
+
+@slow
+def test_a_step_with_draft_tokens_waits_for_the_card_once(tmp_path):
+    small, gemma = (families.make(name, tmp_path / name, torch.bfloat16) for name in ("mistral", "gemma4"))
+    assistant = tiny_drafts.assistant(tmp_path / "assistant", ordered=True)
+    proposers = [
+        (small, {"draft": {"model_id": small}}),
+        (small, {"drafts_itself": True}),
+        (tiny_drafts.with_mtp("deepseek_v3", tmp_path / "mtp"), {}),
+        (gemma, {"draft": {"model_id": assistant}}),
+    ]
+    cases = ({"model": model, "settings": SMALL | {"draft_tokens": 3} | own} for model, own in proposers)
+    for found in on_fake_card(*cases):
+        assert_sound(found)
+        assert found["waits"] == 3
 
 
 @slow

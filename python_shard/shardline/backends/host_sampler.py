@@ -33,6 +33,7 @@ SampleTokens = Callable[[Tensor, Sequence[Filters]], list[int]]
 
 class HostSampler:
     is_asynchronous = False
+    last_sampled: Tensor | None = None
 
     def __init__(self, sample_tokens: SampleTokens) -> None:
         self._sample_tokens = sample_tokens

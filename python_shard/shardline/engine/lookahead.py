@@ -75,6 +75,8 @@ class Speculator:
             placed: self._sample_all(placed, own) for placed, own in parts.items() if self._is_simple(placed)
         }
         read()
+        if self.proposer:
+            self.proposer.read_drafts()
         pending = []
         for placed, own in parts.items():
             self._state_copies[placed.last_known_row : placed.end_row] = 0

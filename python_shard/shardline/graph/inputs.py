@@ -87,8 +87,11 @@ class StepInputs:
         self.rotary_lengths = torch.full((capacity.tokens,), capacity.positions, dtype=torch.int32)
         # `[tokens, 3]`: each token's time, row and column, for a rotary with `axes`.
         self.axis_positions = _buffer(capacity.tokens, 3)
-        # Float32 `[rows, width]`: an image's patches or features, if the step has any.
+        # Float32 `[rows, width]`: an image's patches or features, or hidden states for a draft. It may be on
+        # the host or on the device.
         self.given: torch.Tensor | None = None
+        # These are draft tokens that only the device has yet. Token ids name them by `drafted_id`.
+        self.drafted: torch.Tensor | None = None
         # `[sequences, 3]`: the slot, first position and token count of each, in the order of their rows.
         self.spans = _buffer(capacity.sequences, 3)
         # Paged attention's block tables, `[slots, blocks]`. They are kept between steps.
@@ -96,6 +99,10 @@ class StepInputs:
         self.block_tables = {group: _buffer(capacity.sequences, max_blocks) for group in groups}
         # `[slots]`: how many of each table's blocks a runner has copied to its device. Admission resets it.
         self.copied_blocks = _buffer(capacity.sequences)
+
+    def drafted_id(self, index: int) -> int:
+        """Stands among the token ids for `drafted[index]`, as if that were a further slot's last token."""
+        return last_sampled_by(self.capacity.sequences + index)
 
 
 def _buffer(*shape: int) -> torch.Tensor:

@@ -52,7 +52,7 @@ class PositionTables(dict[Table, Tensor]):
             table.copy_(rows)
 
     def rows_of_step(self, tokens: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each part of a table that this step changes, with its new values on the host."""
+        """Each part of a table that this step changes, with its new values."""
         inputs = self._inputs
         for rotary in self._by_row if tokens else ():
             lengths, which = np.unique(inputs.rotary_lengths.numpy()[:tokens], return_inverse=True)

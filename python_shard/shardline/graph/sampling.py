@@ -115,6 +115,8 @@ class Sampler(Protocol):
     # Whether they only queue their work on the device. The next step can then begin before the tokens are
     # read, and names each of them by `last_sampled_by`.
     is_asynchronous: bool
+    # If so, this is `[slots]` on the device, and holds those tokens.
+    last_sampled: Tensor | None
 
     def admit(self, slot: int, params: SamplingParams, tokens: Tokens) -> None:
         """Starts whatever the sampler keeps for a slot."""

@@ -106,7 +106,9 @@ class DeviceInputs:
         self._send_new_blocks(slot, ceil_div(start + count, self._inputs.block_size))
         self._queue.send(self._host, self._device)
         if (self._host_named[StepInput.TOKEN_IDS][:tokens] < 0).any():
-            recall_tokens(self._queue, self._named[StepInput.TOKEN_IDS][:tokens], self.last_sampled)
+            drafted = self._inputs.drafted
+            unseen = self.last_sampled if drafted is None else torch.cat([self.last_sampled, drafted])
+            recall_tokens(self._queue, self._named[StepInput.TOKEN_IDS][:tokens], unseen)
 
     def send_logits_inputs(self, logits_rows: int) -> None:
         """Rows of padding keep earlier values, which name rows that exist."""

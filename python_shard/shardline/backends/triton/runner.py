@@ -98,7 +98,10 @@ class TritonRunner:
     def _send(self, tokens: int, logits_rows: int, shape: StepShape | None) -> None:
         PROGRESS.count += 1
         for table, rows in self.reference.position_tables.rows_of_step(tokens):
-            self.queue.send(rows.view(torch.int32).numpy(), table.view(torch.int32))
+            if rows.is_cpu:
+                self.queue.send(rows.view(torch.int32).numpy(), table.view(torch.int32))
+            else:
+                table.copy_(rows)
         self.device_inputs.send(tokens, logits_rows, shape)
         if self._uses_plain_torch:
             self.reference.begin_step(tokens, logits_rows)

@@ -37,7 +37,7 @@ class DeviceSampler:
     def __init__(self, queue: Queue, vocabulary: int, last_sampled: Tensor, ranks: int = 1) -> None:
         self._queue = queue
         self._vocabulary = vocabulary
-        self._last_sampled = last_sampled
+        self.last_sampled: Tensor | None = last_sampled
         self._ranks = ranks
         # `[slots, vocabulary]`, for the penalties. The sampling kernel adds each new token.
         self._counts = queue.empty(len(last_sampled), vocabulary, dtype=torch.int32)
@@ -175,7 +175,7 @@ class DeviceSampler:
         self._queue.launch(
             sampling.sample,
             (len(logits),),
-            *(tokens, logits, settings, self._counts, self._last_sampled, self._vocabulary),
+            *(tokens, logits, settings, self._counts, self.last_sampled, self._vocabulary),
             TILE=min(tile_of(self._vocabulary), 4096 * self._queue.card.stretch),
             num_warps=16,
             maxnreg=128,

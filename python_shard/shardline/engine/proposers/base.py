@@ -2,18 +2,24 @@
 
 Sampling adds noise to the logits and takes the highest, and the noise follows from the seed and the position
 alone. So a draft whose logits are near the model's draws the model's own token, at any temperature.
+
+On a GPU the host waits for none of them. Each passes to the draft's next step, and then to the model's, on the
+device. `Placed.drafts` only names them until `read_drafts`, which follows the pass that verifies them.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from shardline.engine.proposers.runner import DraftRunner, Span
 from shardline.engine.slot import Placed
 from shardline.graph.backend import Runner
-from shardline.graph.sampling import SampleRow, SamplingParams
+from shardline.graph.inputs import last_sampled_by
+from shardline.graph.sampling import Sampled, SampleRow, SamplingParams
 from shardline.models.drafts.draft import Draft
 from shardline.proto import shard_pb2 as protocol
 
@@ -25,6 +31,8 @@ class Proposer(ABC):
         """`vocabulary` is the model's."""
         self.draft, self.runner, self.model = draft, runner, model
         self._vocabulary = min(vocabulary, draft.graph.vocabulary)
+        # These are the entries whose draft tokens the host has not read yet, and the copy that is on its way.
+        self._unread: tuple[Sequence[Placed], Tensor] | None = None
 
     def propose(self, wanted: Sequence[Placed]) -> None:
         """Gives each entry up to its `propose` draft tokens. All ranks call this together, and draw alike."""
@@ -32,31 +40,50 @@ class Proposer(ABC):
         fitting = [placed for placed in wanted if placed.slot.length + placed.propose <= positions]
         drafting = self.first_spans(fitting[: self.runner.capacity.sequences])
         rows = {placed: self._sample_row(number, placed) for number, (placed, _) in enumerate(drafting)}
+        sampler = self.runner.sampler
+        # For each depth, this has the `[sequences]` tokens of an asynchronous sampler.
+        on_device: list[Tensor] = []
         while drafting:
             logits = self.runner.run([span for _, span in drafting])
             spans = self.next_spans(drafting, logits)
-            sampled = self.runner.sampler.sample(logits, [rows[placed] for placed, _ in drafting])
-            self.runner.sampler.fence()()
-            entries, drafting = drafting, []
-            for (placed, _), span, token in zip(entries, spans, sampled(), strict=True):
-                drawn = token.id if isinstance(token, protocol.Token) else token
-                if drawn is None or drawn >= self._vocabulary:
-                    continue
-                placed.drafts.append(drawn)
-                # The slot's tokens past its length are free for this. The next span views this one.
-                rows[placed].all_tokens[rows[placed].position] = drawn
-                rows[placed].position += 1
-                rows[placed].allowed = placed.slot.allowed
+            entries, drafting = [placed for placed, _ in drafting], []
+            read = sampler.sample(logits, [rows[placed] for placed in entries])
+            sampled = read() if sampler.last_sampled is None else None
+            for index, (placed, span) in enumerate(zip(entries, spans, strict=True)):
+                row = rows[placed]
+                if sampled is None:
+                    token = last_sampled_by(row.slot)
+                    place = len(on_device) * self.runner.capacity.sequences + row.slot
+                    placed.drafts.append(self.model.inputs.drafted_id(place))
+                else:
+                    # The slot's tokens past its length are free for this, and the penalties read them.
+                    token = row.all_tokens[row.position] = self._id_of(sampled[index])
+                    placed.drafts.append(token)
+                row.position, row.allowed = row.position + 1, placed.slot.allowed
                 if len(placed.drafts) < placed.propose:
-                    drafting.append((placed, span))
+                    drafting.append((placed, replace(span, tokens=np.array([token], np.int32))))
+            if sampler.last_sampled is not None:
+                on_device.append(sampler.last_sampled.clamp(0, self._vocabulary - 1))
+        if on_device:
+            drafted = self.model.inputs.drafted = torch.cat(on_device)
+            self._unread = list(rows), drafted.to("cpu", non_blocking=True, copy=True)
+
+    def read_drafts(self) -> None:
+        """Puts the tokens that only the device had into `Placed.drafts`."""
+        if self._unread:
+            (entries, drafted), self._unread, self.model.inputs.drafted = self._unread, None, None
+            self.runner.sampler.fence()()
+            by_entry = drafted.view(-1, self.runner.capacity.sequences).T.tolist()
+            for placed, tokens in zip(entries, by_entry, strict=False):
+                placed.drafts[:] = tokens[: len(placed.drafts)]
 
     @abstractmethod
     def first_spans(self, wanted: Sequence[Placed]) -> Drafting:
         """Gives the span whose logits are for the first draft token, for each entry that can have one."""
 
     def next_spans(self, drafting: Drafting, logits: Tensor) -> list[Span]:
-        """Follows each run, and may change its logits. Each new span has the token drawn from them."""
-        return [self.span_after(placed, span) for placed, span in drafting]
+        """Follows each run, and may change its logits. Each new span will get the token drawn from them."""
+        return [replace(span, start=span.end) for _, span in drafting]
 
     def follow(self, batch: Sequence[Placed]) -> None:  # noqa: B027
         """Is told of each of the model's forward passes, other than of its plain decodes."""
@@ -64,10 +91,9 @@ class Proposer(ABC):
     def forget(self, slot_number: int) -> None:  # noqa: B027
         """The slot's sequence has left."""
 
-    @staticmethod
-    def span_after(placed: Placed, span: Span) -> Span:
-        position = placed.slot.length + len(placed.drafts)
-        return replace(span, start=span.end, tokens=placed.slot.all_tokens[position : position + 1])
+    def _id_of(self, token: Sampled) -> int:
+        """Any token does as a draft, so logits that are not finite or a token that the model lacks are no fault."""
+        return min(token.id if isinstance(token, protocol.Token) else token or 0, self._vocabulary - 1)
 
     def _sample_row(self, number: int, placed: Placed) -> SampleRow:
         params = self._params_of(placed.slot.params)

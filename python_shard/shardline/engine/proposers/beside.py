@@ -40,13 +40,17 @@ class Computed:
     """The model's last hidden states for a slot's latest tokens, some of which may be rejected drafts."""
 
     start: int
-    tokens: list[int]
+    known: int
+    # This is the entry's own list, since the host may not have read the draft tokens yet.
+    drafts: list[int]
+    # `[1 + drafts, width]`, on the model's device.
     states: Tensor
 
     def until(self, end: int, slot: Slot) -> Tensor | None:
         """Gives the states from `start` to `end`, if they are all there and of the slot's tokens."""
         count = end - self.start
-        is_whole = count > 0 and self.tokens[:count] == slot.all_tokens[self.start : end].tolist()
+        tokens = [self.known, *self.drafts]
+        is_whole = count > 0 and tokens[:count] == slot.all_tokens[self.start : end].tolist()
         return self.states[:count] if is_whole else None
 
 
@@ -70,8 +74,8 @@ class HeadProposer(Proposer):
             slot, last = placed.slot, placed.start + placed.count - 1
             if placed.count > 1 or not placed.propose:
                 self.follow_prompt(placed, hidden[placed.first_row : placed.last_known_row])
-            states = hidden[placed.last_known_row : placed.end_row].to("cpu", torch.float32, copy=True)
-            self._computed[slot.number] = Computed(last, [int(slot.all_tokens[last]), *placed.drafts], states)
+            states = hidden[placed.last_known_row : placed.end_row].clone()
+            self._computed[slot.number] = Computed(last, int(slot.all_tokens[last]), placed.drafts, states)
 
     def follow_prompt(self, placed: Placed, states: Tensor) -> None:
         """Is given the states of a chunk's tokens but the last."""
@@ -89,24 +93,24 @@ class MtpProposer(HeadProposer):
     """The head's cache has, at each position, the hidden state there joined with the next token."""
 
     def follow_prompt(self, placed: Placed, states: Tensor) -> None:
-        earlier = self.states_before(placed)
-        states = states.to("cpu", torch.float32)
-        states = states if earlier is None else torch.cat([earlier, states])
-        self.runner.fill_cache(self._span(placed, states))
+        if (earlier := self.states_before(placed)) is not None:
+            self.runner.fill_cache(self._span(placed.slot, earlier, placed.start))
+        self.runner.fill_cache(self._span(placed.slot, states, placed.start + len(states)))
 
     def first_spans(self, wanted: Sequence[Placed]) -> Drafting:
         kept = ((placed, self.states_before(placed)) for placed in wanted)
-        return [(placed, self._span(placed, states)) for placed, states in kept if states is not None]
+        return [
+            (each, self._span(each.slot, states, each.start)) for each, states in kept if states is not None
+        ]
 
     def next_spans(self, drafting: Drafting, logits: Tensor) -> list[Span]:
         pairs = zip(drafting, self.runner.last_hidden().split(1), strict=True)
-        return [replace(self.span_after(placed, span), states=state) for (placed, span), state in pairs]
+        return [replace(span, start=span.end, states=state) for (_, span), state in pairs]
 
-    def _span(self, placed: Placed, states: Tensor) -> Span:
-        """The last of the states is that of the token before the entry's last known one."""
-        end = placed.start + placed.count
-        tokens = placed.slot.all_tokens[end - len(states) : end]
-        return Span(tables_of(self.model, placed.slot), end - 1 - len(states), tokens, states)
+    def _span(self, slot: Slot, states: Tensor, end: int) -> Span:
+        """The states are those of the positions right before `end`."""
+        start = end - len(states)
+        return Span(tables_of(self.model, slot), start, slot.all_tokens[start + 1 : end + 1], states)
 
 
 class AssistantProposer(HeadProposer):
@@ -117,7 +121,7 @@ class AssistantProposer(HeadProposer):
         if clusters := draft.clusters:
             # `[clusters, tokens in each]`.
             self._members = clusters.ordering.load().long().clamp(0, draft.graph.vocabulary - 1)
-            self._members = self._members.view(clusters.count, -1)
+            self._members = self._members.view(clusters.count, -1).to(runner.device)
 
     def first_spans(self, wanted: Sequence[Placed]) -> Drafting:
         kept = ((placed, self.states_before(placed)) for placed in wanted)
@@ -136,10 +140,10 @@ class AssistantProposer(HeadProposer):
         width = first_states.shape[1]
         if clusters := self.draft.clusters:
             best = hidden[:, width : width + clusters.count].topk(clusters.chosen).indices
-            scored = self._members[best].flatten(1).to(logits.device)
+            scored = self._members[best].flatten(1)
             kept = logits.gather(1, scored)
             logits.fill_(-torch.inf).scatter_(1, scored, kept)
         return [
-            replace(self.span_after(placed, span), start=span.start, states=state)
-            for (placed, span), state in zip(drafting, hidden[:, :width].split(1), strict=True)
+            replace(span, states=state)
+            for (_, span), state in zip(drafting, hidden[:, :width].split(1), strict=True)
         ]

@@ -25,9 +25,9 @@ class Seat:
     # These are two recurrent blocks: the state that is worked on, and a copy from after `known` tokens.
     state: int
     saved_state: int
-    tokens: Tokens = field(default_factory=lambda: np.zeros(0, np.int32))
-    # So many of the tokens were the sequence's own, and no drafts.
+    # It has computed so many of the sequence's own tokens, and then all but the last of these draft tokens.
     known: int = 0
+    drafts: list[int] = field(default_factory=list)
     blocks: list[int] = field(default_factory=list)
 
 
@@ -45,12 +45,11 @@ class DraftModelProposer(Proposer):
     def first_spans(self, wanted: Sequence[Placed]) -> Drafting:
         busy = {placed.slot.number for placed in wanted}
         seated = ((placed, self._seat(placed, busy)) for placed in wanted)
-        return [(placed, self._catch_up(seat, placed.slot.tokens)) for placed, seat in seated if seat]
+        return [(placed, self._catch_up(seat, placed)) for placed, seat in seated if seat]
 
     def next_spans(self, drafting: Drafting, logits: Tensor) -> list[Span]:
-        for placed, span in drafting:
+        for placed, _ in drafting:
             seat = self._seats[placed.slot.number]
-            seat.tokens = placed.slot.all_tokens[: span.end].copy()
             if self._is_recurrent and not placed.drafts:
                 self.runner.copy_state(seat.state, seat.saved_state)
         return super().next_spans(drafting, logits)
@@ -76,18 +75,20 @@ class DraftModelProposer(Proposer):
         seat.blocks += (self._free_blocks.pop() for _ in range(lacking))
         return seat
 
-    def _catch_up(self, seat: Seat, tokens: Tokens) -> Span:
+    def _catch_up(self, seat: Seat, placed: Placed) -> Span:
         """Gives the span of the tokens that the seat lacks, and at least of the last."""
-        start = seat.known
+        start, tokens = seat.known, placed.slot.tokens
         if self._is_recurrent and 0 < start < len(tokens):
             self.runner.copy_state(seat.saved_state, seat.state)
         elif self._is_recurrent:
             start = 0
         else:
-            while start < min(len(seat.tokens), len(tokens)) and seat.tokens[start] == tokens[start]:
+            for drafted, token in zip(seat.drafts[:-1], tokens[start:], strict=False):
+                if drafted != token:
+                    break
                 start += 1
             start = min(start, len(tokens) - 1)
-        seat.known = len(tokens)
+        seat.known, seat.drafts = len(tokens), placed.drafts
 
         def table(group: CacheGroup) -> Tokens:
             return np.array([seat.state] if group == RECURRENT else seat.blocks, np.int32)

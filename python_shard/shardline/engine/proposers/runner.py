@@ -49,6 +49,7 @@ class DraftRunner:
         borrowed = {own: model.cache_of(theirs) for own, theirs in draft.borrowed.items()}
         self._runner = backend.compile(draft.graph, self.capacity, self.blocks, borrowed)
         self.sampler, self.copy_state = self._runner.make_sampler(), self._runner.copy_state
+        self.device = self._runner.cache_of(draft.graph.caches[0]).device
         self._vocabulary = draft.graph.vocabulary
         inputs = self._runner.inputs
         self._named = {name: buffer.numpy()[:, 0] for name, buffer in inputs.named.items()}
@@ -71,8 +72,10 @@ class DraftRunner:
             self._step([chunk], 0)
 
     def last_hidden(self) -> Tensor:
-        """Gives `[spans, width]` on the host, for the last token of each span of the latest `run`."""
-        return self._runner.hidden(self._last_rows[-1] + 1)[self._last_rows].float().cpu()
+        """Gives `[spans, width]`, for the last token of each span of the latest `run`."""
+        hidden = self._runner.hidden(self._last_rows[-1] + 1)
+        # Indexing by a list would copy that to a GPU, and wait.
+        return torch.stack([hidden[row] for row in self._last_rows])
 
     def _step(self, spans: Sequence[Span], logits_rows: int) -> Tensor:
         named, row, self._last_rows = self._named, 0, []
@@ -89,6 +92,6 @@ class DraftRunner:
         self._copied_blocks[: len(spans)] = 0
         named[StepInput.LOGITS_INDICES][: len(spans)] = self._last_rows
         if states := [span.states for span in spans if span.states is not None]:
-            self._runner.inputs.given = torch.cat(states)
+            self._runner.inputs.given = torch.cat(states).float()
             named[StepInput.GIVEN_ROWS][:row] = np.arange(1, row + 1)
         return self._runner.step(row, logits_rows)

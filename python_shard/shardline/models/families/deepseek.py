@@ -146,4 +146,4 @@ def build_latent(
         )
         return stack.pre_norm_layer(at, attention, mlp(index, f"{at}.mlp"))
 
-    return stack.decoder(decoder_layer, read_mtp=None if read_indexers else mtp_of(stack, decoder_layer))
+    return stack.decoder(decoder_layer, read_mtp=mtp_of(stack, decoder_layer))

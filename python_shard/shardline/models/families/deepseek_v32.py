@@ -60,7 +60,8 @@ def _read_indexers(
     built: list[LightningIndexer] = []
 
     def indexer_of(index: int, at: str) -> Indexer:
-        if is_shared[index]:
+        # An MTP head lies past the last layer, and always has an indexer of its own.
+        if index < stack.layers and is_shared[index]:
             stack.checkpoint.excuse_under(f"{at}.")
             return built[-1].again
         built.append(LightningIndexer(stack.checkpoint, at, shape, query_rank, rotary))
