@@ -10,7 +10,7 @@ use crate::{
     limits,
     machine::{Machine, PROGRESS, WAITING},
     program::Program,
-    simd::{Isa, with_simd},
+    simd::{Isa, Simd, with_simd},
 };
 use std::{
     cell::RefCell,
@@ -63,6 +63,20 @@ pub unsafe extern "C" fn sl_machine_free(machine: *mut c_void) {
 #[unsafe(no_mangle)]
 pub extern "C" fn sl_exchange_bytes(ranks: usize) -> usize {
     Exchange::bytes(ranks)
+}
+
+/// Gives the outputs in one panel of a packed dense matrix.
+///
+/// # Safety
+/// `machine` must be live.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn sl_panel_outputs(machine: *mut c_void) -> usize {
+    fn of<S: Simd>(_: S) -> usize {
+        S::PANEL
+    }
+    // SAFETY: promised by the caller.
+    let machine = unsafe { &*machine.cast::<Machine>() };
+    with_simd!(machine.isa, simd => of(simd))
 }
 
 /// Joins the other shards of this host.

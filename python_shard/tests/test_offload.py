@@ -17,6 +17,8 @@ import metaseq
 import quantized_models as formats
 import tiny_models
 from harness import DEVICE, PATIENCE
+from shardline.backends.native import library
+from shardline.backends.native.store import packed_shape, unpack_dense
 from shardline.backends.reference.backend import ReferenceBackend
 from shardline.offload import cpu_experts, pieces, store
 from shardline.offload.loading import load_offloaded
@@ -119,9 +121,10 @@ def test_the_tiers_beside_a_gpu(tmp_path, kernels):
     [("gptq", 2), *(pytest.param(kind, ranks, marks=pytest.mark.slow) for kind, ranks in CPU_EXPERTS)],
 )
 def test_experts_on_the_cpu_match_and_no_decode_step_moves_their_weights(tmp_path, monkeypatch, kind, ranks):
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 1 << 20)
+    # On one rank, each expert's gate and up are then two pieces.
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 1000 if ranks == 1 else 1 << 20)
     model = dense = families.make(
-        "deepseek_v3", tmp_path / "dense", n_routed_experts=8, moe_intermediate_size=32
+        "deepseek_v3", tmp_path / "dense", n_routed_experts=8, moe_intermediate_size=48
     )
     if kind == "gptq":
         model = formats.quantize(dense, tmp_path / "model", formats.gptq(4, 16))
@@ -135,10 +138,19 @@ def test_experts_on_the_cpu_match_and_no_decode_step_moves_their_weights(tmp_pat
     options = {"kernels": pytest.importorskip("on_triton").for_a_thread, "ranks": ranks, "load": load}
     assert_close(logits_of(model, tokens, chunks=(6, 1), **options), expected)
     assert not moved
-    if kind != "dense":
-        monkeypatch.setattr(cpu_experts, "STREAMED_FROM_ROWS", 1)
-        assert_close(logits_of(model, tokens, chunks=(7,), **options), expected)
-        assert moved
+    monkeypatch.setattr(cpu_experts, "STREAMED_FROM_ROWS", 1)
+    assert_close(logits_of(model, tokens, chunks=(7,), **options), expected)
+    assert moved
+
+
+@pytest.mark.parametrize("isa", [isa for isa in ("portable", "avx2", "avx512") if library.supports(isa)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [(64, 32), (70, 13)])
+def test_a_dense_matrix_in_the_cpus_layout_unpacks_to_itself(isa, dtype, shape):
+    machine, weights = library.Machine(isa, 1), torch.randn(shape).to(dtype)
+    packed = torch.zeros(packed_shape(*shape), dtype=dtype)
+    machine.run_once("pack", [packed, weights], [0, 0], rows=len(weights))
+    assert torch.equal(unpack_dense(packed, *shape, machine.panel_outputs), weights)
 
 
 @pytest.mark.parametrize(("name", "ranks", "quantize"), [("gpt_oss", 2, ""), ("deepseek_v2-lite", 3, "int4")])

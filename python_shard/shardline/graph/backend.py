@@ -14,8 +14,8 @@ from shardline.graph.graph import Graph
 from shardline.graph.inputs import Capacity, StepInputs
 from shardline.graph.sampling import Sampler
 from shardline.problems import Problem
-from shardline.weights.handles import Weight
-from shardline.weights.storage import Storage
+from shardline.weights.handles import Matrix, Weight
+from shardline.weights.storage import ArraySpec, Storage
 
 # An `ExpertHost` works on so many rows at a time.
 EXPERT_HOST_ROWS = 256
@@ -82,6 +82,12 @@ class ExpertHost(Protocol):
     def storage(self) -> Storage: ...
 
     def load(self, weights: Sequence[Weight], advance: Callable[[int], None]) -> None: ...
+
+    def hold(self, matrix: Matrix, pieces: Sequence[tuple[Matrix, torch.Tensor]]) -> None:
+        """Computes with these pieces of the matrix from now on. Each has the bytes that `storage` packed."""
+
+    def arrays_for_gpu(self, memory: torch.Tensor, specs: Sequence[ArraySpec]) -> list[torch.Tensor]:
+        """Turns a piece's bytes, which have been copied to the GPU, into the arrays of that back end."""
 
     def mix(self, experts: Experts, x: torch.Tensor, routes: torch.Tensor) -> torch.Tensor:
         """Is `MixExperts`, on tensors in the host's memory."""

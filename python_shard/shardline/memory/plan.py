@@ -17,7 +17,7 @@ from shardline.memory.gpu import CUDA_SLACK_BYTES
 from shardline.memory.kv_cache import MAX_BLOCKS, CacheSizes, max_blocks
 from shardline.memory.request_share import RequestShare
 from shardline.models.assembly import Assembly
-from shardline.offload.pieces import PIECE_BYTES, STAGING_BUFFERS, groups_of
+from shardline.offload.pieces import PIECE_BYTES, STAGING_BUFFERS, groups_of, is_experts
 from shardline.problems import Problem, size_text
 from shardline.proto import control_pb2 as control
 
@@ -95,6 +95,11 @@ class Rank:
         Whole groups of outputs can make a piece a little larger.
         """
         return STAGING_BUFFERS * min(self._measure(dtype)[2], PIECE_BYTES) * 9 // 8 if self.offloaded else 0
+
+    def unpacking_bytes(self, dtype: torch.dtype) -> int:
+        """A dense expert that comes to a GPU in the CPU's layout takes up to two more copies of a piece."""
+        streams_experts = any(map(is_experts, self.offloaded))
+        return 2 * self.staging_bytes(dtype) // STAGING_BUFFERS if streams_experts else 0
 
     def _measure(self, dtype: torch.dtype) -> tuple[int, dict[str, int], int]:
         """Gives the bytes of all vectors, of each group of matrices, and of the largest weight."""
@@ -210,6 +215,7 @@ def _plan_for_context(settings: PlanSettings, ranks: Sequence[Rank]) -> Plan:
         report.ranks.add(
             weight_bytes=rank.weight_bytes(settings.dtype),
             workspace_bytes=rank.staging_bytes(settings.dtype)
+            + (0 if on_cpu else rank.unpacking_bytes(settings.dtype))
             + backend.workspace_bytes(rank.graph, capacity, bool(rank.offloaded))
             + rank.draft_bytes(backend, capacity)
             + (vision.device_bytes(images, backend, settings.dtype) if images else 0),

@@ -1,7 +1,7 @@
 """Loads each group of weights into the tier that the plan gave it."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 from itertools import accumulate
 from typing import BinaryIO
@@ -16,7 +16,6 @@ from shardline.graph.backend import Backend, ExpertHost
 from shardline.graph.graph import Graph
 from shardline.graph.nodes import MixExperts
 from shardline.models.loader import ModelLoader
-from shardline.offload.cpu_experts import can_stream
 from shardline.offload.layouts import Layouts
 from shardline.offload.pager import DeviceBuffer, Pager, StagingBuffer
 from shardline.offload.paging_pass import OffloadedWeights
@@ -64,10 +63,11 @@ def load_offloaded(
     backend.load([weight for weight in weights if weight not in pieces], advance)
 
     cuts = {matrix: pieces_of(matrix, dtype) for matrix in pieces}
-    sizes = {piece: bytes_of(storage.array_specs(piece)) for cut in cuts.values() for piece in cut}
+    on_cpu = _experts_on_cpu(deployment, graph, groups, dtype)
+    # Experts on the CPU lie in RAM as its kernels read them.
+    packers = {matrix: on_cpu[matrix].storage if matrix in on_cpu else storage for matrix in pieces}
+    sizes = {piece: bytes_of(packers[matrix].array_specs(piece)) for matrix in cuts for piece in cuts[matrix]}
     pinner, largest = Pinner(device), max(sizes.values())
-    host = _start_host(deployment, graph, dtype) if CPU in deployment.offloaded.values() else None
-    on_cpu: dict[Matrix, ExpertHost] = {}
     if device.type == "cuda" or storage.changes_arrays or set(deployment.offloaded.values()) != {DISK}:
         on_device = [DeviceBuffer(pinner.memory(largest), device) for _ in range(STAGING_BUFFERS)]
         staging, buffer = list[StagingBuffer](on_device), on_device[0].host
@@ -80,13 +80,9 @@ def load_offloaded(
         offloaded_tables(graph, deployment.offloaded), dtype, storage.compute_dtype, files, origin, buffer
     )
     for name, group in groups.items():
-        if host and deployment.offloaded[name] == CPU:
-            on_cpu |= dict.fromkeys(group, host)
-        if host and group[0] in on_cpu and not can_stream(group, host.storage, storage):
-            host.load(group, lambda _: None)
-        elif name != EMBEDDING:
+        if name != EMBEDDING:
             own = [(matrix, piece) for matrix in group for piece in cuts[matrix]]
-            packed = _packed([piece for _, piece in own], storage, buffer)
+            packed = _packed([piece for _, piece in own], packers[group[0]], buffer)
             *offsets, size = accumulate((sizes[piece] for _, piece in own), initial=0)
             holder: BinaryIO | Tensor
             if deployment.offloaded[name] == DISK:
@@ -95,11 +91,13 @@ def load_offloaded(
                 holder = pinner.memory(size)
                 for offset, filled in zip(offsets, packed, strict=True):
                     holder[offset:][: len(filled)] = filled
+            host = on_cpu.get(group[0])
+            arrays = host.arrays_for_gpu if host else carve
             for (matrix, piece), offset in zip(own, offsets, strict=True):
-                pieces[matrix].append(Piece(piece, holder, offset, sizes[piece]))
-                if host and matrix in on_cpu and isinstance(holder, Tensor):
-                    specs = host.storage.array_specs(matrix)
-                    host.storage.hold(matrix, specs, carve(holder[offset:][: sizes[piece]], specs))
+                pieces[matrix].append(Piece(piece, holder, offset, sizes[piece], arrays))
+            if host and isinstance(holder, Tensor):
+                for matrix in group:
+                    host.hold(matrix, [(each.matrix, holder[each.offset :]) for each in pieces[matrix]])
         advance(sum(matrix.bytes(dtype) for matrix in group))
     if files.reused:
         logger.info(f"Reused {files.reused} files of packed weights in `{deployment.offload_dir}`")
@@ -108,13 +106,19 @@ def load_offloaded(
     return OffloadedWeights(graph, pager, pieces, tables, on_cpu)
 
 
-def _start_host(deployment: control.Deployment, graph: Graph, dtype: torch.dtype) -> ExpertHost:
-    """This host's ranks share its cores."""
+def _experts_on_cpu(
+    deployment: control.Deployment, graph: Graph, groups: Mapping[str, Sequence[Matrix]], dtype: torch.dtype
+) -> dict[Matrix, ExpertHost]:
+    """Gives the matrices that the CPU computes with. One `ExpertHost` serves them all."""
+    matrices = [matrix for name in groups if deployment.offloaded[name] == CPU for matrix in groups[name]]
+    if not matrices:
+        return {}
+    # This host's ranks share its cores.
     ranks_here = max(1, deployment.shards // (deployment.hosts or 1))
     host = start_expert_host(max(1, deployment.cores // ranks_here), dtype)
     mixtures = (node.experts for node in graph.nodes if isinstance(node, MixExperts))
     host.load([bias for experts in mixtures for bias in experts.biases.values()], lambda _: None)
-    return host
+    return dict.fromkeys(matrices, host)
 
 
 def _store_tables(

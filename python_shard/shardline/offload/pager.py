@@ -16,7 +16,7 @@ from shardline.offload.piece import Piece
 from shardline.offload.pieces import STAGING_BUFFERS
 from shardline.progress import PROGRESS
 from shardline.weights.handles import Matrix
-from shardline.weights.storage import ArraySpec, Storage, carve
+from shardline.weights.storage import ArraySpec, Storage
 
 
 class StagingBuffer:
@@ -81,7 +81,7 @@ class Pager:
         self._copies = self._free[0].copies
         self._layouts = layouts
         self._expected: deque[Piece] = deque()
-        self._arriving: dict[Piece, tuple[StagingBuffer, Future[tuple[list[ArraySpec], list[Tensor]]]]] = {}
+        self._arriving: dict[Piece, tuple[StagingBuffer, Future[tuple[list[ArraySpec], Tensor]]]] = {}
         # With two, a read from the disk overlaps a copy to the GPU.
         self._readers = ThreadPoolExecutor(2)
 
@@ -111,7 +111,7 @@ class Pager:
     def borrow_in_place(self, pieces: Sequence[Piece]) -> Iterator[None]:
         """The back end holds all of these at once. They are in the cache, and so take no staging buffer."""
         for piece in pieces:
-            self._storage.hold(piece.matrix, *self._fetch(piece, StagingBuffer()))
+            self._hold(piece, *self._fetch(piece, StagingBuffer()))
         try:
             yield
         finally:
@@ -122,8 +122,11 @@ class Pager:
 
     def _hand_over(self, piece: Piece) -> StagingBuffer:
         buffer, arrival = self._arriving.pop(piece)
-        self._storage.hold(piece.matrix, *arrival.result())
+        self._hold(piece, *arrival.result())
         return buffer
+
+    def _hold(self, piece: Piece, specs: Sequence[ArraySpec], memory: Tensor) -> None:
+        self._storage.hold(piece.matrix, specs, piece.arrays(memory, specs))
 
     def _read_ahead(self) -> None:
         wanted = dict.fromkeys(islice(self._expected, STAGING_BUFFERS))
@@ -143,7 +146,6 @@ class Pager:
                     arrival.set_result(self._fetch(piece, buffer))
                 self._arriving[piece] = buffer, arrival
 
-    def _fetch(self, piece: Piece, buffer: StagingBuffer) -> tuple[list[ArraySpec], list[Tensor]]:
+    def _fetch(self, piece: Piece, buffer: StagingBuffer) -> tuple[list[ArraySpec], Tensor]:
         PROGRESS.count += 1
-        specs = self._layouts.array_specs(piece.matrix)
-        return specs, carve(buffer.fill(piece, self.cache.pages_of(piece)), specs)
+        return self._layouts.array_specs(piece.matrix), buffer.fill(piece, self.cache.pages_of(piece))

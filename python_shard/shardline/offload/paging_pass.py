@@ -56,7 +56,6 @@ class OffloadedWeights:
             case nodes.LinearByHead() if node.matrix in self.pieces:
                 return PagedLinearByHead(out=node.out, x=node.x, matrix=node.matrix, weights=self)
             case nodes.MixExperts() if node.experts.gates_and_ups[0] in self.pieces:
-                first = node.experts.gates_and_ups[0]
                 paged = PagedExperts(
                     out=node.out,
                     x=node.x,
@@ -65,15 +64,14 @@ class OffloadedWeights:
                     slots=node.slots,
                     weights=self,
                 )
-                if host := self._on_cpu.get(first):
-                    streamed = paged if self.pieces[first] else None
+                if host := self._on_cpu.get(node.experts.gates_and_ups[0]):
                     return CpuExperts(
                         out=node.out,
                         x=node.x,
                         routes=node.routes,
                         experts=node.experts,
                         host=host,
-                        streamed=streamed,
+                        streamed=paged,
                     )
                 return paged
         return node

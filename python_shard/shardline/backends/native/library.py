@@ -40,6 +40,7 @@ def _load() -> ctypes.CDLL:
         "sl_machine_free": (None, [c_void_p]),
         "sl_machine_join": (c_char_p, [c_void_p, c_void_p, c_size_t, c_size_t, c_size_t, c_bool]),
         "sl_exchange_bytes": (c_size_t, [c_size_t]),
+        "sl_panel_outputs": (c_size_t, [c_void_p]),
         "sl_program_new": (c_void_p, []),
         "sl_program_free": (None, [c_void_p]),
         "sl_program_push": (c_char_p, [c_void_p, c_void_p, c_char_p, c_size_t, *lists]),
@@ -96,6 +97,10 @@ class Machine:
         program = Program(self)
         program.push(op, arrays, numbers)
         program.run(rows, 0)
+
+    @property
+    def panel_outputs(self) -> int:
+        return int(_library.sl_panel_outputs(self.handle))
 
     def spend_flops(self, in_bytes: bool = False) -> int:
         return int(_library.sl_spend_flops(self.handle, in_bytes))

@@ -73,6 +73,14 @@ def packed_shape(outputs: int, inputs: int) -> tuple[int, int]:
     return ceil_div(outputs, GROUP), GROUP * (inputs + inputs % 2)
 
 
+def unpack_dense(packed: Tensor, outputs: int, inputs: int, panel_outputs: int) -> Tensor:
+    """Gives `[outputs, inputs]`, on the device that the packed weights are on."""
+    # In bfloat16, two neighbouring inputs lie side by side.
+    together, padded_inputs = 2 if packed.dtype == torch.bfloat16 else 1, packed.shape[1] // GROUP
+    panels = packed.view(-1, padded_inputs // together, panel_outputs, together)
+    return panels.transpose(1, 2).reshape(-1, padded_inputs)[:outputs, :inputs].contiguous()
+
+
 class Store:
     changes_arrays = False
 
