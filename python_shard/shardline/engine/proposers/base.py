@@ -3,8 +3,8 @@
 Sampling adds noise to the logits and takes the highest, and the noise follows from the seed and the position
 alone. So a draft whose logits are near the model's draws the model's own token, at any temperature.
 
-On a GPU the host waits for none of them. Each passes to the draft's next step, and then to the model's, on the
-device. `Placed.drafts` only names them until `read_drafts`, which follows the pass that verifies them.
+On a GPU the host waits for none of them. Each passes to the draft's next step, and then to the model's, on
+the device. `Placed.drafts` only names them until `read_drafts`, which follows the pass that verifies them.
 """
 
 from abc import ABC, abstractmethod
@@ -92,7 +92,7 @@ class Proposer(ABC):
         """The slot's sequence has left."""
 
     def _id_of(self, token: Sampled) -> int:
-        """Any token does as a draft, so logits that are not finite or a token that the model lacks are no fault."""
+        """Any token does as a draft, so neither logits that are not finite nor an unknown id are a fault."""
         return min(token.id if isinstance(token, protocol.Token) else token or 0, self._vocabulary - 1)
 
     def _sample_row(self, number: int, placed: Placed) -> SampleRow:
