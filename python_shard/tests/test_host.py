@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -109,3 +111,16 @@ def test_cudas_code_is_unmapped_and_torch_still_works():
         pytest.skip("this torch has no CUDA")
     assert all(re.search(r"^Rss: +0 kB", each, re.MULTILINE) for each in code)
     assert torch.ones(3, 3).mm(torch.ones(3, 3)).sum() == 27
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="this torch has no CUDA")
+def test_cudas_code_is_unmapped_while_torch_is_still_being_imported():
+    program = """
+from shardline.memory import host
+with host.unmapping_torchs_code():
+    import torch
+    before = host._mapped_file_bytes()
+host.unmap_torchs_code()
+print(before - host._mapped_file_bytes())
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", program])) <= host.UNMAP_EVERY_BYTES

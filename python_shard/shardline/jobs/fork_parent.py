@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from shardline.jobs import child
+from shardline.memory import host
 from shardline.proto import control_pb2 as control
 
 MAX_DESCRIPTORS = 3
@@ -57,7 +58,8 @@ def main() -> None:
 
 @cache
 def _import_jobs() -> None:
-    importlib.import_module("shardline.jobs.dispatch")
+    with host.unmapping_torchs_code():
+        importlib.import_module("shardline.jobs.dispatch")
     # A collection in a child would write to every object, and so copy the pages that we share.
     gc.freeze()
 

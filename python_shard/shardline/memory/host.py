@@ -4,6 +4,9 @@ import ctypes
 import mmap
 import os
 import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from shardline.memory.cgroups import Cgroups
@@ -11,6 +14,8 @@ from shardline.memory.cgroups import Cgroups
 OWN_CGROUPS = Cgroups()
 # Shards map about so much of torch again, after `unmap_torchs_code`, and share it.
 MAPPED_AGAIN_BYTES = 24 << 20
+# While torch is imported, its code is unmapped whenever so much more of any files has been mapped.
+UNMAP_EVERY_BYTES = 48 << 20
 
 
 def free_bytes(cgroups: Cgroups = OWN_CGROUPS) -> int:
@@ -56,6 +61,33 @@ def unmap_torchs_code() -> None:
             start, end = int(code[1], 16), int(code[2], 16)
             madvise = ctypes.CDLL(None).madvise
             madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+
+
+@contextmanager
+def unmapping_torchs_code() -> Iterator[None]:
+    """Keeps an import of torch within the budget as it goes, where unmapping after it would be too late."""
+    finder = _UnmappingFinder()
+    sys.meta_path.insert(0, finder)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)
+
+
+class _UnmappingFinder:
+    """Python asks it for every module that is imported. It finds none, and only takes the occasion."""
+
+    def __init__(self) -> None:
+        self._mapped = _mapped_file_bytes()
+
+    def find_spec(self, *_: object, **__: object) -> None:
+        if _mapped_file_bytes() > self._mapped + UNMAP_EVERY_BYTES:
+            unmap_torchs_code()
+            self._mapped = _mapped_file_bytes()
+
+
+def _mapped_file_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[2]) * mmap.PAGESIZE
 
 
 def _proportional_bytes(pid: int) -> int:
