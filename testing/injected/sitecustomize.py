@@ -8,16 +8,19 @@ import signal
 import time
 from pathlib import Path
 
-import torch
-
-from shardline.backends.native.backend import NativeBackend
-from shardline.backends.triton.spec import TritonSpec
-from shardline.engine.engine import Engine
-from shardline.jobs import shard_job
 from shardline.memory import host
-from shardline.memory.gpu import Reading
-from shardline.probe import findings
-from shardline.shard import gpu
+
+# This import comes before the fork parent's own, and must keep to the budget as that one does.
+with host.unmapping_torchs_code():
+    import torch
+
+    from shardline.backends.native.backend import NativeBackend
+    from shardline.backends.triton.spec import TritonSpec
+    from shardline.engine.engine import Engine
+    from shardline.jobs import shard_job
+    from shardline.memory.gpu import Reading
+    from shardline.probe import findings
+    from shardline.shard import gpu
 
 FAULTS = json.loads(os.environ["FAULTS"])
 RANK = [0] if FAULTS.get("outside_a_shard") else []
