@@ -13,9 +13,12 @@ from outside_tools import SCRIPTS, python_packages, succeed
 from shardline import LLM, LLMError
 
 SCRIPT = """
+import signal
 import sys
 import shardline
 
+# A shell's background job hands down an ignored SIGINT, and Python would leave it so.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 llm = shardline.LLM(sys.argv[1], device=sys.argv[2])
 print(len(llm.generate("a", max_new_tokens=2)), "torch" in sys.modules, flush=True)
 llm.generate(["a"] * 10_000, max_new_tokens=4000, ignore_eos=True)
