@@ -7,6 +7,7 @@ use crate::{
     Result,
     array::View,
     machine::WAITING,
+    simd::Simd,
     wait::{Counter, poll_briefly},
 };
 use std::{slice, sync::atomic::Ordering::Relaxed};
@@ -45,8 +46,15 @@ impl Exchange {
     }
 
     /// Adds up the ranks' `local` arrays, `[rows, width]`, in rank order, so that every rank gets the same
-    /// bits.
-    pub fn all_reduce(&mut self, total: View<f32>, local: View<f32>, rows: usize) -> Result<()> {
+    /// bits. A `residual` is added last, as an op of its own would add it.
+    pub fn all_reduce<S: Simd>(
+        &mut self,
+        simd: S,
+        total: View<f32>,
+        local: View<f32>,
+        residual: Option<View<f32>>,
+        rows: usize,
+    ) -> Result<()> {
         let width = local.width;
         require!(width <= FLOATS_PER_RANK, "rows of {width} are too wide to sum");
         let rows_per_round = FLOATS_PER_RANK / width;
@@ -61,16 +69,26 @@ impl Exchange {
                     .copy_from_slice(local.row(row));
             }
             self.barrier();
-            for row in batch {
-                // SAFETY: all ranks have written this area, and none writes it before the next barrier.
-                let written_by = |rank| unsafe { slice::from_raw_parts(place(rank, row), width) };
-                // SAFETY: this thread alone writes `total`, which overlaps no input.
-                let total = unsafe { total.row_mut(row) };
-                total.copy_from_slice(written_by(0));
-                for rank in 1..self.ranks {
-                    total.iter_mut().zip(written_by(rank)).for_each(|(total, part)| *total += part);
+            let part = |rank: usize, row: usize| {
+                if rank == self.rank {
+                    return local.row(row);
                 }
-            }
+                // SAFETY: all ranks have written this area, and none writes it before the next barrier.
+                unsafe { slice::from_raw_parts(place(rank, row), width) }
+            };
+            simd.enter(
+                #[inline(always)]
+                || {
+                    for row in batch {
+                        let parts = (0..self.ranks).map(|rank| part(rank, row));
+                        // SAFETY: this thread alone writes `total`, which overlaps no input.
+                        sum(
+                            unsafe { total.row_mut(row) },
+                            parts.chain(residual.as_ref().map(|x| x.row(row))),
+                        );
+                    }
+                },
+            );
         }
         Ok(())
     }
@@ -125,5 +143,21 @@ impl Exchange {
             arrivals.sleep_until(reached);
         }
         WAITING.store(false, Relaxed);
+    }
+}
+
+/// Adds the `terms` from first to last. The first three share one pass, so that their reads overlap.
+#[inline(always)]
+fn sum<'a>(total: &mut [f32], mut terms: impl Iterator<Item = &'a [f32]>) {
+    match (terms.next(), terms.next(), terms.next()) {
+        (Some(a), Some(b), Some(c)) => {
+            total.iter_mut().zip(a).zip(b).zip(c).for_each(|(((total, a), b), c)| *total = a + b + c);
+        }
+        (Some(a), Some(b), None) => total.iter_mut().zip(a).zip(b).for_each(|((total, a), b)| *total = a + b),
+        (Some(a), None, _) => total.copy_from_slice(a),
+        (None, ..) => total.fill(0.0),
+    }
+    for term in terms {
+        total.iter_mut().zip(term).for_each(|(total, term)| *total += term);
     }
 }

@@ -90,7 +90,7 @@ pub fn build<S: Simd>(simd: S, name: &str, arguments: &mut Arguments) -> Result<
         "root_sigmoid" => rowwise::activate(simd.plain(), arguments, math::root_sigmoid),
         "identity" => rowwise::activate(simd.plain(), arguments, |x| x),
         "sample" => sample::sample(simd, arguments),
-        "all_reduce" => all_reduce(arguments),
+        "all_reduce" => all_reduce(simd, arguments),
         "all_gather" => all_gather(arguments),
         "read" => limits::read(simd, arguments),
         _ => Err("there is no such op".into()),
@@ -99,14 +99,15 @@ pub fn build<S: Simd>(simd: S, name: &str, arguments: &mut Arguments) -> Result<
 
 const NOT_JOINED: &str = "this machine has not joined a group";
 
-/// Sums `local` over all ranks.
+/// Sums `local` over all ranks, and then adds a residual if one is given.
 ///
-/// Arrays: total and local, both `[rows, width]`.
-fn all_reduce(arguments: &mut Arguments) -> Result<Op> {
+/// Arrays: total, local and optionally the residual, all `[rows, width]`.
+fn all_reduce<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
     let total = arguments.output()?;
     let local = arguments.input(Some(total.width))?;
+    let residual = arguments.next_dtype().map(|_| arguments.input(Some(total.width))).transpose()?;
     Ok(Box::new(move |machine, rows| {
-        machine.exchange.as_mut().ok_or(NOT_JOINED)?.all_reduce(total, local, rows)
+        machine.exchange.as_mut().ok_or(NOT_JOINED)?.all_reduce(simd, total, local, residual, rows)
     }))
 }
 

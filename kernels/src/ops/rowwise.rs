@@ -235,7 +235,21 @@ pub fn rotate<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
                     continue;
                 }
                 let ((low_out, high_out), (low, high)) = (out.split_at_mut(half), x.split_at(half));
-                for i in 0..half {
+                // The compiler's own vector loop needs more pairs than a head has.
+                let whole = half - half % 16;
+                for first in (0..whole).step_by(16) {
+                    let lanes = |x: &[f32]| -> [f32; 16] { x[first..].as_chunks().0[0] };
+                    let (low, high, cos, sin) = (lanes(low), lanes(high), lanes(cos), lanes(sin));
+                    let (mut new_low, mut new_high) = ([0.0; 16], [0.0; 16]);
+                    for i in 0..16 {
+                        let sin = sign * sin[i];
+                        new_low[i] = low[i] * cos[i] - high[i] * sin;
+                        new_high[i] = high[i] * cos[i] + low[i] * sin;
+                    }
+                    low_out[first..][..16].copy_from_slice(&new_low);
+                    high_out[first..][..16].copy_from_slice(&new_high);
+                }
+                for i in whole..half {
                     let sin = sign * sin[i];
                     low_out[i] = low[i] * cos[i] - high[i] * sin;
                     high_out[i] = high[i] * cos[i] + low[i] * sin;

@@ -1,10 +1,10 @@
-"""The fusion pass: a matmul also does its only reader's work, as it delivers its sums. No bit changes."""
+"""The fusion pass: a matmul or an all-reduce also does its only reader's work. No bit changes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from shardline.graph.graph import Graph
-from shardline.graph.nodes import Activate, Add, Fused, Linear, Node, Value
+from shardline.graph.nodes import Activate, Add, AllReduce, Fused, Linear, Node, Value
 from shardline.weights.handles import Matrix, Vector
 from shardline.weights.packed import GROUP
 
@@ -26,6 +26,15 @@ class LinearWithEpilogue(Fused):
     residual: Value | None
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AllReduceWithResidual(Fused):
+    """An `AllReduce` that then adds `residual`."""
+
+    op = AllReduce.op
+    x: Value
+    residual: Value
+
+
 def fuse_epilogues(graph: Graph, is_one_matmul: Callable[[Matrix], bool]) -> Graph:
     """A matrix whose slices differ in format takes several matmuls, and cannot be fused."""
 
@@ -33,13 +42,23 @@ def fuse_epilogues(graph: Graph, is_one_matmul: Callable[[Matrix], bool]) -> Gra
         index = 0
         while index < len(nodes):
             node = nodes[index]
-            fused = None
-            if isinstance(node, Linear) and index + 1 < len(nodes) and is_one_matmul(node.matrix):
-                fused = _with_reader(node, nodes[index + 1], graph.read_counts[node.out])
+            fused: Fused | None = None
+            if index + 1 < len(nodes):
+                reader, reads = nodes[index + 1], graph.read_counts[node.out]
+                if isinstance(node, Linear) and is_one_matmul(node.matrix):
+                    fused = _with_reader(node, reader, reads)
+                elif isinstance(node, AllReduce):
+                    fused = _with_residual(node, reader, reads)
             yield fused or node
             index += 2 if fused else 1
 
     return graph.fused(fuse)
+
+
+def _with_residual(total: AllReduce, reader: Node, reads: int) -> AllReduceWithResidual | None:
+    if isinstance(reader, Add) and reader.b == total.out.whole and reads == 1:
+        return AllReduceWithResidual(out=reader.out, members=(total, reader), x=total.x, residual=reader.a)
+    return None
 
 
 def _with_reader(linear: Linear, reader: Node, reads: int) -> LinearWithEpilogue | None:

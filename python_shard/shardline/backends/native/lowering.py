@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shardline.backends.native.fusion import NO_EPILOGUE, LinearWithEpilogue
+from shardline.backends.native.fusion import NO_EPILOGUE, AllReduceWithResidual, LinearWithEpilogue
 from shardline.backends.native.kv_cache import KvCache
 from shardline.backends.native.library import Machine, Program
 from shardline.backends.native.store import Packed, Store
@@ -176,6 +176,8 @@ class Lowering:
                 emit.push("pick", [out, tensors[node.x][node.shift :], self.inputs.named[node.indexes]])
             case nodes.AllReduce():
                 emit.push("all_reduce", [out, tensors[node.x]])
+            case AllReduceWithResidual():
+                emit.push("all_reduce", [out, tensors[node.x], tensors[node.residual]])
             case nodes.AllGather():
                 emit.push("all_gather", [out, tensors[node.x]], [node.local.start])
             case _:

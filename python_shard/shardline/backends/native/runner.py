@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardline.backends.host_sampler import HostSampler
+from shardline.backends.native.fusion import AllReduceWithResidual
 from shardline.backends.native.library import Program
 from shardline.backends.native.lowering import Lowering
 from shardline.backends.native.sampler import SamplingKernel
@@ -37,6 +38,8 @@ class EagerKernels:
     def compute(self, node: Node, tensors: Tensors) -> Tensor:
         if isinstance(node, AllReduce):
             return self._collective.all_reduce(tensors[node.x])
+        if isinstance(node, AllReduceWithResidual):
+            return self._collective.all_reduce(tensors[node.x]) + tensors[node.residual]
         if isinstance(node, AllGather):
             return self._collective.all_gather(tensors[node.x], node.local, node.out.width)
         operands = Tensors({value.tensor: tensors.held[value.tensor] for value in node.inputs})
@@ -123,7 +126,7 @@ class ReplayRunner(_Runner):
         return stages
 
     def _runs_on_host(self, node: Node) -> bool:
-        is_collective = isinstance(node, AllReduce | AllGather)
+        is_collective = isinstance(node, AllReduce | AllReduceWithResidual | AllGather)
         return isinstance(node, HostNode) or (is_collective and not self._collectives_are_native)
 
     def _run_on_host(self, node: Node, tokens: int, logits_rows: int) -> None:

@@ -68,6 +68,6 @@ class NativeSpec(BackendSpec):
 @remembered
 def _buffers(graph: Graph) -> list[BufferShape]:
     """Which matmuls can be fused shows only as their weights load, so this covers both outcomes."""
-    unfused = Counter(Liveness(graph).buffers)
+    unfused = Counter(Liveness(fuse_epilogues(graph, lambda matrix: False)).buffers)
     fused = Counter(Liveness(fuse_epilogues(graph, lambda matrix: True)).buffers)
     return list((unfused | fused).elements())
