@@ -235,6 +235,35 @@ def test_attention_over_an_integer_cache(isa, kept_as, heads, dims, options):
     assert torch.equal(found, torch.cat(whole))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (torch.bfloat16, {}),
+        (torch.float32, {"window": 5}),
+        (torch.float32, {"window": 1100}),
+        (torch.float32, {"window": 1500, "chunked": True}),
+        (torch.float32, {"latent": True}),
+        (torch.float32, {"sinks": 7}),
+        (torch.float32, {"alibi": Alibi(torch.linspace(0.001, 1.0, 7), 0.3)}),
+        (torch.float32, {"kept_as": torch.int8}),
+        (torch.float32, {"kept_as": torch.int4, "window": 1100}),
+    ],
+    ids=str,
+)
+def test_partitions_of_a_long_context_give_the_same_bits_on_any_threads(isa, dtype, options):
+    # A partition has 1,024 keys. The short steps are split among threads, and cross the partitions' ends.
+    steps = [(1022, 3), (1, 1), (1, 0), (1, 1), (1021, 1), (4, 1), (93, 0), (1, 1)]
+    generator, weights = torch.Generator().manual_seed(0), Weights()
+    sequences = [torch.randint(97, (count,), generator=generator).tolist() for count in (2144, 8)]
+    options = options | {"sinks": weights.vector(7, scale=3)} if "sinks" in options else options
+    hidden, window = attention(weights, ShardPlan(0, 1).heads(7, 1), 6, 22, **options), options.get("window")
+    found, expected = both(isa, dtype, weights, hidden, sequences, steps, window)
+    torch.testing.assert_close(found, expected, atol=2.5 * attention_slack(isa, dtype, 6), rtol=0)
+    for threads, cut in ((1, [(2144, 8)]), (40, steps)):
+        again = run_steps(loaded(weights, isa, dtype, threads), hidden, sequences, cut, window)
+        assert torch.equal(found, torch.cat(again))
+
+
 @pytest.mark.parametrize(("kept_as", "error"), [(torch.int8, 0.015), (torch.int4, 0.15)], ids=str)
 def test_an_integer_cache_is_as_exact_as_its_bits_allow(kept_as, error):
     def attended(kept_as):

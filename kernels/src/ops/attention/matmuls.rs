@@ -12,7 +12,7 @@ pub struct History<'a, S, E, const IN_LANE: usize> {
     pub kv_head: usize,
     pub shape: Shape,
     /// This is empty unless the history comes from main memory. Then it points to the keys of each block, the
-    /// values of each, and the keys of the next task's first blocks, in the order in which they are read.
+    /// values of each, and then those of what follows, in the order in which they are read.
     pub stream: &'a [*const E],
 }
 
@@ -32,10 +32,16 @@ impl<S: Simd, E, const IN_LANE: usize> History<'_, S, E, IN_LANE> {
         self.cache.row_ptr(block as usize).wrapping_add(self.shape.head_offset(self.kv_head))
     }
 
-    /// Blocks lie anywhere, so the hardware cannot guess the next one.
+    /// Returns what to prefetch while reading this place of the stream. Blocks lie anywhere, so the hardware
+    /// cannot guess the next one.
+    #[inline(always)]
+    fn ahead_of(&self, place: usize) -> Option<*const E> {
+        self.stream.get(place + AHEAD).copied()
+    }
+
     #[inline(always)]
     pub fn prefetch(&self, place: usize, bytes: Range<usize>) {
-        if let Some(block) = self.stream.get(place + AHEAD) {
+        if let Some(block) = self.ahead_of(place) {
             for at in bytes.step_by(LINE_BYTES) {
                 self.simd.prefetch_far(block.wrapping_byte_add(at).cast());
             }
@@ -75,15 +81,19 @@ impl<S: Simd, E: Element, const IN_LANE: usize> History<'_, S, E, IN_LANE> {
                 keys[vector] = self.block(token / BLOCK_TOKENS).wrapping_add(token % BLOCK_TOKENS * IN_LANE);
                 coming[vector] = self.block((token + MAX_VECTORS * S::LANES) / BLOCK_TOKENS);
             }
-            for token in (first..tokens.min(first + vectors * S::LANES)).step_by(BLOCK_TOKENS) {
-                self.prefetch(token / BLOCK_TOKENS, 0..steps * line * size_of::<E>());
-            }
+            // Asking for a line at each step keeps the memory busier than asking for whole blocks at once.
+            let far: [_; MAX_VECTORS] = std::array::from_fn(|vector| {
+                self.ahead_of((first + vector * S::LANES) / BLOCK_TOKENS).unwrap_or(keys[0])
+            });
             let mut sums = [[simd.splat(0.0); MAX_VECTORS]; ROWS];
             for step in 0..steps {
                 let mut loaded = [simd.splat(0.0); MAX_VECTORS];
                 for vector in 0..vectors {
                     if (vector * S::LANES).is_multiple_of(BLOCK_TOKENS) {
                         simd.prefetch(coming[vector].wrapping_add(step * line).cast());
+                        if !self.stream.is_empty() {
+                            simd.prefetch_far(far[vector].wrapping_add(step * line).cast());
+                        }
                     }
                     // SAFETY: a block holds 16 tokens for each of the `key_dim` dimensions, and
                     // `LANES` divides 16.
@@ -121,14 +131,17 @@ impl<S: Simd, E: Element, const IN_LANE: usize> History<'_, S, E, IN_LANE> {
             let mut sums = [[simd.splat(0.0); MAX_VECTORS]; ROWS];
             for block in 0..tokens.div_ceil(BLOCK_TOKENS) {
                 let (values, coming) = (values_of(block), values_of(block + 2));
-                let (first_token, dim_bytes) = (block * BLOCK_TOKENS, BLOCK_TOKENS * size_of::<E>());
-                let end = padded_dim.min(first + vectors * S::LANES);
-                self.prefetch(tokens.div_ceil(BLOCK_TOKENS) + block, first * dim_bytes..end * dim_bytes);
+                let first_token = block * BLOCK_TOKENS;
+                let far = self.ahead_of(tokens.div_ceil(BLOCK_TOKENS) + block);
                 for step in 0..BLOCK_TOKENS.min(tokens - first_token).div_ceil(IN_LANE) {
                     let lanes =
                         |block: *const E, dim| block.wrapping_add((step * padded_dim + dim) * IN_LANE);
                     for vector in (0..vectors).step_by(LINE_BYTES / (S::LANES * IN_LANE * size_of::<E>())) {
                         simd.prefetch(lanes(coming, dims[vector]).cast());
+                        if let Some(far) = far {
+                            let at = first * BLOCK_TOKENS + (step * vectors + vector) * S::LANES * IN_LANE;
+                            simd.prefetch_far(far.wrapping_add(at).cast());
+                        }
                     }
                     let mut loaded = [simd.splat(0.0); MAX_VECTORS];
                     for vector in 0..vectors {

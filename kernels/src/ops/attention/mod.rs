@@ -8,11 +8,12 @@
 //! Where bf16 is multiplied in pairs, a lane holds two neighbouring dimensions of a key, or one dimension
 //! of two neighbouring values. Queries and weights are then rounded to bf16.
 //!
-//! [`integer`] has the layout of an integer cache.
+//! [`integer`] has the layout of an integer cache, and [`tasks`] shares the work among threads.
 
 pub mod integer;
 mod matmuls;
 mod scoring;
+mod tasks;
 
 use super::{
     Op, check_indexes,
@@ -26,9 +27,9 @@ use crate::{
     pool::Scratch,
     simd::Simd,
 };
-use matmuls::{AHEAD, History};
-use scoring::{STRETCH, Scoring};
+use scoring::{STRETCH, Scoring, Softmax};
 use std::ops::Range;
+use tasks::{Compute, Deliver, Finish, PARTITION_TOKENS, Task};
 
 const BLOCK_TOKENS: usize = 16;
 /// This many queries share one pass over the keys and values.
@@ -67,13 +68,20 @@ pub fn attend<S: Simd, E: Element>(simd: S, arguments: &mut Arguments) -> Result
                 || attention.write(span, positions),
             )
         };
-        attention.run(machine, rows, &write, &|task, stream, scratch| {
+        let compute: &Compute<E> = &|task, stream, scratch, deliver| {
             // The constant spares other types this code.
             if const { S::PAIR_DOT && E::PAIRED } && attention.shape.paired {
-                attention.any_tile::<2>(task, stream, scratch)
+                attention.any_tile::<2>(task, stream, scratch, deliver)
             } else {
-                attention.any_tile::<1>(task, stream, scratch)
+                attention.any_tile::<1>(task, stream, scratch, deliver)
             }
+        };
+        attention.run(machine, rows, &write, compute, &|sums, total| {
+            let share = 1.0 / total;
+            simd.enter(
+                #[inline(always)]
+                || sums.iter_mut().for_each(|sum| *sum *= share),
+            )
         })
     }))
 }
@@ -107,28 +115,16 @@ impl Shape {
     }
 }
 
-/// A task is some of the queries that one span puts to one KV head, counted by token and then by head.
-struct Task<'a> {
-    span: &'a Span<'a>,
-    kv_head: usize,
-    queries: Range<usize>,
-}
-
 /// Stores a span's positions that lie in one block.
 type Write<'a> = dyn Fn(&Span, Range<usize>) + Sync + 'a;
-/// Computes a task, given what to prefetch.
-type Compute<'a, E> = dyn Fn(&Task, &[*const E], &mut Scratch) + Sync + 'a;
 
 /// A tile is a task's queries, with the part of the history that they see.
-struct Tile<'a, S, E, const ROWS: usize, const IN_LANE: usize> {
+struct Tile<const ROWS: usize> {
     /// Each row's token within the span, and its query head.
     places: [(usize, usize); ROWS],
-    history: History<'a, S, E, IN_LANE>,
-    /// The history starts at this position, and no row sees more than `longest` tokens of it.
-    first: usize,
-    longest: usize,
-    /// A row of scores has space for a last pass of whole vectors. An extra line spreads the rows over the CPU
-    /// cache's sets.
+    seen: Range<usize>,
+    /// A row of scores holds a partition, and a last pass of whole vectors. An extra line spreads the rows over
+    /// the CPU cache's sets.
     stride: usize,
 }
 
@@ -188,7 +184,14 @@ impl<S: Simd, E: Scalar> Attention<S, E> {
         Ok(Self { simd, cache, out, queries, new, spans, tables, shape, scoring })
     }
 
-    fn run(&self, machine: &mut Machine, rows: usize, write: &Write, compute: &Compute<E>) -> Result<()> {
+    fn run(
+        &self,
+        machine: &mut Machine,
+        rows: usize,
+        write: &Write,
+        compute: &Compute<E>,
+        finish: &Finish,
+    ) -> Result<()> {
         let spans = self.checked_spans(rows)?;
         let mut writes = Vec::new();
         for span in spans.iter().filter(|_| self.new.is_some()) {
@@ -204,19 +207,7 @@ impl<S: Simd, E: Scalar> Attention<S, E> {
             let (span, positions) = &writes[task];
             write(span, positions.clone())
         });
-
-        let mut tasks = Vec::new();
-        for span in &spans {
-            for kv_head in 0..self.shape.kv_heads {
-                let count = span.positions.len() * self.shape.heads_of(kv_head).len();
-                let tiles = (0..count).step_by(TILE_ROWS).map(|first| first..count.min(first + TILE_ROWS));
-                tasks.extend(tiles.map(|queries| Task { span, kv_head, queries }));
-            }
-        }
-        machine.pool.run(tasks.len(), &|task, scratch| {
-            let stream = self.stream(&tasks[task], tasks.get(task + 1));
-            compute(&tasks[task], &stream, scratch)
-        });
+        self.attend(&mut machine.pool, &spans, compute, finish);
         Ok(())
     }
 
@@ -234,40 +225,10 @@ impl<S: Simd, E: Scalar> Attention<S, E> {
         Ok(spans)
     }
 
-    /// Lists what to prefetch, for [`History::stream`]. A head's later tasks find it in the CPU's caches.
-    fn stream<'a>(&self, task: &Task<'a>, next: Option<&Task<'a>>) -> Vec<*const E> {
-        let parts = |task: &Task<'a>, skipped: usize| {
-            let Span { positions, blocks, .. } = task.span;
-            let first = self.scoring.first_visible(task.span) / BLOCK_TOKENS;
-            let (cold, offset) = (task.queries.start == 0, self.shape.head_offset(task.kv_head) + skipped);
-            let blocks = if cold { &blocks[first..=positions.start / BLOCK_TOKENS] } else { &[] };
-            blocks
-                .iter()
-                .map(move |&block| self.cache.row_ptr(block as usize).wrapping_add(offset).cast_const())
-        };
-        let next =
-            next.filter(|_| task.queries.start == 0).into_iter().flat_map(|next| parts(next, 0).take(AHEAD));
-        parts(task, 0).chain(parts(task, self.shape.values_offset)).chain(next).collect()
-    }
-
-    fn tile_of<'a, const ROWS: usize, const IN_LANE: usize>(
-        &self,
-        task: &Task<'a>,
-        stream: &'a [*const E],
-    ) -> Tile<'a, S, E, ROWS, IN_LANE> {
-        let Task { span, kv_head, .. } = *task;
-        let heads = self.shape.heads_of(kv_head);
-        let places: [_; ROWS] = std::array::from_fn(|row| {
-            let query = task.queries.start + row;
-            (query / heads.len(), heads.start + query % heads.len())
-        });
-        let seen = places.map(|(token, _)| self.scoring.visible(span, token));
-        let first_block = seen.iter().map(|seen| seen.start).min().unwrap_or(0) / BLOCK_TOKENS;
-        let (first, blocks) = (first_block * BLOCK_TOKENS, &span.blocks[first_block..]);
-        let history =
-            History { simd: self.simd, cache: self.cache, blocks, kv_head, shape: self.shape, stream };
-        let longest = seen.iter().map(|seen| seen.end).max().unwrap_or(0) - first;
-        Tile { places, history, first, longest, stride: longest.next_multiple_of(MAX_VECTORS * 16) + 16 }
+    fn tile_of<const ROWS: usize>(&self, task: &Task) -> Tile<ROWS> {
+        let seen = self.seen_by(task);
+        let stride = seen.len().min(PARTITION_TOKENS).next_multiple_of(MAX_VECTORS * 16) + 16;
+        Tile { places: std::array::from_fn(|row| self.place(task, row)), seen, stride }
     }
 }
 
@@ -321,14 +282,20 @@ impl<S: Simd, E: Element> Attention<S, E> {
         }
     }
 
-    fn any_tile<const IN_LANE: usize>(&self, task: &Task, stream: &[*const E], scratch: &mut Scratch) {
+    fn any_tile<const IN_LANE: usize>(
+        &self,
+        task: &Task,
+        stream: &[*const E],
+        scratch: &mut Scratch,
+        deliver: Deliver,
+    ) {
         match task.queries.len() {
-            1 => self.tile::<1, IN_LANE>(task, stream, scratch),
-            2 => self.tile::<2, IN_LANE>(task, stream, scratch),
-            3 => self.tile::<3, IN_LANE>(task, stream, scratch),
-            4 => self.tile::<4, IN_LANE>(task, stream, scratch),
-            5 => self.tile::<5, IN_LANE>(task, stream, scratch),
-            _ => self.tile::<6, IN_LANE>(task, stream, scratch),
+            1 => self.tile::<1, IN_LANE>(task, stream, scratch, deliver),
+            2 => self.tile::<2, IN_LANE>(task, stream, scratch, deliver),
+            3 => self.tile::<3, IN_LANE>(task, stream, scratch, deliver),
+            4 => self.tile::<4, IN_LANE>(task, stream, scratch, deliver),
+            5 => self.tile::<5, IN_LANE>(task, stream, scratch, deliver),
+            _ => self.tile::<6, IN_LANE>(task, stream, scratch, deliver),
         }
     }
 
@@ -337,10 +304,10 @@ impl<S: Simd, E: Element> Attention<S, E> {
         task: &Task,
         stream: &[*const E],
         scratch: &mut Scratch,
+        deliver: Deliver,
     ) {
-        let (span, Shape { key_dim, value_dim, padded_dim, .. }) = (task.span, self.shape);
-        let Tile { places, history, first, longest, stride } = self.tile_of::<ROWS, IN_LANE>(task, stream);
-        let visible = |row: usize| self.scoring.visible(span, places[row].0);
+        let (span, Shape { key_dim, padded_dim, .. }) = (task.span, self.shape);
+        let Tile { places, seen, stride } = self.tile_of::<ROWS>(task);
         let floats = scratch.floats(ROWS * (stride + padded_dim + key_dim / IN_LANE));
         let (scores, rest) = floats.split_at_mut(ROWS * stride);
         let (results, queries) = rest.split_at_mut(ROWS * padded_dim);
@@ -348,44 +315,42 @@ impl<S: Simd, E: Element> Attention<S, E> {
             #[inline(always)]
             || self.gather::<IN_LANE>(span, &places, queries),
         );
-        self.simd.enter(
-            #[inline(always)]
-            || history.score::<ROWS>(longest, queries, scores),
-        );
-        let mut totals = [0.0; ROWS];
-        self.simd.enter(
-            #[inline(always)]
-            || {
-                for (row, scores) in scores.chunks_exact_mut(stride).enumerate() {
-                    let (scores, head) = (&mut scores[..longest.next_multiple_of(STRETCH)], places[row].1);
-                    totals[row] =
-                        self.scoring.weigh::<S, IN_LANE>(self.simd, scores, first, visible(row), head);
+        for (positions, history) in self.histories::<IN_LANE>(task, seen, stream) {
+            let tokens = positions.len();
+            self.simd.enter(
+                #[inline(always)]
+                || history.score::<ROWS>(tokens, queries, scores),
+            );
+            let mut softmaxes: [Option<Softmax>; ROWS] = [None; ROWS];
+            self.simd.enter(
+                #[inline(always)]
+                || {
+                    for (row, scores) in scores.chunks_exact_mut(stride).enumerate() {
+                        let (scores, (token, head)) =
+                            (&mut scores[..tokens.next_multiple_of(STRETCH)], places[row]);
+                        let visible = self.scoring.visible(span, token);
+                        softmaxes[row] =
+                            self.scoring.weigh::<S, IN_LANE>(self.simd, scores, &positions, visible, head);
+                    }
+                },
+            );
+            if IN_LANE == 1 && self.shape.latent {
+                self.simd.enter(
+                    #[inline(always)]
+                    || history.mix_keys::<ROWS>(tokens, scores, results),
+                );
+            } else {
+                self.simd.enter(
+                    #[inline(always)]
+                    || history.mix::<ROWS>(tokens, scores, results),
+                );
+            }
+            for (row, sums) in results.chunks_exact(padded_dim).enumerate() {
+                if let Some(softmax) = softmaxes[row] {
+                    deliver(row, softmax, sums);
                 }
-            },
-        );
-        if IN_LANE == 1 && self.shape.latent {
-            self.simd.enter(
-                #[inline(always)]
-                || history.mix_keys::<ROWS>(longest, scores, results),
-            );
-        } else {
-            self.simd.enter(
-                #[inline(always)]
-                || history.mix::<ROWS>(longest, scores, results),
-            );
+            }
         }
-        self.simd.enter(
-            #[inline(always)]
-            || {
-                for (row, (token, head)) in places.into_iter().enumerate() {
-                    let (columns, share) = (head * value_dim..(head + 1) * value_dim, 1.0 / totals[row]);
-                    // SAFETY: this task alone has this token's head.
-                    let out = unsafe { self.out.part_mut(span.first_row + token, columns) };
-                    let results = &results[row * padded_dim..];
-                    out.iter_mut().zip(results).for_each(|(out, result)| *out = result * share);
-                }
-            },
-        );
     }
 
     /// Fills a row of `queries` for each token and head, with the scale applied.

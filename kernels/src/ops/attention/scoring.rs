@@ -9,6 +9,24 @@ use std::{
 /// Scores are padded to this, so that they can be narrowed a line at a time.
 pub const STRETCH: usize = 32;
 
+/// This is a softmax over some keys, not yet normalized. A key weighs `exp(score - highest)`.
+#[derive(Clone, Copy, Default)]
+pub struct Softmax {
+    highest: f32,
+    pub total: f32,
+}
+
+impl Softmax {
+    /// Takes in further keys. Each side's `sums` are its weighted values.
+    #[inline(always)]
+    pub fn merge(&mut self, sums: &mut [f32], other: Self, other_sums: &[f32]) {
+        let highest = self.highest.max(other.highest);
+        let (ours, theirs) = (math::exp(self.highest - highest), math::exp(other.highest - highest));
+        sums.iter_mut().zip(other_sums).for_each(|(sum, other)| *sum = *sum * ours + other * theirs);
+        *self = Self { highest, total: self.total * ours + other.total * theirs };
+    }
+}
+
 pub struct Scoring {
     pub scale: f32,
     pub window: usize,
@@ -42,19 +60,32 @@ impl Scoring {
         (position + 1).saturating_sub(if self.chunked { position % self.window + 1 } else { self.window })
     }
 
-    /// Turns the scores of the positions from `first` on into weights, and returns their sum. With two
-    /// `IN_LANE` they are left as pairs of bf16, in the first half.
+    /// A sink takes weight as a key does, and has no value.
+    pub fn before_any_key(&self, head: usize) -> Softmax {
+        match &self.sinks {
+            Some(sinks) => Softmax { highest: sinks.row(0)[head], total: 1.0 },
+            None => Softmax { highest: f32::NEG_INFINITY, total: 0.0 },
+        }
+    }
+
+    /// Turns the scores of these positions into weights, unless none is visible. With two `IN_LANE` they are
+    /// left as pairs of bf16, in the first half.
     ///
-    /// A lane sums the positions that are equal modulo the lanes, and `first` is a multiple of those.
+    /// A lane sums the positions that are equal modulo the lanes, and the first is a multiple of those.
     #[inline(always)]
     pub fn weigh<S: Simd, const IN_LANE: usize>(
         &self,
         simd: S,
         scores: &mut [f32],
-        first: usize,
+        positions: &Range<usize>,
         visible: Range<usize>,
         head: usize,
-    ) -> f32 {
+    ) -> Option<Softmax> {
+        let (first, visible) =
+            (positions.start, visible.start.max(positions.start)..visible.end.min(positions.end));
+        if visible.is_empty() {
+            return None;
+        }
         if self.cap > 0.0 {
             scores.iter_mut().for_each(|score| *score = self.cap * math::tanh(*score / self.cap));
         }
@@ -63,11 +94,10 @@ impl Scoring {
         }
         scores[..visible.start - first].fill(f32::NEG_INFINITY);
         scores[visible.end - first..].fill(f32::NEG_INFINITY);
-        let sink = self.sinks.as_ref().map_or(f32::NEG_INFINITY, |sinks| sinks.row(0)[head]);
         // SAFETY: a stretch holds a whole number of vectors.
         let load = |stretch: &[f32; STRETCH], at: usize| unsafe { simd.load(stretch.as_ptr().add(at)) };
 
-        let mut highest = [simd.splat(sink); 2];
+        let mut highest = [simd.splat(f32::NEG_INFINITY); 2];
         for stretch in scores.as_chunks().0 {
             for (turn, at) in (0..STRETCH).step_by(S::LANES).enumerate() {
                 highest[turn % 2] = simd.max(load(stretch, at), highest[turn % 2]);
@@ -97,7 +127,7 @@ impl Scoring {
             #[inline(always)]
             |a, b| simd.add(a, b),
         );
-        if self.sinks.is_some() { total + math::exp(sink - highest) } else { total }
+        Some(Softmax { highest, total })
     }
 }
 

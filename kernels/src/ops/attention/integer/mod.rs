@@ -11,7 +11,11 @@
 mod codes;
 mod matmuls;
 
-use super::{Attention, BLOCK_TOKENS, Shape, Task, Tile, scoring::STRETCH};
+use super::{
+    Attention, BLOCK_TOKENS, Shape, Tile,
+    scoring::{STRETCH, Softmax},
+    tasks::{Compute, Deliver, Task},
+};
 use crate::{
     Result,
     array::Arguments,
@@ -41,14 +45,15 @@ pub fn attend<S: Simd>(simd: S, arguments: &mut Arguments) -> Result<Op> {
                 || op.write(span, positions),
             )
         };
-        op.attention.run(machine, rows, &write, &|task, stream, scratch| match task.queries.len() {
-            1 => op.tile::<1>(task, stream, scratch),
-            2 => op.tile::<2>(task, stream, scratch),
-            3 => op.tile::<3>(task, stream, scratch),
-            4 => op.tile::<4>(task, stream, scratch),
-            5 => op.tile::<5>(task, stream, scratch),
-            _ => op.tile::<6>(task, stream, scratch),
-        })
+        let compute: &Compute<i32> = &|task, stream, scratch, deliver| match task.queries.len() {
+            1 => op.tile::<1>(task, stream, scratch, deliver),
+            2 => op.tile::<2>(task, stream, scratch, deliver),
+            3 => op.tile::<3>(task, stream, scratch, deliver),
+            4 => op.tile::<4>(task, stream, scratch, deliver),
+            5 => op.tile::<5>(task, stream, scratch, deliver),
+            _ => op.tile::<6>(task, stream, scratch, deliver),
+        };
+        op.attention.run(machine, rows, &write, compute, &|sums, total| op.finish(sums, total))
     }))
 }
 
@@ -106,11 +111,16 @@ impl<S: Simd> IntegerAttention<S> {
         }
     }
 
-    fn tile<const ROWS: usize>(&self, task: &Task, stream: &[*const i32], scratch: &mut Scratch) {
+    fn tile<const ROWS: usize>(
+        &self,
+        task: &Task,
+        stream: &[*const i32],
+        scratch: &mut Scratch,
+        deliver: Deliver,
+    ) {
         let (simd, Shape { key_dim, padded_dim, values_offset, .. }) =
             (self.attention.simd, self.attention.shape);
-        let Tile { places, history, first, longest, stride } =
-            self.attention.tile_of::<ROWS, 1>(task, stream);
+        let Tile { places, seen, stride } = self.attention.tile_of::<ROWS>(task);
         let (steps, padded_key) =
             ((values_offset / BLOCK_TOKENS - 1) * self.keys.masks().len(), key_dim.next_multiple_of(GROUP));
         let floats = scratch.floats(ROWS * (stride + padded_dim + steps) + stride + padded_key);
@@ -122,27 +132,37 @@ impl<S: Simd> IntegerAttention<S> {
         for (row, factors) in factors.chunks_exact_mut(steps).enumerate() {
             constants[row] = self.prepare_query(task.span, places[row], query, factors);
         }
-        simd.enter(
-            #[inline(always)]
-            || history.score_codes::<ROWS>(&self.keys, longest, (factors, constants), scores, value_scales),
-        );
-        let mut totals = [0.0; ROWS];
-        for (row, scores) in scores.chunks_exact_mut(stride).enumerate() {
-            let (token, head) = places[row];
-            (totals[row], constants[row]) = self.weigh(
-                scores,
-                &value_scales[..longest.next_multiple_of(BLOCK_TOKENS)],
-                first,
-                self.attention.scoring.visible(task.span, token),
-                head,
+        for (positions, history) in self.attention.histories::<1>(task, seen, stream) {
+            let tokens = positions.len();
+            simd.enter(
+                #[inline(always)]
+                || {
+                    history.score_codes::<ROWS>(
+                        &self.keys,
+                        tokens,
+                        (factors, constants),
+                        scores,
+                        value_scales,
+                    )
+                },
             );
-        }
-        simd.enter(
-            #[inline(always)]
-            || history.mix_codes::<ROWS>(&self.values, longest, scores, results),
-        );
-        for (row, results) in results.chunks_exact(padded_dim).enumerate() {
-            self.finish(task.span, places[row], results, constants[row], totals[row]);
+            let mut weighed = [None; ROWS];
+            for (row, scores) in scores.chunks_exact_mut(stride).enumerate() {
+                let (token, head) = places[row];
+                let scales = &value_scales[..tokens.next_multiple_of(BLOCK_TOKENS)];
+                let visible = self.attention.scoring.visible(task.span, token);
+                weighed[row] = self.weigh(scores, scales, &positions, visible, head);
+            }
+            simd.enter(
+                #[inline(always)]
+                || history.mix_codes::<ROWS>(&self.values, tokens, scores, results),
+            );
+            for (row, sums) in results.chunks_exact_mut(padded_dim).enumerate() {
+                if let Some((softmax, constant)) = weighed[row] {
+                    sums.iter_mut().for_each(|sum| *sum += constant);
+                    deliver(row, softmax, sums);
+                }
+            }
         }
     }
 
@@ -169,17 +189,17 @@ impl<S: Simd> IntegerAttention<S> {
         )
     }
 
-    /// Turns one row's scores into what multiplies each token's masked field. Returns the softmax's sum, and
+    /// Turns one row's scores into what multiplies each token's masked field. Returns the softmax, and
     /// the constant that each dimension of the result then lacks.
     #[inline(never)]
     fn weigh(
         &self,
         scores: &mut [f32],
         value_scales: &[f32],
-        first: usize,
+        positions: &Range<usize>,
         visible: Range<usize>,
         head: usize,
-    ) -> (f32, f32) {
+    ) -> Option<(Softmax, f32)> {
         // Adding this and taking it away turns the tiniest weights to zero, before they can become subnormal.
         const FLUSH: f32 = 1.0 / (1u64 << 40) as f32;
         let (simd, fields) = (self.attention.simd, self.values.masks().len());
@@ -187,7 +207,7 @@ impl<S: Simd> IntegerAttention<S> {
         simd.enter(
             #[inline(always)]
             || {
-                let total = self.attention.scoring.weigh::<S, 1>(simd, scores, first, visible, head);
+                let softmax = self.attention.scoring.weigh::<S, 1>(simd, scores, positions, visible, head)?;
                 let (mut units, mut offsets) = ([0.0; BLOCK_TOKENS], [-self.values.center(); BLOCK_TOKENS]);
                 for token in 0..BLOCK_TOKENS {
                     // The number of fields is a power of two.
@@ -219,25 +239,20 @@ impl<S: Simd> IntegerAttention<S> {
                     #[inline(always)]
                     |a, b| simd.add(a, b),
                 );
-                (total, constant)
+                Some((softmax, constant))
             },
         )
     }
 
-    /// Writes one row's result, rotated back.
+    /// Normalizes one row's result, and rotates it back.
     #[inline(never)]
-    fn finish(&self, span: &Span, (token, head): (usize, usize), sums: &[f32], constant: f32, total: f32) {
-        let value_dim = self.attention.shape.value_dim;
-        let share = 1.0 / (total * hadamard_size(value_dim) as f32);
-        // SAFETY: this task alone has this token's head.
-        let out = unsafe {
-            self.attention.out.part_mut(span.first_row + token, head * value_dim..(head + 1) * value_dim)
-        };
+    fn finish(&self, sums: &mut [f32], total: f32) {
+        let share = 1.0 / (total * hadamard_size(sums.len()) as f32);
         self.attention.simd.enter(
             #[inline(always)]
             || {
-                out.iter_mut().zip(sums).for_each(|(out, sum)| *out = (sum + constant) * share);
-                hadamard(out);
+                sums.iter_mut().for_each(|sum| *sum *= share);
+                hadamard(sums);
             },
         );
     }
