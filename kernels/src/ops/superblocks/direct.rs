@@ -42,11 +42,6 @@ impl<S: Simd, const MODE: u8> Matmul<S, MODE> {
         let (rows, sums, has_offsets) = (sums.len() / GROUP, sums.as_mut_ptr(), matrix.header.has_offsets());
         let (all_lines, mut buffer) = (matrix.lines(), MaybeUninit::<Scales>::uninit());
         let (decoded, near) = (buffer.as_mut_ptr(), AHEAD_LINES.min(all_lines));
-        let unit_lines = match KIND {
-            ..TABLE => KIND.into(),
-            TABLE => 4,
-            _ => codes.lines,
-        };
         // Past a panel's end, it goes on in the next group's panels.
         let ahead = move |line: usize| match line + near {
             later if later < all_lines => later,
@@ -57,6 +52,13 @@ impl<S: Simd, const MODE: u8> Matmul<S, MODE> {
             // SAFETY: the rows hold each unit in turn, the matrix has whole groups of outputs, and
             // `decode_header` writes what the units read.
             move || unsafe {
+                // The closure is compiled apart, so a captured count would not be a constant, and the loops
+                // over it would not be unrolled. That costs a tenth of a step.
+                let unit_lines = match KIND {
+                    ..TABLE => KIND.into(),
+                    TABLE => 4,
+                    _ => codes.lines,
+                };
                 let scales = (&raw const (*decoded).scales).cast::<f32>();
                 let records = (&raw const (*decoded).records).cast::<f32>();
                 for superblock in &matrix.superblocks {
