@@ -1,12 +1,14 @@
 """Quantized checkpoints in any shape. Each writer draws random codes, and says what they stand for."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 from tiny_models import edit_json, edit_tensors
 
@@ -17,6 +19,11 @@ CHECKPOINTS = {
 }
 THIRD_PARTY = sorted(CHECKPOINTS)
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="reads `../shared`, which is absent")
+# These make whole tiles of a tiny DeepSeek-V4.
+V4_SIZES = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "q_lora_rank": 32, "o_lora_rank": 16}
+V4_FP8 = re.compile(r"\.(wq_[ab]|wo_[ab]|attn\.wkv|shared_experts\.w\d|[eh]_proj)\.weight$")
+# These turn transformers' names into DeepSeek's.
+V4_NAMES = {"model.": "", "embed_tokens": "embed", "hc_head.hc_": "hc_head_", "attn.norm": "attn.kv_norm"}
 
 
 def third_party(name):
@@ -198,4 +205,39 @@ def quantize(dense, folder, *writers, quantization=None, side_file=None):
         (folder / side_file).write_text(json.dumps(quantization))
     elif quantization:
         edit_json(folder / "config.json", quantization_config=quantization)
+    return folder
+
+
+def dequantized(codes, scales):
+    """This is transformers' dequantizer for tiles of FP8 and of FP4."""
+    return Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32).float()
+
+
+def as_deepseek_v4(dense, folder):
+    """Writes DeepSeek's names, with FP4 experts among modules of FP8. `dense` gets what they stand for."""
+    shutil.copytree(dense, folder)
+    meant = {}
+
+    def replace(tensors):
+        for name in sorted(tensors):
+            weight, own = tensors.pop(name), name
+            for old, new in V4_NAMES.items():
+                own = own.replace(old, new)
+            if ".experts." in name:
+                codes = torch.randint(-128, 128, (len(weight), weight.shape[1] // 2), dtype=torch.int8)
+                scales = torch.randint(121, 124, (len(weight), weight.shape[1] // 32), dtype=torch.uint8)
+            elif V4_FP8.search(name):
+                codes = (8 * torch.randn(weight.shape)).to(torch.float8_e4m3fn)
+                scales = torch.randint(120, 123, [size // 16 for size in weight.shape], dtype=torch.uint8)
+            else:
+                tensors[own] = weight
+                continue
+            tensors[own], meant[name] = codes, dequantized(codes, scales)
+            tensors[own.replace(".weight", ".scale")] = scales.view(torch.float8_e8m0fnu)
+
+    edit_tensors(folder / "model.safetensors", replace)
+    assert meant
+    edit_tensors(dense / "model.safetensors", lambda tensors: tensors.update(meant))
+    quantization = {"quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "weight_block_size": [16, 16]}
+    edit_json(folder / "config.json", quantization_config=quantization, expert_dtype="fp4")
     return folder

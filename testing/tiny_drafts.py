@@ -16,6 +16,8 @@ BY_LAYER = ("layer_types", "mlp_layer_types", "indexer_types")
 
 def with_mtp(name, folder):
     """Makes the family with a third layer, and turns that into the head."""
+    if name == "deepseek_v4":
+        return deepseek_v4(folder)
     is_qwen = name.startswith("qwen")
     kinds = families.QWEN3_5["layer_types"]
     families.make(name, folder, num_hidden_layers=3, **{"layer_types": [*kinds, kinds[1]]} if is_qwen else {})
@@ -32,6 +34,32 @@ def with_mtp(name, folder):
     own = {key: config[key][:2] for key in BY_LAYER if config.get(key)}
     own["mtp_num_hidden_layers" if is_qwen else "num_nextn_predict_layers"] = 1
     edit_json(folder / "config.json", num_hidden_layers=2, **own)
+    return folder
+
+
+def deepseek_v4(folder, **changes):
+    """Makes the family with a fourth layer, which has only a window, and turns that into the head."""
+    usual = {key: families.OURS["deepseek_v4"][1][key] for key in ("layer_types", "mlp_layer_types")}
+    longer = {
+        "layer_types": [*usual["layer_types"], "sliding_attention"],
+        "mlp_layer_types": [*usual["mlp_layer_types"], "moe"],
+    }
+    families.make("deepseek_v4", folder, num_hidden_layers=4, **longer | changes)
+
+    def add_head(tensors):
+        for old in [each for each in tensors if ".layers.3." in each]:
+            own = old.partition(".layers.3.")[2].replace("attn.norm", "attn.kv_norm")
+            tensors[f"mtp.0.{own}"] = tensors.pop(old)
+        (width,) = tensors["model.norm.weight"].shape
+        for norm in ("enorm", "hnorm", "norm"):
+            tensors[f"mtp.0.{norm}.weight"] = torch.randn(width) * 0.2 + 0.5
+        for projection in ("e_proj", "h_proj"):
+            tensors[f"mtp.0.{projection}.weight"] = torch.randn(width, width) * 0.2
+        for role in ("fn", "base", "scale"):
+            tensors[f"mtp.0.hc_head_{role}"] = torch.randn_like(tensors[f"model.hc_head.hc_{role}"]) * 0.2
+
+    edit_tensors(folder / "model.safetensors", add_head)
+    edit_json(folder / "config.json", num_hidden_layers=3, **usual)
     return folder
 
 

@@ -24,6 +24,7 @@ from shardline.weights.sources.files import open_local
 from shardline.weights.sources.headers import open_source
 
 PROMPT = random.Random(0).choices(range(263), k=61)
+ALONE = Alone()
 
 
 class Threads:
@@ -42,6 +43,23 @@ class Threads:
 
     def all_gather(self, part, ours, width):
         return self._exchange(part, lambda parts: torch.cat(parts, dim=1))
+
+
+def on_threads(ranks, run):
+    """Calls `run` with each rank's collective, and gives the results."""
+    parts, barrier = [None] * ranks, threading.Barrier(ranks)
+
+    def run_rank(rank):
+        try:
+            return run(Threads(ShardPlan(rank, ranks), parts, barrier))
+        except BaseException:
+            barrier.abort()
+            raise
+
+    with ThreadPoolExecutor(ranks) as pool:
+        runs = [pool.submit(run_rank, rank) for rank in range(ranks)]
+    runs.sort(key=lambda run: isinstance(run.exception(), threading.BrokenBarrierError))
+    return [run.result() for run in runs]
 
 
 def loader_of(path, problems, trusted=False, **options):
@@ -77,47 +95,39 @@ def logits_of(
     loader = loader_of(path, problems, **options)
     built = [loader.build(ShardPlan(rank, ranks), problems) for rank in range(ranks)]
     problems.raise_first()
-    parts, barrier = [None] * ranks, threading.Barrier(ranks)
 
-    def run(model, checkpoint):
-        collective = Threads(checkpoint.plan, parts, barrier)
+    def run(collective):
+        model, checkpoint = built[collective.plan.rank]
         if kernels == "native":
             backend = NativeBackend(Machine(isa.candidates()[0], 1), dtype, collective)
         elif callable(kernels):
             backend = kernels(dtype, collective)
         else:
             backend = ReferenceBackend(torch.device("cpu"), dtype, collective)
-        try:
-            graph = trace(model, ranks)
-            if load:
-                graph = load(loader, graph, checkpoint.weights, backend)
-            else:
-                backend.load(checkpoint.weights, lambda count: None)
-            return torch.cat(list(_steps(backend, graph, tokens, chunks)))
-        except BaseException:
-            barrier.abort()
-            raise
+        graph = trace(model, ranks)
+        if load:
+            graph = load(loader, graph, checkpoint.weights, backend)
+        else:
+            backend.load(checkpoint.weights, lambda count: None)
+        return torch.cat(list(_steps(backend, graph, tokens, chunks)))
 
-    with ThreadPoolExecutor(ranks) as pool:
-        runs = [pool.submit(run, *each) for each in built]
-    runs.sort(key=lambda run: isinstance(run.exception(), threading.BrokenBarrierError))
-    first, *others = (run.result() for run in runs)
+    first, *others = on_threads(ranks, run)
     assert all(torch.equal(first, other) for other in others)
     return first
 
 
-def backend_of(kernels):
+def backend_of(kernels, collective=ALONE):
     """One rank in float32."""
     if kernels == "triton":
         # This skips the test where Triton is absent.
         from on_triton import for_a_thread
 
-        backend = for_a_thread(torch.float32, Alone())
+        backend = for_a_thread(torch.float32, collective)
         backend.graph_batches = [4]
         return backend
     if kernels == "native":
-        return NativeBackend(Machine(isa.candidates()[0], 1), torch.float32, Alone())
-    return ReferenceBackend(torch.device("cpu"), torch.float32, Alone())
+        return NativeBackend(Machine(isa.candidates()[0], 1), torch.float32, collective)
+    return ReferenceBackend(torch.device("cpu"), torch.float32, collective)
 
 
 def engine_of(path, kernels):

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
-from in_process import PROMPT, assert_close, backend_of, loader_of
+from in_process import ALONE, PROMPT, assert_close, backend_of, loader_of, on_threads
 from safetensors.torch import load_file
 from transformers.modeling_layers import MtpModel
 
@@ -13,6 +13,7 @@ import families
 import full_size
 import tiny_drafts
 import tiny_models
+from quantized_models import V4_SIZES, as_deepseek_v4
 from shardline.engine.engine import Engine, Extras
 from shardline.graph.cache import RECURRENT
 from shardline.graph.inputs import Capacity
@@ -23,7 +24,6 @@ from shardline.probe import findings
 from shardline.problems import Problems
 from shardline.proto import control_pb2 as control
 from shardline.proto import shard_pb2 as protocol
-from shardline.weights.sharding import ShardPlan
 from tiny_models import Reference
 
 DEPTH, KNOWN = 3, PROMPT[:21]
@@ -34,11 +34,11 @@ FEW = {"logit_bias": {70: 30, 71: 29}}
 class Stream:
     """One sequence in an engine with a proposer. It keeps the logits that the draft tokens are drawn from."""
 
-    def __init__(self, path, proposer, draft=None, kernels="native"):
+    def __init__(self, path, proposer, draft=None, kernels="native", collective=ALONE):
         loader, its_loader = loader_of(path, Problems()), draft and loader_of(draft, Problems())
-        built = loader.build(ShardPlan(0, 1), Problems())
+        built = loader.build(collective.plan, Problems())
         assembly = assemble(loader, *built, drafting=Drafting(proposer, DEPTH, its_loader))
-        backend, capacity = backend_of(kernels), Capacity(16, 2, 64)
+        backend, capacity = backend_of(kernels, collective), Capacity(16, 2, 64)
         backend.load(assembly.weights, lambda count: None)
         backend.choose_kernels(assembly.graph, capacity)
         companion = backend.companion(2)
@@ -122,6 +122,107 @@ def test_an_mtp_heads_logits_match(tmp_path, name):
             states, ids = torch.cat([states, state], 1), torch.cat([ids, expected.argmax(1)[None]], 1)
 
 
+def streams_and_logits(decoder, lm_head, ids):
+    """Gives DeepSeek-V4's last `[1, tokens, streams, hidden]`, and the last token's `[1, vocabulary]`."""
+    seen = []
+    with decoder.hc_head.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs)):
+        logits = lm_head(decoder(ids, use_cache=False).last_hidden_state[:, -1])
+    return seen[0], logits
+
+
+def v4_mtp_of(path, model):
+    """transformers leaves this head out. It is a model of one layer, with other streams to start from."""
+    config, stored = copy.deepcopy(model.config), load_file(path / "model.safetensors")
+    config.num_hidden_layers, config.layer_types, config.mlp_layer_types = 1, ["sliding_attention"], ["moe"]
+    head = {name.removeprefix("mtp.0."): each for name, each in stored.items() if name.startswith("mtp.0.")}
+    of_token, of_streams = (
+        (head.pop(f"{side}norm.weight"), head.pop(f"{side}_proj.weight")) for side in "eh"
+    )
+    weights = {
+        name: head.pop(name) for name in ("norm.weight", "hc_head_fn", "hc_head_base", "hc_head_scale")
+    }
+    weights |= {f"layers.0.{name}": each for name, each in head.items()}
+    weights["embed.weight"] = model.model.embed_tokens.weight
+    own, found = type(model.model).from_pretrained(
+        None, config=config, state_dict=weights, output_loading_info=True, experts_implementation="eager"
+    )
+    assert not found["missing_keys"] and not found["unexpected_keys"]
+
+    def projected(norm, projection, x):
+        return torch.func.functional_call(own.norm, {"weight": norm}, x) @ projection.T
+
+    def run(ids, streams):
+        start = projected(*of_token, own.embed_tokens(ids))[:, :, None] + projected(*of_streams, streams)
+        with own.layers[0].register_forward_pre_hook(lambda *_: start):
+            return streams_and_logits(own, model.lm_head, ids)
+
+    return run
+
+
+@pytest.mark.parametrize(("is_published", "ranks"), [(False, 1), (False, 2), (True, 1), (True, 2)])
+@torch.no_grad()
+def test_deepseek_v4s_mtp_heads_logits_match(tmp_path, is_published, ranks):
+    dense = tiny_drafts.deepseek_v4(tmp_path / "dense", **V4_SIZES if is_published else {})
+    path = as_deepseek_v4(dense, tmp_path / "published") if is_published else dense
+
+    def draft(collective):
+        stream, steps, accepted = Stream(path, Proposer.MTP, collective=collective).begin(**FEW), [], 0
+        for _ in range(5):
+            known = torch.tensor([stream.tokens])
+            accepted += stream.decode().accepted
+            steps.append((known, stream.draft_logits.copy()))
+        # So the head has both caught up on accepted tokens, and overwritten rejected ones.
+        assert 0 < accepted < len(steps) * DEPTH
+        return steps
+
+    steps, model = on_threads(ranks, draft)[-1], Reference(dense).model
+    head, bias = v4_mtp_of(dense, model), torch.zeros(tiny_models.VOCABULARY)
+    bias[list(FEW["logit_bias"])] = torch.tensor(list(FEW["logit_bias"].values())).float()
+    for ids, draft_logits in steps:
+        assert len(draft_logits) == DEPTH
+        (streams, _), ids = streams_and_logits(model.model, model.lm_head, ids[:, :-1]), ids[:, 1:]
+        for found in draft_logits:
+            own, expected = head(ids, streams)
+            assert_close(found[None], expected)
+            streams = torch.cat([streams, own[:, -1:]], 1)
+            ids = torch.cat([ids, (expected + bias).argmax(1)[None]], 1)
+
+
+def as_transformers_names_it(tensors):
+    for name in [name for name in tensors if name.startswith("mtp.")]:
+        tensors[f"model.{name}".replace("hc_head_", "hc_head.hc_").replace("kv_norm", "norm")] = tensors.pop(
+            name
+        )
+
+
+@pytest.mark.parametrize(
+    ("change", "proposer", "warning"),
+    [
+        (as_transformers_names_it, Proposer.MTP, ""),
+        (lambda tensors: tensors.pop("mtp.0.hnorm.weight"), Proposer.NGRAMS, ""),
+        (
+            lambda tensors: tensors.pop("mtp.0.h_proj.weight"),
+            Proposer.NGRAMS,
+            "`mtp.0.h_proj.weight` is missing",
+        ),
+        (
+            lambda tensors: tensors.update({"mtp.0.attn.compressor.ape": torch.zeros(20, 12)}),
+            Proposer.NGRAMS,
+            "has compressed attention",
+        ),
+    ],
+)
+def test_ngrams_draft_unless_deepseek_v4s_head_can_be_read(tmp_path, change, proposer, warning):
+    tiny_models.edit_tensors(tiny_drafts.deepseek_v4(tmp_path) / "model.safetensors", change)
+    settings = control.Settings(
+        model={"model_id": str(tmp_path)}, device="cpu", cores=1, draft_tokens=DEPTH, plan_only=True
+    )
+    found = findings.examine(settings, 0)
+    assert not found.problems and found.deployment.speculation.proposer == proposer
+    said = [each for each in found.deployment.warnings if "MTP head" in each]
+    assert [warning in each for each in said] == ([True] if warning else [])
+
+
 @pytest.mark.parametrize("ordered", [False, True])
 @torch.no_grad()
 def test_the_assistants_logits_match(tmp_path, ordered):
@@ -165,7 +266,10 @@ def test_a_draft_with_the_models_own_weights_is_always_right(tmp_path, name, sam
         ("qwen3_5", Proposer.MTP, "reference"),
         ("nemotron_h", Proposer.SELF, "reference"),
         ("gemma4", Proposer.SELF, "native"),
+        ("deepseek_v4", Proposer.MTP, "native"),
+        ("deepseek_v4", Proposer.MTP, "reference"),
         ("qwen3_5", Proposer.MTP, "triton"),
+        pytest.param("deepseek_v4", Proposer.MTP, "triton", marks=pytest.mark.slow),
         pytest.param("nemotron_h", Proposer.SELF, "triton", marks=pytest.mark.slow),
         pytest.param("gemma4", Proposer.ASSISTANT, "triton", marks=pytest.mark.slow),
         pytest.param("mistral", Proposer.DRAFT_MODEL, "triton", marks=pytest.mark.slow),

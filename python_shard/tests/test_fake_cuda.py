@@ -61,6 +61,7 @@ def test_a_step_with_draft_tokens_waits_for_the_card_once(tmp_path):
         (small, {"draft": {"model_id": small}}),
         (small, {"drafts_itself": True}),
         (tiny_drafts.with_mtp("deepseek_v3", tmp_path / "mtp"), {}),
+        (tiny_drafts.with_mtp("deepseek_v4", tmp_path / "streams"), {}),
         (gemma, {"draft": {"model_id": assistant}}),
     ]
     cases = ({"model": model, "settings": SMALL | {"draft_tokens": 3} | own} for model, own in proposers)

@@ -8,13 +8,12 @@ import pytest
 import torch
 import transformers
 from in_process import PROMPT, assert_close, logits_of, problems_of
-from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 import families
 import outside_tools
 import tiny_models
 import write_with_auto_round
-from quantized_models import bitsandbytes, quantize
+from quantized_models import V4_SIZES, as_deepseek_v4, bitsandbytes, dequantized, quantize
 from tiny_models import Reference, edit_json, edit_tensors
 
 SIZES = {"hidden_size": 192, "intermediate_size": 128, "head_dim": 32}
@@ -26,11 +25,6 @@ def assert_same_model(packed, dense, tolerance=2e-4, **options):
     expected = Reference(dense).distributions(PROMPT)
     for ranks in (1, 3):
         assert_close(logits_of(packed, ranks=ranks, **options), expected, tolerance)
-
-
-def dequantized(codes, scales):
-    """This is transformers' dequantizer for tiles of FP8 and of FP4."""
-    return Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32).float()
 
 
 @pytest.fixture(scope="module")
@@ -113,28 +107,8 @@ def test_fp8_experts_stacked_in_one_tensor(tmp_path, tile):
 
 
 def test_deepseek_v4s_mix_of_fp4_and_fp8(tmp_path):
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "q_lora_rank": 32, "o_lora_rank": 16}
-    dense = families.make("deepseek_v4", tmp_path / "dense", **sizes)
-    packed, meant = shutil.copytree(dense, tmp_path / "packed"), {}
-
-    def replace(tensors):
-        for name, weight in list(tensors.items()):
-            if ".experts." in name:
-                codes = torch.randint(-128, 128, (len(weight), weight.shape[1] // 2), dtype=torch.int8)
-                scales = torch.randint(121, 124, (len(weight), weight.shape[1] // 32), dtype=torch.uint8)
-            elif name.endswith(("wq_a.weight", "wo_a.weight", "wo_b.weight", "w2.weight")):
-                codes = (8 * torch.randn(weight.shape)).to(FP8)
-                scales = torch.randint(120, 123, [size // 16 for size in weight.shape], dtype=torch.uint8)
-            else:
-                continue
-            tensors[name], meant[name] = codes, dequantized(codes, scales)
-            tensors[name.replace(".weight", ".scale")] = scales.view(torch.float8_e8m0fnu)
-
-    edit_tensors(packed / "model.safetensors", replace)
-    edit_tensors(dense / "model.safetensors", lambda tensors: tensors.update(meant))
-    quantization = {"quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "weight_block_size": [16, 16]}
-    edit_json(packed / "config.json", quantization_config=quantization, expert_dtype="fp4")
-    assert len(meant) == 3 * (5 * 3 + 4)
+    dense = families.make("deepseek_v4", tmp_path / "dense", **V4_SIZES)
+    packed = as_deepseek_v4(dense, tmp_path / "packed")
     assert_same_model(packed, dense, 1e-3)
 
 

@@ -57,12 +57,14 @@ def run_sublayers(sublayers: Sequence[Layer | WithSideInput], ops: Ops, x: Value
 class MtpLayers:
     """A head for multi-token prediction (MTP). It shares the model's embedding and its head."""
 
-    # These two norm the next token's embedding and the last hidden state, which `join` takes in that order.
-    embedding_norm: Layer
-    hidden_norm: Layer
-    join: Layer
-    # This is one decoder layer, and a last norm.
+    # This is the width of the hidden state that it takes from the model, and of the one that it gives.
+    width: int
+    # It takes the next token's embedding and the last hidden state, and gives the input of `rest`.
+    join: Callable[[Ops, Value, Value], Value]
+    # This is one decoder layer and any norm after it. It gives the hidden state for the next depth.
     rest: Layer
+    # It comes between that state and the model's head.
+    finish: Layer = unchanged
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,9 @@ class Decoder:
     side: Layer = unchanged
     # It asks for the tensors of the checkpoint's head for multi-token prediction, if there is one.
     read_mtp: Callable[[], MtpLayers] | None = None
-    # Whether `hidden` goes on to what the head takes, for every token, since a draft starts from that.
+    # Whether that head starts from the streams of hyper-connections, as they are before `finish`.
+    mtp_takes_streams: bool = False
+    # Whether `hidden` gives the state that a draft starts from, for every token.
     gives_hidden: bool = False
 
     @property
@@ -103,6 +107,10 @@ class Decoder:
             return None
         return last if isinstance(last.layer, Mlp) else None
 
+    @property
+    def _finishes_every_token(self) -> bool:
+        return self.gives_hidden and not self.mtp_takes_streams
+
     def embed(self, ops: Ops) -> Value:
         x = self.embedded(ops, self.tokens.look_up(ops))
         if self.positions:
@@ -113,14 +121,14 @@ class Decoder:
         x = self.embed(ops)  # [tokens, hidden]
         sublayers = self.sublayers[:-1] if self._deferred_mlp else self.sublayers
         x = run_sublayers(sublayers, ops, x, self.side(ops, x))
-        return in_turn(*self.finish)(ops, x) if self.gives_hidden else x
+        return in_turn(*self.finish)(ops, x) if self._finishes_every_token else x
 
     def last_hidden(self, ops: Ops, hidden: Value) -> Value:
         """Gives what the head takes, `[logits rows, hidden]`."""
         x = ops.select_rows(hidden)
         if self._deferred_mlp:
             x = self._deferred_mlp(ops, x)
-        return x if self.gives_hidden else in_turn(*self.finish)(ops, x)
+        return x if self._finishes_every_token else in_turn(*self.finish)(ops, x)
 
     def logits(self, ops: Ops, hidden: Value) -> Value:
         logits = self.head.score(ops, self.last_hidden(ops, hidden))  # [logits rows, vocabulary]

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from shardline.graph.nodes import Value
+from shardline.graph.ops import Ops
 from shardline.layers import Layer
 from shardline.layers.attention import Attention, AttentionShape, Gated, Projections
 from shardline.layers.embedding import embedding_and_head
@@ -104,15 +106,22 @@ class Stack:
         self, at: str, names: Sequence[str], decoder_layer: Callable[[], Sequence[Layer]]
     ) -> Callable[[], MtpLayers] | None:
         """`names` are those of its two first norms, its projection and its last norm. Exports may drop it."""
-        embedding_norm, hidden_norm, join, last_norm = (f"{at}.{name}" for name in names)
+        embedding_norm, hidden_norm, projection, last_norm = (f"{at}.{name}" for name in names)
         if f"{hidden_norm}.weight" not in self.checkpoint.tensor_index.tensors:
             return None
-        return lambda: MtpLayers(
-            self.norm(embedding_norm),
-            self.norm(hidden_norm),
-            ColumnParallelLinear.whole(self.checkpoint, join, self.hidden, 2 * self.hidden, StoredAs()),
-            in_turn(*decoder_layer(), self.norm(last_norm)),
-        )
+
+        def read() -> MtpLayers:
+            of_embedding, of_state = self.norm(embedding_norm), self.norm(hidden_norm)
+            project = ColumnParallelLinear.whole(
+                self.checkpoint, projection, self.hidden, 2 * self.hidden, StoredAs()
+            )
+
+            def join(ops: Ops, embedded: Value, state: Value) -> Value:
+                return project(ops, ops.concatenate([of_embedding(ops, embedded), of_state(ops, state)]))
+
+            return MtpLayers(self.hidden, join, in_turn(*decoder_layer(), self.norm(last_norm)))
+
+        return read
 
     def decoder(
         self,

@@ -27,8 +27,8 @@ from shardline.weights.sharding import ShardPlan
 ASSISTANTS = ("gemma4_assistant", "gemma4_unified_assistant")
 
 
-def _embedding_and_state(ops: Ops, model: Decoder) -> tuple[Value, Value]:
-    width = model.tokens.matrix.inputs
+def _embedding_and_state(ops: Ops, model: Decoder, width: int) -> tuple[Value, Value]:
+    """Gives `[tokens, hidden]` and `[tokens, width]`."""
     embedded = ops.all_reduce(model.embedded(ops, model.tokens.look_up(ops)))
     return embedded, ops.look_up(GivenRows(width), 0, width)
 
@@ -39,12 +39,11 @@ class MtpHead:
     layers: MtpLayers
 
     def hidden(self, ops: Ops) -> Value:
-        layers, (embedded, state) = self.layers, _embedding_and_state(ops, self.model)
-        both = ops.concatenate([layers.embedding_norm(ops, embedded), layers.hidden_norm(ops, state)])
-        return layers.rest(ops, layers.join(ops, both))
+        embedded, state = _embedding_and_state(ops, self.model, self.layers.width)
+        return self.layers.rest(ops, self.layers.join(ops, embedded, state))
 
     def logits(self, ops: Ops, hidden: Value) -> Value:
-        return self.model.head.score(ops, ops.select_rows(hidden))
+        return self.model.head.score(ops, self.layers.finish(ops, ops.select_rows(hidden)))
 
 
 def build_mtp(loader: ModelLoader, model: Decoder, plan: ShardPlan) -> Draft:
@@ -67,7 +66,8 @@ class Assistant:
     after: list[Layer]
 
     def hidden(self, ops: Ops) -> Value:
-        x = self.before(ops, ops.concatenate(_embedding_and_state(ops, self.model)))
+        both = _embedding_and_state(ops, self.model, self.model.tokens.matrix.inputs)
+        x = self.before(ops, ops.concatenate(both))
         x = in_turn(*self.own.finish)(ops, run_sublayers(self.own.sublayers, ops, x, x))
         return ops.concatenate([*(layer(ops, x) for layer in self.after), x])
 

@@ -1,6 +1,7 @@
 """DeepSeek-V4: compressed attention, hyper-connections, and first layers whose experts go by the token."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,9 +13,10 @@ from shardline.layers import Layer
 from shardline.layers.compressed_attention import CompressedAttention, CompressedShape
 from shardline.layers.hyper_connections import ManifoldConnection, Streams
 from shardline.layers.indexers import IndexShape
+from shardline.layers.linear import ColumnParallelLinear, StoredAs
 from shardline.layers.moe import MixtureOfExperts, MoeShape
 from shardline.models.config import MAX_EXPERTS, Config
-from shardline.models.decoder import Decoder, in_turn
+from shardline.models.decoder import Decoder, MtpLayers, in_turn
 from shardline.models.rotary import read_rotary, refuse_limit, rotary_section
 from shardline.models.stack import Stack
 from shardline.problems import Problem
@@ -26,6 +28,7 @@ SLIDING, INDEXED, HEAVY = "sliding_attention", "compressed_sparse_attention", "h
 TYPES_BY_RATIO = {0: SLIDING, 4: INDEXED, 128: HEAVY}
 SCORES = {"sqrtsoftplus": Scores.SQRT_SOFTPLUS, "sigmoid": Scores.SIGMOID}
 EXPERT_NAMES = ("w1", "w3", "w2")
+MTP_PLACES = ("mtp.0", "model.mtp.0")
 
 
 def build(config: Config, checkpoint: Checkpoint) -> Decoder:
@@ -67,8 +70,7 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
     sinkhorn = (config.count("hc_sinkhorn_iters", 20, maximum=1000), config.number("hc_eps", 1e-6))
     mixtures = _Mixtures(stack)
 
-    def decoder_layer(index: int, at: str) -> list[Layer]:
-        kind = types[index]
+    def block(at: str, kind: str, is_hashed: bool) -> list[Layer]:
         attention = CompressedAttention(
             checkpoint,
             f"{at}.attn",
@@ -77,7 +79,7 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
             ratios[kind],
             index_shape if kind == INDEXED else None,
         )
-        halves: dict[str, Layer] = {"attn": attention, "ffn": mixtures.of_layer(index, f"{at}.ffn")}
+        halves: dict[str, Layer] = {"attn": attention, "ffn": mixtures.read(f"{at}.ffn", is_hashed)}
         return [
             ManifoldConnection(
                 checkpoint,
@@ -89,21 +91,31 @@ def build(config: Config, checkpoint: Checkpoint) -> Decoder:
             for name, half in halves.items()
         ]
 
-    def finish() -> list[Layer]:
-        prefix = checkpoint.first_of(f"{stack.root}hc_head_fn", f"{stack.root}hc_head.hc_fn").removesuffix(
-            "fn"
-        )
-        return [
-            ManifoldConnection(checkpoint, prefix, streams, *sinkhorn, None),
-            stack.norm(f"{stack.root}norm"),
-        ]
+    def finish(root: str) -> list[Layer]:
+        prefix = checkpoint.first_of(f"{root}hc_head_fn", f"{root}hc_head.hc_fn").removesuffix("fn")
+        return [ManifoldConnection(checkpoint, prefix, streams, *sinkhorn, None), stack.norm(f"{root}norm")]
+
+    def read_mtp(at: str) -> MtpLayers:
+        """Its layer has only a window, and a router that is learnt."""
+        if checkpoint.has(name := f"{at}.attn.compressor.ape"):
+            raise Problem("tensor", name, f"`{at}` has compressed attention, and only a window is supported")
+        join, layer = _MtpJoin(stack, at, streams), block(at, SLIDING, is_hashed=False)
+        return MtpLayers(streams.width, join, in_turn(*layer), in_turn(*finish(f"{at}.")))
 
     # transformers saves a few tensors under other names than DeepSeek does.
     embedding = checkpoint.first_of(f"{stack.root}embed", f"{stack.root}embed_tokens").removeprefix(
         stack.root
     )
+    # Exports may drop the MTP head, and DSpark's draft layers lie in its place without this norm.
+    mtp = next((at for at in MTP_PLACES if checkpoint.has(f"{at}.hnorm.weight")), None)
     return stack.decoder(
-        decoder_layer, embedding, checkpoint.first_of("head", "lm_head"), finish, start=streams.spread
+        lambda index, at: block(at, types[index], mixtures.is_hashed[index]),
+        embedding,
+        checkpoint.first_of("head", "lm_head"),
+        partial(finish, stack.root),
+        start=streams.spread,
+        read_mtp=partial(read_mtp, mtp) if mtp else None,
+        mtp_takes_streams=True,
     )
 
 
@@ -135,6 +147,26 @@ def _layer_types(config: Config, layers: int) -> list[str]:
     return config.choices("layer_types", usual, {kind: kind for kind in TYPES_BY_RATIO.values()})
 
 
+class _MtpJoin:
+    """Norms and projects each of the model's last streams by itself, and adds the next token to each."""
+
+    def __init__(self, stack: Stack, at: str, streams: Streams) -> None:
+        self._streams = streams
+        self._embedding_norm, self._stream_norm = stack.norm(f"{at}.enorm"), stack.norm(f"{at}.hnorm")
+        self._project_embedding, self._project_stream = (
+            ColumnParallelLinear.whole(stack.checkpoint, module, stack.hidden, stack.hidden, StoredAs())
+            for module in (f"{at}.e_proj", f"{at}.h_proj")
+        )
+
+    def __call__(self, ops: Ops, embedded: Value, state: Value) -> Value:
+        """Takes `[tokens, hidden]` and `[tokens, streams * hidden]`, and gives the latter shape."""
+        streams = self._streams
+        token = self._project_embedding(ops, self._embedding_norm(ops, embedded))
+        normed = ops.columns(self._stream_norm(ops, state), [streams.hidden] * streams.count)
+        projected = ops.concatenate([self._project_stream(ops, stream) for stream in normed])
+        return ops.add(projected, streams.spread(ops, token))
+
+
 class _Mixtures:
     def __init__(self, stack: Stack) -> None:
         self._stack, config = stack, stack.config
@@ -147,12 +179,12 @@ class _Mixtures:
         self._routing = Routing(chosen, True, scores, factor=config.number("routed_scaling_factor", 1.5))
         hashed = config.count("num_hash_layers", 3, minimum=0)
         usual = ["hash_moe" if index < hashed else "moe" for index in range(stack.layers)]
-        self._is_hashed = config.choices("mlp_layer_types", usual, {"moe": False, "hash_moe": True})
+        self.is_hashed = config.choices("mlp_layer_types", usual, {"moe": False, "hash_moe": True})
 
-    def of_layer(self, index: int, at: str) -> Layer:
+    def read(self, at: str, is_hashed: bool) -> Layer:
         stack, shape, routing = self._stack, self._shape, self._routing
         shared = stack.mlp(f"{at}.shared_experts", names=EXPERT_NAMES)
-        bias = None if self._is_hashed[index] else "gate.bias"
+        bias = None if is_hashed else "gate.bias"
         mixture = MixtureOfExperts(stack.checkpoint, at, shape, routing, EXPERT_NAMES, bias, shared)
         if bias:
             return mixture
