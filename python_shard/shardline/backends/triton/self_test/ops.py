@@ -322,6 +322,9 @@ class OpTest:
         match field:
             case Value():
                 return field.start, field.width, field.tensor.width, field.tensor.float32
+            case (Value(), *_):
+                # These are the parts of a concatenation, and each one's width chooses its tile.
+                return frozenset(map(self._essence, field))
             case TensorSpec() | tuple():
                 # Outputs, scratch and members all follow from the other fields.
                 return None
