@@ -145,6 +145,31 @@ def test_a_late_mask_holds_up_no_other_answer_and_changes_none(server):
     assert stream.choices() == expected
 
 
+def test_draft_tokens_outlast_a_frozen_grammar_a_dead_one_and_a_client_that_leaves(llama, server):
+    body = held_to({"type": "array", "items": TOWN, "minItems": 500}, 300, temperature=1, seed=3, stream=True)
+
+    def text(stream):
+        return "".join(choice["text"] for (choice,) in stream.choices())
+
+    expected = text(Stream(server.send(COMPLETIONS, body)))
+    with Server(llama, "--draft-model", llama, "--speculate", 4) as drafting:
+        for number in (signal.SIGCONT, signal.SIGKILL, None):
+            wait_until(lambda: not children(drafting))
+            with drafting.held():
+                stream = Stream(drafting.send(COMPLETIONS, body))
+                processes = children(drafting)
+            stream.read(5)
+            send_signal(processes, signal.SIGSTOP)
+            if number is None:
+                stream.close()
+            try:
+                assert len(drafting.complete("Hello", 20)["token_ids"]) == 20
+            finally:
+                send_signal(processes, number or signal.SIGKILL)
+            assert number is None or text(stream) == expected
+        assert drafting.status()["restarts"] == 0
+
+
 def test_a_grammar_that_takes_too_long_is_refused_with_its_limit(server):
     refusal = server.request(COMPLETIONS, held_to(SLOW))
     assert (refusal.status, "s of processor time" in refusal.text) == (422, True)

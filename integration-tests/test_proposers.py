@@ -20,6 +20,7 @@ PROMPT = list(range(5, 45))
 GRAMMAR = {"ignore_eos": False, "response_format": {"type": "regex", "value": "([gh]{3,6}-[a-c]){6}"}}
 SETTINGS = [FEW, FEW | {"temperature": 2, "seed": 5}, FEW | {"frequency_penalty": 0.3}]
 SETTINGS += [{"temperature": 1, "seed": 1}, FEW | GRAMMAR, FEW | GRAMMAR | {"temperature": 2, "seed": 7}]
+SETTINGS += [FEW | GRAMMAR | {"frequency_penalty": 0.3}]
 
 
 def answer(server, fields, prompt=PROMPT):
@@ -52,6 +53,8 @@ def deployment(name, proposer, folder):
                 ("glm4_moe", "mtp", 2),
                 ("deepseek_v3", "mtp", "auto"),
                 ("deepseek_v32", "mtp", 2),
+                ("deepseek_v4", "mtp", 3),
+                ("deepseek_v4", "ngrams", 3),
             ]
         ),
     ],

@@ -100,6 +100,17 @@ def test_a_budget_ends_the_thinking(model):
     assert reply["choices"][0]["message"]["content"] in ('"yes"', '"no"')
 
 
+def test_a_budget_ends_the_thinking_among_draft_tokens(tmp_path):
+    with scripted("qwen_xml", tmp_path, "--speculate", 5) as model:
+        model.says(model.thinking("abc" * 100))
+        for budget in range(30, 37):
+            asked = {"messages": QUESTION, "thinking_token_budget": budget, "response_format": YES_OR_NO}
+            reply = model.server.ok(CHAT, asked | {"max_tokens": 200, "temperature": 0})
+            assert reply["usage"]["completion_tokens_details"]["reasoning_tokens"] == budget
+            assert reply["choices"][0]["message"]["content"] in ('"yes"', '"no"')
+        assert model.server.metric("shardline_accepted_guesses_total") > 0
+
+
 def test_calls_are_read_and_typed_by_their_schema(model):
     model.says(model.thinking(THOUGHT) + model.call)
     for choice in ("auto", "required"):

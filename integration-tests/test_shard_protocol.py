@@ -78,7 +78,19 @@ def test_masks_follow_their_step_and_a_stream_that_ends_leaves_no_step_waiting(l
         send(4, entries=[{"start": 4, "sample": True, "allowed": b"\x20"}])
         assert tokens() == [5]
 
-        send(5, entries=[{"start": 4, "count": 1, "sample": True, "mask_follows": True}])
+        def drafts():
+            first, second = (next(stream) for stream in streams)
+            assert first == second and not first.outcomes
+            return first.drafts[0].tokens
+
+        send(5, entries=[{"start": 4, "count": 1, "sample": True, "allowed": b"\x02", "guesses": [1, 2, 3]}])
+        assert drafts() == [1, 2, 3]
+        # The launcher sends the next step this early if the request has been cancelled.
+        send(6, entries=[{"start": 7, "count": 1, "sample": True, "mask_follows": True, "guesses": [1]}])
+        send(5, draft_masks={"runs": {0: {"allowed": [b"\x04", b"\x08"]}}})
+        assert tokens() == [1, 2, 3]
+
+        assert drafts() == [1]
         for outbox in outboxes:
             outbox.put(None)
         assert tokens() == []

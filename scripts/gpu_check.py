@@ -26,6 +26,7 @@ TESTS = {
     "graphs": [
         f"{UNITS}/test_triton_steps.py",
         f"{UNITS}/test_drafts.py::test_every_back_end_samples_what_it_would_without_drafts",
+        f"{UNITS}/test_verifying.py",
         f"{SERVED}/test_triton.py::test_graphs_give_what_eager_steps_do",
     ],
     "models": [f"{UNITS}/test_triton_models.py"],

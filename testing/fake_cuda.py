@@ -33,6 +33,7 @@ from shardline.backends.reference.kernels import ReferenceKernels
 from shardline.backends.triton import host, matmuls, matrices, selection, step_sizes
 from shardline.backends.triton.outside.symmetric_memory import OneShotAllReduce
 from shardline.backends.triton.trials import Trials
+from shardline.engine.masks import Masks
 from shardline.probe import devices, findings, planning
 from shardline.proto import control_pb2 as control
 from shardline.proto import shard_pb2 as protocol
@@ -69,12 +70,14 @@ class Card(TorchDispatchMode):
         self.storages = weakref.WeakSet()
         self.graphs = weakref.WeakSet()
         self.graphs_each = 1
-        self.is_capturing = self.is_serving = self.has_queued = False
+        self.is_capturing = self.is_serving = False
         self.trial = ""
         self.faults = []
         # These are the compiled forms of our kernels: those that an op's self-test ran, and all others.
         self.tested, self.used = set(), set()
-        self.eager_launches = self.replays = self.waits = 0
+        self.eager_launches = self.replays = 0
+        # This has the launches and replays so far, for each wait that has left the card with nothing to do.
+        self.drained = set()
         self.torch_ops = set()
 
     def __torch_dispatch__(self, function, types, arguments=(), named=None):
@@ -137,7 +140,6 @@ class Card(TorchDispatchMode):
         is_op_trial = self.trial and not self.trial.startswith(selection.REPLAY)
         (self.tested if is_op_trial else self.used).add(" ".join(form))
         self.eager_launches += not warmup
-        self.has_queued = True
 
         def bound(*values):
             assert len(values) == len(kernel.arg_names)
@@ -179,9 +181,15 @@ class Card(TorchDispatchMode):
         def join(transport, rank, world_size, real=torch.distributed.init_process_group, **_):
             real("fake", store=FakeStore(), rank=rank, world_size=world_size)
 
-        def wait():
-            card.waits += card.has_queued
-            card.has_queued = False
+        class Event:
+            queued = None
+
+            def record(self):
+                self.queued = card.eager_launches + card.replays
+
+            def synchronize(self):
+                if self.queued == card.eager_launches + card.replays:
+                    card.drained.add(self.queued)
 
         def nothing(*_, **__):
             return None
@@ -200,7 +208,7 @@ class Card(TorchDispatchMode):
             "mem_get_info": self.mem_get_info,
             "memory_reserved": lambda: self.allocator.reserved,
             "empty_cache": self.allocator.empty_cache,
-            "Event": lambda: SimpleNamespace(record=nothing, synchronize=wait),
+            "Event": Event,
             "stream": lambda stream: contextlib.nullcontext(),
             "CUDAGraph": Graph,
         }
@@ -299,13 +307,13 @@ def serve(case, card, folder):
     with card:
         info, start_engine, *_ = start.load(job, reporter, None)
         engine = start_engine([each.blocks for each in info.caches])
-        card.is_serving, card.eager_launches, card.replays, card.waits = True, 0, 0, 0
+        card.is_serving, card.eager_launches, card.replays, card.drained = True, 0, 0, set()
         longest, depth = (
             min(deployment.max_step_tokens, info.max_total_tokens - 2),
             case.settings.get("draft_tokens"),
         )
         for step in drafting_traffic(info, depth) if depth else traffic(info, longest):
-            assert all(outcome.tokens for outcome in engine.run(step, may_admit=True).outcomes)
+            assert all(outcome.tokens for outcome in engine.run(step, True, TimelyMasks()).outcomes)
         free, _ = card.mem_get_info()
     return {
         "planned_context": deployment.max_total_tokens,
@@ -318,7 +326,7 @@ def serve(case, card, folder):
         "untested_kernels": sorted(card.used - card.tested),
         "eager_launches": card.eager_launches,
         "replays": card.replays,
-        "waits": card.waits,
+        "waits": len(card.drained),
         "torch_ops": sorted(card.torch_ops),
     }
 
@@ -337,15 +345,24 @@ def traffic(info, longest):
         yield protocol.Step(entries=[protocol.Entry(start=count, count=1, sample=True)])
 
 
+class TimelyMasks(Masks):
+    def after_drafts(self):
+        return {0: [b"\xff"] * 8}
+
+
 def drafting_traffic(info, depth):
-    """A prompt and two steps with draft tokens. Every token reads as 0, so all of those are accepted."""
+    """Two prompts, each followed by two steps with draft tokens. The second has penalties, bans and masks.
+
+    Every token reads as 0, so all draft tokens are accepted.
+    """
     blocks = [protocol.Blocks(ids=[0, 0]) for _ in info.caches]
-    admission = protocol.Admission(tokens=[1] * 3)
-    yield protocol.Step(
-        entries=[protocol.Entry(admission=admission, new_blocks=blocks, count=3, sample=True)]
-    )
-    for start_at in (3, 4 + depth):
-        yield protocol.Step(entries=[protocol.Entry(start=start_at, count=1, sample=True, propose=depth)])
+    for sampling, mask in (({}, b""), ({"frequency_penalty": 1, "no_repeat_ngram_size": 2}, b"\xff")):
+        admission = protocol.Admission(tokens=[1] * 3, sampling=sampling)
+        entries = [protocol.Entry(admission=admission, new_blocks=blocks, count=3)]
+        entries += (protocol.Entry(start=at, count=1, propose=depth, allowed=mask) for at in (3, 4 + depth))
+        for entry in entries:
+            entry.sample = True
+            yield protocol.Step(entries=[entry])
 
 
 def run(case):

@@ -67,7 +67,7 @@ def test_a_step_with_draft_tokens_waits_for_the_card_once(tmp_path):
     cases = ({"model": model, "settings": SMALL | {"draft_tokens": 3} | own} for model, own in proposers)
     for found in on_fake_card(*cases):
         assert_sound(found)
-        assert found["waits"] == 3
+        assert found["waits"] == 6
 
 
 @slow

@@ -1,5 +1,7 @@
 """A mask that follows its step, in time or late, gives the tokens of one that comes with it."""
 
+from types import SimpleNamespace
+
 import pytest
 from in_process import PROMPT, engine_of
 
@@ -29,7 +31,8 @@ def admit(slot, **fields):
 
 
 def run(engine, entries, masks=None):
-    outcomes = engine.run(Step(entries=entries), may_admit=True, await_masks=lambda: masks).outcomes
+    following = SimpleNamespace(for_next_tokens=lambda: masks)
+    outcomes = engine.run(Step(entries=entries), may_admit=True, masks=following).outcomes
     return [outcome.error or list(outcome.tokens) for outcome in outcomes]
 
 

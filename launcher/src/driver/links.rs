@@ -1,6 +1,6 @@
 //! The open `Prefill` and `Decode` streams to one generation of shards.
 
-use super::wire;
+use super::{masks::Runs, wire};
 use crate::{
     proto::shard::{self, shard_client::ShardClient},
     scheduler::{Outcome, Step},
@@ -25,7 +25,16 @@ pub struct InFlight {
     pub timings: Vec<(u32, shard::Timing)>,
     answer: Option<shard::StepResult>,
     awaits_masks: bool,
+    /// Every rank asks for the masks after the step's draft tokens, and the first to do so is heard.
+    has_asked: bool,
     ranks_left: usize,
+}
+
+/// What the ranks say of the oldest step in flight.
+pub enum Heard {
+    /// Its draft tokens under a grammar, by slot. The step waits for [`Links::send_draft_masks`].
+    Drafts(Vec<(u32, Vec<u32>)>),
+    Answer(Box<InFlight>, Vec<Outcome>),
 }
 
 /// Dropping this closes the streams, so nothing from an old generation can arrive.
@@ -65,11 +74,18 @@ impl Links {
 
     pub fn send(&mut self, step: Step, entries: Vec<shard::Entry>, timed: bool) {
         let (number, freed_slots) = (step.number, step.freed_slots.clone());
-        let message =
-            shard::Step { generation: self.generation, number, entries, masks: None, freed_slots, timed };
+        let message = shard::Step {
+            generation: self.generation,
+            number,
+            entries,
+            freed_slots,
+            timed,
+            ..Default::default()
+        };
         self.broadcast(&step, message);
         self.in_flight.push_back(InFlight {
             awaits_masks: step.entries.iter().any(|entry| entry.mask_follows),
+            has_asked: false,
             step,
             sent: Instant::now(),
             timings: Vec::new(),
@@ -89,6 +105,21 @@ impl Links {
         self.broadcast(step, message);
     }
 
+    pub fn send_draft_masks(&self, runs: Runs) {
+        let (step, draft_masks) = (&self.oldest().step, Some(wire::draft_masks(runs)));
+        let message = shard::Step {
+            generation: self.generation,
+            number: step.number,
+            draft_masks,
+            ..Default::default()
+        };
+        self.broadcast(step, message);
+    }
+
+    pub fn oldest(&self) -> &InFlight {
+        &self.in_flight[0]
+    }
+
     fn broadcast(&self, step: &Step, message: shard::Step) {
         let streams = if step.is_prefill() { &self.prefills } else { &self.decodes };
         for (stream, message) in streams.iter().zip(std::iter::repeat_n(message, streams.len())) {
@@ -97,17 +128,25 @@ impl Links {
         }
     }
 
-    /// The oldest step in flight, once every rank has answered it. Safe to cancel.
-    pub async fn answered(&mut self) -> Result<(InFlight, Vec<Outcome>), BrokenLink> {
+    /// A step's answer is given once every rank has sent it. Safe to cancel.
+    pub async fn hear(&mut self) -> Result<Heard, BrokenLink> {
         loop {
             if let Some(mut done) = self.in_flight.pop_front_if(|oldest| oldest.ranks_left == 0) {
                 let outcomes =
                     done.answer.take().into_iter().flat_map(|answer| answer.outcomes).map(wire::outcome);
-                return Ok((done, outcomes.collect()));
+                return Ok(Heard::Answer(Box::new(done), outcomes.collect()));
             }
             let (rank, reply) =
                 self.replies.recv().await.unwrap_or((0, Err("its streams are closed".into())));
-            reply.and_then(|answer| self.note(rank, answer)).map_err(|cause| BrokenLink { rank, cause })?;
+            let broken = |cause| BrokenLink { rank, cause };
+            let reply = reply.map_err(broken)?;
+            if reply.drafts.is_empty() {
+                self.note(rank, reply).map_err(broken)?;
+            } else if self.note_question(reply.number).map_err(broken)? {
+                return Ok(Heard::Drafts(
+                    reply.drafts.into_iter().map(|(slot, own)| (slot, own.tokens)).collect(),
+                ));
+            }
         }
     }
 
@@ -117,6 +156,13 @@ impl Links {
 
     pub fn into_lost_steps(self) -> Vec<InFlight> {
         self.in_flight.into()
+    }
+
+    /// Returns whether this is the first rank to ask. A step with draft tokens is the only one in flight.
+    fn note_question(&mut self, number: u64) -> Result<bool, String> {
+        let flight = self.in_flight.front_mut().filter(|flight| flight.step.number == number);
+        let flight = flight.ok_or("it asked for the masks of a step that is not running")?;
+        Ok(!std::mem::replace(&mut flight.has_asked, true))
     }
 
     fn note(&mut self, rank: u32, answer: shard::StepResult) -> Result<(), String> {

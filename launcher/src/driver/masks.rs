@@ -1,9 +1,11 @@
-//! Works out the next mask of each sequence that is under a grammar, while the shards run its forward pass.
+//! Works out the masks of the sequences that are under a grammar, while the shards run their forward pass: the one
+//! for the next token, and those after draft tokens.
 
 use crate::{
     grammars::Guide,
     scheduler::{Mask, SequenceId},
 };
+use futures_util::future::{BoxFuture, join_all};
 use std::time::Duration;
 use tokio::{task::JoinSet, time::Instant};
 
@@ -11,7 +13,9 @@ use tokio::{task::JoinSet, time::Instant};
 /// forward pass runs, but at least this long. A mask that is later still costs only its own sequence a step.
 const MIN_PATIENCE: Duration = Duration::from_millis(10);
 
-pub type Done = (SequenceId, Guide, Result<Mask, String>);
+pub type Done = (SequenceId, Result<Mask, String>);
+/// By slot, the masks after its first so many draft tokens.
+pub type Runs = Vec<(u32, Vec<Mask>)>;
 
 #[derive(Default)]
 pub struct Masks {
@@ -22,19 +26,29 @@ pub struct Masks {
 }
 
 impl Masks {
-    pub fn start(&mut self, id: SequenceId, mut guide: Guide, token: u32) {
-        self.working.spawn(async move {
-            let mask = guide.mask_after(token).await;
-            (id, guide, mask)
+    pub fn start(&mut self, id: SequenceId, guide: &Guide, tokens: Vec<u32>) {
+        let mask = guide.mask_after(tokens);
+        self.working.spawn(async move { (id, mask.await) });
+    }
+
+    /// Starts on the masks after each slot's draft tokens. The step has `spent` some time on drawing those.
+    pub fn after_drafts<'a>(
+        &self,
+        drafts: impl Iterator<Item = (u32, &'a Guide, Vec<u32>)>,
+        spent: Duration,
+    ) -> BoxFuture<'static, Runs> {
+        let due = Instant::now() + patience(self.last_step_took.saturating_sub(spent));
+        let runs = drafts.map(|(slot, guide, tokens)| {
+            let masks = guide.masks_after_drafts(tokens, due);
+            async move { (slot, masks.await) }
         });
+        Box::pin(join_all(runs))
     }
 
     /// Starts a step's wait for its masks, unless it has started. Returns whether there is patience left.
     pub fn keep_waiting(&mut self) -> bool {
         let now = Instant::now();
-        // A wait is part of a step's time. With all of that time as patience, waits would never get shorter.
-        let patience = MIN_PATIENCE.max(self.last_step_took * 3 / 4);
-        now < *self.deadline.get_or_insert(now + patience)
+        now < *self.deadline.get_or_insert(now + patience(self.last_step_took))
     }
 
     pub fn stop_waiting(&mut self) {
@@ -56,4 +70,9 @@ impl Masks {
     pub fn try_next(&mut self) -> Option<Done> {
         self.working.try_join_next().map(|done| done.expect("a guide does not panic"))
     }
+}
+
+/// A wait is part of a step's time. With all of that time as patience, waits would never get shorter.
+fn patience(expected: Duration) -> Duration {
+    MIN_PATIENCE.max(expected * 3 / 4)
 }

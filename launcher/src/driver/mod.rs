@@ -17,9 +17,10 @@ use crate::{
     status::{Blocks, SharedStatus},
 };
 pub use conditioning::{Adapter, Conditioning, Image, PlacedImage};
-use links::InFlight;
+use futures_util::future::BoxFuture;
 pub use links::{BrokenLink, Links};
-use masks::Masks;
+use links::{Heard, InFlight};
+use masks::{Masks, Runs};
 use meter::Meter;
 pub use meter::Times;
 use questions::Shards;
@@ -82,7 +83,7 @@ pub trait SequenceSampling: Send + Sync {
 struct Client {
     sampling: Box<dyn SequenceSampling>,
     conditioning: Conditioning,
-    /// Present under a grammar, unless it is away working out the next mask.
+    /// Present under a grammar.
     guide: Option<Guide>,
     times: Arc<Times>,
     last_token: Option<Instant>,
@@ -195,6 +196,7 @@ pub fn spawn(limits: Limits, status: SharedStatus) -> (Handle, JoinHandle<()>) {
         shards,
         meter: Meter::new(&limits),
         masks: Masks::default(),
+        draft_masks: None,
         transfers: Transfers::default(),
         awaiting_saves: Vec::new(),
         gathers: limits.offloaded,
@@ -224,6 +226,8 @@ struct Driver {
     progressed: bool,
     closed: Option<Closed>,
     masks: Masks,
+    /// Present while the step in flight waits for the masks after its draft tokens.
+    draft_masks: Option<BoxFuture<'static, Runs>>,
     transfers: Transfers,
     /// Dropping one of these tells its caller that nothing is left to save.
     awaiting_saves: Vec<oneshot::Sender<()>>,
@@ -255,8 +259,10 @@ impl Driver {
                 done = self.masks.next() => if let Some(done) = done {
                     self.allow(done);
                 },
-                Some(answer) = async { Some(links?.answered().await) } => match answer {
-                    Ok((flight, outcomes)) => self.record(flight, outcomes),
+                Some(runs) = async { Some(self.draft_masks.as_mut()?.await) } => self.send_draft_masks(runs),
+                Some(heard) = async { Some(links?.hear().await) } => match heard {
+                    Ok(Heard::Drafts(drafts)) => self.start_draft_masks(drafts),
+                    Ok(Heard::Answer(flight, outcomes)) => self.record(*flight, outcomes),
                     Err(broken) => self.report_broken(broken),
                 },
             }
@@ -321,7 +327,7 @@ impl Driver {
 
     /// Gives up the steps in flight. Their sequences are computed again on the next shards.
     fn detach(&mut self) {
-        self.on_broken = None;
+        (self.on_broken, self.draft_masks) = (None, None);
         self.announce(Shards::Restarting);
         let lost = self.links.take().map_or_else(Vec::new, Links::into_lost_steps);
         for flight in &lost {
@@ -396,6 +402,21 @@ impl Driver {
         true
     }
 
+    fn start_draft_masks(&mut self, drafts: Vec<(u32, Vec<u32>)>) {
+        let InFlight { step, sent, .. } = self.links.as_ref().expect("they have asked").oldest();
+        // A sequence gets none if it has ended, or if its first mask was late.
+        let guided = drafts.into_iter().filter_map(|(slot, tokens)| {
+            let entry = step.entries.iter().find(|entry| entry.slot == slot && entry.sample)?;
+            Some((slot, self.clients.get(&entry.sequence)?.guide.as_ref()?, tokens))
+        });
+        self.draft_masks = Some(self.masks.after_drafts(guided, sent.elapsed()));
+    }
+
+    fn send_draft_masks(&mut self, runs: Runs) {
+        self.draft_masks = None;
+        self.links.as_ref().expect("they have asked").send_draft_masks(runs);
+    }
+
     /// Adds the step to the trace of each of its sequences that has one.
     fn trace(&self, InFlight { step, sent, timings, .. }: &InFlight, was_answered: bool) {
         for entry in &step.entries {
@@ -416,6 +437,7 @@ impl Driver {
 
     /// Gives the scheduler a step's outcomes, and the clients their tokens.
     fn record(&mut self, flight: InFlight, outcomes: Vec<Outcome>) {
+        self.draft_masks = None;
         self.trace(&flight, true);
         let InFlight { step, sent, .. } = flight;
         let method = meter::method(&step);
@@ -434,13 +456,10 @@ impl Driver {
     }
 
     /// Gives the scheduler a mask that a grammar has worked out.
-    fn allow(&mut self, (id, guide, mask): masks::Done) {
-        let Some(client) = self.clients.get_mut(&id) else { return };
+    fn allow(&mut self, (id, mask): masks::Done) {
         match mask {
-            Ok(mask) => {
-                client.guide = Some(guide);
-                self.scheduler.allow(id, mask);
-            }
+            _ if !self.clients.contains_key(&id) => {}
+            Ok(mask) => self.scheduler.allow(id, mask),
             Err(cause) => {
                 self.scheduler.cancel(id);
                 self.deliver(vec![(id, Event::Failed(format!("the grammar cannot go on: {cause}")))]);
@@ -448,18 +467,27 @@ impl Driver {
         }
     }
 
+    /// Takes one sequence's events of one step. If it goes on under a grammar, starts on its next mask.
+    fn start_mask(&mut self, events: &[(SequenceId, Event)]) {
+        if let Some(&(id, Event::Token(_))) = events.last()
+            && let Some(guide) = &self.clients[&id].guide
+        {
+            let tokens = events.iter().filter_map(|(_, event)| match event {
+                Event::Token(token) => Some(token.id),
+                _ => None,
+            });
+            self.masks.start(id, guide, tokens.collect());
+        }
+    }
+
     fn deliver(&mut self, events: Vec<(SequenceId, Event)>) {
+        events.chunk_by(|one, next| one.0 == next.0).for_each(|own| self.start_mask(own));
         for (id, event) in events {
             self.progressed = true;
             let is_last = event.is_last();
             let client = self.clients.get_mut(&id).expect("only an open sequence has events");
             if matches!(event, Event::Token(_) | Event::Finished(Some(_), _)) {
                 meter::token(&client.times, client.last_token.replace(Instant::now()));
-            }
-            if let Event::Token(token) = &event
-                && let Some(guide) = client.guide.take()
-            {
-                self.masks.start(id, guide, token.id);
             }
             // If the receiver has gone, its cancellation is on the way.
             let _ = client.events.send(Ok(event));
@@ -477,8 +505,8 @@ impl Driver {
         self.status.send_if_modified(|status| {
             status.kv_blocks = Blocks { total: counts.blocks, in_use: counts.blocks_in_use };
             // Shards that wait for masks make no progress through no fault of theirs.
-            status.step_in_flight =
-                self.links.as_ref().is_some_and(Links::is_busy) && !self.scheduler.masks_are_due();
+            let await_masks = self.scheduler.masks_are_due() || self.draft_masks.is_some();
+            status.step_in_flight = self.links.as_ref().is_some_and(Links::is_busy) && !await_masks;
             false
         });
     }

@@ -1,11 +1,11 @@
 //! Between the scheduler's types and the shard protocol's.
 
-use super::{Conditioning, SequenceSampling};
+use super::{Conditioning, SequenceSampling, masks::Runs};
 use crate::{
     proto::{control, shard},
     scheduler::{
-        Entry, Expectation, Kind, Lookahead, Outcome, PoolSpec, Produced, RotaryLimit, Speculation, Step,
-        Token,
+        Entry, Expectation, Kind, Lookahead, Mask, Outcome, PoolSpec, Produced, RotaryLimit, Speculation,
+        Step, Token,
     },
 };
 
@@ -45,6 +45,13 @@ pub fn masks(step: &Step) -> shard::Masks {
     let sampling = step.entries.iter().filter(|entry| entry.mask_follows && entry.sample);
     let allowed = sampling.map(|entry| (entry.slot, entry.mask.as_deref().unwrap_or_default().into()));
     shard::Masks { allowed: allowed.collect() }
+}
+
+pub fn draft_masks(runs: Runs) -> shard::DraftMasks {
+    let run = |masks: Vec<Mask>| shard::draft_masks::Run {
+        allowed: masks.iter().map(|mask| mask[..].into()).collect(),
+    };
+    shard::DraftMasks { runs: runs.into_iter().map(|(slot, masks)| (slot, run(masks))).collect() }
 }
 
 pub fn outcome(outcome: shard::Outcome) -> Outcome {

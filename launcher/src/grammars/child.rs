@@ -15,6 +15,7 @@ use std::{
     collections::HashMap,
     io::{self, Read, Write},
     os::{fd::AsRawFd, unix::net::UnixStream},
+    time::Instant,
 };
 
 /// What stays granted after compiling, so that a usual answer never has to wait for memory.
@@ -92,11 +93,14 @@ impl<'a> State<'a> {
             Question::Compile => {
                 let compiled =
                     self.shared.compiler.compile(self.grammar.take().expect("it has been written"));
-                compiled.map(|matcher| self.start.insert(matcher).first_mask())
+                compiled.map(|matcher| self.start.insert(matcher).mask())
             }
-            Question::Advance { answer, tokens } => {
-                let start = self.start.as_ref().expect("it has been compiled");
-                self.answers.entry(answer).or_insert_with(|| start.sibling()).advance(&tokens)
+            Question::Advance { answer, tokens } => self.matcher(answer).advance(&tokens),
+            Question::Drafts { answer, tokens, within } => {
+                let deadline = Instant::now() + within;
+                let mut masks = self.matcher(answer).masks_after_drafts(&tokens);
+                let timely = std::iter::from_fn(|| (Instant::now() < deadline).then(|| masks.next())?);
+                timely.collect::<Result<Vec<_>, _>>().map(|masks| masks.concat().into())
             }
             Question::Validate { function, json } => {
                 let build = |function: &Option<String>| {
@@ -111,5 +115,10 @@ impl<'a> State<'a> {
             Ok(mask) => wire::frame(Kind::Reply, &mask),
             Err(cause) => wire::frame(Kind::Failure, cause.as_bytes()),
         }
+    }
+
+    fn matcher(&mut self, answer: usize) -> &mut Matcher {
+        let start = self.start.as_ref().expect("it has been compiled");
+        self.answers.entry(answer).or_insert_with(|| start.sibling())
     }
 }

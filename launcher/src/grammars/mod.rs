@@ -23,7 +23,10 @@ use forker::Forker;
 pub use process::Stop;
 use session::Session;
 use std::{io, sync::Arc, time::Duration};
-use tokio::sync::{mpsc, oneshot};
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::{Instant, timeout_at},
+};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use turns::Queues;
 
@@ -39,15 +42,17 @@ pub struct Grammars {
 
 type Reply<T> = oneshot::Sender<Result<T, Stop>>;
 
-/// An answer has one of these under way at most.
+/// The session runs these in their order. Few can wait, since an answer gets no token before its mask.
 enum Errand {
-    Mask { answer: usize, token: u32, reply: Reply<Mask> },
+    Budget { answer: usize, budget: Box<Budget> },
+    Mask { answer: usize, tokens: Vec<u32>, reply: Reply<Mask> },
+    Drafts { answer: usize, tokens: Vec<u32>, due: Instant, reply: Reply<Vec<Mask>> },
     Validate { function: Option<String>, json: String, reply: Reply<Option<String>> },
 }
 
 /// A request's grammar. Its process is killed when this is dropped, whatever it is doing.
 pub struct Compiled {
-    errands: mpsc::Sender<Errand>,
+    errands: mpsc::UnboundedSender<Errand>,
     first_mask: Mask,
     pub argument_types: Arc<[ArgumentTypes]>,
     _alive: DropGuard,
@@ -55,10 +60,9 @@ pub struct Compiled {
 
 /// One answer's place in its grammar.
 pub struct Guide {
-    errands: mpsc::Sender<Errand>,
+    errands: mpsc::UnboundedSender<Errand>,
     answer: usize,
     first_mask: Mask,
-    budget: Option<Budget>,
 }
 
 impl Grammars {
@@ -76,7 +80,7 @@ impl Grammars {
         answers: usize,
     ) -> Result<Compiled, Stop> {
         let mut session = Session::new(self.clone(), account.clone(), specification, answers).await?;
-        let ((errands, inbox), (reply, compiled)) = (mpsc::channel(answers.max(1)), oneshot::channel());
+        let ((errands, inbox), (reply, compiled)) = (mpsc::unbounded_channel(), oneshot::channel());
         let dropped = CancellationToken::new();
         let _alive = dropped.clone().drop_guard();
         tokio::spawn(async move {
@@ -96,12 +100,18 @@ impl Grammars {
 async fn serve(
     session: &mut Session,
     compiled: Reply<(Mask, Vec<ArgumentTypes>)>,
-    mut inbox: mpsc::Receiver<Errand>,
+    mut inbox: mpsc::UnboundedReceiver<Errand>,
 ) {
     let _ = compiled.send(session.compile().await);
     while let Some(errand) = inbox.recv().await {
         match errand {
-            Errand::Mask { answer, token, reply } => _ = reply.send(session.mask_after(answer, token).await),
+            Errand::Budget { answer, budget } => session.set_budget(answer, *budget),
+            Errand::Mask { answer, tokens, reply } => {
+                _ = reply.send(session.mask_after(answer, &tokens).await)
+            }
+            Errand::Drafts { answer, tokens, due, reply } => {
+                _ = reply.send(Ok(session.masks_after_drafts(answer, &tokens, due).await))
+            }
             Errand::Validate { function, json, reply } => {
                 _ = reply.send(session.violation(function, json).await)
             }
@@ -109,15 +119,22 @@ async fn serve(
     }
 }
 
-async fn send<T>(errands: &mpsc::Sender<Errand>, errand: impl FnOnce(Reply<T>) -> Errand) -> Result<T, Stop> {
+/// The errand is queued at once, whenever its outcome is awaited.
+fn send<T, E: FnOnce(Reply<T>) -> Errand>(
+    errands: &mpsc::UnboundedSender<Errand>,
+    errand: E,
+) -> impl Future<Output = Result<T, Stop>> + use<T, E> {
     let (reply, outcome) = oneshot::channel();
-    let _ = errands.send(errand(reply)).await;
-    outcome.await.unwrap_or_else(|_| Err(Stop::Unavailable("the request has ended".into())))
+    let _ = errands.send(errand(reply));
+    async { outcome.await.unwrap_or_else(|_| Err(Stop::Unavailable("the request has ended".into()))) }
 }
 
 impl Compiled {
     pub fn guide(&self, answer: usize, budget: Option<Budget>) -> Guide {
-        Guide { errands: self.errands.clone(), answer, first_mask: self.first_mask.clone(), budget }
+        if let Some(budget) = budget {
+            let _ = self.errands.send(Errand::Budget { answer, budget: Box::new(budget) });
+        }
+        Guide { errands: self.errands.clone(), answer, first_mask: self.first_mask.clone() }
     }
 
     /// Why a call's arguments, or else the answer, do not fit their schema.
@@ -131,14 +148,22 @@ impl Guide {
         self.first_mask.clone()
     }
 
-    pub async fn mask_after(&mut self, token: u32) -> Result<Mask, String> {
+    /// Takes the tokens of one step, and gives the mask for the token after them.
+    pub fn mask_after(&self, tokens: Vec<u32>) -> impl Future<Output = Result<Mask, String>> + use<> {
         let answer = self.answer;
-        let mask = send(&self.errands, |reply| Errand::Mask { answer, token, reply }).await;
-        let mask = mask.map_err(|stop| stop.to_string())?;
-        Ok(match &mut self.budget {
-            Some(budget) => budget.narrow(token, mask),
-            None => mask,
-        })
+        let mask = send(&self.errands, move |reply| Errand::Mask { answer, tokens, reply });
+        async { mask.await.map_err(|stop| stop.to_string()) }
+    }
+
+    /// Gives the masks after the first so many draft tokens: as many as the grammar allows, and has by `due`.
+    pub fn masks_after_drafts(
+        &self,
+        tokens: Vec<u32>,
+        due: Instant,
+    ) -> impl Future<Output = Vec<Mask>> + use<> {
+        let answer = self.answer;
+        let masks = send(&self.errands, move |reply| Errand::Drafts { answer, tokens, due, reply });
+        async move { timeout_at(due, masks).await.ok().and_then(Result::ok).unwrap_or_default() }
     }
 }
 

@@ -10,11 +10,13 @@ use super::{
 use crate::{
     share::{Account, Lease, Shortage},
     text::{
+        format::Budget,
         schema::ArgumentTypes,
         specification::{Specification, Width},
     },
 };
 use std::{sync::Arc, time::Duration};
+use tokio::time::Instant;
 use tracing::warn;
 
 /// The processor time for writing the rules, for compiling them, for one mask and for one validation.
@@ -48,6 +50,10 @@ pub struct Session {
     process: Option<Process>,
     /// How many masks that process has made.
     masks: usize,
+    /// The length of each.
+    mask_bytes: usize,
+    /// Cleared if draft tokens have led a process past a bound.
+    follows_drafts: bool,
     answers: Vec<Answer>,
 }
 
@@ -56,6 +62,37 @@ struct Answer {
     tokens: Vec<u32>,
     /// How many of them the process has had.
     sent: usize,
+    budget: Option<Budget>,
+    /// The budget as it would be after each of the latest draft tokens.
+    draft_budgets: Vec<Budget>,
+}
+
+impl Answer {
+    /// Takes the tokens of one step, of which all but the last are accepted draft tokens.
+    fn extend(&mut self, tokens: &[u32]) {
+        self.tokens.extend(tokens);
+        let mut budgets = std::mem::take(&mut self.draft_budgets).into_iter();
+        if let Some(budget) = tokens.len().checked_sub(2).and_then(|last_draft| budgets.nth(last_draft)) {
+            self.budget = Some(budget);
+        }
+    }
+
+    /// Narrows the mask for the token after the latest.
+    fn narrow(&mut self, mask: Mask) -> Mask {
+        match (&mut self.budget, self.tokens.last()) {
+            (Some(budget), Some(&token)) => budget.narrow(token, mask),
+            _ => mask,
+        }
+    }
+
+    fn narrow_after_drafts(&mut self, drafts: &[u32], masks: &mut [Mask]) {
+        self.draft_budgets.clear();
+        let Some(mut budget) = self.budget.clone() else { return };
+        for (&token, mask) in drafts.iter().zip(masks) {
+            *mask = budget.narrow(token, mask.clone());
+            self.draft_budgets.push(budget.clone());
+        }
+    }
 }
 
 impl Session {
@@ -78,6 +115,8 @@ impl Session {
             has_fallback: false,
             process: None,
             masks: 0,
+            mask_bytes: 0,
+            follows_drafts: true,
             answers: vec![Answer::default(); answers],
         })
     }
@@ -105,13 +144,45 @@ impl Session {
         }
     }
 
-    pub async fn mask_after(&mut self, answer: usize, token: u32) -> Result<Mask, Stop> {
-        self.answers[answer].tokens.push(token);
+    pub fn set_budget(&mut self, answer: usize, budget: Budget) {
+        self.answers[answer].budget = Some(budget);
+    }
+
+    /// Takes the tokens of one step, and gives the mask for the token after them.
+    pub async fn mask_after(&mut self, answer: usize, tokens: &[u32]) -> Result<Mask, Stop> {
+        self.answers[answer].extend(tokens);
         let mut losses = 0;
         loop {
             match self.try_mask(answer).await {
-                Ok(mask) => return Ok(mask),
+                Ok(mask) => return Ok(self.answers[answer].narrow(mask)),
                 Err(stop) => self.recover(stop, &mut losses).await?,
+            }
+        }
+    }
+
+    /// Gives the masks after the first so many draft tokens. The answer may never go their way, so whatever stops
+    /// the process here neither fails the request nor widens its grammar.
+    pub async fn masks_after_drafts(&mut self, answer: usize, drafts: &[u32], due: Instant) -> Vec<Mask> {
+        let Answer { tokens, sent, .. } = &self.answers[answer];
+        if !self.follows_drafts || self.process.is_none() || *sent < tokens.len() {
+            return Vec::new();
+        }
+        // The other half is for the mask that has been begun, and for the way back.
+        let within = due.saturating_duration_since(Instant::now()) / 2;
+        let question = wire::json(&Question::Drafts { answer, tokens: drafts.to_vec(), within });
+        let grammars = self.grammars.clone();
+        match self.ask(&question, &mut grammars.queues.mask()).await {
+            Ok(joined) => {
+                let mut masks: Vec<Mask> = joined.chunks(self.mask_bytes).map(Mask::from).collect();
+                self.answers[answer].narrow_after_drafts(drafts, &mut masks);
+                // Its lexer now has states that the answer may not need, so a bound calls for a new process first.
+                self.masks = self.masks.max(SEASONED_MASKS);
+                masks
+            }
+            Err(stop) => {
+                self.follows_drafts = matches!(stop, Stop::Died | Stop::Unavailable(_));
+                self.end_process().await;
+                Vec::new()
             }
         }
     }
@@ -120,7 +191,7 @@ impl Session {
         let grammars = self.grammars.clone();
         let turn = &mut grammars.queues.mask();
         self.revive(turn).await?;
-        let Answer { tokens, sent } = &mut self.answers[answer];
+        let Answer { tokens, sent, .. } = &mut self.answers[answer];
         let tokens = tokens[std::mem::replace(sent, tokens.len())..].to_vec();
         let mask = self.ask(&wire::json(&Question::Advance { answer, tokens }), turn).await?;
         self.masks += 1;
@@ -174,7 +245,9 @@ impl Session {
         grow(&mut self.lease, bytes + PARSED_BYTES_PER_BYTE * length, turn).await?;
         let Written { has_fallback, argument_types } = process::parse(&process.read(length).await?)?;
         self.has_fallback = has_fallback;
-        Ok((self.ask(&wire::json(&Question::Compile), turn).await?.into(), argument_types))
+        let first_mask = self.ask(&wire::json(&Question::Compile), turn).await?;
+        self.mask_bytes = first_mask.len();
+        Ok((first_mask.into(), argument_types))
     }
 
     async fn ask(&mut self, question: &[u8], turn: &mut Turn<'_>) -> Result<Vec<u8>, Stop> {

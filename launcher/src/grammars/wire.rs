@@ -27,7 +27,7 @@ pub enum Kind {
     Ready,
     /// No process could be forked. The amount is the error's number.
     Unforked,
-    /// A reply of so many bytes: a mask, or JSON.
+    /// A reply of so many bytes: masks, or JSON.
     Reply,
     /// A `Flaw`, as JSON.
     Flaw,
@@ -82,6 +82,8 @@ pub enum Question {
     Compile,
     /// The reply is the mask that follows these further tokens of an answer.
     Advance { answer: usize, tokens: Vec<u32> },
+    /// The reply is the masks after the first so many draft tokens, end to end. No mask is begun after `within`.
+    Drafts { answer: usize, tokens: Vec<u32>, within: Duration },
     /// The reply is why a call's arguments, or else the answer, do not fit their schema, or null.
     Validate { function: Option<String>, json: String },
 }

@@ -95,15 +95,13 @@ impl Scheduler {
             };
             let drafter = &mut running.sequence.drafter;
             tuner.note_verdicts(&mut drafter.acceptance, produced.accepted, produced.rejected);
-            // Under a grammar, an earlier step may have computed the token.
-            let was_computed_earlier = produced.proposed == 0 && produced.accepted > 0;
-            is_typical &= entry.part == Part::Decode && !entry.positions.is_empty() && !was_computed_earlier;
+            is_typical &= entry.part == Part::Decode && !entry.positions.is_empty();
             if let Lookahead::MultiStep(extra_steps) = entry.lookahead {
                 passes = passes.max(1 + extra_steps as u32);
             }
             timing.drafts += produced.proposed;
             timing.is_warm &= produced.proposed == 0 || drafter.is_warm || drafter.ngrams.is_some();
-            drafter.is_warm = produced.proposed > 0 || was_computed_earlier;
+            drafter.is_warm = produced.proposed > 0;
             if drafter.is_warm {
                 drafter.unseen = 0;
             }

@@ -102,8 +102,8 @@ impl Compiler {
             }
         };
         let begun = first.and_then(|mut parser| Ok((mask(&mut parser)?, parser)));
-        let (first_mask, parser) = begun.or_else(|cause| fallback.take().ok_or(cause)?.resume(&[]))?;
-        Ok(Matcher { first_mask, parser, fallback, tokens: Vec::new() })
+        let (mask, parser) = begun.or_else(|cause| fallback.take().ok_or(cause)?.resume(&[]))?;
+        Ok(Matcher { mask, parser, fallback, tokens: Vec::new() })
     }
 
     /// Starts on a grammar of our own making. The library's error would quote it.
@@ -138,7 +138,8 @@ impl Fallback {
 /// One answer's place in its grammar.
 pub struct Matcher {
     parser: Parser,
-    first_mask: Arc<[u8]>,
+    /// For the token after `tokens`.
+    mask: Arc<[u8]>,
     fallback: Option<Rc<Fallback>>,
     /// The answer so far.
     tokens: Vec<u32>,
@@ -149,26 +150,45 @@ impl Matcher {
     pub fn sibling(&self) -> Self {
         Self {
             parser: self.parser.clone(),
-            first_mask: self.first_mask(),
+            mask: self.mask(),
             fallback: self.fallback.clone(),
             tokens: self.tokens.clone(),
         }
     }
 
-    pub fn first_mask(&self) -> Arc<[u8]> {
-        self.first_mask.clone()
+    pub fn mask(&self) -> Arc<[u8]> {
+        self.mask.clone()
     }
 
     /// Takes the next tokens of the answer, and gives the mask for the one after them.
     pub fn advance(&mut self, tokens: &[u32]) -> Result<Arc<[u8]>, String> {
         self.tokens.extend(tokens);
         let next = self.parser.consume_tokens(tokens).map_err(brief).and_then(|()| mask(&mut self.parser));
-        next.or_else(|cause| {
+        self.mask = next.or_else(|cause| {
             let (mask, parser) = self.fallback.take().ok_or(cause)?.resume(&self.tokens)?;
             self.parser = parser;
-            Ok(mask)
+            Ok::<_, String>(mask)
+        })?;
+        Ok(self.mask())
+    }
+
+    /// Gives the mask after each draft token, and stays in its place. It stops before an end token, and before a
+    /// token that the grammar rules out. It never takes the fallback, which the answer itself may not need.
+    pub fn masks_after_drafts(&self, drafts: &[u32]) -> impl Iterator<Item = Result<Arc<[u8]>, String>> {
+        let (mut parser, mut latest) = (self.parser.clone(), self.mask());
+        drafts.iter().map_while(move |&token| {
+            let is_end = parser.tok_env().ok()?.tok_trie().eos_tokens().contains(&token);
+            (allows(&latest, token) && !is_end).then(|| {
+                parser.consume_token(token).map_err(brief)?;
+                latest = mask(&mut parser)?;
+                Ok(latest.clone())
+            })
         })
     }
+}
+
+pub fn allows(mask: &[u8], id: u32) -> bool {
+    mask.get(id as usize / 8).is_some_and(|bits| bits >> (id % 8) & 1 == 1)
 }
 
 fn mask(parser: &mut Parser) -> Result<Arc<[u8]>, String> {
@@ -227,14 +247,10 @@ pub mod tests {
         compiler.compile(grammar).unwrap_or_else(|cause| panic!("{cause}"))
     }
 
-    pub fn allows(mask: &[u8], id: u32) -> bool {
-        mask[id as usize / 8] >> (id % 8) & 1 == 1
-    }
-
     /// Whether the grammar lets a model write this text and then end.
     pub fn follows(vocabulary: &Vocabulary, mut guide: Matcher, text: &str) -> bool {
         let end = vocabulary.special_id("</s>").unwrap();
-        let mut mask = guide.first_mask();
+        let mut mask = guide.mask();
         for id in vocabulary.encode(text, false).unwrap() {
             if !allows(&mask, id) {
                 return false;
@@ -280,9 +296,25 @@ pub mod tests {
     }
 
     #[test]
+    fn the_masks_after_drafts_are_those_that_the_answer_would_get() {
+        let vocabulary = with_special(&[]);
+        let mut matcher = guide(&vocabulary, Grammar::Regex("a{1,3}b?".into()));
+        let [a, b] = ["a", "b"].map(|text| vocabulary.encode(text, false).unwrap()[0]);
+        let end = vocabulary.special_id("</s>").unwrap();
+        matcher.mask_after(a).unwrap();
+        let cases: [(&[u32], usize); 5] =
+            [(&[a, a, b], 3), (&[a, a, a, b], 2), (&[b, end, end], 1), (&[end], 0), (&[u32::MAX], 0)];
+        for (drafts, count) in cases {
+            let mut walker = matcher.clone();
+            let expected: Vec<_> = drafts[..count].iter().map(|&id| walker.mask_after(id)).collect();
+            assert_eq!(matcher.masks_after_drafts(drafts).collect::<Vec<_>>(), expected);
+        }
+        assert!(allows(&matcher.mask_after(a).unwrap(), a), "the drafts have not moved it");
+    }
+
+    #[test]
     fn a_special_token_cannot_spell_part_of_a_pattern() {
-        let mask =
-            compiler(&sentencepiece(), 261, 1).compile(Grammar::Regex("<s>".into())).unwrap().first_mask();
+        let mask = compiler(&sentencepiece(), 261, 1).compile(Grammar::Regex("<s>".into())).unwrap().mask();
         assert_eq!(mask.iter().map(|byte| byte.count_ones()).sum::<u32>(), 1);
         assert_eq!(mask[0], 0);
     }

@@ -11,7 +11,6 @@ verify draft tokens, and for bans that depend on the latest tokens.
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 from torch import Tensor, uint8
@@ -23,6 +22,7 @@ from shardline.engine.conditioning import Adapters, Conditioning
 from shardline.engine.image_encoder import ImageEncoder
 from shardline.engine.images import Images
 from shardline.engine.input_writer import InputWriter
+from shardline.engine.masks import NO_MASKS, Masks
 from shardline.engine.pooler import Pooler
 from shardline.engine.proposers import start_proposer
 from shardline.engine.slot import Placed, PlainDecodes, Slot
@@ -35,8 +35,6 @@ from shardline.models.drafts.draft import Draft
 from shardline.models.pooling import Pooling
 from shardline.proto import shard_pb2 as protocol
 
-# Waits for the grammar masks that follow a step, and gives them by slot.
-AwaitMasks = Callable[[], Mapping[int, bytes]]
 # Calls that move a sampler's results into the step's outcomes, in the order in which they were queued.
 Readers = deque[Callable[[], None]]
 Entries = list[tuple[protocol.Entry, protocol.Outcome]]
@@ -106,13 +104,11 @@ class Engine:
         # How many steps may have begun and not yet finished.
         self.max_unfinished = 2 if self._sampler.is_asynchronous else 1
 
-    def run(
-        self, step: protocol.Step, may_admit: bool, await_masks: AwaitMasks = dict
-    ) -> protocol.StepResult:
-        return self.begin(step, may_admit, await_masks)()
+    def run(self, step: protocol.Step, may_admit: bool, masks: Masks = NO_MASKS) -> protocol.StepResult:
+        return self.begin(step, may_admit, masks)()
 
     def begin(
-        self, step: protocol.Step, may_admit: bool, await_masks: AwaitMasks = dict
+        self, step: protocol.Step, may_admit: bool, masks: Masks = NO_MASKS
     ) -> Callable[[], protocol.StepResult]:
         """Runs or queues the step, and gives the call that waits for its result. Any thread may make it."""
         result = protocol.StepResult(generation=step.generation, number=step.number)
@@ -121,12 +117,11 @@ class Engine:
             self._free(step.freed_slots)
         plain, others = self._take_plain_decodes(step, result)
         batch, resumed = self._place_entries(plain, others, may_admit)
-        if resumed or batch:
-            await_masks = cache(await_masks)
         while resumed:
-            self._sample_kept(*resumed.pop(), await_masks)
+            placed, kept_logits = resumed.pop()
+            self._sample(kept_logits, [placed])
         if plain or batch:
-            self._run_batch(plain, batch, await_masks)
+            self._run_batch(plain, batch, masks)
         wait = self._sampler.fence()
 
         def finish() -> protocol.StepResult:
@@ -186,8 +181,7 @@ class Engine:
                 self._torch_model.forget(number)
 
     def _forget(self, number: int) -> None:
-        if slot := self._slots.pop(number, None):
-            self._speculator.drop_verified(slot)
+        if self._slots.pop(number, None):
             if self._speculator.proposer:
                 self._speculator.proposer.forget(number)
             for conditioning in self._conditionings:
@@ -252,10 +246,6 @@ class Engine:
                     if placed.copies_state:
                         validator.check_snapshots(entry)
                     validator.check_positions(placed, placed.count + drafts)
-                    if slot.verified and (verified := self._speculator.take_verified(placed)) is not None:
-                        resumed.append((placed, verified))
-                        taken_slots.add(number)
-                        continue
                     for conditioning in self._conditionings:
                         conditioning.place(placed)
                     batch.append(placed)
@@ -284,15 +274,7 @@ class Engine:
         self._sampler.admit(number, slot.params, slot.tokens)
         return slot
 
-    def _sample_kept(self, placed: Placed, logits: Tensor, await_masks: AwaitMasks) -> None:
-        """Samples from logits that an earlier step has computed: for a late mask, or for a draft token."""
-        if placed.entry.HasField("save_state"):
-            self._runner.copy_state(self._inputs.state_block(placed.slot.number), placed.entry.save_state)
-        if not placed.mask_follows or self._take_masks(logits, [placed], await_masks()):
-            # The slot's next entry is held against its verified draft tokens, on every rank alike.
-            (self._sample_now if placed.slot.verified else self._sample)(logits, [placed])
-
-    def _run_batch(self, plain: PlainDecodes, batch: Sequence[Placed], await_masks: AwaitMasks) -> None:
+    def _run_batch(self, plain: PlainDecodes, batch: Sequence[Placed], masks: Masks) -> None:
         for entry in (placed.entry for placed in batch if placed.copies_state):
             if entry.HasField("restore_state"):
                 self._runner.copy_state(entry.restore_state, self._inputs.state_block(entry.slot))
@@ -300,12 +282,12 @@ class Engine:
             for placed in drafting:
                 if placed.propose and placed.mask_follows:
                     # The first draft token is drawn under the mask.
-                    placed.allowed = await_masks().get(placed.slot.number, b"")
+                    placed.allowed = masks.for_next_tokens().get(placed.slot.number, b"")
             self._speculator.draft(batch)
         if self._pooler:
             self._forward_and_pool(self._pooler, batch)
         else:
-            self._forward_and_sample(plain, batch, await_masks)
+            self._forward_and_sample(plain, batch, masks)
         for entry in (placed.entry for placed in batch if placed.copies_state and not placed.states):
             if entry.HasField("save_state"):
                 self._runner.copy_state(self._inputs.state_block(entry.slot), entry.save_state)
@@ -313,7 +295,7 @@ class Engine:
             if placed.start < placed.slot.scored.stop:
                 self._score(placed)
         for further in lookahead.further_passes(batch):
-            self._forward_and_sample(NO_DECODES, further, await_masks)
+            self._forward_and_sample(NO_DECODES, further, masks)
 
     def _forward(self, plain: PlainDecodes, batch: Sequence[Placed], logits_indices: Sequence[int]) -> Tensor:
         self._inputs.write_logits_indices(logits_indices)
@@ -328,9 +310,7 @@ class Engine:
         rows = [at - placed.start + placed.first_row for placed in batch for at in pooler.wanted(placed)]
         pooler.take(batch, self._forward(NO_DECODES, batch, rows).cpu().numpy())
 
-    def _forward_and_sample(
-        self, plain: PlainDecodes, batch: Sequence[Placed], await_masks: AwaitMasks
-    ) -> None:
+    def _forward_and_sample(self, plain: PlainDecodes, batch: Sequence[Placed], masks: Masks) -> None:
         sampling = [placed for placed in batch if placed.samples]
         drafting = [placed for placed in sampling if placed.drafts]
         # The logits have a row for each entry that samples, and then one for each draft token.
@@ -339,15 +319,33 @@ class Engine:
         logits_indices += (
             row for placed in drafting for row in range(placed.last_known_row + 1, placed.end_row)
         )
+        guided = [placed for placed in drafting if placed.is_guided]
+        # The caller works on the draft tokens' masks during the pass. A GPU has the pass queued first, so
+        # that it is busy while the host reads those tokens.
+        if guided and not self._sampler.is_asynchronous:
+            masks.ask_after({placed.slot.number: placed.drafts for placed in guided})
         logits = self._forward(plain, batch, logits_indices)
         if batch and self._speculator.proposer:
             self._speculator.proposer.follow(batch)
+            self._speculator.proposer.read_drafts()
+        if guided and self._sampler.is_asynchronous:
+            masks.ask_after({placed.slot.number: placed.drafts for placed in guided})
         if any(placed.mask_follows for placed in sampling):
-            sampling = self._take_masks(logits[len(plain) :], sampling, await_masks())
+            sampling = self._take_masks(logits[len(plain) :], sampling, masks.for_next_tokens())
         if rows := len(plain) + len(sampling):
             self._sample(logits[:rows] if rows < len(logits_indices) else logits, sampling, plain)
+        if guided:
+            self._take_draft_masks([each for each in guided if each in sampling], masks.after_drafts())
         if drafting:
-            self._speculator.verify(logits[first_draft:], drafting, self._sample_now, self._read_tokens)
+            self._speculator.verify(logits[first_draft:], drafting, self._sample, self._read_tokens)
+
+    def _take_draft_masks(self, guided: Sequence[Placed], runs: Mapping[int, Sequence[bytes]]) -> None:
+        for placed in guided:
+            run = list(runs.get(placed.slot.number, ()))
+            if any(map(self._validator.allows_nothing, run)):
+                placed.outcome.error = NOTHING_ALLOWED
+            else:
+                placed.draft_masks = run
 
     def _take_masks(
         self, logits: Tensor, sampling: Sequence[Placed], masks: Mapping[int, bytes]
@@ -375,13 +373,15 @@ class Engine:
     def _sample(self, logits: Tensor, sampling: Sequence[Placed], plain: PlainDecodes = NO_DECODES) -> None:
         """Samples a token from each row of the `[plain + sampling, vocabulary]` logits."""
         must_wait = not self._sampler.is_asynchronous
+        # A step with draft tokens waits once they are verified, which is in time for the next step's bans.
+        waits_later = any(placed.drafts for placed in sampling)
         for placed in sampling:
             slot = placed.slot
             slot.plain_until = self._validator.plain_until(slot)
             allowed = slot.sample_row.allowed = placed.allowed or slot.allowed
             if slot.bans:
                 slot.sample_row.banned = slot.bans.after(slot.tokens, allowed, self._vocabulary)
-                must_wait |= slot.bans.reads_tokens
+                must_wait |= slot.bans.reads_tokens and not waits_later
         slots = plain.slots + [placed.slot for placed in sampling]
         outcomes = plain.outcomes + [placed.outcome for placed in sampling]
         positions = [slot.length for slot in slots]
@@ -414,10 +414,6 @@ class Engine:
         self._readers.append(read)
         if must_wait:
             self._read_tokens()
-
-    def _sample_now(self, logits: Tensor, sampling: Sequence[Placed]) -> None:
-        self._sample(logits, sampling)
-        self._read_tokens()
 
     def _read_tokens(self) -> None:
         """Waits until all that this step has sampled is in its outcomes."""

@@ -6,22 +6,22 @@ the shard runs N more passes by itself. Either way, a position is sampled exactl
 sample it, so no answer changes.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from shardline.engine.proposers.base import Proposer
-from shardline.engine.slot import Placed, Slot, Verified
+from shardline.engine.slot import Placed
 from shardline.engine.validation import NOT_FINITE
 from shardline.graph.backend import Runner
 from shardline.graph.cache import RECURRENT
 from shardline.graph.inputs import StepInput
-from shardline.graph.sampling import Sampled, Sampler
+from shardline.graph.sampling import Sampled, Sampler, SampleRow
 from shardline.proto import shard_pb2 as protocol
 
-# Samples a token for each entry from its row of logits, and waits until it is in the outcome.
+# Samples a token for each entry from its row of logits, into its outcome. It needs a synchronous sampler.
 SampleNow = Callable[[Tensor, Sequence[Placed]], None]
 
 
@@ -66,84 +66,66 @@ class Speculator:
     def verify(
         self, logits: Tensor, drafting: Sequence[Placed], sample_now: SampleNow, read: Callable[[], None]
     ) -> None:
-        """Samples one more token for each draft token that equals the token just sampled.
+        """Gives an entry one more token for each draft token that equals the token before.
 
         `logits` has a row for each draft token, entry after entry. `read` waits for each entry's first token.
         """
         parts = dict(zip(drafting, logits.split([len(placed.drafts) for placed in drafting]), strict=True))
-        at_once = {
-            placed: self._sample_all(placed, own) for placed, own in parts.items() if self._is_simple(placed)
-        }
-        read()
-        if self.proposer:
-            self.proposer.read_drafts()
-        pending = []
-        for placed, own in parts.items():
+        if self._sampler.is_asynchronous:
+            read_after_drafts = self._queue_samples(logits, parts)
+            read()
+            for placed, sampled in read_after_drafts().items():
+                self._take_agreeing(placed, sampled)
+        else:
+            # A wait costs nothing here, so no position is sampled in vain.
+            read()
+            pending = list(drafting)
+            while pending := [placed for placed in pending if self._accepts_next(placed)]:
+                for placed in pending:
+                    placed.allowed = placed.mask_after(placed.outcome.accepted - 1)
+                sample_now(_stacked([parts[each][each.outcome.accepted - 1] for each in pending]), pending)
+        for placed in drafting:
             self._state_copies[placed.last_known_row : placed.end_row] = 0
             if placed.states and placed.entry.HasField("save_state"):
                 self._runner.copy_state(placed.states[0], placed.entry.save_state)
-            if placed.is_guided:
-                # The next token's mask is not known yet.
-                placed.slot.verified = Verified(placed.drafts.copy(), own.clone(), placed.states[1:])
-                placed.slot.plain_until = 0
-                self._settle_state(placed, placed.states[:1], 0)
-            elif placed in at_once:
-                self._take_agreeing(placed, at_once[placed]())
-            else:
-                pending.append(placed)
-        while pending := [placed for placed in pending if self._accepts_next(placed)]:
-            rows = [parts[placed][placed.outcome.accepted - 1] for placed in pending]
-            sample_now(rows[0][None] if len(rows) == 1 else torch.stack(rows), pending)
-        for placed in (placed for placed in drafting if not placed.is_guided):
-            self._settle_state(placed, placed.states, placed.outcome.accepted)
+            self._settle_state(placed)
 
-    def take_verified(self, placed: Placed) -> Tensor | None:
-        """Gives the `[1, vocabulary]` logits for the entry, if an earlier step has computed its token."""
-        slot, verified = placed.slot, placed.slot.verified
-        assert verified
-        is_next = (
-            (placed.start, placed.count) == (slot.length - 1, 1) and placed.samples and not placed.further
-        )
-        if not is_next or slot.tokens[-1] != verified.tokens[0]:
-            placed.outcome.rejected = True
-            self.drop_verified(slot)
-            return None
-        placed.outcome.accepted = 1
-        self._settle_state(placed, verified.states[:1], 0)
-        rest = Verified(verified.tokens[1:], verified.logits[1:], verified.states[1:])
-        slot.verified = rest if rest.tokens else None
-        return verified.logits[:1]
+    def _settle_state(self, placed: Placed) -> None:
+        """Makes the state after its last accepted token the slot's own, and frees its spare states."""
+        if placed.states:
+            own = int(self._runner.inputs.block_tables[RECURRENT][placed.slot.number, 0])
+            self._runner.copy_state(placed.states[placed.outcome.accepted], own)
+            self._free_states += placed.states
 
-    def drop_verified(self, slot: Slot) -> None:
-        self._free_states += slot.verified.states if slot.verified else ()
-        slot.verified = None
+    def _queue_samples(
+        self, logits: Tensor, parts: Mapping[Placed, Tensor]
+    ) -> Callable[[], dict[Placed, list[Sampled]]]:
+        """Samples after every draft token as if all were right, so that a GPU never waits for the host."""
+        rows = {placed: _rows_after_drafts(placed, logits.shape[1]) for placed in parts}
+        reads = []
+        if any(placed.slot.params.is_penalised for placed in parts):
+            # The device counts each token as it samples it, so a sequence's positions take turns.
+            for draft in range(max(placed.verifiable for placed in parts)):
+                turn = [placed for placed in parts if draft < placed.verifiable]
+                own = _stacked([parts[placed][draft] for placed in turn])
+                reads.append((turn, self._sampler.sample(own, [rows[placed][draft] for placed in turn])))
+        else:
+            owners = [placed for placed in parts for _ in placed.drafts]
+            reads.append((owners, self._sampler.sample(logits, list(chain.from_iterable(rows.values())))))
 
-    def _settle_state(self, placed: Placed, states: list[int], kept: int) -> None:
-        """Makes one of these spare states the slot's own, and frees them all."""
-        if states:
-            self._runner.copy_state(
-                states[kept], int(self._runner.inputs.block_tables[RECURRENT][placed.slot.number, 0])
-            )
-            self._free_states += states
+        def read() -> dict[Placed, list[Sampled]]:
+            sampled: dict[Placed, list[Sampled]] = {placed: [] for placed in parts}
+            for entries, tokens in reads:
+                for placed, token in zip(entries, tokens(), strict=True):
+                    sampled[placed].append(token)
+            return sampled
 
-    def _is_simple(self, placed: Placed) -> bool:
-        """Whether all its positions can be sampled in one call, which spares a GPU a wait for each."""
-        slot = placed.slot
-        return self._sampler.is_asynchronous and not (
-            placed.is_guided or slot.bans or slot.params.is_penalised
-        )
-
-    def _sample_all(self, placed: Placed, logits: Tensor) -> Callable[[], Sequence[Sampled]]:
-        slot = placed.slot
-        return self._sampler.sample(
-            logits, [replace(slot.sample_row, position=slot.length + each) for each in range(len(logits))]
-        )
+        return read
 
     def _take_agreeing(self, placed: Placed, sampled: Sequence[Sampled]) -> None:
         slot = placed.slot
-        for token in sampled:
-            if not self._accepts_next(placed):
-                break
+        while self._accepts_next(placed):
+            token = sampled[placed.outcome.accepted - 1]
             if token is None:
                 slot.failed, placed.outcome.error = True, NOT_FINITE
                 break
@@ -152,16 +134,40 @@ class Speculator:
             slot.length += 1
         # The device has kept some other of these tokens as the slot's last.
         slot.admitted, slot.plain_until = slot.length, 0
+        if slot.params.is_penalised and placed.outcome.accepted < len(sampled):
+            # It has also counted the tokens that were sampled in vain.
+            self._sampler.admit(slot.number, slot.params, slot.tokens)
 
     @staticmethod
     def _accepts_next(placed: Placed) -> bool:
         """Holds the entry's latest token against its next draft token, and notes the verdict."""
         outcome = placed.outcome
-        if outcome.error or outcome.accepted == len(placed.drafts):
+        # It has no token if its first mask was late.
+        if outcome.error or not outcome.tokens or outcome.accepted == len(placed.drafts):
             return False
-        outcome.rejected = outcome.tokens[-1].id != placed.drafts[outcome.accepted]
+        is_right = outcome.tokens[-1].id == placed.drafts[outcome.accepted]
+        outcome.rejected = not is_right or outcome.accepted == placed.verifiable
         outcome.accepted += not outcome.rejected
         return not outcome.rejected
+
+
+def _rows_after_drafts(placed: Placed, vocabulary: int) -> list[SampleRow]:
+    """Gives what the token after each draft token is sampled with."""
+    slot, rows = placed.slot, []
+    # The slot's tokens from the queued one on are free for this, and the bans read them.
+    first = placed.start + placed.count
+    slot.all_tokens[first : first + len(placed.drafts)] = placed.drafts
+    for draft in range(len(placed.drafts)):
+        allowed = placed.mask_after(draft) or slot.allowed
+        row = SampleRow(slot.number, slot.params, slot.all_tokens, first + draft + 1, allowed)
+        if slot.bans:
+            row.banned = slot.bans.after(row.tokens, allowed, vocabulary)
+        rows.append(row)
+    return rows
+
+
+def _stacked(rows: list[Tensor]) -> Tensor:
+    return rows[0][None] if len(rows) == 1 else torch.stack(rows)
 
 
 def further_passes(batch: Sequence[Placed]) -> Iterator[list[Placed]]:

@@ -1,6 +1,6 @@
 """What a shard keeps of a sequence: nothing that the launcher could not send again."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor
@@ -8,17 +8,6 @@ from torch import Tensor
 from shardline.engine.bans import Bans
 from shardline.graph.sampling import SampleRow, SamplingParams, Tokens
 from shardline.proto import shard_pb2 as protocol
-
-
-@dataclass
-class Verified:
-    """Draft tokens that a step has computed, and after which no token has been sampled yet."""
-
-    tokens: list[int]
-    # `[tokens, vocabulary]`.
-    logits: Tensor
-    # On a recurrent model, the block that has the state after each.
-    states: list[int]
 
 
 class Slot:
@@ -40,7 +29,6 @@ class Slot:
         self.failed = False
         # The `[1, vocabulary]` logits for its next token, if a step computed them and got no mask in time.
         self.kept_logits: Tensor | None = None
-        self.verified: Verified | None = None
         # How much of each of its block tables is filled.
         self.block_counts = [0] * cache_groups
         # Its blocks are known to hold so many positions, which saves counting them in each step.
@@ -90,6 +78,8 @@ class Placed:
         self.mask_follows = entry.mask_follows
         self.drafts = list(entry.guesses)
         self.propose = entry.propose
+        # Under a grammar, these are the masks after its first so many draft tokens.
+        self.draft_masks: Sequence[bytes] = ()
         # The spare recurrent blocks for the state after its last known token, and after each draft token.
         self.states: list[int] = []
         self.further = entry.further
@@ -112,3 +102,12 @@ class Placed:
     @property
     def is_guided(self) -> bool:
         return bool(self.allowed) or self.mask_follows
+
+    @property
+    def verifiable(self) -> int:
+        """How many of its draft tokens can be accepted. The token after each needs its mask."""
+        return min(len(self.drafts), len(self.draft_masks)) if self.is_guided else len(self.drafts)
+
+    def mask_after(self, draft: int) -> bytes:
+        """Gives the entry's own mask for the token after this draft token, or an empty one."""
+        return self.draft_masks[draft] if draft < len(self.draft_masks) else b""

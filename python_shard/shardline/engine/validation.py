@@ -120,7 +120,7 @@ class Validator:
 
     def plain_until(self, slot: Slot) -> int:
         """Gives the length up to which the slot's plain decode entries would pass all of these checks."""
-        is_special = slot.bans or slot.allowed or slot.verified
+        is_special = slot.bans or slot.allowed
         if is_special or self.rotary_limit or self.capacity.tokens < self.capacity.sequences:
             return 0
         return min(slot.positions_held, self.capacity.positions)

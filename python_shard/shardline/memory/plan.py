@@ -62,11 +62,11 @@ class Rank:
         return images + (ADAPTER_LOADING_BYTES if self.assembly.sites else 0)
 
     def draft_bytes(self, backend: BackendSpec, capacity: Capacity) -> int:
-        """Gives the draft's workspace, and the logits that sequences under a grammar keep of draft tokens."""
+        """Gives the draft's workspace, and the copies that sampling makes of the draft tokens' logits."""
         draft, depth = self.assembly.draft, self.assembly.max_draft_tokens
-        kept_rows = min(capacity.logits_rows, capacity.sequences * depth)
+        copied_rows = min(capacity.logits_rows, capacity.sequences * depth)
         workspace = backend.workspace_bytes(draft.graph, draft.capacity(capacity), False) if draft else 0
-        return workspace + FLOAT_BYTES * kept_rows * self.graph.vocabulary
+        return workspace + FLOAT_BYTES * copied_rows * self.graph.vocabulary
 
     def cache_sizes(self, backend: BackendSpec, dtype: torch.dtype, capacity: Capacity) -> CacheSizes:
         return CacheSizes(

@@ -72,20 +72,22 @@ class WarmupResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("generation", "number", "entries", "masks", "freed_slots", "timed")
+    __slots__ = ("generation", "number", "entries", "masks", "freed_slots", "draft_masks", "timed")
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     ENTRIES_FIELD_NUMBER: _ClassVar[int]
     MASKS_FIELD_NUMBER: _ClassVar[int]
     FREED_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_MASKS_FIELD_NUMBER: _ClassVar[int]
     TIMED_FIELD_NUMBER: _ClassVar[int]
     generation: int
     number: int
     entries: _containers.RepeatedCompositeFieldContainer[Entry]
     masks: Masks
     freed_slots: _containers.RepeatedScalarFieldContainer[int]
+    draft_masks: DraftMasks
     timed: bool
-    def __init__(self, generation: _Optional[int] = ..., number: _Optional[int] = ..., entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., masks: _Optional[_Union[Masks, _Mapping]] = ..., freed_slots: _Optional[_Iterable[int]] = ..., timed: bool = ...) -> None: ...
+    def __init__(self, generation: _Optional[int] = ..., number: _Optional[int] = ..., entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., masks: _Optional[_Union[Masks, _Mapping]] = ..., freed_slots: _Optional[_Iterable[int]] = ..., draft_masks: _Optional[_Union[DraftMasks, _Mapping]] = ..., timed: bool = ...) -> None: ...
 
 class Masks(_message.Message):
     __slots__ = ("allowed",)
@@ -99,6 +101,24 @@ class Masks(_message.Message):
     ALLOWED_FIELD_NUMBER: _ClassVar[int]
     allowed: _containers.ScalarMap[int, bytes]
     def __init__(self, allowed: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
+
+class DraftMasks(_message.Message):
+    __slots__ = ("runs",)
+    class Run(_message.Message):
+        __slots__ = ("allowed",)
+        ALLOWED_FIELD_NUMBER: _ClassVar[int]
+        allowed: _containers.RepeatedScalarFieldContainer[bytes]
+        def __init__(self, allowed: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    class RunsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: DraftMasks.Run
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[DraftMasks.Run, _Mapping]] = ...) -> None: ...
+    RUNS_FIELD_NUMBER: _ClassVar[int]
+    runs: _containers.MessageMap[int, DraftMasks.Run]
+    def __init__(self, runs: _Optional[_Mapping[int, DraftMasks.Run]] = ...) -> None: ...
 
 class Entry(_message.Message):
     __slots__ = ("slot", "admission", "new_blocks", "start", "count", "sample", "allowed", "guesses", "restore_state", "save_state", "further", "mask_follows", "propose")
@@ -299,16 +319,31 @@ class Ban(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ..., after: _Optional[_Iterable[int]] = ..., until: _Optional[int] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("generation", "number", "outcomes", "timing")
+    __slots__ = ("generation", "number", "outcomes", "drafts", "timing")
+    class DraftsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Drafts
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Drafts, _Mapping]] = ...) -> None: ...
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     OUTCOMES_FIELD_NUMBER: _ClassVar[int]
+    DRAFTS_FIELD_NUMBER: _ClassVar[int]
     TIMING_FIELD_NUMBER: _ClassVar[int]
     generation: int
     number: int
     outcomes: _containers.RepeatedCompositeFieldContainer[Outcome]
+    drafts: _containers.MessageMap[int, Drafts]
     timing: Timing
-    def __init__(self, generation: _Optional[int] = ..., number: _Optional[int] = ..., outcomes: _Optional[_Iterable[_Union[Outcome, _Mapping]]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
+    def __init__(self, generation: _Optional[int] = ..., number: _Optional[int] = ..., outcomes: _Optional[_Iterable[_Union[Outcome, _Mapping]]] = ..., drafts: _Optional[_Mapping[int, Drafts]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
+
+class Drafts(_message.Message):
+    __slots__ = ("tokens",)
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Timing(_message.Message):
     __slots__ = ("began", "ended")

@@ -4,8 +4,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
 from queue import SimpleQueue
 from typing import NoReturn
 from urllib.parse import quote
@@ -19,6 +17,7 @@ from shardline.engine.engine import Engine
 from shardline.memory import host
 from shardline.proto import shard_pb2 as protocol
 from shardline.proto import shard_pb2_grpc
+from shardline.shard.arrival import Arrival, Replies, StreamEnd
 from shardline.shard.checks import Checks
 
 SERVICE = protocol.DESCRIPTOR.services_by_name["Shard"].full_name
@@ -26,24 +25,6 @@ MAX_CALLS_AT_ONCE = 16
 IDLE_SECONDS = 1
 # Steps are too small to need the bandwidth probed, and the pings would cost a wake-up on each.
 OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.http2.bdp_probe", 0), ("grpc.so_reuseport", 0))
-
-
-@dataclass(frozen=True)
-class StreamEnd:
-    steps: int
-    refusal: str = ""
-
-
-Replies = SimpleQueue[protocol.StepResult | StreamEnd]
-
-
-@dataclass
-class Arrival:
-    step: protocol.Step
-    may_admit: bool
-    replies: Replies
-    # These are the grammar masks by slot. It is `None` until the masks that follow the step have come.
-    masks: Mapping[int, bytes] | None
 
 
 class ShardService:
@@ -102,23 +83,23 @@ class ShardService:
                 self._next_number += 1
                 self._unfinished += 1
             began = time.time_ns() if arrival.step.timed else None
-            finish = engine.begin(arrival.step, arrival.may_admit, partial(self._wait_for_masks, arrival))
+            finish = engine.begin(arrival.step, arrival.may_admit, arrival)
             # Even a step whose entries were all refused is not answered before its masks have come.
-            self._wait_for_masks(arrival)
+            arrival.for_next_tokens()
+            arrival.lacks_draft_masks = False
             if engine.max_unfinished > 1:
                 # Waiting here would keep the next step from the device until this one had ended.
                 finisher.submit(self._finish, finish, began, arrival.replies)
             else:
                 self._finish(finish, began, arrival.replies)
 
-    def _wait_for_masks(self, arrival: Arrival) -> Mapping[int, bytes]:
+    def _wait_for_masks(self, have_come: Callable[[], bool]) -> None:
         with self._changed:
-            while arrival.masks is None:
+            while not have_come():
                 # The masks depend on the answer to the step before, which may have failed.
                 if self._failure:
                     raise self._failure
                 self._changed.wait()
-            return arrival.masks
 
     def _finish(self, finish: Callable[[], protocol.StepResult], began: int | None, replies: Replies) -> None:
         try:
@@ -203,7 +184,7 @@ class ShardService:
                     context.abort(grpc.StatusCode.FAILED_PRECONDITION, reply.refusal)
                 end = reply
             else:
-                answered += 1
+                answered += not reply.drafts
                 yield reply
 
     def _read(self, steps: Iterator[protocol.Step], may_admit: bool, replies: Replies) -> None:
@@ -212,26 +193,29 @@ class ShardService:
         incomplete: dict[int, Arrival] = {}
         try:
             for step in steps:
-                masks_follow = any(entry.mask_follows for entry in step.entries)
+                arrival = (
+                    None if _has_masks(step) else Arrival(step, may_admit, replies, self._wait_for_masks)
+                )
                 with self._changed:
                     if refusal := self._refusal(step, incomplete):
                         break
-                    if step.HasField("masks"):
-                        incomplete.pop(step.number).masks = step.masks.allowed
-                    else:
-                        self._arrived[step.number] = Arrival(
-                            step, may_admit, replies, None if masks_follow else {}
-                        )
-                        if masks_follow:
-                            incomplete[step.number] = self._arrived[step.number]
+                    if arrival:
+                        self._arrived[step.number] = incomplete[step.number] = arrival
                         count += 1
+                    else:
+                        incomplete[step.number].take(step)
+                    incomplete = {
+                        number: each
+                        for number, each in incomplete.items()
+                        if each.lacks_masks or each.lacks_draft_masks
+                    }
                     self._changed.notify()
         except grpc.RpcError:
             # The caller has gone. Its steps still run, since the other ranks may have them.
             count = 0
         with self._changed:
-            for arrival in incomplete.values():
-                arrival.masks = {}
+            for each in incomplete.values():
+                each.lacks_masks = each.lacks_draft_masks = False
             self._changed.notify()
         replies.put(StreamEnd(count, refusal))
 
@@ -240,10 +224,9 @@ class ShardService:
             return "call Warmup before the first step"
         if step.generation != self._info.generation:
             return f"the step is of generation {step.generation}, and this shard of {self._info.generation}"
-        if step.HasField("masks"):
-            return (
-                "" if step.number in incomplete else f"no step {step.number} of this stream waits for masks"
-            )
+        if _has_masks(step):
+            is_awaited = step.number in incomplete and incomplete[step.number].awaits(step)
+            return "" if is_awaited else f"no step {step.number} of this stream waits for masks"
         if step.number < self._next_number or step.number in self._arrived:
             return f"step {step.number} was sent already; the next to run is {self._next_number}"
         return ""
@@ -252,3 +235,8 @@ class ShardService:
         statuses = health_pb2.HealthCheckResponse
         for service in ("", SERVICE):
             self._health.set(service, statuses.SERVING if serving else statuses.NOT_SERVING)
+
+
+def _has_masks(message: protocol.Step) -> bool:
+    """Such a message is no step, and belongs to an earlier one."""
+    return message.HasField("masks") or message.HasField("draft_masks")

@@ -196,9 +196,10 @@ impl FakeShard {
                 let sampled = next_token(&tokens[..slot.tokens.len()]);
                 slot.tokens.push(sampled);
                 produced.sampled.push(token(sampled));
-                // Under a grammar, the next token's mask is not known yet.
-                if proposed != Some(&sampled) || entry.mask.is_some() {
-                    produced.rejected = proposed.is_some_and(|proposed| *proposed != sampled);
+                // Under a grammar, the masks after some draft tokens are late.
+                let lacks_mask = entry.mask.is_some() && produced.accepted == start % 4;
+                if proposed != Some(&sampled) || lacks_mask {
+                    produced.rejected = proposed.is_some();
                     break;
                 }
                 produced.accepted += 1;
@@ -379,6 +380,8 @@ impl World {
                     transcript.sampled.push(token.id);
                     let request = &self.requests[id as usize];
                     let next = mask_for(request.prompt.len() + transcript.sampled.len());
+                    // A step's tokens get one mask, which is for the token after them all.
+                    self.owed_masks.retain(|(owed, _)| *owed != id);
                     self.owed_masks.extend(request.mask.is_some().then_some((id, next)));
                 }
                 Event::Finished(token, end) => {

@@ -10,10 +10,7 @@ use crate::text::{
         tests::{chat_with, markers_in, template, templates, tool},
     },
     conversation::{Call, Conversation, Message, Part, Role},
-    grammar::{
-        Matcher,
-        tests::{allows, guide},
-    },
+    grammar::{Matcher, allows, tests::guide},
     schema::Source,
     specification::{AnswerFormat, Specification, Width},
     tests::with_added,
@@ -151,7 +148,7 @@ impl Model {
 
     /// How much of the text the grammar lets a model write, if not all of it and then its end token.
     fn refuses(&self, mut guide: Matcher, text: &str) -> Option<String> {
-        let (ids, mut mask) = (self.vocabulary.encode(text, false).unwrap(), guide.first_mask());
+        let (ids, mut mask) = (self.vocabulary.encode(text, false).unwrap(), guide.mask());
         for (at, &id) in ids.iter().chain(&[END]).enumerate() {
             if !allows(&mask, id) {
                 return Some(self.vocabulary.decode(&ids[..at]));
@@ -274,7 +271,7 @@ fn whatever_the_grammar_admits_is_read_as_valid_calls() {
             (model.guide(&expected, None), fastrand::Rng::with_seed(1), 0);
         for _ in 0..12 {
             let (mut guide, mut ids) = (guide.clone(), Vec::new());
-            let mut mask = guide.first_mask();
+            let mut mask = guide.mask();
             while ids.len() < 400 && !allows(&mask, END) {
                 // Where the model is free it would never stop, so there it writes a piece of a real call.
                 let allowed: Vec<_> = (0..8 * mask.len() as u32).filter(|&id| allows(&mask, id)).collect();

@@ -4,11 +4,11 @@ Sampling adds noise to the logits and takes the highest, and the noise follows f
 alone. So a draft whose logits are near the model's draws the model's own token, at any temperature.
 
 On a GPU the host waits for none of them. Each passes to the draft's next step, and then to the model's, on
-the device. `Placed.drafts` only names them until `read_drafts`, which follows the pass that verifies them.
+the device. `Placed.drafts` only names them until `read_drafts`, once the verifying pass is queued.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -31,8 +31,9 @@ class Proposer(ABC):
         """`vocabulary` is the model's."""
         self.draft, self.runner, self.model = draft, runner, model
         self._vocabulary = min(vocabulary, draft.graph.vocabulary)
-        # These are the entries whose draft tokens the host has not read yet, and the copy that is on its way.
-        self._unread: tuple[Sequence[Placed], Tensor] | None = None
+        # These are the entries whose draft tokens the host has not read yet, the copy that is on its way, and
+        # the call that waits for it.
+        self._unread: tuple[Sequence[Placed], Tensor, Callable[[], object]] | None = None
 
     def propose(self, wanted: Sequence[Placed]) -> None:
         """Gives each entry up to its `propose` draft tokens. All ranks call this together, and draw alike."""
@@ -66,13 +67,13 @@ class Proposer(ABC):
                 on_device.append(sampler.last_sampled.clamp(0, self._vocabulary - 1))
         if on_device:
             drafted = self.model.inputs.drafted = torch.cat(on_device)
-            self._unread = list(rows), drafted.to("cpu", non_blocking=True, copy=True)
+            self._unread = list(rows), drafted.to("cpu", non_blocking=True, copy=True), sampler.fence()
 
     def read_drafts(self) -> None:
-        """Puts the tokens that only the device had into `Placed.drafts`."""
+        """Puts the tokens that only the device had into `Placed.drafts`. It waits for no later work."""
         if self._unread:
-            (entries, drafted), self._unread, self.model.inputs.drafted = self._unread, None, None
-            self.runner.sampler.fence()()
+            (entries, drafted, wait), self._unread, self.model.inputs.drafted = self._unread, None, None
+            wait()
             by_entry = drafted.view(-1, self.runner.capacity.sequences).T.tolist()
             for placed, tokens in zip(entries, by_entry, strict=False):
                 placed.drafts[:] = tokens[: len(placed.drafts)]

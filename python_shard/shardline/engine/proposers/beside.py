@@ -90,11 +90,7 @@ class HeadProposer(Proposer):
 
 
 class MtpProposer(HeadProposer):
-    """The head's cache has, at each position, the hidden state there joined with the next token.
-
-    So it runs one position behind the model. Under a sliding window, its oldest key may lie in a block that
-    the sequence has just given up, which can only make a draft worse.
-    """
+    """The head's cache has, at each position, the hidden state there joined with the next token."""
 
     def follow_prompt(self, placed: Placed, states: Tensor) -> None:
         if (earlier := self.states_before(placed)) is not None:

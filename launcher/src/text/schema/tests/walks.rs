@@ -1,7 +1,7 @@
 //! Random answers under the masks, and random schemas, with the validator as the judge.
 
 use super::*;
-use crate::text::grammar::tests::allows;
+use crate::text::grammar::allows;
 use fastrand::Rng;
 use std::{fs, path::Path};
 
@@ -16,7 +16,7 @@ pub fn walk(mut guide: Matcher, random: &mut Rng, max_tokens: usize, label: &str
         };
         (0..=BYTES.special_id("</s>").unwrap()).map(weight).collect()
     });
-    let (mut mask, mut ids) = (guide.first_mask(), Vec::new());
+    let (mut mask, mut ids) = (guide.mask(), Vec::new());
     while ids.len() < max_tokens {
         let allowed = || (0..).zip(WEIGHTS.iter()).filter(|(id, _)| allows(&mask, *id));
         let mut left = random.u32(..allowed().map(|(_, weight)| weight).sum::<u32>());
