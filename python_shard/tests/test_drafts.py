@@ -14,10 +14,12 @@ import full_size
 import tiny_drafts
 import tiny_models
 from quantized_models import V4_SIZES, as_deepseek_v4
+from shardline.backends.registry import BACKENDS
 from shardline.engine.engine import Engine, Extras
 from shardline.graph.cache import RECURRENT
 from shardline.graph.inputs import Capacity
 from shardline.memory import speeds
+from shardline.memory.kv_cache import CacheSizes
 from shardline.models.assembly import Drafting, assemble
 from shardline.models.drafts.draft import Proposer
 from shardline.probe import findings
@@ -43,7 +45,7 @@ class Stream:
         backend.choose_kernels(assembly.graph, capacity)
         companion = backend.companion(2)
         companion.choose_kernels(assembly.draft.graph, assembly.draft.capacity(capacity))
-        self._groups = assembly.graph.groups
+        self.assembly, self._groups = assembly, assembly.graph.groups
         extras = Extras(draft=(assembly.draft, companion), spare_states=assembly.spare_states)
         self._engine = Engine(backend, assembly.graph, capacity, dict.fromkeys(self._groups, 8), extras)
         self._engine.warm_up()
@@ -287,6 +289,24 @@ def test_every_back_end_samples_what_it_would_without_drafts(tmp_path, name, pro
     while len(stream.tokens) < len(with_drafts):
         stream.decode(0)
     assert stream.tokens == with_drafts
+
+
+@pytest.mark.parametrize(
+    ("name", "proposer"), [("deepseek_v4", Proposer.MTP), ("gemma4", Proposer.ASSISTANT)]
+)
+def test_a_sequence_holds_the_blocks_of_its_drafts_window(tmp_path, name, proposer):
+    path = (tiny_drafts.with_mtp if proposer == Proposer.MTP else families.make)(name, tmp_path / "model")
+    draft = tiny_drafts.assistant(tmp_path / "own") if proposer == Proposer.ASSISTANT else None
+    stream = Stream(path, proposer, draft).begin(logit_bias={70: 100})
+    runner, lags = stream._engine._speculator.proposer.runner, []
+    run = runner.run
+    runner.run = lambda spans: lags.append(len(stream.tokens) - 1 - spans[0].start) or run(spans)
+    assert [stream.decode().accepted for _ in range(2)] == [DEPTH, DEPTH]
+
+    assembly = stream.assembly
+    sizes = CacheSizes(assembly.graph, torch.float32, Capacity(16, 2, 64), BACKENDS["native"], assembly.draft)
+    (windowed,) = (group for group in assembly.draft.graph.groups if group.window)
+    assert sizes.held_window(windowed) == windowed.window + max(lags)
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,12 @@ class CacheSizes:
                 RECURRENT: own.sequence_bytes,
             }
 
+    def held_window(self, group: CacheGroup) -> int:
+        """Gives how many last tokens a sequence holds blocks for, or 0. A draft's window begins earlier."""
+        if group.window and self._draft and group in self._draft.graph.groups:
+            return group.window + self._draft.lag
+        return group.window
+
     def pools(self, blocks: int) -> dict[CacheGroup, int]:
         """No pool holds more than twice what all slots can use, which leaves as much for cached prefixes."""
         pools = {}
@@ -66,7 +72,7 @@ class CacheSizes:
             if group.kind is CacheKind.FULL:
                 pools[group] = blocks
             elif group.kind is CacheKind.WINDOWED:
-                pools[group] = self._windowed_pool(group.window, blocks)
+                pools[group] = self._windowed_pool(self.held_window(group), blocks)
         if RECURRENT in self._block_bytes:
             as_large_as_the_rest = self._bytes(pools) // self._block_bytes[RECURRENT]
             wanted = max(as_large_as_the_rest, min(ENOUGH_SEQUENCES, blocks // 8))
@@ -95,7 +101,7 @@ class CacheSizes:
         whole = ceil_div(tokens, self._block_size)
         counts = [self._capacity.sequences]
         for group, pool in self.pools(blocks).items():
-            window = ceil_div(group.window, self._block_size) + 2 if group.window else whole
+            window = ceil_div(self.held_window(group), self._block_size) + 2 if group.window else whole
             counts.append(pool if group == RECURRENT else pool // min(window, whole))
         return min(counts)
 

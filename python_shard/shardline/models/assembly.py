@@ -108,7 +108,7 @@ def _build_draft(
         case Proposer.SELF:
             return build_self(loader, assembly.graph, plan)
         case Proposer.MTP if isinstance(model, Decoder):
-            return build_mtp(loader, model, plan)
+            return build_mtp(loader, model, plan, drafting.max_tokens)
         case Proposer.ASSISTANT if drafting.loader and isinstance(model, Decoder):
             return build_assistant(drafting.loader, model, assembly.graph, plan)
     raise Problem("config", "--draft-model", "this draft needs a model of one of our own families")

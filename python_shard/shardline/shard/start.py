@@ -113,7 +113,9 @@ def load(job: control.ShardJob, reporter: Reporter, inherited: int | None) -> Lo
         max_total_tokens=min(capacity.positions, blocks * spec.block_size),
         max_short_tokens=rotary_limit.tokens if rotary_limit and rotary_limit.recomputes else 0,
         caches=[
-            protocol.CacheGroup(kind=group.kind.name, window=group.window, blocks=pools[group])
+            protocol.CacheGroup(
+                kind=group.kind.name, window=cache_sizes.held_window(group), blocks=pools[group]
+            )
             for group in graph.groups
         ],
     )

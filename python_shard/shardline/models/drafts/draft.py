@@ -38,6 +38,8 @@ class Draft:
     # For each of its caches that is the model's, this gives the model's name for it.
     borrowed: Mapping[CacheSpec, CacheSpec] = field(default_factory=dict)
     clusters: Clusters | None = None
+    # It works in the model's blocks, at up to so many positions before the model's own step.
+    lag: int = 0
 
     @property
     def own_caches(self) -> list[CacheSpec]:

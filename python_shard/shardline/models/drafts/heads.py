@@ -46,7 +46,7 @@ class MtpHead:
         return self.model.head.score(ops, self.layers.finish(ops, ops.select_rows(hidden)))
 
 
-def build_mtp(loader: ModelLoader, model: Decoder, plan: ShardPlan) -> Draft:
+def build_mtp(loader: ModelLoader, model: Decoder, plan: ShardPlan, max_draft_tokens: int) -> Draft:
     """It reads through a second `Checkpoint`, so that its weights and its problems stay apart."""
     twin, checkpoint = loader.build(plan, Problems())
     assert isinstance(twin, Decoder) and twin.read_mtp
@@ -54,7 +54,8 @@ def build_mtp(loader: ModelLoader, model: Decoder, plan: ShardPlan) -> Draft:
     head = MtpHead(model, twin.read_mtp())
     checkpoint.tensor_index.report(unused_too=False)
     checkpoint.problems.raise_first()
-    return Draft(Proposer.MTP, trace(head, plan.ranks), checkpoint.weights[first:])
+    # It begins each step with the positions that the model computed in the last one.
+    return Draft(Proposer.MTP, trace(head, plan.ranks), checkpoint.weights[first:], lag=max_draft_tokens + 1)
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,9 @@ def build_assistant(loader: ModelLoader, model: Decoder, graph: Graph, plan: Sha
     own_graph = trace(Assistant(model, own, before, after), plan.ranks)
     _check_heads(own_graph, graph)
     borrowed = {cache: cache for cache in own_graph.caches}
-    return Draft(Proposer.ASSISTANT, own_graph, checkpoint.weights, borrowed=borrowed, clusters=clusters)
+    return Draft(
+        Proposer.ASSISTANT, own_graph, checkpoint.weights, borrowed=borrowed, clusters=clusters, lag=1
+    )
 
 
 def _check_heads(own: Graph, of_model: Graph) -> None:
