@@ -27,15 +27,27 @@ QUESTIONS = (
     "Write a short story about a lighthouse keeper.",
     "A train goes 180 km in 2.5 hours. How far does it go in 4 hours? Show your steps.",
 )
+# No answer under it can end within the benchmark's tokens.
+STEPS = {
+    "type": "array",
+    "minItems": 20,
+    "items": {
+        "type": "object",
+        "properties": {"step": {"type": "integer"}, "text": {"type": "string"}},
+        "required": ["step", "text"],
+        "additionalProperties": False,
+    },
+}
+AS_STEPS = ' Answer with a JSON array of objects, each with "step" and "text".'
 BUDGET = 2 << 30
 # llama.cpp's bindings take a fixed number of draft tokens.
 PEER_DEPTH = 4
 Side = Callable[[], float]
 
 
-def chat_prompts() -> list[str]:
+def chat_prompts(ending: str = "") -> list[str]:
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(SMOL_LARGE)
-    chats = ([{"role": "user", "content": question}] for question in QUESTIONS)
+    chats = ([{"role": "user", "content": question + ending}] for question in QUESTIONS)
     return [tokenizer.apply_chat_template(each, tokenize=False, add_generation_prompt=True) for each in chats]
 
 
@@ -78,7 +90,11 @@ def resident(rounds: int, tokens: int, parts: Sequence[str]) -> None:
         flags = {"none": list[str]()} | {name: ["--draft-model", draft] for name, draft in drafts.items()}
         servers = {name: stack.enter_context(serving(SMOL_LARGE, *own)) for name, own in flags.items()}
 
-        def sides(names: Sequence[str], streams: int = 1, **fields: object) -> dict[str, Side]:
+        def sides(
+            names: Sequence[str], streams: int = 1, ending: str = "", **fields: object
+        ) -> dict[str, Side]:
+            prompts = chat_prompts(ending)
+
             def side(server: Server) -> Side:
                 return lambda: speed(over_http(server.url, **fields), prompts, tokens, streams)
 
@@ -93,6 +109,10 @@ def resident(rounds: int, tokens: int, parts: Sequence[str]) -> None:
                 greedy["the 135M, in llama.cpp"] = lambda: llama_cpp_speed(prompts, tokens, PEER_DEPTH)
             compare("one stream, greedy", rounds, greedy)
             compare("one stream, at 0.7", rounds, sides(["the 135M"], temperature=0.7, seed=1))
+        if "schema" in parts:
+            form = {"type": "json", "value": STEPS}
+            guided = sides(["the 135M"], ending=AS_STEPS, ignore_eos=False, response_format=form)
+            compare("one stream, under a JSON Schema", rounds, guided)
         if "useless" in parts:
             compare("16 streams, greedy", rounds, sides(["the 135M"], streams=16))
 
@@ -140,7 +160,7 @@ def offloaded(tokens: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    every = ["pair", "llama.cpp", "useless", "offloaded"]
+    every = ["pair", "llama.cpp", "schema", "useless", "offloaded"]
     parser.add_argument("--parts", nargs="*", choices=every, default=every)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=64)
@@ -148,7 +168,7 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     print(f"\nSmolLM2-1.7B in bfloat16 on {len(os.sched_getaffinity(0))} cores of {cpu_name()}\n")
     print("| | draft | tok/s | ratio |\n| --- | --- | --- | --- |")
-    if {"pair", "useless"} & set(arguments.parts):
+    if {"pair", "schema", "useless"} & set(arguments.parts):
         resident(arguments.rounds, arguments.tokens, arguments.parts)
     if "offloaded" in arguments.parts:
         offloaded(arguments.tokens)

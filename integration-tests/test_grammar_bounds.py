@@ -170,6 +170,19 @@ def test_draft_tokens_outlast_a_frozen_grammar_a_dead_one_and_a_client_that_leav
         assert drafting.status()["restarts"] == 0
 
 
+def test_draft_tokens_that_lead_a_grammar_past_its_bound_fail_nothing(llama):
+    def held_towards(letter):
+        (token,) = drafting.ok("/tokenize", {"inputs": letter})[-1:]
+        body = held_to(f"wxyz(c{{20}}|bbb{HUNGRY})", 30, logit_bias={token["id"]: 100})
+        return drafting.request(COMPLETIONS, body | {"prompt": "wxyzbbbaa " * 3})
+
+    with Server(llama, "--max-request-memory", SHARE, "--speculate", 8) as drafting:
+        assert "of memory that one request may have" in held_towards("b").text
+        # The n-grams propose the prompt's `bbb`, and the answer goes the other way.
+        assert f'"wxyz{"c" * 20}"' in held_towards("c").text
+        assert "wider grammar" not in drafting.log
+
+
 def test_a_grammar_that_takes_too_long_is_refused_with_its_limit(server):
     refusal = server.request(COMPLETIONS, held_to(SLOW))
     assert (refusal.status, "s of processor time" in refusal.text) == (422, True)
