@@ -1,6 +1,6 @@
 //! The calls that come before a request or an adapter is taken on. Like steps, they outlast restarts of the shards.
 
-use super::{Closed, Command, Handle, gone};
+use super::handle::{Closed, Command, Handle, gone};
 use crate::proto::shard::{self, shard_client::ShardClient};
 use futures_util::future::try_join_all;
 use std::time::Duration;
