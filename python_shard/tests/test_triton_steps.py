@@ -41,8 +41,9 @@ from shardline.graph.inputs import Capacity, StepInputs
 from shardline.graph.trace import trace
 from shardline.probe.devices import graph_batches
 from shardline.proto.shard_pb2 import Admission, Blocks, Entry, InfoResponse, Sampling, Step
+from shardline.shard.arrival import Arrival
 from shardline.shard.checks import Checks
-from shardline.shard.service import Arrival, ShardService
+from shardline.shard.service import ShardService
 from shardline.weights import upload
 from shardline.weights.quantized import Coding
 from shardline.weights.sharding import ShardPlan
@@ -338,7 +339,7 @@ def test_the_service_begins_a_step_while_the_last_is_unfinished_and_ends_on_a_la
     class Late:
         max_unfinished = 2
 
-        def begin(self, step, may_admit, wait_for_masks):
+        def begin(self, step, may_admit, masks):
             begun.append(step.number)
             if step.number == 2:
                 second_has_begun.set()
@@ -353,7 +354,8 @@ def test_the_service_begins_a_step_while_the_last_is_unfinished_and_ends_on_a_la
 
     service, replies = ShardService(InfoResponse(), lambda _: Late(), Checks()), SimpleQueue()
     service._blocks = [1]
-    service._arrived = {number: Arrival(Step(number=number), True, replies, {}) for number in (1, 2, 3)}
+    for number in (1, 2, 3):
+        service._arrived[number] = Arrival(Step(number=number), True, replies, service._wait_for_masks)
     with pytest.raises(RuntimeError, match="the card has failed"):
         service.run()
     assert replies.get() == 2
